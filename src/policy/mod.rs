@@ -1,0 +1,134 @@
+//! What the site and the user asked for, and what follows from it for a finding.
+
+mod options;
+mod site;
+mod values;
+
+pub use options::{Flag, Options};
+pub use site::Site;
+pub use values::{BadValue, Mode, Needs, Skips, parse_duration, parse_size, parse_switch};
+
+use crate::finding::{Audience, Finding, Level};
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub mode: Mode,
+    /// The user chose the mode, and did not just get the site's.
+    pub user_chose_mode: bool,
+    pub user_may_skip: bool,
+    pub needs: Needs,
+    pub skips: Skips,
+    pub fix: Fix,
+    pub deadline: Duration,
+    /// How long nodes wait for each other; `None` if the site has turned the gate off.
+    pub gate_wait: Option<Duration>,
+    pub oom_kill_step: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fix {
+    Off,
+    BySite,
+    ByUser,
+}
+
+impl Policy {
+    /// `options` already holds what the user's environment asks for.
+    pub fn resolve(site: &Site, options: &Options) -> Self {
+        let locked = site.min > Mode::Off;
+        let mode = options.mode.unwrap_or(site.default).max(site.min);
+        let mut skips = site.skips.clone();
+        if !locked {
+            skips.extend(&options.skips);
+        }
+        Self {
+            mode,
+            user_chose_mode: options.mode == Some(mode),
+            user_may_skip: !locked,
+            needs: if locked { options.needs.stricter(&site.needs) } else { options.needs.or(&site.needs) },
+            skips,
+            fix: match (options.fix, site.fix) {
+                (true, _) => Fix::ByUser,
+                (false, true) => Fix::BySite,
+                (false, false) => Fix::Off,
+            },
+            deadline: site.deadline,
+            gate_wait: site.gate.then_some(site.gate_wait),
+            oom_kill_step: options.oom_kill_step.unwrap_or(site.oom_kill_step),
+        }
+    }
+
+    /// `in_shell`: the step is a batch script or an interactive shell.
+    pub fn refuses(&self, finding: &Finding, in_shell: bool) -> bool {
+        // Under a site-wide default, one bad node would fail batch job after batch job.
+        let spared = in_shell && !finding.owner.is_user() && !self.user_chose_mode;
+        self.mode == Mode::Strict && finding.level == Level::Fail && !spared
+    }
+}
+
+impl Mode {
+    pub fn shows(self, finding: &Finding) -> bool {
+        match (self, finding.audience) {
+            (Self::Report, _) | (_, Audience::Everyone) => true,
+            (Self::Off | Self::Log, _) | (_, Audience::ReportOnly) => false,
+            (Self::Strict, _) => finding.level.is_problem(),
+            (Self::Warn, Audience::StrictAndReport) => false,
+            (Self::Warn, Audience::ByLevel) => {
+                finding.level == Level::Fail || finding.level == Level::Warn && finding.owner.is_user()
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::finding::{Id, Owner};
+
+    fn resolve(site: &str, flags: &[(Flag, &str)]) -> Policy {
+        let (site, errors) = Site::parse(site.split_whitespace(), Some("gpu"));
+        assert_eq!(errors, []);
+        let mut options = Options::default();
+        for (flag, value) in flags {
+            options.set(*flag, Some(value)).unwrap();
+        }
+        Policy::resolve(&site, &options)
+    }
+
+    #[test]
+    fn an_option_beats_the_default_but_not_the_minimum() {
+        assert_eq!(resolve("", &[]).mode, Mode::Warn);
+        assert_eq!(resolve("default=strict", &[(Flag::Mode, "off")]).mode, Mode::Off);
+        assert_eq!(resolve("min=warn", &[(Flag::Mode, "off")]).mode, Mode::Warn);
+    }
+
+    #[test]
+    fn a_users_need_replaces_the_sites_unless_there_is_a_minimum() {
+        let user = [(Flag::Require, "ports=2"), (Flag::Skip, "shm")];
+        let free = resolve("require=ports=8,rate=400", &user);
+        assert_eq!((free.needs.ports, free.needs.rate), (Some(2), Some(400)));
+        assert!(free.skips.contains(Id::ShmSmall));
+        let locked = resolve("min=strict require=ports=8", &user);
+        assert_eq!(locked.needs.ports, Some(8));
+        assert!(!locked.skips.contains(Id::ShmSmall));
+    }
+
+    #[test]
+    fn a_bad_node_refuses_a_batch_script_only_if_the_user_asked() {
+        let fault = Finding::fail(Id::ShmSmall, Owner::Node, "");
+        assert!(!resolve("default=strict", &[]).refuses(&fault, true));
+        assert!(resolve("default=strict", &[]).refuses(&fault, false));
+        assert!(resolve("", &[(Flag::Mode, "strict")]).refuses(&fault, true));
+    }
+
+    #[test]
+    fn the_default_mode_shows_only_what_matters_to_the_user() {
+        assert!(Mode::Warn.shows(&Finding::fail(Id::RdmaDenied, Owner::Node, "")));
+        assert!(Mode::Warn.shows(&Finding::warn(Id::NcclEnv, Owner::Job, "")));
+        assert!(!Mode::Warn.shows(&Finding::warn(Id::CpuQuota, Owner::Site, "")));
+        assert!(!Mode::Warn.shows(&Finding::unknown(Id::ProbeFailed, "")));
+        assert!(!Mode::Log.shows(&Finding::fail(Id::RdmaDenied, Owner::Node, "")));
+    }
+}

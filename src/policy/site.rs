@@ -1,0 +1,109 @@
+//! The settings on the plugin's `plugstack.conf` line.
+
+use super::values::{BadValue, Mode, Needs, Skips, parse_duration, parse_switch};
+use crate::finding::text::excerpt;
+use std::time::Duration;
+
+#[derive(Clone, Debug)]
+pub struct Site {
+    pub default: Mode,
+    pub min: Mode,
+    pub needs: Needs,
+    pub skips: Skips,
+    pub fix: bool,
+    pub deadline: Duration,
+    pub gate: bool,
+    pub gate_wait: Duration,
+    pub oom_kill_step: bool,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("the setting '{}' is ignored: {reason}", excerpt(.setting))]
+pub struct BadSetting {
+    setting: String,
+    reason: BadValue,
+}
+
+impl Default for Site {
+    fn default() -> Self {
+        Self {
+            default: Mode::Warn,
+            min: Mode::Off,
+            needs: Needs::default(),
+            skips: Skips::default(),
+            fix: false,
+            deadline: Duration::from_secs(2),
+            gate: true,
+            gate_wait: Duration::from_secs(60),
+            oom_kill_step: false,
+        }
+    }
+}
+
+impl Site {
+    /// The settings that hold in `partition`, and the wrong ones of any partition.
+    pub fn parse<'a>(
+        settings: impl IntoIterator<Item = &'a str>,
+        partition: Option<&str>,
+    ) -> (Self, Vec<BadSetting>) {
+        let mut settings: Vec<_> = settings.into_iter().collect();
+        // A partition's setting wins wherever it stands on the line.
+        settings.sort_by_key(|setting| Self::split_partition(setting).0.is_some());
+        let (mut site, mut elsewhere, mut errors) = (Self::default(), Self::default(), Vec::new());
+        for setting in settings {
+            let (only_in, assignment) = Self::split_partition(setting);
+            let applies = only_in.is_none() || only_in == partition;
+            let target = if applies { &mut site } else { &mut elsewhere };
+            if let Err(reason) = target.set(assignment) {
+                errors.push(BadSetting { setting: setting.into(), reason });
+            }
+        }
+        (site, errors)
+    }
+
+    pub fn split_partition(setting: &str) -> (Option<&str>, &str) {
+        match setting.split_once(':') {
+            Some((partition, rest)) if !partition.contains('=') => (Some(partition), rest),
+            _ => (None, setting),
+        }
+    }
+
+    fn set(&mut self, assignment: &str) -> Result<(), BadValue> {
+        let (key, value) = assignment.split_once('=').unwrap_or((assignment, ""));
+        match key.to_ascii_lowercase().as_str() {
+            "default" => self.default = Mode::parse_for_site(value)?,
+            "min" => self.min = Mode::parse_for_site(value)?,
+            "require" => self.needs = value.parse::<Needs>()?.or(&self.needs),
+            "skip" => self.skips.extend(&value.parse()?),
+            "fix" => self.fix = parse_switch(value)?,
+            "deadline" => self.deadline = parse_duration(value)?,
+            "gate" => self.gate = parse_switch(value)?,
+            "gate_wait" => self.gate_wait = parse_duration(value)?,
+            "oom_kill_step" => self.oom_kill_step = parse_switch(value)?,
+            _ => return Err(BadValue::Setting(excerpt(key))),
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_partitions_setting_wins_there_and_only_there() {
+        let line = ["gpu:default=strict", "default=log", "gpu:require=ports=8,rate=400"];
+        let (gpu, _) = Site::parse(line, Some("gpu"));
+        assert_eq!((gpu.default, gpu.needs.ports), (Mode::Strict, Some(8)));
+        let (cpu, _) = Site::parse(line, Some("cpu"));
+        assert_eq!((cpu.default, cpu.needs.ports), (Mode::Log, None));
+    }
+
+    #[test]
+    fn a_wrong_setting_is_named_and_the_rest_hold() {
+        let (site, errors) = Site::parse(["defualt=strict", "gpu:min=hard", "deadline=500ms"], None);
+        assert_eq!((site.default, site.deadline), (Mode::Warn, Duration::from_millis(500)));
+        assert_eq!(errors.len(), 2);
+        assert!(errors[0].to_string().starts_with("the setting 'defualt=strict' is ignored"));
+    }
+}

@@ -1,0 +1,275 @@
+//! Values as people type them: modes, needs, lists, sizes and durations.
+
+use crate::finding::text::{excerpt, list};
+use crate::finding::{Id, Limit};
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeSet, str::FromStr, time::Duration};
+
+pub const LONGEST_VALUE: usize = 4096;
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum BadValue {
+    #[error("the value is longer than {LONGEST_VALUE} bytes")]
+    TooLong,
+    #[error("'{0}' is not a mode; choose off, warn, report or strict")]
+    UserMode(String),
+    #[error("'{0}' is not a mode; choose off, log, warn, report or strict")]
+    SiteMode(String),
+    #[error("'{0}' is not a need; choose from rdma, ports=N, rate=GBPS, shm=SIZE, memlock=SIZE and gpus=N")]
+    Need(String),
+    #[error("'{1}' is not a whole number above 0, as in {0}=8")]
+    Count(&'static str, String),
+    #[error("'{0}' is not a rate in Gb/s, as in rate=400")]
+    Rate(String),
+    #[error("'{0}' is not a size; write it like 512M, 16G, 1.5T or unlimited (a bare number is MiB)")]
+    Size(String),
+    #[error("/dev/shm cannot be unlimited; give a size, as in shm=16G")]
+    UnlimitedShm,
+    #[error("'{0}' is neither an area nor a finding id; {1}")]
+    Skip(String, String),
+    #[error("'{0}' is neither 0 nor 1")]
+    Switch(String),
+    #[error("'{0}' is not a duration from 1ms to 24h, such as 500ms, 2s or 5m")]
+    Duration(String),
+    #[error(
+        "'{0}' is not one of default, min, require, skip, fix, deadline, gate, gate_wait and oom_kill_step"
+    )]
+    Setting(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Mode {
+    Off,
+    Log,
+    Warn,
+    Report,
+    Strict,
+}
+
+impl Mode {
+    pub fn parse_for_site(text: &str) -> Result<Self, BadValue> {
+        match normal(text)?.as_str() {
+            "off" => Ok(Self::Off),
+            "log" => Ok(Self::Log),
+            "warn" => Ok(Self::Warn),
+            "report" => Ok(Self::Report),
+            "strict" => Ok(Self::Strict),
+            _ => Err(BadValue::SiteMode(excerpt(text))),
+        }
+    }
+
+    pub fn parse_for_user(text: &str) -> Result<Self, BadValue> {
+        match Self::parse_for_site(text) {
+            Ok(Self::Log) | Err(BadValue::SiteMode(_)) => Err(BadValue::UserMode(excerpt(text))),
+            other => other,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Needs {
+    pub rdma: bool,
+    pub ports: Option<u32>,
+    /// In Gb/s.
+    pub rate: Option<u32>,
+    pub shm: Option<u64>,
+    pub memlock: Option<Limit>,
+    pub gpus: Option<u32>,
+}
+
+impl Needs {
+    pub fn fabric(&self) -> bool {
+        self.rdma || self.ports.is_some() || self.rate.is_some()
+    }
+
+    pub fn or(&self, other: &Self) -> Self {
+        Self {
+            rdma: self.rdma || other.rdma,
+            ports: self.ports.or(other.ports),
+            rate: self.rate.or(other.rate),
+            shm: self.shm.or(other.shm),
+            memlock: self.memlock.or(other.memlock),
+            gpus: self.gpus.or(other.gpus),
+        }
+    }
+
+    pub fn stricter(&self, other: &Self) -> Self {
+        Self {
+            rdma: self.rdma || other.rdma,
+            ports: self.ports.max(other.ports),
+            rate: self.rate.max(other.rate),
+            shm: self.shm.max(other.shm),
+            memlock: self.memlock.max(other.memlock),
+            gpus: self.gpus.max(other.gpus),
+        }
+    }
+}
+
+impl FromStr for Needs {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        let mut needs = Self::default();
+        for item in items(text)? {
+            let (key, value) = item.split_once('=').unwrap_or((item, ""));
+            match normal(key)?.as_str() {
+                "rdma" if !item.contains('=') => needs.rdma = true,
+                "ports" => needs.ports = Some(parse_count("ports", value)?),
+                "gpus" => needs.gpus = Some(parse_count("gpus", value)?),
+                "rate" => needs.rate = Some(parse_rate(value)?),
+                "shm" => needs.shm = Some(parse_size(value)?.bytes().ok_or(BadValue::UnlimitedShm)?),
+                "memlock" => needs.memlock = Some(parse_size(value)?),
+                _ => return Err(BadValue::Need(excerpt(item))),
+            }
+        }
+        Ok(needs)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Skips(BTreeSet<Id>);
+
+impl Skips {
+    pub fn contains(&self, id: Id) -> bool {
+        self.0.contains(&id)
+    }
+
+    pub fn extend(&mut self, other: &Self) {
+        self.0.extend(&other.0);
+    }
+}
+
+impl FromStr for Skips {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        let mut skips = BTreeSet::new();
+        for word in items(text)?.flat_map(str::split_whitespace) {
+            let name = normal(word)?.replace('_', "-");
+            let named: Vec<_> = Id::ALL.iter().filter(|id| id.name() == name || id.area() == name).collect();
+            if named.is_empty() {
+                let similar: Vec<_> = Id::ALL.iter().filter(|id| name.starts_with(id.area())).collect();
+                let choices = if similar.is_empty() {
+                    format!("the areas are {}, and `slurm-preflight explain` lists the ids", list(Id::AREAS))
+                } else {
+                    format!("did you mean {}?", list(similar))
+                };
+                return Err(BadValue::Skip(excerpt(word), choices));
+            }
+            skips.extend(named);
+        }
+        Ok(Self(skips))
+    }
+}
+
+/// Binary units, as in Slurm.
+pub fn parse_size(text: &str) -> Result<Limit, BadValue> {
+    let bad = || BadValue::Size(excerpt(text));
+    let lower = normal(text)?;
+    if lower == "unlimited" {
+        return Ok(Limit::Unlimited);
+    }
+    let (number, unit) = number_and_unit(&lower).ok_or_else(bad)?;
+    let shift = match unit {
+        "b" => 0,
+        "k" | "kb" | "kib" => 10,
+        "" | "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        "t" | "tb" | "tib" => 40,
+        "p" | "pb" | "pib" => 50,
+        _ => return Err(bad()),
+    };
+    let bytes = number * (1u64 << shift) as f64;
+    (bytes < u64::MAX as f64).then_some(Limit::Bytes(bytes as u64)).ok_or_else(bad)
+}
+
+pub fn parse_duration(text: &str) -> Result<Duration, BadValue> {
+    let seconds = match number_and_unit(&normal(text)?) {
+        Some((number, "ms")) => number / 1000.0,
+        Some((number, "" | "s")) => number,
+        Some((number, "m" | "min")) => number * 60.0,
+        Some((number, "h")) => number * 3600.0,
+        _ => 0.0,
+    };
+    if (0.001..=86_400.0).contains(&seconds) {
+        Ok(Duration::from_secs_f64(seconds))
+    } else {
+        Err(BadValue::Duration(excerpt(text)))
+    }
+}
+
+pub fn parse_switch(text: &str) -> Result<bool, BadValue> {
+    match normal(text)?.as_str() {
+        "1" | "on" | "yes" | "true" => Ok(true),
+        "0" | "off" | "no" | "false" => Ok(false),
+        _ => Err(BadValue::Switch(excerpt(text))),
+    }
+}
+
+fn parse_count(key: &'static str, text: &str) -> Result<u32, BadValue> {
+    let count = text.trim().parse().ok().filter(|count| *count > 0);
+    count.ok_or_else(|| BadValue::Count(key, excerpt(text)))
+}
+
+fn parse_rate(text: &str) -> Result<u32, BadValue> {
+    match number_and_unit(&normal(text)?) {
+        Some((rate, "" | "g" | "gb" | "gbps" | "gb/s" | "gb/sec" | "gbit")) if rate >= 1.0 => Ok(rate as u32),
+        _ => Err(BadValue::Rate(excerpt(text))),
+    }
+}
+
+fn number_and_unit(text: &str) -> Option<(f64, &str)> {
+    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
+    Some((text[..text.len() - unit.len()].parse().ok()?, unit.trim_start()))
+}
+
+fn bounded(text: &str) -> Result<&str, BadValue> {
+    if text.len() > LONGEST_VALUE { Err(BadValue::TooLong) } else { Ok(text) }
+}
+
+fn normal(text: &str) -> Result<String, BadValue> {
+    Ok(bounded(text)?.trim().to_ascii_lowercase())
+}
+
+fn items(text: &str) -> Result<impl Iterator<Item = &str>, BadValue> {
+    Ok(bounded(text)?.split(',').map(str::trim).filter(|item| !item.is_empty()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::finding::{GIB, MIB};
+
+    #[test]
+    fn sizes_are_binary_in_any_spelling() {
+        for text in ["16G", "16g", "16GB", "16GiB", " 16 gib ", "16384"] {
+            assert_eq!(parse_size(text), Ok(Limit::Bytes(16 * GIB)), "{text}");
+        }
+        assert_eq!(parse_size("1.5T"), Ok(Limit::Bytes(1536 * GIB)));
+        assert_eq!(parse_size("Unlimited"), Ok(Limit::Unlimited));
+        for text in ["", "G", "-1", "1e9", "16X", "1.2.3G", "99999999P"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn lists_tolerate_spaces_capitals_and_a_trailing_comma() {
+        let needs: Needs = " RDMA, Ports = 8,rate=400G, shm=512 ,".parse().unwrap();
+        let expected =
+            Needs { rdma: true, ports: Some(8), rate: Some(400), shm: Some(512 * MIB), ..Needs::default() };
+        assert_eq!(needs, expected);
+        let skips: Skips = "RDMA, memlock_low,".parse().unwrap();
+        assert!(
+            skips.contains(Id::RdmaGid) && skips.contains(Id::MemlockLow) && !skips.contains(Id::ShmSmall)
+        );
+    }
+
+    #[test]
+    fn a_wrong_value_lists_the_right_ones() {
+        let error = |result: Result<(), BadValue>| result.unwrap_err().to_string();
+        assert!(error("gpu=8".parse::<Needs>().map(drop)).contains("gpus=N"));
+        assert!(error("shm-smal".parse::<Skips>().map(drop)).contains("shm-small"));
+        assert!(error(Mode::parse_for_user("log").map(drop)).contains("off, warn, report or strict"));
+        assert!(error("x".repeat(1 << 20).parse::<Needs>().map(drop)).contains("longer than 4096"));
+    }
+}
