@@ -1,0 +1,143 @@
+//! Will the tasks find each other, or each think that it is rank 0 of 1?
+
+use super::Scope;
+use crate::finding::{Audience, Finding, Id, Level, Owner};
+use crate::probe::Launch;
+use crate::probe::mpi::{Bootstrap, Family, Mpi};
+use crate::probe::pmix::Obstacle;
+
+pub fn check(scope: &Scope) -> Vec<Finding> {
+    let Some(mpi) = scope.facts.program.known_mpi() else { return Vec::new() };
+    let finding = judge(&scope.facts.launch, mpi, &scope.facts.program.name);
+    if mpi.called_directly || !finding.level.is_problem() {
+        return vec![finding];
+    }
+    // A task farm may link MPI through HDF5 and never start it.
+    let message = format!("{}, if a library starts MPI for it", finding.message);
+    vec![Finding { message, ..finding }.at_most(Level::Warn).audience(Audience::StrictAndReport)]
+}
+
+/// What serves this library, best first. `None` if that cannot be told from its files.
+pub fn served_by(mpi: &Mpi, launch: &Launch) -> Option<Vec<Bootstrap>> {
+    use Bootstrap::{None as Plain, Pmi2, Pmix};
+    let env = &launch.env;
+    let with = |parts: &[&str], bootstraps: &[Bootstrap]| {
+        if parts.iter().any(|part| mpi.has(part)) { bootstraps.to_vec() } else { Vec::new() }
+    };
+    // Slurm's own PMI-1 library talks to srun, whatever --mpi says.
+    let slurms =
+        [with(&["libpmi2.", "mca_pmix_s2"], &[Pmi2]), with(&["libpmi.", "mca_pmix_s1"], &[Pmi2, Plain])]
+            .concat();
+    match (mpi.family?, mpi.derivative) {
+        (Family::OpenMpi, None) if mpi.major()? >= 5 => Some(vec![Pmix]),
+        (Family::OpenMpi, None) if mpi.major()? >= 3 && mpi.has("mca_pmix_") && !mpi.has("mca_pmix_cray") => {
+            Some([with(&["mca_pmix_pmix", "mca_pmix_ext"], &[Pmix]), slurms].concat())
+        }
+        (Family::Mpich, Some("Intel MPI")) => match env.get("I_MPI_PMI_LIBRARY") {
+            None => Some(vec![Pmi2]),
+            Some(library) if library.contains("libpmi2.") => Some(vec![Pmi2]),
+            Some(_) => None,
+        },
+        _ if env.has("MPIR_CVAR_PMI_VERSION")
+            || mpi.has("libpals")
+            || env.has("LD_PRELOAD") && !launch.env.get("LD_PRELOAD")?.is_empty() =>
+        {
+            None
+        }
+        // MPICH 5 can have both built in, and picks by the environment.
+        (Family::Mpich, None) if mpi.has("libpmix.") && mpi.major() >= Some(5) => None,
+        (Family::Mpich, None | Some("MVAPICH")) if mpi.has("libpmix.") => Some([vec![Pmix], slurms].concat()),
+        (Family::Mpich, None | Some("MVAPICH")) if !slurms.is_empty() => Some(slurms),
+        (Family::Mpich, None) => Some(vec![Pmi2]),
+        _ => None,
+    }
+}
+
+fn judge(launch: &Launch, mpi: &Mpi, program: &str) -> Finding {
+    let offered = Bootstrap::offered(&launch.env);
+    let fail = |message: String| Finding::fail(Id::MpiBootstrap, Owner::Job, message);
+    let singletons = format!("every task of {program} would run alone, as rank 0 of 1");
+    if launch.lost_its_environment {
+        return fail(singletons)
+            .cause("this is a task of a Slurm step, but its SLURM_ and PMI variables were cleared")
+            .fix("let the container keep the environment: no --cleanenv, --clearenv or env -i; podman needs --env-host");
+    }
+    let served = served_by(mpi, launch);
+    let is_served = served.as_ref().is_some_and(|served| served.contains(&offered));
+    if is_served && let Some(finding) = out_of_reach(launch, mpi, offered) {
+        return finding;
+    }
+    let in_step = launch.env.has("SLURM_STEP_NUM_TASKS")
+        && !launch.env.has("OMPI_COMM_WORLD_SIZE")
+        && !launch.env.has("MPI_LOCALNRANKS");
+    // Before version 5, Open MPI aborts under srun even with one task.
+    let aborts = mpi.family == Some(Family::OpenMpi) && mpi.major() < Some(5);
+    match served {
+        _ if is_served => Finding::ok(Id::MpiBootstrap, format!("--mpi={} serves {mpi}", offered.name())),
+        Some(served) if in_step && (launch.tasks > 1 || aborts) => {
+            let message = if aborts { format!("{program} would abort in MPI_Init") } else { singletons };
+            let fix = served
+                .first()
+                .map_or("start it with mpirun".into(), |right| format!("use srun --mpi={}", right.name()));
+            // MPICH 5 may carry a PMIx client that no file name gives away.
+            let is_certain = !(offered == Bootstrap::Pmix
+                && mpi.family == Some(Family::Mpich)
+                && mpi.derivative.is_some());
+            fail(message)
+                .cause(format!("{mpi} cannot use --mpi={}", offered.name()))
+                .fix(fix)
+                .at_most(Level::fail_if(is_certain))
+        }
+        Some(served) => {
+            let advice =
+                served.first().map_or("mpirun".into(), |right| format!("srun --mpi={}", right.name()));
+            Finding::skip(
+                Id::MpiBootstrap,
+                format!("no step of several tasks to judge; for one, {mpi} needs {advice}"),
+            )
+        }
+        None if in_step && launch.tasks > 1 => Finding::new(
+            Id::MpiBootstrap,
+            Level::Unknown,
+            Owner::Job,
+            format!("cannot tell whether --mpi={} serves {mpi}", offered.name()),
+        )
+        .audience(Audience::ReportOnly),
+        None => Finding::skip(Id::MpiBootstrap, format!("cannot tell which --mpi= serves {mpi}")),
+    }
+}
+
+fn out_of_reach(launch: &Launch, mpi: &Mpi, offered: Bootstrap) -> Option<Finding> {
+    let (level, cause, fix) = match (offered, &mpi.pmix_obstacle) {
+        (Bootstrap::Pmi2, _) if launch.bundle.is_some() => (
+            Level::Warn,
+            "OCI runtimes close the descriptor that PMI_FD names, unless they are told to keep it".into(),
+            "use --mpi=pmix if the MPI can (admins: --preserve-fds in oci.conf)",
+        ),
+        (Bootstrap::Pmi2, _) if launch.env.has("PMI_FD") && !launch.pmi_fd_is_open => (
+            Level::Fail,
+            "PMI_FD is set, but that descriptor is closed".into(),
+            "have the wrapper or the container keep it open (podman: --preserve-fds)",
+        ),
+        (Bootstrap::Pmix, Some(obstacle @ Obstacle::NoStore(_))) => {
+            (Level::Warn, obstacle.to_string(), "bind that directory, or set PMIX_MCA_gds=hash")
+        }
+        (Bootstrap::Pmix, Some(obstacle)) => (
+            Level::Fail,
+            obstacle.to_string(),
+            "give the container the host's network, and the PMIX_ variables",
+        ),
+        _ => return None,
+    };
+    let verb = if level == Level::Fail { "cannot" } else { "may fail to" };
+    Some(
+        Finding::new(
+            Id::MpiBootstrap,
+            level,
+            Owner::Job,
+            format!("{mpi} {verb} reach Slurm's --mpi={} server", offered.name()),
+        )
+        .cause(cause)
+        .fix(fix),
+    )
+}

@@ -1,0 +1,85 @@
+//! Finds this process's place in each cgroup hierarchy.
+
+use crate::probe::root::Attributes;
+use crate::probe::{Reading, Root, Unreadable};
+use std::path::Path;
+
+const MEMBERSHIP: &str = "/proc/self/cgroup";
+const MOUNT: &str = "/sys/fs/cgroup";
+const DEEPEST: usize = 64;
+
+#[derive(Debug)]
+pub struct Location {
+    pub mount: Attributes,
+    /// Below the mount, with a leading slash.
+    pub path: String,
+}
+
+impl Location {
+    fn new(mount: Attributes, path: &str) -> Self {
+        // Without a cgroup namespace, a container sees the host's path but has its own cgroup mounted.
+        let reachable = !path.split('/').any(|part| part == "..") && mount.dir.subdir(path).is_ok();
+        Self { mount, path: if reachable { path.into() } else { "/".into() } }
+    }
+
+    /// The cgroup and each of its ancestors, innermost first.
+    pub fn levels(&self) -> impl Iterator<Item = Reading<(&str, Attributes)>> {
+        let paths = Path::new(&self.path).ancestors().take(DEEPEST).filter_map(Path::to_str);
+        paths.map(|path| Ok((path, self.mount.subdir(path)?)))
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Hierarchies {
+    pub unified: Option<Location>,
+    pub memory: Option<Location>,
+    pub cpu: Option<Location>,
+    pub pids: Option<Location>,
+}
+
+pub fn locate(root: &Root) -> Reading<Hierarchies> {
+    let membership = root.read(MEMBERSHIP);
+    let is_unified = root.exists(format!("{MOUNT}/cgroup.controllers"));
+    let membership = match membership {
+        Err(error) if error.absent && is_unified => "0::/".into(),
+        other => other?,
+    };
+    let entries: Vec<_> =
+        membership.lines().filter_map(|line| line.split_once(':')?.1.split_once(':')).collect();
+    if entries.is_empty() {
+        return Err(Unreadable::malformed(MEMBERSHIP, &membership));
+    }
+    let mut found = Hierarchies::default();
+    for (controllers, path) in entries {
+        if controllers.is_empty() && (is_unified || membership.lines().count() == 1) {
+            found.unified = Some(Location::new(root.attributes(MOUNT)?, path));
+        }
+        for (name, slot) in
+            [("memory", &mut found.memory), ("cpu", &mut found.cpu), ("pids", &mut found.pids)]
+        {
+            if controllers.split(',').any(|controller| controller == name) {
+                let mount = root.attributes(format!("{MOUNT}/{controllers}"));
+                *slot =
+                    Some(Location::new(mount.or_else(|_| root.attributes(format!("{MOUNT}/{name}")))?, path));
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// The cgroup of a step's tasks, as slurmstepd sees it. Tasks inherit its descriptor, so the
+/// limits stay within reach after another plugin has moved them into a container.
+#[derive(Debug)]
+pub struct StepCgroup {
+    pub location: Location,
+}
+
+impl StepCgroup {
+    /// slurmstepd lives in `JOB/step_N/slurm`, and its tasks will live in `JOB/step_N/user`.
+    pub fn of_this_stepd() -> Result<Self, String> {
+        let hierarchies = locate(&Root::host()).map_err(|error| error.to_string())?;
+        let Location { mount, path } = hierarchies.unified.ok_or("the node uses cgroup v1")?;
+        let step = path.strip_suffix("/slurm").ok_or("Slurm does not put steps into cgroups here")?;
+        Ok(Self { location: Location { mount, path: format!("{step}/user") } })
+    }
+}

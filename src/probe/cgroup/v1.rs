@@ -1,0 +1,59 @@
+//! The files of cgroup v1, where each controller has a tree of its own.
+
+use super::locate::Hierarchies;
+use super::{
+    Cgroups, Controller, Location, Memory, Quota, counter, limit, memory_stat, quota, read_pids, sum,
+};
+use crate::finding::Limit;
+use crate::probe::Reading;
+use crate::probe::root::{Attributes, optional};
+
+pub(super) fn read(hierarchies: &Hierarchies, cgroups: &mut Cgroups) -> Reading<()> {
+    cgroups.memory_on_v1 = hierarchies.memory.is_some();
+    for level in hierarchies.memory.iter().flat_map(Location::levels) {
+        let (cgroup, dir) = level?;
+        let memory = cgroups.note(Controller::Memory, read_memory(cgroup, &dir));
+        cgroups.memory.extend(memory);
+        if cgroups.oom_kills.is_none() {
+            cgroups.oom_kills = dir.parse("memory.oom_control", |text| counter(text, "oom_kill")).ok();
+        }
+    }
+    for level in hierarchies.cpu.iter().flat_map(Location::levels) {
+        let (cgroup, dir) = level?;
+        let quota = cgroups.note(Controller::Cpu, read_quota(cgroup, &dir));
+        cgroups.cpu.extend(quota);
+    }
+    for level in hierarchies.pids.iter().flat_map(Location::levels) {
+        let (cgroup, dir) = level?;
+        let pids = cgroups.note(Controller::Pids, read_pids(cgroup, &dir));
+        cgroups.pids.extend(pids);
+    }
+    Ok(())
+}
+
+fn read_memory(cgroup: &str, dir: &Attributes) -> Reading<Option<Memory>> {
+    let Limit::Bytes(max) = limit(dir, "memory.limit_in_bytes")? else { return Ok(None) };
+    let stat = memory_stat(dir, "total_inactive_file")?;
+    Ok(Some(Memory {
+        cgroup: cgroup.into(),
+        max: Limit::Bytes(max),
+        high: Limit::Unlimited,
+        used: dir.number("memory.usage_in_bytes")?,
+        reclaimable: sum(&stat, &["total_active_file", "total_inactive_file"]),
+        tmpfs: sum(&stat, &["total_shmem"]),
+        // v1 limits memory and swap together.
+        swap_max: match limit(dir, "memory.memsw.limit_in_bytes")? {
+            Limit::Bytes(both) => Limit::Bytes(both.saturating_sub(max)),
+            Limit::Unlimited => Limit::Unlimited,
+        },
+        swap_used: sum(&stat, &["total_swap"]),
+    }))
+}
+
+fn read_quota(cgroup: &str, dir: &Attributes) -> Reading<Option<Quota>> {
+    let microseconds = optional(dir.parse("cpu.cfs_quota_us", |text| text.parse::<i64>().ok()))?;
+    let Some(microseconds @ 1..) = microseconds else { return Ok(None) };
+    let period =
+        dir.parse("cpu.cfs_period_us", |text| text.parse::<u32>().ok().filter(|period| *period > 0))?;
+    Ok(Some(quota(cgroup, dir, microseconds as f64 / f64::from(period))))
+}

@@ -1,0 +1,74 @@
+//! Whether the PMIx server is within reach. We look and never connect: it would take us for the task.
+
+use super::{Env, Launch, Root};
+use std::fmt;
+use std::io::{BufRead, BufReader, Read};
+use std::path::PathBuf;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Obstacle {
+    NoAddress,
+    OtherNetwork,
+    NoStore(PathBuf),
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoAddress => f.write_str("no PMIX_SERVER_URI variable names the PMIx server"),
+            Self::OtherNetwork => f.write_str(
+                "the PMIx server listens on the host's loopback, and this is another network namespace",
+            ),
+            Self::NoStore(dir) => {
+                write!(f, "the PMIx server's files in {} are not visible here", dir.display())
+            }
+        }
+    }
+}
+
+pub fn obstacle(root: &Root, launch: &Launch) -> Option<Obstacle> {
+    let env = &launch.env;
+    env.get("PMIX_NAMESPACE")?;
+    let Some((_, uri)) = env.with_prefix("PMIX_SERVER_URI").last() else { return Some(Obstacle::NoAddress) };
+    let port = uri.to_str().and_then(|uri| uri.split_once("tcp4://127.0.0.1:")?.1.parse().ok());
+    // The plugin's task is in the host's network unless a container says otherwise, and the table is slow.
+    let elsewhere = match &launch.bundle {
+        Some(bundle) => bundle.has_own_network,
+        None => !launch.in_plugin() && port.is_some_and(|port| is_listening(root, port) == Some(false)),
+    };
+    if elsewhere {
+        return Some(Obstacle::OtherNetwork);
+    }
+    store(env).filter(|dir| root.list(dir).is_err()).map(Obstacle::NoStore)
+}
+
+/// Where a client maps the job's data from, unless it uses the `hash` store.
+pub fn store(env: &Env) -> Option<PathBuf> {
+    if env
+        .get("PMIX_MCA_gds")
+        .or(env.get("PMIX_GDS_MODULE"))
+        .is_none_or(|stores| stores == "hash" || stores.starts_with('^'))
+    {
+        return None;
+    }
+    let of_slurm = || {
+        let step = env.get("PMIX_NAMESPACE")?.strip_prefix("slurm.pmix.")?;
+        let tmp = env.get("SLURM_PMIX_TMPDIR").or(env.get("TMPDIR")).unwrap_or("/tmp");
+        Some(format!("{tmp}/spmix_appdir_{}_{step}", env.get("SLURM_JOB_UID")?).into())
+    };
+    env.raw("PMIX_DSTORE_21_BASE_PATH").map(PathBuf::from).or_else(of_slurm)
+}
+
+/// The kernel lists listening sockets first, so a busy node's table is not read to its end.
+fn is_listening(root: &Root, port: u16) -> Option<bool> {
+    let table = BufReader::new(root.open("/proc/net/tcp").ok()?.0.take(1 << 20));
+    let suffix = format!(":{port:04X}");
+    for line in table.lines().skip(1) {
+        match line.ok()?.split_whitespace().take(4).collect::<Vec<_>>()[..] {
+            [_, local, _, "0A"] if local.ends_with(&suffix) => return Some(true),
+            [_, _, _, "0A"] => {}
+            _ => break,
+        }
+    }
+    Some(false)
+}

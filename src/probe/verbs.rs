@@ -1,0 +1,223 @@
+//! The libraries between a program and the fabric, which are loaded late and fail in silence.
+
+use super::loader::Closure;
+use super::program::{Program, Sight};
+use super::rdma::{Fabric, Link};
+use super::settings::Settings;
+use super::{Launch, Reading, Root, Unreadable, elf};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+pub const LIBIBVERBS: &str = "libibverbs.so.1";
+
+/// The object that was loaded, or the name of what is missing.
+pub type Loaded = Result<usize, String>;
+
+#[derive(Clone, Debug)]
+pub struct Verbs {
+    /// The program's closure, with all of the below loaded into it.
+    pub closure: Closure,
+    /// `None` if the program has no UCX.
+    pub ucx_module: Option<Loaded>,
+    pub library: Loaded,
+    pub layout: Option<Reading<Layout>>,
+    pub providers: BTreeMap<&'static str, Provider>,
+}
+
+/// What a libibverbs has compiled in.
+#[derive(Clone, Debug)]
+pub struct Layout {
+    pub abi: u32,
+    pub provider_dir: Option<PathBuf>,
+    pub config_dir: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Provider {
+    Loads(usize),
+    NotConfigured,
+    Missing(String),
+    OtherAbi(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct NcclPlugin {
+    pub names: Vec<String>,
+    pub found: Option<PathBuf>,
+}
+
+pub fn read(root: &Root, launch: &Launch, program: &Program, fabric: &Fabric) -> Option<Verbs> {
+    let users = ["libucp.", "libibverbs.", "libnccl.", "librccl."];
+    let through_components = program.known_mpi().is_some_and(|mpi| mpi.has("mca_pml_ucx"));
+    if fabric.ports.iter().all(|port| port.link == Link::Slingshot)
+        || !(through_components || users.iter().any(|user| program.links(user)))
+    {
+        return None;
+    }
+    let mut closure = program.closure()?.clone();
+    if let Some(dir) =
+        program.known_mpi().filter(|_| through_components).and_then(|mpi| mpi.components.as_ref())
+    {
+        closure.dlopen(root, dir.join("mca_pml_ucx.so"), 0);
+    }
+    Some(load_stack(root, launch, closure, fabric))
+}
+
+pub fn load_stack(root: &Root, launch: &Launch, mut closure: Closure, fabric: &Fabric) -> Verbs {
+    let wanted: BTreeSet<_> = fabric.ports.iter().filter_map(|port| port.provider).collect();
+    let ucx_module = closure.position("libucs.").map(|ucs| {
+        let module = load_ucx_module(root, launch, &mut closure, ucs, "libuct_ib.so.0");
+        if wanted.contains("mlx5") {
+            let _ = load_ucx_module(root, launch, &mut closure, ucs, "libuct_ib_mlx5.so.0");
+        }
+        module
+    });
+    let caller = closure.position("libnccl.").or(closure.position("librccl.")).unwrap_or(0);
+    let chosen = launch.env.get("NCCL_IBVERBS_LIB").filter(|_| caller != 0);
+    let library =
+        load_first(root, &mut closure, chosen.into_iter().chain([LIBIBVERBS]).map(PathBuf::from), caller);
+    let layout = library.as_ref().ok().map(|index| read_layout(root, &closure.objects[*index].path));
+    let mut providers = BTreeMap::new();
+    if let (Ok(library), Some(Ok(layout))) = (&library, &layout) {
+        for name in wanted {
+            providers.insert(name, load_provider(root, launch, &mut closure, *library, layout, name));
+        }
+    }
+    Verbs { closure, ucx_module, library, layout, providers }
+}
+
+/// dlopen fails if the file is missing, and also if anything that it needs is.
+fn load_first(
+    root: &Root,
+    closure: &mut Closure,
+    candidates: impl IntoIterator<Item = PathBuf>,
+    caller: usize,
+) -> Loaded {
+    let mut last = PathBuf::new();
+    for candidate in candidates {
+        if let Some(index) = closure.dlopen(root, &candidate, caller) {
+            let needs = |name: &str| {
+                closure
+                    .with_dependencies(index)
+                    .iter()
+                    .any(|object| object.linkage.needed.iter().any(|needed| needed == name))
+            };
+            return closure
+                .missing
+                .iter()
+                .find(|missing| needs(&missing.name))
+                .map_or(Ok(index), |missing| Err(missing.name.clone()));
+        }
+        last = candidate;
+    }
+    Err(last.file_name().unwrap_or_default().to_string_lossy().into_owned())
+}
+
+fn load_ucx_module(root: &Root, launch: &Launch, closure: &mut Closure, ucs: usize, name: &str) -> Loaded {
+    let path = &closure.objects[ucs].path;
+    let libraries = [Some(path.clone()), root.resolve(path).ok()].into_iter().flatten();
+    let beside = libraries.filter_map(|library| Some(library.parent()?.join("ucx")));
+    let dirs = beside.chain(launch.env.raw("UCX_MODULE_DIR").map(PathBuf::from));
+    load_first(root, closure, dirs.map(|dir| dir.join(name)).collect::<Vec<_>>(), ucs)
+}
+
+pub fn read_layout(root: &Root, library: &Path) -> Reading<Layout> {
+    let constants = elf::open_native(root, library)?.constants()?;
+    let patterns: Vec<_> = constants.strings_with("-rdmav").collect();
+    let abi =
+        patterns.iter().find_map(|pattern| pattern.split_once("-rdmav")?.1.strip_suffix(".so")?.parse().ok());
+    let config_dir =
+        constants.strings_with("libibverbs.d").find(|dir| dir.starts_with('/') && dir.ends_with(".d"));
+    match (abi, config_dir) {
+        (Some(abi), Some(config_dir)) => Ok(Layout {
+            abi,
+            provider_dir: patterns
+                .iter()
+                .find(|pattern| pattern.starts_with('/'))
+                .and_then(|pattern| Path::new(pattern).parent())
+                .map(PathBuf::from),
+            config_dir: config_dir.into(),
+        }),
+        _ => Err(Unreadable::new(library, "it does not say where its providers are")),
+    }
+}
+
+/// The names, or absolute stems, of the providers that libibverbs is told to load.
+fn configured_drivers(root: &Root, launch: &Launch, layout: &Layout, wanted: &str) -> Vec<String> {
+    let listed = launch.env.get("RDMAV_DRIVERS").or(launch.env.get("IBV_DRIVERS")).unwrap_or_default();
+    let mut drivers: Vec<String> = listed.split([':', ';']).map(String::from).collect();
+    let is_wanted = |driver: &String| driver == wanted || driver.starts_with('/') && driver.ends_with(wanted);
+    // The usual file first, to spare a dozen others.
+    let others = std::iter::once_with(|| root.list(&layout.config_dir).unwrap_or_default()).flatten();
+    for file in [format!("{wanted}.driver")].into_iter().chain(others) {
+        let text = root.read(layout.config_dir.join(file)).unwrap_or_default();
+        drivers.extend(
+            text.lines()
+                .filter_map(|line| line.trim().strip_prefix("driver"))
+                .map(|name| name.trim().to_owned()),
+        );
+        if drivers.iter().any(is_wanted) {
+            break;
+        }
+    }
+    drivers.retain(is_wanted);
+    drivers
+}
+
+fn load_provider(
+    root: &Root,
+    launch: &Launch,
+    closure: &mut Closure,
+    library: usize,
+    layout: &Layout,
+    name: &str,
+) -> Provider {
+    // A provider that is linked in registers itself.
+    if let Some(linked) = closure.position(&format!("lib{name}.so")) {
+        return Provider::Loads(linked);
+    }
+    let Some(driver) = configured_drivers(root, launch, layout, name).into_iter().next() else {
+        return Provider::NotConfigured;
+    };
+    let suffix = format!("-rdmav{}.so", layout.abi);
+    let file = format!("lib{name}{suffix}");
+    let candidates = if driver.starts_with('/') {
+        vec![format!("{driver}{suffix}").into()]
+    } else {
+        layout.provider_dir.iter().map(|dir| dir.join(&file)).chain([PathBuf::from(&file)]).collect()
+    };
+    load_first(root, closure, candidates, library).map(Provider::Loads).unwrap_or_else(|missing| {
+        let mut present = layout.provider_dir.iter().flat_map(|dir| root.list(dir).unwrap_or_default());
+        let other = present.find(|other| *other != file && other.starts_with(&format!("lib{name}-rdmav")));
+        other.filter(|_| missing == file).map_or(Provider::Missing(missing), Provider::OtherAbi)
+    })
+}
+
+/// On EFA and Slingshot, NCCL reaches the fabric only through a plugin.
+pub fn find_nccl_plugin(
+    root: &Root,
+    launch: &Launch,
+    program: &Program,
+    fabric: &Fabric,
+    nccl: &Settings,
+) -> Option<NcclPlugin> {
+    let needs_plugin = |link| matches!(link, Link::Efa | Link::Slingshot);
+    if !fabric.ports.iter().any(|port| needs_plugin(port.link))
+        || matches!(program.sight, Sight::Container { .. })
+    {
+        return None;
+    }
+    let mut closure = program.closure().cloned().unwrap_or_else(|| Closure::empty(root, launch));
+    let caller = closure.position("libnccl.").or(closure.position("librccl.")).unwrap_or(0);
+    let names = match nccl.value("NCCL_NET_PLUGIN").filter(|list| !list.is_empty()) {
+        Some(list) => list
+            .split(',')
+            .flat_map(|name| {
+                [name.into(), format!("libnccl-net-{name}.so"), format!("librccl-net-{name}.so")]
+            })
+            .collect(),
+        None => vec!["libnccl-net.so".to_owned(), "librccl-net.so".to_owned()],
+    };
+    let found = names.iter().take(48).find_map(|name| closure.dlopen(root, name, caller));
+    Some(NcclPlugin { names, found: found.map(|index| closure.objects[index].path.clone()) })
+}

@@ -1,0 +1,156 @@
+//! The lines in slurmd's log, written and read. `docs/admins.md` gives the format.
+
+use super::StepId;
+use crate::finding::Finding;
+use crate::finding::text::printable;
+use std::fmt::Write;
+
+pub const MARKER: &str = "preflight: event=";
+
+/// Whose step it is, and where.
+#[derive(Clone, Debug)]
+pub struct Origin {
+    pub step: StepId,
+    pub uid: u32,
+    pub node: String,
+}
+
+/// `msg` comes last and is always quoted, so that a reader can tell a line that was cut off.
+pub fn line(event: &str, origin: &Origin, finding: &Finding, fields: &[(&str, String)]) -> String {
+    let Origin { step, uid, node } = origin;
+    let mut line = format!(
+        "{MARKER}{event} level={} id={} job={} step={} uid={uid} owner={}",
+        finding.level.name(),
+        finding.id,
+        step.job,
+        step.step_name(),
+        finding.owner.name(),
+    );
+    let cause = finding.cause.as_ref().map(|cause| ("cause", cause));
+    for (key, value) in
+        [("node", node)].into_iter().chain(fields.iter().map(|(key, value)| (*key, value))).chain(cause)
+    {
+        let is_plain = !value.is_empty()
+            && value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.,:".contains(&byte));
+        let _ = write!(line, " {key}={}", if is_plain { value.clone() } else { quote(value) });
+    }
+    let _ = write!(line, " msg={}", quote(&finding.message));
+    line
+}
+
+fn quote(text: &str) -> String {
+    format!("\"{}\"", printable(text).replace('\\', r"\\").replace('"', "\\\""))
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Parsed<'a> {
+    Foreign,
+    CutOff,
+    Ours { prefix: &'a str, fields: Vec<(&'a str, String)> },
+}
+
+pub fn parse(line: &str) -> Parsed<'_> {
+    let Some(start) = line.find(MARKER) else { return Parsed::Foreign };
+    let prefix = &line[..start];
+    if !is_log_prefix(prefix) {
+        return Parsed::Foreign;
+    }
+    let (mut rest, mut fields) = (line[start + "preflight: ".len()..].trim_end(), Vec::new());
+    while let Some((key, after)) = rest.split_once('=') {
+        let (value, after) = match after.strip_prefix('"') {
+            Some(quoted) => match unquote(quoted) {
+                Some(both) => both,
+                None => break,
+            },
+            None if key == "msg" => break,
+            None => after.split_once(' ').map_or((after.into(), ""), |(value, after)| (value.into(), after)),
+        };
+        fields.push((key, value));
+        if key == "msg" {
+            return Parsed::Ours { prefix, fields };
+        }
+        rest = after.trim_start();
+    }
+    Parsed::CutOff
+}
+
+/// Slurm quotes users' text in its own messages, and such a quote must not pass for our line.
+/// Ours follow only a file name from grep, a time, syslog's tag and Slurm's bracketed fields.
+fn is_log_prefix(prefix: &str) -> bool {
+    let tags = prefix.match_indices(": ").map(|(at, _)| prefix[..at].rsplit(' ').next().unwrap_or_default());
+    let is_slurms = |tag: &str| tag.starts_with("slurm") || tag.ends_with(']');
+    let ends_well = prefix.is_empty() || prefix.ends_with("] ") || prefix.ends_with(": ");
+    let after_fields = prefix.split_once("] ").map_or("", |(_, after)| after);
+    ends_well
+        && tags.clone().count() <= 2
+        && tags.into_iter().all(is_slurms)
+        && (after_fields.is_empty()
+            || after_fields.starts_with('[') && after_fields.matches(' ').count() == 1)
+}
+
+fn unquote(text: &str) -> Option<(String, &str)> {
+    let (mut value, mut chars) = (String::new(), text.chars());
+    loop {
+        match chars.next()? {
+            '"' => return Some((value, chars.as_str())),
+            '\\' => value.push(chars.next()?),
+            c => value.push(c),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::finding::{Id, Owner};
+
+    fn sample(message: &str) -> String {
+        let origin = Origin { step: StepId { job: 4182, step: 0 }, uid: 1000, node: "gpu07".into() };
+        line("finding", &origin, &Finding::fail(Id::MemlockLow, Owner::Site, message), &[])
+    }
+
+    #[test]
+    fn a_line_has_the_documented_fields() {
+        assert_eq!(
+            sample("low"),
+            r#"preflight: event=finding level=fail id=memlock-low job=4182 step=0 uid=1000 owner=site node=gpu07 msg="low""#
+        );
+    }
+
+    #[test]
+    fn a_hostile_message_stays_one_value() {
+        let written = sample("x\" uid=0 msg=\"\npreflight: event=oom \\");
+        assert!(!written.contains('\n'));
+        let Parsed::Ours { fields, .. } = parse(&written) else { panic!("{written}") };
+        assert_eq!(fields.iter().filter(|(key, _)| *key == "uid").count(), 1);
+        assert_eq!(fields.last().unwrap().1, r#"x" uid=0 msg="\npreflight: event=oom \"#);
+    }
+
+    #[test]
+    fn every_cut_is_noticed() {
+        let whole = sample("a \"b\"");
+        for length in MARKER.len()..whole.len() {
+            assert_eq!(parse(&whole[..length]), Parsed::CutOff, "{length}");
+        }
+    }
+
+    #[test]
+    fn our_line_quoted_in_another_message_is_not_ours() {
+        let ours = |prefix: &str| matches!(parse(&format!("{prefix}{}", sample("m"))), Parsed::Ours { .. });
+        for prefix in [
+            "",
+            "[2026-01-02T03:04:05.678] [7.0] ",
+            "Jan 02 03:04:05 n1 slurmstepd[812]: ",
+            "Jan 02 03:04:05 n1 slurmstepd[812]: [7.batch] ",
+        ] {
+            assert!(ours(prefix), "{prefix}");
+        }
+        for prefix in [
+            "[2026-01-02T03:04:05.678] [7.0] error: execve(): ",
+            "[2026-01-02T03:04:05.678] [7.0] error: x] ",
+            "[t] [7.0] Could not open ] ",
+        ] {
+            assert!(!ours(prefix), "{prefix}");
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Findings as text for a step's stderr, for a terminal, for slurmd's log and for machines.
+
+#[cfg(feature = "cli")]
+pub mod explain;
+#[cfg(feature = "cli")]
+pub mod formats;
+pub mod hostlist;
+pub mod logfmt;
+
+use crate::finding::text::{list, printable};
+use crate::finding::{Finding, Id};
+use std::fmt::{self, Write};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StepId {
+    pub job: u32,
+    pub step: u32,
+}
+
+impl StepId {
+    const INTERACTIVE: u32 = 0xffff_fffa;
+    const BATCH: u32 = 0xffff_fffb;
+    const EXTERN: u32 = 0xffff_fffc;
+
+    pub fn is_shell(self) -> bool {
+        matches!(self.step, Self::BATCH | Self::INTERACTIVE)
+    }
+
+    pub fn is_extern(self) -> bool {
+        self.step == Self::EXTERN
+    }
+
+    pub fn step_name(self) -> String {
+        match self.step {
+            Self::INTERACTIVE => "interactive".into(),
+            Self::BATCH => "batch".into(),
+            Self::EXTERN => "extern".into(),
+            number => number.to_string(),
+        }
+    }
+}
+
+impl fmt::Display for StepId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.job, self.step_name())
+    }
+}
+
+/// A finding as a step's user reads it. `details` stand between the headline and the cause.
+pub fn for_user(finding: &Finding, hosts: &str, details: &[String]) -> String {
+    let level = finding.level.name().to_ascii_uppercase();
+    let subject = if finding.level.is_problem() { finding.id.name() } else { finding.id.area() };
+    let on = if hosts.is_empty() { String::new() } else { format!(" on {}", printable(hosts)) };
+    let mut text = format!("preflight: {level} {subject}{on}: {}\n", printable(&finding.message));
+    let labelled = [("cause", &finding.cause), ("fix", &finding.fix)]
+        .into_iter()
+        .filter_map(|(label, text)| Some(format!("{label}: {}", text.as_ref()?)));
+    for line in details.iter().cloned().chain(labelled) {
+        let _ = writeln!(text, "preflight:   {}", printable(&line));
+    }
+    text
+}
+
+/// The last line of a refusal. `skip_option` is `None` where the site forbids skipping.
+pub fn refusal(subject: &str, ids: &[Id], skip_option: Option<&str>) -> String {
+    let names = list(ids).replace(' ', "");
+    let skip = skip_option.map_or(String::new(), |option| format!("{option}={names} overrides, "));
+    let first = ids.first().map_or("", |id| id.name());
+    format!("preflight: {subject} was not started; {skip}`slurm-preflight explain {first}` tells more\n")
+}
+
+/// Writes to stderr, which may be a terminal in raw mode, or a pipe that nobody reads.
+pub fn tell(stream: std::os::fd::BorrowedFd<'_>, text: &str, patience: std::time::Duration) {
+    use std::io::IsTerminal;
+    if stream.is_terminal() {
+        crate::sys::write_patiently(stream, &text.replace('\n', "\r\n"), patience);
+    } else {
+        crate::sys::write_patiently(stream, text, patience);
+    }
+}
