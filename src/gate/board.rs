@@ -1,0 +1,84 @@
+//! What slurmstepd and its tasks share. One task probes for the node, and the others wait here.
+//!
+//! Tasks run as the user, so slurmstepd takes nothing from here but a number to print and a
+//! request to end the user's own step.
+
+use crate::sys::SharedWords;
+use std::io;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::time::Instant;
+
+const VERDICT: usize = 0;
+/// The probing task's local id, plus one.
+const LEADER: usize = 1;
+const RANK_OFFSET: usize = 2;
+const UNWATCHED: usize = 3;
+const UNDECIDED: u32 = 0;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(u32)]
+pub enum NodeVerdict {
+    Start = 1,
+    RefusedEverywhere,
+    /// Other nodes may have started, so slurmstepd has to end the step.
+    RefusedAlone,
+}
+
+#[derive(Clone, Copy)]
+pub struct Board(SharedWords<4>);
+
+impl Board {
+    pub fn new() -> io::Result<Self> {
+        SharedWords::new().map(Self)
+    }
+
+    /// True for the first task to ask.
+    pub fn take_lead(self, local_id: u32) -> bool {
+        self.0.0[LEADER].compare_exchange(0, local_id.wrapping_add(1), AcqRel, Acquire).is_ok()
+    }
+
+    /// The first verdict stands, so that all tasks follow the same one.
+    pub fn decide(self, verdict: NodeVerdict) {
+        if self.0.0[VERDICT].compare_exchange(UNDECIDED, verdict as u32, AcqRel, Acquire).is_ok() {
+            self.0.wake(VERDICT);
+        }
+    }
+
+    pub fn verdict(self) -> Option<NodeVerdict> {
+        let word = self.0.0[VERDICT].load(Acquire);
+        [NodeVerdict::Start, NodeVerdict::RefusedEverywhere, NodeVerdict::RefusedAlone]
+            .into_iter()
+            .find(|verdict| *verdict as u32 == word)
+    }
+
+    /// Without a verdict by `until`, the tasks start.
+    pub fn await_verdict(self, until: Instant) -> NodeVerdict {
+        self.0.wait_while(VERDICT, UNDECIDED, until);
+        self.decide(NodeVerdict::Start);
+        self.verdict().unwrap_or(NodeVerdict::Start)
+    }
+
+    /// Nobody must go on waiting for a task that has died.
+    pub fn task_exited(self, local_id: u32) {
+        if self.0.0[LEADER].load(Acquire) == local_id.wrapping_add(1) {
+            self.decide(NodeVerdict::Start);
+        }
+    }
+
+    /// SPANK counts ranks within a component of a heterogeneous step; only a task learns its own place.
+    pub fn set_rank_offset(self, offset: u32) {
+        self.0.0[RANK_OFFSET].store(offset, Release);
+    }
+
+    pub fn rank_offset(self) -> u32 {
+        self.0.0[RANK_OFFSET].load(Acquire)
+    }
+
+    pub fn note_unwatched(self) {
+        self.0.0[UNWATCHED].store(1, Release);
+    }
+
+    pub fn is_unwatched(self) -> bool {
+        self.0.0[UNWATCHED].load(Acquire) != 0
+    }
+}

@@ -1,0 +1,41 @@
+//! A node's side: the probing task, as the user, reports to srun.
+
+use super::wire::{self, Frame, Invitation, NodeReport, Reply};
+use crate::sys::wait_for;
+use nix::poll::PollFlags;
+use std::io::Write;
+use std::net::{IpAddr, TcpStream};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+const QUICK_CONNECT: Duration = Duration::from_millis(100);
+/// Long enough for a lost SYN to be sent again, twice.
+pub const PATIENT_CONNECT: Duration = Duration::from_millis(3500);
+const RECEIPT: Duration = Duration::from_secs(1);
+/// srun decides when the wait is over. This is only for an srun that has stopped or died.
+pub const GRACE: Duration = Duration::from_secs(10);
+
+/// `None` if srun may not have the report, so that the node must print and decide by itself.
+pub fn report(srun: IpAddr, invitation: Invitation, report: &NodeReport) -> Option<Reply> {
+    let frame = wire::encode(invitation.token, report)?;
+    let (connecting, waiting) = match report.wait_ms {
+        Some(wait) => (PATIENT_CONNECT, Duration::from_millis(wait) + GRACE),
+        None => (QUICK_CONNECT, RECEIPT),
+    };
+    let mut stream = TcpStream::connect_timeout(&(srun, invitation.port).into(), connecting).ok()?;
+    stream.set_write_timeout(Some(connecting)).ok()?;
+    stream.write_all(&frame).ok()?;
+    if report.wait_ms.is_none() && report.findings.is_empty() {
+        return Some(Reply::Noted);
+    }
+    stream.set_nonblocking(true).ok()?;
+    let (until, mut received) = (Instant::now() + waiting, Vec::new());
+    while Instant::now() < until && wait_for(stream.as_fd(), PollFlags::POLLIN, until) {
+        match wire::receive(invitation.token, &stream, &mut received) {
+            Frame::Whole(reply) => return Some(reply),
+            Frame::Lacks(_) => {}
+            Frame::Foreign => break,
+        }
+    }
+    None
+}

@@ -1,0 +1,138 @@
+//! Names the nodes whose fabric differs from the rest's.
+
+use crate::checks::{PortSummary, Summary};
+use crate::finding::text::{count, excerpt, list};
+use crate::finding::{Finding, Id, Level, Owner};
+use crate::probe::rdma::Link;
+use crate::report::hostlist;
+use std::collections::{BTreeMap, BTreeSet};
+
+fn usable(summary: &Summary) -> impl Iterator<Item = &PortSummary> {
+    summary.ports.iter().filter(|port| port.usable)
+}
+
+fn links(summary: &Summary) -> BTreeSet<Link> {
+    usable(summary).map(|port| port.link).collect()
+}
+
+fn rates(summary: &Summary) -> Vec<(Link, Option<u32>)> {
+    let mut rates: Vec<_> = usable(summary).map(|port| (port.link, port.gbps)).collect();
+    rates.sort();
+    rates
+}
+
+fn describe(summary: &Summary) -> String {
+    let rates = rates(summary);
+    let kinds = rates.chunk_by(PartialEq::eq).map(|same| {
+        let (link, gbps) = same[0];
+        format!(
+            "{}{}",
+            count(same.len(), &format!("{link} port")),
+            gbps.map_or(String::new(), |gbps| format!(" at {gbps} Gb/s"))
+        )
+    });
+    if rates.is_empty() { "no usable port".into() } else { list(kinds) }
+}
+
+/// `groups` holds the nodes of one component by their fabric. Returns each odd group with its finding.
+pub fn differences(groups: &BTreeMap<Summary, Vec<String>>) -> Vec<(&[String], Finding)> {
+    // The most common fabric is the norm; of two equally common ones, the better.
+    let merit = |summary: &Summary| {
+        (usable(summary).count(), usable(summary).filter_map(|port| port.gbps).map(u64::from).sum::<u64>())
+    };
+    let Some((norm, _)) = groups.iter().max_by_key(|(summary, nodes)| (nodes.len(), merit(summary))) else {
+        return Vec::new();
+    };
+    let findings = groups.iter().filter_map(|(summary, nodes)| {
+        let (level, message) = difference(summary, norm)?;
+        let finding = Finding::new(Id::NodeDiffers, level, Owner::Node, message)
+            .at_most(Level::fail_if(summary.counts_on_all && norm.counts_on_all));
+        let exclude = hostlist::compress(nodes.iter().map(String::as_str));
+        // A shell would take the brackets for a pattern.
+        let quote = if exclude.contains('[') { "'" } else { "" };
+        Some((&nodes[..], finding.fix(format!("add --exclude={quote}{exclude}{quote}"))))
+    });
+    findings.collect()
+}
+
+fn difference(here: &Summary, norm: &Summary) -> Option<(Level, String)> {
+    let same_adapters = here.ports.iter().map(|port| &port.name).eq(norm.ports.iter().map(|port| &port.name));
+    let lost: Vec<_> = here
+        .ports
+        .iter()
+        .zip(&norm.ports)
+        .filter(|(here, norm)| norm.usable && !here.usable)
+        .map(|(here, _)| excerpt(&here.name))
+        .collect();
+    let contrast = || format!("{} here, and {} on the other nodes", describe(here), describe(norm));
+    match () {
+        () if same_adapters && !lost.is_empty() => {
+            // A node that is cabled to its other port has as many as the rest, and works.
+            let level = Level::fail_if(usable(here).count() < usable(norm).count());
+            Some((
+                level,
+                format!(
+                    "{} cannot be used here, but can on the other nodes, so the step may hang",
+                    list(lost)
+                ),
+            ))
+        }
+        () if !links(here).is_empty() && !links(norm).is_empty() && links(here).is_disjoint(&links(norm)) => {
+            Some((Level::Fail, format!("no link layer in common: {}", contrast())))
+        }
+        () => (rates(here) != rates(norm)).then(|| (Level::Warn, contrast())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A port is `name/link/rate`, with rate 0 for one that is down.
+    fn verdicts(nodes: &[&str]) -> Vec<(String, Level)> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for (index, ports) in nodes.iter().enumerate() {
+            let ports = ports.split_whitespace().map(|port| {
+                let [name, link, gbps] = port.split('/').collect::<Vec<_>>()[..] else { panic!("{port}") };
+                let gbps = gbps.parse().ok().filter(|gbps| *gbps > 0);
+                PortSummary {
+                    name: name.into(),
+                    link: if link == "ib" { Link::InfiniBand } else { Link::Ethernet },
+                    usable: gbps.is_some(),
+                    gbps,
+                }
+            });
+            groups
+                .entry(Summary { ports: ports.collect(), counts_on_all: true })
+                .or_default()
+                .push(format!("n{index}"));
+        }
+        differences(&groups)
+            .into_iter()
+            .map(|(_, finding)| (finding.fix.unwrap().replace("add --exclude=", ""), finding.level))
+            .collect()
+    }
+
+    #[test]
+    fn a_port_that_is_down_on_some_nodes_only_is_a_fail() {
+        let (good, bad) = ("a/ib/400 b/ib/400", "a/ib/400 b/ib/0");
+        assert_eq!(verdicts(&[good, bad]), [("n1".into(), Level::Fail)]);
+        assert_eq!(verdicts(&[bad, bad, good, good, good]), [("'n[0-1]'".into(), Level::Fail)]);
+        assert_eq!(verdicts(&[bad, bad]), []);
+    }
+
+    #[test]
+    fn a_node_with_a_spare_port_does_not_condemn_the_rest() {
+        let (usual, spare) = ("a/ib/400 b/ib/0", "a/ib/400 b/ib/400");
+        assert_eq!(verdicts(&[usual, usual, spare]), [("n2".into(), Level::Warn)]);
+    }
+
+    #[test]
+    fn rates_and_hardware_only_warn_but_link_layers_must_meet() {
+        assert_eq!(verdicts(&["a/ib/400", "a/ib/100"]), [("n1".into(), Level::Warn)]);
+        assert_eq!(verdicts(&["a/ib/400 b/ib/400", "c/ib/400"]), [("n1".into(), Level::Warn)]);
+        assert_eq!(verdicts(&["a/ib/400", ""]), [("n1".into(), Level::Warn)]);
+        assert_eq!(verdicts(&["a/ib/400", "c/ib/400"]), []);
+        assert_eq!(verdicts(&["a/ib/400", "a/eth/100"]), [("n1".into(), Level::Fail)]);
+    }
+}

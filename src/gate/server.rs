@@ -1,0 +1,260 @@
+//! srun's side: one thread that hears the nodes, prints each finding once, and gives the verdict.
+
+use super::tally::Tally;
+use super::wire::{self, Frame, NodeReport, Reply, Token};
+use crate::finding::text::count;
+use crate::sys::{Doorbell, poll_timeout, spawn_deaf};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Mutex, mpsc};
+use std::time::{Duration, Instant};
+
+/// Where nobody waits for the verdict, findings are printed this long after the latest report.
+const LULL: Duration = Duration::from_secs(2);
+const LONGEST_WAIT: Duration = Duration::from_secs(86_400);
+/// Connections that have not yet shown the token. The oldest makes way for a new one.
+const MOST_STRANGERS: usize = 4096;
+const ACCEPTS_IN_A_ROW: usize = 256;
+const LISTENER: u64 = 0;
+const DOORBELL: u64 = 1;
+
+pub struct Settings {
+    pub token: Token,
+    /// As in "step 4182.0".
+    pub subject: String,
+    /// How many descriptors srun can spare.
+    pub descriptors: usize,
+    pub print: Box<dyn Fn(&str) + Send>,
+}
+
+pub struct Gate {
+    doorbell: Doorbell,
+    stopped: Mutex<mpsc::Receiver<()>>,
+}
+
+impl Gate {
+    /// `first` runs in the new thread, before anything else.
+    pub fn start(
+        listener: TcpListener,
+        settings: Settings,
+        first: impl FnOnce() + Send + 'static,
+    ) -> io::Result<Self> {
+        let (doorbell, inside) = Doorbell::pair()?;
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
+        epoll.add(&inside, EpollEvent::new(EpollFlags::EPOLLIN, DOORBELL))?;
+        let (running, stopped) = mpsc::channel();
+        spawn_deaf("preflight-gate", move || {
+            let _held_until_the_end = (running, inside);
+            first();
+            Server::new(listener, epoll, settings).run();
+        })?;
+        Ok(Self { doorbell, stopped: Mutex::new(stopped) })
+    }
+
+    /// Returns once whatever was still unprinted has been printed.
+    pub fn stop(&self) {
+        self.doorbell.ring(0, None);
+        if let Ok(stopped) = self.stopped.try_lock() {
+            let _ = stopped.recv_timeout(LULL);
+        }
+    }
+}
+
+struct Server {
+    listener: TcpListener,
+    epoll: Epoll,
+    settings: Settings,
+    tally: Tally,
+    /// By their key in `epoll`, so oldest first.
+    reading: BTreeMap<u64, (TcpStream, Vec<u8>)>,
+    next_key: u64,
+    waiting: Vec<(TcpStream, String)>,
+    /// A node was sent away for lack of descriptors, and may have started.
+    has_dismissed: bool,
+    expiry: Option<Instant>,
+    lull: Option<Instant>,
+    /// Whether the step was refused, once that is decided.
+    refused: Option<bool>,
+}
+
+impl Server {
+    fn new(listener: TcpListener, epoll: Epoll, settings: Settings) -> Self {
+        Self {
+            listener,
+            epoll,
+            settings,
+            tally: Tally::default(),
+            reading: BTreeMap::new(),
+            next_key: DOORBELL + 1,
+            waiting: Vec::new(),
+            has_dismissed: false,
+            expiry: None,
+            lull: None,
+            refused: None,
+        }
+    }
+
+    /// Ends as soon as every node has been heard, so that a running step keeps no socket.
+    fn run(mut self) {
+        let mut events = [EpollEvent::empty(); 256];
+        loop {
+            let due = self.expiry.or(self.lull);
+            let ready = match self.epoll.wait(&mut events, poll_timeout(due)) {
+                Err(nix::Error::EINTR) => continue,
+                Err(_) => break,
+                Ok(ready) => ready,
+            };
+            let mut is_over = false;
+            for event in &events[..ready] {
+                is_over |= match event.data() {
+                    DOORBELL => true,
+                    LISTENER => self.accept(),
+                    key => self.read(key),
+                };
+            }
+            if is_over {
+                break;
+            }
+            match self.expiry.or(self.lull) {
+                Some(due) if due > Instant::now() => {}
+                Some(_) if self.expiry.is_some() => self.decide(true),
+                Some(_) => self.print_findings(),
+                None => {}
+            }
+        }
+        self.decide(false);
+    }
+
+    /// Whether the gate is complete, or can go on no longer.
+    fn accept(&mut self) -> bool {
+        for _ in 0..ACCEPTS_IN_A_ROW {
+            let stream = match self.listener.accept() {
+                Ok((stream, _)) => stream,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                // Out of descriptors: srun needs them more than we do.
+                Err(error)
+                    if matches!(
+                        error.raw_os_error(),
+                        Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM)
+                    ) =>
+                {
+                    return true;
+                }
+                Err(_) => continue,
+            };
+            let key = self.next_key;
+            self.next_key += 1;
+            if stream.set_nonblocking(true).is_ok()
+                && self.epoll.add(&stream, EpollEvent::new(EpollFlags::EPOLLIN, key)).is_ok()
+            {
+                self.reading.insert(key, (stream, Vec::new()));
+                if self.read(key) {
+                    return true;
+                }
+            }
+            if self.reading.len()
+                > MOST_STRANGERS.min(self.settings.descriptors.saturating_sub(self.waiting.len()))
+            {
+                let stranger = self.reading.iter().find(|(_, (_, received))| received.len() < wire::HEADER);
+                let oldest = stranger.or(self.reading.first_key_value()).map(|(key, _)| *key);
+                oldest.iter().for_each(|key| drop(self.reading.remove(key)));
+            }
+        }
+        false
+    }
+
+    /// Whether the gate is complete.
+    fn read(&mut self, key: u64) -> bool {
+        let Some((stream, received)) = self.reading.get_mut(&key) else { return false };
+        let frame = wire::receive(self.settings.token, &*stream, received);
+        if matches!(frame, Frame::Lacks(_)) {
+            return false;
+        }
+        let Some((stream, _)) = self.reading.remove(&key) else { return false };
+        let _ = self.epoll.delete(&stream);
+        let Frame::Whole(report) = frame else { return false };
+        self.hear(stream, report);
+        self.tally.missing_tasks() == 0
+    }
+
+    fn hear(&mut self, stream: TcpStream, report: NodeReport) {
+        let (node, wait) =
+            (report.node.clone(), report.wait_ms.map(|wait| Duration::from_millis(wait).min(LONGEST_WAIT)));
+        let (was_refused, now) = (self.tally.is_refused(), Instant::now());
+        self.tally.add(report);
+        self.lull = Some(now + LULL);
+        // Some descriptors stay free, for hearing the rest.
+        let has_room = self.waiting.len() < self.settings.descriptors - self.settings.descriptors / 8;
+        match (wait, self.refused) {
+            (Some(wait), None) if has_room => {
+                self.expiry = self.expiry.or(Some(now + wait));
+                self.waiting.push((stream, node));
+            }
+            (Some(_), Some(true)) => self.reply(
+                stream,
+                &Reply::Verdict { refused: true, is_unanimous: false, differences: Vec::new() },
+            ),
+            _ => {
+                self.has_dismissed = true;
+                // This node is about to end the step, and srun with it.
+                if self.tally.is_refused() && !was_refused {
+                    self.print_findings();
+                    self.refused
+                        .iter()
+                        .for_each(|_| (self.settings.print)(&self.tally.refusal(&self.settings.subject)));
+                }
+                self.reply(stream, &Reply::Noted);
+            }
+        }
+    }
+
+    fn reply(&self, mut stream: TcpStream, reply: &Reply) {
+        // A new connection's buffer takes the whole frame. If not, the node decides by itself.
+        let _ = stream.write_all(&wire::encode(self.settings.token, reply).unwrap_or_default());
+    }
+
+    fn print_findings(&mut self) {
+        self.lull = None;
+        let text = self.tally.take_text();
+        if !text.is_empty() {
+            (self.settings.print)(&text);
+        }
+    }
+
+    fn decide(&mut self, has_expired: bool) {
+        self.expiry = None;
+        if self.refused.is_some() {
+            return self.print_findings();
+        }
+        let mut differences = self.tally.compare_nodes();
+        let (refused, missing) = (self.tally.is_refused(), self.tally.missing_tasks());
+        self.refused = Some(refused);
+        self.print_findings();
+        if has_expired {
+            let tasks = count(missing, "task");
+            (self.settings.print)(&format!(
+                "preflight: no word from the nodes of {tasks} within gate_wait; deciding without them\n"
+            ));
+        }
+        if refused {
+            (self.settings.print)(&self.tally.refusal(&self.settings.subject));
+        }
+        let is_unanimous = missing == 0 && !self.has_dismissed;
+        for (stream, node) in std::mem::take(&mut self.waiting) {
+            self.reply(
+                stream,
+                &Reply::Verdict {
+                    refused,
+                    is_unanimous,
+                    differences: differences.remove(&node).unwrap_or_default(),
+                },
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

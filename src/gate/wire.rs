@@ -1,0 +1,135 @@
+//! What a node and srun say to each other: one frame each way.
+//!
+//! A frame is the magic with the version, the step's token, a length, and that much JSON. The token
+//! comes before the body, so that a stranger never gets more than a header's worth of our memory.
+
+use crate::checks::Summary;
+use crate::finding::{Finding, Id};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::io::{self, Read};
+
+const MAGIC: &[u8; 8] = b"PFGATE/1";
+pub const HEADER: usize = MAGIC.len() + size_of::<Token>() + size_of::<u32>();
+pub const LARGEST_BODY: usize = 64 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Token([u8; 16]);
+
+impl Token {
+    pub fn random() -> io::Result<Self> {
+        let mut bytes = [0; 16];
+        std::fs::File::open("/dev/urandom")?.read_exact(&mut bytes)?;
+        Ok(Self(bytes))
+    }
+
+    /// In the same time wherever the first wrong byte is.
+    fn matches(&self, bytes: &[u8]) -> bool {
+        std::hint::black_box(self.0.iter().zip(bytes).fold(0, |difference, (a, b)| difference | (a ^ b))) == 0
+    }
+}
+
+/// What srun tells the nodes through the environment: `PORT:TOKEN`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Invitation {
+    pub port: u16,
+    pub token: Token,
+}
+
+impl Invitation {
+    /// `--export=NONE` lets through what starts with `SLURM_`.
+    pub const VARIABLE: &str = "SLURM_PREFLIGHT_GATE";
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let (port, token) = text.split_once(':')?;
+        Some(Self {
+            port: port.parse().ok()?,
+            token: Token(u128::from_str_radix(token, 16).ok()?.to_be_bytes()),
+        })
+    }
+}
+
+impl fmt::Display for Invitation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{:032x}", self.port, u128::from_be_bytes(self.token.0))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NodeReport {
+    pub node: String,
+    /// The first rank of its component of a heterogeneous step.
+    pub component: u32,
+    pub local_tasks: u32,
+    pub step_tasks: u32,
+    /// Under strict, how long the node will wait for the others.
+    pub wait_ms: Option<u64>,
+    pub shows_differences: bool,
+    pub user_may_skip: bool,
+    /// What this node's user should see.
+    pub findings: Vec<Finding>,
+    pub refuses_for: Vec<Id>,
+    pub fabric: Option<Summary>,
+}
+
+/// Either one also means that srun has taken over the printing of the node's findings.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Reply {
+    /// The node is on its own.
+    Noted,
+    Verdict {
+        refused: bool,
+        /// Every node has heard it, so none has started.
+        is_unanimous: bool,
+        /// For this node's log: how it differs from the others.
+        differences: Vec<Finding>,
+    },
+}
+
+/// `None` if the message is too large.
+pub fn encode(token: Token, message: &impl Serialize) -> Option<Vec<u8>> {
+    let body = serde_json::to_vec(message).ok().filter(|body| body.len() <= LARGEST_BODY)?;
+    Some([MAGIC, &token.0[..], &(body.len() as u32).to_be_bytes(), &body].concat())
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Frame<T> {
+    Lacks(usize),
+    Whole(T),
+    /// From a stranger, or another version.
+    Foreign,
+}
+
+pub fn decode<T: DeserializeOwned>(token: Token, bytes: &[u8]) -> Frame<T> {
+    let Some((header, body)) = bytes.split_first_chunk::<HEADER>() else {
+        return Frame::Lacks(HEADER - bytes.len());
+    };
+    let length = header.last_chunk().map_or(usize::MAX, |length| u32::from_be_bytes(*length) as usize);
+    match () {
+        () if !header.starts_with(MAGIC)
+            || !token.matches(&header[MAGIC.len()..])
+            || length > LARGEST_BODY =>
+        {
+            Frame::Foreign
+        }
+        () if body.len() < length => Frame::Lacks(length - body.len()),
+        () => serde_json::from_slice(&body[..length]).map_or(Frame::Foreign, Frame::Whole),
+    }
+}
+
+/// Reads what a non-blocking `stream` has of a frame into `received`, and no byte more.
+pub fn receive<T: DeserializeOwned>(token: Token, mut stream: impl Read, received: &mut Vec<u8>) -> Frame<T> {
+    let mut chunk = [0; 4096];
+    loop {
+        let frame = decode(token, received);
+        let Frame::Lacks(lacking) = frame else { return frame };
+        match stream.read(&mut chunk[..lacking.min(4096)]) {
+            Ok(length @ 1..) => received.extend_from_slice(&chunk[..length]),
+            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
+                return frame;
+            }
+            _ => return Frame::Foreign,
+        }
+    }
+}

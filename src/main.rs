@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    slurm_preflight::run_command()
+}

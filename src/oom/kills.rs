@@ -1,0 +1,154 @@
+//! Turns the kill counter and the kernel's log into accounts, and keeps a storm short.
+
+use super::Task;
+use super::explain::{Account, Scope, Victim};
+use super::kmsg::{Constraint, KernelLog, Kill, Parser};
+use super::memory::{Hit, JOB, Memory, STEP};
+use crate::sys::wait_for;
+use nix::poll::PollFlags;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+const REPORTS_PER_STORM: u32 = 3;
+const STORM: Duration = Duration::from_secs(600);
+/// The kernel counts a kill a moment before it logs the victim's figures.
+const LAST_LINE_PATIENCE: Duration = Duration::from_millis(100);
+
+/// How Slurm numbers `task_N`, which differs by release.
+#[derive(Clone, Copy)]
+enum Numbering {
+    LocalId,
+    RankPlus(u32),
+}
+
+pub struct Kills {
+    pub memory: Memory,
+    log: Option<KernelLog>,
+    parser: Parser,
+    numbering: Option<Numbering>,
+    storm: (u32, Instant),
+    total: u64,
+    unreported: u64,
+}
+
+impl Kills {
+    pub fn new(memory: Memory, tasks: &[Task], reads_log: bool) -> Self {
+        let numbering = tasks.last().and_then(|last| match memory.task_number_of(last)? {
+            number if number == last.local_id => Some(Numbering::LocalId),
+            number => number.checked_sub(last.rank).map(Numbering::RankPlus),
+        });
+        Self {
+            log: KernelLog::open().ok().filter(|_| reads_log),
+            parser: Parser::new(&memory.levels[STEP].cgroup, tasks.iter().map(|task| task.pid).collect()),
+            memory,
+            numbering,
+            storm: (0, Instant::now()),
+            total: 0,
+            unreported: 0,
+        }
+    }
+
+    pub fn forget_task(&mut self, pid: i32) {
+        self.parser.forget_task(pid);
+    }
+
+    /// The accounts that are due; `None` if nothing has been killed since the last call.
+    pub fn collect(&mut self, tasks: &[Task], rank_offset: u32) -> Option<Vec<Account>> {
+        let counted = Some(self.memory.new_kills()).filter(|kills| *kills > 0)?;
+        // A group kill counts every process of the step, and its one victim twice.
+        let mut left = if self.memory.is_group { 1 } else { counted };
+        self.total += left;
+        if self.storm.0 == 0 || self.storm.1.elapsed() > STORM {
+            self.storm = (0, Instant::now());
+        }
+        self.read_log();
+        let hit = self.memory.limit_hit();
+        let mut accounts = Vec::new();
+        while left > 0 && self.storm.0 < REPORTS_PER_STORM {
+            let kill = self.parser.kills.pop_front();
+            let kills = if kill.is_some() { 1 } else { left };
+            accounts.push(Account { kills, ..self.account(kill, hit, tasks, rank_offset) });
+            left -= kills;
+            self.storm.0 += 1;
+        }
+        if self.storm.0 >= REPORTS_PER_STORM {
+            self.parser.kills.clear();
+        }
+        self.unreported += left;
+        Some(accounts)
+    }
+
+    /// The kills without a report so far, and all kills.
+    pub fn take_unreported(&mut self) -> Option<(u64, u64)> {
+        (self.unreported > 0).then(|| (std::mem::take(&mut self.unreported), self.total))
+    }
+
+    fn read_log(&mut self) {
+        let Some(log) = &mut self.log else { return };
+        let until = Instant::now() + LAST_LINE_PATIENCE;
+        log.read_into(&mut self.parser);
+        while self.parser.kills.front().is_some_and(|kill| kill.held.is_none())
+            && Instant::now() < until
+            && wait_for(log.as_fd(), PollFlags::POLLIN, until)
+        {
+            log.read_into(&mut self.parser);
+        }
+    }
+
+    fn task_number(&self, task: &Task) -> Option<u32> {
+        match self.numbering? {
+            Numbering::LocalId => Some(task.local_id),
+            Numbering::RankPlus(offset) => task.rank.checked_add(offset),
+        }
+    }
+
+    fn account(&self, kill: Option<Kill>, counted_hit: Hit, tasks: &[Task], rank_offset: u32) -> Account {
+        let memory = &self.memory;
+        let hit = match kill.as_ref().and_then(|kill| kill.constraint.as_ref()) {
+            Some(Constraint::Cgroup(cgroup)) => memory.level_of(cgroup),
+            Some(Constraint::Node) => Hit::Node,
+            None => counted_hit,
+        };
+        let (scope, own_level) = match hit {
+            Hit::Level(level @ ..JOB) => (Some(Scope::Step), Some(level)),
+            Hit::Level(JOB) => (Some(Scope::Job), Some(JOB)),
+            Hit::Level(_) => (Some(Scope::Ancestor), None),
+            Hit::Within => (Some(Scope::Inner), None),
+            Hit::Node => (Some(Scope::Node), None),
+            Hit::Unclear => (None, None),
+        };
+        let tmpfs = own_level.and_then(|level| memory.stat(level, "shmem"));
+        let rank = |task: &Task| task.rank.wrapping_add(rank_offset);
+        let peak = |task| Some((rank(task), memory.peak_of(self.task_number(task)?)?));
+        let mut largest: Vec<_> = tasks.iter().filter(|_| tasks.len() > 1).filter_map(peak).collect();
+        largest.sort_by_key(|(_, peak)| std::cmp::Reverse(*peak));
+        largest.truncate(3);
+        Account {
+            kills: 1,
+            scope,
+            limit: if let Hit::Level(level) = hit { memory.limit(level, "memory.max") } else { None },
+            // The figures of a cgroup above the job's include other people's jobs.
+            usage: kill
+                .as_ref()
+                .and_then(|kill| kill.usage)
+                .filter(|_| matches!(scope, Some(Scope::Step | Scope::Job | Scope::Inner))),
+            leftover: tmpfs.zip(memory.stat(STEP, "shmem")).map_or(0, |(all, own)| all.saturating_sub(own)),
+            tmpfs,
+            largest,
+            ends_step: memory.is_group,
+            victim: kill.map(|kill| {
+                let itself = tasks.iter().find(|task| task.pid == kill.pid);
+                let number = kill.cgroup.as_deref().and_then(|cgroup| memory.task_number(cgroup));
+                let by_cgroup =
+                    || tasks.iter().find(|task| number.is_some() && self.task_number(task) == number);
+                Victim {
+                    rank: itself.or_else(by_cgroup).map(rank),
+                    is_task: itself.is_some(),
+                    name: kill.name,
+                    pid: kill.pid,
+                    held: kill.held,
+                }
+            }),
+        }
+    }
+}

@@ -1,0 +1,309 @@
+//! The kernel's own account of a kill, which has the figures of the very moment.
+//!
+//! The log is node-wide and quotes process names, so a record counts only if it is the kernel's,
+//! has exactly the expected shape, and can be tied to this step.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+const LARGEST_RECORD: usize = 8192;
+/// More kills than this are only counted.
+const MOST_KILLS: usize = 8;
+const MOST_RECORDS: usize = 1 << 20;
+const KILL_HEADINGS: [&str; 3] =
+    ["Memory cgroup out of memory", "Out of memory", "Out of memory (oom_kill_allocating_task)"];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Usage {
+    pub anon: u64,
+    /// Includes `shmem`.
+    pub file: u64,
+    pub shmem: u64,
+    pub kernel: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Constraint {
+    Cgroup(String),
+    /// The node, or the NUMA nodes that the task is bound to, ran out.
+    Node,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Kill {
+    pub pid: i32,
+    pub name: String,
+    /// `None` until the kernel's last line about it has arrived.
+    pub held: Option<u64>,
+    /// These three are missing when the kernel has rate-limited its dump.
+    pub cgroup: Option<String>,
+    pub constraint: Option<Constraint>,
+    pub usage: Option<Usage>,
+}
+
+#[derive(Default)]
+struct Dump {
+    cgroup: String,
+    usage: Usage,
+    /// The sum of the parts, for kernels before 5.18, which give no total.
+    kernel_parts: u64,
+    has_figures: bool,
+    is_open: bool,
+}
+
+pub struct Parser {
+    step_cgroup: String,
+    task_pids: Vec<i32>,
+    dump: Dump,
+    pub kills: VecDeque<Kill>,
+}
+
+impl Parser {
+    pub fn new(step_cgroup: &str, task_pids: Vec<i32>) -> Self {
+        let dump = Dump { cgroup: String::with_capacity(512), ..Dump::default() };
+        Self { step_cgroup: step_cgroup.into(), task_pids, dump, kills: VecDeque::with_capacity(MOST_KILLS) }
+    }
+
+    /// One record of /dev/kmsg: `priority,sequence,time,flags;text\n`.
+    pub fn feed(&mut self, record: &[u8]) {
+        let Some((header, text)) = str::from_utf8(record).ok().and_then(|record| record.split_once(';'))
+        else {
+            return;
+        };
+        // The kernel gives whatever a process writes to the log a facility above its own 0.
+        if !header
+            .split(',')
+            .next()
+            .and_then(|priority| priority.parse::<u32>().ok())
+            .is_some_and(|priority| priority < 8)
+        {
+            return;
+        }
+        let text = text.lines().next().unwrap_or_default();
+        if let Some(rest) = text.strip_prefix("Memory cgroup stats for ") {
+            self.open_dump(rest);
+        } else if let Some(rest) = text.strip_prefix("oom-kill:constraint=CONSTRAINT_") {
+            self.victim_chosen(rest);
+            self.dump.has_figures = false;
+        } else if let Some((heading, rest)) = text.split_once(": Killed process ") {
+            self.killed(heading, rest);
+        } else if self.dump.is_open {
+            self.add_figures(text);
+        }
+    }
+
+    fn open_dump(&mut self, rest: &str) {
+        // The figures follow in the same record if nothing came between, and else in their own.
+        let (cgroup, figures) = rest.rsplit_once(':').unwrap_or((rest, ""));
+        self.dump.cgroup.clear();
+        self.dump.cgroup.push_str(cgroup);
+        (self.dump.usage, self.dump.kernel_parts, self.dump.has_figures, self.dump.is_open) =
+            (Usage::default(), 0, false, true);
+        self.add_figures(figures);
+    }
+
+    /// Older kernels write all figures as one record, with escaped newlines; newer ones a record each.
+    fn add_figures(&mut self, text: &str) {
+        if text.starts_with("Tasks state") {
+            self.dump.is_open = false;
+        }
+        let pairs = || {
+            let lines = text.split("\\x0a").filter(|line| !line.is_empty());
+            lines.map(|line| {
+                line.split_once(' ').and_then(|(key, value)| Some((key, value.parse::<u64>().ok()?)))
+            })
+        };
+        // The kernel cuts a long record short, so its last figure may be incomplete.
+        let mut pairs_seen = pairs();
+        let is_figures = if text.len() > 512 {
+            pairs_seen.by_ref().take(16).all(|pair| pair.is_some())
+        } else {
+            pairs_seen.all(|pair| pair.is_some())
+        };
+        if !is_figures {
+            return;
+        }
+        for (key, value) in pairs().flatten() {
+            let Dump { usage, kernel_parts, has_figures, .. } = &mut self.dump;
+            match key {
+                "anon" => (usage.anon, *has_figures) = (value, true),
+                "file" => usage.file = value,
+                "shmem" => usage.shmem = value,
+                "kernel" => usage.kernel = value,
+                "kernel_stack" | "pagetables" | "percpu" | "slab" => {
+                    *kernel_parts = kernel_parts.saturating_add(value)
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn victim_chosen(&mut self, rest: &str) -> Option<()> {
+        // Users can name cgroups of their own, so a second field of a name is somebody's forgery.
+        let (before, after) =
+            rest.split_once(",task_memcg=").filter(|(_, after)| !after.contains(",task_memcg=/"))?;
+        let (cgroup, after) = after.split_once(",task=")?;
+        let (name, numbers) = after.rsplit_once(",pid=")?;
+        let pid = numbers.split_once(",uid=")?.0.parse().ok()?;
+        if !Path::new(cgroup).starts_with(&self.step_cgroup) {
+            return None;
+        }
+        let constraint = match before.split_once(",oom_memcg=") {
+            Some((_, limited)) if Path::new(cgroup).starts_with(limited) => {
+                Constraint::Cgroup(limited.into())
+            }
+            None if before.ends_with(",global_oom") => Constraint::Node,
+            _ => return None,
+        };
+        let has_figures = self.dump.has_figures
+            && matches!(&constraint, Constraint::Cgroup(limited) if *limited == self.dump.cgroup);
+        let kernel = if self.dump.usage.kernel > 0 { self.dump.usage.kernel } else { self.dump.kernel_parts };
+        let usage = has_figures.then_some(Usage { kernel, ..self.dump.usage });
+        self.keep(Kill {
+            pid,
+            name: unescape(name),
+            held: None,
+            cgroup: Some(cgroup.into()),
+            constraint: Some(constraint),
+            usage,
+        });
+        Some(())
+    }
+
+    /// This line names no cgroup, so it counts only for a pid that we already know.
+    fn killed(&mut self, heading: &str, rest: &str) -> Option<()> {
+        let (pid, rest) = rest.split_once(" (").filter(|_| KILL_HEADINGS.contains(&heading))?;
+        let (pid, (name, figures)) = (pid.parse().ok()?, rest.rsplit_once(") total-vm:")?);
+        let kib = |key: &str| figures.split_once(key)?.1.split_once("kB")?.0.parse::<u64>().ok();
+        // Mapped files are shared with others, and dropped without a kill.
+        let held = kib("anon-rss:")?.saturating_add(kib("shmem-rss:").unwrap_or(0)).saturating_mul(1024);
+        match self.kills.iter_mut().find(|kill| kill.pid == pid) {
+            Some(kill) => kill.held = kill.held.or(Some(held)),
+            None if self.task_pids.contains(&pid) => {
+                self.keep(Kill { pid, name: unescape(name), held: Some(held), ..Kill::default() })
+            }
+            None => {}
+        }
+        Some(())
+    }
+
+    fn keep(&mut self, kill: Kill) {
+        if self.kills.len() < MOST_KILLS {
+            self.kills.push_back(kill);
+        }
+    }
+
+    /// A task's pid may be given to a stranger once the task has been reaped.
+    pub fn forget_task(&mut self, pid: i32) {
+        self.task_pids.retain(|task| *task != pid);
+    }
+}
+
+/// /dev/kmsg writes backslashes and unprintable bytes as `\xNN`.
+fn unescape(text: &str) -> String {
+    let (mut bytes, mut rest) = (Vec::new(), text);
+    while let Some((plain, after)) = rest.split_once("\\x") {
+        bytes.extend(plain.bytes());
+        bytes.extend(after.get(..2).and_then(|hex| u8::from_str_radix(hex, 16).ok()));
+        rest = after.get(2..).unwrap_or_default();
+    }
+    bytes.extend(rest.bytes());
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+pub struct KernelLog {
+    file: File,
+    buffer: Vec<u8>,
+}
+
+impl KernelLog {
+    /// Reads only what is logged from now on.
+    pub fn open() -> io::Result<Self> {
+        let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")?;
+        file.seek(SeekFrom::End(0))?;
+        // Not zeros, so that the pages exist before memory runs out.
+        Ok(Self { file, buffer: vec![b' '; LARGEST_RECORD] })
+    }
+
+    pub fn read_into(&mut self, parser: &mut Parser) {
+        for _ in 0..MOST_RECORDS {
+            match self.file.read(&mut self.buffer) {
+                Ok(length @ 1..) => parser.feed(&self.buffer[..length]),
+                // Records were overwritten before we came; the next read goes on after them.
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => parser.dump.has_figures = false,
+                _ => return,
+            }
+        }
+    }
+}
+
+impl AsFd for KernelLog {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STEP: &str = "/s/job_1/step_0/user";
+    const CHOSEN: &str = "oom-kill:constraint=CONSTRAINT_MEMCG,nodemask=(null),cpuset=task_0,mems_allowed=0,oom_memcg=/s/job_1,task_memcg=/s/job_1/step_0/user/task_0,task=hog,pid=77,uid=1000";
+    const KILLED: &str = "Memory cgroup out of memory: Killed process 77 (hog) total-vm:9000kB, anon-rss:100kB, file-rss:7kB, shmem-rss:28kB, UID:1000 pgtables:1kB oom_score_adj:0";
+
+    fn kills(priority: u32, records: &[&str]) -> Vec<Kill> {
+        let mut parser = Parser::new(STEP, vec![50]);
+        records.iter().for_each(|text| parser.feed(format!("{priority},1,2,-;{text}\n").as_bytes()));
+        parser.kills.into()
+    }
+
+    #[test]
+    fn both_formats_of_the_dump_give_the_same_figures() {
+        let heading = "Memory cgroup stats for /s/job_1:";
+        let one_record =
+            kills(6, &[heading, r"anon 10\x0afile 20\x0akernel 3\x0ashmem 15\x0a", CHOSEN, KILLED]);
+        assert_eq!(
+            one_record,
+            kills(6, &[heading, "anon 10", "file 20", "kernel 3", "shmem 15", CHOSEN, KILLED])
+        );
+        assert_eq!(one_record[0].usage, Some(Usage { anon: 10, file: 20, shmem: 15, kernel: 3 }));
+        assert_eq!((one_record[0].pid, one_record[0].held), (77, Some(128 * 1024)));
+    }
+
+    #[test]
+    fn another_jobs_kill_is_not_ours_even_if_its_name_starts_alike() {
+        assert_eq!(kills(6, &[&CHOSEN.replace("job_1", "job_12"), KILLED]), []);
+        assert_eq!(kills(6, &[&CHOSEN.replace("/user/", "/user2/"), KILLED]), []);
+        assert_eq!(kills(6, &["Memory cgroup stats for /s/job_12:", "anon 10", CHOSEN])[0].usage, None);
+    }
+
+    #[test]
+    fn a_record_that_a_process_wrote_is_ignored() {
+        assert_eq!(kills(14, &[CHOSEN, KILLED]), []);
+    }
+
+    #[test]
+    fn names_cannot_forge_fields() {
+        let named = kills(6, &[&CHOSEN.replace("task=hog", r"task=a,pid=1\x0a\x1b%s")]);
+        assert_eq!((named[0].pid, &*named[0].name), (77, "a,pid=1\n\x1b%s"));
+        let forged =
+            CHOSEN.replace("oom_memcg=/s/job_1", &format!("oom_memcg=/,task_memcg={STEP}/task_0,task=x"));
+        assert_eq!(kills(6, &[&forged]), []);
+        let crash = kills(
+            6,
+            &["Memory cgroup stats for /s/job_1:", "anon 10", r"anon 99\x0a[5]: segfault at 0", CHOSEN],
+        );
+        assert_eq!(crash[0].usage.unwrap().anon, 10);
+    }
+
+    #[test]
+    fn without_the_dump_only_a_tasks_own_pid_ties_a_kill_to_the_step() {
+        assert_eq!(kills(3, &[KILLED]), []);
+        let twice = KILLED.replace("77", "50");
+        assert_eq!(kills(3, &[&twice, &twice]).len(), 1);
+    }
+}

@@ -1,0 +1,190 @@
+//! The step's memory cgroup and its ancestors: counters, limits, and the means to kill it.
+
+use super::Task;
+use crate::finding::Limit;
+use crate::probe::cgroup::{StepCgroup, counter, limit, parse_limit};
+use crate::probe::root::Attributes;
+use nix::fcntl::OFlag;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+/// The places of these in `Memory::levels`: `JOB/step_N/user`, and `JOB`.
+pub const STEP: usize = 0;
+pub const JOB: usize = 2;
+
+pub struct Level {
+    pub cgroup: String,
+    pub dir: Attributes,
+    local_events: Option<File>,
+    /// How often this level's own limit had been hit when we last looked.
+    hits: u64,
+}
+
+pub struct Memory {
+    pub events: File,
+    /// The step's cgroup and its ancestors, without the root, which has no limits.
+    pub levels: Vec<Level>,
+    /// Whether one kill takes the whole step with it.
+    pub is_group: bool,
+    kill_switch: Option<File>,
+    kills: u64,
+    hits_within: u64,
+}
+
+/// Whose limit was hit, as far as the counters tell.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hit {
+    Level(usize),
+    Within,
+    Node,
+    Unclear,
+}
+
+/// Reads into a buffer on the stack, from a file that is already open.
+pub fn read_counter(file: &File, key: &str) -> Option<u64> {
+    let mut buffer = [0; 4096];
+    let length = file.read_at(&mut buffer, 0).ok()?;
+    counter(str::from_utf8(&buffer[..length]).ok()?, key)
+}
+
+impl Memory {
+    pub fn open(set_group: bool) -> Result<Self, String> {
+        let location = StepCgroup::of_this_stepd()?.location;
+        let mut levels = Vec::new();
+        for level in location.levels() {
+            let (cgroup, dir) = level.map_err(|error| error.to_string())?;
+            let local_events = dir.dir.file("memory.events.local").ok();
+            let hits = local_events.as_ref().and_then(|file| read_counter(file, "oom")).unwrap_or(0);
+            levels.extend((cgroup != "/").then(|| Level { cgroup: cgroup.into(), dir, local_events, hits }));
+        }
+        let step = &levels
+            .first()
+            .filter(|_| levels.len() > JOB)
+            .ok_or("the step's cgroup is not inside a job's")?
+            .dir;
+        let events =
+            step.dir.file("memory.events").map_err(|_| "the step's cgroup has no memory controller")?;
+        if set_group {
+            let written = step
+                .dir
+                .file_with("memory.oom.group", OFlag::O_WRONLY)
+                .and_then(|mut file| file.write_all(b"1"));
+            written.map_err(|error| format!("cannot set memory.oom.group: {error}"))?;
+        }
+        Ok(Self {
+            is_group: step.number("memory.oom.group").is_ok_and(|value| value == 1),
+            kill_switch: step.dir.file_with("cgroup.kill", OFlag::O_WRONLY).ok(),
+            // The cgroup is new, so whatever it has counted is news.
+            kills: 0,
+            hits_within: 0,
+            events,
+            levels,
+        })
+    }
+
+    /// Also clears the wake-up that `events` has pending.
+    pub fn new_kills(&mut self) -> u64 {
+        let total = read_counter(&self.events, "oom_kill").unwrap_or(self.kills);
+        total.saturating_sub(std::mem::replace(&mut self.kills, total))
+    }
+
+    /// Since the last call.
+    pub fn limit_hit(&mut self) -> Hit {
+        let (mut hit, mut all_read) = (None, true);
+        for (index, level) in self.levels.iter_mut().enumerate() {
+            match level.local_events.as_ref().and_then(|file| read_counter(file, "oom")) {
+                Some(hits) if std::mem::replace(&mut level.hits, hits) < hits => hit = hit.or(Some(index)),
+                Some(_) => {}
+                None => all_read = false,
+            }
+        }
+        let within = read_counter(&self.events, "oom").unwrap_or(0);
+        let rose_within = std::mem::replace(&mut self.hits_within, within) < within;
+        match hit {
+            Some(STEP) => Hit::Level(STEP),
+            _ if rose_within && all_read => Hit::Within,
+            Some(index) => Hit::Level(index),
+            None if all_read => Hit::Node,
+            None => Hit::Unclear,
+        }
+    }
+
+    pub fn level_of(&self, cgroup: &str) -> Hit {
+        match self.levels.iter().position(|level| level.cgroup == cgroup) {
+            Some(index) => Hit::Level(index),
+            None if Path::new(cgroup).starts_with(&self.levels[STEP].cgroup) => Hit::Within,
+            None => Hit::Unclear,
+        }
+    }
+
+    pub fn limit(&self, level: usize, name: &str) -> Option<u64> {
+        limit(&self.levels[level].dir, name).ok().and_then(Limit::bytes)
+    }
+
+    pub fn stat(&self, level: usize, key: &str) -> Option<u64> {
+        read_counter(&self.levels[level].dir.dir.file("memory.stat").ok()?, key)
+    }
+
+    /// The most that a task and its children have held. It outlives them (Linux 5.19 and later).
+    pub fn peak_of(&self, task_number: u32) -> Option<u64> {
+        self.levels[STEP]
+            .dir
+            .subdir(&format!("task_{task_number}"))
+            .ok()?
+            .parse("memory.peak", parse_limit)
+            .ok()?
+            .bytes()
+    }
+
+    /// The N of the `task_N` that `cgroup` lies in.
+    pub fn task_number(&self, cgroup: &str) -> Option<u32> {
+        Path::new(cgroup)
+            .strip_prefix(&self.levels[STEP].cgroup)
+            .ok()?
+            .iter()
+            .next()?
+            .to_str()?
+            .strip_prefix("task_")?
+            .parse()
+            .ok()
+    }
+
+    pub fn task_number_of(&self, task: &Task) -> Option<u32> {
+        let membership = std::fs::read_to_string(format!("/proc/{}/cgroup", task.pid)).ok()?;
+        self.task_number(membership.lines().find_map(|line| line.strip_prefix("0::"))?)
+    }
+
+    pub fn kill_all(&self, use_switch: bool) {
+        if use_switch && self.kill_switch.as_ref().is_some_and(|mut switch| switch.write_all(b"1").is_ok()) {
+            return;
+        }
+        // Before Linux 5.14. A process can fork between the listing and the signal, hence the rounds.
+        let mut killed = HashSet::new();
+        for _ in 0..32 {
+            let before = killed.len();
+            kill_listed(&self.levels[STEP].dir, &mut killed, 0);
+            if killed.len() == before {
+                break;
+            }
+        }
+    }
+}
+
+fn kill_listed(dir: &Attributes, killed: &mut HashSet<i32>, depth: u32) {
+    // A process of another pid namespace is listed as 0, which kill would take for our own group.
+    let listed = dir.text("cgroup.procs").unwrap_or_default();
+    for pid in
+        listed.lines().filter_map(|line| line.parse().ok()).filter(|pid| *pid > 1 && killed.insert(*pid))
+    {
+        let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+    }
+    let children = dir.dir.subdir_names().unwrap_or_default();
+    for child in children.iter().filter(|_| depth < 16).filter_map(|name| dir.subdir(name).ok()) {
+        kill_listed(&child, killed, depth + 1);
+    }
+}

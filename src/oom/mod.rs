@@ -1,0 +1,142 @@
+//! A thread in slurmstepd that reports OOM kills and the quieter ways to die, and ends the step.
+//!
+//! Hooks only send it requests. Under `contain_spank` they run in a throwaway process that shares
+//! nothing but memory, so whatever must last is opened and done by the thread.
+
+mod explain;
+mod kills;
+pub mod kmsg;
+mod memory;
+mod quiet;
+mod watcher;
+
+use crate::gate::Board;
+use crate::report::logfmt::Origin;
+use crate::sys::{Doorbell, spawn_deaf};
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+/// How long a hook waits for the thread before it gives up on it for good.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// All that the watcher needs of Slurm.
+pub trait Slurm: Send {
+    /// To slurmd's log only.
+    fn log(&self, line: &str);
+    /// On every node. Can block for a minute when memory is short.
+    fn end_step(&self, how: StepEnd) -> io::Result<()>;
+    /// A place at which a test build can be made to fail. Returns whether it was asked to.
+    fn fault(&self, place: &str) -> bool;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum StepEnd {
+    /// Straight to the nodes, as Slurm's own option does it.
+    Terminate,
+    /// Through slurmctld, which also reaches other components and nodes that have yet to start.
+    Kill,
+}
+
+/// How the user asked for memory: `--mem-per-cpu` and `2G`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MemoryRequest {
+    pub option: &'static str,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub origin: Origin,
+    pub nodes: u32,
+    pub tasks: u32,
+    pub local_tasks: u32,
+    pub is_heterogeneous: bool,
+    pub tells_user: bool,
+    /// Slurm lacks `--oom-kill-step`, and we were asked to stand in for it.
+    pub sets_oom_group: bool,
+    pub job_request: Option<MemoryRequest>,
+    pub step_request: Option<MemoryRequest>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Task {
+    pub pid: i32,
+    pub local_id: u32,
+    /// Within its component of a heterogeneous step.
+    pub rank: u32,
+}
+
+/// What a task can hand to the watcher before it execs.
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub enum Gift {
+    /// Under `--pty`, slurmstepd's own stderr does not reach the user.
+    Terminal = 1,
+    /// The task's /dev/shm, which need not be the host's.
+    Shm = 2,
+}
+
+enum Request {
+    Forked(Task),
+    Arm,
+    Exited { local_id: u32, status: i32 },
+    Stop,
+}
+
+type Envelope = (Request, Option<mpsc::SyncSender<()>>);
+
+pub struct Watch {
+    requests: mpsc::Sender<Envelope>,
+    doorbell: Doorbell,
+    /// The thread is inside a call to Slurm, or stuck, so hooks must not wait for it.
+    is_away: Arc<AtomicBool>,
+}
+
+impl Watch {
+    pub fn start(step: Step, board: Board, slurm: impl Slurm + 'static) -> io::Result<Self> {
+        let (doorbell, inside) = Doorbell::pair()?;
+        let (requests, inbox) = mpsc::channel();
+        let is_away = Arc::new(AtomicBool::new(false));
+        let flag = Arc::clone(&is_away);
+        spawn_deaf("preflight", move || {
+            watcher::Watcher::new(step, board, Box::new(slurm), flag).run(&inside, &inbox)
+        })?;
+        Ok(Self { requests, doorbell, is_away })
+    }
+
+    pub fn forked(&self, task: Task) {
+        let _ = self.requests.send((Request::Forked(task), None));
+    }
+
+    /// Returns once the thread is watching. Call it after the last fork, so that no task inherits root's files.
+    pub fn arm(&self) {
+        self.ask(Request::Arm);
+    }
+
+    /// Returns once the user has heard of every kill so far: after the last exit they hear nothing.
+    pub fn exited(&self, local_id: u32, status: i32) {
+        if !self.is_away.load(Ordering::Acquire) {
+            self.ask(Request::Exited { local_id, status });
+        }
+    }
+
+    pub fn stop(&self) {
+        self.ask(Request::Stop);
+    }
+
+    pub fn give(&self, gift: Gift, fd: BorrowedFd<'_>) {
+        self.doorbell.ring(gift as u8, Some(fd));
+    }
+
+    fn ask(&self, request: Request) {
+        let (done, wait) = mpsc::sync_channel(1);
+        let _ = self.requests.send((request, Some(done)));
+        self.doorbell.ring(0, None);
+        if wait.recv_timeout(PATIENCE).is_err() {
+            self.is_away.store(true, Ordering::Release);
+        }
+    }
+}

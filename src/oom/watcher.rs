@@ -1,0 +1,251 @@
+//! The thread's loop. It sleeps in poll until a hook rings or the kernel has news.
+
+use super::explain::{self, Report};
+use super::kills::Kills;
+use super::memory::Memory;
+use super::quiet::{self, Throttle};
+use super::{Envelope, Gift, Request, Slurm, Step, StepEnd, Task};
+use crate::gate::{Board, NodeVerdict};
+use crate::report::{self, logfmt};
+use crate::sys::{Doorbell, poll_timeout};
+use nix::poll::{PollFd, PollFlags, poll};
+use std::io::{self, IsTerminal};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+/// A job that churns file cache at its limit changes `memory.events` a hundred times a second.
+/// After this many wake-ups in a row without a kill, the file is left alone for a moment between.
+const FRUITLESS_WAKEUPS: u32 = 20;
+const REST: Duration = Duration::from_millis(200);
+/// The user's pipe may be full, and the step must still be ended.
+const OUTPUT_PATIENCE: Duration = Duration::from_millis(500);
+
+pub struct Watcher {
+    step: Step,
+    board: Board,
+    slurm: Box<dyn Slurm>,
+    is_away: Arc<AtomicBool>,
+    tasks: Vec<Task>,
+    exited: u32,
+    kills: Option<Kills>,
+    throttle: Option<Throttle>,
+    terminal: Option<OwnedFd>,
+    shm: Option<OwnedFd>,
+    must_end: Option<StepEnd>,
+    fruitless: (u32, Instant),
+}
+
+impl Watcher {
+    pub fn new(step: Step, board: Board, slurm: Box<dyn Slurm>, is_away: Arc<AtomicBool>) -> Self {
+        Self {
+            step,
+            board,
+            slurm,
+            is_away,
+            tasks: Vec::new(),
+            exited: 0,
+            kills: None,
+            throttle: None,
+            terminal: None,
+            shm: None,
+            must_end: None,
+            fruitless: (0, Instant::now()),
+        }
+    }
+
+    pub fn run(mut self, doorbell: &Doorbell, inbox: &mpsc::Receiver<Envelope>) {
+        loop {
+            let Some([has_events, has_pressure]) = self.sleep(doorbell) else { return };
+            while let Some((tag, fd)) = doorbell.answer() {
+                self.receive(tag, fd);
+            }
+            if has_events && !self.look_for_kills() {
+                let (streak, last) = self.fruitless;
+                self.fruitless =
+                    (if last.elapsed() < 2 * REST { streak.saturating_add(1) } else { 1 }, Instant::now());
+            }
+            if has_pressure {
+                self.look_at_pressure();
+            }
+            for (request, done) in inbox.try_iter() {
+                let goes_on = self.serve(request);
+                if !goes_on {
+                    self.end_step_if_due();
+                }
+                if self.must_end.is_some() {
+                    self.is_away.store(true, Ordering::Release);
+                }
+                done.iter().for_each(|done| drop(done.try_send(())));
+                if !goes_on {
+                    return;
+                }
+            }
+            self.end_step_if_due();
+        }
+    }
+
+    /// Whether `memory.events`, and whether `memory.pressure`, woke us.
+    fn sleep(&mut self, doorbell: &Doorbell) -> Option<[bool; 2]> {
+        let rests_until = Some(self.fruitless.1 + REST)
+            .filter(|until| self.fruitless.0 >= FRUITLESS_WAKEUPS && *until > Instant::now());
+        let events =
+            self.kills.as_ref().filter(|_| rests_until.is_none()).map(|kills| kills.memory.events.as_fd());
+        let pressure = self.throttle.as_ref().map(|throttle| throttle.trigger.as_fd());
+        // The doorbell, asked for nothing, fills the places of the files that are not watched.
+        let urgent = |fd: Option<_>| {
+            PollFd::new(
+                fd.unwrap_or(doorbell.as_fd()),
+                if fd.is_some() { PollFlags::POLLPRI } else { PollFlags::empty() },
+            )
+        };
+        let mut fds = [PollFd::new(doorbell.as_fd(), PollFlags::POLLIN), urgent(events), urgent(pressure)];
+        match poll(&mut fds, poll_timeout(rests_until)) {
+            Ok(_) | Err(nix::Error::EINTR) => {}
+            Err(nix::Error::ENOMEM) => std::thread::sleep(REST),
+            Err(_) => return None,
+        }
+        let [bell, events, pressure] = fds.map(|fd| fd.revents().unwrap_or(PollFlags::empty()));
+        if bell.intersects(PollFlags::POLLNVAL | PollFlags::POLLERR | PollFlags::POLLHUP) {
+            return None;
+        }
+        // The kernel has dropped the trigger, with its cgroup.
+        if pressure.intersects(PollFlags::POLLERR | PollFlags::POLLNVAL) {
+            self.throttle = None;
+        }
+        Some([!events.is_empty(), !pressure.is_empty()])
+    }
+
+    fn receive(&mut self, tag: u8, fd: Option<OwnedFd>) {
+        if tag == Gift::Terminal as u8 {
+            self.terminal = fd.filter(|fd| fd.is_terminal());
+        } else if tag == Gift::Shm as u8 {
+            self.shm = fd;
+        }
+    }
+
+    /// Whether to go on.
+    fn serve(&mut self, request: Request) -> bool {
+        match request {
+            Request::Forked(task) => self.tasks.push(task),
+            Request::Arm => self.arm(),
+            Request::Exited { local_id, status } => self.task_exited(local_id, status),
+            Request::Stop => {
+                self.step.tells_user = false;
+                self.look_for_kills();
+                self.report_total();
+                return false;
+            }
+        }
+        true
+    }
+
+    fn arm(&mut self) {
+        self.slurm.fault("watcher");
+        match Memory::open(self.step.sets_oom_group) {
+            Ok(memory) => {
+                self.throttle = Throttle::arm(&memory);
+                self.kills = Some(Kills::new(memory, &self.tasks, !self.slurm.fault("no-kmsg")));
+                // Pages that this thread's allocator has once had are not charged again at the worst moment.
+                drop(std::hint::black_box(vec![1u8; 48 << 10]));
+            }
+            Err(why) => {
+                self.board.note_unwatched();
+                self.slurm.log(&format!(
+                    "preflight: the OOM watcher is off for step {}: {why}",
+                    self.step.origin.step
+                ));
+            }
+        }
+    }
+
+    fn task_exited(&mut self, local_id: u32, status: i32) {
+        self.exited += 1;
+        self.look_for_kills();
+        if let Some(task) = self.tasks.iter().find(|task| task.local_id == local_id).copied() {
+            self.kills.iter_mut().for_each(|kills| kills.forget_task(task.pid));
+            let rank = task.rank.wrapping_add(self.board.rank_offset());
+            if let Some(report) = self
+                .shm
+                .as_ref()
+                .and_then(|shm| quiet::shm_exhausted(shm, status, rank, self.step.origin.step))
+            {
+                self.shm = None;
+                self.publish("finding", &report, false);
+            }
+        }
+        if self.exited >= self.step.local_tasks {
+            self.report_total();
+            self.shm = None;
+            if self.board.verdict() == Some(NodeVerdict::RefusedAlone) && self.step.nodes > 1 {
+                self.must_end = Some(StepEnd::Kill);
+            }
+        }
+        // Slurm takes the terminal's closing for the end of the output.
+        if local_id == 0 {
+            self.terminal = None;
+        }
+    }
+
+    /// Whether there was one.
+    fn look_for_kills(&mut self) -> bool {
+        let Some(kills) = &mut self.kills else { return false };
+        let Some(accounts) = kills.collect(&self.tasks, self.board.rank_offset()) else { return false };
+        let ends_step = kills.memory.is_group;
+        for account in &accounts {
+            self.publish("oom", &explain::kill(&self.step, account), ends_step);
+        }
+        // The kernel may go on to count the rest of the group, and that is no news.
+        if ends_step && let Some(kills) = self.kills.take() {
+            kills.memory.kill_all(!self.slurm.fault("no-cgroup-kill"));
+            (self.shm, self.terminal, self.throttle) = (None, None, None);
+            if self.step.nodes > 1 {
+                self.must_end =
+                    Some(if self.step.is_heterogeneous { StepEnd::Kill } else { StepEnd::Terminate });
+            }
+        }
+        self.fruitless.0 = 0;
+        true
+    }
+
+    fn report_total(&mut self) {
+        if let Some((unreported, total)) = self.kills.as_mut().and_then(Kills::take_unreported) {
+            self.publish("oom", &explain::total(&self.step, unreported, total), false);
+        }
+    }
+
+    fn look_at_pressure(&mut self) {
+        let report = self
+            .throttle
+            .as_ref()
+            .zip(self.kills.as_ref())
+            .and_then(|(throttle, kills)| throttle.diagnose(&kills.memory, self.step.origin.step));
+        if let Some(report) = report {
+            self.throttle = None;
+            self.publish("finding", &report, false);
+        }
+    }
+
+    fn publish(&self, event: &str, report: &Report, ends_step: bool) {
+        let origin = &self.step.origin;
+        if (self.step.tells_user || ends_step) && !origin.step.is_extern() {
+            let (text, stderr) =
+                (report::for_user(&report.finding, &origin.node, &report.details), io::stderr());
+            report::tell(self.terminal.as_ref().map_or(stderr.as_fd(), AsFd::as_fd), &text, OUTPUT_PATIENCE);
+        }
+        self.slurm.log(&logfmt::line(event, origin, &report.finding, &report.fields));
+    }
+
+    fn end_step_if_due(&mut self) {
+        if let Some(how) = self.must_end.take() {
+            self.is_away.store(true, Ordering::Release);
+            if let Err(error) = self.slurm.end_step(how) {
+                self.slurm.log(&format!(
+                    "preflight: Slurm did not end step {} on its other nodes: {error}",
+                    self.step.origin.step
+                ));
+            }
+        }
+    }
+}

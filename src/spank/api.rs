@@ -1,0 +1,206 @@
+//! Slurm's C API, made safe. The only file that uses slurm-spank's hidden items, which we need
+//! because we export the hooks ourselves and have options whose value is optional.
+
+use crate::oom::StepEnd;
+use crate::probe::Env;
+use crate::report::StepId;
+pub use slurm_spank::Context;
+use slurm_spank::{LogLevel, OptionCache, SpankHandle, spank_sys};
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::io;
+use std::ops::RangeInclusive;
+
+#[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
+mod slurm {
+    include!(concat!(env!("OUT_DIR"), "/slurm.rs"));
+}
+
+pub const VERSION: u32 = slurm::SLURM_VERSION_NUMBER;
+pub const HAS_OOM_KILL_STEP: bool = VERSION >= (24 << 16 | 11 << 8);
+
+/// For `doctor`, which must not load the plugin to learn this.
+#[unsafe(no_mangle)]
+static spank_preflight_slurm_release: [u8; 6] =
+    match concat!(env!("SLURM_RELEASE"), "\0").as_bytes().first_chunk() {
+        Some(text) => *text,
+        None => panic!("a release reads like 24.11"),
+    };
+
+pub struct Handle<'a> {
+    pub spank: SpankHandle<'a>,
+    raw: spank_sys::spank_t,
+    /// The words after the plugin's path in plugstack.conf.
+    pub settings: Vec<String>,
+}
+
+/// # Safety
+/// The arguments must be those of the hook that is running.
+pub unsafe fn with_handle(
+    raw: *mut c_void,
+    argc: c_int,
+    argv: *const *const c_char,
+    body: impl FnOnce(&Handle),
+) {
+    let settings = (0..usize::try_from(argc).unwrap_or(0)).map(|index| {
+        // SAFETY: argv has argc elements.
+        let setting = unsafe { *argv.add(index) };
+        // SAFETY: each is a C string.
+        unsafe { CStr::from_ptr(setting) }.to_string_lossy().into_owned()
+    });
+    let mut unused = OptionCache::default();
+    let spank = slurm_spank::init_spank_handle(raw.cast(), argc, argv, &mut unused);
+    body(&Handle { spank, raw: raw.cast(), settings: settings.collect() });
+}
+
+pub struct OptionSpec {
+    pub name: &'static CStr,
+    pub value: Value,
+    pub usage: &'static CStr,
+}
+
+pub enum Value {
+    None,
+    Required(&'static CStr),
+    Optional(&'static CStr),
+}
+
+pub type OptionCallback = unsafe extern "C" fn(c_int, *const c_char, c_int) -> c_int;
+
+impl Handle<'_> {
+    pub fn context(&self) -> Option<Context> {
+        self.spank.context().ok()
+    }
+
+    pub fn register(&self, option: &OptionSpec, key: c_int, callback: OptionCallback) {
+        let (has_arg, arginfo) = match option.value {
+            Value::None => (0, std::ptr::null()),
+            Value::Required(name) => (1, name.as_ptr()),
+            Value::Optional(name) => (2, name.as_ptr()),
+        };
+        let mut option = spank_sys::spank_option {
+            name: option.name.as_ptr(),
+            arginfo,
+            usage: option.usage.as_ptr(),
+            has_arg,
+            val: key,
+            cb: Some(callback),
+        };
+        // SAFETY: the handle is live, and Slurm copies the option and its strings.
+        unsafe { spank_sys::spank_option_register(self.raw, &mut option) };
+    }
+
+    /// In slurmstepd: a variable of the job, not of the process.
+    pub fn variable(&self, name: &str) -> Option<String> {
+        self.spank.getenv_lossy(name).ok()?
+    }
+
+    pub fn environment(&self) -> Env {
+        Env::from_entries(self.spank.job_env_os().unwrap_or_default().into_iter())
+    }
+
+    pub fn step_id(&self) -> Option<StepId> {
+        Some(StepId { job: self.spank.job_id().ok()?, step: self.spank.job_stepid().ok()? })
+    }
+
+    pub fn local_task_id(&self) -> Option<u32> {
+        self.spank.task_id().ok()?.try_into().ok()
+    }
+}
+
+/// To slurmd's log, and not to the user. In srun, to stderr.
+pub fn log(line: &str) {
+    slurm_spank::spank_log(LogLevel::Info, line);
+}
+
+/// Slurm exports these without promising to, so their absence must not keep the plugin from loading.
+fn internal(name: &CStr) -> Option<*mut c_void> {
+    // SAFETY: the name is a C string.
+    Some(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }).filter(|address| !address.is_null())
+}
+
+fn configuration() -> Option<*const slurm::slurm_conf_t> {
+    internal(c"slurm_conf").map(|address| address.cast_const().cast())
+}
+
+/// In doubt it has one, which makes strict more lenient.
+pub fn site_has_task_prolog() -> bool {
+    // SAFETY: the type is from this release's headers, and the field is set before plugins are loaded.
+    configuration().is_none_or(|configuration| !unsafe { (*configuration).task_prolog }.is_null())
+}
+
+/// The outer `None` means that it cannot be known.
+pub fn srun_port_range() -> Option<Option<RangeInclusive<u16>>> {
+    let configuration = configuration()?;
+    // SAFETY: as above.
+    let range = unsafe { (*configuration).srun_port_range };
+    // SAFETY: it is null, or points to the first and the last port.
+    let range = unsafe { range.cast::<[u16; 2]>().as_ref() };
+    Some(range.filter(|[first, _]| *first != 0).map(|[first, last]| *first..=*last))
+}
+
+/// From the very table that slurmstepd will apply. In doubt it does not, which refuses nothing.
+pub fn site_propagates_memlock() -> bool {
+    #[repr(C)]
+    struct Entry {
+        resource: c_int,
+        name: *const c_char,
+        propagate: c_int,
+    }
+    let Some(function) = internal(c"get_slurm_rlimits_info") else { return false };
+    // SAFETY: this has been its signature, and that its entries' layout, in every supported release.
+    let function = unsafe { std::mem::transmute::<*mut c_void, extern "C" fn() -> *const Entry>(function) };
+    let table = function();
+    // SAFETY: the table is static, and we stop at the entry without a name that ends it.
+    let entries = (0..).map(|index| unsafe { &*table.wrapping_add(index) });
+    let mut entries = entries.take_while(|entry| !entry.name.is_null());
+    entries.any(|entry| entry.resource == libc::RLIMIT_MEMLOCK as c_int && entry.propagate == 1)
+}
+
+/// `step` comes from Slurm itself, never from the job's environment.
+pub fn end_step(step: StepId, how: StepEnd) -> io::Result<()> {
+    const SIGKILL: u16 = libc::SIGKILL as u16;
+    #[cfg(slurm_takes_step_id)]
+    let result = {
+        const NO_VALUE: u32 = 0xffff_fffe;
+        // SAFETY: it is a struct of integers.
+        let zeroed = unsafe { std::mem::zeroed() };
+        let mut id = slurm::slurm_step_id_t {
+            job_id: step.job,
+            step_id: step.step,
+            step_het_comp: NO_VALUE,
+            ..zeroed
+        };
+        match how {
+            // SAFETY: the pointer is valid for the call.
+            StepEnd::Terminate => unsafe { slurm::slurm_terminate_job_step(&mut id) },
+            // SAFETY: as above.
+            StepEnd::Kill => unsafe { slurm::slurm_kill_job_step(&mut id, SIGKILL, 0) },
+        }
+    };
+    #[cfg(not(slurm_takes_step_id))]
+    let result = match how {
+        // SAFETY: it takes only numbers.
+        StepEnd::Terminate => unsafe { slurm::slurm_terminate_job_step(step.job, step.step) },
+        #[cfg(slurm_kill_takes_flags)]
+        // SAFETY: as above.
+        StepEnd::Kill => unsafe { slurm::slurm_kill_job_step(step.job, step.step, SIGKILL, 0) },
+        #[cfg(not(slurm_kill_takes_flags))]
+        // SAFETY: as above.
+        StepEnd::Kill => unsafe { slurm::slurm_kill_job_step(step.job, step.step, SIGKILL) },
+    };
+    // ESLURM_INVALID_JOB_ID and ESLURM_ALREADY_DONE: another node was quicker.
+    match (result, nix::Error::last_raw()) {
+        (0 | 2017 | 2021, _) | (_, 2017 | 2021) => Ok(()),
+        (_, code) => Err(io::Error::other(format!("Slurm error {code}"))),
+    }
+}
+
+/// In srun, for the step that it is about to launch.
+pub fn set_own_variable(name: &str, value: Option<&str>) {
+    match value {
+        // SAFETY: srun itself changes its environment at these points, from this thread.
+        Some(value) => unsafe { std::env::set_var(name, value) },
+        // SAFETY: as above.
+        None => unsafe { std::env::remove_var(name) },
+    }
+}

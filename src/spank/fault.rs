@@ -1,0 +1,31 @@
+//! Faults on request, for the tests that hold our promises. A release build has none of it.
+
+use super::api::Handle;
+
+#[cfg(feature = "fault-injection")]
+static CHOSEN: std::sync::OnceLock<String> = std::sync::OnceLock::new();
+
+/// Reads `PREFLIGHT_FAULT`: `panic:PLACE`, `crash:PLACE`, or the name of a fallback to force.
+#[cfg(feature = "fault-injection")]
+pub fn choose(handle: &Handle) {
+    const NAME: &str = "PREFLIGHT_FAULT";
+    let _ = CHOSEN.set(handle.variable(NAME).or_else(|| std::env::var(NAME).ok()).unwrap_or_default());
+}
+
+#[cfg(feature = "fault-injection")]
+pub fn point(place: &str) -> bool {
+    let chosen = CHOSEN.get().map_or("", String::as_str);
+    match chosen.split_once(':') {
+        Some(("panic", at)) if at == place => panic!("injected at {place}"),
+        Some(("crash", at)) if at == place => std::process::abort(),
+        _ => chosen == place,
+    }
+}
+
+#[cfg(not(feature = "fault-injection"))]
+pub fn choose(_: &Handle) {}
+
+#[cfg(not(feature = "fault-injection"))]
+pub fn point(_: &str) -> bool {
+    false
+}

@@ -1,0 +1,72 @@
+//! The C boundary: what Slurm looks up in the plugin, and a guard around each hook.
+//!
+//! We export the hooks ourselves, not through slurm-spank's macro. The macro also exports the prolog
+//! and epilog hooks, which cost every job a helper process, and after one panic it fails every
+//! later hook, which drains the node.
+
+mod api;
+mod fault;
+mod options;
+mod stepd;
+mod submit;
+mod task;
+
+use api::{Context, Handle};
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+#[unsafe(no_mangle)]
+static plugin_name: [u8; 10] = *b"preflight\0";
+#[unsafe(no_mangle)]
+static plugin_type: [u8; 6] = *b"spank\0";
+#[unsafe(no_mangle)]
+static plugin_version: c_uint = api::VERSION;
+
+/// Never fails: an error from a hook of a batch step drains the node.
+fn guard(name: &str, body: impl FnOnce()) -> c_int {
+    let _ = catch_unwind(AssertUnwindSafe(|| {
+        fault::point(name);
+        body();
+    }));
+    0
+}
+
+macro_rules! hooks {
+    ($($symbol:ident: $($context:pat => $function:path),+;)+) => {$(
+        /// # Safety
+        /// Slurm passes its handle, and `argc` strings in `argv`.
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $symbol(spank: *mut c_void, argc: c_int, argv: *const *const c_char) -> c_int {
+            guard(stringify!($symbol), || {
+                // SAFETY: these are the hook's own arguments, and the handle does not outlive it.
+                unsafe {
+                    api::with_handle(spank, argc, argv, |handle| match handle.context() {
+                        $(Some($context) => $function(handle),)+
+                        _ => {}
+                    });
+                }
+            })
+        }
+    )+};
+}
+
+hooks! {
+    slurm_spank_init: Context::Local | Context::Allocator | Context::Remote => init, Context::Slurmd => stepd::vet_settings;
+    slurm_spank_init_post_opt: Context::Local | Context::Allocator => submit::options_parsed, Context::Remote => stepd::prepare;
+    slurm_spank_local_user_init: Context::Local => submit::step_created;
+    slurm_spank_task_post_fork: Context::Remote => stepd::task_forked;
+    slurm_spank_task_init: Context::Remote => task::init;
+    slurm_spank_task_exit: Context::Remote => stepd::task_exited;
+    slurm_spank_exit: Context::Local => submit::exit, Context::Remote => stepd::exit;
+}
+
+fn init(handle: &Handle) {
+    // The plugin has a standard library of its own, so this hook is nobody else's.
+    std::panic::set_hook(Box::new(|panic| {
+        let text = crate::finding::text::printable(&panic.to_string());
+        api::log(&format!("preflight: internal error, ignored so that the job can run: {text}"));
+    }));
+    fault::choose(handle);
+    options::register(handle);
+    fault::point("slurm_spank_init");
+}

@@ -1,0 +1,160 @@
+//! In slurmstepd, as root. Nothing here opens a path that the user chose.
+
+use super::api::{self, Handle};
+use super::{fault, options, submit};
+use crate::finding::MIB;
+use crate::finding::text::excerpt;
+use crate::gate::Board;
+use crate::gate::wire::Invitation;
+use crate::oom::{self, MemoryRequest, StepEnd, Task, Watch};
+use crate::policy::{Mode, Policy, Site, parse_size};
+use crate::probe::cgroup::StepCgroup;
+use crate::report::StepId;
+use crate::report::logfmt::Origin;
+use std::io;
+use std::sync::{Mutex, OnceLock};
+
+/// Made before the tasks are forked, so that each has a copy.
+pub struct Prepared {
+    pub policy: Policy,
+    pub step: oom::Step,
+    pub board: Board,
+    pub watch: Option<Watch>,
+    pub invitation: Option<Invitation>,
+    pub has_task_prolog: bool,
+    /// Taken by the task that probes, in its own copy.
+    pub cgroup: Mutex<Option<StepCgroup>>,
+}
+
+pub static PREPARED: OnceLock<Prepared> = OnceLock::new();
+
+struct Stepd(StepId);
+
+impl oom::Slurm for Stepd {
+    fn log(&self, line: &str) {
+        api::log(line);
+    }
+
+    fn end_step(&self, how: StepEnd) -> io::Result<()> {
+        api::end_step(self.0, how)
+    }
+
+    fn fault(&self, place: &str) -> bool {
+        fault::point(place)
+    }
+}
+
+/// Also when slurmd starts, so that an admin sees a typo before the first job.
+pub fn vet_settings(handle: &Handle) {
+    read_settings(handle, None);
+}
+
+fn read_settings(handle: &Handle, partition: Option<&str>) -> Site {
+    let (site, errors) = Site::parse(handle.settings.iter().map(String::as_str), partition);
+    errors.iter().for_each(|error| api::log(&format!("preflight: plugstack.conf: {error}")));
+    site
+}
+
+pub fn prepare(handle: &Handle) {
+    let [invitation, task_prolog, step_memory] = submit::PRIVATE_VARIABLES
+        .map(|name| handle.variable(name).inspect(|_| _ = handle.spank.unsetenv(name)));
+    let site = read_settings(handle, handle.variable("SLURM_JOB_PARTITION").as_deref());
+    let policy = Policy::resolve(&site, &options::given(|name| handle.variable(name), true));
+    let (Some(step), Ok(board)) = (describe_step(handle, &policy, step_memory.as_deref()), Board::new())
+    else {
+        return;
+    };
+    let id = step.origin.step;
+    // Started here: under contain_spank, a thread from a later hook would die with that hook.
+    let watch = Watch::start(step.clone(), board, Stepd(id));
+    let _ = PREPARED.set(Prepared {
+        watch: watch
+            .inspect_err(|error| {
+                api::log(&format!("preflight: the OOM watcher is off for step {id}: {error}"))
+            })
+            .ok(),
+        invitation: invitation.as_deref().and_then(Invitation::parse),
+        has_task_prolog: task_prolog.is_some() || api::site_has_task_prolog(),
+        cgroup: Mutex::new(StepCgroup::of_this_stepd().ok()),
+        policy,
+        step,
+        board,
+    });
+}
+
+fn describe_step(handle: &Handle, policy: &Policy, step_memory: Option<&str>) -> Option<oom::Step> {
+    let (spank, id) = (&handle.spank, handle.step_id()?);
+    let number = |name| handle.variable(name)?.parse::<u32>().ok();
+    // SPANK counts within one component of a heterogeneous step.
+    let whole = |name, own: u32| {
+        if id.is_shell() || id.is_extern() { 1 } else { number(name).unwrap_or(own).max(own) }
+    };
+    let own_tasks = spank.job_total_task_count().unwrap_or(1);
+    let tasks = whole("SLURM_STEP_NUM_TASKS", own_tasks);
+    let job_request = submit::MEMORY_OPTIONS
+        .into_iter()
+        .zip(["SLURM_MEM_PER_GPU", "SLURM_MEM_PER_CPU", "SLURM_MEM_PER_NODE"])
+        .find_map(|(option, name)| {
+            Some(MemoryRequest { option, bytes: u64::from(number(name).filter(|mib| *mib > 0)?) * MIB })
+        });
+    let step_request = step_memory.and_then(|given| {
+        let (name, size) = given.split_once('=')?;
+        let bytes = parse_size(size).ok()?.bytes().filter(|bytes| *bytes > 0)?;
+        Some(MemoryRequest {
+            option: submit::MEMORY_OPTIONS.into_iter().find(|option| *option == name)?,
+            bytes,
+        })
+    });
+    Some(oom::Step {
+        origin: Origin { step: id, uid: spank.job_uid().ok()?, node: node_name() },
+        nodes: whole("SLURM_STEP_NUM_NODES", spank.job_nnodes().unwrap_or(1)),
+        tasks,
+        local_tasks: spank.job_local_task_count().unwrap_or(1),
+        is_heterogeneous: tasks > own_tasks,
+        tells_user: policy.mode >= Mode::Warn,
+        sets_oom_group: policy.oom_kill_step && !api::HAS_OOM_KILL_STEP && !id.is_extern(),
+        job_request,
+        step_request,
+    })
+}
+
+/// slurmd puts its node's name into its own environment, where no user can change it.
+fn node_name() -> String {
+    let name =
+        std::env::var_os("SLURMD_NODENAME").or_else(|| nix::unistd::gethostname().ok()).unwrap_or_default();
+    excerpt(&name.to_string_lossy())
+}
+
+pub fn task_forked(handle: &Handle) {
+    let Some((watch, step)) =
+        PREPARED.get().and_then(|prepared| Some((prepared.watch.as_ref()?, &prepared.step)))
+    else {
+        return;
+    };
+    // The extern step has no task.
+    let task = || {
+        Some(Task {
+            local_id: handle.local_task_id()?,
+            pid: handle.spank.task_pid().ok()?,
+            rank: handle.spank.task_global_id().ok()?,
+        })
+    };
+    let task = task().inspect(|task| watch.forked(*task));
+    if task.is_none_or(|task| task.local_id + 1 == step.local_tasks) {
+        watch.arm();
+    }
+}
+
+pub fn task_exited(handle: &Handle) {
+    let Some((prepared, local_id)) = PREPARED.get().zip(handle.local_task_id()) else { return };
+    prepared.board.task_exited(local_id);
+    if let Some(watch) = &prepared.watch {
+        watch.exited(local_id, handle.spank.task_exit_status().unwrap_or(0));
+    }
+}
+
+pub fn exit(_: &Handle) {
+    if let Some(watch) = PREPARED.get().and_then(|prepared| prepared.watch.as_ref()) {
+        watch.stop();
+    }
+}

@@ -1,0 +1,108 @@
+//! In srun, sbatch and salloc.
+
+use super::api::{self, Context, Handle};
+use super::{fault, options};
+use crate::gate::port;
+use crate::gate::server::{Gate, Settings};
+use crate::gate::wire::{Invitation, Token};
+use crate::policy::Site;
+use crate::report;
+use nix::sys::resource::{Resource, getrlimit};
+use std::net::TcpListener;
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
+
+/// srun tells slurmstepd through these what SPANK does not.
+pub const TASK_PROLOG: &str = "SLURM_PREFLIGHT_TASK_PROLOG";
+pub const STEP_MEMORY: &str = "SLURM_PREFLIGHT_STEP_MEMORY";
+pub const PRIVATE_VARIABLES: [&str; 3] = [Invitation::VARIABLE, TASK_PROLOG, STEP_MEMORY];
+pub const MEMORY_OPTIONS: [&str; 3] = ["--mem-per-gpu", "--mem-per-cpu", "--mem"];
+
+/// Before its allocation, nobody knows how many nodes a heterogeneous step will have.
+const ASSUMED_NODES: u32 = 1024;
+const SRUNS_OWN_DESCRIPTORS: u64 = 256;
+
+static COMPONENTS: AtomicU32 = AtomicU32::new(0);
+static LISTENER: Mutex<Option<(TcpListener, Token)>> = Mutex::new(None);
+static GATE: OnceLock<(Gate, u32)> = OnceLock::new();
+
+/// Runs once for each component of a heterogeneous step.
+pub fn options_parsed(handle: &Handle) {
+    options::given(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()), false);
+    if handle.context() != Some(Context::Local) {
+        return;
+    }
+    match COMPONENTS.fetch_add(1, Ordering::Relaxed) {
+        0 => {
+            PRIVATE_VARIABLES.iter().for_each(|name| api::set_own_variable(name, None));
+            let has_prolog = std::env::var_os("SLURM_TASK_PROLOG").is_some()
+                || arguments().any(|word| word.starts_with("--task-p"));
+            api::set_own_variable(TASK_PROLOG, has_prolog.then_some("1"));
+        }
+        // Later components have their environment before `step_created`. Other steps wait until
+        // then, so that a queued srun holds no port.
+        1 => _ = invite(handle, ASSUMED_NODES),
+        _ => {}
+    }
+}
+
+pub fn step_created(handle: &Handle) {
+    let is_heterogeneous = COMPONENTS.load(Ordering::Relaxed) > 1;
+    let nodes = if is_heterogeneous { ASSUMED_NODES } else { handle.spank.job_nnodes().unwrap_or(1) };
+    if !is_heterogeneous {
+        let command_length = handle.spank.job_argv_os().map_or(0, |command| command.len());
+        api::set_own_variable(STEP_MEMORY, memory_option(command_length).as_deref());
+        if nodes > 1 {
+            invite(handle, nodes);
+        }
+    }
+    let Some(((listener, token), step)) =
+        LISTENER.lock().ok().and_then(|mut listener| listener.take()).zip(handle.step_id())
+    else {
+        return;
+    };
+    let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft);
+    // srun keeps a connection to each node for output, and opens another for each message.
+    let spare =
+        limit.saturating_sub(SRUNS_OWN_DESCRIPTORS).saturating_sub(2 * u64::from(nodes)).max(limit / 16);
+    let print = Box::new(|text: &str| report::tell(std::io::stderr().as_fd(), text, Duration::from_secs(5)));
+    let settings = Settings { token, subject: format!("step {step}"), descriptors: spare as usize, print };
+    match Gate::start(listener, settings, || _ = fault::point("gate")) {
+        Ok(gate) => _ = GATE.set((gate, std::process::id())),
+        Err(_) => api::set_own_variable(Invitation::VARIABLE, None),
+    }
+}
+
+pub fn exit(_: &Handle) {
+    // srun's forked helpers run its exit handlers too, without its threads.
+    if let Some((gate, _)) = GATE.get().filter(|(_, owner)| *owner == std::process::id()) {
+        gate.stop();
+    }
+}
+
+/// Without an invitation, each node decides for itself.
+fn invite(handle: &Handle, nodes: u32) -> Option<()> {
+    let settings = || handle.settings.iter().map(String::as_str);
+    let partition = std::env::var("SLURM_JOB_PARTITION").ok();
+    Site::parse(settings(), partition.as_deref()).0.gate.then_some(())?;
+    let listener = port::open(api::srun_port_range()?, port::reserve(nodes))?;
+    let invitation = Invitation { port: listener.local_addr().ok()?.port(), token: Token::random().ok()? };
+    *LISTENER.lock().ok()? = Some((listener, invitation.token));
+    api::set_own_variable(Invitation::VARIABLE, Some(&invitation.to_string()));
+    Some(())
+}
+
+fn arguments() -> impl ExactSizeIterator<Item = String> {
+    std::env::args_os().map(|word| word.to_string_lossy().into_owned())
+}
+
+/// As `--mem=32M`. The environment shows only how the job asked for memory, not how the step did.
+fn memory_option(command_length: usize) -> Option<String> {
+    let words: Vec<_> = arguments().take(arguments().len().saturating_sub(command_length)).collect();
+    words.iter().enumerate().rev().find_map(|(at, word)| {
+        let (option, value) = word.split_once('=').or_else(|| Some((word, words.get(at + 1)?)))?;
+        (MEMORY_OPTIONS.contains(&option) && value.len() < 32).then(|| format!("{option}={value}"))
+    })
+}
