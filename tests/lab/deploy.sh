@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Builds the plugin for the lab's image, and installs it and the command in the running guests.
+# usage: deploy.sh build|install     (from within cluster.sh)
+set -euo pipefail
+
+cd "$(dirname "$0")/../.."
+root=$PREFLIGHT_LAB_IMAGE/root
+built=build/lab-$PREFLIGHT_LAB_RELEASE
+
+case ${1:-} in
+  build)
+    echo "lab: building the plugin for Slurm $PREFLIGHT_LAB_RELEASE" >&2
+    make --no-print-directory --silent OUT="$built" PROFILE=lab FEATURES=fault-injection \
+      SYSROOT="$root" SLURM_INCLUDE="$root/usr/include" all
+    ;;
+  install)
+    for node in n1 n2; do
+      tar -c -C "$built" spank_preflight.so slurm-preflight |
+        ssh -F "$PREFLIGHT_LAB/ssh" "root@$node" 'set -e; cd /root; tar -x
+          install -D -m 644 spank_preflight.so /usr/lib/slurm/spank_preflight.so
+          install slurm-preflight /usr/bin/
+          cp conf/zz-preflight.conf /etc/slurm/plugstack.conf.d/'
+    done
+    ;;
+  *) echo "usage: deploy.sh build|install" >&2; exit 2 ;;
+esac

@@ -1,0 +1,87 @@
+#!/usr/bin/env bash
+# Builds the guest image for one Slurm release, unless it is cached, and prints its folder.
+# usage: image.sh 22.05|24.11|26.05|torch
+set -euo pipefail
+
+release=${1:?usage: image.sh 22.05|24.11|26.05|torch}
+here=$(cd "$(dirname "$0")" && pwd)
+cache=${PREFLIGHT_LAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/slurm-preflight}
+
+packages=(
+  systemd-sysv udev dbus kmod iproute2 procps openssh-server linux-image-amd64 nftables strace
+  slurmctld slurmd slurm-client libslurm-dev munge
+  rdma-core ibverbs-utils ibverbs-providers libibverbs-dev
+  gcc libc6-dev python3 bubblewrap crun
+  openmpi-bin libopenmpi-dev mpich libmpich-dev libpmix-dev
+)
+case $release in
+  22.05) suite=bookworm ;;
+  24.11) suite=trixie ;;
+  26.05) suite=forky ;;
+  torch) suite=trixie packages+=(python3-torch) ;;
+  *) echo "image.sh: no image for '$release'; choose 22.05, 24.11, 26.05 or torch" >&2; exit 2 ;;
+esac
+
+as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
+digest() { sha256sum | cut -c1-12; }
+
+# Raise the number when build_image changes what ends up in the image.
+image=$cache/$release-$(echo "1 $suite ${packages[*]}" | digest)
+
+build_image() {
+  echo "lab: building the $release image from Debian $suite in $image (a few minutes, as root)" >&2
+  as_root rm -rf "$image"
+  mkdir -p "$image"
+  ssh-keygen -q -t ed25519 -N '' -C lab -f "$image/key"
+  local root=$image/root options=()
+  # mmdebstrap does not inherit the host's apt settings.
+  while read -r setting; do options+=("--aptopt=$setting"); done \
+    < <(apt-config dump | grep -E '^Acquire::(Check-Valid-Until|https?::Proxy) ' || true)
+  as_root mmdebstrap --variant=apt --include="${packages[*]}" "${options[@]}" \
+    --dpkgopt='force-unsafe-io' --dpkgopt='path-exclude=/usr/share/doc/*' \
+    --dpkgopt='path-exclude=/usr/share/locale/*' "$suite" "$root" 2>&1 |
+    tee "$image/build.log" | { grep --line-buffered -E '^[IEW]: ' >&2 || true; }
+
+  as_root chroot "$root" sh -eu <<SETUP
+useradd --create-home --uid 1000 --shell /bin/bash alice
+for home in /root /home/alice; do
+  mkdir -p \$home/.ssh
+  echo '$(cat "$image/key.pub")' > \$home/.ssh/authorized_keys
+done
+chown -R alice: /home/alice
+rm -f /etc/hostname
+printf '127.0.0.1 localhost\n10.77.0.1 n1\n10.77.0.2 n2\n' > /etc/hosts
+printf '[Match]\nName=eth0\n[Network]\nAddress=10.0.2.15/24\nLinkLocalAddressing=no\n' \
+  > /etc/systemd/network/eth0.network
+printf 'UsePAM no\nPasswordAuthentication no\nMaxSessions 64\n' > /etc/ssh/sshd_config.d/lab.conf
+usermod -p '*' alice
+systemctl enable systemd-networkd
+systemctl disable slurmd slurmctld
+systemctl mask systemd-networkd-wait-online apt-daily.timer apt-daily-upgrade.timer \
+  dpkg-db-backup.timer fstrim.timer e2scrub_all.timer e2scrub_reap getty@tty1 ldconfig
+SETUP
+  as_root cp "$root"/boot/vmlinuz-* "$image/kernel"
+  as_root cp "$root"/boot/initrd.img-* "$image/initrd"
+  as_root mke2fs -q -t ext4 -d "$root" "$image/disk" 8G >&2
+  as_root chown "$(id -u)" "$image"/{kernel,initrd,disk}
+  touch "$image/complete"
+}
+
+# Compiled in the image's root on the host, which is far faster than under emulation.
+build_programs() {
+  local stamp
+  stamp=$image/programs-$(cat "$here"/programs/* | digest)
+  [ ! -e "$stamp" ] || return 0
+  echo "lab: compiling the test programs for $release (as root)" >&2
+  as_root rm -rf "$image/root/lab" "$image"/programs-*
+  as_root cp -r "$here/programs" "$image/root/lab"
+  as_root chroot "$image/root" sh -c 'cd /lab && sh build.sh' >&2
+  touch "$stamp"
+}
+
+mkdir -p "$cache"
+exec 9>"$cache/$release.lock"
+flock 9
+[ -e "$image/complete" ] || build_image
+build_programs
+echo "$image"

@@ -1,0 +1,23 @@
+#!/bin/sh
+# Runs in a guest after boot: the cluster's network, Soft-RoCE, made-up GPU nodes, and Slurm.
+set -eu
+
+number=$(hostname | tr -d n)
+ip address add "10.77.0.$number/24" dev eth1
+ip link set eth1 up
+modprobe -a rdma_rxe rdma_ucm
+modprobe dummy numdummies=0
+rdma link add rxe0 type rxe netdev eth1
+
+mknod -m 666 /dev/nvidia0 c 195 0
+mknod -m 666 /dev/nvidia1 c 195 1
+mknod -m 666 /dev/nvidiactl c 195 255
+mknod -m 666 /dev/lab-nic c 231 194
+mount -o remount,size=4G /dev/shm
+
+mkdir -p /etc/slurm/plugstack.conf.d
+cd /root/conf
+cp slurm.conf cgroup.conf gres.conf plugstack.conf /etc/slurm/
+udevadm settle
+[ "$number" != 1 ] || systemctl start slurmctld
+systemctl start slurmd
