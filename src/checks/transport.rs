@@ -16,9 +16,13 @@ fn allows(mpi: &Mpi, framework: &str, component: &str) -> bool {
     names.is_empty() || names.split(',').any(|name| name.trim() == component) != excludes
 }
 
+pub fn has_ucx(mpi: &Mpi) -> bool {
+    mpi.has("libucp.") || mpi.has("mca_pml_ucx")
+}
+
 pub fn mpi_uses_ucx(facts: &Facts) -> bool {
     facts.program.known_mpi().is_some_and(|mpi| match mpi.family {
-        Some(Family::OpenMpi) => (mpi.has("libucp.") || mpi.has("mca_pml_ucx")) && allows(mpi, "pml", "ucx"),
+        Some(Family::OpenMpi) => has_ucx(mpi) && allows(mpi, "pml", "ucx"),
         _ => mpi.has("libucp."),
     })
 }
@@ -108,7 +112,7 @@ fn mpi_on_tcp(scope: &Scope) -> Option<Finding> {
     let message = format!("{mpi} will use TCP between nodes, although RDMA works here");
     let finding = Finding::warn(Id::MpiTransport, Owner::Job, message);
     let finding = match reason {
-        TcpReason::Parameter(setting) if mpi.has("libucp.") || mpi.has("mca_pml_ucx") => {
+        TcpReason::Parameter(setting) if has_ucx(mpi) => {
             finding.cause(format!("{setting} rules UCX out")).fix("set OMPI_MCA_pml=ucx")
         }
         TcpReason::Provider(provider) => {

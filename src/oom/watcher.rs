@@ -77,7 +77,7 @@ impl Watcher {
                 if self.must_end.is_some() {
                     self.is_away.store(true, Ordering::Release);
                 }
-                done.iter().for_each(|done| drop(done.try_send(())));
+                done.iter().for_each(|done| _ = done.try_send(()));
                 if !goes_on {
                     return;
                 }

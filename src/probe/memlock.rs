@@ -62,7 +62,7 @@ pub fn read(root: &Root, launch: &Launch) -> Reading<Memlock> {
     Ok(memlock)
 }
 
-fn parse_limits(table: &str) -> Option<Memlock> {
+pub fn parse_limits(table: &str) -> Option<Memlock> {
     let line = table.lines().find_map(|line| line.strip_prefix("Max locked memory"))?;
     let mut limits = line.split_whitespace().map(|word| match word {
         "unlimited" => Some(Limit::Unlimited),

@@ -76,9 +76,19 @@ impl Basics {
 
 impl Facts {
     pub fn gather(root: &Root, mut launch: Launch, policy: &Policy, basics: Basics) -> Self {
-        let in_full = policy.mode == Mode::Report;
         let command = command::look_through_wrappers(root, &mut launch);
-        let program = program::read(root, &launch, command, in_full);
+        let program = program::read(root, &launch, command, policy.mode == Mode::Report);
+        Self::for_program(root, launch, policy, basics, program)
+    }
+
+    pub fn for_program(
+        root: &Root,
+        launch: Launch,
+        policy: &Policy,
+        basics: Basics,
+        program: program::Program,
+    ) -> Self {
+        let in_full = policy.mode == Mode::Report;
         let mut facts = Self {
             memlock: memlock::read(root, &launch),
             gpus: gpu::read(root, &launch, in_full || policy.needs.gpus.is_some()),

@@ -70,8 +70,6 @@ impl Bootstrap {
 
 #[derive(Clone, Debug)]
 pub struct Mpi {
-    /// Its place in the closure.
-    pub index: usize,
     pub path: PathBuf,
     pub family: Option<Family>,
     /// Intel MPI, MVAPICH and the like, whose habits differ from their ancestor's.
@@ -136,13 +134,7 @@ pub fn read(root: &Root, launch: &Launch, closure: &Closure, in_full: bool) -> O
     Some(identify(root, launch, closure, index, in_full))
 }
 
-pub fn identify(
-    root: &Root,
-    launch: &Launch,
-    closure: &Closure,
-    index: usize,
-    in_full: bool,
-) -> Reading<Mpi> {
+fn identify(root: &Root, launch: &Launch, closure: &Closure, index: usize, in_full: bool) -> Reading<Mpi> {
     let library = &closure.objects[index];
     let elf = elf::open_native(root, &library.path)?;
     let symbols = elf.symbols()?;
@@ -151,7 +143,6 @@ pub fn identify(
     let is_renamed = library.linkage.soname.as_deref() != Some(library.name.as_ref());
     let asks_for_mpich = library.name.starts_with("libmpich") || library.name == "libmpi.so.12" && is_renamed;
     let mut mpi = Mpi {
-        index,
         path: library.path.clone(),
         family: None,
         derivative: None,

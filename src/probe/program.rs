@@ -30,6 +30,15 @@ pub struct Program {
 }
 
 impl Program {
+    /// An MPI program that needs nothing but `library`.
+    pub fn linking(root: &Root, launch: &Launch, library: &Path) -> Self {
+        let mut closure = Closure::empty(root, launch);
+        closure.dlopen(root, library, 0);
+        let mpi = mpi::read(root, launch, &closure, true)
+            .map(|mpi| mpi.map(|mpi| Mpi { called_directly: true, ..mpi }));
+        Self { name: "a program".into(), is_python: false, sight: Sight::Libraries(Box::new(closure)), mpi }
+    }
+
     pub fn closure(&self) -> Option<&Closure> {
         match &self.sight {
             Sight::Libraries(closure) => Some(closure),

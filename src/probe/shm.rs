@@ -4,6 +4,9 @@ use super::root::{Access, optional};
 use super::{Reading, Root, Unreadable};
 use crate::finding::Limit;
 use nix::sys::statvfs::{FsFlags, Statvfs, statvfs};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
 
 pub const PATH: &str = "/dev/shm";
 
@@ -69,6 +72,16 @@ pub fn from_mount_options<'a>(options: impl Iterator<Item = &'a str> + Clone, ac
     let size = if size == Limit::Bytes(0) { Limit::Unlimited } else { size };
     let read_only = options.into_iter().any(|option| option == "ro");
     Some(Shm::empty(size, if read_only { Access::ReadOnly } else { access }))
+}
+
+/// Writes to a file that has no name, so that nothing is left however this process ends.
+/// A failure comes with the number of bytes that did fit.
+pub fn try_writing(bytes: u64) -> Result<(), (u64, String)> {
+    let failed = |written, error| (written, Unreadable::io(PATH, &error).why);
+    let options = File::options().write(true).custom_flags(libc::O_TMPFILE).open(PATH);
+    let mut file = options.map_err(|error| failed(0, error))?;
+    let written = io::copy(&mut io::repeat(1).take(bytes), &mut file);
+    written.map(drop).map_err(|error| failed(file.metadata().map_or(0, |file| file.len()), error))
 }
 
 /// Whether logind runs, and deletes a user's files in /dev/shm when their last session ends.

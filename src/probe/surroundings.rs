@@ -1,6 +1,6 @@
 //! Where we are: host or container, and on which CPUs.
 
-use super::{Launch, Reading, Root, Unreadable};
+use super::{Env, Launch, Reading, Root, Unreadable};
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
@@ -33,7 +33,7 @@ pub fn read(root: &Root, launch: &Launch, in_full: bool) -> Surroundings {
     Surroundings { runtime, details }
 }
 
-fn runtime(root: &Root, launch: &Launch) -> Option<String> {
+pub fn runtime(root: &Root, launch: &Launch) -> Option<String> {
     if launch.bundle.is_some() {
         return Some("OCI bundle".into());
     }
@@ -83,6 +83,45 @@ fn private_namespaces(root: &Root) -> Vec<&'static str> {
         .filter(|(kind, host)| host.zip(inode("self", kind)).is_some_and(|(host, own)| host != own))
         .map(|(kind, _)| kind)
         .collect()
+}
+
+/// Whether this is one of several tasks of a step, although its environment no longer says so.
+pub fn lost_step_environment(root: &Root, env: &Env) -> bool {
+    let is_placed =
+        env.has("SLURM_STEP_NUM_TASKS") || ["PMI_", "PMIX_"].iter().any(|prefix| env.has_prefix(prefix));
+    !is_placed && (has_sibling_tasks(root) || is_child_of_a_task(root))
+}
+
+fn has_sibling_tasks(root: &Root) -> bool {
+    let Some(location) = super::cgroup::locate(root).ok().and_then(|found| found.unified) else {
+        return false;
+    };
+    let Some((step, task)) =
+        location.path.split_once("/user/task_").filter(|(step, _)| step.contains("/step_"))
+    else {
+        return false;
+    };
+    let is_task =
+        |name: &&String| name.strip_prefix("task_").is_some_and(|number| number.parse::<u32>().is_ok());
+    let names = location.mount.dir.subdir(&format!("{step}/user")).and_then(|dir| dir.subdir_names());
+    task.starts_with(|c| matches!(c, '1'..='9'))
+        || names.unwrap_or_default().iter().filter(is_task).count() > 1
+}
+
+/// A container's launcher keeps the variables that it withholds from its child.
+fn is_child_of_a_task(root: &Root) -> bool {
+    let parent = |pid: &String| {
+        let status = root.read(format!("/proc/{pid}/status")).ok()?;
+        status.lines().find_map(|line| Some(line.strip_prefix("PPid:")?.trim().to_owned()))
+    };
+    let mut ancestors = std::iter::successors(Some("self".to_owned()), parent).skip(1).take(16);
+    let tasks = ancestors.find_map(|pid| {
+        let environment = root.read(format!("/proc/{pid}/environ")).ok()?;
+        environment
+            .split('\0')
+            .find_map(|entry| entry.strip_prefix("SLURM_STEP_NUM_TASKS=")?.parse::<u32>().ok())
+    });
+    tasks > Some(1)
 }
 
 pub fn status_field(root: &Root, key: &str) -> Reading<String> {

@@ -88,6 +88,17 @@ fn is_log_prefix(prefix: &str) -> bool {
             || after_fields.starts_with('[') && after_fields.matches(' ').count() == 1)
 }
 
+/// The time in what precedes our line: Slurm's, in brackets, or the journal's, before the host.
+pub fn time_of(prefix: &str) -> &str {
+    match prefix.split_once('[').filter(|(before, _)| !before.contains(' ')) {
+        Some((_, after)) => after.split(']').next().filter(|time| time.contains(':')).unwrap_or_default(),
+        None => prefix
+            .split_once(" slurm")
+            .and_then(|(start, _)| start.rsplit_once(' '))
+            .map_or("", |(time, _)| time),
+    }
+}
+
 fn unquote(text: &str) -> Option<(String, &str)> {
     let (mut value, mut chars) = (String::new(), text.chars());
     loop {

@@ -1,6 +1,8 @@
 //! Findings as text for a step's stderr, for a terminal, for slurmd's log and for machines.
 
 #[cfg(feature = "cli")]
+pub mod digest;
+#[cfg(feature = "cli")]
 pub mod explain;
 #[cfg(feature = "cli")]
 pub mod formats;

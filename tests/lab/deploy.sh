@@ -10,8 +10,11 @@ built=build/lab-$PREFLIGHT_LAB_RELEASE
 case ${1:-} in
   build)
     echo "lab: building the plugin for Slurm $PREFLIGHT_LAB_RELEASE" >&2
+    # Only Slurm's headers: the image's libc headers do not fit the host's compiler.
+    mkdir -p "$built/include"
+    ln -sfn "$root/usr/include/slurm" "$built/include/slurm"
     make --no-print-directory --silent OUT="$built" PROFILE=lab FEATURES=fault-injection \
-      SYSROOT="$root" SLURM_INCLUDE="$root/usr/include" all
+      SYSROOT="$root" SLURM_INCLUDE="$built/include" plugin command
     ;;
   install)
     for node in n1 n2; do

@@ -1,6 +1,7 @@
 //! The limits of this process's cgroup and of each ancestor, on cgroup v2 or v1.
 
 mod locate;
+pub mod share;
 mod v1;
 pub mod v2;
 
@@ -113,7 +114,7 @@ pub fn read(root: &Root, step: Option<&StepCgroup>) -> Reading<Cgroups> {
         }
         v1::read(&hierarchies, &mut cgroups)?;
     }
-    if !cgroups.memory.is_empty() && cgroups.memory.iter().all(|level| level.swap_max != Limit::Bytes(0)) {
+    if cgroups.memory.iter().all(|level| level.swap_max != Limit::Bytes(0)) {
         cgroups.free_swap = meminfo(root, "SwapFree").unwrap_or(0);
     }
     Ok(cgroups)

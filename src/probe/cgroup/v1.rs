@@ -1,9 +1,7 @@
 //! The files of cgroup v1, where each controller has a tree of its own.
 
 use super::locate::Hierarchies;
-use super::{
-    Cgroups, Controller, Location, Memory, Quota, counter, limit, memory_stat, quota, read_pids, sum,
-};
+use super::{Cgroups, Controller, Location, Memory, counter, limit, memory_stat, quota, read_pids, sum};
 use crate::finding::Limit;
 use crate::probe::Reading;
 use crate::probe::root::{Attributes, optional};
@@ -20,8 +18,8 @@ pub(super) fn read(hierarchies: &Hierarchies, cgroups: &mut Cgroups) -> Reading<
     }
     for level in hierarchies.cpu.iter().flat_map(Location::levels) {
         let (cgroup, dir) = level?;
-        let quota = cgroups.note(Controller::Cpu, read_quota(cgroup, &dir));
-        cgroups.cpu.extend(quota);
+        let cpus = cgroups.note(Controller::Cpu, cfs_quota(&dir));
+        cgroups.cpu.extend(cpus.map(|cpus| quota(cgroup, &dir, cpus)));
     }
     for level in hierarchies.pids.iter().flat_map(Location::levels) {
         let (cgroup, dir) = level?;
@@ -50,10 +48,10 @@ fn read_memory(cgroup: &str, dir: &Attributes) -> Reading<Option<Memory>> {
     }))
 }
 
-fn read_quota(cgroup: &str, dir: &Attributes) -> Reading<Option<Quota>> {
+pub fn cfs_quota(dir: &Attributes) -> Reading<Option<f64>> {
     let microseconds = optional(dir.parse("cpu.cfs_quota_us", |text| text.parse::<i64>().ok()))?;
     let Some(microseconds @ 1..) = microseconds else { return Ok(None) };
     let period =
         dir.parse("cpu.cfs_period_us", |text| text.parse::<u32>().ok().filter(|period| *period > 0))?;
-    Ok(Some(quota(cgroup, dir, microseconds as f64 / f64::from(period))))
+    Ok(Some(microseconds as f64 / f64::from(period)))
 }

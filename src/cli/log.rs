@@ -1,0 +1,90 @@
+//! `log`: what the plugin refused and what was killed, from slurmd's logs.
+
+use super::{Done, Failure, TextOrJson, print, print_json};
+use crate::probe::Unreadable;
+use crate::report::digest::Digest;
+use crate::site::slurm_conf::SlurmConf;
+use flate2::bufread::MultiGzDecoder;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+
+/// Far longer than any line of ours. The rest of a longer line is passed over.
+const LONGEST_LINE: u64 = 32 << 10;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Tell this job's story instead
+    #[arg(long, value_name = "ID")]
+    job: Option<u32>,
+    /// How to print the summary
+    #[arg(long, value_enum, default_value = "text", ignore_case = true)]
+    format: TextOrJson,
+    /// slurmd logs or journalctl's output, plain or gzipped; - is standard input [default: what is
+    /// piped in, or else SlurmdLogFile]
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
+}
+
+pub fn run(arguments: Arguments) -> Done {
+    let files = if arguments.files.is_empty() { default_files()? } else { arguments.files };
+    let (mut digest, mut code) = (Digest::new(arguments.job), 0);
+    for path in &files {
+        // One bad file among a cluster's logs must not hide the others.
+        if let Err(error) = read(path, &mut digest) {
+            super::note(&format!("slurm-preflight: {}\n", Unreadable::io(path, &error)));
+            code = 1;
+        }
+    }
+    match arguments.format {
+        _ if code != 0 && digest.is_blank() => {}
+        TextOrJson::Text => print(&digest.text(&fs::read_to_string("/etc/passwd").unwrap_or_default()))?,
+        TextOrJson::Json => print_json(&digest.json())?,
+    }
+    Ok(code)
+}
+
+fn default_files() -> Result<Vec<PathBuf>, Failure> {
+    if fs::metadata("/dev/stdin").is_ok_and(|stdin| !stdin.file_type().is_char_device()) {
+        return Ok(vec!["-".into()]);
+    }
+    let conf = SlurmConf::find().and_then(|path| SlurmConf::read(&path).ok());
+    let pattern = conf.as_ref().and_then(|conf| conf.get("SlurmdLogFile"));
+    let pattern = pattern.map(|pattern| glob::Pattern::escape(pattern).replace("%n", "*").replace("%h", "*"));
+    let files: Vec<_> = pattern.iter().flat_map(|pattern| glob::glob(pattern)).flatten().flatten().collect();
+    if files.is_empty() {
+        return Err(Failure::usage(
+            "name a slurmd log, or pipe one in: journalctl -u slurmd | slurm-preflight log",
+        ));
+    }
+    Ok(files)
+}
+
+fn read(path: &Path, digest: &mut Digest) -> io::Result<()> {
+    let source: Box<dyn Read> =
+        if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+    let mut source = BufReader::with_capacity(64 << 10, source);
+    match source.fill_buf()? {
+        [0x1f, 0x8b, ..] => read_lines(BufReader::new(MultiGzDecoder::new(source)), digest),
+        [0xfd, b'7', b'z', ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] | [b'B', b'Z', b'h', ..] => {
+            Err(io::Error::other("only gzip is unpacked; pipe it in through xzcat, zstdcat or bzcat"))
+        }
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
+            Err(io::Error::other("it is UTF-16; pipe it in through iconv -f UTF-16"))
+        }
+        _ => read_lines(source, digest),
+    }
+}
+
+fn read_lines(mut source: impl BufRead, digest: &mut Digest) -> io::Result<()> {
+    let mut line = Vec::new();
+    while source.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)? > 0 {
+        if !line.ends_with(b"\n") {
+            source.skip_until(b'\n')?;
+        }
+        digest.add(&String::from_utf8_lossy(&line));
+        line.clear();
+    }
+    Ok(())
+}

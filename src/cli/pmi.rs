@@ -1,0 +1,99 @@
+//! `pmi`: a real bootstrap, as a step of its own, since a PMI descriptor serves only one client.
+
+use super::{Done, exit_code, note, print};
+use crate::finding::text::{count, decimal, excerpt, list, ranges};
+use crate::finding::{EXIT_REFUSED, Finding, Id, Level, Owner};
+use crate::pmi::{self, Bootstrap, Maxes};
+use crate::policy::parse_duration;
+use crate::probe::{Env, Front, Launch, Root, pmix, surroundings};
+use crate::report;
+use std::time::Duration;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// How long to wait for each reply, and so for the slowest rank
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
+    timeout: Duration,
+}
+
+pub fn run(arguments: Arguments) -> Done {
+    let launch = Launch::new(Front::Command, Vec::new(), Env::of_this_process());
+    let host = nix::unistd::gethostname().unwrap_or_default();
+    let node = launch.env.get("SLURMD_NODENAME").or(host.to_str()).unwrap_or_default();
+    if !pmi::is_offered(&launch.env) {
+        let finding = without_wire(&launch);
+        let rank = ["PMIX_RANK", "SLURM_PROCID"].iter().find_map(|name| launch.env.number(name));
+        // An obstacle may be on one node only.
+        let is_local = launch.env.has("PMIX_NAMESPACE") && finding.level.is_problem();
+        if rank.unwrap_or(0) == 0 || is_local {
+            print(&report::for_user(&finding, if is_local { node } else { "" }, &[]))?;
+        }
+        return Ok(exit_code(finding.level == Level::Fail));
+    }
+    match pmi::bootstrap(&launch.env, node, arguments.timeout) {
+        Ok(bootstrap) if bootstrap.rank == 0 => print(&describe(&bootstrap)).map(|()| 0),
+        Ok(_) => Ok(0),
+        Err(error) => {
+            note(&report::for_user(
+                &Finding::fail(Id::MpiBootstrap, Owner::Job, error.to_string()),
+                node,
+                &[],
+            ));
+            Ok(EXIT_REFUSED)
+        }
+    }
+}
+
+fn describe(Bootstrap { size, maxes, layout, took, .. }: &Bootstrap) -> String {
+    let Maxes { key, value, kvs_name } = maxes;
+    let (ranks, nodes) = (count(*size, "rank"), count(layout.len(), "node"));
+    let milliseconds = decimal(took.as_secs_f64() * 1000.0);
+    let layout = layout.iter().map(|(node, ranks)| format!("{node} has {}", ranges(ranks, 0)));
+    let details = [
+        format!("layout: {}", list(layout)),
+        format!("the server's limits: key {key}, value {value} and KVS name {kvs_name} bytes"),
+    ];
+    let message = format!("{ranks} on {nodes} put, met at the barrier and got, in {milliseconds} ms");
+    report::for_user(&Finding::ok(Id::MpiBootstrap, message), "", &details)
+}
+
+fn without_wire(launch: &Launch) -> Finding {
+    let (root, env) = (Root::host(), &launch.env);
+    let fail = |message: &str| Finding::fail(Id::MpiBootstrap, Owner::Job, message);
+    if let Some(namespace) = env.get("PMIX_NAMESPACE") {
+        return match pmix::obstacle(&root, launch) {
+            Some(obstacle @ pmix::Obstacle::NoStore(_)) => fail(&obstacle.to_string())
+                .at_most(Level::Warn)
+                .fix("bind that directory, or set PMIX_MCA_gds=hash"),
+            Some(obstacle) => fail(&obstacle.to_string()),
+            None => {
+                let seen = format!(
+                    "PMIx is offered as {}, and its server and files are within reach",
+                    excerpt(namespace)
+                );
+                Finding::ok(Id::MpiBootstrap, format!("{seen}; no exchange was tried, as that takes libpmix"))
+            }
+        };
+    }
+    if env.has("PMI_CONTROL_PORT") {
+        return Finding::unknown(Id::MpiBootstrap, "Cray's PMI is offered, which only Cray's library speaks");
+    }
+    let singleton = fail("this is a singleton, rank 0 of 1: neither PMI_FD, PMI_PORT nor PMIx is offered");
+    if surroundings::lost_step_environment(&root, env) {
+        singleton
+            .cause("a container or a wrapper cleared the step's variables")
+            .fix("let it keep the environment")
+    } else if env.has("SLURM_STEP_NUM_TASKS")
+        && env.number("SLURM_STEP_ID").is_some_and(|step| step < 1 << 31)
+    {
+        singleton
+            .cause("the step runs with --mpi=none, which may be the site's default")
+            .fix("use srun --mpi=pmi2 or --mpi=pmix")
+            .at_most(Level::fail_if(launch.tasks > 1))
+    } else {
+        singleton
+            .cause("no process manager started it")
+            .fix("run it under srun --mpi=pmi2, or mpiexec")
+            .at_most(Level::Warn)
+    }
+}
