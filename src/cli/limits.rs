@@ -112,9 +112,10 @@ impl Limits {
             lines.push(("", format!("  {limit}; throttled {times} so far, for {seconds} s")));
         }
         lines.push(match self.share() {
-            Some(share) => {
-                ("share", format!("{} when every other cgroup with processes is busy", cpus(share)))
-            }
+            Some(share) => (
+                "share",
+                format!("at least {}, even if every other cgroup with processes is busy", cpus(share)),
+            ),
             None => ("share", "no cpu.weight can be seen from here".into()),
         });
         for Share { cgroup, weight, total_weight, rivals, cpus: amount } in &self.shares {

@@ -211,6 +211,7 @@ fn outlook(step: &Step, account: &Account) -> (&'static str, String) {
     let was_the_task = account.victim.as_ref().is_some_and(|victim| victim.is_task);
     match (account.ends_step, step.nodes) {
         (true, 1) => ("end-step", "ending the step (--oom-kill-step)".into()),
+        (true, 2) => ("end-step", "ending the step on both nodes (--oom-kill-step)".into()),
         (true, nodes) => ("end-step", format!("ending the step on all {nodes} nodes (--oom-kill-step)")),
         _ if was_the_task && step.tasks == 1 => ("none", "that was the step's only task".into()),
         _ if step.origin.step.is_shell() => {

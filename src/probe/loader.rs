@@ -314,3 +314,6 @@ impl Closure {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

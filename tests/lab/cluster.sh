@@ -46,20 +46,27 @@ Host *
   ControlPersist yes
 CONFIG
 
-boot() {
-  local number=$1 link=$2 machine=(-accel "tcg,thread=multi" -cpu Nehalem) cgroup=
-  [ "${PREFLIGHT_LAB_ACCEL:-}" != kvm ] || machine=(-accel kvm -cpu host)
-  [ "${PREFLIGHT_LAB_CGROUP:-}" != v1 ] || cgroup=systemd.unified_cgroup_hierarchy=0
+machine=(-accel "tcg,thread=multi" -cpu Nehalem)
+[ "${PREFLIGHT_LAB_ACCEL:-}" != kvm ] || machine=(-accel kvm -cpu host)
+machine+=(-M q35 -smp 2 -m 3072 -nodefaults -display none -device virtio-rng-pci)
+# Without address randomisation, the emulator translates each program once and not at every start.
+kernel_line="root=/dev/vda rw console=ttyS0 quiet loglevel=1 mitigations=off norandmaps net.ifnames=0 apparmor=0"
+[ "${PREFLIGHT_LAB_CGROUP:-}" != v1 ] || kernel_line+=" systemd.unified_cgroup_hierarchy=0"
+# Booting takes minutes under emulation, so the freshly booted guests are saved and resumed.
+saved=$image/booted-$({ qemu-system-x86_64 --version; echo "${machine[*]} $kernel_line"; } | sha256sum | cut -c1-12)
+
+# usage: start_guest NUMBER listen|connect save|resume
+start_guest() {
+  local number=$1 disk=$saved/n$1.qcow2 state=(-monitor "pipe:$lab/n$1.monitor")
+  [ "$3" = save ] || { disk+=,snapshot=on state=(-incoming "exec:cat '$saved/n$number.memory'"); }
   # The parent-death signal ends a guest even if this script is killed outright.
-  setpriv --pdeathsig KILL qemu-system-x86_64 -M q35 "${machine[@]}" -smp 2 -m 3072 \
-    -nodefaults -display none -serial "file:$lab/n$number.console" \
-    -kernel "$image/kernel" -initrd "$image/initrd" \
-    -append "root=/dev/vda rw console=ttyS0 quiet loglevel=1 mitigations=off net.ifnames=0 apparmor=0 systemd.hostname=n$number $cgroup" \
-    -drive "file=$image/disk,format=raw,if=virtio,snapshot=on" -device virtio-rng-pci \
+  setpriv --pdeathsig KILL qemu-system-x86_64 "${machine[@]}" "${state[@]}" \
+    -kernel "$image/kernel" -initrd "$image/initrd" -append "$kernel_line systemd.hostname=n$number" \
+    -serial "file:$lab/n$number.console" -drive "format=qcow2,if=virtio,file=$disk" \
     -netdev "user,id=host,restrict=on,hostfwd=tcp:127.0.0.1:$((base + number))-:22" \
     -device virtio-net-pci,netdev=host,romfile= \
-    -netdev "socket,id=peer,$link=127.0.0.1:$base" \
-    -device "virtio-net-pci,netdev=peer,mac=52:54:00:77:00:0$number,romfile=" </dev/null &
+    -netdev "socket,id=peer,$2=127.0.0.1:$base" \
+    -device "virtio-net-pci,netdev=peer,mac=52:54:00:77:00:0$number,romfile=" </dev/null 9>&- &
   guests+=($!)
 }
 
@@ -79,16 +86,41 @@ await() {
 on() { ssh -F "$lab/ssh" -o ConnectTimeout=10 "root@$1" "${@:2}"; }
 nodes_are_idle() { [ "$(on n1 sinfo -h -p main -o %t/%D 2>/dev/null)" = idle/2 ]; }
 
+start_guests() {
+  start_guest 1 listen "$1"
+  await "the first guest's network" is_listening $base
+  start_guest 2 connect "$1"
+  for node in n1 n2; do await "$node to answer" on $node true; done
+}
+
+boot_and_save() {
+  echo "lab: booting two guests with Slurm $PREFLIGHT_LAB_RELEASE for the first time (a few minutes)" >&2
+  mkdir -p "$saved"
+  for node in n1 n2; do
+    qemu-img create -q -f qcow2 -F raw -b "$image/disk" "$saved/$node.qcow2"
+    mkfifo "$lab/$node".monitor.{in,out}
+  done
+  start_guests save 9>&-
+  for node in n1 n2; do
+    on $node 'systemctl is-system-running --wait >/dev/null; modprobe -a rdma_rxe rdma_ucm fuse && sync'
+    ssh -F "$lab/ssh" -O exit "root@$node"
+    printf '%s\n' "migrate_set_parameter max-bandwidth 10G" "migrate \"exec:cat >'$saved/$node.memory'\"" quit \
+      > "$lab/$node.monitor.in"
+    cat "$lab/$node.monitor.out" > /dev/null
+  done
+  wait "${guests[@]}"
+  guests=()
+  touch "$saved/complete"
+}
+
 [ -n "${PREFLIGHT_LAB_BARE:-}" ] || "$here/deploy.sh" build
-echo "lab: booting two guests with Slurm $PREFLIGHT_LAB_RELEASE" >&2
-boot 1 listen
-await "the first guest's network" is_listening $base
-boot 2 connect
+{ flock 9; [ -e "$saved/complete" ] || boot_and_save; } 9> "$saved.lock"
+echo "lab: starting two guests with Slurm $PREFLIGHT_LAB_RELEASE" >&2
+start_guests resume
 setups=()
 for node in n1 n2; do
-  await "$node to boot" on $node true
   tar -c -C "$here/../../slurm-conf" . -C "$here" node.sh |
-    on $node 'mkdir /root/conf && tar -x --no-same-owner -C /root/conf && sh /root/conf/node.sh' &
+    on $node "date -s @$(date +%s) >/dev/null; mkdir /root/conf; tar -x -m --no-same-owner -C /root/conf && sh /root/conf/node.sh" &
   setups+=($!)
 done
 for setup in "${setups[@]}"; do wait "$setup"; done

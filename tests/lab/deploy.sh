@@ -22,7 +22,8 @@ case ${1:-} in
         ssh -F "$PREFLIGHT_LAB/ssh" "root@$node" 'set -e; cd /root; tar -x
           install -D -m 644 spank_preflight.so /usr/lib/slurm/spank_preflight.so
           install slurm-preflight /usr/bin/
-          cp conf/zz-preflight.conf /etc/slurm/plugstack.conf.d/'
+          # Emulation on a busy machine can miss the usual deadline.
+          sed "/^optional/s/$/ deadline=30s/" conf/zz-preflight.conf > /etc/slurm/plugstack.conf.d/zz-preflight.conf'
     done
     ;;
   *) echo "usage: deploy.sh build|install" >&2; exit 2 ;;

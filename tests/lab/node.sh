@@ -5,7 +5,6 @@ set -eu
 number=$(hostname | tr -d n)
 ip address add "10.77.0.$number/24" dev eth1
 ip link set eth1 up
-modprobe -a rdma_rxe rdma_ucm
 modprobe dummy numdummies=0
 rdma link add rxe0 type rxe netdev eth1
 
@@ -14,6 +13,11 @@ mknod -m 666 /dev/nvidia1 c 195 1
 mknod -m 666 /dev/nvidiactl c 195 255
 mknod -m 666 /dev/lab-nic c 231 194
 mount -o remount,size=4G /dev/shm
+
+# A healthy login shell. Tests lower the limit themselves.
+prlimit --pid "$(cat /run/sshd.pid)" --memlock=unlimited
+mkdir -p /etc/systemd/logind.conf.d
+printf '[Login]\nRemoveIPC=no\n' > /etc/systemd/logind.conf.d/lab.conf
 
 mkdir -p /etc/slurm/plugstack.conf.d
 cd /root/conf

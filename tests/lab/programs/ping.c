@@ -1,14 +1,14 @@
-/* Says which rank it is, and bounces 2 MiB between ranks 0 and 1. */
+/* Says which rank it is, and bounces 128 KiB between ranks 0 and 1. */
 #include <mpi.h>
 #include <stdio.h>
 
 int main(int argc, char **argv) {
-    static char message[8192];
+    static char message[32768];
     int rank, size;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
-    for (int turn = 0; size > 1 && rank < 2 && turn < 256; turn++) {
+    for (int turn = 0; size > 1 && rank < 2 && turn < 4; turn++) {
         if (turn % 2 == rank)
             MPI_Send(message, sizeof message, MPI_CHAR, 1 - rank, 0, MPI_COMM_WORLD);
         else

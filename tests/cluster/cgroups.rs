@@ -1,0 +1,136 @@
+//! What we read of cgroups, against another reader and against what the kernel then does.
+
+use crate::lab::{Lab, N1, Run};
+use cgroups_rs::cgroup_builder::CgroupBuilder;
+use cgroups_rs::cpu::CpuController;
+use cgroups_rs::memory::MemController;
+use cgroups_rs::pid::PidController;
+use cgroups_rs::{CgroupPid, MaxValue, hierarchies};
+use std::process::Command;
+
+const MIB: i64 = 1 << 20;
+/// In CPUs. The scheduler is this close after a few seconds.
+const TOLERANCE: f64 = 0.06;
+/// Three children on one CPU, under a parent that outweighs the rest of the guest.
+const TREE: &str = "cd /sys/fs/cgroup; echo +cpu +cpuset +memory > cgroup.subtree_control; mkdir lab; cd lab
+    echo 1 > cpuset.cpus; echo 10000 > cpu.weight; echo +cpu +memory > cgroup.subtree_control; mkdir a b c";
+const REMOVE_TREE: &str = "cd /sys/fs/cgroup/lab; echo 1 > cgroup.kill; await 'grep -q \"populated 0\" cgroup.events'; rmdir a b c $PWD";
+const ENTER: &str =
+    "cd /sys/fs/cgroup/lab; inside() { (echo $BASHPID > $1/cgroup.procs; shift; exec \"$@\"); }";
+
+#[test]
+fn too_many_threads_for_the_bound_cpus_are_warned_of() {
+    let lab = Lab::take();
+    lab.run("OMP_NUM_THREADS=10 srun nproc --ignore=9")
+        .succeeds()
+        .says("WARN cpu-affinity")
+        .says("bound to 1 CPU");
+    lab.run("OMP_NUM_THREADS=2 srun -c2 --preflight true").is_left_alone();
+}
+
+#[test]
+fn an_ancestors_quota_is_named() {
+    let lab = Lab::take();
+    let file = "/sys/fs/cgroup/system.slice/*slurmstepd.scope/cpu.max";
+    lab.change(N1, &format!("echo 50000 100000 | tee {file}"), &format!("echo max | tee {file}"));
+    lab.run("srun -w n1 -c2 --preflight true")
+        .succeeds()
+        .says("WARN cpu-quota")
+        .says("0.5 CPU")
+        .says("slurmstepd.scope");
+}
+
+/// Keeps the cgroups busy, and compares what `limits` foresees for each with what it gets of `per`.
+fn cpu_time_agrees(lab: &Lab, expected: &[(&str, f64)], per: &str) {
+    let names: Vec<_> = expected.iter().map(|(name, _)| *name).collect();
+    let run = lab.as_root("n1", &format!(
+        r#"{ENTER}; names="{}"
+        for name in $names; do inside $name sh -c 'while :; do :; done' >/dev/null 2>&1 & await "grep -q . $name/cgroup.procs"; done
+        for name in $names; do echo "$name foreseen $(inside $name slurm-preflight limits --format json | grep '"share"')"; done
+        used() {{ read -r _ usage < $1/cpu.stat; }}; clock() {{ usage=${{EPOCHREALTIME/./}}; }}
+        declare -A start; for name in $names; do used $name; start[$name]=$usage; done; {per}; origin=$usage
+        await '{per}; ((usage - origin > 3000000))'; whole=$((usage - origin))
+        for name in $names; do used $name; echo "$name got $(((usage - start[$name]) * 1000 / whole))"; done
+        echo 1 > cgroup.kill"#,
+        names.join(" ")
+    ));
+    for (name, share) in expected {
+        let foreseen: f64 =
+            run.between(&format!("{name} foreseen"), ",").rsplit(' ').next().unwrap().parse().unwrap();
+        let got = run.between(&format!("{name} got "), "\n").parse::<f64>().unwrap() / 1000.0;
+        run.expect(
+            (foreseen - share).abs() < 0.001 && (got - share).abs() < TOLERANCE,
+            &format!("{share} CPU for {name}"),
+        );
+    }
+}
+
+#[test]
+fn cpu_shares_agree_with_the_scheduler() {
+    let lab = Lab::take();
+    lab.change(N1, &format!("{TREE}; echo 200 > a/cpu.weight; echo 10000 100000 > c/cpu.max"), REMOVE_TREE);
+    cpu_time_agrees(&lab, &[("a", 0.6), ("b", 0.3), ("c", 0.1)], "used .");
+}
+
+#[test]
+fn a_quota_of_half_a_cpu_agrees_with_the_scheduler() {
+    let lab = Lab::take();
+    lab.change(N1, &format!("{TREE}; echo 50000 100000 > a/cpu.max"), REMOVE_TREE);
+    cpu_time_agrees(&lab, &[("a", 0.5)], "clock");
+}
+
+#[test]
+fn fit_reclaim_and_kill_agree_with_the_kernel() {
+    let lab = Lab::take();
+    let cache = "inside a dd if=/dev/zero of=/var/tmp/cache bs=1M count=30 conv=fsync";
+    lab.change(
+        N1,
+        &format!("{TREE}; echo 64M > a/memory.max; {ENTER}; {cache}"),
+        &format!("rm /var/tmp/cache; {REMOVE_TREE}"),
+    );
+    let allocate = |mib: u32| {
+        let foresee = format!("inside a slurm-preflight limits --allocate {mib}");
+        lab.as_root("n1", &format!("{ENTER}; {foresee}; inside a /lab/hog {mib}; cat a/memory.events"))
+    };
+    allocate(16).says("would fit").says("hog survived").says("\nmax 0\n");
+    allocate(48).says("would force reclaim").says("hog survived").never_says("\nmax 0\n").says("oom_kill 0");
+    allocate(80).says("would be OOM-killed").never_says("hog survived").says("oom_kill 1");
+}
+
+/// The test program copies itself into the guest, since only there may cgroups be made.
+#[test]
+fn cgroups_rs_reads_what_we_read() {
+    if std::env::var_os("PREFLIGHT_IN_GUEST").is_none() {
+        let lab = Lab::take();
+        lab.copy(&std::env::current_exe().unwrap(), "n1", "/tmp/alice-tests");
+        lab.as_root("n1", "PREFLIGHT_IN_GUEST=1 /tmp/alice-tests cgroups_rs_reads")
+            .succeeds()
+            .says("1 passed");
+        return;
+    }
+    let cgroup = CgroupBuilder::new("peer")
+        .memory()
+        .memory_hard_limit(300 * MIB)
+        .done()
+        .cpu()
+        .quota(150_000)
+        .period(100_000)
+        .shares(250)
+        .done()
+        .pid()
+        .maximum_number_of_processes(MaxValue::Value(77))
+        .done()
+        .build(hierarchies::auto())
+        .unwrap();
+    cgroup.add_task_by_tgid(CgroupPid::from(u64::from(std::process::id()))).unwrap();
+    let ours = Run::of(Command::new("slurm-preflight").args(["limits", "--format=json"]), "limits").json();
+    let cpu: &CpuController = cgroup.controller_of().unwrap();
+    let (memory, pids): (&MemController, &PidController) =
+        (cgroup.controller_of().unwrap(), cgroup.controller_of().unwrap());
+    assert_eq!(ours["memory"]["limit"], memory.memory_stat().limit_in_bytes);
+    assert_eq!(ours["memory"]["levels"][0]["cgroup"], "/peer");
+    assert_eq!(ours["cpu"]["ceiling"], cpu.cfs_quota().unwrap() as f64 / cpu.cfs_period().unwrap() as f64);
+    assert_eq!(ours["cpu"]["shares"][0]["weight"], cpu.shares().unwrap());
+    assert_eq!(MaxValue::Value(ours["pids"]["max"].as_i64().unwrap()), pids.get_pid_max().unwrap());
+    assert_eq!([&ours["memory"]["limit"], &ours["pids"]["max"]], [300 * MIB, 77]);
+}

@@ -1,0 +1,63 @@
+//! Containers that a plugin enters, that Slurm starts, and that the command starts.
+
+use crate::binds::make_root;
+use crate::lab::{Lab, N1};
+
+#[test]
+fn after_a_container_plugin_the_container_is_judged() {
+    let lab = Lab::take();
+    lab.add_container_plugin();
+    make_root(&lab, "hog", "cat");
+    let mounts = "mkdir /image/dev/shm; mount -t tmpfs -o size=64M shm /image/dev/shm; mount --bind /proc /image/proc; mount --bind /sys /image/sys";
+    lab.change(N1, mounts, "umount /image/dev/shm /image/proc /image/sys");
+    let srun = |options: &str| lab.run(&format!("LAB_ROOT=/image srun -w n1 --mem=100M {options}"));
+    let refused = srun("--preflight --preflight-require=rdma,shm=200M /hog 1");
+    refused
+        .is_refused("shm-small")
+        .says("64 MiB")
+        .says("the container lacks /dev/infiniband/uverbs0")
+        .says("memory limit of 100 MiB");
+    lab.log("n1").says("event=refused");
+    srun("--preflight=report /hog 200").says("in a container").says("killed: hog");
+}
+
+#[test]
+fn slurms_own_container_is_judged_by_its_bundle() {
+    let lab = Lab::take();
+    make_root(&lab, "hog", "cat");
+    let runtime = "crun --rootless=true --cgroup-manager=disabled --root=/tmp/alice.crun";
+    let id = "%n.%u.%j.%s.%t";
+    let conf = format!(
+        "RunTimeQuery=\"{runtime} state {id}\"\nRunTimeKill=\"{runtime} kill -a {id}\"\nRunTimeDelete=\"{runtime} delete --force {id}\"\nRunTimeRun=\"{runtime} run --bundle %b {id}\""
+    );
+    lab.change(N1, &format!("echo '{conf}' > /etc/slurm/oci.conf"), "rm /etc/slurm/oci.conf");
+    lab.run(r#"mkdir /tmp/alice.bundle; cd /tmp/alice.bundle; crun spec --rootless; sed -i 's,"rootfs","/image",' config.json"#).succeeds();
+    let srun = |options: &str| lab.run(&format!("srun -w n1 --container /tmp/alice.bundle {options}"));
+    srun("--preflight --preflight-require=rdma /hog 1")
+        .is_refused("shm-small")
+        .says("64 MiB")
+        .says("FAIL rdma-missing");
+    srun("--preflight=off /slurm-preflight check --require rdma")
+        .says("shm-small: /dev/shm has 64 MiB")
+        .says("rdma-missing");
+}
+
+#[test]
+fn a_container_that_the_command_starts_is_not_taken_for_the_host() {
+    let lab = Lab::take();
+    let bwrap = "bwrap --dev-bind / / --size 67108864 --tmpfs /dev/shm";
+    lab.run(&format!("srun --preflight {bwrap} true"))
+        .succeeds()
+        .says("UNKNOWN container-unchecked")
+        .says("slurm-preflight exec");
+    lab.run(&format!("srun --preflight {bwrap} slurm-preflight exec -- true"))
+        .is_refused("shm-small")
+        .never_says("UNKNOWN");
+}
+
+#[test]
+fn the_command_runs_in_an_empty_root() {
+    let lab = Lab::take();
+    let run = lab.as_root("n1", "mkdir /tmp/alice.root; cp /usr/bin/slurm-preflight /tmp/alice.root; chroot /tmp/alice.root /slurm-preflight check");
+    run.exits(78).says("shm-missing").says("UNKNOWN");
+}

@@ -1,0 +1,137 @@
+//! The promises of `docs/promises.md`, under faults.
+
+use crate::gate::{FIRST_ACT, nothing_started};
+use crate::lab::{BOTH, Lab, N1};
+
+pub const PLACES: [&str; 12] = [
+    "slurm_spank_init",
+    "option",
+    "slurm_spank_init_post_opt",
+    "slurm_spank_local_user_init",
+    "slurm_spank_task_post_fork",
+    "slurm_spank_task_init",
+    "slurm_spank_task_exit",
+    "slurm_spank_exit",
+    "leader",
+    "probe",
+    "watcher",
+    "gate",
+];
+
+/// The batch step and the step inside both meet the fault.
+pub fn survives_panics(lab: &Lab) {
+    for place in PLACES {
+        let nodes = if place == "gate" { "-N2" } else { "-w n1" };
+        let job = lab.sbatch(
+            &format!("{nodes} --preflight --export=ALL,PREFLIGHT_FAULT=panic:{place}"),
+            "srun echo job-ran",
+        );
+        let evidence =
+            if place == "probe" { "the probe crashed".into() } else { format!("injected at {place}") };
+        let is_noticed = job.text.contains(&evidence) || lab.log("n1").text.contains(&evidence);
+        job.succeeds().says("job-ran").expect(is_noticed, &evidence);
+    }
+}
+
+#[test]
+fn a_panic_anywhere_drains_no_node_and_the_job_runs() {
+    let lab = Lab::take();
+    // The stricter of the two: Slurm ignores an optional plugin's errors. The soak does both.
+    lab.edit_line(BOTH, "s/^optional/required/");
+    survives_panics(&lab);
+}
+
+#[test]
+fn a_probe_that_crashes_or_hangs_gives_unknown_and_the_job_runs() {
+    let lab = Lab::take();
+    lab.run("PREFLIGHT_FAULT=crash:probe srun --preflight echo job-ran")
+        .succeeds()
+        .says("UNKNOWN probe-failed")
+        .says("job-ran");
+    lab.site_settings("deadline=2s");
+    lab.change(
+        N1,
+        "mkdir -p /mnt/dead; /lab/stall /mnt/dead > /root/stall.pid",
+        "kill $(cat /root/stall.pid); umount -l /mnt/dead",
+    );
+    let run = lab.run("srun -w n1 --preflight=report env NCCL_CONF_FILE=/mnt/dead/nccl.conf echo job-ran");
+    run.succeeds().says("UNKNOWN probe-failed").says("did not answer within 2s").says("job-ran");
+}
+
+#[test]
+fn a_task_that_dies_while_it_probes_leaves_nobody_waiting() {
+    let lab = Lab::take();
+    lab.run("PREFLIGHT_FAULT=crash:leader srun -N1 -n2 --preflight echo job-ran")
+        .fails()
+        .says_once("job-ran");
+}
+
+#[test]
+fn the_program_inherits_the_same_as_without_the_plugin() {
+    let lab = Lab::take();
+    let look = r#"srun -N2 -l sh -c 'ls /proc/$$/fd /proc/$$/task | wc -l; ls /proc/$$/fd; read -r children < /proc/$$/task/$$/children; echo "[$children]"
+        grep -E "^(Sig[BIC]|Threads|Umask|Cap|NoNewPrivs|Cpus_allowed)" /proc/self/status; cat /proc/$$/limits /proc/$$/oom_score_adj; ls /dev/shm; env | cut -d= -f1' | sort"#;
+    let look = format!("SLURM_PREFLIGHT=strict {look}");
+    let with = lab.run(&look);
+    lab.edit_line(BOTH, "d");
+    assert_eq!(with.says("SigBlk").text, lab.run(&look).text);
+}
+
+#[test]
+fn a_step_that_waits_at_the_gate_can_be_cancelled_and_interrupted() {
+    let lab = Lab::take();
+    lab.add_container_plugin();
+    lab.small_shm(N1, "size=1G");
+    for interruption in ["scancel --me", "kill -INT $!; sleep 0.3; kill -INT $!"] {
+        // The WARN in n1's log shows that it has probed, and now waits for n2.
+        lab.admin(N1, ": > /var/log/slurm/slurmd.log; chmod 644 /var/log/slurm/slurmd.log");
+        let waits = "await 'grep -q id=shm-small /var/log/slurm/slurmd.log'";
+        lab.run(&format!(
+            "set -m; LAB_LATE=n2 srun -N2 --mem=2G --preflight {FIRST_ACT} & {waits}; {interruption}; wait $!"
+        ))
+        .fails();
+    }
+    nothing_started(&lab);
+}
+
+#[test]
+fn the_watcher_outlives_a_restart_of_slurmd_and_sleeps_meanwhile() {
+    let lab = Lab::take();
+    let task = "touch /tmp/alice.started; until [ -e /tmp/alice.go ]; do sleep 0.2; done; exec /lab/hog 100";
+    let wakeups = "grep ^voluntary $(dirname $(grep -lx preflight /proc/$(pgrep -nf \"slurmstepd: .[0-9]\")/task/*/comm))/status";
+    let run = lab.as_root("n1", &format!(
+        "cd /tmp; runuser -u alice -- srun -w n1 --mem=64M sh -c '{task}' & await '[ -e /tmp/alice.started ]'
+        before=$({wakeups}); systemctl restart slurmd; [ \"$before\" = \"$({wakeups})\" ] && echo \"asleep at $before\"
+        touch /tmp/alice.go; wait"
+    ));
+    run.says("asleep at voluntary").says_once("killed: hog");
+}
+
+#[test]
+fn a_node_with_128_tasks_is_probed_once() {
+    let lab = Lab::take();
+    lab.run("srun -w n1 -N1 -n128 -O --mem=2G --preflight --preflight-require=gpus=1 echo job-ran")
+        .is_refused("gpu-missing")
+        .says_once("FAIL")
+        .never_says("job-ran");
+    lab.log("n1").says_once("event=finding");
+}
+
+#[test]
+fn an_interactive_shell_is_only_warned_of_what_its_sruns_can_change() {
+    let lab = Lab::take();
+    let salloc = "salloc -Q -N2 --preflight";
+    let run = lab.run(&format!("ulimit -l 8192; script -qec '{salloc}' /dev/null < <(echo 'echo shell-$SLURM_STEP_ID; exit'; sleep 300 2>&-); kill $!"));
+    run.says("WARN memlock-low").says("shell-4294967290").never_says("FAIL");
+}
+
+#[test]
+fn huge_and_broken_variables_stay_short_text() {
+    let lab = Lab::take();
+    let huge = "$(head -c 120000 /dev/zero | tr '\\0' x)";
+    let run = lab.run(&format!(
+        r"NCCL_IB_HCA=$'\e[2J\n\xff%n'{huge} UCX_NET_DEVICES={huge} srun -N2 --preflight true"
+    ));
+    run.is_refused("nccl-env").never_says("\x1b").expect(run.text.len() < 4096, "a short report");
+    lab.log("n2").never_says("\x1b").says("id=nccl-env");
+}

@@ -1,0 +1,119 @@
+//! One verdict for all nodes.
+
+use crate::lab::{BOTH, Lab, N1, N2};
+
+pub const FIRST_ACT: &str = "/usr/bin/touch /tmp/alice.started";
+
+pub fn nothing_started(lab: &Lab) {
+    lab.admin(BOTH, "[ ! -e /tmp/alice.started ]");
+}
+
+#[test]
+fn one_bad_node_starts_no_task_anywhere_however_the_step_is_launched() {
+    let lab = Lab::take();
+    lab.small_shm(N2, "size=64M");
+    for launch in [
+        format!("srun -N2 -n4 --preflight {FIRST_ACT}"),
+        format!("srun -N2 --preflight --export=NONE {FIRST_ACT}"),
+        format!("script -qec 'srun -N2 --preflight --pty {FIRST_ACT}' /dev/null"),
+        format!("srun --preflight -w n1 {FIRST_ACT} : --preflight -w n2 {FIRST_ACT}"),
+        format!("salloc -Q -N2 srun --preflight -N1 -w n1 {FIRST_ACT} : -N1 -w n2 {FIRST_ACT}"),
+    ] {
+        lab.run(&launch).is_refused("shm-small on n2").says_once("FAIL");
+    }
+    lab.sbatch("-N2", &format!("srun --preflight {FIRST_ACT}")).is_refused("shm-small on n2");
+    nothing_started(&lab);
+}
+
+#[test]
+fn the_others_wait_for_a_late_node_until_srun_gives_up() {
+    let lab = Lab::take();
+    lab.add_container_plugin();
+    lab.small_shm(N2, "size=64M");
+    lab.run(&format!("LAB_LATE=n2 srun -N2 --preflight {FIRST_ACT}")).is_refused("shm-small on n2");
+    nothing_started(&lab);
+    lab.mend();
+    lab.site_settings("gate_wait=1s");
+    lab.run("LAB_LATE=n2 srun -N2 --preflight hostname")
+        .succeeds()
+        .says("within gate_wait")
+        .says("n1\n")
+        .says("n2\n");
+}
+
+#[test]
+fn a_fault_on_both_nodes_is_printed_once_and_logged_by_each() {
+    let lab = Lab::take();
+    lab.small_shm(BOTH, "size=64M");
+    lab.run("srun -N2 -n16 -O --preflight true")
+        .is_refused("shm-small on n[1-2]:")
+        .says_once("FAIL")
+        .says_once("was not started");
+    lab.run("srun -N2 --preflight-require=shm=100M true").succeeds().says_once("FAIL shm-small on n[1-2]:");
+    for node in BOTH {
+        lab.log(node).says_times(2, "event=finding").says_once("event=refused");
+    }
+}
+
+#[test]
+fn a_port_that_is_down_on_one_node_is_found_without_a_requirement() {
+    let lab = Lab::take();
+    lab.add_port(N1, 1, "up");
+    lab.add_port(N2, 1, "down");
+    lab.run(&format!("srun -N2 --preflight {FIRST_ACT}"))
+        .is_refused("node-differs on n2")
+        .says("rxe1:1")
+        .says("--exclude=n2");
+    nothing_started(&lab);
+    lab.log("n2").says("id=node-differs");
+    lab.run("NCCL_IB_HCA=rxe0 srun -N2 --preflight true").is_left_alone();
+    lab.run("srun --preflight -w n1 true : --preflight -w n2 true").is_left_alone();
+}
+
+fn each_node_decides_for_itself(lab: &Lab) {
+    lab.run("srun -N2 --preflight hostname").is_left_alone().says("n1\n").says("n2\n");
+    lab.small_shm(N2, "size=64M");
+    lab.run("srun -N2 --preflight sleep infinity")
+        .fails()
+        .says("FAIL shm-small on n2")
+        .says("was not started");
+    lab.mend();
+}
+
+#[test]
+fn a_firewall_keeps_no_healthy_step_from_starting() {
+    let lab = Lab::take();
+    // Only the gate connects as the user, but for srun's own connections to Slurm's daemons.
+    let rules = "table inet lab { chain out { type filter hook output priority 0; meta skuid 1000 tcp flags syn tcp dport != { 6817, 6818 } drop; }; }";
+    let rules = rules.replace("tcp flags syn", "socket cgroupv2 level 1 \"system.slice\" tcp flags == syn");
+    lab.change(BOTH, &format!("nft '{rules}'"), "nft delete table inet lab");
+    each_node_decides_for_itself(&lab);
+}
+
+#[test]
+fn a_port_range_with_nothing_to_spare_is_left_to_srun() {
+    let lab = Lab::take();
+    lab.reconfigure("echo SrunPortRange=60001-60005 >> slurm.conf");
+    each_node_decides_for_itself(&lab);
+}
+
+#[test]
+fn without_the_gate_or_without_the_plugin_on_one_node_the_step_still_runs() {
+    let lab = Lab::take();
+    lab.site_settings("gate=off");
+    each_node_decides_for_itself(&lab);
+    lab.mend();
+    lab.site_settings("gate_wait=1s");
+    lab.edit_line(N2, "d");
+    lab.run("SLURM_PREFLIGHT=strict srun -N2 hostname").succeeds().says("n1\n").says("n2\n");
+}
+
+#[test]
+fn the_token_and_the_port_do_not_outlive_the_start() {
+    let lab = Lab::take();
+    let threads = "cat /proc/$(pgrep -n -x srun -P $ROOT)/task/*/comm";
+    lab.run("srun -N2 --preflight env").is_left_alone().never_says("SLURM_PREFLIGHT_");
+    lab.run(&format!("ROOT=$$ srun -w n1 --preflight sh -c '{threads}'; true"))
+        .says("srun")
+        .never_says("preflight");
+}

@@ -1,0 +1,27 @@
+//! The recipe of the admins' guide, taken from the guide itself.
+
+use crate::lab::{BOTH, Lab, N2};
+
+/// The first code block after `heading`.
+pub fn recipe(heading: &str) -> &'static str {
+    let section = include_str!("../../docs/admins.md").split_once(heading).unwrap().1;
+    section.split("```").nth(1).unwrap().split_once('\n').unwrap().1
+}
+
+#[test]
+fn the_health_check_program_drains_the_bad_node_and_no_other() {
+    let lab = Lab::take();
+    let program = "/usr/local/sbin/preflight-health";
+    lab.change(
+        BOTH,
+        &format!("cat > {program} <<'END'\n{}END\nchmod +x {program}", recipe("### HealthCheckProgram")),
+        &format!("rm {program}"),
+    );
+    lab.change(N2, "chmod 600 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0");
+    // slurmd runs it once when it starts.
+    lab.change(BOTH, &format!("printf 'HealthCheckProgram={program}\\nHealthCheckInterval=3600\\n' >> /etc/slurm/slurm.conf; systemctl restart slurmd"),
+        "cp /root/conf/slurm.conf /etc/slurm; systemctl restart slurmd");
+    let drained = lab.run("await 'sinfo -hR | grep -q .'; sinfo -hR -o '%N %200E'");
+    lab.admin(N2, "scontrol update nodename=n2 state=resume");
+    drained.says("n2 preflight: FAIL rdma-denied").never_says("n1");
+}

@@ -1,0 +1,209 @@
+//! The two guests, for one test at a time. Whatever a test breaks is mended when it ends.
+
+pub use crate::run::Run;
+use std::cell::RefCell;
+use std::fs::File;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub const BOTH: &[&str] = &["n1", "n2"];
+pub const N1: &[&str] = &["n1"];
+pub const N2: &[&str] = &["n2"];
+
+/// UCX on Soft-RoCE works only like this.
+pub const OVER_RXE: &str = "UCX_TLS=ud,self,sm UCX_UD_VERBS_ETH_DGID_CHECK=n UCX_WARN_UNUSED_ENV_VARS=n";
+/// The same, for a test in which UCX is to fall back to TCP. The guests reach each other only on eth1.
+pub const OVER_ANY: &str =
+    "UCX_TLS=ud,tcp,self UCX_NET_DEVICES=rxe0:1,eth1 UCX_UD_VERBS_ETH_DGID_CHECK=n UCX_LOG_LEVEL=error";
+
+const STACK: &str = "/etc/slurm/plugstack.conf.d";
+/// `await CONDITION` is how scripts wait.
+const PRELUDE: &str = r#"exec 2>&1; ulimit -c 0; export OMPI_MCA_btl_tcp_if_include=eth1
+await() { until eval "$1"; do sleep 0.2; done; }
+"#;
+const AWAIT_IDLE: &str = r#"for _ in $(seq 60); do
+  states=$(sinfo -h -p main -o %t)
+  case $states in idle | *dr*) break ;; esac
+  scancel -u alice
+done; echo "$states""#;
+
+pub struct Lab {
+    undo: RefCell<Vec<(&'static [&'static str], String)>>,
+    _turn: MutexGuard<'static, ()>,
+}
+
+pub fn setting(name: &str) -> String {
+    std::env::var(name).expect("these tests need the guests: run `make test`")
+}
+
+pub fn release() -> String {
+    setting("PREFLIGHT_LAB_RELEASE")
+}
+
+fn ssh(user: &str, node: &str, script: &str, input: Stdio) -> Run {
+    let quoted = shlex::try_quote(&format!("{PRELUDE}{script}")).unwrap().into_owned();
+    let mut command = Command::new("ssh");
+    command.arg("-F").arg(Path::new(&setting("PREFLIGHT_LAB")).join("ssh")).arg(format!("{user}@{node}"));
+    Run::of(command.arg(format!("timeout -k 10 240 bash -c {quoted}")).stdin(input), script)
+}
+
+impl Lab {
+    pub fn take() -> Self {
+        static TURN: Mutex<()> = Mutex::new(());
+        Self { undo: RefCell::default(), _turn: TURN.lock().unwrap_or_else(PoisonError::into_inner) }
+    }
+
+    /// As an ordinary user, on the login node.
+    pub fn run(&self, script: &str) -> Run {
+        ssh("alice", "n1", script, Stdio::null())
+    }
+
+    /// Submits `script`, and waits for its output and its exit code.
+    pub fn sbatch(&self, options: &str, script: &str) -> Run {
+        let script = shlex::try_quote(script).unwrap();
+        // `sbatch --wait` asks ever more rarely. A step that waits its turn is told at once.
+        self.run(&format!(
+            "job=$(sbatch --parsable -o /tmp/alice.out {options} --wrap {script}) || exit
+            await '! squeue -h -j $job -o %T | grep -qE \"PENDING|CONFIGURING|RUNNING\"'; cat /tmp/alice.out
+            exit $(scontrol show job $job | sed -n 's/.* ExitCode=\\([0-9]*\\):.*/\\1/p')"
+        ))
+    }
+
+    pub fn as_root(&self, node: &str, script: &str) -> Run {
+        ssh("root", node, script, Stdio::null())
+    }
+
+    #[track_caller]
+    pub fn admin(&self, nodes: &[&str], script: &str) {
+        let script = &format!("set -e\n{script}");
+        let runs: Vec<_> = std::thread::scope(|scope| {
+            let started: Vec<_> = nodes
+                .iter()
+                .map(|node| scope.spawn(move || ssh("root", node, script, Stdio::null())))
+                .collect();
+            started.into_iter().map(|thread| thread.join().unwrap()).collect()
+        });
+        for run in runs {
+            run.succeeds();
+        }
+    }
+
+    pub fn copy(&self, file: &Path, node: &str, to: &str) {
+        ssh("root", node, &format!("cat > {to} && chmod 755 {to}"), File::open(file).unwrap().into())
+            .succeeds();
+    }
+
+    #[track_caller]
+    pub fn change(&self, nodes: &'static [&'static str], script: &str, undo: &str) {
+        self.undo.borrow_mut().push((nodes, undo.into()));
+        self.admin(nodes, script);
+    }
+
+    /// Undoes the latest change.
+    pub fn mend(&self) {
+        let (nodes, script) = self.undo.borrow_mut().pop().unwrap();
+        self.admin(nodes, &script);
+    }
+
+    /// Edits our plugstack line with sed. Slurm reads it at each launch.
+    pub fn edit_line(&self, nodes: &'static [&'static str], edit: &str) {
+        let (file, kept) =
+            (format!("{STACK}/zz-preflight.conf"), format!("/root/kept-{}", self.undo.borrow().len()));
+        self.change(
+            nodes,
+            &format!("cp {file} {kept}; sed -i '{edit}' {file}"),
+            &format!("mv {kept} {file}"),
+        );
+    }
+
+    pub fn site_settings(&self, settings: &str) {
+        self.edit_line(BOTH, &format!("/^[or]/s/$/ {settings}/"));
+    }
+
+    /// Lists the plugin of `tests/lab/programs/spank_enter.c` before ours.
+    pub fn add_container_plugin(&self) {
+        self.change(
+            BOTH,
+            &format!("echo required /lab/spank_enter.so > {STACK}/enter.conf"),
+            &format!("rm {STACK}/enter.conf"),
+        );
+    }
+
+    /// Runs `edit` in /etc/slurm, and restarts Slurm.
+    pub fn reconfigure(&self, edit: &str) {
+        let restart = "[ $HOSTNAME = n2 ] || systemctl restart slurmctld; systemctl restart slurmd";
+        let restore = "cd /etc/slurm; rm -f *.conf; cp /root/conf/{slurm,cgroup,gres,plugstack}.conf .";
+        self.change(BOTH, &format!("cd /etc/slurm; {edit}\n{restart}"), &format!("{restore}; {restart}"));
+        self.as_root("n1", AWAIT_IDLE).says("idle");
+    }
+
+    /// A further Soft-RoCE device, `rxeN`, on a link that leads nowhere.
+    pub fn add_port(&self, nodes: &'static [&'static str], number: u32, state: &str) {
+        self.change(
+            nodes,
+            &format!("ip link add d{number} type dummy; ip link set d{number} {state}; rdma link add rxe{number} type rxe netdev d{number}; udevadm settle"),
+            &format!("rdma link delete rxe{number}; ip link delete d{number}"),
+        );
+    }
+
+    /// Lays an empty directory over `dir`.
+    pub fn hide(&self, nodes: &'static [&'static str], dir: &str) {
+        self.change(nodes, &format!("mount -t tmpfs hidden {dir}"), &format!("umount {dir}"));
+    }
+
+    pub fn small_shm(&self, nodes: &'static [&'static str], options: &str) {
+        self.change(nodes, &format!("mount -t tmpfs -o {options} small /dev/shm"), "umount -l /dev/shm");
+    }
+
+    /// slurmd's log since the test began.
+    pub fn log(&self, node: &str) -> Run {
+        self.as_root(node, "cat /var/log/slurm/slurmd.log")
+    }
+
+    /// Runs an MPI ping-pong, and tells whether its data went over the RDMA device.
+    pub fn over_rdma(&self, script: &str) -> (Run, bool) {
+        let counter = "$(cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts)";
+        let run = self.run(&format!(
+            "before={counter}; {script}; code=$?; echo packets=$(({counter} - before)); exit $code"
+        ));
+        run.says("rank 1 of 2");
+        let packets: u32 = run.between("packets=", "\n").parse().unwrap();
+        (run, packets >= 32)
+    }
+}
+
+impl Drop for Lab {
+    /// No test may leave a node drained.
+    fn drop(&mut self) {
+        let states = self.as_root("n1", AWAIT_IDLE);
+        let mut undone = Vec::new();
+        for (nodes, script) in self.undo.take().into_iter().rev() {
+            undone.extend(nodes.iter().map(|node| self.as_root(node, &script)));
+        }
+        let tidy = "rm -rf /dev/shm/* /tmp/alice*; : > /var/log/slurm/slurmd.log";
+        undone.extend(BOTH.iter().map(|node| self.as_root(node, tidy)));
+        if states.text != "idle\n" {
+            let _ = self.as_root("n1", "scontrol update nodename=n[1-2] state=resume");
+        }
+        if !std::thread::panicking() {
+            states.expect(states.text == "idle\n", "both nodes to be idle");
+            undone.iter().for_each(|run| _ = run.succeeds());
+        }
+    }
+}
+
+/// Holds the README's sample to what was really printed, but for the figures that change with every run.
+#[track_caller]
+pub fn assert_in_readme(run: &Run, headline: &str) {
+    let ours = |text: &str| -> Vec<String> {
+        let from_headline =
+            text.lines().skip_while(|line| !line.starts_with(&format!("preflight: {headline}")));
+        let block = from_headline
+            .take_while(|line| !line.starts_with("```"))
+            .filter(|line| line.starts_with("preflight: "));
+        block.map(|line| line.chars().filter(|c| !c.is_ascii_digit() && *c != '.').collect()).collect()
+    };
+    let sample = ours(include_str!("../../README.md"));
+    run.expect(!sample.is_empty() && sample == ours(&run.text), &format!("the README's sample: {sample:#?}"));
+}

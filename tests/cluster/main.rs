@@ -1,0 +1,30 @@
+//! The plugin on real Slurm, in the guests that `tests/lab/cluster.sh` starts. A file per feature.
+//!
+//! An agreement test breaks the machine for real, shows that a real program suffers, and shows that
+//! we said so beforehand. Its twin shows that on the healthy machine the program works and we are silent.
+
+#[path = "../common/run.rs"]
+mod run;
+
+mod lab;
+
+mod binds;
+mod cgroups;
+mod containers;
+mod faults;
+mod gate;
+mod gpu;
+mod health_check;
+mod memlock;
+mod mpi;
+mod oom_kill_step;
+mod oom_report;
+mod options;
+mod rdma;
+mod shm;
+
+// These need other guests or much time, and have targets of their own in the Makefile.
+mod cgroup_v1;
+mod packages;
+mod soak;
+mod torch;

@@ -1,0 +1,134 @@
+//! What the report of a kill says, against what the test really did.
+
+use crate::lab::{Lab, N1, Run, assert_in_readme};
+
+fn mebibytes(run: &Run, before: &str) -> f64 {
+    run.between(before, " MiB").rsplit(' ').next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn the_victim_its_rank_the_limit_and_the_largest_rank_are_right() {
+    let lab = Lab::take();
+    let run = lab.run("srun -N2 -n4 --mem=64M --oom-kill-step sh -c '[ $SLURM_PROCID = 3 ] && /lab/hog 100; sleep infinity'");
+    let pid = run.between("hog pid ", "\n");
+    run.fails().says_once("FAIL oom-kill on n2").says(&format!("killed: hog (pid {pid}), a child of rank 3"));
+    run.says("limit: 64 MiB, the job's --mem").says("at their peak: 3 (");
+    run.expect((50.0..=64.0).contains(&mebibytes(&run, "holding")), "the victim to hold nearly all");
+    assert_in_readme(&run, "FAIL oom-kill");
+    lab.log("n2")
+        .says_once("event=oom")
+        .says(&format!("kills=1 comm=hog pid={pid} rank=3"))
+        .says("limit=67108864");
+    let job = run.between("in step ", ".");
+    lab.as_root("n2", &format!("slurm-preflight log --job {job} </dev/null"))
+        .says(&format!("comm hog, pid {pid}, rank 3"));
+}
+
+#[test]
+fn a_killed_pool_worker_is_reported_while_the_step_hangs() {
+    let lab = Lab::take();
+    let pool = r#"python3 -c "
+import multiprocessing as mp
+def work(size): return len(b'x' * size)
+mp.get_context('fork').Pool(1).map(work, [200 << 20])""#;
+    let run = lab.run(&format!("srun --mem-per-cpu=100M {pool} 2>/tmp/alice.err & await 'grep -qs \"runs on\" /tmp/alice.err'; cat /tmp/alice.err; squeue -h -o %T; scancel --me; wait"));
+    run.says("killed: python3")
+        .says("a child of rank 0")
+        .says("runs on and may hang")
+        .says("RUNNING")
+        .says("more than --mem-per-cpu=100M");
+}
+
+#[test]
+fn files_in_shm_are_named_as_the_cause() {
+    let lab = Lab::take();
+    let run = lab
+        .run("salloc -Q --mem=200M srun --mem=64M dd if=/dev/zero of=/dev/shm/secret-name bs=1M count=200");
+    run.says_once("FAIL oom-kill").says("files in /dev/shm count against").never_says("secret-name");
+    let files: f64 = run.between("in use: ", " MiB /dev/shm").rsplit(' ').next().unwrap().parse().unwrap();
+    run.expect((55.0..=64.0).contains(&files), "the files to fill the limit");
+}
+
+#[test]
+fn an_earlier_steps_files_are_counted_against_the_jobs_limit() {
+    let lab = Lab::take();
+    let job = lab.sbatch("--mem=200M", "srun fallocate -l 150M /dev/shm/secret-name; srun /lab/hog 100");
+    job.says("limit: 200 MiB, the job's --mem")
+        .says("150 MiB come from earlier")
+        .never_says("node ran out")
+        .never_says("secret-name");
+}
+
+#[test]
+fn a_storm_gives_a_few_reports_and_a_total() {
+    let lab = Lab::take();
+    let run =
+        lab.run("srun -w n1 --mem=30M sh -c 'for i in $(seq 200); do /lab/hog 40; done >/dev/null 2>&1'");
+    run.says("200 OOM kills in step")
+        .expect(run.text.matches("killed: ").count() <= 3, "at most three reports");
+    let totals =
+        lab.as_root("n1", "gzip < /var/log/slurm/slurmd.log | slurm-preflight log --format json").json();
+    assert_eq!(totals["users"]["1000"]["oom_kills"], 200);
+}
+
+#[test]
+fn two_jobs_that_are_killed_at_once_each_hear_only_of_their_own() {
+    let lab = Lab::take();
+    let task = "sh -c 'touch /tmp/alice.$0; until [ -e /tmp/alice.one -a -e /tmp/alice.two ]; do :; done; exec /lab/hog 100 $0'";
+    let _ = lab.run(&format!("srun -w n1 --mem=40M {task} one &>/tmp/alice.1 & srun -w n1 --mem=50M {task} two &>/tmp/alice.2; wait"));
+    lab.run("cat /tmp/alice.1").says_once("killed: one").says("limit: 40 MiB").never_says("killed: two");
+    lab.run("cat /tmp/alice.2").says_once("killed: two").says("limit: 50 MiB").never_says("killed: one");
+}
+
+#[test]
+fn a_batch_scripts_child_is_reported_and_its_name_stays_text() {
+    let lab = Lab::take();
+    let job =
+        lab.sbatch("-w n1 --mem=64M", r#"/lab/hog 100 "$(printf 'a\n\033[2J%%s uid=0')"; echo goes-on"#);
+    job.says(r"killed: a\n\u{1b}[2J%s uid=0 (pid")
+        .says("a child of the batch shell")
+        .says("goes-on")
+        .never_says("\x1b");
+    lab.log("n1").says(r#"comm="a\\n\\u{1b}[2J%s uid=0""#);
+}
+
+#[test]
+fn without_the_kernel_log_the_counters_say_less() {
+    let lab = Lab::take();
+    let run = lab.run("PREFLIGHT_FAULT=no-kmsg srun --mem=64M /lab/hog 100");
+    run.says_once("FAIL oom-kill").says("the kernel's log does not say which").says("limit: 64 MiB");
+}
+
+#[test]
+fn a_limit_above_the_job_and_a_full_node_are_not_the_jobs_fault() {
+    let lab = Lab::take();
+    let file = "/sys/fs/cgroup/system.slice/*slurmstepd.scope/memory.max";
+    lab.change(N1, &format!("echo 150M | tee {file}"), &format!("echo max | tee {file}"));
+    lab.run("srun -w n1 /lab/hog 300")
+        .says("killed: hog")
+        .says("the site has set")
+        .never_says("ask for more");
+    lab.mend();
+    // Huge pages take the node's memory away in a moment.
+    let pages = "/proc/sys/vm/nr_hugepages";
+    lab.change(N1, &format!("echo 1100 > {pages}"), &format!("echo 0 > {pages}"));
+    lab.run("srun -w n1 --mem=2G choom -n 1000 /lab/hog 1900").says("killed: hog").says("the node ran out");
+    lab.log("n1").says("owner=site").says("owner=node");
+}
+
+#[test]
+fn a_stall_at_memory_high_is_reported_and_file_cache_is_not() {
+    let lab = Lab::take();
+    lab.reconfigure("echo AllowedRAMSpace=300 >> cgroup.conf");
+    lab.run("srun --mem=40M dd if=/dev/zero of=/var/tmp/alice bs=1M count=150 conv=fsync status=none; rm /var/tmp/alice").is_left_alone();
+    let run = lab.run("srun -w n1 --mem=40M sh -c '/lab/hog 100; sleep infinity' 2>/tmp/alice.err & await 'grep -qs fix: /tmp/alice.err'; cat /tmp/alice.err; scancel --me; wait");
+    run.says_once("WARN memory-throttled").says("above 40 MiB (memory.high)");
+}
+
+#[test]
+fn the_report_reaches_a_terminal() {
+    let lab = Lab::take();
+    lab.run("script -qec 'srun --pty --mem=32M /lab/hog 64' /dev/null < <(sleep 300 2>&-); kill $!")
+        .says_once("FAIL oom-kill")
+        .says("killed: hog");
+}

@@ -1,0 +1,95 @@
+//! Options, site settings, and who hears what.
+
+use crate::lab::{BOTH, Lab, N1};
+
+#[test]
+fn a_healthy_step_prints_and_logs_nothing() {
+    let lab = Lab::take();
+    lab.run("srun -N2 --preflight=strict --preflight-require=rdma /lab/register 64")
+        .is_left_alone()
+        .says_times(2, "registered");
+    lab.run("ulimit -l 8192; srun -N2 hostname").is_left_alone();
+    lab.log("n2").never_says("preflight");
+}
+
+#[test]
+fn a_wrong_value_stops_the_command_and_lists_the_right_ones() {
+    let lab = Lab::take();
+    lab.run("srun --preflight=hard true").exits(2).says("choose off, warn, report or strict");
+    lab.run("sbatch --preflight-require=gpu=8 --wrap true").exits(2).says("gpus=N").never_says("Submitted");
+    lab.run("salloc --preflight-skip=shm-smal true").exits(2).says("shm-small");
+    lab.run("SLURM_PREFLIGHT=yes srun true").exits(2).says("SLURM_PREFLIGHT: 'yes' is not a mode");
+    lab.run("srun --preflight-skip=$(head -c 130000 /dev/zero | tr '\\0' x) true")
+        .exits(2)
+        .says("longer than 4096 bytes");
+    lab.run(r"srun --preflight=$'\e[2J\n%s\xff' true").exits(2).says(r"'\u{1b}[2J\n%s");
+}
+
+#[test]
+fn help_describes_the_options() {
+    let lab = Lab::take();
+    let help = lab.run("srun --help");
+    help.says("--preflight=")
+        .says("--preflight-require=LIST")
+        .says("--preflight-skip=LIST")
+        .says("--preflight-fix")
+        .says("--oom-kill-step");
+}
+
+#[test]
+fn sbatch_hands_its_options_down_and_an_sruns_own_win() {
+    let lab = Lab::take();
+    let script = "ulimit -Sl 8192; srun echo inherited; srun --preflight=warn echo own";
+    let job = lab.sbatch("--preflight --preflight-require=memlock=1G", script);
+    job.says_times(2, "FAIL memlock-low").says_once("was not started").never_says("inherited").says("own\n");
+}
+
+#[test]
+fn an_option_beats_the_variable_which_beats_the_site() {
+    let lab = Lab::take();
+    lab.site_settings("default=log require=shm=8G gpu:default=strict");
+    lab.run("srun true").is_left_alone();
+    lab.log("n1").says("preflight: event=finding level=fail id=shm-small");
+    lab.run("srun -p gpu true").is_refused("shm-small");
+    lab.run("SLURM_PREFLIGHT=off srun -p gpu true").is_left_alone();
+    lab.run("SLURM_PREFLIGHT=off srun --preflight --preflight-skip=shm-over-memory true")
+        .is_refused("shm-small")
+        .never_says("shm-over");
+}
+
+#[test]
+fn a_minimum_cannot_be_escaped_and_refusal_works_under_required() {
+    let lab = Lab::take();
+    lab.edit_line(BOTH, "s/^optional\\(.*\\)/required\\1 min=strict require=gpus=1/");
+    lab.run("srun --preflight=off --preflight-skip=gpu true")
+        .is_refused("gpu-missing")
+        .never_says("overrides");
+    lab.log("n1").says_once("event=refused");
+}
+
+#[test]
+fn a_wrong_site_setting_is_logged_and_ignored() {
+    let lab = Lab::take();
+    lab.site_settings("defualt=strict gate_wait=soon");
+    lab.sbatch("", "echo ran").is_left_alone().says("ran");
+    lab.log("n1")
+        .says("the setting 'defualt=strict' is ignored")
+        .says("the setting 'gate_wait=soon' is ignored");
+    lab.as_root("n1", "slurm-preflight doctor").exits(78).says("'defualt=strict'");
+}
+
+#[test]
+fn a_bad_node_refuses_a_batch_job_only_if_the_user_asked() {
+    let lab = Lab::take();
+    lab.site_settings("default=strict");
+    lab.small_shm(N1, "size=64M");
+    lab.sbatch("-w n1", "echo script-ran").succeeds().says("FAIL shm-small").says("script-ran");
+    lab.sbatch("-w n1 --preflight", "echo script-ran").is_refused("shm-small").never_says("script-ran");
+}
+
+#[test]
+fn a_programs_own_exit_78_ends_nobody_else() {
+    let lab = Lab::take();
+    let script = r#"[ $SLURM_PROCID = 0 ] || exit 78; until grep -q "task 1: Exited" /tmp/alice.err; do sleep 0.2; done; echo outlived"#;
+    lab.run(&format!("srun -N2 --preflight sh -c '{script}' 2>/tmp/alice.err")).exits(78).says("outlived");
+}

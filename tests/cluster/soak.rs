@@ -1,0 +1,68 @@
+//! The long runs, which look for what happens once in a hundred times.
+
+use crate::gate::{FIRST_ACT, nothing_started};
+use crate::lab::{BOTH, Lab, N2};
+
+#[test]
+#[ignore = "long: make soak"]
+fn each_of_200_instant_kills_is_reported_once() {
+    let lab = Lab::take();
+    for _ in 0..200 {
+        lab.run("srun --mem=30M /lab/hog 40").fails().says_once("FAIL oom-kill");
+    }
+}
+
+#[test]
+#[ignore = "long: make soak"]
+fn one_bad_node_starts_nothing_in_20_of_20_runs() {
+    let lab = Lab::take();
+    lab.small_shm(N2, "size=64M");
+    for _ in 0..20 {
+        lab.run(&format!("srun -N2 -n4 --preflight {FIRST_ACT}")).is_refused("shm-small");
+    }
+    nothing_started(&lab);
+}
+
+#[test]
+#[ignore = "long: make soak"]
+fn panics_are_survived_under_optional_too() {
+    crate::faults::survives_panics(&Lab::take());
+}
+
+#[test]
+#[ignore = "long: make soak"]
+fn a_time_limit_ends_a_running_step_and_a_waiting_one() {
+    let lab = Lab::take();
+    lab.run("srun -N2 -t 1 --preflight --oom-kill-step sleep infinity")
+        .fails()
+        .says("TIME LIMIT")
+        .never_says("preflight:");
+    lab.site_settings("gate_wait=10m");
+    lab.edit_line(N2, "d");
+    lab.run("SLURM_PREFLIGHT=strict srun -N2 -t 1 sleep infinity").fails().says("TIME LIMIT");
+}
+
+#[test]
+#[ignore = "long: make soak"]
+fn a_thousand_mixed_steps_leave_nothing_behind() {
+    let lab = Lab::take();
+    let files = "find /tmp /dev/shm /var/lib/slurm/slurmd -mindepth 1 ! -name 'cred_state*' | sort";
+    let before = BOTH.iter().map(|node| lab.as_root(node, files).text).collect::<Vec<_>>();
+    let round = "srun -N2 --preflight true; srun -N1 -w n1 true; srun -N1 -w n2 --preflight --oom-kill-step true
+        srun -N1 -w n2 -n2 --preflight --mpi=pmi2 true; srun -N1 -w n1 --preflight=off true; srun -N1 --preflight-fix true
+        srun -N1 -w n2 --preflight=report true 2>/dev/null; echo healthy ones ended with $?
+        srun -N1 --preflight --preflight-require=gpus=1 true; srun -N1 -w n2 false; srun -N1 --mem=30M --oom-kill-step /lab/hog 40";
+    for _ in 0..20 {
+        let run =
+            lab.run(&format!("salloc -Q -N2 --exclusive bash -c 'for _ in 1 2 3 4 5; do {round}; done'"));
+        run.says_times(5, "healthy ones ended with 0")
+            .says_times(5, "was not started")
+            .says_times(5, "FAIL gpu-missing");
+        run.says_times(5, "FAIL oom-kill")
+            .says_times(10, "FAIL")
+            .says_times(15, "srun: error: n")
+            .never_says("UNKNOWN");
+    }
+    lab.admin(BOTH, "await '! pgrep -f \"slurmstepd: .[0-9]\" && ! ls -d /sys/fs/cgroup/system.slice/*slurmstepd.scope/*/step_*'");
+    assert_eq!(before, BOTH.iter().map(|node| lab.as_root(node, files).text).collect::<Vec<_>>());
+}

@@ -1,0 +1,69 @@
+//! `log`, on lines as the first release writes them. Later releases must go on reading these.
+
+use crate::run::Run;
+use crate::tree::{Tree, command, preflight};
+use std::io::Write;
+
+const LOG: &str = include_str!("samples/slurmd.log");
+
+#[test]
+fn lines_are_totalled_and_others_counted() {
+    let tree = Tree::empty();
+    let file = tree.file("log", LOG).path("log");
+    let json = preflight(&format!("log --format json {}", file.display())).succeeds().json();
+    assert_eq!(json["lines"], serde_json::json!({"ours": 5, "foreign": 2, "cut_off": 1}));
+    assert_eq!(
+        json["findings"]["memlock-low"],
+        serde_json::json!({"findings": 1, "refusals": 1, "oom_kills": 0})
+    );
+    assert_eq!([&json["nodes"]["n2"]["oom_kills"], &json["users"]["1001"]["findings"]], [198, 1]);
+    let piped = Run::of(command("log").stdin(std::fs::File::open(file).unwrap()), "log");
+    piped
+        .succeeds()
+        .says("oom-kill                     0         0        198")
+        .says("skipped 2 other lines and 1 cut off");
+}
+
+#[test]
+fn rotated_gzipped_and_journal_files_read_alike() {
+    let mut zipped = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
+    zipped.write_all(LOG.as_bytes()).unwrap();
+    let messages = || LOG.lines().map(|line| line.split_once("] ").unwrap().1);
+    let tree = Tree::empty();
+    tree.file("plain", LOG)
+        .file("log.2.gz", zipped.finish().unwrap())
+        .file("windows", format!("\u{feff}{}", LOG.replace('\n', "\r\n")));
+    tree.file(
+        "journal",
+        messages().map(|line| format!("Dec 25 07:35:30 n2 slurmstepd[577]: {line}\n")).collect::<String>(),
+    );
+    tree.file(
+        "json",
+        messages().map(|line| format!("{}\n", serde_json::json!({"MESSAGE": line}))).collect::<String>(),
+    );
+    let read = |name: &str| preflight(&format!("log {}", tree.path(name).display())).succeeds().text.clone();
+    for name in ["log.2.gz", "windows", "journal", "json"] {
+        assert_eq!(read(name), read("plain"), "{name}");
+    }
+}
+
+#[test]
+fn one_jobs_story_is_told_in_order() {
+    let tree = Tree::empty();
+    let story =
+        |job: u32| preflight(&format!("log --job {job} {}", tree.file("log", LOG).path("log").display()));
+    story(5)
+        .says("2026-12-25T07:35:30.621 n2 5.0 FAIL oom-kill")
+        .says("comm hog, pid 580, rank 3, held 62.4 MiB")
+        .never_says("memlock");
+    story(3).says("cause: srun copied").says("3.0 refused for memlock-low");
+    story(9).succeeds().says("nothing about job 9");
+}
+
+#[test]
+fn a_bad_file_is_named_and_the_others_are_still_read() {
+    let tree = Tree::empty();
+    tree.file("log", format!("{}\n{LOG}", "x".repeat(1 << 20))).file("cut.gz", b"\x1f\x8b\x08");
+    let run = preflight(&format!("log {0}/absent {0}/cut.gz {0}/log", tree.root()));
+    run.exits(1).says("/absent").says("/cut.gz").says("read 5 lines of the plugin's; skipped 3 other");
+}

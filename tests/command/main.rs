@@ -1,0 +1,18 @@
+//! The command, on made-up trees and files. What needs real Slurm is in `tests/cluster`.
+
+#[path = "../common/run.rs"]
+mod run;
+
+mod tree;
+
+mod bad_input;
+mod binds;
+mod doctor;
+mod fabric;
+mod formats;
+mod gpus_and_cgroups;
+mod log;
+mod mpi;
+mod pmi;
+mod resolver;
+mod settings;
