@@ -11,13 +11,18 @@ CARGO ?= cargo
 OUT := build
 PROFILE := release
 BUILT := $(or $(CARGO_TARGET_DIR),target)/$(PROFILE)
-PLUGIN := $(LIBDIR)/slurm/spank_preflight.so
 # SYSROOT links against another system's libc, for a guest that is older than the host.
 LINK_IN := $(if $(SYSROOT),-C link-arg=--sysroot=$(SYSROOT) -L $(SYSROOT)/usr/lib/x86_64-linux-gnu)
-CLUSTER_TESTS := $(CARGO) test --locked --test cluster --
+
+PLUGIN := $(LIBDIR)/slurm/spank_preflight.so
+OWN_DATA := $(DESTDIR)$(DATADIR)/slurm-preflight
+DOCS := $(DESTDIR)$(DATADIR)/doc/slurm-preflight
+MAN := $(DESTDIR)$(DATADIR)/man
+BASH_COMPLETION := $(DESTDIR)$(DATADIR)/bash-completion/completions/slurm-preflight
+ZSH_COMPLETION := $(DESTDIR)$(DATADIR)/zsh/site-functions/_slurm-preflight
+FISH_COMPLETION := $(DESTDIR)$(DATADIR)/fish/vendor_completions.d/slurm-preflight.fish
 
 .PHONY: all plugin command install uninstall deb rpm clean
-.PHONY: tools lint unit test test-all test-torch test-packages soak fuzz bench demo
 .NOTPARALLEL:
 
 all: plugin command
@@ -32,3 +37,37 @@ command:
 	$(CARGO) rustc --locked --profile $(PROFILE) --bin slurm-preflight -- \
 		-C target-feature=+crt-static -C relocation-model=static
 	install -D $(BUILT)/slurm-preflight $(OUT)/slurm-preflight
+	$(OUT)/slurm-preflight generate $(OUT)/generated
+
+# It builds nothing, since root often has no cargo. `install` unlinks first, so running steps keep their copy.
+install:
+	@test -e $(OUT)/spank_preflight.so -a -e $(OUT)/slurm-preflight || { echo 'run `make` first' >&2; exit 1; }
+	install -D -m 644 $(OUT)/spank_preflight.so $(DESTDIR)$(PLUGIN)
+	install -D $(OUT)/slurm-preflight $(DESTDIR)$(BINDIR)/slurm-preflight
+	sed 's,/usr/lib/slurm/spank_preflight.so,$(PLUGIN),' slurm-conf/zz-preflight.conf | \
+		install -D -m 644 /dev/stdin $(OWN_DATA)/zz-preflight.conf
+	install -D -m 644 -t $(MAN)/man1 $(OUT)/generated/*.1
+	install -D -m 644 -t $(MAN)/man8 man/spank_preflight.8
+	install -D -m 644 -t $(DOCS) README.md LICENSE
+	install -D -m 644 -t $(DOCS)/docs docs/*.md
+	install -D -m 644 $(OUT)/generated/slurm-preflight.bash $(BASH_COMPLETION)
+	install -D -m 644 $(OUT)/generated/_slurm-preflight $(ZSH_COMPLETION)
+	install -D -m 644 $(OUT)/generated/slurm-preflight.fish $(FISH_COMPLETION)
+	@test -n "$(DESTDIR)" || echo 'Nothing is enabled yet: `$(BINDIR)/slurm-preflight doctor` tells what is left to do.'
+
+uninstall:
+	rm -f $(DESTDIR)$(PLUGIN) $(DESTDIR)$(BINDIR)/slurm-preflight $(MAN)/man1/slurm-preflight*.1 \
+		$(MAN)/man8/spank_preflight.8 $(BASH_COMPLETION) $(ZSH_COMPLETION) $(FISH_COMPLETION)
+	rm -rf $(OWN_DATA) $(DOCS)
+	@echo "Remove the plugin's line from plugstack.conf too, if you added it."
+
+deb: all
+	packaging/deb.sh $(OUT) $(SLURM_INCLUDE)
+
+rpm:
+	packaging/rpm.sh $(SLURM_INCLUDE)
+
+clean:
+	rm -rf build dist target
+
+include tests/targets.mk

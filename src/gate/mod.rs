@@ -5,7 +5,7 @@ pub mod client;
 mod compare;
 pub mod port;
 pub mod server;
-mod tally;
+pub mod tally;
 pub mod wire;
 
 pub use board::{Board, NodeVerdict};

@@ -75,12 +75,8 @@ impl Parser {
             return;
         };
         // The kernel gives whatever a process writes to the log a facility above its own 0.
-        if !header
-            .split(',')
-            .next()
-            .and_then(|priority| priority.parse::<u32>().ok())
-            .is_some_and(|priority| priority < 8)
-        {
+        let priority = header.split(',').next().and_then(|priority| priority.parse::<u32>().ok());
+        if priority.is_none_or(|priority| priority >= 8) {
             return;
         }
         let text = text.lines().next().unwrap_or_default();

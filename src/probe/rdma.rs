@@ -106,7 +106,9 @@ impl Reader<'_> {
     fn map_uverbs(&mut self) -> bool {
         let names = self.note(optional(self.root.list(VERBS))).flatten().unwrap_or_default();
         for name in names.into_iter().filter(|name| name.starts_with("uverbs")) {
-            let device = self.root.attributes(format!("{VERBS}/{name}")).and_then(|dir| dir.text("ibdev"));
+            let is_name = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic());
+            let device = (self.root.attributes(format!("{VERBS}/{name}")))
+                .and_then(|dir| dir.parse("ibdev", |text| is_name(text).then(|| text.to_owned())));
             if let Some(device) = self.note(device) {
                 self.uverbs_of.insert(device, name);
             }

@@ -51,7 +51,7 @@ fn another_version_or_name_of_the_same_abi_is_healthy() {
     for (banner, name) in [("Intel(R) MPI Library", "Intel MPI"), ("MVAPICH2", "MVAPICH")] {
         mpich(&tree, "usr/lib/libmpi.so.12", banner, "");
         program(&tree, "@/usr/lib/libmpi.so.12");
-        tree.check(&format!("{STEP} {PMI2}"), "-- /app").is_healthy().says(name);
+        tree.check(&format!("{STEP} {PMI2}"), "-- /app").succeeds().says(name).never_says("WARN");
     }
 }
 

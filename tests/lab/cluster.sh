@@ -5,6 +5,7 @@
 #   PREFLIGHT_LAB_ACCEL=kvm    where KVM works
 #   PREFLIGHT_LAB_CGROUP=v1    boot with cgroup v1 (22.05 only: later systemd cannot)
 #   PREFLIGHT_LAB_BARE=1       install nothing of ours
+#   PREFLIGHT_LAB_PROFILE=release   install the release build, which has no fault injection
 set -euo pipefail
 
 release=${1:?usage: cluster.sh RELEASE COMMAND...}

@@ -1,21 +1,26 @@
 #!/usr/bin/env bash
 # Builds the plugin for the lab's image, and installs it and the command in the running guests.
-# usage: deploy.sh build|install     (from within cluster.sh)
+# usage: deploy.sh build|install|deb     (from within cluster.sh)
 set -euo pipefail
 
 cd "$(dirname "$0")/../.."
 root=$PREFLIGHT_LAB_IMAGE/root
 built=build/lab-$PREFLIGHT_LAB_RELEASE
 
+make_for_image() {
+  echo "lab: building the plugin for Slurm $PREFLIGHT_LAB_RELEASE" >&2
+  # Only Slurm's headers: the image's libc headers do not fit the host's compiler.
+  mkdir -p "$built/include"
+  ln -sfn "$root/usr/include/slurm" "$built/include/slurm"
+  make --no-print-directory --silent SYSROOT="$root" SLURM_INCLUDE="$built/include" "$@"
+}
+
 case ${1:-} in
   build)
-    echo "lab: building the plugin for Slurm $PREFLIGHT_LAB_RELEASE" >&2
-    # Only Slurm's headers: the image's libc headers do not fit the host's compiler.
-    mkdir -p "$built/include"
-    ln -sfn "$root/usr/include/slurm" "$built/include/slurm"
-    make --no-print-directory --silent OUT="$built" PROFILE=lab FEATURES=fault-injection \
-      SYSROOT="$root" SLURM_INCLUDE="$built/include" plugin command
+    [ "${PREFLIGHT_LAB_PROFILE:-}" = release ] || for_tests=(PROFILE=lab FEATURES=fault-injection)
+    make_for_image OUT="$built" "${for_tests[@]}" all
     ;;
+  deb) make_for_image OUT="$built/release" deb ;;
   install)
     for node in n1 n2; do
       tar -c -C "$built" spank_preflight.so slurm-preflight |
@@ -26,5 +31,5 @@ case ${1:-} in
           sed "/^optional/s/$/ deadline=30s/" conf/zz-preflight.conf > /etc/slurm/plugstack.conf.d/zz-preflight.conf'
     done
     ;;
-  *) echo "usage: deploy.sh build|install" >&2; exit 2 ;;
+  *) echo "usage: deploy.sh build|install|deb" >&2; exit 2 ;;
 esac

@@ -42,7 +42,7 @@ build_image() {
     --dpkgopt='path-exclude=/usr/share/locale/*' "$suite" "$root" 2>&1 |
     tee "$image/build.log" | { grep --line-buffered -E '^[IEW]: ' >&2 || true; }
 
-  as_root chroot "$root" sh -eu <<SETUP
+  as_root chroot "$root" sh -eu <<SETUP >> "$image/build.log" 2>&1 || { tail "$image/build.log" >&2; exit 1; }
 useradd --create-home --uid 1000 --shell /bin/bash alice
 for home in /root /home/alice; do
   mkdir -p \$home/.ssh

@@ -1,0 +1,151 @@
+//! The measurements that need a fine clock. `benches/run.sh` runs them.
+
+#[path = "../tests/common/run.rs"]
+mod run;
+#[path = "../tests/command/tree.rs"]
+#[allow(dead_code, reason = "the tests use the rest")]
+mod tree;
+
+use slurm_preflight::harness::gate;
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
+use std::process::{Command, Stdio};
+use std::time::Instant;
+use tree::Tree;
+
+fn main() {
+    let words: Vec<_> = std::env::args().skip(1).collect();
+    match &words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["check", command, empty, peer @ ..] => check(command, empty, peer.first().copied()),
+        ["launch", stack, line, peer @ ..] => launch(stack, line, peer.first().copied()),
+        ["gate"] => [1_000, 10_000].into_iter().for_each(through_the_gate),
+        ["srun"] => gate::serve(usize::MAX / 2, |invitation| {
+            println!("{invitation}");
+            std::io::stdin().read_line(&mut String::new()).unwrap();
+        }),
+        _ => eprintln!("run `make bench`"),
+    }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// Runs the rivals in turn, each round starting with another. Returns each one's median in milliseconds.
+fn race<const N: usize>(rounds: usize, rivals: [&dyn Fn() -> Command; N]) -> [f64; N] {
+    let mut times = [const { Vec::new() }; N];
+    for index in (0..rounds).flat_map(|round| (0..N).map(move |turn| (round + turn) % N)) {
+        let mut command = rivals[index]();
+        command.stdin(Stdio::null()).stdout(Stdio::null());
+        let start = Instant::now();
+        let status = command.status().unwrap();
+        times[index].push(start.elapsed().as_secs_f64() * 1e3);
+        assert!(status.success() || command.get_program() == "bash", "{command:?}: {status}");
+    }
+    times.map(median)
+}
+
+fn command(words: &[&str]) -> Command {
+    let mut command = Command::new(words[0]);
+    command.args(&words[1..]);
+    command
+}
+
+/// A node with `ports` RDMA ports and half as many GPUs, and an MPI program with `libraries` libraries.
+fn large_node(ports: u32, libraries: u32) -> Tree {
+    let tree = Tree::with_infiniband(ports);
+    (0..ports / 2).for_each(|gpu| _ = tree.device(&format!("dev/nvidia{gpu}")));
+    tree.device("dev/nvidiactl").device("dev/nvidia-uvm");
+    let mut links = String::new();
+    for number in 1..libraries {
+        tree.compile(&format!("opt/lib/libpart{number}.so"), "", "");
+        links += &format!(" @/opt/lib/libpart{number}.so");
+    }
+    let mpi =
+        r#"MPI_Init() {} MPIR_Dup_fn() {} const char *marks[] = {"MPICH Version:", "ch4:ofi", "4.2.0"};"#;
+    tree.compile("opt/lib/libmpi.so.12", mpi, "");
+    tree.compile(
+        "app",
+        "int MPI_Init(); main() { MPI_Init(); }",
+        &format!("-Wl,-rpath,/opt/lib @/opt/lib/libmpi.so.12{links}"),
+    );
+    tree
+}
+
+fn check(ours: &str, empty: &str, peer: Option<&str>) {
+    let [nothing, here] = race(500, [&|| command(&[empty]), &|| command(&[ours, "check"])]);
+    println!("check on this machine: {here:.2} ms; an empty program: {nothing:.2} ms");
+    if let Some(peer) = peer {
+        let [script, here] = race(40, [&|| command(&["bash", peer]), &|| command(&[ours, "check"])]);
+        println!(
+            "check against the script: {here:.2} ms and {script:.0} ms, {:.0} times faster",
+            script / here
+        );
+    }
+    let trees = [large_node(16, 50), large_node(160, 50), large_node(16, 500)];
+    let on = |tree: &Tree| command(&[ours, "check", "--nodes=2", "--root", tree.root(), "--", "/app"]);
+    run::Run::of(&mut on(&trees[0]), "check").is_healthy().says("MPICH").says("16 ");
+    let [nothing, large, devices, libraries] =
+        race(200, [&|| command(&[empty]), &|| on(&trees[0]), &|| on(&trees[1]), &|| on(&trees[2])]);
+    println!(
+        "check with 16 ports, 8 GPUs and 50 libraries: {:.2} ms more than an empty program",
+        large - nothing
+    );
+    println!("  ten times the devices: {:.1} times that", (devices - nothing) / (large - nothing));
+    println!("  ten times the libraries: {:.1} times that", (libraries - nothing) / (large - nothing));
+}
+
+/// Slurm reads `stack` at each launch, so the plugin can come and go between two of them.
+fn launch(stack: &str, line: &str, peer: Option<&str>) {
+    for tasks in ["-n1", "-n32"] {
+        let srun = |plugins: &str, options: &[&str]| {
+            fs::write(stack, plugins).unwrap();
+            command(&[&["srun", "--overcommit", tasks], options, &["true"]].concat())
+        };
+        let [bare, twin, ours] =
+            race(300, [&|| srun("", &[]), &|| srun("", &[]), &|| srun(line, &["--preflight=strict"])]);
+        println!(
+            "srun {tasks} true: {bare:.1} ms bare, {ours:.1} ms under strict: {:.3} times (bare against bare: {:.3})",
+            ours / bare,
+            twin / bare
+        );
+        if let Some(peer) = peer {
+            let [bare, script] = race(9, [&|| srun("", &[]), &|| srun("", &["--task-prolog", peer])]);
+            println!("  with the script as a task prolog: {script:.0} ms: {:.1} times", script / bare);
+        }
+    }
+}
+
+/// The gate runs in a process of its own, so that its memory can be told from the nodes'.
+fn through_the_gate(nodes: u32) {
+    let rounds = (0..5).map(|_| {
+        let mut srun = Command::new(std::env::current_exe().unwrap());
+        let mut srun = srun.arg("srun").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let invitation = BufReader::new(srun.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        let port = invitation.split(':').next().unwrap().parse::<u16>().unwrap();
+        let frames: Vec<_> = (0..nodes).map(|node| gate::frame(&invitation, node, nodes)).collect();
+        let start = Instant::now();
+        // Several addresses, so that the search for a free local port does not count.
+        let connect = |(frame, node): (&Vec<u8>, u32)| {
+            let mut stream =
+                TcpStream::connect((Ipv4Addr::new(127, 0, 0, 1 + (node % 200) as u8), port)).unwrap();
+            stream.write_all(frame).unwrap();
+            stream
+        };
+        let mut streams: Vec<_> = frames.iter().zip(0..).map(connect).collect();
+        for stream in &mut streams {
+            let mut reply = Vec::new();
+            stream.read_to_end(&mut reply).unwrap();
+            assert!(gate::is_unanimous_refusal(&invitation, &reply));
+        }
+        let time = start.elapsed().as_secs_f64() * 1e3;
+        let status = fs::read_to_string(format!("/proc/{}/status", srun.id())).unwrap();
+        srun.wait().unwrap();
+        let peak = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
+        (time, peak.parse::<f64>().unwrap() / 1024.0)
+    });
+    let (times, peaks) = rounds.unzip();
+    println!("gate with {nodes} nodes: {:.0} ms, {:.1} MiB", median(times), median(peaks));
+}

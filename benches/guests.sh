@@ -1,0 +1,58 @@
+#!/usr/bin/env bash
+# Measures what needs real cgroups: the reaction to a kill, and the watcher's cost. Run by benches/run.sh.
+set -euo pipefail
+
+on() { ssh -F "$PREFLIGHT_LAB/ssh" "root@$1" "${@:2}"; }
+median() { sort -n | awk '{ values[NR] = $1 } END { print values[int((NR + 1) / 2)] }'; }
+line=/etc/slurm/plugstack.conf.d/zz-preflight.conf
+plugin() {
+  for node in n1 n2; do
+    if [ "$1" = on ]; then on $node -n "[ -e $line ] || mv $line.off $line"; else on $node -n "[ ! -e $line ] || mv $line $line.off"; fi
+  done
+}
+
+# Both moments come from the kernel's log, so from one clock.
+for _ in $(seq 21); do
+  for state in on off; do
+    plugin $state
+    on n1 bash <<'GUEST' >> "$PREFLIGHT_LAB/reaction-$state"
+cd /tmp; dmesg -C
+runuser -u alice -- srun -N2 --mem=32M --oom-kill-step sh -c '[ $SLURM_PROCID = 1 ] && exec sleep infinity; sleep 1; exec /lab/hog 64' &>/dev/null </dev/null
+echo step-ended > /dev/kmsg
+dmesg | tr -d '[]' | awk '/Killed process/ && !killed { killed = $1 } /step-ended/ { print ($1 - killed) * 1000 }'
+GUEST
+  done
+done
+ours=$(median < "$PREFLIGHT_LAB/reaction-on") slurms=$(median < "$PREFLIGHT_LAB/reaction-off")
+awk "BEGIN { printf \"from the kill to the end of the step: %d ms, and %d ms without the plugin: %.2f times\n\", $ours, $slurms, $ours / $slurms }"
+
+# usage: beside TASK <<< SCRIPT     (the script finds slurmstepd's /proc folder in $stepd)
+beside() {
+  on n1 bash <<GUEST
+cd /tmp; rm -f started
+runuser -u alice -- srun -w n1 --mem=40M sh -c 'touch started; $1' &>/dev/null </dev/null &
+until [ -e started ]; do sleep 0.2; done
+sleep 2
+stepd=/proc/\$(pgrep -nf 'slurmstepd: .[0-9]')
+watcher=\$(grep -lx preflight \$stepd/task/*/comm | sed 's,/comm,,')
+$(cat)
+scancel -u alice; wait
+GUEST
+}
+for state in off on; do
+  plugin $state
+  beside 'sleep infinity' <<'GUEST' > "$PREFLIGHT_LAB/memory-$state"
+awk '/^(VmRSS|RssAnon)/ { printf "%d ", $2 } END { print "" }' $stepd/status
+GUEST
+done
+cat "$PREFLIGHT_LAB"/memory-{off,on} | xargs |
+  awk '{ printf "added to slurmstepd: %d KiB resident, of which %d KiB are not shared\n", $3 - $1, $4 - $2 }'
+beside 'sleep infinity' <<'GUEST'
+read -r _ _ before < $watcher/schedstat; sleep 20; read -r _ _ after < $watcher/schedstat
+echo "the idle watcher: $((after - before)) wake-ups in 20 s"
+GUEST
+beside 'while dd if=/dev/zero of=/var/tmp/churn bs=1M count=200; do :; done' <<'GUEST'
+sleep 5
+read -r time _ runs < $watcher/schedstat; sleep 20; read -r time_after _ runs_after < $watcher/schedstat
+awk "BEGIN { printf \"the watcher beside churning file cache: %.2f%% of a core, %d wake-ups in 20 s\n\", ($time_after - $time) / 2e8, $runs_after - $runs }"
+GUEST

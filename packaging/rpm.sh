@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Builds the rpm and the source rpm from this tree into dist/.
+# usage: [SLURM_PACKAGE=NAME] rpm.sh SLURM_INCLUDE
+set -euo pipefail
+
+command -v rpmbuild >/dev/null || { echo "rpmbuild is missing: install rpm-build (Debian: rpm)" >&2; exit 1; }
+include=$(realpath "$1")
+cd "$(dirname "$0")/.."
+versions=$(packaging/version.sh "$include")
+name=slurm-preflight-${versions%% *}
+top=$(mktemp -d)
+trap 'rm -rf "$top"' EXIT
+
+mkdir -p "$top/SOURCES" dist
+tar -cz -f "$top/SOURCES/$name.tar.gz" --owner=0 --group=0 --transform "s,^\.,$name," \
+  --exclude={./.git,./build,./dist,./target,./fuzz/target,./fuzz/corpus} .
+# --nodeps: the build itself names what it lacks, also where Rust or Slurm came from no rpm.
+rpmbuild -ba --quiet --nodeps --define "_topdir $top" --define "slurm_include $include" \
+  --define "slurm_package ${SLURM_PACKAGE:-slurm}" packaging/slurm-preflight.spec >&2
+for package in "$top"/RPMS/*/*.rpm "$top"/SRPMS/*.rpm; do
+  mv "$package" dist/
+  echo "dist/${package##*/}"
+done

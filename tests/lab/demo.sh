@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# A tour of the plugin on the test cluster. Run it with `make demo`.
+set -euo pipefail
+
+say() { printf '\n# %s\n' "$1"; }
+# usage: show USER@NODE EXPECTED_EXIT COMMAND
+show() {
+  local code=0
+  echo "$1\$ $3"
+  ssh -n -F "$PREFLIGHT_LAB/ssh" "$1" "exec 2>&1; PATH=/lab:\$PATH; $3" || code=$?
+  echo "[exit $code]"
+  [[ $code =~ ^($2)$ ]] || { echo "demo: that should have ended with $2" >&2; exit 1; }
+}
+
+say "The login shell may lock 8 MiB, and srun copies that to the nodes. A real RDMA program fails:"
+show alice@n1 1 'ulimit -l 8192; srun -N2 --preflight=off register 64'
+say "The same step is refused before it starts, with the cause:"
+show alice@n1 78 'ulimit -l 8192; srun -N2 --preflight=strict register 64'
+say "The same step, repaired:"
+show alice@n1 0 'ulimit -l 8192; srun -N2 --preflight=strict --preflight-fix register 64'
+say "A child of rank 3 outgrows --mem. The other ranks would wait for ever, so the step is ended:"
+# shellcheck disable=SC2016 # The tasks expand it.
+show alice@n1 '1|137|253' 'srun -N2 -n4 --mem=64M --oom-kill-step sh -c "[ \$SLURM_PROCID = 3 ] && hog 100; sleep infinity"'
+say "What the admin finds in slurmd's log:"
+show root@n2 0 'grep preflight: /var/log/slurm/slurmd.log'
+show root@n2 0 'slurm-preflight log /var/log/slurm/slurmd.log'

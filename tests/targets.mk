@@ -1,0 +1,54 @@
+# The demo, the tests and the benchmark. docs/architecture.md says what each covers.
+.PHONY: tools lint unit demo test test-all test-v1 test-packages test-torch soak fuzz bench
+
+CLUSTER := tests/lab/cluster.sh
+SUITE := $(CARGO) test --locked --test cluster -- --test-threads=1 --nocapture
+# What differs between Slurm's releases, and between the kernels and MPIs that come with them.
+BY_RELEASE := oom_kill_step:: oom_report::the_victim oom_report::files_in_shm memlock::the_predicted \
+	options::sbatch options::help gate::one_bad_node mpi::bootstrap
+
+tools:
+	@tests/lab/tools.sh
+
+lint: tools
+	$(CARGO) fmt --check
+	$(CARGO) clippy --locked --all-targets -- -D warnings
+	$(CARGO) clippy --locked --lib --no-default-features --features plugin -- -D warnings
+	$(CARGO) clippy --locked --all-targets --all-features -- -D warnings
+	shellcheck .ci/run $(wildcard packaging/*.sh benches/*.sh tests/*.sh tests/lab/*.sh tests/lab/programs/*.sh)
+
+unit: tools
+	$(CARGO) test --locked
+
+demo: tools
+	@$(CLUSTER) 24.11 tests/lab/demo.sh
+
+test: lint unit
+	$(CLUSTER) 24.11 $(SUITE)
+	$(CLUSTER) 22.05 $(SUITE) $(BY_RELEASE)
+
+test-all: lint unit test-v1 test-packages
+	for release in 22.05 24.11 26.05; do $(CLUSTER) $$release $(SUITE) || exit; done
+
+test-v1: tools
+	PREFLIGHT_LAB_CGROUP=v1 $(CLUSTER) 22.05 $(SUITE) --ignored cgroup_v1::
+
+test-packages:
+	@tests/lab/tools.sh rpm git
+	tests/install.sh
+	for release in 22.05 24.11 26.05; do \
+		PREFLIGHT_LAB_BARE=1 $(CLUSTER) $$release $(SUITE) --ignored packages:: || exit; done
+
+test-torch: tools
+	$(CLUSTER) torch $(SUITE) --ignored torch::
+
+soak: tools
+	$(CLUSTER) 24.11 $(SUITE) --ignored soak::
+
+FUZZ_SECONDS ?= 180
+fuzz:
+	@tests/lab/tools.sh g++
+	tests/fuzz.sh $(FUZZ_SECONDS)
+
+bench: tools
+	benches/run.sh $(PEER)
