@@ -4,7 +4,7 @@ use crate::checks::{self, Outcome};
 use crate::finding::{Finding, Id};
 use crate::policy::Policy;
 use crate::probe::{Basics, Facts, Launch, Root, bundle};
-use crate::sys::{Ending, Reaper, isolate};
+use crate::sys::{Ending, isolate};
 use serde::{Deserialize, Serialize};
 use std::io::Write;
 use std::os::fd::AsFd;
@@ -19,9 +19,8 @@ enum Answer {
 
 /// `first` runs in the probe's process, before anything else.
 pub fn inspect(root: &Root, launch: &Launch, policy: &Policy, first: impl FnOnce()) -> Outcome {
-    let reaper = if launch.in_plugin() { Reaper::CallersParent } else { Reaper::Caller };
     let keep = launch.step_cgroup.as_ref().map(|step| step.location.mount.dir.as_fd());
-    let result = isolate(policy.deadline, reaper, keep, |pipe| {
+    let result = isolate(policy.deadline, keep, |pipe| {
         first();
         probe(root, launch.clone(), policy, |answer| {
             let mut line = serde_json::to_vec(&answer).unwrap_or_default();

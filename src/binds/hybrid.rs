@@ -15,6 +15,8 @@ const ALIASES: [[&str; 2]; 3] = [
     ["libmpifort.so.12", "libmpichfort.so.12"],
     ["libmpicxx.so.12", "libmpichcxx.so.12"],
 ];
+/// Not beside the library: no mount point can be made inside a read-only bind.
+const ALIAS_DIR: &str = "/opt/host-mpi-aliases";
 /// A library, and the directory beside it from which it loads modules.
 const MODULE_DIRS: [(&str, &str); 4] =
     [("libucs.", "ucx"), ("libfabric.", "libfabric"), ("libpmix.", "pmix"), ("libpmix.", "pmix2/lib/pmix")];
@@ -58,11 +60,9 @@ pub fn plan(planner: &Planner) -> Result<Plan, String> {
     for (index, name) in replacements {
         let path = &stack.closure.objects[index].path;
         if base_name(path.as_os_str()) != name {
-            plan.binds.push(super::Bind {
-                source: path.clone(),
-                target: path.with_file_name(&name),
-                is_device: false,
-            });
+            plan.bind(path, &Path::new(ALIAS_DIR).join(&name));
+            dirs.retain(|dir| *dir != Path::new(ALIAS_DIR));
+            dirs.insert(0, Path::new(ALIAS_DIR));
         }
         pinned(planner, &name).iter().for_each(|pinned| plan.bind(path, &pinned.path));
     }

@@ -25,9 +25,11 @@ pub fn served_by(mpi: &Mpi, launch: &Launch) -> Option<Vec<Bootstrap>> {
         if parts.iter().any(|part| mpi.has(part)) { bootstraps.to_vec() } else { Vec::new() }
     };
     // Slurm's own PMI-1 library talks to srun, whatever --mpi says.
-    let slurms =
-        [with(&["libpmi2.", "mca_pmix_s2"], &[Pmi2]), with(&["libpmi.", "mca_pmix_s1"], &[Pmi2, Plain])]
-            .concat();
+    let slurms = [
+        with(&["libpmi2.", "mca_pmix_s2"], &[Pmi2]),
+        with(&["libpmi.", "mca_pmix_s1"], &[Pmi2, Plain, Pmix]),
+    ]
+    .concat();
     match (mpi.family?, mpi.derivative) {
         (Family::OpenMpi, None) if mpi.major()? >= 5 => Some(vec![Pmix]),
         (Family::OpenMpi, None) if mpi.major()? >= 3 && mpi.has("mca_pmix_") && !mpi.has("mca_pmix_cray") => {
@@ -40,7 +42,9 @@ pub fn served_by(mpi: &Mpi, launch: &Launch) -> Option<Vec<Bootstrap>> {
         },
         _ if env.has("MPIR_CVAR_PMI_VERSION")
             || mpi.has("libpals")
-            || env.has("LD_PRELOAD") && !launch.env.get("LD_PRELOAD")?.is_empty() =>
+            || env
+                .get("LD_PRELOAD")
+                .is_some_and(|list| list.contains("libpmi") || list.contains("libmpi")) =>
         {
             None
         }
@@ -70,8 +74,8 @@ fn judge(launch: &Launch, mpi: &Mpi, program: &str) -> Finding {
     let in_step = launch.env.has("SLURM_STEP_NUM_TASKS")
         && !launch.env.has("OMPI_COMM_WORLD_SIZE")
         && !launch.env.has("MPI_LOCALNRANKS");
-    // Before version 5, Open MPI aborts under srun even with one task.
-    let aborts = mpi.family == Some(Family::OpenMpi) && mpi.major() < Some(5);
+    // Before version 5, an Open MPI that knows of Slurm aborts under srun even with one task.
+    let aborts = mpi.major() < Some(5) && mpi.has("mca_schizo_slurm");
     match served {
         _ if is_served => Finding::ok(Id::MpiBootstrap, format!("--mpi={} serves {mpi}", offered.name())),
         Some(served) if in_step && (launch.tasks > 1 || aborts) => {

@@ -73,7 +73,7 @@ fn missing(scope: &Scope, gpus: &Gpus) -> Option<Finding> {
     let selected = selection(env, gpus).map(|(_, value)| value);
     let is_whole = selected
         .is_some_and(|value| !value.contains("MIG-") && value.split(',').count() as u32 == gpus.allocated);
-    let expected = if is_whole && !binds_per_task(env) { gpus.allocated } else { 1 };
+    let expected = if is_whole && !gpus.is_sliced && !binds_per_task(env) { gpus.allocated } else { 1 };
     let fail = |message: String, cause: String| {
         Finding::fail(Id::GpuMissing, scope.provisioner(), message).cause(cause).fix(provide(scope))
     };
@@ -113,13 +113,22 @@ fn trouble(node: &Node) -> Option<String> {
 }
 
 fn disagreeing_variable(scope: &Scope, gpus: &Gpus) -> Option<Finding> {
-    let (name, value) = selection(&scope.facts.launch.env, gpus).filter(|_| gpus.usable() > 0)?;
+    let env = &scope.facts.launch.env;
+    let first = selection(env, gpus).filter(|_| gpus.usable() > 0 && !gpus.is_sliced)?;
+    // HIP numbers anew what ROCR lets through.
+    let second = env.get("HIP_VISIBLE_DEVICES").filter(|_| first.0 == "ROCR_VISIBLE_DEVICES");
+    disagreement(scope, gpus, first, gpus.usable()).or_else(|| {
+        disagreement(scope, gpus, ("HIP_VISIBLE_DEVICES", second?), first.1.split(',').count() as u32)
+    })
+}
+
+fn disagreement(scope: &Scope, gpus: &Gpus, (name, value): (&str, &str), offered: u32) -> Option<Finding> {
     // The runtimes stop at the first entry that names no device.
     let names_device = |entry: &&str| {
         entry
             .trim()
             .parse::<u32>()
-            .map_or(entry.contains("GPU-") || entry.contains("MIG-"), |index| index < gpus.usable())
+            .map_or(entry.contains("GPU-") || entry.contains("MIG-"), |index| index < offered)
     };
     let (valid, listed) = (
         value.split(',').take_while(names_device).count(),
@@ -132,7 +141,7 @@ fn disagreeing_variable(scope: &Scope, gpus: &Gpus) -> Option<Finding> {
     let message = format!(
         "{name}={} selects {valid} of the {} that the task can use",
         excerpt(value),
-        count(gpus.usable(), "GPU")
+        count(offered, "GPU")
     );
     let level = Level::fail_if(
         valid == 0 && gpus.allocated > 0 && !hides_on_purpose && !scope.facts.launch.has_task_prolog,

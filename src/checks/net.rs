@@ -38,8 +38,14 @@ pub fn check(scope: &Scope) -> Vec<Finding> {
             } else {
                 "other nodes may not be able to reach it"
             };
-            Finding::warn(Id::NetNamespace, Owner::Job, format!("{seen}; {consequence}"))
-                .fix("give the container the host's network: --network=host")
+            // Otherwise this is slurmd's own network, as in a Kubernetes pod.
+            let is_the_jobs = of_bundle || !scope.facts.launch.in_plugin();
+            Finding::warn(
+                Id::NetNamespace,
+                if is_the_jobs { Owner::Job } else { Owner::Site },
+                format!("{seen}; {consequence}"),
+            )
+            .fix("give the container the host's network: --network=host")
         }
     }]
 }

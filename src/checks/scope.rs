@@ -39,13 +39,18 @@ impl<'a> Scope<'a> {
     pub fn new(facts: &'a Facts, policy: &'a Policy) -> Self {
         let mut scope = Self { facts, policy, fabric_matters: false, uses_tcp: false, selected: Vec::new() };
         let Some(network) = &facts.network else { return scope };
-        scope.selected = select(network);
+        scope.selected = match policy.needs.ports {
+            Some(_) if scope.has_unlisted_user(network) => network.fabric.ports.iter().collect(),
+            _ => select(network),
+        };
         scope.uses_tcp = scope.job_uses_tcp(network);
         let opens_verbs = facts.program.links_directly("libibverbs.")
             || transport::mpi_uses_ucx(facts)
                 && facts.program.known_mpi().is_some_and(|mpi| mpi.called_directly)
-                && !scope.uses_tcp;
-        let has_hardware = !network.fabric.ports.is_empty();
+                && !scope.uses_tcp
+                // Without a device, UCX gets by on shared memory.
+                && network.fabric.ports.iter().any(Port::usable);
+        let has_hardware = network.fabric.ports.iter().any(|port| !port.is_spare_ethernet());
         scope.fabric_matters = policy.needs.fabric() || has_hardware && (scope.spans_nodes() || opens_verbs);
         scope
     }
@@ -55,15 +60,26 @@ impl<'a> Scope<'a> {
         self.facts.launch.nodes > 1 && (self.policy.mode >= Mode::Report || self.facts.communicates())
     }
 
+    /// Whether the library that will move the data may take any port, whatever the other's list says.
+    fn has_unlisted_user(&self, network: &Network) -> bool {
+        match self.may_use_nccl() {
+            true => network.nccl.get("NCCL_IB_HCA").is_none(),
+            false => network.ucx.get("UCX_NET_DEVICES").is_none() && transport::mpi_uses_ucx(self.facts),
+        }
+    }
+
     fn job_uses_tcp(&self, network: &Network) -> bool {
         let nccl = nccl::choice_of_sockets(&network.nccl).is_some() && self.may_use_nccl();
         let mpi = transport::mpi_tcp_reason(self.facts).is_some();
-        let ucx = ucx::choice_of_tcp(network).is_some() && self.may_use_ucx();
+        let ucx = ucx::choice_of_tcp(network).is_some() && self.may_use_ucx() && !self.facts.shows_nccl();
         nccl || mpi || ucx
     }
 
     pub fn may_use_nccl(&self) -> bool {
-        self.facts.shows_nccl() || self.facts.has_gpus() || !self.facts.program.is_transparent()
+        let facts = self.facts;
+        // A site's modules set variables for every job, so what an MPI program links counts for more.
+        let by_variable = facts.shows_nccl() && facts.program.known_mpi().is_none();
+        facts.links_nccl() || facts.has_gpus() || !facts.program.is_transparent() || by_variable
     }
 
     pub fn may_use_ucx(&self) -> bool {
@@ -71,7 +87,7 @@ impl<'a> Scope<'a> {
         !program.is_transparent()
             || program.links("libucp.")
             || transport::mpi_uses_ucx(self.facts)
-            || self.facts.launch.env.has_prefix("UCX_")
+            || self.facts.launch.env.has_prefix("UCX_") && program.known_mpi().is_none()
     }
 
     pub fn in_container(&self) -> bool {
@@ -85,7 +101,12 @@ impl<'a> Scope<'a> {
 
     /// A finding about one setting. It refuses only if the settings were read in full and would be used.
     pub fn about(&self, id: Id, level: Level, setting: &Setting, all: &Settings, message: String) -> Finding {
-        let used = if setting.name.contains("NCCL_") { self.may_use_nccl() } else { self.may_use_ucx() };
+        let used = if setting.name.contains("NCCL_") {
+            self.may_use_nccl()
+        } else {
+            // Most Python jobs move their data through NCCL.
+            self.may_use_ucx() && !self.facts.program.is_python
+        };
         let overridable = setting.file.is_some() && !all.unreadable.is_empty();
         let finding = Finding::new(id, level, setting.owner(self.in_container()), message);
         finding.at_most(Level::fail_if(used && !overridable))

@@ -56,10 +56,14 @@ pub fn mpi_tcp_reason(facts: &Facts) -> Option<TcpReason<'_>> {
             && (mpi.has(library) || mpi.has(&format!("mca_mtl_{component}")))
     };
     let openib = mpi.has("mca_btl_openib") && allows(mpi, "btl", "openib") && allows(mpi, "pml", "ob1");
+    let names_fast_btl = ["ofi", "uct"].iter().any(|btl| {
+        allows(mpi, "btl", btl) && mpi.parameters.value("btl").is_some_and(|list| list.contains(btl))
+    });
     let is_fully_seen = mpi.components.is_some() || mpi.major() >= Some(5);
     if through("ofi", "libfabric.") && provider.is_none()
         || has_omni_path && through("psm2", "libpsm2.")
         || openib
+        || names_fast_btl
         || !is_fully_seen
         || mpi.derivative.is_some()
     {
@@ -202,8 +206,9 @@ fn verbs_stack(scope: &Scope, network: &Network, verbs: &Verbs, usable: &[&Port]
 }
 
 fn nccl_plugin(scope: &Scope, network: &Network, usable: &[&Port]) -> Option<Finding> {
+    let facts = scope.facts;
     let plugin = network.nccl_plugin.as_ref().filter(|_| {
-        scope.facts.shows_nccl()
+        (facts.shows_nccl() && scope.may_use_nccl() || facts.program.is_python && facts.has_gpus())
             && nccl::choice_of_sockets(&network.nccl).is_none_or(|choice| choice.name != "NCCL_NET")
     })?;
     let link =
@@ -222,7 +227,10 @@ fn nccl_plugin(scope: &Scope, network: &Network, usable: &[&Port]) -> Option<Fin
         if scope.in_container() { Owner::Image } else { Owner::Job },
         format!("NCCL has no network plugin for {link}, so it would fall back to TCP"),
     )
-    .cause(format!("{} is on none of the loader's search paths", excerpt(&plugin.names[0])))
+    .cause(format!(
+        "{}, or a library that it needs, is on none of the loader's search paths",
+        excerpt(&plugin.names[0])
+    ))
     .fix("install aws-ofi-nccl, and add its lib directory to LD_LIBRARY_PATH");
     Some(scope.unresolved(finding, scope.facts.links_nccl() && !is_declined && !has_verbs))
 }

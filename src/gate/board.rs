@@ -9,10 +9,8 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::time::Instant;
 
 const VERDICT: usize = 0;
-/// The probing task's local id, plus one.
-const LEADER: usize = 1;
-const RANK_OFFSET: usize = 2;
-const UNWATCHED: usize = 3;
+const RANK_OFFSET: usize = 1;
+const UNWATCHED: usize = 2;
 const UNDECIDED: u32 = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,16 +23,14 @@ pub enum NodeVerdict {
 }
 
 #[derive(Clone, Copy)]
-pub struct Board(SharedWords<4>);
+pub struct Board(SharedWords<3>);
 
 impl Board {
+    /// The local id of the task that probes. Under `--pty`, no other has the user's terminal.
+    pub const LEADER: u32 = 0;
+
     pub fn new() -> io::Result<Self> {
         SharedWords::new().map(Self)
-    }
-
-    /// True for the first task to ask.
-    pub fn take_lead(self, local_id: u32) -> bool {
-        self.0.0[LEADER].compare_exchange(0, local_id.wrapping_add(1), AcqRel, Acquire).is_ok()
     }
 
     /// The first verdict stands, so that all tasks follow the same one.
@@ -60,7 +56,7 @@ impl Board {
 
     /// Nobody must go on waiting for a task that has died.
     pub fn task_exited(self, local_id: u32) {
-        if self.0.0[LEADER].load(Acquire) == local_id.wrapping_add(1) {
+        if local_id == Self::LEADER {
             self.decide(NodeVerdict::Start);
         }
     }

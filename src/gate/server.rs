@@ -5,9 +5,11 @@ use super::wire::{self, Frame, NodeReport, Reply, Token};
 use crate::finding::text::count;
 use crate::sys::{Doorbell, poll_timeout, spawn_deaf};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::socket::{Shutdown, shutdown};
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::net::{TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
 use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
@@ -46,10 +48,11 @@ impl Gate {
         epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
         epoll.add(&inside, EpollEvent::new(EpollFlags::EPOLLIN, DOORBELL))?;
         let (running, stopped) = mpsc::channel();
+        let server = Server::new(listener, epoll, settings);
         spawn_deaf("preflight-gate", move || {
             let _held_until_the_end = (running, inside);
             first();
-            Server::new(listener, epoll, settings).run();
+            server.run();
         })?;
         Ok(Self { doorbell, stopped: Mutex::new(stopped) })
     }
@@ -253,6 +256,13 @@ impl Server {
                 },
             );
         }
+    }
+}
+
+impl Drop for Server {
+    /// A helper that srun has forked may hold a copy of the listener, on which nodes would wait in vain.
+    fn drop(&mut self) {
+        let _ = shutdown(self.listener.as_raw_fd(), Shutdown::Both);
     }
 }
 

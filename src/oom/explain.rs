@@ -210,6 +210,10 @@ fn advice(step: &Step, account: &Account) -> String {
 fn outlook(step: &Step, account: &Account) -> (&'static str, String) {
     let was_the_task = account.victim.as_ref().is_some_and(|victim| victim.is_task);
     match (account.ends_step, step.nodes) {
+        (true, _) if step.is_later_job_component => (
+            "end-step",
+            "ending this component (--oom-kill-step); the job's others run on and may hang".into(),
+        ),
         (true, 1) => ("end-step", "ending the step (--oom-kill-step)".into()),
         (true, 2) => ("end-step", "ending the step on both nodes (--oom-kill-step)".into()),
         (true, nodes) => ("end-step", format!("ending the step on all {nodes} nodes (--oom-kill-step)")),
@@ -235,6 +239,7 @@ mod tests {
             tasks: 128,
             local_tasks: 8,
             is_heterogeneous: false,
+            is_later_job_component: false,
             tells_user: true,
             sets_oom_group: false,
             job_request,

@@ -3,13 +3,16 @@
 use super::Task;
 use super::explain::{Account, Scope, Victim};
 use super::kmsg::{Constraint, KernelLog, Kill, Parser};
-use super::memory::{Hit, JOB, Memory, STEP};
+use super::memory::{Hit, JOB, Memory, STEP, read_bytes};
 use crate::sys::wait_for;
 use nix::poll::PollFlags;
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 const REPORTS_PER_STORM: u32 = 3;
+/// Each takes one of slurmstepd's descriptors.
+const MOST_PEAKS: usize = 512;
 const STORM: Duration = Duration::from_secs(600);
 /// The kernel counts a kill a moment before it logs the victim's figures.
 const LAST_LINE_PATIENCE: Duration = Duration::from_millis(100);
@@ -21,11 +24,22 @@ enum Numbering {
     RankPlus(u32),
 }
 
+impl Numbering {
+    fn of(self, task: &Task) -> Option<u32> {
+        match self {
+            Self::LocalId => Some(task.local_id),
+            Self::RankPlus(offset) => task.rank.checked_add(offset),
+        }
+    }
+}
+
 pub struct Kills {
     pub memory: Memory,
     log: Option<KernelLog>,
     parser: Parser,
     numbering: Option<Numbering>,
+    /// Each task's rank and `memory.peak`, which outlives it (Linux 5.19 and later).
+    peaks: Vec<(u32, File)>,
     storm: (u32, Instant),
     total: u64,
     unreported: u64,
@@ -37,7 +51,13 @@ impl Kills {
             number if number == last.local_id => Some(Numbering::LocalId),
             number => number.checked_sub(last.rank).map(Numbering::RankPlus),
         });
+        let peak = |task: &Task| Some((task.rank, memory.open_peak(numbering?.of(task)?)?));
         Self {
+            peaks: tasks
+                .iter()
+                .filter(|_| (2..=MOST_PEAKS).contains(&tasks.len()))
+                .filter_map(peak)
+                .collect(),
             log: KernelLog::open().ok().filter(|_| reads_log),
             parser: Parser::new(&memory.levels[STEP].cgroup, tasks.iter().map(|task| task.pid).collect()),
             memory,
@@ -65,7 +85,8 @@ impl Kills {
         let hit = self.memory.limit_hit();
         let mut accounts = Vec::new();
         while left > 0 && self.storm.0 < REPORTS_PER_STORM {
-            let kill = self.parser.kills.pop_front();
+            // Its last line may still be to come, and would make it a new kill.
+            let kill = self.parser.kills.pop_front().inspect(|kill| self.parser.forget_task(kill.pid));
             let kills = if kill.is_some() { 1 } else { left };
             accounts.push(Account { kills, ..self.account(kill, hit, tasks, rank_offset) });
             left -= kills;
@@ -95,13 +116,6 @@ impl Kills {
         }
     }
 
-    fn task_number(&self, task: &Task) -> Option<u32> {
-        match self.numbering? {
-            Numbering::LocalId => Some(task.local_id),
-            Numbering::RankPlus(offset) => task.rank.checked_add(offset),
-        }
-    }
-
     fn account(&self, kill: Option<Kill>, counted_hit: Hit, tasks: &[Task], rank_offset: u32) -> Account {
         let memory = &self.memory;
         let hit = match kill.as_ref().and_then(|kill| kill.constraint.as_ref()) {
@@ -119,14 +133,14 @@ impl Kills {
         };
         let tmpfs = own_level.and_then(|level| memory.stat(level, "shmem"));
         let rank = |task: &Task| task.rank.wrapping_add(rank_offset);
-        let peak = |task| Some((rank(task), memory.peak_of(self.task_number(task)?)?));
-        let mut largest: Vec<_> = tasks.iter().filter(|_| tasks.len() > 1).filter_map(peak).collect();
+        let peak = |(rank, file): &(u32, File)| Some((rank.wrapping_add(rank_offset), read_bytes(file)?));
+        let mut largest: Vec<_> = self.peaks.iter().filter_map(peak).collect();
         largest.sort_by_key(|(_, peak)| std::cmp::Reverse(*peak));
         largest.truncate(3);
         Account {
             kills: 1,
             scope,
-            limit: if let Hit::Level(level) = hit { memory.limit(level, "memory.max") } else { None },
+            limit: if let Hit::Level(level) = hit { memory.levels[level].max() } else { None },
             // The figures of a cgroup above the job's include other people's jobs.
             usage: kill
                 .as_ref()
@@ -139,8 +153,11 @@ impl Kills {
             victim: kill.map(|kill| {
                 let itself = tasks.iter().find(|task| task.pid == kill.pid);
                 let number = kill.cgroup.as_deref().and_then(|cgroup| memory.task_number(cgroup));
-                let by_cgroup =
-                    || tasks.iter().find(|task| number.is_some() && self.task_number(task) == number);
+                let by_cgroup = || {
+                    tasks
+                        .iter()
+                        .find(|task| number.is_some() && self.numbering.and_then(|by| by.of(task)) == number)
+                };
                 Victim {
                     rank: itself.or_else(by_cgroup).map(rank),
                     is_task: itself.is_some(),

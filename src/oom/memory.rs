@@ -2,7 +2,7 @@
 
 use super::Task;
 use crate::finding::Limit;
-use crate::probe::cgroup::{StepCgroup, counter, limit, parse_limit};
+use crate::probe::cgroup::{StepCgroup, counter, limit};
 use crate::probe::root::Attributes;
 use nix::fcntl::OFlag;
 use nix::sys::signal::{Signal, kill};
@@ -21,6 +21,8 @@ pub struct Level {
     pub cgroup: String,
     pub dir: Attributes,
     local_events: Option<File>,
+    max: Option<File>,
+    stat: Option<File>,
     /// How often this level's own limit had been hit when we last looked.
     hits: u64,
 }
@@ -52,15 +54,37 @@ pub fn read_counter(file: &File, key: &str) -> Option<u64> {
     counter(str::from_utf8(&buffer[..length]).ok()?, key)
 }
 
+/// A file of one size, read in the same way. `None` for `max`.
+pub fn read_bytes(file: &File) -> Option<u64> {
+    let mut buffer = [0; 32];
+    let length = file.read_at(&mut buffer, 0).ok()?;
+    str::from_utf8(&buffer[..length]).ok()?.trim().parse().ok()
+}
+
+impl Level {
+    pub fn max(&self) -> Option<u64> {
+        read_bytes(self.max.as_ref()?)
+    }
+}
+
 impl Memory {
     pub fn open(set_group: bool) -> Result<Self, String> {
         let location = StepCgroup::of_this_stepd()?.location;
         let mut levels = Vec::new();
         for level in location.levels() {
             let (cgroup, dir) = level.map_err(|error| error.to_string())?;
-            let local_events = dir.dir.file("memory.events.local").ok();
+            // Now, since opening a file takes memory, which the job may have none of later.
+            let [local_events, max, stat] =
+                ["memory.events.local", "memory.max", "memory.stat"].map(|name| dir.dir.file(name).ok());
             let hits = local_events.as_ref().and_then(|file| read_counter(file, "oom")).unwrap_or(0);
-            levels.extend((cgroup != "/").then(|| Level { cgroup: cgroup.into(), dir, local_events, hits }));
+            levels.extend((cgroup != "/").then(|| Level {
+                cgroup: cgroup.into(),
+                dir,
+                local_events,
+                max,
+                stat,
+                hits,
+            }));
         }
         let step = &levels
             .first()
@@ -127,18 +151,11 @@ impl Memory {
     }
 
     pub fn stat(&self, level: usize, key: &str) -> Option<u64> {
-        read_counter(&self.levels[level].dir.dir.file("memory.stat").ok()?, key)
+        read_counter(self.levels[level].stat.as_ref()?, key)
     }
 
-    /// The most that a task and its children have held. It outlives them (Linux 5.19 and later).
-    pub fn peak_of(&self, task_number: u32) -> Option<u64> {
-        self.levels[STEP]
-            .dir
-            .subdir(&format!("task_{task_number}"))
-            .ok()?
-            .parse("memory.peak", parse_limit)
-            .ok()?
-            .bytes()
+    pub fn open_peak(&self, task_number: u32) -> Option<File> {
+        self.levels[STEP].dir.dir.file(&format!("task_{task_number}/memory.peak")).ok()
     }
 
     /// The N of the `task_N` that `cgroup` lies in.

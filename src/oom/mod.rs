@@ -19,8 +19,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-/// How long a hook waits for the thread before it gives up on it for good.
+/// How long a hook waits for the thread. Later ones do not wait until it has answered again.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// A call to Slurm is lost if slurmstepd exits first. This is well below `UnkillableStepTimeout`.
+const PATIENCE_WITH_SLURM: Duration = Duration::from_secs(30);
 
 /// All that the watcher needs of Slurm.
 pub trait Slurm: Send {
@@ -54,6 +56,8 @@ pub struct Step {
     pub tasks: u32,
     pub local_tasks: u32,
     pub is_heterogeneous: bool,
+    /// In a heterogeneous job, but not its first component. Slurm lets only the first end the others.
+    pub is_later_job_component: bool,
     pub tells_user: bool,
     /// Slurm lacks `--oom-kill-step`, and we were asked to stand in for it.
     pub sets_oom_group: bool,
@@ -113,30 +117,32 @@ impl Watch {
 
     /// Returns once the thread is watching. Call it after the last fork, so that no task inherits root's files.
     pub fn arm(&self) {
-        self.ask(Request::Arm);
+        self.ask(Request::Arm, PATIENCE);
     }
 
     /// Returns once the user has heard of every kill so far: after the last exit they hear nothing.
     pub fn exited(&self, local_id: u32, status: i32) {
-        if !self.is_away.load(Ordering::Acquire) {
-            self.ask(Request::Exited { local_id, status });
-        }
+        let patience = if self.is_away.load(Ordering::Acquire) { Duration::ZERO } else { PATIENCE };
+        self.ask(Request::Exited { local_id, status }, patience);
     }
 
-    pub fn stop(&self) {
-        self.ask(Request::Stop);
+    /// Whether the thread has finished its work.
+    pub fn stop(&self) -> bool {
+        self.ask(Request::Stop, PATIENCE_WITH_SLURM)
     }
 
     pub fn give(&self, gift: Gift, fd: BorrowedFd<'_>) {
         self.doorbell.ring(gift as u8, Some(fd));
     }
 
-    fn ask(&self, request: Request) {
+    fn ask(&self, request: Request, patience: Duration) -> bool {
         let (done, wait) = mpsc::sync_channel(1);
         let _ = self.requests.send((request, Some(done)));
         self.doorbell.ring(0, None);
-        if wait.recv_timeout(PATIENCE).is_err() {
+        let answer = wait.recv_timeout(patience);
+        if answer.is_err() && !patience.is_zero() {
             self.is_away.store(true, Ordering::Release);
         }
+        answer != Err(mpsc::RecvTimeoutError::Timeout)
     }
 }

@@ -19,6 +19,8 @@ use std::time::{Duration, Instant};
 /// After this many wake-ups in a row without a kill, the file is left alone for a moment between.
 const FRUITLESS_WAKEUPS: u32 = 20;
 const REST: Duration = Duration::from_millis(200);
+/// The total of a storm must not wait for the end of a step that hangs.
+const END_OF_STORM: Duration = Duration::from_secs(10);
 /// The user's pipe may be full, and the step must still be ended.
 const OUTPUT_PATIENCE: Duration = Duration::from_millis(500);
 
@@ -35,6 +37,7 @@ pub struct Watcher {
     shm: Option<OwnedFd>,
     must_end: Option<StepEnd>,
     fruitless: (u32, Instant),
+    total_due: Option<Instant>,
 }
 
 impl Watcher {
@@ -52,6 +55,7 @@ impl Watcher {
             shm: None,
             must_end: None,
             fruitless: (0, Instant::now()),
+            total_due: None,
         }
     }
 
@@ -66,6 +70,9 @@ impl Watcher {
                 self.fruitless =
                     (if last.elapsed() < 2 * REST { streak.saturating_add(1) } else { 1 }, Instant::now());
             }
+            if self.total_due.is_some_and(|due| due <= Instant::now()) {
+                self.report_total();
+            }
             if has_pressure {
                 self.look_at_pressure();
             }
@@ -74,9 +81,7 @@ impl Watcher {
                 if !goes_on {
                     self.end_step_if_due();
                 }
-                if self.must_end.is_some() {
-                    self.is_away.store(true, Ordering::Release);
-                }
+                self.is_away.store(self.must_end.is_some(), Ordering::Release);
                 done.iter().for_each(|done| _ = done.try_send(()));
                 if !goes_on {
                     return;
@@ -101,7 +106,7 @@ impl Watcher {
             )
         };
         let mut fds = [PollFd::new(doorbell.as_fd(), PollFlags::POLLIN), urgent(events), urgent(pressure)];
-        match poll(&mut fds, poll_timeout(rests_until)) {
+        match poll(&mut fds, poll_timeout(rests_until.into_iter().chain(self.total_due).min())) {
             Ok(_) | Err(nix::Error::EINTR) => {}
             Err(nix::Error::ENOMEM) => std::thread::sleep(REST),
             Err(_) => return None,
@@ -183,7 +188,7 @@ impl Watcher {
             }
         }
         // Slurm takes the terminal's closing for the end of the output.
-        if local_id == 0 {
+        if local_id == Board::LEADER {
             self.terminal = None;
         }
     }
@@ -205,11 +210,12 @@ impl Watcher {
                     Some(if self.step.is_heterogeneous { StepEnd::Kill } else { StepEnd::Terminate });
             }
         }
-        self.fruitless.0 = 0;
+        (self.fruitless.0, self.total_due) = (0, Some(Instant::now() + END_OF_STORM));
         true
     }
 
     fn report_total(&mut self) {
+        self.total_due = None;
         if let Some((unreported, total)) = self.kills.as_mut().and_then(Kills::take_unreported) {
             self.publish("oom", &explain::total(&self.step, unreported, total), false);
         }

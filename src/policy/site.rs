@@ -2,6 +2,7 @@
 
 use super::values::{BadValue, Mode, Needs, Skips, parse_duration, parse_switch};
 use crate::finding::text::excerpt;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 #[derive(Clone, Debug)]
@@ -61,7 +62,13 @@ impl Site {
         (site, errors)
     }
 
-    pub fn split_partition(setting: &str) -> (Option<&str>, &str) {
+    /// The settings of each partition that has its own, and under `None` those of all others.
+    pub fn by_partition<'a>(settings: &[&'a str]) -> BTreeMap<Option<&'a str>, Self> {
+        let partitions = settings.iter().map(|setting| Self::split_partition(setting).0).chain([None]);
+        partitions.map(|partition| (partition, Self::parse(settings.iter().copied(), partition).0)).collect()
+    }
+
+    fn split_partition(setting: &str) -> (Option<&str>, &str) {
         match setting.split_once(':') {
             Some((partition, rest)) if !partition.contains('=') => (Some(partition), rest),
             _ => (None, setting),

@@ -45,11 +45,13 @@ pub fn container_launcher(argv: &[OsString]) -> Option<Command> {
 pub fn look_through_wrappers(root: &Root, launch: &mut Launch) -> Command {
     // Slurm falls back on the working directory; execvp, which wrappers use, does not.
     let mut tries_cwd = launch.in_plugin();
+    let was_placed = launch.env.places_a_task();
     for _ in 0..8 {
         let Some(length) = wrapper_length(launch) else { break };
         launch.argv.drain(..length);
         tries_cwd = false;
     }
+    launch.lost_its_environment |= launch.tasks > 1 && was_placed && !launch.env.places_a_task();
     let Some(name) = launch.argv.first() else { return Command::None };
     container_launcher(&launch.argv).unwrap_or_else(|| match find(root, launch, name, tries_cwd) {
         Some(path) => Command::Found(path),

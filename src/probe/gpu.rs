@@ -25,6 +25,8 @@ pub struct Gpus {
     pub devices: Vec<Node>,
     pub controls: Vec<Node>,
     pub models: Vec<String>,
+    /// MIG is in use, so several GPUs may lie behind one device node.
+    pub is_sliced: bool,
 }
 
 impl Gpus {
@@ -66,6 +68,8 @@ pub fn read(root: &Root, launch: &Launch, always: bool) -> Gpus {
     Gpus {
         allocated,
         vendor,
+        // Every host has the first two, for configuring and monitoring.
+        is_sliced: vendor == Some(Vendor::Nvidia) && numbered("/dev/nvidia-caps", "nvidia-cap").len() > 2,
         devices: devices.into_iter().map(node).collect(),
         controls: controls.into_iter().map(String::from).map(node).collect(),
         // Reading these enters the driver, which is too much to ask of every launch.

@@ -47,6 +47,11 @@ impl Env {
         self.with_prefix(prefix).next().is_some()
     }
 
+    /// Whether it tells a task that it is part of a step.
+    pub fn places_a_task(&self) -> bool {
+        self.has("SLURM_STEP_NUM_TASKS") || self.has_prefix("PMI_") || self.has_prefix("PMIX_")
+    }
+
     pub fn set(&mut self, name: &OsStr, value: &OsStr) {
         self.0.insert(name.to_string_lossy().into_owned(), value.into());
     }

@@ -108,7 +108,8 @@ impl Facts {
         let links = ["libnccl.", "librccl.", "libucp.", "libibverbs."];
         self.program.mpi().is_some()
             || links.iter().any(|library| self.program.links(library))
-            || ["NCCL_", "UCX_", "FI_"].iter().any(|prefix| self.launch.env.has_prefix(prefix))
+            || self.shows_nccl()
+            || ["UCX_", "FI_"].iter().any(|prefix| self.launch.env.has_prefix(prefix))
             || self.has_gpus() && self.launch.nodes > 1
     }
 
@@ -121,7 +122,9 @@ impl Facts {
     }
 
     pub fn shows_nccl(&self) -> bool {
-        self.links_nccl() || self.launch.env.has_prefix("NCCL_")
+        // Images and modules set these to say that NCCL is installed, whatever the job.
+        const INSTALLED: [&str; 4] = ["NCCL_VERSION", "NCCL_HOME", "NCCL_ROOT", "NCCL_DIR"];
+        self.links_nccl() || self.launch.env.with_prefix("NCCL_").any(|(name, _)| !INSTALLED.contains(&name))
     }
 }
 

@@ -43,7 +43,7 @@ pub fn obstacle(root: &Root, launch: &Launch) -> Option<Obstacle> {
 }
 
 /// Where a client maps the job's data from, unless it uses the `hash` store.
-pub fn store(env: &Env) -> Option<PathBuf> {
+fn store(env: &Env) -> Option<PathBuf> {
     if env
         .get("PMIX_MCA_gds")
         .or(env.get("PMIX_GDS_MODULE"))
@@ -51,12 +51,8 @@ pub fn store(env: &Env) -> Option<PathBuf> {
     {
         return None;
     }
-    let of_slurm = || {
-        let step = env.get("PMIX_NAMESPACE")?.strip_prefix("slurm.pmix.")?;
-        let tmp = env.get("SLURM_PMIX_TMPDIR").or(env.get("TMPDIR")).unwrap_or("/tmp");
-        Some(format!("{tmp}/spmix_appdir_{}_{step}", env.get("SLURM_JOB_UID")?).into())
-    };
-    env.raw("PMIX_DSTORE_21_BASE_PATH").map(PathBuf::from).or_else(of_slurm)
+    // PMIx 5 names no path. Slurm's depends on its release and on TmpFS, and a guess would warn in vain.
+    env.raw("PMIX_DSTORE_21_BASE_PATH").map(PathBuf::from)
 }
 
 /// The kernel lists listening sockets first, so a busy node's table is not read to its end.

@@ -5,6 +5,7 @@ use super::elf::{self, Opened};
 use super::loader::{Closure, Object};
 use super::mpi::{self, Mpi};
 use super::{Launch, Reading, Root, Unreadable};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 #[derive(Debug)]
@@ -87,6 +88,11 @@ pub fn read(root: &Root, launch: &Launch, command: Command, in_full: bool) -> Pr
         Command::Found(path) => match inspect(root, launch, &path, &mut is_python) {
             Ok(sight) => sight,
             Err(error) if error.absent => Sight::NotFound,
+            Err(_)
+                if launch.in_plugin() && root.metadata(&path).is_ok_and(|file| file.mode() & 0o111 == 0) =>
+            {
+                Sight::Opaque("no program, but perhaps a file for --multi-prog")
+            }
             Err(error) => Sight::Unreadable(error),
         },
     };

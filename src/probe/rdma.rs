@@ -58,6 +58,11 @@ pub struct Port {
 }
 
 impl Port {
+    /// Many ordinary Ethernet adapters have an RDMA function. One without a link is no sign of a fabric.
+    pub fn is_spare_ethernet(&self) -> bool {
+        !self.active && matches!(self.provider, Some("irdma" | "bnxt_re" | "qedr" | "cxgb4"))
+    }
+
     pub fn usable(&self) -> bool {
         self.active && matches!(self.access, Access::Granted | Access::Unknown(_))
     }

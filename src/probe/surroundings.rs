@@ -87,9 +87,7 @@ fn private_namespaces(root: &Root) -> Vec<&'static str> {
 
 /// Whether this is one of several tasks of a step, although its environment no longer says so.
 pub fn lost_step_environment(root: &Root, env: &Env) -> bool {
-    let is_placed =
-        env.has("SLURM_STEP_NUM_TASKS") || ["PMI_", "PMIX_"].iter().any(|prefix| env.has_prefix(prefix));
-    !is_placed && (has_sibling_tasks(root) || is_child_of_a_task(root))
+    !env.places_a_task() && (has_sibling_tasks(root) || is_child_of_a_task(root))
 }
 
 fn has_sibling_tasks(root: &Root) -> bool {

@@ -218,6 +218,6 @@ pub fn find_nccl_plugin(
             .collect(),
         None => vec!["libnccl-net.so".to_owned(), "librccl-net.so".to_owned()],
     };
-    let found = names.iter().take(48).find_map(|name| closure.dlopen(root, name, caller));
+    let found = load_first(root, &mut closure, names.iter().take(48).map(PathBuf::from), caller).ok();
     Some(NcclPlugin { names, found: found.map(|index| closure.objects[index].path.clone()) })
 }

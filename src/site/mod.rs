@@ -12,7 +12,6 @@ use machine::Machine;
 use plugstack::{Entry, Stack};
 use serde::Serialize;
 use slurm_conf::SlurmConf;
-use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -183,13 +182,11 @@ impl Doctor<'_> {
             let message = "oom_kill_step=1 has no effect, as this Slurm has the option itself";
             self.fault("settings", Level::Warn, message, "add OOMKillStep to TaskPluginParam in slurm.conf");
         }
-        let partitions: BTreeSet<_> = settings().map(|setting| Site::split_partition(setting).0).collect();
-        let is_strict = |partition: &&Option<&str>| {
-            let site = Site::parse(settings(), **partition).0;
-            site.default.max(site.min) == Mode::Strict
-        };
-        let strict: Vec<_> =
-            partitions.iter().filter(is_strict).map(|partition| partition.unwrap_or("the cluster")).collect();
+        let strict: Vec<_> = Site::by_partition(&settings().collect::<Vec<_>>())
+            .into_iter()
+            .filter(|(_, site)| site.default.max(site.min) == Mode::Strict)
+            .map(|(partition, _)| partition.unwrap_or("the cluster"))
+            .collect();
         let interval = self.conf.get("HealthCheckInterval").and_then(|seconds| seconds.parse::<u32>().ok());
         if !strict.is_empty() && (self.conf.get("HealthCheckProgram").is_none() || interval.unwrap_or(0) == 0)
         {

@@ -111,6 +111,8 @@ fn describe_step(handle: &Handle, policy: &Policy, step_memory: Option<&str>) ->
         tasks,
         local_tasks: spank.job_local_task_count().unwrap_or(1),
         is_heterogeneous: tasks > own_tasks,
+        // The user can forge this variable, so it may choose words and never a job to signal.
+        is_later_job_component: tasks > own_tasks && number("SLURM_JOB_ID").is_some_and(|job| job != id.job),
         tells_user: policy.mode >= Mode::Warn,
         sets_oom_group: policy.oom_kill_step && !api::HAS_OOM_KILL_STEP && !id.is_extern(),
         job_request,
@@ -154,7 +156,10 @@ pub fn task_exited(handle: &Handle) {
 }
 
 pub fn exit(_: &Handle) {
-    if let Some(watch) = PREPARED.get().and_then(|prepared| prepared.watch.as_ref()) {
-        watch.stop();
+    if let Some(prepared) = PREPARED.get()
+        && prepared.watch.as_ref().is_some_and(|watch| !watch.stop())
+    {
+        let step = prepared.step.origin.step;
+        api::log(&format!("preflight: the OOM watcher is stuck, so step {step} may run on elsewhere"));
     }
 }

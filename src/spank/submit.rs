@@ -5,7 +5,7 @@ use super::{fault, options};
 use crate::gate::port;
 use crate::gate::server::{Gate, Settings};
 use crate::gate::wire::{Invitation, Token};
-use crate::policy::Site;
+use crate::policy::{Mode, Options, Policy, Site};
 use crate::report;
 use nix::sys::resource::{Resource, getrlimit};
 use std::net::TcpListener;
@@ -28,9 +28,14 @@ static COMPONENTS: AtomicU32 = AtomicU32::new(0);
 static LISTENER: Mutex<Option<(TcpListener, Token)>> = Mutex::new(None);
 static GATE: OnceLock<(Gate, u32)> = OnceLock::new();
 
+/// Ends the command if one is wrong.
+fn given_options() -> Options {
+    options::given(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()), false)
+}
+
 /// Runs once for each component of a heterogeneous step.
 pub fn options_parsed(handle: &Handle) {
-    options::given(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()), false);
+    given_options();
     if handle.context() != Some(Context::Local) {
         return;
     }
@@ -87,6 +92,9 @@ fn invite(handle: &Handle, nodes: u32) -> Option<()> {
     let settings = || handle.settings.iter().map(String::as_str);
     let partition = std::env::var("SLURM_JOB_PARTITION").ok();
     Site::parse(settings(), partition.as_deref()).0.gate.then_some(())?;
+    // srun may not know the partition yet.
+    let (options, sites) = (given_options(), Site::by_partition(&settings().collect::<Vec<_>>()));
+    sites.values().any(|site| Policy::resolve(site, &options).mode >= Mode::Warn).then_some(())?;
     let listener = port::open(api::srun_port_range()?, port::reserve(nodes))?;
     let invitation = Invitation { port: listener.local_addr().ok()?.port(), token: Token::random().ok()? };
     *LISTENER.lock().ok()? = Some((listener, invitation.token));

@@ -6,7 +6,7 @@ use super::stepd::{PREPARED, Prepared};
 use crate::checks::Outcome;
 use crate::finding::{Audience, EXIT_REFUSED, Finding, Id, Level, Owner};
 use crate::gate::wire::{NodeReport, Reply};
-use crate::gate::{NodeVerdict, client};
+use crate::gate::{Board, NodeVerdict, client};
 use crate::inspect::inspect;
 use crate::oom::Gift;
 use crate::policy::{Fix, Mode};
@@ -26,10 +26,10 @@ pub fn init(handle: &Handle) {
     let Some((prepared, local_id)) = PREPARED.get().zip(handle.local_task_id()) else { return };
     let (policy, board) = (&prepared.policy, prepared.board);
     let repair = (policy.fix != Fix::Off).then(|| raise_memlock(handle, policy.fix)).flatten();
-    if let Some(watch) = prepared.watch.as_ref().filter(|_| local_id == 0 && io::stderr().is_terminal()) {
-        watch.give(Gift::Terminal, io::stderr().as_fd());
-    }
-    if board.take_lead(local_id) {
+    if local_id == Board::LEADER {
+        if let Some(watch) = prepared.watch.as_ref().filter(|_| io::stderr().is_terminal()) {
+            watch.give(Gift::Terminal, io::stderr().as_fd());
+        }
         let verdict = catch_unwind(AssertUnwindSafe(|| lead(handle, prepared, repair)));
         board.decide(verdict.unwrap_or(NodeVerdict::Start));
     }
@@ -181,9 +181,8 @@ fn log_findings(prepared: &Prepared, findings: &[Finding]) {
 }
 
 fn ask_srun(prepared: &Prepared, launch: &Launch, report: &NodeReport) -> Option<Reply> {
-    let has_part = prepared.policy.gate_wait.is_some()
-        && (prepared.policy.mode >= Mode::Warn || !report.findings.is_empty());
-    let invitation = prepared.invitation.filter(|_| has_part)?;
+    // Also with nothing to say, since srun keeps its port until it has heard every node.
+    let invitation = prepared.invitation.filter(|_| prepared.policy.gate_wait.is_some())?;
     client::report(launch.env.get("SLURM_LAUNCH_NODE_IPADDR")?.parse().ok()?, invitation, report)
 }
 

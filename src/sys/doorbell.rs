@@ -23,10 +23,12 @@ impl Doorbell {
 
     /// The next ring, if one is waiting.
     pub fn answer(&self) -> Option<(u8, Option<OwnedFd>)> {
-        let (mut tag, mut control) = ([0], [0; 64]);
+        #[repr(align(8))]
+        struct Aligned([u8; 64]);
+        let (mut tag, mut control) = ([0], Aligned([0; 64]));
         let mut data = [IoSliceMut::new(&mut tag)];
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
-        let message = recvmsg::<()>(self.0.as_raw_fd(), &mut data, Some(&mut control), flags).ok()?;
+        let message = recvmsg::<()>(self.0.as_raw_fd(), &mut data, Some(&mut control.0), flags).ok()?;
         let mut gift = None;
         for part in message.cmsgs().into_iter().flatten() {
             if let ControlMessageOwned::ScmRights(fds) = part {

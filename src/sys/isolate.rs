@@ -14,14 +14,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 const LARGEST_ANSWER: usize = 1 << 20;
-
-/// Whose child the helper is.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reaper {
-    Caller,
-    /// slurmstepd reaps strays, and the user's program must not inherit one.
-    CallersParent,
-}
+const TIME_TO_DIE: Duration = Duration::from_millis(100);
 
 #[derive(Debug, PartialEq)]
 pub enum Ending {
@@ -33,19 +26,16 @@ pub enum Ending {
 /// `work` may use no descriptor but its own and `keep`.
 pub fn isolate(
     deadline: Duration,
-    reaper: Reaper,
     keep: Option<BorrowedFd<'_>>,
     work: impl FnOnce(&mut File),
 ) -> io::Result<(Vec<u8>, Ending)> {
     let until = Instant::now() + deadline;
     let (reader, writer) = pipe2(OFlag::O_CLOEXEC)?;
     let (mut reader, mut writer) = (File::from(reader), File::from(writer));
-    let Some(helper) = fork(reaper)? else {
+    let Some(helper) = fork()? else {
         let _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);
         close_all_but([writer.as_raw_fd(), keep.map_or(writer.as_raw_fd(), |fd| fd.as_raw_fd())]);
         let _ = catch_unwind(AssertUnwindSafe(|| work(&mut writer)));
-        // Closed by hand, so that the caller need not wait for this process to be torn down.
-        drop(writer);
         exit_at_once(0)
     };
     drop(writer);
@@ -64,24 +54,20 @@ pub fn isolate(
             Err(error) => return Err(error),
         }
     };
-    if reaper == Reaper::Caller {
-        // A process that is stuck in the kernel may never end.
-        let _ = waitpid(helper, (ending == Ending::Killed).then_some(WaitPidFlag::WNOHANG));
-    }
+    // A process that is stuck in the kernel may never end, and then its end of the pipe stays open.
+    let has_ended = wait_for(reader.as_fd(), PollFlags::empty(), Instant::now() + TIME_TO_DIE);
+    while has_ended && waitpid(helper, Some(WaitPidFlag::__WALL)) == Err(nix::Error::EINTR) {}
     Ok((answer, ending))
 }
 
 /// The child's pid in the parent, and `None` in the child.
-fn fork(reaper: Reaper) -> io::Result<Option<Pid>> {
-    let pid = match reaper {
-        // SAFETY: the caller has one thread, so the child inherits no lock that another holds.
-        Reaper::Caller => unsafe { libc::fork() },
-        Reaper::CallersParent => {
-            let flags = libc::c_long::from(libc::CLONE_PARENT | libc::SIGCHLD);
-            // SAFETY: as above; with no stack and no CLONE_VM, this is a fork.
-            unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize) as libc::pid_t }
-        }
-    };
+///
+/// The child has no exit signal, so the user's program does not meet it in `wait` even if it is stuck.
+/// It must not be slurmstepd's child either: that sleeps for 100 ms after reaping a stranger.
+fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: with no flags this is a fork. The caller has one thread, so no lock is held by another.
+    let pid =
+        unsafe { libc::syscall(libc::SYS_clone, 0usize, 0usize, 0usize, 0usize, 0usize) } as libc::pid_t;
     match pid {
         ..0 => Err(io::Error::last_os_error()),
         0 => Ok(None),

@@ -7,7 +7,7 @@ mod shared;
 
 pub use dir::Dir;
 pub use doorbell::Doorbell;
-pub use isolate::{Ending, Reaper, isolate};
+pub use isolate::{Ending, isolate};
 pub use shared::SharedWords;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 /// Starts a thread that never takes a signal meant for the program that loaded us.
 pub fn spawn_deaf(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
     let previous = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let spawned = thread::Builder::new().name(name.into()).stack_size(256 << 10).spawn(body);
+    let spawned = thread::Builder::new().name(name.into()).stack_size(1 << 20).spawn(body);
     previous.thread_set_mask()?;
     spawned.map(drop)
 }

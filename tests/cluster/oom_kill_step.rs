@@ -112,3 +112,11 @@ fn the_site_can_turn_it_on_for_every_step() {
     }
     lab.run("srun --mem=32M sh -c '/lab/hog 64; sleep infinity'").fails().says("ending the step");
 }
+
+#[test]
+fn a_later_component_of_a_heterogeneous_job_says_that_the_others_run_on() {
+    let lab = Lab::take();
+    let srun = "srun --oom-kill-step -w n1 sleep infinity : --oom-kill-step -w n2 --mem=64M /lab/hog 100";
+    lab.run(&format!("{srun} &>/tmp/alice.err & await 'grep -qs ending /tmp/alice.err'; cat /tmp/alice.err; scancel --me; wait"))
+        .says("ending this component");
+}

@@ -93,3 +93,11 @@ fn a_programs_own_exit_78_ends_nobody_else() {
     let script = r#"[ $SLURM_PROCID = 0 ] || exit 78; until grep -q "task 1: Exited" /tmp/alice.err; do sleep 0.2; done; echo outlived"#;
     lab.run(&format!("srun -N2 --preflight sh -c '{script}' 2>/tmp/alice.err")).exits(78).says("outlived");
 }
+
+#[test]
+fn a_multi_prog_file_is_not_taken_for_the_program() {
+    let lab = Lab::take();
+    lab.run("echo '* echo job-ran' > /tmp/alice.conf; srun -N1 -n2 --preflight --multi-prog /tmp/alice.conf")
+        .is_left_alone()
+        .says_times(2, "job-ran");
+}

@@ -75,3 +75,13 @@ fn what_is_no_image_or_no_mpi_program_gets_a_way_forward() {
     mpi(" /absent").exits(1).says("not in the image");
     mpi("/usr/lib").exits(1).says("found no MPI library");
 }
+
+#[test]
+fn another_name_for_the_hosts_library_lies_outside_its_read_only_prefix() {
+    let image = image("2.99", "4.1.0");
+    mpich(&image, "usr/lib/libmpich.so.12", "4.1.0", "");
+    program(&image, "@/usr/lib/libmpich.so.12");
+    plan(&image, &host("4.2.0"), "--model hybrid --format bwrap /app")
+        .says("libmpi.so.12 /opt/host-mpi-aliases/libmpich.so.12")
+        .says("loads MPICH 4.2.0");
+}

@@ -111,3 +111,36 @@ fn the_node_check_blames_only_the_node_in_one_line() {
     let run = tree.mode("dev/infiniband/uverbs1", 0o600).check("", "--node --require ports=2");
     run.exits(78).says("preflight: FAIL rdma-denied").says_once("\n");
 }
+
+#[test]
+fn one_librarys_list_does_not_take_ports_from_the_other() {
+    let tree = Tree::with_infiniband(8);
+    tree.check("UCX_NET_DEVICES=mlx5_0:1", "--require ports=8").is_healthy();
+    tree.check("NCCL_IB_HCA=mlx5_0", "--require ports=8").has_fail("rdma-missing");
+}
+
+#[test]
+fn an_uncabled_ethernet_adapter_is_no_fabric() {
+    let tree = Tree::node();
+    tree.port("irdma0", "Ethernet", NDR).port_file("irdma0", "state", "1: DOWN").memlock("8388608");
+    tree.check("", "").succeeds();
+    tree.check("", "--node").succeeds();
+    tree.check("", "--require rdma").has_fail("rdma-port-down");
+}
+
+#[test]
+fn only_nccls_own_settings_say_how_it_communicates() {
+    let tree = Tree::with_infiniband(1);
+    tree.memlock("268435456").check("NCCL_VERSION=2.21.5", "").only_warns("memlock-low");
+    tree.check("NCCL_DEBUG=INFO UCX_TLS=tcp", "").has_fail("memlock-low");
+    Tree::node().check("NCCL_NET=IB", "").has_fail("nccl-env");
+}
+
+#[test]
+fn a_network_plugin_counts_only_if_it_would_load() {
+    let tree = Tree::node();
+    tree.device("dev/cxi0").compile("opt/libfabric.so.1", "", "");
+    tree.compile("usr/lib/libnccl-net-ofi.so", "", "@/opt/libfabric.so.1");
+    tree.check("NCCL_NET_PLUGIN=ofi", "").only_warns("rdma-library");
+    tree.check("NCCL_NET_PLUGIN=ofi LD_LIBRARY_PATH=/opt", "").is_healthy();
+}

@@ -20,6 +20,8 @@ fn only_a_container_needs_nvidia_uvm_beforehand() {
         .says("selects 0 of the 2");
     tree.remove("dev/nvidia1").check(&variables, "").has_fail("gpu-missing");
     tree.check(&format!("{TWO_GPUS} CUDA_VISIBLE_DEVICES=MIG-a,MIG-b"), "").is_healthy();
+    [1, 2, 66, 67].iter().for_each(|cap| _ = tree.device(&format!("dev/nvidia-caps/nvidia-cap{cap}")));
+    tree.check(&variables, "").is_healthy();
 }
 
 #[test]
@@ -29,6 +31,9 @@ fn amd_gpus_need_their_control_device() {
     let variables = format!("{TWO_GPUS} ROCR_VISIBLE_DEVICES=0,1");
     tree.check(&variables, "").has_fail("gpu-missing").says("/dev/kfd is missing");
     tree.device("dev/kfd").check(&variables, "").is_healthy().says("2 AMD GPUs");
+    tree.check(&format!("{variables} HIP_VISIBLE_DEVICES=4,5"), "")
+        .has_fail("gpu-missing")
+        .says("HIP_VISIBLE");
 }
 
 #[test]
@@ -38,6 +43,16 @@ fn shm_has_two_thresholds_and_a_need_replaces_them() {
     tree.check("", "--require shm=100M").is_healthy();
     tree.shm("2g").check("", "").only_warns("shm-small");
     tree.remove("dev/shm").check("", "").has_fail("shm-missing");
+}
+
+#[test]
+fn logind_is_noted_only_where_it_would_remove_a_jobs_files() {
+    let tree = Tree::node();
+    tree.file("run/systemd/system/.keep", "").file("run/systemd/seats/seat0", "");
+    tree.file("etc/systemd/logind.conf", "[Login]\nRemoveIPC=yes\n")
+        .check("", "")
+        .only_warns("shm-remove-ipc");
+    tree.file("etc/systemd/logind.conf.d/site.conf", "[Login]\nRemoveIPC=no\n").check("", "").is_healthy();
 }
 
 fn memory(tree: &Tree, stat: &str) {
@@ -84,7 +99,8 @@ fn cgroup_v1_limits_are_read_too() {
         "memory/job",
         &[
             ("memory.limit_in_bytes", "1073741824"),
-            ("memory.usage_in_bytes", "0"),
+            ("memory.usage_in_bytes", "1073741824"),
+            ("memory.kmem.usage_in_bytes", "1073741824"),
             ("memory.stat", "total_inactive_file 0"),
         ],
     );

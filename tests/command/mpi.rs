@@ -88,3 +88,54 @@ fn a_script_or_a_static_program_is_skipped_and_not_passed() {
     tree.check(STEP, "-- torchrun train.py").is_healthy().says("mpi       SKIP    torchrun is a script");
     tree.check(STEP, "-- /static").is_healthy().says("mpi       SKIP    static is a static program");
 }
+
+#[test]
+fn a_sites_variables_do_not_refuse_an_mpi_that_ignores_them() {
+    let tree = Tree::with_infiniband(1);
+    mpich(&tree, "usr/lib/libmpi.so.12", "4.2.0", "");
+    program(&tree, "@/usr/lib/libmpi.so.12");
+    let variables = "UCX_NET_DEVICES=mlx4_0:1 NCCL_SOCKET_IFNAME=bond0";
+    tree.check(&format!("{STEP} {PMI2} {variables}"), "-- /app").succeeds();
+}
+
+#[test]
+fn ucx_on_one_node_without_a_device_uses_shared_memory() {
+    let tree = Tree::with_infiniband(1);
+    tree.remove("dev/infiniband").memlock("8388608").compile("usr/lib/libucp.so.0", "", "");
+    mpich(&tree, "usr/lib/libmpi.so.12", "4.2.0", "@/usr/lib/libucp.so.0");
+    program(&tree, "@/usr/lib/libmpi.so.12");
+    tree.check_on(1, "", "-- /app").is_healthy();
+    tree.check("", "-- /app").has_fail("rdma-missing");
+}
+
+#[test]
+fn a_preloaded_allocator_or_a_cleared_environment_hides_no_singleton() {
+    let tree = Tree::node();
+    mpich(&tree, "usr/lib/libmpi.so.12", "4.2.0", "");
+    program(&tree, "@/usr/lib/libmpi.so.12");
+    tree.check(&format!("{STEP} LD_PRELOAD=libjemalloc.so"), "-- /app").has_fail("mpi-bootstrap");
+    tree.check(&format!("{STEP} {PMI2}"), "-- env -i /app").has_fail("mpi-bootstrap").says("were cleared");
+}
+
+#[test]
+fn slurms_pmi_library_serves_under_any_mpi_option_and_crays_is_not_judged() {
+    let tree = Tree::node();
+    for library in ["libpmi.so.0", "libpals.so.0"] {
+        tree.compile(&format!("usr/lib/{library}"), "", "");
+        mpich(&tree, "usr/lib/libmpi.so.12", "4.2.0", &format!("@/usr/lib/{library}"));
+        program(&tree, "@/usr/lib/libmpi.so.12");
+        for offered in ["", PMI2, PMIX] {
+            tree.check(&format!("{STEP} {offered}"), "-- /app").succeeds().never_says("WARN");
+        }
+    }
+}
+
+#[test]
+fn a_pmix_store_is_missed_only_where_the_server_names_it() {
+    let tree = Tree::node();
+    open_mpi(&tree, "usr/lib/libmpi.so.40", "5.0.7");
+    program(&tree, "@/usr/lib/libmpi.so.40");
+    let step = format!("{STEP} {PMIX} PMIX_GDS_MODULE=ds21,hash SLURM_JOB_UID=1 TMPDIR=/scratch");
+    tree.check(&step, "-- /app").is_healthy();
+    tree.check(&format!("{step} PMIX_DSTORE_21_BASE_PATH=/spool"), "-- /app").only_warns("mpi-bootstrap");
+}

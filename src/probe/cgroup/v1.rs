@@ -37,7 +37,9 @@ fn read_memory(cgroup: &str, dir: &Attributes) -> Reading<Option<Memory>> {
         max: Limit::Bytes(max),
         high: Limit::Unlimited,
         used: dir.number("memory.usage_in_bytes")?,
-        reclaimable: sum(&stat, &["total_active_file", "total_inactive_file"]),
+        // v1 does not tell how much of the kernel's memory is cache, and after a `find` nearly all is.
+        reclaimable: sum(&stat, &["total_active_file", "total_inactive_file"])
+            .saturating_add(dir.number("memory.kmem.usage_in_bytes").unwrap_or(0)),
         tmpfs: sum(&stat, &["total_shmem"]),
         // v1 limits memory and swap together.
         swap_max: match limit(dir, "memory.memsw.limit_in_bytes")? {
