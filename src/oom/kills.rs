@@ -16,6 +16,8 @@ const MOST_PEAKS: usize = 512;
 const STORM: Duration = Duration::from_secs(600);
 /// The kernel counts a kill a moment before it logs the victim's figures.
 const LAST_LINE_PATIENCE: Duration = Duration::from_millis(100);
+/// A kill frees nothing if files in /dev/shm fill the limit.
+const ROOM_PATIENCE: Duration = Duration::from_millis(200);
 
 /// How Slurm numbers `task_N`, which differs by release.
 #[derive(Clone, Copy)]
@@ -75,6 +77,7 @@ impl Kills {
     /// The accounts that are due; `None` if nothing has been killed since the last call.
     pub fn collect(&mut self, tasks: &[Task], rank_offset: u32) -> Option<Vec<Account>> {
         let counted = Some(self.memory.new_kills()).filter(|kills| *kills > 0)?;
+        self.memory.await_room(ROOM_PATIENCE);
         // A group kill counts every process of the step, and its one victim twice.
         let mut left = if self.memory.is_group { 1 } else { counted };
         self.total += left;

@@ -12,16 +12,19 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 /// The places of these in `Memory::levels`: `JOB/step_N/user`, and `JOB`.
 pub const STEP: usize = 0;
 pub const JOB: usize = 2;
+const ROOM_TO_REPORT: u64 = 1 << 20;
 
 pub struct Level {
     pub cgroup: String,
     pub dir: Attributes,
     local_events: Option<File>,
     max: Option<File>,
+    current: Option<File>,
     stat: Option<File>,
     /// How often this level's own limit had been hit when we last looked.
     hits: u64,
@@ -65,6 +68,10 @@ impl Level {
     pub fn max(&self) -> Option<u64> {
         read_bytes(self.max.as_ref()?)
     }
+
+    fn room(&self) -> Option<u64> {
+        Some(self.max()?.saturating_sub(read_bytes(self.current.as_ref()?)?))
+    }
 }
 
 impl Memory {
@@ -74,14 +81,16 @@ impl Memory {
         for level in location.levels() {
             let (cgroup, dir) = level.map_err(|error| error.to_string())?;
             // Now, since opening a file takes memory, which the job may have none of later.
-            let [local_events, max, stat] =
-                ["memory.events.local", "memory.max", "memory.stat"].map(|name| dir.dir.file(name).ok());
+            let [local_events, max, current, stat] =
+                ["memory.events.local", "memory.max", "memory.current", "memory.stat"]
+                    .map(|name| dir.dir.file(name).ok());
             let hits = local_events.as_ref().and_then(|file| read_counter(file, "oom")).unwrap_or(0);
             levels.extend((cgroup != "/").then(|| Level {
                 cgroup: cgroup.into(),
                 dir,
                 local_events,
                 max,
+                current,
                 stat,
                 hits,
             }));
@@ -115,6 +124,16 @@ impl Memory {
     pub fn new_kills(&mut self) -> u64 {
         let total = read_counter(&self.events, "oom_kill").unwrap_or(self.kills);
         total.saturating_sub(std::mem::replace(&mut self.kills, total))
+    }
+
+    /// slurmstepd is charged to the job. If it allocates before the victim has let go of its memory,
+    /// the kernel may kill a second process on its account. Only the first call allocates.
+    pub fn await_room(&self, patience: Duration) {
+        let until = Instant::now() + patience;
+        let least = || self.levels[JOB..].iter().filter_map(Level::room).min();
+        while least().is_some_and(|room| room < ROOM_TO_REPORT) && Instant::now() < until {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 
     /// Since the last call.

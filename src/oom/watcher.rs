@@ -150,10 +150,14 @@ impl Watcher {
         self.slurm.fault("watcher");
         match Memory::open(self.step.sets_oom_group) {
             Ok(memory) => {
+                // The kernel makes a file's buffer at the first read, which must not wait for a kill.
+                memory.await_room(Duration::ZERO);
                 self.throttle = Throttle::arm(&memory);
                 self.kills = Some(Kills::new(memory, &self.tasks, !self.slurm.fault("no-kmsg")));
-                // Pages that this thread's allocator has once had are not charged again at the worst moment.
+                self.look_for_kills();
+                // Heap and stack that this thread has once had are not charged again at the worst moment.
                 drop(std::hint::black_box(vec![1u8; 48 << 10]));
+                std::hint::black_box([1u8; 32 << 10]);
             }
             Err(why) => {
                 self.board.note_unwatched();

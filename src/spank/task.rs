@@ -13,7 +13,7 @@ use crate::policy::{Fix, Mode};
 use crate::probe::memlock::{self, Memlock};
 use crate::probe::{Front, Launch, Root, shm};
 use crate::report::{self, logfmt};
-use crate::sys::{Dir, exit_at_once};
+use crate::sys::{Dir, cancellable, exit_at_once};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
@@ -23,7 +23,12 @@ use std::time::{Duration, Instant};
 const OUTPUT_PATIENCE: Duration = Duration::from_secs(2);
 
 pub fn init(handle: &Handle) {
-    let Some((prepared, local_id)) = PREPARED.get().zip(handle.local_task_id()) else { return };
+    if let Some((prepared, local_id)) = PREPARED.get().zip(handle.local_task_id()) {
+        cancellable(|| start_or_refuse(handle, prepared, local_id));
+    }
+}
+
+fn start_or_refuse(handle: &Handle, prepared: &Prepared, local_id: u32) {
     let (policy, board) = (&prepared.policy, prepared.board);
     let repair = (policy.fix != Fix::Off).then(|| raise_memlock(handle, policy.fix)).flatten();
     if local_id == Board::LEADER {

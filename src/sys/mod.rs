@@ -11,7 +11,7 @@ pub use isolate::{Ending, isolate};
 pub use shared::SharedWords;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, SigmaskHow, Signal, sigaction};
 use std::io;
 use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::thread;
@@ -23,6 +23,19 @@ pub fn spawn_deaf(name: &str, body: impl FnOnce() + Send + 'static) -> io::Resul
     let spawned = thread::Builder::new().name(name.into()).stack_size(1 << 20).spawn(body);
     previous.thread_set_mask()?;
     spawned.map(drop)
+}
+
+/// Lets the signals that cancel a step end this process while `body` runs. Until it execs, a task
+/// has slurmstepd's handlers, which would swallow them.
+pub fn cancellable(body: impl FnOnce()) {
+    let install = |signal, action: &SigAction| {
+        // SAFETY: the action is the default one, or the one that was there before.
+        unsafe { sigaction(signal, action) }.ok()
+    };
+    let default = SigAction::new(SigHandler::SigDfl, SaFlags::empty(), SigSet::empty());
+    let previous = [Signal::SIGTERM, Signal::SIGINT].map(|signal| Some((signal, install(signal, &default)?)));
+    body();
+    previous.iter().flatten().for_each(|(signal, action)| _ = install(*signal, action));
 }
 
 /// Rounded up, so that a loop towards a deadline never spins.

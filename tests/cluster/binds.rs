@@ -51,6 +51,8 @@ fn the_pmi_model_lends_only_what_the_image_lacks_of_verbs() {
     lab.run("slurm-preflight mpi --image /image --format apptainer 2>/dev/null")
         .says("librxe-rdmav")
         .never_says("libmpich");
+    // The mount point that the first run left.
+    lab.admin(BOTH, "find /image -name 'librxe*' -delete");
     let (run, over_rdma) = ping(&lab, "pmi", "s,--ro-bind [^ ]*librxe[^ ]* [^ ]*,,");
     run.says("FAIL rdma-provider").expect(!over_rdma, "TCP");
 }

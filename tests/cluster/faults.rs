@@ -82,14 +82,19 @@ fn a_step_that_waits_at_the_gate_can_be_cancelled_and_interrupted() {
     let lab = Lab::take();
     lab.add_container_plugin();
     lab.small_shm(N1, "size=1G");
-    for interruption in ["scancel --me", "kill -INT $!; sleep 0.3; kill -INT $!"] {
-        // The WARN in n1's log shows that it has probed, and now waits for n2.
+    let signal =
+        "scancel --signal=TERM $(squeue -hs -o %i); await 'grep -q Terminated /tmp/alice.err'; scancel --me";
+    for interruption in [
+        "scancel --me",
+        "kill -INT $!; await 'grep -q \"one more\" /tmp/alice.err'; while kill -INT $!; do sleep 0.2; done",
+        signal,
+    ] {
+        // Only n1 has the file. The WARN in its log shows that it has probed, and now waits for n2.
         lab.admin(N1, ": > /var/log/slurm/slurmd.log; chmod 644 /var/log/slurm/slurmd.log");
+        let srun =
+            format!("LAB_HOLD=/tmp/alice.err srun -N2 --mem=2G --preflight {FIRST_ACT} 2>/tmp/alice.err");
         let waits = "await 'grep -q id=shm-small /var/log/slurm/slurmd.log'";
-        lab.run(&format!(
-            "set -m; LAB_LATE=n2 srun -N2 --mem=2G --preflight {FIRST_ACT} & {waits}; {interruption}; wait $!"
-        ))
-        .fails();
+        lab.run(&format!("set -m; {srun} & {waits}; {interruption}; wait $!")).fails();
     }
     nothing_started(&lab);
 }
@@ -121,7 +126,7 @@ fn a_node_with_128_tasks_is_probed_once() {
 fn an_interactive_shell_is_only_warned_of_what_its_sruns_can_change() {
     let lab = Lab::take();
     let salloc = "salloc -Q -N2 --preflight";
-    let run = lab.run(&format!("ulimit -l 8192; script -qec '{salloc}' /dev/null < <(echo 'echo shell-$SLURM_STEP_ID; exit'; sleep 300 2>&-); kill $!"));
+    let run = lab.in_terminal(&format!("ulimit -l 8192; {salloc}"), "echo shell-$SLURM_STEP_ID; exit");
     run.says("WARN memlock-low").says("shell-4294967290").never_says("FAIL");
 }
 

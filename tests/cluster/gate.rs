@@ -1,6 +1,6 @@
 //! One verdict for all nodes.
 
-use crate::lab::{BOTH, Lab, N1, N2};
+use crate::lab::{BOTH, Lab, N1, N2, Run};
 
 pub const FIRST_ACT: &str = "/usr/bin/touch /tmp/alice.started";
 
@@ -15,11 +15,14 @@ fn one_bad_node_starts_no_task_anywhere_however_the_step_is_launched() {
     for launch in [
         format!("srun -N2 -n4 --preflight {FIRST_ACT}"),
         format!("srun -N2 --preflight --export=NONE {FIRST_ACT}"),
-        format!("script -qec 'srun -N2 --preflight --pty {FIRST_ACT}' /dev/null"),
         format!("srun --preflight -w n1 {FIRST_ACT} : --preflight -w n2 {FIRST_ACT}"),
         format!("salloc -Q -N2 srun --preflight -N1 -w n1 {FIRST_ACT} : -N1 -w n2 {FIRST_ACT}"),
     ] {
         lab.run(&launch).is_refused("shm-small on n2").says_once("FAIL");
+    }
+    for tasks in ["-N2", "-N1 -n2 -w n2"] {
+        lab.in_terminal(&format!("srun {tasks} --preflight --pty {FIRST_ACT}"), "")
+            .is_refused("shm-small on n2");
     }
     lab.sbatch("-N2", &format!("srun --preflight {FIRST_ACT}")).is_refused("shm-small on n2");
     nothing_started(&lab);
@@ -70,38 +73,51 @@ fn a_port_that_is_down_on_one_node_is_found_without_a_requirement() {
     lab.run("srun --preflight -w n1 true : --preflight -w n2 true").is_left_alone();
 }
 
-fn each_node_decides_for_itself(lab: &Lab) {
-    lab.run("srun -N2 --preflight hostname").is_left_alone().says("n1\n").says("n2\n");
+fn each_node_decides_for_itself(lab: &Lab, run: fn(&Lab, &str) -> Run) {
+    run(lab, "srun -N2 --preflight hostname").is_left_alone().says("n1\n").says("n2\n");
     lab.small_shm(N2, "size=64M");
-    lab.run("srun -N2 --preflight sleep infinity")
+    run(lab, "srun -N2 --preflight sleep infinity")
         .fails()
         .says("FAIL shm-small on n2")
         .says("was not started");
     lab.mend();
 }
 
+/// Holds the tasks back until the gate's port is known, and blocked. It is srun's only IPv6 listener.
+fn behind_a_firewall(lab: &Lab, srun: &str) -> Run {
+    lab.admin(BOTH, "rm -f /tmp/alice.*");
+    lab.run(&format!("(LAB_HOLD=/tmp/alice.go {srun}; echo $? > /tmp/alice.code) &>/tmp/alice.out &"))
+        .succeeds();
+    let rules =
+        "table inet lab { chain in { type filter hook input priority 0; tcp dport $port counter drop; }; }";
+    let find_port = r"await 'port=$(ss -H6ltnp | grep srun | grep -Po \\*:\\K[0-9]+)'";
+    lab.change(N1, &format!("{find_port}; nft \"{rules}\""), "nft delete table inet lab");
+    lab.admin(BOTH, "touch /tmp/alice.go");
+    let run = lab.run("await '[ -s /tmp/alice.code ]'; cat /tmp/alice.out; exit $(cat /tmp/alice.code)");
+    lab.as_root("n1", "nft list table inet lab").says("counter packets").never_says("packets 0 ");
+    lab.mend();
+    run
+}
+
 #[test]
 fn a_firewall_keeps_no_healthy_step_from_starting() {
     let lab = Lab::take();
-    // Only the gate connects as the user, but for srun's own connections to Slurm's daemons.
-    let rules = "table inet lab { chain out { type filter hook output priority 0; meta skuid 1000 tcp flags syn tcp dport != { 6817, 6818 } drop; }; }";
-    let rules = rules.replace("tcp flags syn", "socket cgroupv2 level 1 \"system.slice\" tcp flags == syn");
-    lab.change(BOTH, &format!("nft '{rules}'"), "nft delete table inet lab");
-    each_node_decides_for_itself(&lab);
+    lab.add_container_plugin();
+    each_node_decides_for_itself(&lab, behind_a_firewall);
 }
 
 #[test]
 fn a_port_range_with_nothing_to_spare_is_left_to_srun() {
     let lab = Lab::take();
     lab.reconfigure("echo SrunPortRange=60001-60005 >> slurm.conf");
-    each_node_decides_for_itself(&lab);
+    each_node_decides_for_itself(&lab, Lab::run);
 }
 
 #[test]
 fn without_the_gate_or_without_the_plugin_on_one_node_the_step_still_runs() {
     let lab = Lab::take();
     lab.site_settings("gate=off");
-    each_node_decides_for_itself(&lab);
+    each_node_decides_for_itself(&lab, Lab::run);
     lab.mend();
     lab.site_settings("gate_wait=1s");
     lab.edit_line(N2, "d");

@@ -23,7 +23,7 @@ const PRELUDE: &str = r#"exec 2>&1; ulimit -c 0; export OMPI_MCA_btl_tcp_if_incl
 await() { until eval "$1"; do sleep 0.2; done; }
 "#;
 const AWAIT_IDLE: &str = r#"for _ in $(seq 60); do
-  states=$(sinfo -h -p main -o %t)
+  states=$(sinfo -h -p main -o %t | sed s/plnd/idle/ | sort -u)
   case $states in idle | *dr*) break ;; esac
   scancel -u alice
 done; echo "$states""#;
@@ -57,6 +57,13 @@ impl Lab {
     /// As an ordinary user, on the login node.
     pub fn run(&self, script: &str) -> Run {
         ssh("alice", "n1", script, Stdio::null())
+    }
+
+    /// The terminal stays open after `typed`, as a person's does.
+    pub fn in_terminal(&self, command: &str, typed: &str) -> Run {
+        self.run(&format!(
+            "exec 3< <(echo '{typed}'; exec sleep 300 2>&-); script -qec '{command}' /dev/null <&3; code=$?; kill $!; exit $code"
+        ))
     }
 
     /// Submits `script`, and waits for its output and its exit code.

@@ -3,7 +3,7 @@
 use crate::lab::{BOTH, Lab, N1, OVER_RXE};
 
 fn limit_slurmd(lab: &Lab, nodes: &'static [&'static str], limits: &str) {
-    let prlimit = "prlimit --pid $(cat /run/slurmd.pid) --memlock";
+    let prlimit = "prlimit --pid $(pgrep -xo slurmd) --memlock";
     lab.change(nodes, &format!("{prlimit}={limits}"), &format!("{prlimit}=unlimited"));
 }
 

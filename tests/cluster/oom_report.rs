@@ -128,7 +128,5 @@ fn a_stall_at_memory_high_is_reported_and_file_cache_is_not() {
 #[test]
 fn the_report_reaches_a_terminal() {
     let lab = Lab::take();
-    lab.run("script -qec 'srun --pty --mem=32M /lab/hog 64' /dev/null < <(sleep 300 2>&-); kill $!")
-        .says_once("FAIL oom-kill")
-        .says("killed: hog");
+    lab.in_terminal("srun --pty --mem=32M /lab/hog 64", "").says_once("FAIL oom-kill").says("killed: hog");
 }

@@ -1,5 +1,6 @@
 /* A SPANK plugin that acts in task_init, as pyxis does, when the job's environment asks for it:
  *   LAB_ROOT=DIR    enter DIR in new user, mount and cgroup namespaces, as a fake root
+ *   LAB_HOLD=FILE   wait until FILE exists
  *   LAB_LATE=NODE   take ten seconds on that node, like an image import
  */
 #define _GNU_SOURCE
@@ -25,6 +26,8 @@ int slurm_spank_task_init(spank_t spank, int argc, char **argv) {
     gethostname(host, sizeof host);
     if (!spank_getenv(spank, "LAB_LATE", value, sizeof value) && !strcmp(value, host))
         sleep(10);
+    while (!spank_getenv(spank, "LAB_HOLD", value, sizeof value) && access(value, F_OK))
+        usleep(100000);
     if (spank_getenv(spank, "LAB_ROOT", value, sizeof value))
         return 0;
     if (prctl(PR_SET_DUMPABLE, 1) || unshare(CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWCGROUP) ||
