@@ -5,7 +5,7 @@ CLUSTER := tests/lab/cluster.sh
 SUITE := $(CARGO) test --locked --test cluster -- --test-threads=1 --nocapture
 # What differs between Slurm's releases, and between the kernels and MPIs that come with them.
 BY_RELEASE := oom_kill_step:: oom_report::the_victim oom_report::files_in_shm memlock::the_predicted \
-	options::sbatch options::help gate::one_bad_node mpi::bootstrap
+	options::sbatch options::help gate::one_bad_node mpi::bootstrap containers::slurms_own
 
 tools:
 	@tests/lab/tools.sh

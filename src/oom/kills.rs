@@ -2,7 +2,7 @@
 
 use super::Task;
 use super::explain::{Account, Scope, Victim};
-use super::kmsg::{Constraint, KernelLog, Kill, Parser};
+use super::kmsg::{Constraint, KernelLog, Kill, Parser, Usage};
 use super::memory::{Hit, JOB, Memory, STEP, read_bytes};
 use crate::sys::wait_for;
 use nix::poll::PollFlags;
@@ -140,14 +140,18 @@ impl Kills {
         let mut largest: Vec<_> = self.peaks.iter().filter_map(peak).collect();
         largest.sort_by_key(|(_, peak)| std::cmp::Reverse(*peak));
         largest.truncate(3);
+        let limit = if let Hit::Level(level) = hit { memory.levels[level].max() } else { None };
+        // Linux 7 can log a young cgroup's figures before it has added them up.
+        let is_current = |usage: &Usage| usage.total() > limit.unwrap_or(0) / 2;
         Account {
             kills: 1,
             scope,
-            limit: if let Hit::Level(level) = hit { memory.levels[level].max() } else { None },
+            limit,
             // The figures of a cgroup above the job's include other people's jobs.
             usage: kill
                 .as_ref()
                 .and_then(|kill| kill.usage)
+                .filter(is_current)
                 .filter(|_| matches!(scope, Some(Scope::Step | Scope::Job | Scope::Inner))),
             leftover: tmpfs.zip(memory.stat(STEP, "shmem")).map_or(0, |(all, own)| all.saturating_sub(own)),
             tmpfs,

@@ -26,6 +26,12 @@ pub struct Usage {
     pub kernel: u64,
 }
 
+impl Usage {
+    pub fn total(&self) -> u64 {
+        self.anon.saturating_add(self.file).saturating_add(self.kernel)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Constraint {
     Cgroup(String),

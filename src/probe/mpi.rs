@@ -136,7 +136,8 @@ pub fn read(root: &Root, launch: &Launch, closure: &Closure, in_full: bool) -> O
 
 fn identify(root: &Root, launch: &Launch, closure: &Closure, index: usize, in_full: bool) -> Reading<Mpi> {
     let library = &closure.objects[index];
-    let elf = elf::open_native(root, &library.path)?;
+    // From Open MPI 6 on, libmpi is only a front for this one.
+    let elf = elf::open_native(root, &closure.library("libopen_mpi.").unwrap_or(library).path)?;
     let symbols = elf.symbols()?;
     let (called_directly, built_for) = read_caller(root, &closure.objects[0].path);
     // Open MPI 1.10 really was libmpi.so.12, so the name alone proves nothing.
@@ -236,7 +237,11 @@ fn read_open_mpi(root: &Root, launch: &Launch, closure: &Closure, mpi: &mut Mpi)
     let Some(dir) = real.parent() else { return };
     // Debian moves the components and the configuration; other builds keep them under the prefix.
     let candidates = ["openmpi/lib/openmpi3", "openmpi/lib/openmpi40", "openmpi3", "openmpi40", "openmpi"];
-    for candidate in candidates.map(|candidate| dir.join(candidate)) {
+    // Its compiled-in path starts with /usr, also in an image that has it below /lib.
+    let in_usr =
+        dir.strip_prefix("/").ok().filter(|_| dir.starts_with("/lib")).map(|dir| Path::new("/usr").join(dir));
+    let dirs = [dir].into_iter().chain(in_usr.as_deref());
+    for candidate in dirs.flat_map(|dir| candidates.map(|candidate| dir.join(candidate))) {
         let names = root.list(&candidate).unwrap_or_default();
         if names.iter().any(|name| name.starts_with("mca_")) {
             mpi.parts.extend(names);

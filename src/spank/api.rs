@@ -6,9 +6,10 @@ use crate::probe::Env;
 use crate::report::StepId;
 pub use slurm_spank::Context;
 use slurm_spank::{LogLevel, OptionCache, SpankHandle, spank_sys};
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, OsStr, OsString, c_char, c_int, c_void};
 use std::io;
 use std::ops::RangeInclusive;
+use std::os::unix::ffi::OsStrExt;
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod slurm {
@@ -96,6 +97,24 @@ impl Handle<'_> {
 
     pub fn environment(&self) -> Env {
         Env::from_entries(self.spank.job_env_os().unwrap_or_default().into_iter())
+    }
+
+    /// Not through slurm-spank, which trusts the count: for `--container`, Slurm 22.05 shortens the
+    /// list and leaves the count as it was.
+    pub fn command(&self) -> Vec<OsString> {
+        let (mut count, mut words): (c_int, *const *const c_char) = (0, std::ptr::null());
+        let item = spank_sys::spank_item_S_JOB_ARGV;
+        // SAFETY: the handle is live, and this item takes these two pointers.
+        if unsafe { spank_sys::spank_get_item(self.raw, item, &mut count, &mut words) } != 0
+            || words.is_null()
+        {
+            return Vec::new();
+        }
+        // SAFETY: we stop at the count, or at the null pointer that ends the list.
+        let words = (0..count.max(0) as usize).map(|index| unsafe { *words.wrapping_add(index) });
+        // SAFETY: each is a C string.
+        let words = words.take_while(|word| !word.is_null()).map(|word| unsafe { CStr::from_ptr(word) });
+        words.map(|word| OsStr::from_bytes(word.to_bytes()).into()).collect()
     }
 
     pub fn step_id(&self) -> Option<StepId> {

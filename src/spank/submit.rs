@@ -57,8 +57,7 @@ pub fn step_created(handle: &Handle) {
     let is_heterogeneous = COMPONENTS.load(Ordering::Relaxed) > 1;
     let nodes = if is_heterogeneous { ASSUMED_NODES } else { handle.spank.job_nnodes().unwrap_or(1) };
     if !is_heterogeneous {
-        let command_length = handle.spank.job_argv_os().map_or(0, |command| command.len());
-        api::set_own_variable(STEP_MEMORY, memory_option(command_length).as_deref());
+        api::set_own_variable(STEP_MEMORY, memory_option(handle.command().len()).as_deref());
         if nodes > 1 {
             invite(handle, nodes);
         }

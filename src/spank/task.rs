@@ -144,8 +144,7 @@ fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> NodeVe
 fn describe_launch(handle: &Handle, prepared: &Prepared) -> Launch {
     let step = &prepared.step;
     let front = Front::Plugin { propagates_memlock: api::site_propagates_memlock() };
-    let argv = handle.spank.job_argv_os().unwrap_or_default().into_iter().map(Into::into).collect();
-    let launch = Launch::new(front, argv, handle.environment());
+    let launch = Launch::new(front, handle.command(), handle.environment());
     let is_shell = step.origin.step.is_shell();
     Launch {
         // A shell is judged for the job that it will launch.

@@ -1,6 +1,6 @@
 //! The computed binds, against a ping-pong in a bare root.
 
-use crate::lab::{BOTH, Lab, OVER_ANY, OVER_RXE};
+use crate::lab::{BOTH, Lab, OVER_ANY, OVER_RXE, has_pmix, has_ucx_verbs};
 
 /// A root with nothing but `program`, the command, and those of the program's libraries that `filter` lets through.
 pub fn make_root(lab: &Lab, program: &str, filter: &str) {
@@ -25,6 +25,9 @@ fn ping(lab: &Lab, model: &str, edit: &str) -> (crate::lab::Run, bool) {
 
 #[test]
 fn the_hybrid_model_brings_the_hosts_mpi_into_a_bare_root() {
+    if !has_ucx_verbs() {
+        return;
+    }
     let lab = Lab::take();
     make_root(&lab, "ping-mpich", ONLY_LIBC);
     let (run, over_rdma) = ping(&lab, "hybrid", "");
@@ -39,13 +42,16 @@ fn the_hybrid_model_brings_the_hosts_mpi_into_a_bare_root() {
 
 #[test]
 fn the_pmi_model_lends_only_what_the_image_lacks_of_verbs() {
+    if !has_ucx_verbs() {
+        return;
+    }
     let lab = Lab::take();
     make_root(&lab, "ping-mpich", "cat");
     lab.run("slurm-preflight mpi --image /image --model pmi")
         .exits(78)
         .says("libuct_ib.so.0 is missing")
         .says("transport: tcp\n");
-    lab.admin(BOTH, "mkdir /image/lib/x86_64-linux-gnu/ucx; ln -L /usr/lib/x86_64-linux-gnu/ucx/libuct_ib.so.0 /image/lib/x86_64-linux-gnu/ucx");
+    lab.admin(BOTH, "cd /lib/x86_64-linux-gnu; mkdir /image$PWD/ucx; ln -L ucx/libuct_ib.so.0 /image$PWD/ucx; ln -L libmlx5.so.1 /image$PWD");
     let (run, over_rdma) = ping(&lab, "pmi", "");
     run.is_left_alone().says("transport: rdma").expect(over_rdma, "RDMA");
     lab.run("slurm-preflight mpi --image /image --format apptainer 2>/dev/null")
@@ -59,7 +65,7 @@ fn the_pmi_model_lends_only_what_the_image_lacks_of_verbs() {
 
 #[test]
 fn the_hybrid_model_works_for_open_mpi_over_pmix() {
-    if !crate::mpi::has_pmix() {
+    if !has_pmix() {
         return;
     }
     let lab = Lab::take();

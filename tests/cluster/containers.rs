@@ -32,7 +32,10 @@ fn slurms_own_container_is_judged_by_its_bundle() {
     );
     lab.change(N1, &format!("echo '{conf}' > /etc/slurm/oci.conf"), "rm /etc/slurm/oci.conf");
     // Made here, or the runtime's first call, which is root's, would make it.
-    lab.run(r#"mkdir /tmp/alice.{crun,bundle}; cd /tmp/alice.bundle; crun spec --rootless; sed -i 's,"rootfs","/image",' config.json"#).succeeds();
+    lab.run(
+        "mkdir /tmp/alice.{crun,bundle}; cd /tmp/alice.bundle; crun spec --rootless; ln -s /image rootfs",
+    )
+    .succeeds();
     let srun = |options: &str| lab.run(&format!("srun -w n1 --container /tmp/alice.bundle {options}"));
     srun("--preflight --preflight-require=rdma /hog 1")
         .is_refused("shm-small")

@@ -126,8 +126,8 @@ fn a_node_with_128_tasks_is_probed_once() {
 fn an_interactive_shell_is_only_warned_of_what_its_sruns_can_change() {
     let lab = Lab::take();
     let salloc = "salloc -Q -N2 --preflight";
-    let run = lab.in_terminal(&format!("ulimit -l 8192; {salloc}"), "echo shell-$SLURM_STEP_ID; exit");
-    run.says("WARN memlock-low").says("shell-4294967290").never_says("FAIL");
+    let run = lab.in_terminal(&format!("ulimit -l 8192; {salloc}"), "echo shell-$SLURM_JOB_NUM_NODES; exit");
+    run.says("WARN memlock-low").says("shell-2").never_says("FAIL");
 }
 
 #[test]
@@ -139,4 +139,16 @@ fn huge_and_broken_variables_stay_short_text() {
     ));
     run.is_refused("nccl-env").never_says("\x1b").expect(run.text.len() < 4096, "a short report");
     lab.log("n2").never_says("\x1b").says("id=nccl-env");
+}
+
+#[test]
+fn root_opens_nothing_that_the_user_named() {
+    let lab = Lab::take();
+    // Only root can read this one, so its content would show who did.
+    lab.admin(N1, "umask 077; echo NCCL_IB_HCA=secret > /tmp/alice.root; echo NCCL_IB_HCA=own | install -m 644 /dev/stdin /tmp/alice.own");
+    let srun =
+        |file: &str| lab.run(&format!("NCCL_CONF_FILE=/tmp/alice.{file} srun -w n1 --preflight=report true"));
+    srun("own").says("NCCL_IB_HCA=own");
+    srun("root").succeeds().says("cannot read /tmp/alice.root: Permission denied").never_says("secret");
+    lab.log("n1").never_says("secret");
 }

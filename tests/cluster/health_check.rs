@@ -1,4 +1,4 @@
-//! The recipe of the admins' guide, taken from the guide itself.
+//! The recipes of the admins' guide, taken from the guide itself.
 
 use crate::lab::{BOTH, Lab, N2};
 
@@ -24,4 +24,17 @@ fn the_health_check_program_drains_the_bad_node_and_no_other() {
     let drained = lab.run("await 'sinfo -hR | grep -q .'; sinfo -hR -o '%N %200E'");
     lab.admin(N2, "scontrol update nodename=n2 state=resume");
     drained.says("n2 preflight: FAIL rdma-denied").never_says("n1");
+}
+
+#[test]
+fn the_textfile_recipe_writes_the_nodes_problems() {
+    let lab = Lab::take();
+    let script = format!(
+        "mkdir -p /tmp/alice.metrics; cd /tmp/alice.metrics; {}ls; cat *",
+        recipe("### node_exporter")
+    );
+    lab.as_root("n2", &script).says("slurm_preflight_problems{level=\"fail\"} 0\n").never_says(".new");
+    lab.small_shm(N2, "size=64M");
+    lab.as_root("n2", &script)
+        .says("slurm_preflight_finding{id=\"shm-small\",level=\"fail\",owner=\"node\"} 1\n");
 }

@@ -17,6 +17,7 @@ pub const OVER_RXE: &str = "UCX_TLS=ud,self,sm UCX_UD_VERBS_ETH_DGID_CHECK=n UCX
 pub const OVER_ANY: &str =
     "UCX_TLS=ud,tcp,self UCX_NET_DEVICES=rxe0:1,eth1 UCX_UD_VERBS_ETH_DGID_CHECK=n UCX_LOG_LEVEL=error";
 
+pub const LIBRARIES: &str = "/usr/lib/x86_64-linux-gnu";
 const STACK: &str = "/etc/slurm/plugstack.conf.d";
 /// `await CONDITION` is how scripts wait.
 const PRELUDE: &str = r#"exec 2>&1; ulimit -c 0; export OMPI_MCA_btl_tcp_if_include=eth1
@@ -41,6 +42,25 @@ pub fn release() -> String {
     setting("PREFLIGHT_LAB_RELEASE")
 }
 
+/// Debian builds its newest Slurm without PMIx, and its newest UCX without verbs.
+fn has_library(file: &str, what: &str) -> bool {
+    let pattern = format!("{}/root{LIBRARIES}/{file}", setting("PREFLIGHT_LAB_IMAGE"));
+    let has = glob::glob(&pattern).unwrap().next().is_some();
+    if !has {
+        assert!(std::env::var_os("CI").is_none(), "this release's guests have no {what}");
+        eprintln!("SKIPPED, in part or whole: this release's guests have no {what}");
+    }
+    has
+}
+
+pub fn has_pmix() -> bool {
+    has_library("slurm-wlm/mpi_pmix*.so", "--mpi=pmix")
+}
+
+pub fn has_ucx_verbs() -> bool {
+    has_library("ucx/libuct_ib.so.0", "verbs module for UCX")
+}
+
 fn ssh(user: &str, node: &str, script: &str, input: Stdio) -> Run {
     let quoted = shlex::try_quote(&format!("{PRELUDE}{script}")).unwrap().into_owned();
     let mut command = Command::new("ssh");
@@ -59,11 +79,9 @@ impl Lab {
         ssh("alice", "n1", script, Stdio::null())
     }
 
-    /// The terminal stays open after `typed`, as a person's does.
     pub fn in_terminal(&self, command: &str, typed: &str) -> Run {
-        self.run(&format!(
-            "exec 3< <(echo '{typed}'; exec sleep 300 2>&-); script -qec '{command}' /dev/null <&3; code=$?; kill $!; exit $code"
-        ))
+        let spawn = "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))";
+        self.run(&format!("echo '{typed}' | python3 -c '{spawn}' bash -c '{command}'"))
     }
 
     /// Submits `script`, and waits for its output and its exit code.
@@ -209,7 +227,9 @@ pub fn assert_in_readme(run: &Run, headline: &str) {
         let block = from_headline
             .take_while(|line| !line.starts_with("```"))
             .filter(|line| line.starts_with("preflight: "));
-        block.map(|line| line.chars().filter(|c| !c.is_ascii_digit() && *c != '.').collect()).collect()
+        block
+            .map(|line| line.replace(|c: char| c.is_ascii_digit() || c == '.', "").replace("KiB", "MiB"))
+            .collect()
     };
     let sample = ours(include_str!("../../README.md"));
     run.expect(!sample.is_empty() && sample == ours(&run.text), &format!("the README's sample: {sample:#?}"));

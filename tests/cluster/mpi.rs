@@ -1,15 +1,6 @@
 //! The bootstrap, the transport and the ABI, against real MPI programs.
 
-use crate::lab::{Lab, N1, OVER_RXE, release};
-
-/// Debian builds the newest Slurm without its PMIx plugin.
-pub fn has_pmix() -> bool {
-    let has = release() != "26.05";
-    if !has {
-        eprintln!("SKIPPED in part: this release's guests have no --mpi=pmix");
-    }
-    has
-}
+use crate::lab::{LIBRARIES, Lab, N1, OVER_RXE, has_pmix};
 
 fn verdict_agrees_with_the_program(program: &str, right: &str) {
     let lab = Lab::take();
@@ -82,11 +73,10 @@ fn a_library_of_the_other_family_is_refused() {
 #[test]
 fn a_library_that_a_task_prolog_supplies_is_not_refused() {
     let lab = Lab::take();
-    let libraries = "/usr/lib/x86_64-linux-gnu";
     lab.change(
         N1,
-        &format!("mkdir /opt/mpich; mv {libraries}/libmpich.so.12* /opt/mpich"),
-        &format!("mv /opt/mpich/* {libraries}; rmdir /opt/mpich"),
+        &format!("mkdir /opt/mpich; mv {LIBRARIES}/libmpich.so.12* /opt/mpich"),
+        &format!("mv /opt/mpich/* {LIBRARIES}; rmdir /opt/mpich"),
     );
     lab.run("srun -w n1 /lab/ping-mpich")
         .fails()

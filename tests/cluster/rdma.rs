@@ -1,8 +1,7 @@
 //! RDMA devices, ports and libraries, against real verbs and real UCX.
 
-use crate::lab::{BOTH, Lab, N1, N2, OVER_ANY, OVER_RXE};
+use crate::lab::{BOTH, LIBRARIES, Lab, N1, N2, OVER_ANY, OVER_RXE, has_ucx_verbs};
 
-const LIBRARIES: &str = "/usr/lib/x86_64-linux-gnu";
 const PING: &str = "srun -N2 --mpi=pmi2 /lab/ping-mpich";
 
 /// The program exits 0 over TCP, and we say so beforehand.
@@ -13,6 +12,9 @@ fn falls_back_to_tcp(lab: &Lab, id: &str) {
 
 #[test]
 fn on_a_healthy_fabric_mpi_uses_it_and_we_are_silent() {
+    if !has_ucx_verbs() {
+        return;
+    }
     let lab = Lab::take();
     // A spare port that is down, and no rdma_cm, are no faults.
     lab.add_port(BOTH, 1, "down");
@@ -58,6 +60,9 @@ fn the_device_cgroup_is_obeyed_without_opening_the_device() {
 
 #[test]
 fn a_missing_provider_means_silent_tcp() {
+    if !has_ucx_verbs() {
+        return;
+    }
     let lab = Lab::take();
     lab.hide(BOTH, "/etc/libibverbs.d");
     falls_back_to_tcp(&lab, "rdma-provider");
@@ -106,6 +111,9 @@ fn a_named_port_that_is_down_is_refused() {
 
 #[test]
 fn a_device_without_its_port_is_judged_by_the_version_of_ucx() {
+    if !has_ucx_verbs() {
+        return;
+    }
     let lab = Lab::take();
     let run = lab.run(&format!("{OVER_RXE} UCX_NET_DEVICES=rxe0 {PING}"));
     if crate::lab::release().as_str() < "26" {

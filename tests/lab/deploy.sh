@@ -24,7 +24,7 @@ case ${1:-} in
   install)
     for node in n1 n2; do
       tar -c -C "$built" spank_preflight.so slurm-preflight |
-        ssh -F "$PREFLIGHT_LAB/ssh" "root@$node" 'set -e; cd /root; tar -x
+        ssh -F "$PREFLIGHT_LAB/ssh" "root@$node" 'set -e; cd /root; tar -x -m
           install -D -m 644 spank_preflight.so /usr/lib/slurm/spank_preflight.so
           install slurm-preflight /usr/bin/
           # Emulation on a busy machine can miss the usual deadline.
