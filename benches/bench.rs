@@ -78,11 +78,18 @@ fn check(ours: &str, empty: &str, peer: Option<&str>) {
     let [nothing, here] = race(500, [&|| command(&[empty]), &|| command(&[ours, "check"])]);
     println!("check on this machine: {here:.2} ms; an empty program: {nothing:.2} ms");
     if let Some(peer) = peer {
-        let [script, here] = race(40, [&|| command(&["bash", peer]), &|| command(&[ours, "check"])]);
-        println!(
-            "check against the script: {here:.2} ms and {script:.0} ms, {:.0} times faster",
-            script / here
-        );
+        let (script, check) = (|| command(&["bash", peer]), || command(&[ours, "check"]));
+        let in_blocks = (0..20).map(|_| (race(3, [&script])[0], race(20, [&check])[0]));
+        let (scripts, checks) = in_blocks.unzip();
+        // The script writes 192 MiB, which leaves whatever runs next with cold caches.
+        for (how, [script, check]) in
+            [("in blocks", [median(scripts), median(checks)]), ("run by run", race(40, [&script, &check]))]
+        {
+            println!(
+                "check against the script, {how}: {check:.2} and {script:.0} ms: {:.0} times faster",
+                script / check
+            );
+        }
     }
     let trees = [large_node(16, 50), large_node(160, 50), large_node(16, 500)];
     let on = |tree: &Tree| command(&[ours, "check", "--nodes=2", "--root", tree.root(), "--", "/app"]);
@@ -102,7 +109,7 @@ fn launch(stack: &str, line: &str, peer: Option<&str>) {
     for tasks in ["-n1", "-n32"] {
         let srun = |plugins: &str, options: &[&str]| {
             fs::write(stack, plugins).unwrap();
-            command(&[&["srun", "--overcommit", tasks], options, &["true"]].concat())
+            command(&[&["srun", "--quiet", "--overcommit", tasks], options, &["true"]].concat())
         };
         let [bare, twin, ours] =
             race(300, [&|| srun("", &[]), &|| srun("", &[]), &|| srun(line, &["--preflight=strict"])]);

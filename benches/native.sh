@@ -69,5 +69,6 @@ until [ "$(sinfo -h -o %t)" = idle ]; do
   [ $SECONDS -lt 60 ] || { tail ./*.log; exit 1; }
   sleep 0.2
 done
-/tmp/bench launch plugstack.conf 'optional /tmp/spank_preflight.so' $(ls /tmp/prolog 2>/dev/null)
+# There is no cgroup to read here, which strict would say at every launch.
+/tmp/bench launch plugstack.conf 'optional /tmp/spank_preflight.so skip=cgroup' $(ls /tmp/prolog 2>/dev/null)
 SLURM

@@ -104,8 +104,19 @@ impl<E: ToString> From<E> for Failure {
 /// The exit code.
 type Done = Result<u8, Failure>;
 
+fn parse() -> Option<Command> {
+    // Defining all subcommands takes a tenth of the time of `check`. Help and errors go the long way.
+    let words = || std::env::args_os().skip(1);
+    if words().next().is_some_and(|first| first == "check")
+        && let Ok(arguments) = check::Arguments::try_parse_from(words())
+    {
+        return Some(Command::Check(arguments));
+    }
+    Arguments::parse().command
+}
+
 pub fn run_command() -> ExitCode {
-    let done = match Arguments::parse().command {
+    let done = match parse() {
         None => check::run(check::Arguments::parse_from(["check"])),
         Some(Command::Check(arguments)) => check::run(arguments),
         Some(Command::Exec(arguments)) => exec::run(arguments),

@@ -15,7 +15,7 @@ use crate::report::logfmt::Origin;
 use crate::sys::{Doorbell, spawn_deaf};
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -95,6 +95,7 @@ type Envelope = (Request, Option<mpsc::SyncSender<()>>);
 pub struct Watch {
     requests: mpsc::Sender<Envelope>,
     doorbell: Doorbell,
+    running: AtomicU32,
     /// The thread is inside a call to Slurm, or stuck, so hooks must not wait for it.
     is_away: Arc<AtomicBool>,
 }
@@ -104,11 +105,11 @@ impl Watch {
         let (doorbell, inside) = Doorbell::pair()?;
         let (requests, inbox) = mpsc::channel();
         let is_away = Arc::new(AtomicBool::new(false));
-        let flag = Arc::clone(&is_away);
+        let (flag, running) = (Arc::clone(&is_away), step.local_tasks.into());
         spawn_deaf("preflight", move || {
             watcher::Watcher::new(step, board, Box::new(slurm), flag).run(&inside, &inbox)
         })?;
-        Ok(Self { requests, doorbell, is_away })
+        Ok(Self { requests, doorbell, running, is_away })
     }
 
     pub fn forked(&self, task: Task) {
@@ -120,8 +121,13 @@ impl Watch {
         self.ask(Request::Arm, PATIENCE);
     }
 
-    /// Returns once the user has heard of every kill so far: after the last exit they hear nothing.
+    /// After the last exit the user hears nothing, so that returns only once they have heard of every kill.
     pub fn exited(&self, local_id: u32, status: i32) {
+        let is_last = self.running.fetch_sub(1, Ordering::Relaxed) <= 1;
+        if status == 0 && !is_last && local_id != Board::LEADER {
+            // Nothing to say, so it can wait until the thread next wakes.
+            return drop(self.requests.send((Request::Exited { local_id, status }, None)));
+        }
         let patience = if self.is_away.load(Ordering::Acquire) { Duration::ZERO } else { PATIENCE };
         self.ask(Request::Exited { local_id, status }, patience);
     }

@@ -65,17 +65,7 @@ impl Watcher {
             while let Some((tag, fd)) = doorbell.answer() {
                 self.receive(tag, fd);
             }
-            if has_events && !self.look_for_kills() {
-                let (streak, last) = self.fruitless;
-                self.fruitless =
-                    (if last.elapsed() < 2 * REST { streak.saturating_add(1) } else { 1 }, Instant::now());
-            }
-            if self.total_due.is_some_and(|due| due <= Instant::now()) {
-                self.report_total();
-            }
-            if has_pressure {
-                self.look_at_pressure();
-            }
+            // First, so that the pid of a task that has long exited ties no kill to this step.
             for (request, done) in inbox.try_iter() {
                 let goes_on = self.serve(request);
                 if !goes_on {
@@ -86,6 +76,17 @@ impl Watcher {
                 if !goes_on {
                     return;
                 }
+            }
+            if has_events && !self.look_for_kills() {
+                let (streak, last) = self.fruitless;
+                self.fruitless =
+                    (if last.elapsed() < 2 * REST { streak.saturating_add(1) } else { 1 }, Instant::now());
+            }
+            if self.total_due.is_some_and(|due| due <= Instant::now()) {
+                self.report_total();
+            }
+            if has_pressure {
+                self.look_at_pressure();
             }
             self.end_step_if_due();
         }
@@ -171,7 +172,9 @@ impl Watcher {
 
     fn task_exited(&mut self, local_id: u32, status: i32) {
         self.exited += 1;
-        self.look_for_kills();
+        if status != 0 {
+            self.look_for_kills();
+        }
         if let Some(task) = self.tasks.iter().find(|task| task.local_id == local_id).copied() {
             self.kills.iter_mut().for_each(|kills| kills.forget_task(task.pid));
             let rank = task.rank.wrapping_add(self.board.rank_offset());
@@ -185,6 +188,7 @@ impl Watcher {
             }
         }
         if self.exited >= self.step.local_tasks {
+            self.look_for_kills();
             self.report_total();
             self.shm = None;
             if self.board.verdict() == Some(NodeVerdict::RefusedAlone) && self.step.nodes > 1 {
@@ -192,7 +196,8 @@ impl Watcher {
             }
         }
         // Slurm takes the terminal's closing for the end of the output.
-        if local_id == Board::LEADER {
+        if local_id == Board::LEADER && self.terminal.is_some() {
+            self.look_for_kills();
             self.terminal = None;
         }
     }

@@ -30,8 +30,7 @@ static spank_preflight_slurm_release: [u8; 6] =
 pub struct Handle<'a> {
     pub spank: SpankHandle<'a>,
     raw: spank_sys::spank_t,
-    /// The words after the plugin's path in plugstack.conf.
-    pub settings: Vec<String>,
+    settings: &'a [*const c_char],
 }
 
 /// # Safety
@@ -42,15 +41,14 @@ pub unsafe fn with_handle(
     argv: *const *const c_char,
     body: impl FnOnce(&Handle),
 ) {
-    let settings = (0..usize::try_from(argc).unwrap_or(0)).map(|index| {
+    let settings = match usize::try_from(argc) {
         // SAFETY: argv has argc elements.
-        let setting = unsafe { *argv.add(index) };
-        // SAFETY: each is a C string.
-        unsafe { CStr::from_ptr(setting) }.to_string_lossy().into_owned()
-    });
+        Ok(length @ 1..) => unsafe { std::slice::from_raw_parts(argv, length) },
+        _ => &[],
+    };
     let mut unused = OptionCache::default();
     let spank = slurm_spank::init_spank_handle(raw.cast(), argc, argv, &mut unused);
-    body(&Handle { spank, raw: raw.cast(), settings: settings.collect() });
+    body(&Handle { spank, raw: raw.cast(), settings });
 }
 
 pub struct OptionSpec {
@@ -70,6 +68,13 @@ pub type OptionCallback = unsafe extern "C" fn(c_int, *const c_char, c_int) -> c
 impl Handle<'_> {
     pub fn context(&self) -> Option<Context> {
         self.spank.context().ok()
+    }
+
+    /// The words after the plugin's path in plugstack.conf.
+    pub fn settings(&self) -> Vec<&str> {
+        // SAFETY: each is a C string that outlives the hook.
+        let words = self.settings.iter().map(|word| unsafe { CStr::from_ptr(*word) });
+        words.map(|word| word.to_str().unwrap_or("(not UTF-8)")).collect()
     }
 
     pub fn register(&self, option: &OptionSpec, key: c_int, callback: OptionCallback) {

@@ -50,7 +50,7 @@ pub fn vet_settings(handle: &Handle) {
 }
 
 fn read_settings(handle: &Handle, partition: Option<&str>) -> Site {
-    let (site, errors) = Site::parse(handle.settings.iter().map(String::as_str), partition);
+    let (site, errors) = Site::parse(handle.settings(), partition);
     errors.iter().for_each(|error| api::log(&format!("preflight: plugstack.conf: {error}")));
     site
 }

@@ -88,11 +88,10 @@ pub fn exit(_: &Handle) {
 
 /// Without an invitation, each node decides for itself.
 fn invite(handle: &Handle, nodes: u32) -> Option<()> {
-    let settings = || handle.settings.iter().map(String::as_str);
     let partition = std::env::var("SLURM_JOB_PARTITION").ok();
-    Site::parse(settings(), partition.as_deref()).0.gate.then_some(())?;
+    Site::parse(handle.settings(), partition.as_deref()).0.gate.then_some(())?;
     // srun may not know the partition yet.
-    let (options, sites) = (given_options(), Site::by_partition(&settings().collect::<Vec<_>>()));
+    let (options, sites) = (given_options(), Site::by_partition(&handle.settings()));
     sites.values().any(|site| Policy::resolve(site, &options).mode >= Mode::Warn).then_some(())?;
     let listener = port::open(api::srun_port_range()?, port::reserve(nodes))?;
     let invitation = Invitation { port: listener.local_addr().ok()?.port(), token: Token::random().ok()? };

@@ -23,7 +23,10 @@ use std::time::{Duration, Instant};
 const OUTPUT_PATIENCE: Duration = Duration::from_secs(2);
 
 pub fn init(handle: &Handle) {
-    if let Some((prepared, local_id)) = PREPARED.get().zip(handle.local_task_id()) {
+    let Some((prepared, local_id)) = PREPARED.get().zip(handle.local_task_id()) else { return };
+    // Most tasks of a large step end here, having touched as few pages of ours as can be.
+    let is_settled = prepared.board.verdict() == Some(NodeVerdict::Start) && prepared.policy.fix == Fix::Off;
+    if local_id == Board::LEADER || !is_settled {
         cancellable(|| start_or_refuse(handle, prepared, local_id));
     }
 }
