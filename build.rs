@@ -27,7 +27,7 @@ mod plugin {
             .parse_callbacks(Box::new(bindgen::CargoCallbacks::new()))
             .allowlist_var("SLURM_VERSION_NUMBER")
             .allowlist_type("slurm_conf_t")
-            .allowlist_function("slurm_(kill|terminate)_job_step")
+            .allowlist_function("slurm_kill_job_step")
             .layout_tests(false)
             .generate_comments(false)
             .rust_edition(bindgen::RustEdition::Edition2021)

@@ -12,25 +12,31 @@ plugin() {
 }
 
 # Both moments come from the kernel's log, so from one clock.
-for _ in $(seq 21); do
-  for state in on off; do
-    plugin $state
-    on n1 bash <<'GUEST' >> "$PREFLIGHT_LAB/reaction-$state"
+reaction() {
+  on n1 bash -s "$1" <<'GUEST'
 cd /tmp; dmesg -C
-runuser -u alice -- srun -N2 --mem=32M --oom-kill-step sh -c '[ $SLURM_PROCID = 1 ] && exec sleep infinity; sleep 1; exec /lab/hog 64' &>/dev/null </dev/null
+runuser -u alice -- srun -N2 --mem="$1" --oom-kill-step \
+  sh -c '[ $SLURM_PROCID = 1 ] && exec sleep infinity; sleep 1; exec /lab/hog 1000' &>/dev/null </dev/null
 echo step-ended > /dev/kmsg
 dmesg | tr -d '[]' | awk '/Killed process/ && !killed { killed = $1 } /step-ended/ { print ($1 - killed) * 1000 }'
 GUEST
+}
+for size in 32M 256M; do
+  for _ in $(seq "${ROUNDS:-21}"); do
+    for state in on off; do
+      plugin $state
+      reaction $size >> "$PREFLIGHT_LAB/$size-$state"
+    done
   done
+  ours=$(median < "$PREFLIGHT_LAB/$size-on") slurms=$(median < "$PREFLIGHT_LAB/$size-off")
+  awk "BEGIN { printf \"from a kill at $size to the step's end: %d ms, and %d ms bare: %.2f times\n\", $ours, $slurms, $ours / $slurms }"
 done
-ours=$(median < "$PREFLIGHT_LAB/reaction-on") slurms=$(median < "$PREFLIGHT_LAB/reaction-off")
-awk "BEGIN { printf \"from the kill to the end of the step: %d ms, and %d ms without the plugin: %.2f times\n\", $ours, $slurms, $ours / $slurms }"
 
 # usage: beside TASK <<< SCRIPT     (the script finds slurmstepd's /proc folder in $stepd)
 beside() {
   on n1 bash <<GUEST
 cd /tmp; rm -f started
-runuser -u alice -- srun -w n1 --mem=40M sh -c 'touch started; $1' &>/dev/null </dev/null &
+runuser -u alice -- salloc -w n1 --mem=200M srun --mem=40M sh -c 'touch started; $1' &>/dev/null </dev/null &
 until [ -e started ]; do sleep 0.2; done
 sleep 2
 stepd=/proc/\$(pgrep -nf 'slurmstepd: .[0-9]')
@@ -51,7 +57,7 @@ beside 'sleep infinity' <<'GUEST'
 read -r _ _ before < $watcher/schedstat; sleep 20; read -r _ _ after < $watcher/schedstat
 echo "the idle watcher: $((after - before)) wake-ups in 20 s"
 GUEST
-beside 'while dd if=/dev/zero of=/var/tmp/churn bs=1M count=200; do :; done' <<'GUEST'
+beside 'truncate -s 1T /var/tmp/churn; cat /var/tmp/churn' <<'GUEST'
 sleep 5
 read -r time _ runs < $watcher/schedstat; sleep 20; read -r time_after _ runs_after < $watcher/schedstat
 awk "BEGIN { printf \"the watcher beside churning file cache: %.2f%% of a core, %d wake-ups in 20 s\n\", ($time_after - $time) / 2e8, $runs_after - $runs }"

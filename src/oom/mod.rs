@@ -29,17 +29,9 @@ pub trait Slurm: Send {
     /// To slurmd's log only.
     fn log(&self, line: &str);
     /// On every node. Can block for a minute when memory is short.
-    fn end_step(&self, how: StepEnd) -> io::Result<()>;
+    fn end_step(&self) -> io::Result<()>;
     /// A place at which a test build can be made to fail. Returns whether it was asked to.
     fn fault(&self, place: &str) -> bool;
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum StepEnd {
-    /// Straight to the nodes, as Slurm's own option does it.
-    Terminate,
-    /// Through slurmctld, which also reaches other components and nodes that have yet to start.
-    Kill,
 }
 
 /// How the user asked for memory: `--mem-per-cpu` and `2G`.
@@ -59,7 +51,9 @@ pub struct Step {
     /// In a heterogeneous job, but not its first component. Slurm lets only the first end the others.
     pub is_later_job_component: bool,
     pub tells_user: bool,
-    /// Slurm lacks `--oom-kill-step`, and we were asked to stand in for it.
+    /// Slurm has `--oom-kill-step`, which sees a kill if it comes before the node's first exit.
+    pub slurm_has_option: bool,
+    /// Slurm lacks it, and we were asked to stand in for it.
     pub sets_oom_group: bool,
     pub job_request: Option<MemoryRequest>,
     pub step_request: Option<MemoryRequest>,
@@ -95,21 +89,28 @@ type Envelope = (Request, Option<mpsc::SyncSender<()>>);
 pub struct Watch {
     requests: mpsc::Sender<Envelope>,
     doorbell: Doorbell,
-    running: AtomicU32,
+    local_tasks: u32,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
     /// The thread is inside a call to Slurm, or stuck, so hooks must not wait for it.
-    is_away: Arc<AtomicBool>,
+    is_away: AtomicBool,
+    /// How many tasks' exit hooks have returned to Slurm.
+    exits: AtomicU32,
 }
 
 impl Watch {
     pub fn start(step: Step, board: Board, slurm: impl Slurm + 'static) -> io::Result<Self> {
         let (doorbell, inside) = Doorbell::pair()?;
         let (requests, inbox) = mpsc::channel();
-        let is_away = Arc::new(AtomicBool::new(false));
-        let (flag, running) = (Arc::clone(&is_away), step.local_tasks.into());
+        let (shared, local_tasks) = (Arc::<Shared>::default(), step.local_tasks);
+        let its_copy = Arc::clone(&shared);
         spawn_deaf("preflight", move || {
-            watcher::Watcher::new(step, board, Box::new(slurm), flag).run(&inside, &inbox)
+            watcher::Watcher::new(step, board, Box::new(slurm), its_copy).run(&inside, &inbox)
         })?;
-        Ok(Self { requests, doorbell, running, is_away })
+        Ok(Self { requests, doorbell, local_tasks, shared })
     }
 
     pub fn forked(&self, task: Task) {
@@ -123,13 +124,18 @@ impl Watch {
 
     /// After the last exit the user hears nothing, so that returns only once they have heard of every kill.
     pub fn exited(&self, local_id: u32, status: i32) {
-        let is_last = self.running.fetch_sub(1, Ordering::Relaxed) <= 1;
+        let request = Request::Exited { local_id, status };
+        let is_last = self.shared.exits.load(Ordering::SeqCst) + 1 >= self.local_tasks;
         if status == 0 && !is_last && local_id != Board::LEADER {
             // Nothing to say, so it can wait until the thread next wakes.
-            return drop(self.requests.send((Request::Exited { local_id, status }, None)));
+            let _ = self.requests.send((request, None));
+        } else {
+            self.ask(
+                request,
+                if self.shared.is_away.load(Ordering::Acquire) { Duration::ZERO } else { PATIENCE },
+            );
         }
-        let patience = if self.is_away.load(Ordering::Acquire) { Duration::ZERO } else { PATIENCE };
-        self.ask(Request::Exited { local_id, status }, patience);
+        self.shared.exits.fetch_add(1, Ordering::SeqCst);
     }
 
     /// Whether the thread has finished its work.
@@ -147,7 +153,7 @@ impl Watch {
         self.doorbell.ring(0, None);
         let answer = wait.recv_timeout(patience);
         if answer.is_err() && !patience.is_zero() {
-            self.is_away.store(true, Ordering::Release);
+            self.shared.is_away.store(true, Ordering::Release);
         }
         answer != Err(mpsc::RecvTimeoutError::Timeout)
     }

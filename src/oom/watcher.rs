@@ -4,14 +4,14 @@ use super::explain::{self, Report};
 use super::kills::Kills;
 use super::memory::Memory;
 use super::quiet::{self, Throttle};
-use super::{Envelope, Gift, Request, Slurm, Step, StepEnd, Task};
+use super::{Envelope, Gift, Request, Shared, Slurm, Step, Task};
 use crate::gate::{Board, NodeVerdict};
 use crate::report::{self, logfmt};
 use crate::sys::{Doorbell, poll_timeout};
 use nix::poll::{PollFd, PollFlags, poll};
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -28,32 +28,32 @@ pub struct Watcher {
     step: Step,
     board: Board,
     slurm: Box<dyn Slurm>,
-    is_away: Arc<AtomicBool>,
+    shared: Arc<Shared>,
     tasks: Vec<Task>,
     exited: u32,
     kills: Option<Kills>,
     throttle: Option<Throttle>,
     terminal: Option<OwnedFd>,
     shm: Option<OwnedFd>,
-    must_end: Option<StepEnd>,
+    must_end: bool,
     fruitless: (u32, Instant),
     total_due: Option<Instant>,
 }
 
 impl Watcher {
-    pub fn new(step: Step, board: Board, slurm: Box<dyn Slurm>, is_away: Arc<AtomicBool>) -> Self {
+    pub fn new(step: Step, board: Board, slurm: Box<dyn Slurm>, shared: Arc<Shared>) -> Self {
         Self {
             step,
             board,
             slurm,
-            is_away,
+            shared,
             tasks: Vec::new(),
             exited: 0,
             kills: None,
             throttle: None,
             terminal: None,
             shm: None,
-            must_end: None,
+            must_end: false,
             fruitless: (0, Instant::now()),
             total_due: None,
         }
@@ -71,7 +71,7 @@ impl Watcher {
                 if !goes_on {
                     self.end_step_if_due();
                 }
-                self.is_away.store(self.must_end.is_some(), Ordering::Release);
+                self.shared.is_away.store(self.must_end, Ordering::Release);
                 done.iter().for_each(|done| _ = done.try_send(()));
                 if !goes_on {
                     return;
@@ -192,7 +192,7 @@ impl Watcher {
             self.report_total();
             self.shm = None;
             if self.board.verdict() == Some(NodeVerdict::RefusedAlone) && self.step.nodes > 1 {
-                self.must_end = Some(StepEnd::Kill);
+                self.must_end = true;
             }
         }
         // Slurm takes the terminal's closing for the end of the output.
@@ -214,10 +214,11 @@ impl Watcher {
         if ends_step && let Some(kills) = self.kills.take() {
             kills.memory.kill_all(!self.slurm.fault("no-cgroup-kill"));
             (self.shm, self.terminal, self.throttle) = (None, None, None);
-            if self.step.nodes > 1 {
-                self.must_end =
-                    Some(if self.step.is_heterogeneous { StepEnd::Kill } else { StepEnd::Terminate });
-            }
+            // Slurm looks after the first exit hook, and then ends a plain step by itself.
+            let slurm_will = self.step.slurm_has_option
+                && !self.step.is_heterogeneous
+                && self.shared.exits.load(Ordering::SeqCst) == 0;
+            self.must_end = self.step.nodes > 1 && !slurm_will;
         }
         (self.fruitless.0, self.total_due) = (0, Some(Instant::now() + END_OF_STORM));
         true
@@ -253,9 +254,9 @@ impl Watcher {
     }
 
     fn end_step_if_due(&mut self) {
-        if let Some(how) = self.must_end.take() {
-            self.is_away.store(true, Ordering::Release);
-            if let Err(error) = self.slurm.end_step(how) {
+        if std::mem::take(&mut self.must_end) {
+            self.shared.is_away.store(true, Ordering::Release);
+            if let Err(error) = self.slurm.end_step() {
                 self.slurm.log(&format!(
                     "preflight: Slurm did not end step {} on its other nodes: {error}",
                     self.step.origin.step

@@ -1,7 +1,6 @@
 //! Slurm's C API, made safe. The only file that uses slurm-spank's hidden items, which we need
 //! because we export the hooks ourselves and have options whose value is optional.
 
-use crate::oom::StepEnd;
 use crate::probe::Env;
 use crate::report::StepId;
 pub use slurm_spank::Context;
@@ -181,7 +180,10 @@ pub fn site_propagates_memlock() -> bool {
 }
 
 /// `step` comes from Slurm itself, never from the job's environment.
-pub fn end_step(step: StepId, how: StepEnd) -> io::Result<()> {
+///
+/// Never with `slurm_terminate_job_step`. If that reaches a slurmstepd just as its step ends, it starts
+/// the unkillable-step timer anew, nothing stops it, and Slurm drains the node.
+pub fn end_step(step: StepId) -> io::Result<()> {
     const SIGKILL: u16 = libc::SIGKILL as u16;
     #[cfg(slurm_takes_step_id)]
     let result = {
@@ -194,24 +196,15 @@ pub fn end_step(step: StepId, how: StepEnd) -> io::Result<()> {
             step_het_comp: NO_VALUE,
             ..zeroed
         };
-        match how {
-            // SAFETY: the pointer is valid for the call.
-            StepEnd::Terminate => unsafe { slurm::slurm_terminate_job_step(&mut id) },
-            // SAFETY: as above.
-            StepEnd::Kill => unsafe { slurm::slurm_kill_job_step(&mut id, SIGKILL, 0) },
-        }
+        // SAFETY: the pointer is valid for the call.
+        unsafe { slurm::slurm_kill_job_step(&mut id, SIGKILL, 0) }
     };
-    #[cfg(not(slurm_takes_step_id))]
-    let result = match how {
-        // SAFETY: it takes only numbers.
-        StepEnd::Terminate => unsafe { slurm::slurm_terminate_job_step(step.job, step.step) },
-        #[cfg(slurm_kill_takes_flags)]
-        // SAFETY: as above.
-        StepEnd::Kill => unsafe { slurm::slurm_kill_job_step(step.job, step.step, SIGKILL, 0) },
-        #[cfg(not(slurm_kill_takes_flags))]
-        // SAFETY: as above.
-        StepEnd::Kill => unsafe { slurm::slurm_kill_job_step(step.job, step.step, SIGKILL) },
-    };
+    #[cfg(all(slurm_kill_takes_flags, not(slurm_takes_step_id)))]
+    // SAFETY: it takes only numbers.
+    let result = unsafe { slurm::slurm_kill_job_step(step.job, step.step, SIGKILL, 0) };
+    #[cfg(not(slurm_kill_takes_flags))]
+    // SAFETY: as above.
+    let result = unsafe { slurm::slurm_kill_job_step(step.job, step.step, SIGKILL) };
     // ESLURM_INVALID_JOB_ID and ESLURM_ALREADY_DONE: another node was quicker.
     match (result, nix::Error::last_raw()) {
         (0 | 2017 | 2021, _) | (_, 2017 | 2021) => Ok(()),

@@ -6,7 +6,7 @@ use crate::finding::MIB;
 use crate::finding::text::excerpt;
 use crate::gate::Board;
 use crate::gate::wire::Invitation;
-use crate::oom::{self, MemoryRequest, StepEnd, Task, Watch};
+use crate::oom::{self, MemoryRequest, Task, Watch};
 use crate::policy::{Mode, Policy, Site, parse_size};
 use crate::probe::cgroup::StepCgroup;
 use crate::report::StepId;
@@ -35,8 +35,8 @@ impl oom::Slurm for Stepd {
         api::log(line);
     }
 
-    fn end_step(&self, how: StepEnd) -> io::Result<()> {
-        api::end_step(self.0, how)
+    fn end_step(&self) -> io::Result<()> {
+        api::end_step(self.0)
     }
 
     fn fault(&self, place: &str) -> bool {
@@ -114,6 +114,7 @@ fn describe_step(handle: &Handle, policy: &Policy, step_memory: Option<&str>) ->
         // The user can forge this variable, so it may choose words and never a job to signal.
         is_later_job_component: tasks > own_tasks && number("SLURM_JOB_ID").is_some_and(|job| job != id.job),
         tells_user: policy.mode >= Mode::Warn,
+        slurm_has_option: api::HAS_OOM_KILL_STEP,
         sets_oom_group: policy.oom_kill_step && !api::HAS_OOM_KILL_STEP && !id.is_extern(),
         job_request,
         step_request,

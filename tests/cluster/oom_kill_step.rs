@@ -4,7 +4,7 @@ use crate::lab::{Lab, release};
 
 const KILLED: &str = "step tasks have been OOM Killed";
 /// Rank 0 exits at once, and rank 1, on the same node, is killed once it has gone. The rest would wait for ever.
-const KILL_AFTER_AN_EXIT: &str = r#"sh -c 'case $SLURM_PROCID in
+pub const KILL_AFTER_AN_EXIT: &str = r#"sh -c 'case $SLURM_PROCID in
     0) echo $$ > /tmp/alice.first ;;
     1) until [ -s /tmp/alice.first ] && [ ! -e /proc/$(cat /tmp/alice.first) ]; do sleep 0.2; done; exec /lab/hog 100 ;;
     *) exec sleep infinity ;; esac'"#;

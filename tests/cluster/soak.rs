@@ -2,6 +2,7 @@
 
 use crate::gate::{FIRST_ACT, nothing_started};
 use crate::lab::{BOTH, Lab, N2};
+use crate::oom_kill_step::KILL_AFTER_AN_EXIT;
 
 #[test]
 #[ignore = "long: make soak"]
@@ -65,4 +66,18 @@ fn a_thousand_mixed_steps_leave_nothing_behind() {
     }
     lab.admin(BOTH, "await '! pgrep -f \"slurmstepd: .[0-9]\" && ! ls -d /sys/fs/cgroup/system.slice/*slurmstepd.scope/*/step_*'");
     assert_eq!(before, BOTH.iter().map(|node| lab.as_root(node, files).text).collect::<Vec<_>>());
+}
+
+#[test]
+#[ignore = "long: make soak"]
+fn ending_a_step_on_two_nodes_100_times_drains_neither() {
+    let lab = Lab::take();
+    for _ in 0..50 {
+        let first = "sh -c '[ $SLURM_PROCID = 1 ] && exec sleep infinity; exec /lab/hog 100'";
+        for tasks in [format!("-n2 {first}"), format!("-n4 {KILL_AFTER_AN_EXIT}")] {
+            lab.run(&format!("rm -f /tmp/alice.first; srun -N2 --mem=40M --oom-kill-step {tasks}"))
+                .fails()
+                .says_once("FAIL oom-kill");
+        }
+    }
 }
