@@ -47,7 +47,6 @@ mod plugin {
         if release >= (25, 11) {
             println!("cargo::rustc-cfg=slurm_takes_step_id");
         }
-        println!("cargo::rustc-env=SLURM_RELEASE={}.{:02}", release.0, release.1);
 
         let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
         fs::write(out.join("slurm.rs"), bindings).expect("OUT_DIR is writable");

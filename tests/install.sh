@@ -30,7 +30,7 @@ echo "install.sh: what the plugin needs and exports"
 plugin=build/spank_preflight.so
 [ "$(stat -c %s $plugin)" -lt $((3 << 19)) ]
 [ "$(readelf -d $plugin | grep NEEDED | grep -cvE 'libc\.so|libgcc_s|ld-linux')" = 0 ]
-[ "$(nm -D --defined-only $plugin | grep -cvE ' (slurm_spank_|plugin_|spank_)')" = 0 ]
+[ "$(nm -D --defined-only $plugin | grep -cvE ' (slurm_spank_|plugin_)')" = 0 ]
 [ "$(grep -c PREFLIGHT_FAULT $plugin)" = 0 ]
 
 echo "install.sh: the rpm"

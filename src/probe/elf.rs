@@ -197,6 +197,11 @@ impl Elf {
         })
     }
 
+    pub fn bytes_at<const N: usize>(&self, address: u64) -> Reading<[u8; N]> {
+        let bytes = self.bytes(self.offset_of(&self.segments()?, address)?, N as u64, PAGE)?;
+        bytes.try_into().map_err(|_| damaged(&self.path))
+    }
+
     pub fn string_at(&self, address: u64) -> Reading<String> {
         let offset = self.offset_of(&self.segments()?, address)?;
         Ok(self.string(offset, &mut (0, Vec::new()))?.to_string_lossy().into_owned())

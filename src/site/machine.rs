@@ -65,8 +65,10 @@ pub fn find_plugin(conf: &SlurmConf, name: &Path) -> PathBuf {
 /// The Slurm release that the plugin was built for. The file is read, not loaded.
 pub fn plugin_release(plugin: &Path) -> Reading<String> {
     let elf = elf::open_native(&Root::host(), plugin)?;
-    let address = elf.symbols()?.address("spank_preflight_slurm_release");
-    elf.string_at(address.ok_or_else(|| Unreadable::new(plugin, "it is not this project's plugin"))?)
+    let address = elf.symbols()?.address("plugin_version");
+    let [_, month, year, _] =
+        elf.bytes_at(address.ok_or_else(|| Unreadable::new(plugin, "it is no Slurm plugin"))?)?;
+    Ok(format!("{year}.{month:02}"))
 }
 
 /// The line that a package or `make install` left for the admin to copy.

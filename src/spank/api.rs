@@ -18,14 +18,6 @@ mod slurm {
 pub const VERSION: u32 = slurm::SLURM_VERSION_NUMBER;
 pub const HAS_OOM_KILL_STEP: bool = VERSION >= (24 << 16 | 11 << 8);
 
-/// For `doctor`, which must not load the plugin to learn this.
-#[unsafe(no_mangle)]
-static spank_preflight_slurm_release: [u8; 6] =
-    match concat!(env!("SLURM_RELEASE"), "\0").as_bytes().first_chunk() {
-        Some(text) => *text,
-        None => panic!("a release reads like 24.11"),
-    };
-
 pub struct Handle<'a> {
     pub spank: SpankHandle<'a>,
     raw: spank_sys::spank_t,

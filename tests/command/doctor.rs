@@ -13,7 +13,7 @@ impl Site {
         tree.file("slurm.conf", SLURM_CONF)
             .file("cgroup.conf", "ConstrainRAMSpace=yes\n")
             .file("plugstack.conf", "include plugstack.conf.d/*.conf\n");
-        tree.compile("spank_preflight.so", r#"const char spank_preflight_slurm_release[] = "24.11";"#, "")
+        tree.compile("spank_preflight.so", "const unsigned plugin_version = 0x180b00;", "")
             .mode("spank_preflight.so", 0o644);
         tree.file(
             "plugstack.conf.d/zz-preflight.conf",
