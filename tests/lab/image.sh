@@ -22,7 +22,8 @@ case $release in
   *) echo "image.sh: no image for '$release'; choose 22.05, 24.11, 26.05 or torch" >&2; exit 2 ;;
 esac
 
-as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
+# shellcheck source=tests/lab/as-root.sh
+. "$here/as-root.sh"
 digest() { sha256sum | cut -c1-12; }
 
 # Raise the number when build_image changes what ends up in the image.

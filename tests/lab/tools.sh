@@ -4,10 +4,12 @@
 set -euo pipefail
 
 wanted=(
-  gcc libc6-dev libclang-dev libslurm-dev shellcheck
+  gcc libc6-dev libclang-dev shellcheck
   qemu-system-x86 qemu-utils mmdebstrap debian-archive-keyring e2fsprogs iproute2 openssh-client
   "$@"
 )
+# A site's own Slurm brings its headers, and the distribution's package would conflict with it.
+[ -e /usr/include/slurm/spank.h ] || wanted+=(libslurm-dev)
 if ! command -v apt-get >/dev/null; then
   echo "tools: this is not Debian or Ubuntu; make sure that you have: ${wanted[*]}" >&2
   exit 0
@@ -19,7 +21,8 @@ for package in "${wanted[@]}"; do
 done
 [ ${#missing[@]} != 0 ] || exit 0
 
-as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
+# shellcheck source=tests/lab/as-root.sh
+. "$(dirname "$0")/as-root.sh"
 echo "tools: installing with apt, as root: ${missing[*]}" >&2
 as_root apt-get -qq update
 options=()
@@ -32,4 +35,5 @@ if [[ " ${missing[*]} " = *" qemu-system-x86 "* ]]; then
     options=(--allow-downgrades "qemu-utils=$version")
   fi
 fi
-as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "${options[@]}" "${missing[@]}" >/dev/null
+as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends --no-remove \
+  "${options[@]}" "${missing[@]}" >/dev/null

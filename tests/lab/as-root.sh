@@ -1,0 +1,2 @@
+# shellcheck shell=bash
+as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
