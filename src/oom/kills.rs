@@ -77,6 +77,8 @@ impl Kills {
     /// The accounts that are due; `None` if nothing has been killed since the last call.
     pub fn collect(&mut self, tasks: &[Task], rank_offset: u32) -> Option<Vec<Account>> {
         let counted = Some(self.memory.new_kills()).filter(|kills| *kills > 0)?;
+        // Before any wait, so that a later kill's limit is left for that kill.
+        let hit = self.memory.limit_hit();
         self.memory.await_room(ROOM_PATIENCE);
         // A group kill counts every process of the step, and its one victim twice.
         let mut left = if self.memory.is_group { 1 } else { counted };
@@ -85,7 +87,6 @@ impl Kills {
             self.storm = (0, Instant::now());
         }
         self.read_log();
-        let hit = self.memory.limit_hit();
         let mut accounts = Vec::new();
         while left > 0 && self.storm.0 < REPORTS_PER_STORM {
             // Its last line may still be to come, and would make it a new kill.

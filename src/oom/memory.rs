@@ -1,8 +1,7 @@
 //! The step's memory cgroup and its ancestors: counters, limits, and the means to kill it.
 
 use super::Task;
-use crate::finding::Limit;
-use crate::probe::cgroup::{StepCgroup, counter, limit};
+use crate::probe::cgroup::{StepCgroup, counter};
 use crate::probe::root::Attributes;
 use nix::fcntl::OFlag;
 use nix::sys::signal::{Signal, kill};
@@ -67,6 +66,10 @@ pub fn read_bytes(file: &File) -> Option<u64> {
 impl Level {
     pub fn max(&self) -> Option<u64> {
         read_bytes(self.max.as_ref()?)
+    }
+
+    pub fn high(&self) -> Option<u64> {
+        read_bytes(&self.dir.dir.file("memory.high").ok()?)
     }
 
     fn room(&self) -> Option<u64> {
@@ -163,10 +166,6 @@ impl Memory {
             None if Path::new(cgroup).starts_with(&self.levels[STEP].cgroup) => Hit::Within,
             None => Hit::Unclear,
         }
-    }
-
-    pub fn limit(&self, level: usize, name: &str) -> Option<u64> {
-        limit(&self.levels[level].dir, name).ok().and_then(Limit::bytes)
     }
 
     pub fn stat(&self, level: usize, key: &str) -> Option<u64> {

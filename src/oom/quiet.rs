@@ -1,7 +1,7 @@
 //! The ways to die that leave no kill: a full /dev/shm, and a stall at `memory.high`.
 
 use super::explain::Report;
-use super::memory::{JOB, Memory, STEP};
+use super::memory::{JOB, Level, Memory, STEP};
 use crate::finding::{Bytes, Finding, Id, Limit, MIB, Owner};
 use crate::probe::root::Access;
 use crate::probe::shm::Shm;
@@ -55,14 +55,14 @@ pub struct Throttle {
 impl Throttle {
     /// `None` unless the step can be throttled before it is killed.
     pub fn arm(memory: &Memory) -> Option<Self> {
-        let lowest = |name| {
+        let lowest = |limit_of: fn(&Level) -> Option<u64>| {
             [JOB, STEP]
                 .into_iter()
-                .filter_map(|level| Some((level, memory.limit(level, name)?)))
+                .filter_map(|level| Some((level, limit_of(&memory.levels[level])?)))
                 .min_by_key(|(_, limit)| *limit)
         };
-        let (level, high) = lowest("memory.high")?;
-        let max = lowest("memory.max").map(|(_, max)| max);
+        let (level, high) = lowest(Level::high)?;
+        let max = lowest(Level::max).map(|(_, max)| max);
         if max.is_some_and(|max| max <= high) {
             return None;
         }

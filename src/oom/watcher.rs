@@ -38,6 +38,8 @@ pub struct Watcher {
     must_end: bool,
     fruitless: (u32, Instant),
     total_due: Option<Instant>,
+    /// Doubles with each total, so that a slow storm stays short too.
+    end_of_storm: Duration,
 }
 
 impl Watcher {
@@ -56,6 +58,7 @@ impl Watcher {
             must_end: false,
             fruitless: (0, Instant::now()),
             total_due: None,
+            end_of_storm: END_OF_STORM,
         }
     }
 
@@ -220,7 +223,7 @@ impl Watcher {
                 && self.shared.exits.load(Ordering::SeqCst) == 0;
             self.must_end = self.step.nodes > 1 && !slurm_will;
         }
-        (self.fruitless.0, self.total_due) = (0, Some(Instant::now() + END_OF_STORM));
+        (self.fruitless.0, self.total_due) = (0, Instant::now().checked_add(self.end_of_storm));
         true
     }
 
@@ -228,6 +231,7 @@ impl Watcher {
         self.total_due = None;
         if let Some((unreported, total)) = self.kills.as_mut().and_then(Kills::take_unreported) {
             self.publish("oom", &explain::total(&self.step, unreported, total), false);
+            self.end_of_storm = self.end_of_storm.saturating_mul(2);
         }
     }
 

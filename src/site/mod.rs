@@ -124,7 +124,8 @@ impl Doctor<'_> {
             ),
             (true, false) => (
                 format!("{file} does not include {}", copied.display()),
-                format!("echo 'include {dir}/*.conf' >> {file}"),
+                // The file may lack a final newline.
+                format!("printf '\\ninclude %s\\n' '{dir}/*.conf' >> {file}"),
             ),
             _ => (format!("the plugin is not in {file} or its includes"), format!("cat {line} >> {file}")),
         };

@@ -27,6 +27,16 @@ fn the_health_check_program_drains_the_bad_node_and_no_other() {
 }
 
 #[test]
+fn the_nhc_line_dies_with_a_reason_that_is_safe_between_apostrophes() {
+    let lab = Lab::take();
+    let check = recipe("### NHC").strip_prefix("* || ").unwrap();
+    let script = format!("bash <<'END'\ndie() {{ eval \"echo died: '$2'\"; exit $1; }}\n{check}END");
+    lab.as_root("n2", &script).succeeds().never_says("died");
+    lab.change(N2, "chmod 600 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0");
+    lab.as_root("n2", &script).exits(1).says("died: preflight: FAIL rdma-denied");
+}
+
+#[test]
 fn the_textfile_recipe_writes_the_nodes_problems() {
     let lab = Lab::take();
     let script = format!(

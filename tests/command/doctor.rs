@@ -47,10 +47,11 @@ impl Site {
 fn a_missing_line_or_include_is_named_with_its_fix() {
     let site = Site::new("");
     site.doctor().succeeds().says("built for this Slurm, 24.11");
-    site.with("plugstack.conf", "# include plugstack.conf.d/*.conf\n")
-        .exits(78)
-        .says("does not include")
-        .says("echo 'include ");
+    let advice = site.with("plugstack.conf", "# include plugstack.conf.d/*.conf");
+    advice.exits(78).says("does not include");
+    let fix = advice.text.lines().find_map(|line| line.trim().strip_prefix("fix: ")).unwrap();
+    assert!(std::process::Command::new("sh").args(["-c", fix]).status().unwrap().success());
+    site.doctor().succeeds();
     site.0.remove("plugstack.conf.d").remove("plugstack.conf");
     site.doctor().exits(78).says("the plugin is not in").says("zz-preflight.conf >> ");
     site.with("slurm.conf", "SlurmctldParameters=idle_on_node_suspend,enable_configless")
