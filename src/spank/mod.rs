@@ -22,6 +22,9 @@ static plugin_type: [u8; 6] = *b"spank\0";
 #[unsafe(no_mangle)]
 static plugin_version: c_uint = api::VERSION;
 
+// slurm-spank exports this callback, which we do not use, and another Rust plugin might bind to our copy.
+std::arch::global_asm!(".hidden spank_option_callback");
+
 /// Never fails: an error from a hook of a batch step drains the node.
 fn guard(name: &str, body: impl FnOnce()) -> c_int {
     let _ = catch_unwind(AssertUnwindSafe(|| {
