@@ -7,8 +7,11 @@ mod explain;
 mod kills;
 pub mod kmsg;
 mod memory;
-mod quiet;
+mod shm;
+mod throttle;
 mod watcher;
+
+pub use shm::listen_for_closes;
 
 use crate::gate::Board;
 use crate::report::logfmt::Origin;
@@ -75,6 +78,8 @@ pub enum Gift {
     Terminal = 1,
     /// The task's /dev/shm, which need not be the host's.
     Shm = 2,
+    /// What `listen_for_closes` returns.
+    ShmCloses = 3,
 }
 
 enum Request {

@@ -3,7 +3,8 @@
 use super::explain::{self, Report};
 use super::kills::Kills;
 use super::memory::Memory;
-use super::quiet::{self, Throttle};
+use super::shm::ShmWatch;
+use super::throttle::Throttle;
 use super::{Envelope, Gift, Request, Shared, Slurm, Step, Task};
 use crate::gate::{Board, NodeVerdict};
 use crate::report::{self, logfmt};
@@ -34,7 +35,7 @@ pub struct Watcher {
     kills: Option<Kills>,
     throttle: Option<Throttle>,
     terminal: Option<OwnedFd>,
-    shm: Option<OwnedFd>,
+    shm: Option<ShmWatch>,
     must_end: bool,
     fruitless: (u32, Instant),
     total_due: Option<Instant>,
@@ -64,7 +65,11 @@ impl Watcher {
 
     pub fn run(mut self, doorbell: &Doorbell, inbox: &mpsc::Receiver<Envelope>) {
         loop {
-            let Some([has_events, has_pressure]) = self.sleep(doorbell) else { return };
+            let Some([has_events, has_pressure, has_closes]) = self.sleep(doorbell) else { return };
+            // At once, while the kernel is still freeing the file.
+            if has_closes && let Some(shm) = &mut self.shm {
+                shm.file_was_closed();
+            }
             while let Some((tag, fd)) = doorbell.answer() {
                 self.receive(tag, fd);
             }
@@ -95,27 +100,35 @@ impl Watcher {
         }
     }
 
-    /// Whether `memory.events`, and whether `memory.pressure`, woke us.
-    fn sleep(&mut self, doorbell: &Doorbell) -> Option<[bool; 2]> {
+    /// Which of `memory.events`, `memory.pressure` and a close in /dev/shm woke us.
+    fn sleep(&mut self, doorbell: &Doorbell) -> Option<[bool; 3]> {
         let rests_until = Some(self.fruitless.1 + REST)
             .filter(|until| self.fruitless.0 >= FRUITLESS_WAKEUPS && *until > Instant::now());
         let events =
             self.kills.as_ref().filter(|_| rests_until.is_none()).map(|kills| kills.memory.events.as_fd());
         let pressure = self.throttle.as_ref().map(|throttle| throttle.trigger.as_fd());
+        let shm_rests_until =
+            self.shm.as_ref().map(|shm| shm.rests_until).filter(|until| *until > Instant::now());
+        let closes =
+            self.shm.as_ref().filter(|_| shm_rests_until.is_none()).and_then(|shm| shm.closes.as_ref());
         // The doorbell, asked for nothing, fills the places of the files that are not watched.
-        let urgent = |fd: Option<_>| {
-            PollFd::new(
-                fd.unwrap_or(doorbell.as_fd()),
-                if fd.is_some() { PollFlags::POLLPRI } else { PollFlags::empty() },
-            )
+        let watch = |fd: Option<_>, flags| match fd {
+            Some(fd) => PollFd::new(fd, flags),
+            None => PollFd::new(doorbell.as_fd(), PollFlags::empty()),
         };
-        let mut fds = [PollFd::new(doorbell.as_fd(), PollFlags::POLLIN), urgent(events), urgent(pressure)];
-        match poll(&mut fds, poll_timeout(rests_until.into_iter().chain(self.total_due).min())) {
+        let mut fds = [
+            PollFd::new(doorbell.as_fd(), PollFlags::POLLIN),
+            watch(events, PollFlags::POLLPRI),
+            watch(pressure, PollFlags::POLLPRI),
+            watch(closes.map(AsFd::as_fd), PollFlags::POLLIN),
+        ];
+        let due = [rests_until, shm_rests_until, self.total_due].into_iter().flatten().min();
+        match poll(&mut fds, poll_timeout(due)) {
             Ok(_) | Err(nix::Error::EINTR) => {}
             Err(nix::Error::ENOMEM) => std::thread::sleep(REST),
             Err(_) => return None,
         }
-        let [bell, events, pressure] = fds.map(|fd| fd.revents().unwrap_or(PollFlags::empty()));
+        let [bell, events, pressure, closes] = fds.map(|fd| fd.revents().unwrap_or(PollFlags::empty()));
         if bell.intersects(PollFlags::POLLNVAL | PollFlags::POLLERR | PollFlags::POLLHUP) {
             return None;
         }
@@ -123,14 +136,18 @@ impl Watcher {
         if pressure.intersects(PollFlags::POLLERR | PollFlags::POLLNVAL) {
             self.throttle = None;
         }
-        Some([!events.is_empty(), !pressure.is_empty()])
+        Some([!events.is_empty(), !pressure.is_empty(), !closes.is_empty()])
     }
 
     fn receive(&mut self, tag: u8, fd: Option<OwnedFd>) {
         if tag == Gift::Terminal as u8 {
             self.terminal = fd.filter(|fd| fd.is_terminal());
         } else if tag == Gift::Shm as u8 {
-            self.shm = fd;
+            self.shm = fd.map(ShmWatch::new);
+        } else if tag == Gift::ShmCloses as u8
+            && let Some(shm) = &mut self.shm
+        {
+            shm.closes = fd;
         }
     }
 
@@ -181,10 +198,8 @@ impl Watcher {
         if let Some(task) = self.tasks.iter().find(|task| task.local_id == local_id).copied() {
             self.kills.iter_mut().for_each(|kills| kills.forget_task(task.pid));
             let rank = task.rank.wrapping_add(self.board.rank_offset());
-            if let Some(report) = self
-                .shm
-                .as_ref()
-                .and_then(|shm| quiet::shm_exhausted(shm, status, rank, self.step.origin.step))
+            if let Some(report) =
+                self.shm.as_ref().and_then(|shm| shm.explain_exit(status, rank, self.step.origin.step))
             {
                 self.shm = None;
                 self.publish("finding", &report, false);

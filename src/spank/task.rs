@@ -8,7 +8,7 @@ use crate::finding::{Audience, EXIT_REFUSED, Finding, Id, Level, Owner};
 use crate::gate::wire::{NodeReport, Reply};
 use crate::gate::{Board, NodeVerdict, client};
 use crate::inspect::inspect;
-use crate::oom::Gift;
+use crate::oom::{self, Gift};
 use crate::policy::{Fix, Mode};
 use crate::probe::memlock::{self, Memlock};
 use crate::probe::{Front, Launch, Root, shm};
@@ -99,6 +99,15 @@ fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> NodeVe
         Mode::Off => Outcome::default(),
         _ => inspect(&Root::host(), &launch, policy, || _ = fault::point("probe")),
     };
+    // Only where room is short, so that a healthy step's watcher stays asleep.
+    if outcome
+        .findings
+        .iter()
+        .any(|finding| finding.id == Id::ShmSmall && matches!(finding.level, Level::Warn | Level::Fail))
+        && let Some((watch, closes)) = prepared.watch.as_ref().zip(oom::listen_for_closes())
+    {
+        watch.give(Gift::ShmCloses, closes.as_fd());
+    }
     outcome.findings.extend(repair.into_iter().chain(unwatched(prepared, &launch)));
     log_findings(prepared, &outcome.findings);
     let mut refuses_for: Vec<_> =

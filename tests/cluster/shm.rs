@@ -24,6 +24,22 @@ fn a_small_shm_is_refused_and_its_bus_error_is_explained() {
 }
 
 #[test]
+fn a_workers_bus_error_is_explained_although_its_file_is_gone() {
+    let lab = Lab::take();
+    lab.small_shm(N1, "size=64M");
+    let worker = WORKER.replace("os.ftruncate", "os.unlink('/dev/shm/batch')\nos.ftruncate");
+    let srun = |worker: &str, code: u8| {
+        lab.run(&format!("cat > job.sh <<'END'\n{worker}\nexit {code}\nEND\nsrun -w n1 sh job.sh"))
+    };
+    srun(&worker, 1).fails().says("Bus error").says_once("failed just after /dev/shm was down to 0");
+    srun(&worker, 0).succeeds().never_says("shm-exhausted");
+    srun(&worker.replace("100 << 20", "10 << 20").replace("25600", "2560"), 1)
+        .fails()
+        .never_says("Error")
+        .never_says("shm-exhausted");
+}
+
+#[test]
 fn a_large_shm_without_room_or_inodes_is_refused() {
     let lab = Lab::take();
     lab.small_shm(N1, "size=200M");

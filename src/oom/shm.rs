@@ -1,0 +1,98 @@
+//! Ties a task's failure to a full /dev/shm.
+
+use super::explain::Report;
+use crate::finding::{Bytes, EXIT_REFUSED, Finding, Id, Limit, MIB, Owner};
+use crate::probe::root::Access;
+use crate::probe::shm::{PATH, Shm};
+use crate::report::StepId;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+/// A busy /dev/shm is looked at no more often than this.
+const REST: Duration = Duration::from_millis(10);
+/// How long a program may take to fail after its worker has found no room.
+const AFTERMATH: Duration = Duration::from_secs(30);
+
+/// A DataLoader's files are unlinked, so they are gone before its task has exited. But the kernel tells of
+/// a file's last close before it frees the pages. A task calls this, so that root's few inotify instances stay free.
+pub fn listen_for_closes() -> Option<Inotify> {
+    let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok()?;
+    inotify.add_watch(PATH, AddWatchFlags::IN_CLOSE_WRITE).ok()?;
+    Some(inotify)
+}
+
+pub struct ShmWatch {
+    dir: OwnedFd,
+    pub closes: Option<OwnedFd>,
+    pub rests_until: Instant,
+    last_full: Option<(Instant, Room)>,
+}
+
+#[derive(Clone, Copy)]
+struct Room {
+    size: u64,
+    free: u64,
+    has_inodes: bool,
+}
+
+impl Room {
+    fn is_used_up(&self) -> bool {
+        !self.has_inodes || self.free <= (self.size / 16).min(16 * MIB)
+    }
+}
+
+impl ShmWatch {
+    pub fn new(dir: OwnedFd) -> Self {
+        Self { dir, closes: None, rests_until: Instant::now(), last_full: None }
+    }
+
+    fn room(&self) -> Option<Room> {
+        let shm = Shm::from_statvfs(&nix::sys::statvfs::fstatvfs(&self.dir).ok()?, Access::Granted);
+        let (Limit::Bytes(size), Limit::Bytes(free)) = (shm.size, shm.free) else { return None };
+        Some(Room { size, free, has_inodes: shm.free_inodes != Some(0) })
+    }
+
+    pub fn file_was_closed(&mut self) {
+        if let Some(room) = self.room().filter(Room::is_used_up) {
+            self.last_full = Some((Instant::now(), room));
+        }
+        // The events hold other users' file names, and are only thrown away.
+        self.closes.take_if(|closes| nix::unistd::read(&*closes, &mut [0; 4096]).is_err());
+        self.rests_until = Instant::now() + REST;
+    }
+
+    pub fn explain_exit(&self, status: i32, rank: u32, step: StepId) -> Option<Report> {
+        // A shell passes its child's signal on as 128 plus its number.
+        let is_bus_error = libc::WIFSIGNALED(status) && libc::WTERMSIG(status) == libc::SIGBUS
+            || libc::WIFEXITED(status) && libc::WEXITSTATUS(status) == 128 + libc::SIGBUS;
+        let has_failed = libc::WIFEXITED(status)
+            && ![0, EXIT_REFUSED.into()].contains(&libc::WEXITSTATUS(status))
+            || libc::WIFSIGNALED(status) && [libc::SIGABRT, libc::SIGSEGV].contains(&libc::WTERMSIG(status));
+        if !is_bus_error && !has_failed {
+            return None;
+        }
+        let now = self.room()?;
+        let (room, when) = match self.last_full {
+            _ if now.is_used_up() => (now, "with /dev/shm"),
+            Some((at, room)) if at.elapsed() < AFTERMATH => (room, "just after /dev/shm was"),
+            // The task's unlinked files are gone by now, so a bus error needs less evidence.
+            _ if is_bus_error && now.free <= 128 * MIB => (now, "with /dev/shm"),
+            _ => return None,
+        };
+        let state = match room.has_inodes {
+            true => format!("down to {} free of {}", Bytes(room.free), Bytes(room.size)),
+            false => "out of inodes".into(),
+        };
+        let fate = if is_bus_error { "died of a bus error" } else { "failed" };
+        let mut report = Report::new(
+            Finding::fail(Id::ShmExhausted, Owner::Job, format!("rank {rank} of step {step} {fate} {when} {state}"))
+                .cause("a write to shared memory that finds no room ends in a bus error or 'No space left on device'")
+                .fix("remove files from /dev/shm, use fewer workers or smaller batches, or enlarge it (containers: --shm-size)"),
+        );
+        report.field("rank", rank);
+        report.field("size", room.size);
+        report.field("free", room.free);
+        Some(report)
+    }
+}
