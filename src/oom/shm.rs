@@ -9,8 +9,9 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-/// A busy /dev/shm is looked at no more often than this.
-const REST: Duration = Duration::from_millis(10);
+/// A busy /dev/shm gets this many looks in each period, and then none until the next.
+const LOOKS: u32 = 20;
+const PERIOD: Duration = Duration::from_millis(100);
 /// How long a program may take to fail after its worker has found no room.
 const AFTERMATH: Duration = Duration::from_secs(30);
 
@@ -25,7 +26,7 @@ pub fn listen_for_closes() -> Option<Inotify> {
 pub struct ShmWatch {
     dir: OwnedFd,
     pub closes: Option<OwnedFd>,
-    pub rests_until: Instant,
+    period: (Instant, u32),
     last_full: Option<(Instant, Room)>,
 }
 
@@ -44,7 +45,7 @@ impl Room {
 
 impl ShmWatch {
     pub fn new(dir: OwnedFd) -> Self {
-        Self { dir, closes: None, rests_until: Instant::now(), last_full: None }
+        Self { dir, closes: None, period: (Instant::now(), 0), last_full: None }
     }
 
     fn room(&self) -> Option<Room> {
@@ -54,12 +55,19 @@ impl ShmWatch {
     }
 
     pub fn file_was_closed(&mut self) {
-        if let Some(room) = self.room().filter(Room::is_used_up) {
+        // A program may well fill nearly all of it and come to no harm.
+        if let Some(room) = self.room().filter(|room| room.free == 0 || !room.has_inodes) {
             self.last_full = Some((Instant::now(), room));
         }
         // The events hold other users' file names, and are only thrown away.
         self.closes.take_if(|closes| nix::unistd::read(&*closes, &mut [0; 4096]).is_err());
-        self.rests_until = Instant::now() + REST;
+        let (start, looks) = self.period;
+        self.period = if start.elapsed() < PERIOD { (start, looks + 1) } else { (Instant::now(), 1) };
+    }
+
+    pub fn rests_until(&self) -> Option<Instant> {
+        let (start, looks) = self.period;
+        Some(start + PERIOD).filter(|end| looks >= LOOKS && *end > Instant::now())
     }
 
     pub fn explain_exit(&self, status: i32, rank: u32, step: StepId) -> Option<Report> {

@@ -107,8 +107,7 @@ impl Watcher {
         let events =
             self.kills.as_ref().filter(|_| rests_until.is_none()).map(|kills| kills.memory.events.as_fd());
         let pressure = self.throttle.as_ref().map(|throttle| throttle.trigger.as_fd());
-        let shm_rests_until =
-            self.shm.as_ref().map(|shm| shm.rests_until).filter(|until| *until > Instant::now());
+        let shm_rests_until = self.shm.as_ref().and_then(ShmWatch::rests_until);
         let closes =
             self.shm.as_ref().filter(|_| shm_rests_until.is_none()).and_then(|shm| shm.closes.as_ref());
         // The doorbell, asked for nothing, fills the places of the files that are not watched.

@@ -33,7 +33,7 @@ fn a_workers_bus_error_is_explained_although_its_file_is_gone() {
     };
     srun(&worker, 1).fails().says("Bus error").says_once("failed just after /dev/shm was down to 0");
     srun(&worker, 0).succeeds().never_says("shm-exhausted");
-    srun(&worker.replace("100 << 20", "10 << 20").replace("25600", "2560"), 1)
+    srun(&worker.replace("100 << 20", "62 << 20").replace("25600", "15872"), 1)
         .fails()
         .never_says("Error")
         .never_says("shm-exhausted");
