@@ -22,6 +22,8 @@ printf '[Login]\nRemoveIPC=no\n' > /etc/systemd/logind.conf.d/lab.conf
 mkdir -p /etc/slurm/plugstack.conf.d
 cd /root/conf
 cp slurm.conf cgroup.conf gres.conf plugstack.conf /etc/slurm/
+# As before 25.11. Otherwise the kernel now and then kills slurmstepd along with a victim, plugin or not.
+echo SLURMSTEPD_OOM_ADJ=-1000 >> /etc/default/slurmd
 udevadm settle
 [ "$number" != 1 ] || systemctl start slurmctld
 systemctl start slurmd
