@@ -23,7 +23,7 @@ const STACK: &str = "/etc/slurm/plugstack.conf.d";
 const PRELUDE: &str = r#"exec 2>&1; ulimit -c 0; export OMPI_MCA_btl_tcp_if_include=eth1
 await() { until eval "$1"; do sleep 0.2; done; }
 "#;
-const AWAIT_IDLE: &str = r#"for _ in $(seq 60); do
+const AWAIT_IDLE: &str = r#"while [ $SECONDS -lt 180 ]; do
   states=$(sinfo -h -p main -o %t | sed s/plnd/idle/ | sort -u)
   case $states in idle | *dr*) break ;; esac
   scancel -u alice
