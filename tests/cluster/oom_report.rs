@@ -124,7 +124,11 @@ fn a_stall_at_memory_high_is_reported_and_file_cache_is_not() {
     let lab = Lab::take();
     lab.reconfigure("echo AllowedRAMSpace=300 >> cgroup.conf");
     lab.run("srun --mem=40M dd if=/dev/zero of=/var/tmp/alice bs=1M count=150 conv=fsync status=none; rm /var/tmp/alice").is_left_alone();
-    let run = lab.run("srun -w n1 --mem=40M sh -c '/lab/hog 100; sleep infinity' 2>/tmp/alice.err & await 'grep -qs fix: /tmp/alice.err'; cat /tmp/alice.err; scancel --me; wait");
+    // scancel would take most of a minute, since the kernel slows slurmstepd along with the job.
+    let run = lab.run(
+        "srun -w n1 --mem=40M sh -c 'echo $$ > /tmp/alice.pid; exec /lab/hog 100' 2>/tmp/alice.err &
+        await 'grep -qs fix: /tmp/alice.err'; kill -KILL $(cat /tmp/alice.pid); wait; cat /tmp/alice.err",
+    );
     run.says_once("WARN memory-throttled").says("above 40 MiB (memory.high)");
 }
 
