@@ -5,7 +5,7 @@ use crate::finding::{Bytes, Finding, Id, Level, MIB, Owner};
 use crate::inspect::inspect;
 use crate::policy::{Mode, Policy};
 use crate::probe::{Env, Front, Launch, Root, cgroup, shm};
-use crate::report::formats;
+use crate::report::{self, formats};
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -16,6 +16,9 @@ const TRIAL_WRITE: u64 = 192 * MIB;
 pub struct Arguments {
     #[command(flatten)]
     wishes: Wishes,
+    /// Judge and print as the plugin would in this mode: off, warn, report or strict
+    #[arg(long, value_parser = Mode::parse_for_user, conflicts_with = "node")]
+    mode: Option<Mode>,
     /// Judge for a job of this many nodes [default: the step's, or 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     nodes: Option<u32>,
@@ -44,7 +47,10 @@ enum Format {
 }
 
 pub fn run(arguments: Arguments) -> Done {
-    let (root, policy) = (open_root(arguments.root.as_deref())?, arguments.wishes.policy(Mode::Report));
+    let (root, policy) = (
+        open_root(arguments.root.as_deref())?,
+        arguments.wishes.policy(arguments.mode.unwrap_or(Mode::Report)),
+    );
     // A health check answers for the jobs to come, whoever runs it and from where.
     let env = if arguments.node { Env::default() } else { Env::of_this_process() };
     let mut launch = Launch::new(Front::Command, arguments.program, env);
@@ -62,13 +68,26 @@ pub fn run(arguments: Arguments) -> Done {
     if arguments.node {
         findings.retain(|finding| finding.level.is_problem() && finding.owner == Owner::Node);
     }
+    findings.retain(|finding| policy.mode.shows(finding));
     match arguments.format {
+        Format::Text if arguments.mode.is_some() => print(&as_the_plugin(&findings, &policy))?,
         Format::Text if arguments.node => print(&formats::one_line(&findings))?,
         Format::Text => print(&formats::table(&findings, wants_colour()))?,
         Format::Json => print_json(&formats::json(&findings))?,
         Format::Prometheus => print(&formats::prometheus(&findings))?,
     }
     Ok(exit_code(has_fail(&findings)))
+}
+
+fn as_the_plugin(findings: &[Finding], policy: &Policy) -> String {
+    let mut text: String = findings.iter().map(|finding| report::for_user(finding, "", &[])).collect();
+    let mut ids: Vec<_> =
+        findings.iter().filter(|finding| policy.refuses(finding, false)).map(|finding| finding.id).collect();
+    ids.dedup();
+    if !ids.is_empty() {
+        text += &report::refusal("the step", &ids, Some("--skip"));
+    }
+    text
 }
 
 fn try_shm(root: &Root, policy: &Policy) -> Finding {
