@@ -1,11 +1,14 @@
 //! plugstack.conf, read as strictly as Slurm reads it: a line that Slurm loses is a fault to name.
 
 use crate::probe::{Reading, Root, Unreadable};
+use crate::sys::glob;
+use log::debug;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 const DEEPEST_INCLUDE: u32 = 8;
 const MOST_FILES: usize = 1024;
+const MOST_ERRORS: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct Place {
@@ -99,18 +102,28 @@ impl Stack {
         Ok(())
     }
 
+    /// As in Slurm, the directory is part of the pattern.
     fn include(&mut self, dir: &Path, pattern: &str, depth: u32) {
-        let pattern = Path::new(&glob::Pattern::escape(&dir.to_string_lossy())).join(pattern);
-        let files = glob::glob(&pattern.to_string_lossy()).into_iter().flatten().flatten();
-        // As in a shell, a wildcard passes over hidden files, such as an editor's.
-        let is_hidden =
-            |path: &Path| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
-        for file in files.filter(|file| !is_hidden(file) || is_hidden(&pattern)) {
-            if let Err(error) = self.add(&file, depth + 1)
-                && self.unreadable.len() < 8
-            {
-                self.unreadable.push(error);
+        let pattern = dir.join(pattern);
+        let files = match glob(&pattern) {
+            Ok(files) => files,
+            Err(error) => return self.note(Unreadable::io(pattern, &error)),
+        };
+        if files.is_empty() {
+            debug!("no file matches the include {pattern:?}");
+        }
+        for file in files {
+            if let Err(error) = self.add(&file, depth + 1) {
+                self.note(error);
             }
+        }
+    }
+
+    fn note(&mut self, error: Unreadable) {
+        if self.unreadable.len() < MOST_ERRORS {
+            self.unreadable.push(error);
+        } else {
+            debug!("{error}");
         }
     }
 }

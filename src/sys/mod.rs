@@ -2,11 +2,15 @@
 
 mod dir;
 mod doorbell;
+#[cfg(feature = "cli")]
+mod glob;
 mod isolate;
 mod shared;
 
 pub use dir::Dir;
 pub use doorbell::Doorbell;
+#[cfg(feature = "cli")]
+pub use glob::glob;
 pub use isolate::{Ending, isolate};
 pub use shared::SharedWords;
 
