@@ -128,7 +128,7 @@ fn pmi_reply(input: &[u8]) {
 fn slurm_files(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     for line in slurm_conf::logical_lines(&text) {
-        assert!(slurm_conf::assignments(&line).len() <= line.matches('=').count());
+        assert!(slurm_conf::assignments(&line).count() <= line.matches('=').count());
     }
     for line in text.split('\n') {
         if let plugstack::Line::Plugin { path, .. } = plugstack::parse_line(line) {

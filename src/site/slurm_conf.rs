@@ -1,17 +1,33 @@
 //! slurm.conf and cgroup.conf: `Key=value` in any letter case, with comments and includes.
 
 use crate::probe::{Reading, Root, Unreadable};
-use std::collections::HashMap;
+use log::debug;
+use std::collections::{BTreeMap, HashMap};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 const DEEPEST_INCLUDE: u32 = 8;
 const MOST_FILES: usize = 1024;
+const MOST_ERRORS: usize = 8;
+/// For a file and its includes together. A line for each of 100,000 nodes takes about 15 MiB.
+const MOST_MIB: u64 = 64;
+/// What follows one of these keys on its line is not a setting of the cluster.
+const RECORD_KEYS: [&str; 5] = ["nodename", "partitionname", "nodeset", "downnodes", "frontendname"];
+
+#[derive(Clone, Debug, Default)]
+pub struct Partition {
+    pub select_type_parameters: Option<String>,
+}
 
 #[derive(Debug, Default)]
 pub struct SlurmConf {
     pub path: PathBuf,
     values: HashMap<String, String>,
+    pub partitions: BTreeMap<String, Partition>,
+    /// From `PartitionName=DEFAULT`, for the lines after it.
+    default_partition: Partition,
     files: usize,
+    bytes: u64,
     pub unreadable: Vec<Unreadable>,
 }
 
@@ -30,8 +46,21 @@ impl SlurmConf {
 
     pub fn read(path: &Path) -> Reading<Self> {
         let mut conf = Self { path: path.into(), ..Self::default() };
-        conf.add(&Root::host().read(path)?, 0);
+        let text = conf.read_file(path)?;
+        conf.add(&text, 0);
         Ok(conf)
+    }
+
+    fn read_file(&mut self, path: &Path) -> Reading<String> {
+        let (file, _) = Root::host().open(path)?;
+        let room = (MOST_MIB << 20).saturating_sub(self.bytes);
+        let mut bytes = Vec::new();
+        file.take(room + 1).read_to_end(&mut bytes).map_err(|error| Unreadable::io(path, &error))?;
+        self.bytes += bytes.len() as u64;
+        if bytes.len() as u64 > room {
+            return Err(Unreadable::new(path, format!("the configuration is larger than {MOST_MIB} MiB")));
+        }
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
     fn add(&mut self, text: &str, depth: u32) {
@@ -40,8 +69,33 @@ impl SlurmConf {
                 Some((word, name)) if word.eq_ignore_ascii_case("include") => {
                     self.include(name.trim(), depth)
                 }
-                _ => self.values.extend(assignments(&line)),
+                _ => self.assign(&line),
             }
+        }
+    }
+
+    fn assign(&mut self, line: &str) {
+        let mut pairs = assignments(line);
+        while let Some((key, value)) = pairs.next() {
+            if key == "partitionname" {
+                return self.add_partition(value, pairs);
+            }
+            if RECORD_KEYS.contains(&key.as_str()) {
+                return;
+            }
+            self.values.insert(key, value.into());
+        }
+    }
+
+    fn add_partition<'a>(&mut self, name: &str, mut pairs: impl Iterator<Item = (String, &'a str)>) {
+        let mut partition = self.default_partition.clone();
+        if let Some((_, value)) = pairs.find(|(key, _)| key == "selecttypeparameters") {
+            partition.select_type_parameters = Some(value.into());
+        }
+        if name.eq_ignore_ascii_case("DEFAULT") {
+            self.default_partition = partition;
+        } else {
+            self.partitions.insert(name.into(), partition);
         }
     }
 
@@ -54,12 +108,12 @@ impl SlurmConf {
             () if depth >= DEEPEST_INCLUDE || self.files > MOST_FILES => {
                 Err(Unreadable::new(&path, "the includes never end"))
             }
-            () => Root::host().read(&path),
+            () => self.read_file(&path),
         };
         match text {
             Ok(text) => self.add(&text, depth + 1),
-            Err(error) if self.unreadable.len() < 8 => self.unreadable.push(error),
-            Err(_) => {}
+            Err(error) if self.unreadable.len() < MOST_ERRORS => self.unreadable.push(error),
+            Err(error) => debug!("{error}"),
         }
     }
 
@@ -69,6 +123,11 @@ impl SlurmConf {
 
     pub fn get(&self, key: &str) -> Option<&str> {
         self.values.get(&key.to_ascii_lowercase()).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    pub fn number(&self, key: &str) -> Option<f64> {
+        let value = self.get(key)?;
+        value.parse().inspect_err(|_| debug!("ignoring {key}, because {value:?} is not a number")).ok()
     }
 
     /// Whether the comma-separated value has `item`, with or without a prefix such as `task/`.
@@ -108,21 +167,16 @@ pub fn logical_lines(text: &str) -> Vec<String> {
     lines
 }
 
-/// Keys come in lower case. A line about a node or a partition gives none of the cluster's settings.
-pub fn assignments(mut line: &str) -> Vec<(String, String)> {
-    let mut pairs = Vec::new();
-    while let Some((key, rest)) = line.split_once('=') {
-        let key = key.trim().to_ascii_lowercase();
-        if ["nodename", "partitionname", "nodeset", "downnodes", "frontendname"].contains(&&*key) {
-            break;
-        }
+/// Keys come in lower case.
+pub fn assignments(mut line: &str) -> impl Iterator<Item = (String, &str)> {
+    std::iter::from_fn(move || {
+        let (key, rest) = line.split_once('=')?;
         let rest = rest.trim_start();
         let (value, after) = match rest.strip_prefix('"') {
             Some(quoted) => quoted.split_once('"').unwrap_or((quoted, "")),
             None => rest.split_once(char::is_whitespace).unwrap_or((rest, "")),
         };
-        pairs.push((key, value.to_owned()));
         line = after;
-    }
-    pairs
+        Some((key.trim().to_ascii_lowercase(), value))
+    })
 }

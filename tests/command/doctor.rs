@@ -3,7 +3,10 @@
 use crate::run::Run;
 use crate::tree::{Tree, preflight};
 
-const SLURM_CONF: &str = include_str!("samples/slurm.conf");
+const SLURM_CONF: &str = concat!(
+    include_str!("samples/slurm.conf"),
+    "PartitionName=gpu Nodes=n[1-2]\nSlurmdLogFile=/var/log/slurmd.log\n"
+);
 
 struct Site(Tree);
 
@@ -36,6 +39,11 @@ impl Site {
     fn with(&self, file: &str, content: impl AsRef<[u8]>) -> Run {
         self.0.file(file, content);
         self.doctor()
+    }
+
+    /// `lines` are added to a healthy slurm.conf.
+    fn with_lines(&self, lines: &str) -> Run {
+        self.with("slurm.conf", format!("{SLURM_CONF}{lines}\n"))
     }
 
     fn doctor(&self) -> Run {
@@ -117,4 +125,144 @@ fn plugstack_lines_that_slurm_would_lose_are_named() {
     site.with("plugstack.conf", format!("\u{feff}{line}")).exits(78).says("byte-order mark");
     site.with("plugstack.conf", line.replace("optional", "Optional")).exits(78).says("in lower case");
     site.with("plugstack.conf", "include plugstack.conf").says("the includes never end");
+}
+
+#[test]
+fn a_log_level_that_hides_our_lines_is_named() {
+    let site = Site::new("");
+    for level in ["error", "QUIET", "fatal", "2", "0"] {
+        site.with_lines(&format!("SlurmdDebug={level}"))
+            .succeeds()
+            .says(&format!("SlurmdDebug={level} is below info"))
+            .says("set SlurmdDebug=info");
+    }
+    for lines in ["SlurmdDebug=info", "SlurmdDebug=3", "SlurmdDebug=debug2", "SlurmdSyslogDebug=error"] {
+        site.with_lines(lines).never_says("below info");
+    }
+    site.with_lines("SlurmdDebug=error\nSlurmdSyslogDebug=info").says("syslog only").never_says("below info");
+    site.with("slurm.conf", "SlurmdSyslogDebug=error").says("set SlurmdSyslogDebug=info");
+    site.with("slurm.conf", "SlurmdDebug=error\nSlurmdSyslogDebug=verbose").never_says("below info");
+}
+
+#[test]
+fn a_capped_memory_limit_and_disabled_cgroups_are_named() {
+    let site = Site::new("");
+    let with = |line| site.with("cgroup.conf", format!("ConstrainRAMSpace=yes\n{line}"));
+    with("MaxRAMPercent=97.5").succeeds().says("limits every job to 97.5%").says("MemSpecLimit");
+    with("MaxRAMPercent=100.0").never_says("MaxRAMPercent");
+    with("CgroupPlugin=disabled")
+        .says("no OOM watch")
+        .says("CgroupPlugin=autodetect")
+        .never_says("steps get");
+    with("CgroupPlugin=autodetect").never_says("disabled");
+}
+
+#[test]
+fn a_scheduler_that_does_not_count_memory_is_named() {
+    const NAMED: &str = "does not count memory";
+    let site = Site::new("");
+    for (lines, fix) in [
+        ("SelectTypeParameters=CR_CPU", "CR_CPU_Memory"),
+        ("SelectTypeParameters=cr_core,CR_LLN", "CR_Core_Memory"),
+        ("SelectTypeParameters=CR_Socket", "CR_Socket_Memory"),
+        ("SelectType=select/linear", "CR_Memory"),
+    ] {
+        site.with_lines(lines).succeeds().says(NAMED).says("no OOM watch").says(fix).never_says("steps get");
+    }
+    for lines in [
+        "",
+        "SelectType=select/cons_tres",
+        "SelectTypeParameters=CR_LLN,CR_CPU_MEMORY",
+        "SelectType=select/linear\nSelectTypeParameters=CR_Memory",
+        "SelectTypeParameters=CR_CPU_Memory\nPartitionName=a SelectTypeParameters=CR_Core",
+    ] {
+        site.with_lines(lines).never_says(NAMED);
+    }
+    site.with_lines("PartitionName=DEFAULT SelectTypeParameters=CR_Core\nPartitionName=a")
+        .says("does not count memory (a)");
+    site.slurm("22.05.8").with_lines("").says("select/linear").says("more memory than a node has");
+    site.with_lines("SelectType=select/cons_tres").never_says(NAMED);
+}
+
+#[test]
+fn the_oom_score_of_slurmstepd_is_checked_from_25_11() {
+    let site = Site::new("");
+    site.slurm("25.05.3").doctor().never_says("SLURMSTEPD_OOM_ADJ");
+    site.slurm("25.11.0").doctor().says("SLURMSTEPD_OOM_ADJ=-1000");
+}
+
+#[test]
+fn a_setting_that_can_never_apply_is_named() {
+    Site::new("a,b:default=strict")
+        .with_lines("PartitionName=a\nPartitionName=b")
+        .exits(78)
+        .says("'a,b:' can never apply")
+        .never_says("strict is the default");
+    let site = Site::new("GPU:min=log default:min=log");
+    site.with_lines("PartitionName=DEFAULT MaxTime=10")
+        .succeeds()
+        .says("'GPU:' can never apply")
+        .says("'default:' can never apply")
+        .says("(partitions: gpu)");
+    site.with_lines("include partitions.conf").never_says("can never apply").says("that could be read");
+    site.with("partitions.conf", "partitionname = \"GPU\" Nodes=n1").never_says("'GPU");
+}
+
+#[test]
+fn include_patterns_match_as_they_do_in_slurm() {
+    let site = Site::new("");
+    let line = format!("optional {}/spank_preflight.so", site.0.root());
+    site.0.file("d/10-a.conf", &line).file("d/.10-a.conf", &line).file("d/deep/er/b.conf", &line);
+    for pattern in [
+        "d/[[:digit:]]*.conf",
+        "d/[^x]*.conf",
+        "d/[!x]*.conf",
+        r"d/10\-a.conf",
+        "d/1**.conf",
+        "d/**/*/b.conf",
+    ] {
+        site.with("plugstack.conf", format!("include {pattern}")).succeeds().says("the plugin is listed in");
+    }
+    for pattern in
+        ["d/[^1]*.conf", "d/[[:alpha:]]*.conf", r"d/\*.conf", "d/**/b.conf", "d/{10,20}-a.conf", "d/["]
+    {
+        site.with("plugstack.conf", format!("include {pattern}"))
+            .exits(78)
+            .never_says("the plugin is listed");
+    }
+}
+
+#[test]
+fn our_plugin_is_told_from_others_with_a_similar_name() {
+    let site = Site::new("");
+    for (file, name) in [("gpu_preflight.so", "gpu_preflight"), ("renamed.so", "preflight")] {
+        let source =
+            format!(r#"const char plugin_name[] = "{name}"; const unsigned plugin_version = 0x180b00;"#);
+        site.0.compile(file, &source, "").mode(file, 0o644);
+    }
+    let others = format!("required {}/gpu_preflight.so x=1\noptional /gone/preflight.so", site.0.root());
+    site.0.file("plugstack.conf.d/a.conf", &others);
+    site.with("plugstack.conf.d/zzz.conf", &others).succeeds().says("zz-preflight.conf:1");
+    site.with("plugstack.conf.d/zz-preflight.conf", "").exits(78).says("the plugin is not in");
+    site.with("plugstack.conf", format!("optional {}/renamed.so", site.0.root())).succeeds();
+}
+
+#[test]
+fn a_relative_plugin_name_is_looked_up_in_plugin_dir() {
+    let site = Site::new("");
+    site.0.file("plugstack.conf", "optional spank_preflight.so");
+    site.with_lines(&format!("PluginDir=/gone:{}", site.0.root())).succeeds().says("built for this Slurm");
+    site.with_lines("PluginDir=/gone").exits(78).says("none of Slurm's plugin directories (/gone)");
+}
+
+#[test]
+fn a_slurm_conf_of_30_000_lines_is_read() {
+    let site = Site::new("gpu:default=log");
+    let expected = site.doctor().text;
+    let nodes: String =
+        (0..30_000).map(|node| format!("NodeName=n{node} CPUs=128 RealMemory=512000 Gres=gpu:8\n")).collect();
+    assert!(nodes.len() > 1 << 20);
+    assert_eq!(site.with("slurm.conf", nodes + SLURM_CONF).text, expected);
+    std::fs::File::create(site.0.path("slurm.conf")).unwrap().set_len(1 << 32).unwrap();
+    site.doctor().fails().says("larger than 64 MiB");
 }

@@ -1,0 +1,55 @@
+//! Will Slurm load the plugin's file, and is that safe?
+
+use crate::finding::Level;
+use crate::probe::Unreadable;
+use crate::site::diagnosis::Diagnosis;
+use crate::site::machine::Machine;
+use crate::site::plugin_file;
+use crate::site::plugstack::Entry;
+use crate::site::release::Release;
+use crate::site::slurm_conf::SlurmConf;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+const TOPIC: &str = "plugin";
+const REINSTALL: &str = "install the package for this Slurm release, or run `make && make install` again";
+
+pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis> {
+    let unusable = |error: Unreadable| {
+        Diagnosis::new(TOPIC, Level::Fail, error)
+            .with_fix(format!("correct the path in {}, or {REINSTALL}", ours.place))
+    };
+    let path = match plugin_file::find(&machine.root, conf, &ours.plugin) {
+        Ok(path) => path,
+        Err(error) => return vec![unusable(error)],
+    };
+    let mut found = vec![match plugin_file::built_for(&machine.root, &path) {
+        Ok(built) => compare_releases(&path, built, machine.slurm_release),
+        Err(error) => unusable(error),
+    }];
+    if machine.root.metadata(&path).is_ok_and(|file| file.mode() & 0o022 != 0) {
+        let path = path.display();
+        let message = format!("others can write to {path}, which runs as root in every job");
+        found.push(Diagnosis::new(TOPIC, Level::Fail, message).with_fix(format!("chmod 644 {path}")));
+    }
+    found
+}
+
+fn compare_releases(path: &Path, built: Release, slurm: Option<Release>) -> Diagnosis {
+    let path = path.display();
+    match slurm {
+        Some(slurm) if slurm == built => {
+            Diagnosis::new(TOPIC, Level::Ok, format!("{path} was built for this Slurm, {built}"))
+        }
+        Some(slurm) => {
+            let message = format!("{path} was built for Slurm {built}, so Slurm {slurm} will not load it");
+            Diagnosis::new(TOPIC, Level::Fail, message).with_fix(REINSTALL)
+        }
+        None => {
+            let message = format!(
+                "{path} was built for Slurm {built}; neither sinfo nor slurmd is on PATH to compare with"
+            );
+            Diagnosis::new(TOPIC, Level::Unknown, message)
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Do the settings on the plugin's line take effect?
+
+use crate::finding::Level;
+use crate::finding::text::{excerpt, list};
+use crate::policy::{Mode, Site};
+use crate::site::diagnosis::Diagnosis;
+use crate::site::machine::Machine;
+use crate::site::plugstack::{Entry, Place};
+use crate::site::release::Release;
+use crate::site::slurm_conf::SlurmConf;
+
+const TOPIC: &str = "settings";
+const FIRST_WITH_OOM_KILL_STEP: Release = Release::new(24, 11);
+
+pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis> {
+    let settings: Vec<_> = ours.settings.iter().map(String::as_str).collect();
+    let (site, errors) = Site::parse(settings.iter().copied(), None);
+    let mut found = Vec::new();
+    for error in errors {
+        found.push(
+            Diagnosis::new(TOPIC, Level::Fail, error).with_fix(format!("correct it in {}", ours.place)),
+        );
+    }
+    let mut strict = Vec::new();
+    for (partition, site) in Site::by_partition(&settings) {
+        if let Some(problem) = partition.and_then(|name| unknown_partition(conf, name, &ours.place)) {
+            found.push(problem);
+        } else if site.default.max(site.min) == Mode::Strict {
+            strict.push(partition.unwrap_or("the cluster"));
+        }
+    }
+    if found.is_empty() {
+        let shown = if settings.is_empty() { "the defaults".into() } else { settings.join(" ") };
+        found.push(Diagnosis::new(TOPIC, Level::Ok, shown));
+    }
+    if site.oom_kill_step && machine.slurm_release >= Some(FIRST_WITH_OOM_KILL_STEP) {
+        let message = "oom_kill_step=1 has no effect, as this Slurm has the option itself";
+        let fix = "add OOMKillStep to TaskPluginParam in slurm.conf";
+        found.push(Diagnosis::new(TOPIC, Level::Warn, message).with_fix(fix));
+    }
+    if !strict.is_empty() && !has_health_check(conf) {
+        let message = format!(
+            "strict is the default for {}, and no health check takes a bad node out, \
+             so it will refuse step after step",
+            list(strict)
+        );
+        let fix =
+            "set HealthCheckProgram and HealthCheckInterval, and have it run `slurm-preflight check --node`";
+        found.push(Diagnosis::new(TOPIC, Level::Warn, message).with_fix(fix));
+    }
+    found
+}
+
+fn unknown_partition(conf: &SlurmConf, name: &str, place: &Place) -> Option<Diagnosis> {
+    let shown = excerpt(name);
+    let never_applies = |level, why: &str| {
+        Diagnosis::new(TOPIC, level, format!("the settings for '{shown}:' can never apply, because {why}"))
+    };
+    if name.is_empty() || name.contains(',') {
+        let fix = format!("in {place}, write the setting once for each partition, as in a:min=log b:min=log");
+        return Some(never_applies(Level::Fail, "a setting takes exactly one partition name").with_fix(fix));
+    }
+    if conf.partitions.contains_key(name) {
+        return None;
+    }
+    if !conf.unreadable.is_empty() {
+        let message = format!("the partition '{shown}' is not in the part of slurm.conf that could be read");
+        return Some(Diagnosis::new(TOPIC, Level::Unknown, message));
+    }
+    // Only a warning: the partition may be planned, or made with scontrol.
+    let known = list(conf.partitions.keys().map(|name| excerpt(name)));
+    let fix = format!("correct the name in {place}, with the same letter case (partitions: {known})");
+    Some(never_applies(Level::Warn, "slurm.conf has no such partition").with_fix(fix))
+}
+
+fn has_health_check(conf: &SlurmConf) -> bool {
+    conf.get("HealthCheckProgram").is_some()
+        && conf.number("HealthCheckInterval").is_some_and(|seconds| seconds > 0.0)
+}
