@@ -9,6 +9,7 @@ mod bad_input;
 mod binds;
 mod doctor;
 mod fabric;
+mod first_release;
 mod formats;
 mod gpus_and_cgroups;
 mod log;
