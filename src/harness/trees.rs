@@ -18,10 +18,10 @@ const KERNEL: Files = &[
     ("proc/self/mounts", "shm /dev/shm tmpfs rw,size=65536k,nr_inodes=9 0 0\n"),
     ("proc/self/limits", "Max locked memory 65536 unlimited bytes\n"),
     ("proc/self/status", "CapEff:\t0\nCpus_allowed_list:\t0-3,8\n"),
-    ("proc/self/cgroup", "0::/job\n4:memory:/job\n"),
+    ("proc/self/cgroup", "0::/job\n4:memory:/job\n3:cpu:/job\n"),
     ("sys/fs/cgroup/cgroup.controllers", ""),
     ("sys/fs/cgroup/job/memory.max", "1073741824"),
-    ("sys/fs/cgroup/job/memory.high", "max"),
+    ("sys/fs/cgroup/job/memory.high", "268435456"),
     ("sys/fs/cgroup/job/memory.current", "4096"),
     ("sys/fs/cgroup/job/memory.stat", "file 9\nshmem 1\ninactive_file 2\nactive_file 3\n"),
     ("sys/fs/cgroup/job/memory.events", "oom_kill 1\n"),
@@ -29,6 +29,11 @@ const KERNEL: Files = &[
     ("sys/fs/cgroup/job/cpu.stat", "nr_periods 9\nnr_throttled 2\nthrottled_usec 5\n"),
     ("sys/fs/cgroup/job/pids.max", "64"),
     ("sys/fs/cgroup/job/pids.current", "2"),
+    ("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "536870912"),
+    ("sys/fs/cgroup/memory/job/memory.usage_in_bytes", "4096"),
+    ("sys/fs/cgroup/memory/job/memory.stat", "total_shmem 1\ntotal_inactive_file 2\n"),
+    ("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "200000"),
+    ("sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "100000"),
     ("sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE"),
     ("sys/class/infiniband/mlx5_0/ports/1/link_layer", "Ethernet"),
     ("sys/class/infiniband/mlx5_0/ports/1/rate", "400 Gb/sec (4X NDR)"),
@@ -89,7 +94,7 @@ impl Tree {
         }
     }
 
-    fn judge(&self, argv: &[&str]) {
+    fn judge(&self, argv: &[&str]) -> String {
         let (root, variables) = (Root::at(&self.0).unwrap(), fs::read(self.0.join("environment")));
         let variables = variables.unwrap_or_default();
         let env = Env::from_entries(variables.split(|byte| *byte == b'\n').map(OsStr::from_bytes));
@@ -100,7 +105,9 @@ impl Tree {
             Policy::resolve(&Site::default(), &Options { mode: Some(Mode::Report), ..Options::default() });
         let basics = Basics::gather(&root, &launch, &policy);
         let outcome = checks::judge(&Facts::gather(&root, launch, &policy, basics), &policy);
-        assert_is_text(&formats::table(&outcome.findings, false));
+        let table = formats::table(&outcome.findings, false);
+        assert_is_text(&table);
+        table
     }
 }
 
@@ -143,4 +150,19 @@ fn oci_bundle(input: &[u8]) {
             assert!(error.path.is_absolute());
         }
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A seed that fails early would keep the fuzzer from these parsers.
+    #[test]
+    fn the_seed_reaches_the_files_of_both_cgroup_versions() {
+        judge_files(KERNEL, &contents(KERNEL));
+        let table = TREE.with(|tree| tree.judge(&[]));
+        for limit in ["left of 512 MiB", "throttled above 256 MiB", "a quota of 0.5 CPU", "of 64 (pids.max"] {
+            assert!(table.contains(limit), "no '{limit}' in\n{table}");
+        }
+    }
 }
