@@ -3,6 +3,8 @@
 #[path = "../common/run.rs"]
 mod run;
 
+mod parts;
+mod scenarios;
 mod tree;
 
 mod bad_input;
@@ -17,3 +19,4 @@ mod mpi;
 mod pmi;
 mod resolver;
 mod settings;
+mod snapshots;
