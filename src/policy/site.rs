@@ -47,6 +47,8 @@ impl Site {
         settings: impl IntoIterator<Item = &'a str>,
         partition: Option<&str>,
     ) -> (Self, Vec<BadSetting>) {
+        // Before Slurm 24.11.3, SLURM_JOB_PARTITION is the job's whole list, with the one in use first.
+        let partition = partition.and_then(|list| list.split(',').next());
         let mut settings: Vec<_> = settings.into_iter().collect();
         // A partition's setting wins wherever it stands on the line.
         settings.sort_by_key(|setting| Self::split_partition(setting).0.is_some());
@@ -112,5 +114,11 @@ mod tests {
         assert_eq!((site.default, site.deadline), (Mode::Warn, Duration::from_millis(500)));
         assert_eq!(errors.len(), 2);
         assert!(errors[0].to_string().starts_with("the setting 'defualt=strict' is ignored"));
+    }
+
+    #[test]
+    fn the_first_name_of_a_list_is_the_partition() {
+        let mode = |list| Site::parse(["gpu:default=strict"], Some(list)).0.default;
+        assert_eq!((mode("gpu,long"), mode("long,gpu")), (Mode::Strict, Mode::Warn));
     }
 }

@@ -101,3 +101,13 @@ fn a_multi_prog_file_is_not_taken_for_the_program() {
         .is_left_alone()
         .says_times(2, "job-ran");
 }
+
+#[test]
+fn a_job_with_a_list_of_partitions_has_the_settings_of_the_one_in_use() {
+    let lab = Lab::take();
+    lab.site_settings("gpu:require=gpus=1");
+    lab.change(N1, "scontrol update partition=main state=down", "scontrol update partition=main state=up");
+    let job = lab.sbatch("-p main,gpu", "srun --preflight true");
+    lab.mend();
+    job.is_refused("gpu-missing");
+}
