@@ -21,6 +21,10 @@ pub enum BadValue {
     Count(&'static str, String),
     #[error("'{0}' is not a rate in Gb/s, as in rate=400")]
     Rate(String),
+    #[error(
+        "'{0}' is in bytes, but a port's rate is in bits; for 50 GB/s, which is 400 Gb/s, write rate=400"
+    )]
+    RateInBytes(String),
     #[error("'{0}' is not a size; write it like 512M, 16G, 1.5T or unlimited (a bare number is MiB)")]
     Size(String),
     #[error("/dev/shm cannot be unlimited; give a size, as in shm=16G")]
@@ -118,6 +122,8 @@ impl FromStr for Needs {
                 "gpus" => needs.gpus = Some(parse_count("gpus", value)?),
                 "rate" => needs.rate = Some(parse_rate(value)?),
                 "shm" => needs.shm = Some(parse_size(value)?.bytes().ok_or(BadValue::UnlimitedShm)?),
+                // Docker's and Podman's way to say it.
+                "memlock" if value.trim() == "-1" => needs.memlock = Some(Limit::Unlimited),
                 "memlock" => needs.memlock = Some(parse_size(value)?),
                 _ => return Err(BadValue::Need(excerpt(item))),
             }
@@ -166,17 +172,17 @@ impl FromStr for Skips {
 pub fn parse_size(text: &str) -> Result<Limit, BadValue> {
     let bad = || BadValue::Size(excerpt(text));
     let lower = normal(text)?;
-    if lower == "unlimited" {
+    if matches!(lower.as_str(), "unlimited" | "infinity" | "infinite" | "inf") {
         return Ok(Limit::Unlimited);
     }
     let (number, unit) = number_and_unit(&lower).ok_or_else(bad)?;
     let shift = match unit {
         "b" => 0,
-        "k" | "kb" | "kib" => 10,
-        "" | "m" | "mb" | "mib" => 20,
-        "g" | "gb" | "gib" => 30,
-        "t" | "tb" | "tib" => 40,
-        "p" | "pb" | "pib" => 50,
+        "k" | "kb" | "ki" | "kib" => 10,
+        "" | "m" | "mb" | "mi" | "mib" => 20,
+        "g" | "gb" | "gi" | "gib" => 30,
+        "t" | "tb" | "ti" | "tib" => 40,
+        "p" | "pb" | "pi" | "pib" => 50,
         _ => return Err(bad()),
     };
     let bytes = number * (1u64 << shift) as f64;
@@ -211,10 +217,26 @@ fn parse_count(key: &'static str, text: &str) -> Result<u32, BadValue> {
     count.ok_or_else(|| BadValue::Count(key, excerpt(text)))
 }
 
+/// In Gb/s.
 fn parse_rate(text: &str) -> Result<u32, BadValue> {
-    match number_and_unit(&normal(text)?) {
-        Some((rate, "" | "g" | "gb" | "gbps" | "gb/s" | "gb/sec" | "gbit")) if rate >= 1.0 => Ok(rate as u32),
-        _ => Err(BadValue::Rate(excerpt(text))),
+    let bad = || BadValue::Rate(excerpt(text));
+    let (number, typed) = number_and_unit(bounded(text)?.trim()).ok_or_else(bad)?;
+    let lower = typed.to_ascii_lowercase();
+    let per_second = ["/s", "/sec", "/second", "ps"].into_iter().find_map(|end| lower.strip_suffix(end));
+    let (gbps, unit) = match per_second.unwrap_or(&lower).split_at_checked(1) {
+        None if typed.is_empty() => (number, ""),
+        Some(("m", unit)) => (number / 1000.0, unit),
+        Some(("g", unit)) => (number, unit),
+        Some(("t", unit)) => (number * 1000.0, unit),
+        _ => return Err(bad()),
+    };
+    // Our own help writes rate=GBPS, so there the capital B does not mean bytes.
+    let has_capital_b = typed.contains('B') && typed != "GBPS";
+    match unit {
+        "byte" | "bytes" | "ib" => Err(BadValue::RateInBytes(excerpt(text))),
+        "b" if has_capital_b => Err(BadValue::RateInBytes(excerpt(text))),
+        "" | "b" | "be" | "bit" | "bits" if gbps >= 1.0 => Ok(gbps as u32),
+        _ => Err(bad()),
     }
 }
 
@@ -271,5 +293,30 @@ mod tests {
         assert!(error("shm-smal".parse::<Skips>().map(drop)).contains("shm-small"));
         assert!(error(Mode::parse_for_user("log").map(drop)).contains("off, warn, report or strict"));
         assert!(error("x".repeat(1 << 20).parse::<Needs>().map(drop)).contains("longer than 4096"));
+    }
+
+    #[test]
+    fn limits_are_understood_as_systemd_docker_and_kubernetes_write_them() {
+        for text in ["memlock=infinity", "memlock=Infinite", "memlock=inf", "memlock=-1"] {
+            assert_eq!(text.parse::<Needs>().unwrap().memlock, Some(Limit::Unlimited), "{text}");
+        }
+        for text in ["16Gi", "16384Mi", "16777216Ki"] {
+            assert_eq!(parse_size(text), Ok(Limit::Bytes(16 * GIB)), "{text}");
+        }
+        assert_eq!("shm=infinity".parse::<Needs>(), Err(BadValue::UnlimitedShm));
+    }
+
+    #[test]
+    fn a_rate_is_in_bits_and_never_in_bytes() {
+        for unit in ["", "G", "Gb", "gb/s", "gbps", "GBPS", " Gb/sec", "Gbit", "Gbit/s", "GBit/s", "GbE"] {
+            assert_eq!(parse_rate(&format!("400{unit}")), Ok(400), "{unit}");
+        }
+        assert_eq!((parse_rate("1.6Tb/s"), parse_rate("100000Mb/s")), (Ok(1600), Ok(100)));
+        for text in ["50GB/s", "50GB", "50GBps", "50 GiB/s", "50gbyte/s", "50000MB/s"] {
+            assert_eq!(parse_rate(text), Err(BadValue::RateInBytes(text.into())));
+        }
+        for text in ["", "0", "400M", "400ps", "400é", "400Gx", "fast"] {
+            assert_eq!(parse_rate(text), Err(BadValue::Rate(text.into())));
+        }
     }
 }

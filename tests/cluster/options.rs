@@ -17,6 +17,7 @@ fn a_wrong_value_stops_the_command_and_lists_the_right_ones() {
     let lab = Lab::take();
     lab.run("srun --preflight=hard true").exits(2).says("choose off, warn, report or strict");
     lab.run("sbatch --preflight-require=gpu=8 --wrap true").exits(2).says("gpus=N").never_says("Submitted");
+    lab.run("srun --preflight-require=rate=50GB/s true").exits(2).says("is in bytes");
     lab.run("salloc --preflight-skip=shm-smal true").exits(2).says("shm-small");
     lab.run("SLURM_PREFLIGHT=yes srun true").exits(2).says("SLURM_PREFLIGHT: 'yes' is not a mode");
     lab.run("srun --preflight-skip=$(head -c 130000 /dev/zero | tr '\\0' x) true")
