@@ -241,6 +241,7 @@ mod tests {
             is_heterogeneous: false,
             is_later_job_component: false,
             tells_user: true,
+            skips: Default::default(),
             slurm_has_option: false,
             sets_oom_group: false,
             job_request,

@@ -14,6 +14,7 @@ mod watcher;
 pub use shm::listen_for_closes;
 
 use crate::gate::Board;
+use crate::policy::Skips;
 use crate::report::logfmt::Origin;
 use crate::sys::{Doorbell, spawn_deaf};
 use std::io;
@@ -54,6 +55,8 @@ pub struct Step {
     /// In a heterogeneous job, but not its first component. Slurm lets only the first end the others.
     pub is_later_job_component: bool,
     pub tells_user: bool,
+    /// The user does not hear of these. They are still logged, and still end the step.
+    pub skips: Skips,
     /// Slurm has `--oom-kill-step`, which sees a kill if it comes before the node's first exit.
     pub slurm_has_option: bool,
     /// Slurm lacks it, and we were asked to stand in for it.

@@ -263,7 +263,8 @@ impl Watcher {
 
     fn publish(&self, event: &str, report: &Report, ends_step: bool) {
         let origin = &self.step.origin;
-        if (self.step.tells_user || ends_step) && !origin.step.is_extern() {
+        let is_skipped = self.step.skips.contains(report.finding.id);
+        if (self.step.tells_user || ends_step) && !is_skipped && !origin.step.is_extern() {
             let (text, stderr) =
                 (report::for_user(&report.finding, &origin.node, &report.details), io::stderr());
             report::tell(self.terminal.as_ref().map_or(stderr.as_fd(), AsFd::as_fd), &text, OUTPUT_PATIENCE);

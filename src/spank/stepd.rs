@@ -114,6 +114,7 @@ fn describe_step(handle: &Handle, policy: &Policy, step_memory: Option<&str>) ->
         // The user can forge this variable, so it may choose words and never a job to signal.
         is_later_job_component: tasks > own_tasks && number("SLURM_JOB_ID").is_some_and(|job| job != id.job),
         tells_user: policy.mode >= Mode::Warn,
+        skips: policy.skips.clone(),
         slurm_has_option: api::HAS_OOM_KILL_STEP,
         sets_oom_group: policy.oom_kill_step && !api::HAS_OOM_KILL_STEP && !id.is_extern(),
         job_request,

@@ -137,3 +137,16 @@ fn the_report_reaches_a_terminal() {
     let lab = Lab::take();
     lab.in_terminal("srun --pty --mem=32M /lab/hog 64", "").says_once("FAIL oom-kill").says("killed: hog");
 }
+
+#[test]
+fn a_skipped_kill_is_not_told_but_is_logged_and_ends_the_step() {
+    let lab = Lab::take();
+    let tasks = crate::oom_kill_step::KILL_AFTER_AN_EXIT;
+    lab.run(&format!("srun -N2 -n4 --mem=64M --oom-kill-step --preflight-skip=oom {tasks}"))
+        .fails()
+        .never_says("preflight:");
+    lab.log("n1").says_once("event=oom").says("action=end-step");
+    let hog = |id: &str| lab.run(&format!("srun --mem=32M --preflight-skip={id} /lab/hog 64"));
+    hog("oom-kill").fails().never_says("preflight:");
+    hog("memory-throttled").fails().says_once("FAIL oom-kill");
+}
