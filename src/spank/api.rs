@@ -143,6 +143,14 @@ pub fn site_has_task_prolog() -> bool {
     configuration().is_none_or(|configuration| !unsafe { (*configuration).task_prolog }.is_null())
 }
 
+/// Only in srun: whether an option or its variable is set, for the component that srun has just parsed.
+pub fn srun_has_option(name: &CStr) -> Option<bool> {
+    type IsSet = unsafe extern "C" fn(*mut c_void, *const c_char) -> bool;
+    let (function, options) = (internal(c"slurm_option_isset")?, internal(c"opt")?);
+    // SAFETY: in every supported release this is its signature, and `opt` holds srun's options.
+    Some(unsafe { std::mem::transmute::<*mut c_void, IsSet>(function)(options, name.as_ptr()) })
+}
+
 /// The outer `None` means that it cannot be known.
 pub fn srun_port_range() -> Option<Option<RangeInclusive<u16>>> {
     let configuration = configuration()?;

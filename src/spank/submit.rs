@@ -39,18 +39,30 @@ pub fn options_parsed(handle: &Handle) {
     if handle.context() != Some(Context::Local) {
         return;
     }
-    match COMPONENTS.fetch_add(1, Ordering::Relaxed) {
-        0 => {
-            PRIVATE_VARIABLES.iter().for_each(|name| api::set_own_variable(name, None));
-            let has_prolog = std::env::var_os("SLURM_TASK_PROLOG").is_some()
-                || arguments().any(|word| word.starts_with("--task-p"));
-            api::set_own_variable(TASK_PROLOG, has_prolog.then_some("1"));
-        }
-        // Later components have their environment before `step_created`. Other steps wait until
-        // then, so that a queued srun holds no port.
-        1 => _ = invite(handle, ASSUMED_NODES),
-        _ => {}
+    let component = COMPONENTS.fetch_add(1, Ordering::Relaxed);
+    if component == 0 {
+        PRIVATE_VARIABLES.iter().for_each(|name| api::set_own_variable(name, None));
     }
+    if has_task_prolog() {
+        api::set_own_variable(TASK_PROLOG, Some("1"));
+    }
+    // Later components have their environment before `step_created`. Other steps wait until
+    // then, so that a queued srun holds no port.
+    if component == 1 {
+        invite(handle, ASSUMED_NODES);
+    }
+}
+
+/// Only srun knows where its own arguments end and the program's begin.
+fn has_task_prolog() -> bool {
+    api::srun_has_option(c"task-prolog").unwrap_or_else(|| {
+        log::debug!("srun does not show its options, so --task-prolog is looked for in all arguments");
+        let abbreviates = |word: String| {
+            let name = word.split('=').next().unwrap_or_default();
+            name.starts_with("--task-p") && "--task-prolog".starts_with(name)
+        };
+        std::env::var_os("SLURM_TASK_PROLOG").is_some() || arguments().any(abbreviates)
+    })
 }
 
 pub fn step_created(handle: &Handle) {

@@ -112,3 +112,20 @@ fn a_job_with_a_list_of_partitions_has_the_settings_of_the_one_in_use() {
     lab.mend();
     job.is_refused("gpu-missing");
 }
+
+#[test]
+fn only_sruns_own_arguments_can_name_a_task_prolog() {
+    let lab = Lab::take();
+    let build = r"cd /tmp; cp /lab/ping-mpich alice.app; sed -i 's/libmpich\.so/libmpicX.so/' alice.app";
+    lab.admin(BOTH, build);
+    let (srun, app) = ("srun --preflight -w n1", "/tmp/alice.app");
+    lab.run(&format!("{srun} {app} --task-parallel --task-prolog=/bin/true")).is_refused("mpi-abi");
+    lab.run(&format!("{srun} {app} --task-prolog=/bin/true : -w n2 {app}")).is_refused("mpi-abi");
+    for launch in [
+        format!("{srun} --task-pro /bin/true {app}"),
+        format!("SLURM_TASK_PROLOG=/bin/true {srun} {app}"),
+        format!("{srun} true : -w n2 --task-prolog=/bin/true {app}"),
+    ] {
+        lab.run(&launch).says("WARN mpi-abi").says("error while loading shared libraries");
+    }
+}
