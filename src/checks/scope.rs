@@ -130,6 +130,12 @@ impl<'a> Scope<'a> {
             "shm" => needs.shm.is_some(),
             _ => false,
         };
+        if let Some(note) = &self.policy.needs_note
+            && finding.level == Level::Fail
+            && (is_needed || finding.id == Id::GpuMissing && needs.gpus.is_some())
+        {
+            finding.fix = Some(finding.fix.map_or(note.clone(), |fix| format!("{fix}; {note}")));
+        }
         if finding.id == Id::ShmSmall
             && !(is_needed || facts.communicates() || facts.has_gpus() || facts.program.is_python)
         {

@@ -4,7 +4,7 @@ mod options;
 mod site;
 mod values;
 
-pub use options::{Flag, Options};
+pub use options::{Flag, GivenList, NeedsOrigin, Options, Source};
 pub use site::Site;
 pub use values::{BadValue, Mode, Needs, Skips, parse_duration, parse_size, parse_switch};
 
@@ -19,6 +19,8 @@ pub struct Policy {
     pub user_chose_mode: bool,
     pub user_may_skip: bool,
     pub needs: Needs,
+    /// Where a need comes from that the user did not just type, and how to drop it.
+    pub needs_note: Option<String>,
     pub skips: Skips,
     pub fix: Fix,
     pub deadline: Duration,
@@ -43,11 +45,13 @@ impl Policy {
         if !locked {
             skips.extend(&options.skips);
         }
+        let needs = if locked { options.needs.stricter(&site.needs) } else { options.needs.or(&site.needs) };
         Self {
             mode,
             user_chose_mode: options.mode == Some(mode),
             user_may_skip: !locked,
-            needs: if locked { options.needs.stricter(&site.needs) } else { options.needs.or(&site.needs) },
+            needs_note: options.needs_note(site, &needs),
+            needs,
             skips,
             fix: match (options.fix, site.fix) {
                 (true, _) => Fix::ByUser,

@@ -1,9 +1,9 @@
 //! Values as people type them: modes, needs, lists, sizes and durations.
 
 use crate::finding::text::{excerpt, list};
-use crate::finding::{Id, Limit};
+use crate::finding::{Bytes, Id, Limit};
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeSet, str::FromStr, time::Duration};
+use std::{collections::BTreeSet, fmt, str::FromStr, time::Duration};
 
 pub const LONGEST_VALUE: usize = 4096;
 
@@ -106,6 +106,57 @@ impl Needs {
             memlock: self.memlock.max(other.memlock),
             gpus: self.gpus.max(other.gpus),
         }
+    }
+
+    /// Those that `other` has with the same value.
+    pub(super) fn shared_with(&self, other: &Self) -> Self {
+        Self {
+            rdma: self.rdma && other.rdma,
+            ports: self.ports.filter(|_| self.ports == other.ports),
+            rate: self.rate.filter(|_| self.rate == other.rate),
+            shm: self.shm.filter(|_| self.shm == other.shm),
+            memlock: self.memlock.filter(|_| self.memlock == other.memlock),
+            gpus: self.gpus.filter(|_| self.gpus == other.gpus),
+        }
+    }
+
+    /// Those that `other` does not have with the same value.
+    pub(super) fn without(&self, other: &Self) -> Self {
+        Self {
+            rdma: self.rdma && !other.rdma,
+            ports: self.ports.filter(|_| self.ports != other.ports),
+            rate: self.rate.filter(|_| self.rate != other.rate),
+            shm: self.shm.filter(|_| self.shm != other.shm),
+            memlock: self.memlock.filter(|_| self.memlock != other.memlock),
+            gpus: self.gpus.filter(|_| self.gpus != other.gpus),
+        }
+    }
+
+    /// The areas of the findings about them, as a list to skip.
+    pub(super) fn areas(&self) -> String {
+        let areas = [
+            self.fabric().then_some("rdma"),
+            self.shm.map(|_| "shm"),
+            self.memlock.map(|_| "memlock"),
+            self.gpus.map(|_| "gpu"),
+        ];
+        areas.into_iter().flatten().collect::<Vec<_>>().join(",")
+    }
+}
+
+/// As it is typed.
+impl fmt::Display for Needs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let size = |bytes| Bytes(bytes).slurm_syntax();
+        let items = [
+            self.rdma.then(|| "rdma".to_owned()),
+            self.ports.map(|ports| format!("ports={ports}")),
+            self.rate.map(|rate| format!("rate={rate}")),
+            self.shm.map(|shm| format!("shm={}", size(shm))),
+            self.memlock.map(|limit| format!("memlock={}", limit.bytes().map_or("unlimited".into(), size))),
+            self.gpus.map(|gpus| format!("gpus={gpus}")),
+        ];
+        f.write_str(&items.into_iter().flatten().collect::<Vec<_>>().join(","))
     }
 }
 

@@ -5,7 +5,7 @@ use crate::probe::Env;
 use crate::report::StepId;
 pub use slurm_spank::Context;
 use slurm_spank::{LogLevel, OptionCache, SpankHandle, spank_sys};
-use std::ffi::{CStr, OsStr, OsString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, OsString, c_char, c_int, c_void};
 use std::io;
 use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
@@ -89,6 +89,23 @@ impl Handle<'_> {
     /// In slurmstepd: a variable of the job, not of the process.
     pub fn variable(&self, name: &str) -> Option<String> {
         self.spank.getenv_lossy(name).ok()?
+    }
+
+    /// The same, and the tasks will not see it.
+    pub fn take_variable(&self, name: &str) -> Option<String> {
+        let value = self.variable(name)?;
+        if let Err(error) = self.spank.unsetenv(name) {
+            log::debug!("{name} stays in the job's environment: {error}");
+        }
+        Some(value)
+    }
+
+    /// In `init_post_opt` of a command, where Slurm has just put the option's last value in both places.
+    pub fn replace_forwarded_option(&self, variable: &str, value: &str) {
+        set_own_variable(variable, Some(value));
+        if let Err(error) = self.spank.job_control_setenv(variable, value, true) {
+            log::debug!("the job's sruns will inherit only the last value of {variable}: {error}");
+        }
     }
 
     pub fn environment(&self) -> Env {
@@ -212,10 +229,16 @@ pub fn end_step(step: StepId) -> io::Result<()> {
     }
 }
 
-/// In srun, for the step that it is about to launch.
+/// Whether `value` is the very string that this process's variable holds, and not just an equal one.
+pub fn is_own_variable(name: &str, value: &CStr) -> bool {
+    // SAFETY: the name is a C string, and the result is only compared.
+    CString::new(name).is_ok_and(|name| std::ptr::eq(unsafe { libc::getenv(name.as_ptr()) }, value.as_ptr()))
+}
+
+/// In srun, sbatch or salloc, for the step or the job that it is about to launch.
 pub fn set_own_variable(name: &str, value: Option<&str>) {
     match value {
-        // SAFETY: srun itself changes its environment at these points, from this thread.
+        // SAFETY: the command itself changes its environment at these points, from this thread.
         Some(value) => unsafe { std::env::set_var(name, value) },
         // SAFETY: as above.
         None => unsafe { std::env::remove_var(name) },

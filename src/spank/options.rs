@@ -1,11 +1,28 @@
 //! Our options on the command lines of srun, sbatch and salloc.
 
-use super::api::{self, Handle, OptionSpec, Value};
-use crate::policy::{BadValue, Flag, Options};
+use super::api::{self, Context, Handle, OptionSpec, Value};
+use crate::policy::{BadValue, Flag, GivenList, NeedsOrigin, Options, Source};
 use std::ffi::{CStr, c_char, c_int};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-static GIVEN: LazyLock<Mutex<Options>> = LazyLock::new(Mutex::default);
+/// Each list option, and the variable in which srun tells slurmstepd its sum.
+const LISTS: [(Flag, &str); 2] =
+    [(Flag::Require, "SLURM_PREFLIGHT_ALL_NEEDS"), (Flag::Skip, "SLURM_PREFLIGHT_ALL_SKIPS")];
+/// srun sets this if it has no needs of its own, but has its job's.
+const NEEDS_ARE_THE_JOBS: &str = "SLURM_PREFLIGHT_NEEDS_INHERITED";
+/// The job that this job's needs were stated for, if that is another. It stays in the job's environment.
+const NEEDS_FROM_JOB: &str = "SLURM_PREFLIGHT_NEEDS_FROM_JOB";
+
+#[derive(Default)]
+struct Given {
+    options: Options,
+    lists: [GivenList; Flag::ALL.len()],
+}
+
+fn so_far() -> MutexGuard<'static, Given> {
+    static GIVEN: LazyLock<Mutex<Given>> = LazyLock::new(Mutex::default);
+    GIVEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 fn spec(flag: Flag) -> OptionSpec {
     let (name, value, usage) = match flag {
@@ -36,11 +53,93 @@ pub fn register(handle: &Handle) {
 
 /// The options so far, completed from the user's environment.
 pub fn given(variable: impl Fn(&str) -> Option<String>, in_stepd: bool) -> Options {
-    let mut options = GIVEN.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    let mut options = so_far().options.clone();
     if let Err(error) = options.fall_back_on(variable) {
         reject("SLURM_PREFLIGHT", &error, in_stepd);
     }
     options
+}
+
+/// In srun, sbatch and salloc: passes on the sums of the lists, and who stated the needs.
+pub fn hand_on(handle: &Handle) {
+    let (given, in_srun) = (so_far(), handle.context() == Some(Context::Local));
+    for (flag, variable) in LISTS {
+        let list = &given.lists[flag as usize];
+        let supplement = list.supplement();
+        if supplement.is_some() {
+            handle.replace_forwarded_option(&slurms_variable(flag), &list.sum());
+        }
+        // srun also sends the last value itself, and slurmstepd prefers that to the environment's.
+        api::set_own_variable(variable, supplement.as_deref().filter(|_| in_srun));
+    }
+    let is_inherited = given.lists[Flag::Require as usize].is_inherited();
+    api::set_own_variable(NEEDS_ARE_THE_JOBS, (in_srun && is_inherited).then_some("1"));
+    if !in_srun {
+        let job = std::env::var(NEEDS_FROM_JOB).or_else(|_| std::env::var("SLURM_JOB_ID")).ok();
+        api::set_own_variable(NEEDS_FROM_JOB, job.as_deref().filter(|_| is_inherited));
+    }
+}
+
+/// In slurmstepd: takes what `hand_on` has passed on.
+pub fn take_over(handle: &Handle) {
+    let given = &mut *so_far();
+    for (flag, variable) in LISTS {
+        let Some(supplement) = handle.take_variable(variable) else { continue };
+        let Some(sum) = given.lists[flag as usize].sum_in(&supplement) else {
+            log::debug!("{variable} is ignored: it was set for another step");
+            continue;
+        };
+        if let Err(error) = given.options.set(flag, Some(sum)) {
+            reject(variable, &error, true);
+        }
+    }
+    let are_the_jobs = handle.take_variable(NEEDS_ARE_THE_JOBS).is_some();
+    let is_shell = handle.step_id().is_some_and(|step| step.is_shell());
+    let other_job = handle.variable(NEEDS_FROM_JOB).and_then(|job| job.parse().ok());
+    given.options.needs_origin = match other_job {
+        Some(job) if is_shell || are_the_jobs => NeedsOrigin::OtherJob(job),
+        None if are_the_jobs && !is_shell => NeedsOrigin::OwnJob,
+        _ => NeedsOrigin::OwnOption,
+    };
+}
+
+/// The variable in which Slurm forwards an option. A job's commands get it with `SLURM_SPANK_` in front.
+fn slurms_variable(flag: Flag) -> String {
+    format!("_SLURM_SPANK_OPTION_preflight_{}", spec(flag).name.to_string_lossy().replace('-', "_"))
+}
+
+pub fn arguments() -> impl ExactSizeIterator<Item = String> {
+    std::env::args_os().map(|word| word.to_string_lossy().into_owned())
+}
+
+/// Slurm does not say where it found a value.
+fn source_of(flag: Flag, value: &CStr) -> Source {
+    if api::is_own_variable(&format!("SLURM_SPANK_{}", slurms_variable(flag)), value) {
+        return Source::Inherited;
+    }
+    let (option, value) = (format!("--{}", spec(flag).name.to_string_lossy()), value.to_string_lossy());
+    let words: Vec<_> = arguments().collect();
+    let is_typed = words.iter().enumerate().any(|(at, word)| {
+        let next = words.get(at + 1).map_or("", String::as_str);
+        let (name, typed) = word.split_once('=').unwrap_or((word, next));
+        name.starts_with("--preflight-") && option.starts_with(name) && typed == value
+    });
+    if is_typed { Source::CommandLine } else { Source::Script }
+}
+
+fn note(flag: Flag, value: Option<&CStr>, in_stepd: bool) -> Result<(), BadValue> {
+    let (given, text) = (&mut *so_far(), value.map(CStr::to_string_lossy));
+    given.options.set(flag, text.as_deref())?;
+    if !matches!(flag, Flag::Require | Flag::Skip) {
+        return Ok(());
+    }
+    let source = match value {
+        Some(value) if !in_stepd => source_of(flag, value),
+        _ => Source::Inherited,
+    };
+    let list = &mut given.lists[flag as usize];
+    list.add(source, &text.unwrap_or_default());
+    given.options.set(flag, Some(&list.sum()))
 }
 
 /// # Safety
@@ -50,11 +149,7 @@ unsafe extern "C" fn option_given(key: c_int, value: *const c_char, remote: c_in
     let value = (!value.is_null()).then(|| unsafe { CStr::from_ptr(value) });
     super::guard("option", || {
         let flag = Flag::ALL[key as usize];
-        let result = GIVEN
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .set(flag, value.map(CStr::to_string_lossy).as_deref());
-        if let Err(error) = result {
+        if let Err(error) = note(flag, value, remote != 0) {
             reject(&format!("--{}", spec(flag).name.to_string_lossy()), &error, remote != 0);
         }
     })

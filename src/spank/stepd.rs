@@ -56,8 +56,9 @@ fn read_settings(handle: &Handle, partition: Option<&str>) -> Site {
 }
 
 pub fn prepare(handle: &Handle) {
-    let [invitation, task_prolog, step_memory] = submit::PRIVATE_VARIABLES
-        .map(|name| handle.variable(name).inspect(|_| _ = handle.spank.unsetenv(name)));
+    let [invitation, task_prolog, step_memory] =
+        submit::PRIVATE_VARIABLES.map(|name| handle.take_variable(name));
+    options::take_over(handle);
     let site = read_settings(handle, handle.variable("SLURM_JOB_PARTITION").as_deref());
     let policy = Policy::resolve(&site, &options::given(|name| handle.variable(name), true));
     let (Some(step), Ok(board)) = (describe_step(handle, &policy, step_memory.as_deref()), Board::new())

@@ -1,7 +1,8 @@
 //! In srun, sbatch and salloc.
 
 use super::api::{self, Context, Handle};
-use super::{fault, options};
+use super::fault;
+use super::options::{self, arguments};
 use crate::gate::port;
 use crate::gate::server::{Gate, Settings};
 use crate::gate::wire::{Invitation, Token};
@@ -36,6 +37,7 @@ fn given_options() -> Options {
 /// Runs once for each component of a heterogeneous step.
 pub fn options_parsed(handle: &Handle) {
     given_options();
+    options::hand_on(handle);
     if handle.context() != Some(Context::Local) {
         return;
     }
@@ -110,10 +112,6 @@ fn invite(handle: &Handle, nodes: u32) -> Option<()> {
     *LISTENER.lock().ok()? = Some((listener, invitation.token));
     api::set_own_variable(Invitation::VARIABLE, Some(&invitation.to_string()));
     Some(())
-}
-
-fn arguments() -> impl ExactSizeIterator<Item = String> {
-    std::env::args_os().map(|word| word.to_string_lossy().into_owned())
 }
 
 /// As `--mem=32M`. The environment shows only how the job asked for memory, not how the step did.

@@ -1,6 +1,6 @@
 //! Options, site settings, and who hears what.
 
-use crate::lab::{BOTH, Lab, N1};
+use crate::lab::{BOTH, Lab, N1, N2};
 
 #[test]
 fn a_healthy_step_prints_and_logs_nothing() {
@@ -128,4 +128,71 @@ fn only_sruns_own_arguments_can_name_a_task_prolog() {
     ] {
         lab.run(&launch).says("WARN mpi-abi").says("error while loading shared libraries");
     }
+}
+
+const TWO_NEEDS: &str = "--preflight-require=gpus=1 --preflight-req shm=8G";
+
+#[test]
+fn a_list_that_is_given_twice_adds_up() {
+    let lab = Lab::take();
+    let srun = format!("srun --preflight {TWO_NEEDS}");
+    lab.run(&format!("{srun} --export=NONE /bin/true")).is_refused("gpu-missing").says("FAIL shm-small");
+    lab.run(&format!("{srun} --preflight-require=shm=1M true")).is_refused("gpu-missing").never_says("shm-");
+    lab.run(&format!("{srun} --preflight-skip=gpu --preflight-skip=shm env"))
+        .is_left_alone()
+        .never_says("SLURM_PREFLIGHT_");
+    lab.run(&format!("salloc -Q {TWO_NEEDS} srun --preflight true"))
+        .is_refused("gpu-missing")
+        .says("FAIL shm-small");
+    lab.run(&format!("salloc -Q -N2 --preflight-require=ports=9 {srun} -N1 -w n1 true : -N1 -w n2 true"))
+        .is_refused("gpu-missing on n[1-2]")
+        .never_says("rdma-");
+}
+
+#[test]
+fn the_lines_of_a_script_add_up_for_the_script_and_for_its_sruns() {
+    let lab = Lab::take();
+    let submit = |options: &str| {
+        lab.run(&format!(
+            r#"rm -f /tmp/alice.out; sbatch -Q -w n1 -o /tmp/alice.out {options} <<'END'
+#!/bin/sh
+#SBATCH --preflight-require=gpus=1
+#SBATCH --preflight-require=shm=8G
+echo inner; srun true; echo own; srun --preflight-require=shm=1M true; echo over
+END
+            await 'grep -qs ^over /tmp/alice.out'; cat /tmp/alice.out"#
+        ))
+    };
+    let job = submit("");
+    job.says_times(2, "FAIL gpu-missing").says_times(2, "FAIL shm-small").says("own\nover\n");
+    submit("--preflight-require=shm=1M").is_left_alone();
+}
+
+#[test]
+fn an_inherited_need_says_where_it_came_from_and_how_to_drop_it() {
+    let lab = Lab::take();
+    lab.small_shm(N2, "size=500M");
+    let small_job = |options: &str| {
+        let sbatch = format!("sbatch -Q -W -N1 -w n2 -o /tmp/alice.out {options} --wrap \"echo job-ran\"");
+        let parent = "salloc -Q -w n1 --mem=1G --preflight=strict --preflight-require=shm=600M";
+        let run = lab.run(&format!("{parent} sh -c 'echo parent=$SLURM_JOB_ID; {sbatch}'"));
+        (run.between("parent=", "\n").to_owned(), lab.as_root("n2", "cat /tmp/alice.out"))
+    };
+    let (parent, job) = small_job("");
+    job.says("was not started").says(&format!("inherited the need shm=600M from job {parent};"));
+    small_job(job.between("to drop it, add ", " to sbatch")).1.says("job-ran").never_says("FAIL");
+
+    let step = |options: &str| {
+        lab.run(&format!("salloc -Q --preflight --preflight-require=gpus=1 srun {options} true"))
+    };
+    let refused = step("");
+    refused.is_refused("gpu-missing").says("gpus=1 comes from this job's sbatch or salloc");
+    step(refused.between("for one step, add ", " to srun")).succeeds().never_says("gpu-missing");
+    step("--preflight-require=gpus=1").is_refused("gpu-missing").never_says("the need");
+
+    lab.site_settings("require=gpus=1");
+    let refused = lab.run("srun -w n1 --preflight true");
+    refused.is_refused("gpu-missing").says("gpus=1 comes from the site's plugstack.conf");
+    lab.run(&format!("srun -w n1 --preflight {} true", refused.between("its checks, add ", "\n")))
+        .is_left_alone();
 }
