@@ -85,7 +85,7 @@ fn as_the_plugin(findings: &[Finding], policy: &Policy) -> String {
         findings.iter().filter(|finding| policy.refuses(finding, false)).map(|finding| finding.id).collect();
     ids.dedup();
     if !ids.is_empty() {
-        text += &report::refusal("the step", &ids, Some("--skip"));
+        text += &report::refusal("the step", report::Refused::Everywhere, &ids, Some("--skip"));
     }
     text
 }

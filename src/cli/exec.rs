@@ -51,7 +51,7 @@ pub fn run(arguments: Arguments) -> Done {
             .collect();
         ids.dedup();
         if !ids.is_empty() {
-            text += &report::refusal(&program, &ids, Some("--skip"));
+            text += &report::refusal(&program, report::Refused::Everywhere, &ids, Some("--skip"));
         }
         note(&text);
         if !ids.is_empty() {

@@ -2,11 +2,13 @@
 
 use super::tally::Tally;
 use super::wire::{self, Frame, NodeReport, Reply, Token};
+use crate::finding::Level;
 use crate::finding::text::count;
+use crate::report::{Refused, hostlist};
 use crate::sys::{Doorbell, poll_timeout, spawn_deaf};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::socket::{Shutdown, shutdown};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
@@ -77,6 +79,7 @@ struct Server {
     waiting: Vec<(TcpStream, String)>,
     /// A node was sent away for lack of descriptors, and may have started.
     has_dismissed: bool,
+    refusing_nodes: BTreeSet<String>,
     expiry: Option<Instant>,
     lull: Option<Instant>,
     /// Whether the step was refused, once that is decided.
@@ -94,6 +97,7 @@ impl Server {
             next_key: DOORBELL + 1,
             waiting: Vec::new(),
             has_dismissed: false,
+            refusing_nodes: BTreeSet::new(),
             expiry: None,
             lull: None,
             refused: None,
@@ -187,6 +191,9 @@ impl Server {
         let (node, wait) =
             (report.node.clone(), report.wait_ms.map(|wait| Duration::from_millis(wait).min(LONGEST_WAIT)));
         let (was_refused, now) = (self.tally.is_refused(), Instant::now());
+        if !report.refuses_for.is_empty() {
+            self.refusing_nodes.insert(node.clone());
+        }
         self.tally.add(report);
         self.lull = Some(now + LULL);
         // Some descriptors stay free, for hearing the rest.
@@ -205,9 +212,9 @@ impl Server {
                 // This node is about to end the step, and srun with it.
                 if self.tally.is_refused() && !was_refused {
                     self.print_findings();
-                    self.refused
-                        .iter()
-                        .for_each(|_| (self.settings.print)(&self.tally.refusal(&self.settings.subject)));
+                    if self.refused.is_some() {
+                        self.print_refusal(false);
+                    }
                 }
                 self.reply(stream, &Reply::Noted);
             }
@@ -227,6 +234,13 @@ impl Server {
         }
     }
 
+    /// A node that has not been heard, or did not wait, may have started its tasks.
+    fn print_refusal(&self, is_unanimous: bool) {
+        let nodes = hostlist::compress(self.refusing_nodes.iter().map(String::as_str));
+        let refused = if is_unanimous { Refused::Everywhere } else { Refused::On(&nodes) };
+        (self.settings.print)(&self.tally.refusal(&self.settings.subject, refused));
+    }
+
     fn decide(&mut self, has_expired: bool) {
         self.expiry = None;
         if self.refused.is_some() {
@@ -242,10 +256,15 @@ impl Server {
                 "preflight: no word from the nodes of {tasks} within gate_wait; deciding without them\n"
             ));
         }
-        if refused {
-            (self.settings.print)(&self.tally.refusal(&self.settings.subject));
-        }
         let is_unanimous = missing == 0 && !self.has_dismissed;
+        if refused {
+            for (node, findings) in &differences {
+                if findings.iter().any(|finding| finding.level == Level::Fail) {
+                    self.refusing_nodes.insert(node.clone());
+                }
+            }
+            self.print_refusal(is_unanimous);
+        }
         for (stream, node) in std::mem::take(&mut self.waiting) {
             self.reply(
                 stream,

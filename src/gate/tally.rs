@@ -109,8 +109,8 @@ impl Tally {
         texts.collect()
     }
 
-    pub fn refusal(&self, subject: &str) -> String {
+    pub fn refusal(&self, subject: &str, refused: report::Refused) -> String {
         let ids: Vec<_> = self.refuses_for.iter().copied().collect();
-        report::refusal(subject, &ids, self.user_may_skip.then_some("--preflight-skip"))
+        report::refusal(subject, refused, &ids, self.user_may_skip.then_some("--preflight-skip"))
     }
 }

@@ -63,12 +63,28 @@ pub fn for_user(finding: &Finding, hosts: &str, details: &[String]) -> String {
     text
 }
 
+/// How far a refusal is known to reach.
+#[derive(Clone, Copy, Debug)]
+pub enum Refused<'a> {
+    /// No task has started anywhere.
+    Everywhere,
+    /// By these nodes of a larger step, whose other nodes may not have waited.
+    On(&'a str),
+}
+
 /// The last line of a refusal. `skip_option` is `None` where the site forbids skipping.
-pub fn refusal(subject: &str, ids: &[Id], skip_option: Option<&str>) -> String {
+pub fn refusal(subject: &str, refused: Refused, ids: &[Id], skip_option: Option<&str>) -> String {
+    let fate = match refused {
+        Refused::Everywhere => "was not started".into(),
+        Refused::On(nodes) => format!(
+            "is refused on {} and is being ended; tasks may already have started on other nodes",
+            printable(nodes)
+        ),
+    };
     let names = list(ids).replace(' ', "");
     let skip = skip_option.map_or(String::new(), |option| format!("{option}={names} overrides, "));
     let first = ids.first().map_or("", |id| id.name());
-    format!("preflight: {subject} was not started; {skip}`slurm-preflight explain {first}` tells more\n")
+    format!("preflight: {subject} {fate}; {skip}`slurm-preflight explain {first}` tells more\n")
 }
 
 /// Writes to stderr, which may be a terminal in raw mode, or a pipe that nobody reads.

@@ -2,15 +2,15 @@
 
 use super::api::{self, Handle};
 use super::{fault, options, submit};
-use crate::finding::MIB;
 use crate::finding::text::excerpt;
+use crate::finding::{Id, MIB};
 use crate::gate::Board;
 use crate::gate::wire::Invitation;
 use crate::oom::{self, MemoryRequest, Task, Watch};
 use crate::policy::{Mode, Policy, Site, parse_size};
 use crate::probe::cgroup::StepCgroup;
-use crate::report::StepId;
 use crate::report::logfmt::Origin;
+use crate::report::{self, Refused, StepId};
 use std::io;
 use std::sync::{Mutex, OnceLock};
 
@@ -24,6 +24,15 @@ pub struct Prepared {
     pub has_task_prolog: bool,
     /// Taken by the task that probes, in its own copy.
     pub cgroup: Mutex<Option<StepCgroup>>,
+}
+
+impl Prepared {
+    /// The last line of a node that refuses without an answer from the gate.
+    pub fn own_refusal(&self, ids: &[Id], skip_option: Option<&str>) -> String {
+        let origin = &self.step.origin;
+        let refused = if self.step.nodes > 1 { Refused::On(&origin.node) } else { Refused::Everywhere };
+        report::refusal(&format!("step {}", origin.step), refused, ids, skip_option)
+    }
 }
 
 pub static PREPARED: OnceLock<Prepared> = OnceLock::new();

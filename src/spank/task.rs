@@ -207,7 +207,7 @@ fn tell_user(prepared: &Prepared, report: &NodeReport) {
         report.findings.iter().map(|finding| report::for_user(finding, &report.node, &[])).collect();
     if !report.refuses_for.is_empty() {
         let skip = report.user_may_skip.then_some("--preflight-skip");
-        text += &report::refusal(&format!("step {}", prepared.step.origin.step), &report.refuses_for, skip);
+        text += &prepared.own_refusal(&report.refuses_for, skip);
     }
     report::tell(io::stderr().as_fd(), &text, OUTPUT_PATIENCE);
 }

@@ -45,6 +45,21 @@ fn the_others_wait_for_a_late_node_until_srun_gives_up() {
 }
 
 #[test]
+fn a_late_node_that_refuses_does_not_claim_that_nothing_started() {
+    let lab = Lab::take();
+    lab.add_container_plugin();
+    lab.small_shm(N2, "size=64M");
+    lab.site_settings("gate_wait=1s");
+    // n2 is held back until n1's task has started.
+    let task = "sh -c 'touch /tmp/alice.go.n1; exec sleep infinity'";
+    lab.admin(N1, "touch /tmp/alice.go");
+    in_background(&lab, &format!("srun -N2 --preflight --preflight-require=shm=100M {task}"));
+    lab.admin(N1, "await '[ -e /tmp/alice.go.n1 ]'");
+    lab.admin(N2, "touch /tmp/alice.go");
+    await_end(&lab).exits(137).says_once("is refused on n2 and is being ended").never_says("was not started");
+}
+
+#[test]
 fn a_fault_on_both_nodes_is_printed_once_and_logged_by_each() {
     let lab = Lab::take();
     lab.small_shm(BOTH, "size=64M");
@@ -76,24 +91,36 @@ fn a_port_that_is_down_on_one_node_is_found_without_a_requirement() {
 fn each_node_decides_for_itself(lab: &Lab, run: fn(&Lab, &str) -> Run) {
     run(lab, "srun -N2 --preflight hostname").is_left_alone().says("n1\n").says("n2\n");
     lab.small_shm(N2, "size=64M");
+    // srun prefers the SIGKILL of n1's task to the 78 of n2's.
     run(lab, "srun -N2 --preflight sleep infinity")
-        .fails()
+        .exits(137)
         .says("FAIL shm-small on n2")
-        .says("was not started");
+        .says("Exited with exit code 78")
+        .says_once("is refused on n2 and is being ended; tasks may already have started")
+        .never_says("was not started");
     lab.mend();
+}
+
+/// On each node, the tasks are held back until /tmp/alice.go exists.
+fn in_background(lab: &Lab, srun: &str) {
+    lab.run(&format!("(LAB_HOLD=/tmp/alice.go {srun}; echo $? > /tmp/alice.code) &>/tmp/alice.out &"))
+        .succeeds();
+}
+
+fn await_end(lab: &Lab) -> Run {
+    lab.run("await '[ -s /tmp/alice.code ]'; cat /tmp/alice.out; exit $(cat /tmp/alice.code)")
 }
 
 /// Holds the tasks back until the gate's port is known, and blocked. It is srun's only IPv6 listener.
 fn behind_a_firewall(lab: &Lab, srun: &str) -> Run {
     lab.admin(BOTH, "rm -f /tmp/alice.*");
-    lab.run(&format!("(LAB_HOLD=/tmp/alice.go {srun}; echo $? > /tmp/alice.code) &>/tmp/alice.out &"))
-        .succeeds();
+    in_background(lab, srun);
     let rules =
         "table inet lab { chain in { type filter hook input priority 0; tcp dport $port counter drop; }; }";
     let find_port = r"await 'port=$(ss -H6ltnp | grep srun | grep -Po \\*:\\K[0-9]+)'";
     lab.change(N1, &format!("{find_port}; nft \"{rules}\""), "nft delete table inet lab");
     lab.admin(BOTH, "touch /tmp/alice.go");
-    let run = lab.run("await '[ -s /tmp/alice.code ]'; cat /tmp/alice.out; exit $(cat /tmp/alice.code)");
+    let run = await_end(lab);
     lab.as_root("n1", "nft list table inet lab").says("counter packets").never_says("packets 0 ");
     lab.mend();
     run

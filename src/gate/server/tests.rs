@@ -121,7 +121,19 @@ fn a_node_that_never_reports_is_given_up_and_a_late_fault_is_still_printed() {
         printed.contains("no word from the nodes of 8 tasks") && printed.contains("on gpu02: late"),
         "{printed}"
     );
-    assert_eq!(printed.matches("was not started").count(), 1);
+    assert_eq!(printed.matches("step 7.0 is refused on gpu02 and is being ended").count(), 1, "{printed}");
+    assert!(!printed.contains("was not started"), "{printed}");
+}
+
+#[test]
+fn a_refusal_does_not_speak_for_a_node_that_was_not_heard() {
+    let step = Step::new(2, 100);
+    step.node(1, Some(1), Some("small")).join().unwrap();
+    let printed = step.printed();
+    assert!(
+        printed.contains("refused on gpu01") && printed.contains("may already have started"),
+        "{printed}"
+    );
 }
 
 #[test]
