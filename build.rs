@@ -2,7 +2,9 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::rustc-check-cfg=cfg(slurm_kill_takes_flags, slurm_takes_step_id)");
+    println!(
+        "cargo::rustc-check-cfg=cfg(slurm_kill_takes_flags, slurm_takes_step_id, slurm_loads_by_step_id)"
+    );
     #[cfg(feature = "plugin")]
     plugin::bind();
 }
@@ -27,7 +29,7 @@ mod plugin {
             .parse_callbacks(Box::new(bindgen::CargoCallbacks::new()))
             .allowlist_var("SLURM_VERSION_NUMBER")
             .allowlist_type("slurm_conf_t")
-            .allowlist_function("slurm_kill_job_step")
+            .allowlist_function("slurm_kill_job_step|slurm_load_job|slurm_free_job_info_msg")
             .layout_tests(false)
             .generate_comments(false)
             .rust_edition(bindgen::RustEdition::Edition2021)
@@ -46,6 +48,9 @@ mod plugin {
         }
         if release >= (25, 11) {
             println!("cargo::rustc-cfg=slurm_takes_step_id");
+        }
+        if release >= (26, 5) {
+            println!("cargo::rustc-cfg=slurm_loads_by_step_id");
         }
 
         let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));

@@ -37,7 +37,10 @@ impl Prepared {
 
 pub static PREPARED: OnceLock<Prepared> = OnceLock::new();
 
-struct Stepd(StepId);
+struct Stepd {
+    step: StepId,
+    in_heterogeneous_job: bool,
+}
 
 impl oom::Slurm for Stepd {
     fn log(&self, line: &str) {
@@ -45,7 +48,7 @@ impl oom::Slurm for Stepd {
     }
 
     fn end_step(&self) -> io::Result<()> {
-        api::end_step(self.0)
+        api::end_step(self.step, self.in_heterogeneous_job)
     }
 
     fn fault(&self, place: &str) -> bool {
@@ -75,8 +78,10 @@ pub fn prepare(handle: &Handle) {
         return;
     };
     let id = step.origin.step;
+    // The user can forge this variable, but it only chooses how their own step is ended.
+    let in_heterogeneous_job = step.is_heterogeneous || handle.variable("SLURM_HET_SIZE").is_some();
     // Started here: under contain_spank, a thread from a later hook would die with that hook.
-    let watch = Watch::start(step.clone(), board, Stepd(id));
+    let watch = Watch::start(step.clone(), board, Stepd { step: id, in_heterogeneous_job });
     let _ = PREPARED.set(Prepared {
         watch: watch
             .inspect_err(|error| {

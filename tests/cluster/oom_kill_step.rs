@@ -120,3 +120,16 @@ fn a_later_component_of_a_heterogeneous_job_says_that_the_others_run_on() {
     lab.run(&format!("{srun} &>/tmp/alice.err & await 'grep -qs ending /tmp/alice.err'; cat /tmp/alice.err; scancel --me; wait"))
         .says("ending this component");
 }
+
+#[test]
+fn a_kill_in_the_first_component_ends_the_step_in_all_and_spares_the_job() {
+    let lab = Lab::take();
+    let script = "srun --oom-kill-step --mem=64M /lab/hog 100 : --oom-kill-step sleep infinity
+        srun echo first-lives : echo second-lives";
+    lab.run(&format!("salloc -Q -w n1 --mem=200M : -w n2 sh -c '{script}'"))
+        .succeeds()
+        .says_once("FAIL oom-kill on n1")
+        .says("first-lives")
+        .says("second-lives")
+        .never_says("NODE FAILURE");
+}
