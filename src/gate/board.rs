@@ -6,7 +6,7 @@
 use crate::sys::SharedWords;
 use std::io;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 const VERDICT: usize = 0;
 const RANK_OFFSET: usize = 1;
@@ -20,6 +20,19 @@ pub enum NodeVerdict {
     RefusedEverywhere,
     /// Other nodes may have started, so slurmstepd has to end the step.
     RefusedAlone,
+}
+
+/// How long a node that refuses alone waits before it asks slurmctld to end the step.
+///
+/// A few nodes do not wait, and the number whose turn has come doubles every half second. The first
+/// call kills the tasks that still wait, so they make none.
+pub fn turn_to_end(node_index: u32, nodes: u32) -> Duration {
+    const AT_ONCE: f64 = 4.0;
+    const DOUBLING: Duration = Duration::from_millis(500);
+    // Multiples of the golden ratio spread evenly, so that a rack of bad nodes gets different turns.
+    const GOLDEN_RATIO: f64 = 1.618_033_988_749_895;
+    let place = (f64::from(node_index) * GOLDEN_RATIO).fract() * f64::from(nodes);
+    DOUBLING.mul_f64((place / AT_ONCE).max(1.0).log2())
 }
 
 #[derive(Clone, Copy)]
@@ -76,5 +89,27 @@ impl Board {
 
     pub fn is_unwatched(self) -> bool {
         self.0.0[UNWATCHED].load(Acquire) != 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn few_nodes_call_before_the_first_call_has_ended_the_step() {
+        let round_trip = Duration::from_millis(500);
+        for (first, end, stride) in [(0, 4096, 1), (512, 1024, 1), (1, 4096, 2), (3, 4096, 16)] {
+            let turns: Vec<_> = (first..end).step_by(stride).map(|node| turn_to_end(node, 4096)).collect();
+            let over = *turns.iter().min().unwrap() + round_trip;
+            let calls = turns.iter().filter(|turn| **turn < over).count();
+            assert!(calls <= 10, "{calls} calls from nodes {first} to {end}, every {stride}");
+        }
+    }
+
+    #[test]
+    fn every_node_has_its_turn_soon_and_in_a_small_step_at_once() {
+        assert!((0..4096).all(|node| turn_to_end(node, 4096) <= Duration::from_secs(5)));
+        assert!((0..4).all(|node| turn_to_end(node, 4).is_zero()));
     }
 }

@@ -8,4 +8,4 @@ pub mod server;
 pub mod tally;
 pub mod wire;
 
-pub use board::{Board, NodeVerdict};
+pub use board::{Board, NodeVerdict, turn_to_end};

@@ -37,6 +37,8 @@ pub struct Watcher {
     terminal: Option<OwnedFd>,
     shm: Option<ShmWatch>,
     must_end: bool,
+    /// That is how a refused task learns, while it awaits its turn, that the step is being ended.
+    leader_was_killed: bool,
     fruitless: (u32, Instant),
     total_due: Option<Instant>,
     /// Doubles with each total, so that a slow storm stays short too.
@@ -57,6 +59,7 @@ impl Watcher {
             terminal: None,
             shm: None,
             must_end: false,
+            leader_was_killed: false,
             fruitless: (0, Instant::now()),
             total_due: None,
             end_of_storm: END_OF_STORM,
@@ -191,6 +194,9 @@ impl Watcher {
 
     fn task_exited(&mut self, local_id: u32, status: i32) {
         self.exited += 1;
+        if local_id == Board::LEADER && libc::WIFSIGNALED(status) {
+            self.leader_was_killed = matches!(libc::WTERMSIG(status), libc::SIGKILL | libc::SIGTERM);
+        }
         if status != 0 {
             self.look_for_kills();
         }
@@ -208,7 +214,11 @@ impl Watcher {
             self.look_for_kills();
             self.report_total();
             self.shm = None;
-            if self.board.verdict() == Some(NodeVerdict::RefusedAlone) && self.step.nodes > 1 {
+            let refused_alone =
+                self.board.verdict() == Some(NodeVerdict::RefusedAlone) && self.step.nodes > 1;
+            if refused_alone && self.leader_was_killed {
+                log::debug!("the refused step is already being ended, so slurmctld is not called");
+            } else if refused_alone {
                 self.must_end = true;
             }
         }

@@ -4,8 +4,8 @@ use super::api::{self, Handle};
 use super::{fault, options, submit};
 use crate::finding::text::excerpt;
 use crate::finding::{Id, MIB};
-use crate::gate::Board;
 use crate::gate::wire::Invitation;
+use crate::gate::{Board, NodeVerdict, turn_to_end};
 use crate::oom::{self, MemoryRequest, Task, Watch};
 use crate::policy::{Mode, Policy, Site, parse_size};
 use crate::probe::cgroup::StepCgroup;
@@ -27,6 +27,17 @@ pub struct Prepared {
 }
 
 impl Prepared {
+    /// In a refused task, just before it exits. Its exit makes slurmstepd end the step on all nodes,
+    /// unless another node has done that by then.
+    pub fn await_turn_to_end(&self, handle: &Handle, local_id: u32) {
+        if local_id != Board::LEADER || self.board.verdict() != Some(NodeVerdict::RefusedAlone) {
+            return;
+        }
+        let index = handle.spank.job_nodeid().unwrap_or(0);
+        let nodes = if fault::point("many-nodes") { u32::MAX } else { self.step.nodes };
+        std::thread::sleep(turn_to_end(index, nodes));
+    }
+
     /// The last line of a node that refuses without an answer from the gate.
     pub fn own_refusal(&self, ids: &[Id], skip_option: Option<&str>) -> String {
         let origin = &self.step.origin;

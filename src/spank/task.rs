@@ -47,6 +47,7 @@ fn start_or_refuse(handle: &Handle, prepared: &Prepared, local_id: u32) {
             + policy.gate_wait.unwrap_or_default()
             + 2 * (client::PATIENT_CONNECT + client::GRACE);
         if board.await_verdict(Instant::now() + longest) != NodeVerdict::Start {
+            prepared.await_turn_to_end(handle, local_id);
             // An error returned from here is ignored under `optional`, and noisy under `required`.
             exit_at_once(EXIT_REFUSED);
         }

@@ -152,6 +152,27 @@ fn without_the_gate_or_without_the_plugin_on_one_node_the_step_still_runs() {
 }
 
 #[test]
+fn nodes_that_refuse_without_the_gate_take_turns_to_call_slurmctld() {
+    let lab = Lab::take();
+    lab.site_settings("gate=off");
+    let calls = || -> u32 {
+        lab.admin(BOTH, "await '! pgrep -f \"slurmstepd: .[0-9]\"'");
+        let count = r"sdiag | grep -m1 REQUEST_CANCEL_JOB_STEP | grep -Po 'count:\K[0-9]+' || echo 0";
+        lab.as_root("n1", count).text.trim().parse().unwrap()
+    };
+    // The fault gives n2 the turn that it would have in a huge step.
+    let srun = "PREFLIGHT_FAULT=many-nodes srun -N2 --preflight sleep infinity";
+    lab.small_shm(N2, "size=64M");
+    let before = calls();
+    lab.run(srun).exits(137).says("is refused on n2");
+    let for_one_node = calls() - before;
+    assert!(for_one_node > 0);
+    lab.small_shm(N1, "size=64M");
+    lab.run(srun).fails().says("is refused on n1");
+    assert_eq!(calls() - before, 2 * for_one_node);
+}
+
+#[test]
 fn the_token_and_the_port_do_not_outlive_the_start() {
     let lab = Lab::take();
     let threads = "cat /proc/$(pgrep -n -x srun -P $ROOT)/task/*/comm";
