@@ -146,9 +146,21 @@ fn root_opens_nothing_that_the_user_named() {
     let lab = Lab::take();
     // Only root can read this one, so its content would show who did.
     lab.admin(N1, "umask 077; echo NCCL_IB_HCA=secret > /tmp/alice.root; echo NCCL_IB_HCA=own | install -m 644 /dev/stdin /tmp/alice.own");
-    let srun =
-        |file: &str| lab.run(&format!("NCCL_CONF_FILE=/tmp/alice.{file} srun -w n1 --preflight=report true"));
-    srun("own").says("NCCL_IB_HCA=own");
-    srun("root").succeeds().says("cannot read /tmp/alice.root: Permission denied").never_says("secret");
+    lab.run("NCCL_CONF_FILE=/tmp/alice.own srun -w n1 --preflight=report true").says("NCCL_IB_HCA=own");
+    // An open that is denied leaves no event, so each event is root's.
+    let tell_of_opens = r#"python3 -c '
+import ctypes, select, subprocess, sys
+libc, IN_OPEN = ctypes.CDLL(None), 0x20
+events = libc.inotify_init()
+assert libc.inotify_add_watch(events, b"/tmp/alice.root", IN_OPEN) > 0
+subprocess.run(sys.argv[1:], check=True)
+print("opened:", bool(select.select([events], [], [], 0)[0]))'"#;
+    let watched = |command: &str| lab.as_root("n1", &format!("cd /tmp; {tell_of_opens} {command}"));
+    watched("head -c0 /tmp/alice.root").says("opened: True");
+    watched("runuser -u alice -- env NCCL_CONF_FILE=/tmp/alice.root srun -w n1 --preflight=report true")
+        .succeeds()
+        .says("cannot read /tmp/alice.root: Permission denied")
+        .says("opened: False")
+        .never_says("secret");
     lab.log("n1").never_says("secret");
 }

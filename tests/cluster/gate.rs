@@ -175,9 +175,15 @@ fn nodes_that_refuse_without_the_gate_take_turns_to_call_slurmctld() {
 #[test]
 fn the_token_and_the_port_do_not_outlive_the_start() {
     let lab = Lab::take();
-    let threads = "cat /proc/$(pgrep -n -x srun -P $ROOT)/task/*/comm";
-    lab.run("srun -N2 --preflight env").is_left_alone().never_says("SLURM_PREFLIGHT_");
-    lab.run(&format!("ROOT=$$ srun -w n1 --preflight sh -c '{threads}'; true"))
-        .says("srun")
-        .never_says("preflight");
+    lab.add_container_plugin();
+    let task = "sh -c 'env; until [ -e /tmp/alice.over ]; do sleep 0.2; done'";
+    in_background(&lab, &format!("srun -N2 --preflight {task}"));
+    // The gate's is srun's only IPv6 listener.
+    let thread = "grep -sx preflight-gate /proc/$(pgrep -o -x srun)/task/*/comm";
+    let port = "ss -H6ltnp | grep srun";
+    lab.admin(N1, &format!("await '{thread} && {port}'"));
+    lab.admin(BOTH, "touch /tmp/alice.go");
+    lab.admin(N1, &format!("await '! {thread} && ! {port}'; pgrep -x srun"));
+    lab.admin(BOTH, "touch /tmp/alice.over");
+    await_end(&lab).is_left_alone().says_times(2, "SLURM_PROCID=").never_says("SLURM_PREFLIGHT_");
 }

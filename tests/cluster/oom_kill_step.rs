@@ -51,6 +51,17 @@ fn the_step_is_ended_even_with_checks_off_and_without_cgroup_kill() {
         "PREFLIGHT_FAULT=no-cgroup-kill srun -N2 -n4 --mem=64M --oom-kill-step --preflight=off {KILL_AFTER_AN_EXIT}"
     );
     lab.run(&srun).fails().says_once("FAIL oom-kill on n1");
+
+    // The kernel's group kill spares rank 2, and on one node Slurm is not called. So only we can end it.
+    let held = r#"sh -c 'echo $$ > /tmp/alice.$SLURM_PROCID; until [ -e /tmp/alice.go ]; do sleep 0.2; done; exec "$@"' -"#;
+    for fault in ["no-cgroup-kill", "none"] {
+        let srun = "srun -w n1 -N1 -n3 -O --mem=64M --oom-kill-step --preflight=off";
+        let script = format!(
+            "cd /tmp; rm -f alice.*; PREFLIGHT_FAULT={fault} runuser -u alice -- {srun} {held} {KILL_AFTER_AN_EXIT} &
+            await '[ -s alice.2 ]'; echo -1000 > /proc/$(cat alice.2)/oom_score_adj && echo spared; touch alice.go; wait $!"
+        );
+        lab.as_root("n1", &script).fails().says("spared").says_once("FAIL oom-kill on n1");
+    }
 }
 
 #[test]
