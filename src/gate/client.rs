@@ -3,7 +3,7 @@
 use super::wire::{self, Frame, Invitation, NodeReport, Reply};
 use crate::sys::wait_for;
 use nix::poll::PollFlags;
-use std::io::Write;
+use std::io::{self, Write};
 use std::net::{IpAddr, TcpStream};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -17,25 +17,37 @@ pub const GRACE: Duration = Duration::from_secs(10);
 
 /// `None` if srun may not have the report, so that the node must print and decide by itself.
 pub fn report(srun: IpAddr, invitation: Invitation, report: &NodeReport) -> Option<Reply> {
-    let frame = wire::encode(invitation.token, report)?;
+    match exchange(srun, invitation, report) {
+        Ok(reply) => Some(reply),
+        Err(error) => {
+            log::debug!("no answer from srun's gate at {srun}, port {}: {error}", invitation.port);
+            None
+        }
+    }
+}
+
+fn exchange(srun: IpAddr, invitation: Invitation, report: &NodeReport) -> io::Result<Reply> {
+    let Some(frame) = wire::encode(invitation.token, report) else {
+        return Err(io::Error::other("the report is too large to send"));
+    };
     let (connecting, waiting) = match report.wait_ms {
         Some(wait) => (PATIENT_CONNECT, Duration::from_millis(wait) + GRACE),
         None => (QUICK_CONNECT, RECEIPT),
     };
-    let mut stream = TcpStream::connect_timeout(&(srun, invitation.port).into(), connecting).ok()?;
-    stream.set_write_timeout(Some(connecting)).ok()?;
-    stream.write_all(&frame).ok()?;
+    let mut stream = TcpStream::connect_timeout(&(srun, invitation.port).into(), connecting)?;
+    stream.set_write_timeout(Some(connecting))?;
+    stream.write_all(&frame)?;
     if report.wait_ms.is_none() && report.findings.is_empty() {
-        return Some(Reply::Noted);
+        return Ok(Reply::Noted);
     }
-    stream.set_nonblocking(true).ok()?;
+    stream.set_nonblocking(true)?;
     let (until, mut received) = (Instant::now() + waiting, Vec::new());
     while Instant::now() < until && wait_for(stream.as_fd(), PollFlags::POLLIN, until) {
         match wire::receive(invitation.token, &stream, &mut received) {
-            Frame::Whole(reply) => return Some(reply),
+            Frame::Whole(reply) => return Ok(reply),
             Frame::Lacks(_) => {}
-            Frame::Foreign => break,
+            Frame::Foreign => return Err(io::Error::other("the connection ended without a valid reply")),
         }
     }
-    None
+    Err(io::ErrorKind::TimedOut.into())
 }

@@ -17,32 +17,39 @@ pub fn reserve(nodes: u32) -> usize {
 
 /// Listens within `range`, if at least `reserve` more ports are free there; anywhere if there is no range.
 pub fn open(range: Option<RangeInclusive<u16>>, reserve: usize) -> Option<TcpListener> {
-    let Some(range) = range else { return start_listening(bound(0)?) };
+    let Some(range) = range else {
+        let listener = bound(0).and_then(start_listening);
+        return listener.inspect_err(|error| log::debug!("the gate cannot listen: {error}")).ok();
+    };
     // Not from the start of the range, where every srun on this machine would search.
     let (first, length) = (usize::from(*range.start()), range.len());
     let ports = (0..length).map(|step| (first + (std::process::id() as usize + step) % length) as u16);
     // A socket that is bound but does not listen keeps nobody else from the port.
-    ports.filter_map(bound).skip(reserve).find_map(start_listening)
+    let listener = ports.flat_map(bound).skip(reserve).flat_map(start_listening).next();
+    if listener.is_none() {
+        log::debug!("SrunPortRange {range:?} has no free port beyond the {reserve} that srun may need");
+    }
+    listener
 }
 
-fn bound(port: u16) -> Option<OwnedFd> {
-    let new = |family| {
-        socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None).ok()
-    };
-    let dual =
-        new(AddressFamily::Inet6).filter(|socket| setsockopt(socket, sockopt::Ipv6V6Only, &false).is_ok());
+fn bound(port: u16) -> nix::Result<OwnedFd> {
+    let new =
+        |family| socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None);
+    let dual = new(AddressFamily::Inet6)
+        .ok()
+        .filter(|socket| setsockopt(socket, sockopt::Ipv6V6Only, &false).is_ok());
     let (socket, address) = match dual {
         Some(socket) => (socket, SocketAddr::from((Ipv6Addr::UNSPECIFIED, port))),
         None => (new(AddressFamily::Inet)?, SocketAddr::from((Ipv4Addr::UNSPECIFIED, port))),
     };
-    setsockopt(&socket, sockopt::ReuseAddr, &true).ok()?;
-    bind(socket.as_raw_fd(), &SockaddrStorage::from(address)).ok()?;
-    Some(socket)
+    setsockopt(&socket, sockopt::ReuseAddr, &true)?;
+    bind(socket.as_raw_fd(), &SockaddrStorage::from(address))?;
+    Ok(socket)
 }
 
-fn start_listening(socket: OwnedFd) -> Option<TcpListener> {
-    listen(&socket, Backlog::MAXALLOWABLE).ok()?;
-    Some(socket.into())
+fn start_listening(socket: OwnedFd) -> nix::Result<TcpListener> {
+    listen(&socket, Backlog::MAXALLOWABLE)?;
+    Ok(socket.into())
 }
 
 #[cfg(test)]

@@ -111,7 +111,10 @@ impl Server {
             let due = self.expiry.or(self.lull);
             let ready = match self.epoll.wait(&mut events, poll_timeout(due)) {
                 Err(nix::Error::EINTR) => continue,
-                Err(_) => break,
+                Err(error) => {
+                    log::debug!("the gate closes early: {error}");
+                    break;
+                }
                 Ok(ready) => ready,
             };
             let mut is_over = false;
@@ -148,6 +151,7 @@ impl Server {
                         Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM)
                     ) =>
                 {
+                    log::debug!("the gate closes early: {error}");
                     return true;
                 }
                 Err(_) => continue,
@@ -182,7 +186,10 @@ impl Server {
         }
         let Some((stream, _)) = self.reading.remove(&key) else { return false };
         let _ = self.epoll.delete(&stream);
-        let Frame::Whole(report) = frame else { return false };
+        let Frame::Whole(report) = frame else {
+            log::debug!("the gate drops a connection that sent no valid report");
+            return false;
+        };
         self.hear(stream, report);
         self.tally.missing_tasks() == 0
     }
@@ -208,6 +215,9 @@ impl Server {
                 &Reply::Verdict { refused: true, is_unanimous: false, differences: Vec::new() },
             ),
             _ => {
+                if wait.is_some() {
+                    log::debug!("{node} decides for itself: it is late, or srun has no descriptor to spare");
+                }
                 self.has_dismissed = true;
                 // This node is about to end the step, and srun with it.
                 if self.tally.is_refused() && !was_refused {
@@ -223,7 +233,9 @@ impl Server {
 
     fn reply(&self, mut stream: TcpStream, reply: &Reply) {
         // A new connection's buffer takes the whole frame. If not, the node decides by itself.
-        let _ = stream.write_all(&wire::encode(self.settings.token, reply).unwrap_or_default());
+        if let Err(error) = stream.write_all(&wire::encode(self.settings.token, reply).unwrap_or_default()) {
+            log::debug!("the gate cannot answer a node: {error}");
+        }
     }
 
     fn print_findings(&mut self) {

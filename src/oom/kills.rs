@@ -54,13 +54,17 @@ impl Kills {
             number => number.checked_sub(last.rank).map(Numbering::RankPlus),
         });
         let peak = |task: &Task| Some((task.rank, memory.open_peak(numbering?.of(task)?)?));
+        let log = KernelLog::open();
+        if let Err(error) = &log {
+            log::debug!("OOM reports will name no victim: the kernel's log cannot be opened: {error}");
+        }
         Self {
             peaks: tasks
                 .iter()
                 .filter(|_| (2..=MOST_PEAKS).contains(&tasks.len()))
                 .filter_map(peak)
                 .collect(),
-            log: KernelLog::open().ok().filter(|_| reads_log),
+            log: log.ok().filter(|_| reads_log),
             parser: Parser::new(&memory.levels[STEP].cgroup, tasks.iter().map(|task| task.pid).collect()),
             memory,
             numbering,

@@ -161,6 +161,9 @@ impl Watch {
         self.doorbell.ring(0, None);
         let answer = wait.recv_timeout(patience);
         if answer.is_err() && !patience.is_zero() {
+            log::debug!(
+                "the OOM watcher has not answered within {patience:?}, so the hooks go on without it"
+            );
             self.shared.is_away.store(true, Ordering::Release);
         }
         answer != Err(mpsc::RecvTimeoutError::Timeout)

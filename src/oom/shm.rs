@@ -18,9 +18,9 @@ const AFTERMATH: Duration = Duration::from_secs(30);
 /// A DataLoader's files are unlinked, so they are gone before its task has exited. But the kernel tells of
 /// a file's last close before it frees the pages. A task calls this, so that root's few inotify instances stay free.
 pub fn listen_for_closes() -> Option<Inotify> {
-    let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok()?;
-    inotify.add_watch(PATH, AddWatchFlags::IN_CLOSE_WRITE).ok()?;
-    Some(inotify)
+    let listening = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
+        .and_then(|inotify| inotify.add_watch(PATH, AddWatchFlags::IN_CLOSE_WRITE).map(|_| inotify));
+    listening.inspect_err(|error| log::debug!("closes in {PATH} will not be seen: {error}")).ok()
 }
 
 pub struct ShmWatch {

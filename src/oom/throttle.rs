@@ -32,9 +32,14 @@ impl Throttle {
         if max.is_some_and(|max| max <= high) {
             return None;
         }
-        let mut trigger = memory.levels[STEP].dir.dir.file_with("memory.pressure", OFlag::O_RDWR).ok()?;
-        trigger.write_all(TRIGGER).ok()?;
-        Some(Self { trigger, level, high, max })
+        let file = memory.levels[STEP].dir.dir.file_with("memory.pressure", OFlag::O_RDWR);
+        match file.and_then(|mut trigger| trigger.write_all(TRIGGER).map(|()| trigger)) {
+            Ok(trigger) => Some(Self { trigger, level, high, max }),
+            Err(error) => {
+                log::debug!("a stall at memory.high will not be seen: memory.pressure: {error}");
+                None
+            }
+        }
     }
 
     /// File cache also causes pressure at the limit, but is simply dropped.

@@ -128,10 +128,14 @@ impl Watcher {
         match poll(&mut fds, poll_timeout(due)) {
             Ok(_) | Err(nix::Error::EINTR) => {}
             Err(nix::Error::ENOMEM) => std::thread::sleep(REST),
-            Err(_) => return None,
+            Err(error) => {
+                log::debug!("the OOM watcher stops: {error}");
+                return None;
+            }
         }
         let [bell, events, pressure, closes] = fds.map(|fd| fd.revents().unwrap_or(PollFlags::empty()));
         if bell.intersects(PollFlags::POLLNVAL | PollFlags::POLLERR | PollFlags::POLLHUP) {
+            log::debug!("the OOM watcher stops: the hooks can no longer reach it");
             return None;
         }
         // The kernel has dropped the trigger, with its cgroup.

@@ -85,7 +85,10 @@ impl Handle<'_> {
             cb: Some(callback),
         };
         // SAFETY: the handle is live, and Slurm copies the option and its strings.
-        unsafe { spank_sys::spank_option_register(self.raw, &mut option) };
+        let error = unsafe { spank_sys::spank_option_register(self.raw, &mut option) };
+        if error != 0 {
+            log::debug!("an option cannot be registered: SPANK error {error}");
+        }
     }
 
     /// In slurmstepd: a variable of the job, not of the process.
@@ -149,7 +152,12 @@ pub fn log(line: &str) {
 /// Slurm exports these without promising to, so their absence must not keep the plugin from loading.
 fn internal(name: &CStr) -> Option<*mut c_void> {
     // SAFETY: the name is a C string.
-    Some(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }).filter(|address| !address.is_null())
+    let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
+    if address.is_null() {
+        log::debug!("this Slurm does not export {name:?}");
+        return None;
+    }
+    Some(address)
 }
 
 fn configuration() -> Option<*const slurm::slurm_conf_t> {

@@ -84,24 +84,36 @@ pub fn prepare(handle: &Handle) {
     options::take_over(handle);
     let site = read_settings(handle, handle.variable("SLURM_JOB_PARTITION").as_deref());
     let policy = Policy::resolve(&site, &options::given(|name| handle.variable(name), true));
-    let (Some(step), Ok(board)) = (describe_step(handle, &policy, step_memory.as_deref()), Board::new())
-    else {
-        return;
+    let Some(step) = describe_step(handle, &policy, step_memory.as_deref()) else {
+        return log::debug!("nothing is checked or watched: Slurm does not tell the step's id or its user");
+    };
+    let board = match Board::new() {
+        Ok(board) => board,
+        Err(error) => {
+            return log::debug!("nothing is checked or watched: no page to share with tasks: {error}");
+        }
     };
     let id = step.origin.step;
     // The user can forge this variable, but it only chooses how their own step is ended.
     let in_heterogeneous_job = step.is_heterogeneous || handle.variable("SLURM_HET_SIZE").is_some();
     // Started here: under contain_spank, a thread from a later hook would die with that hook.
     let watch = Watch::start(step.clone(), board, Stepd { step: id, in_heterogeneous_job });
+    if let Err(error) = &watch {
+        api::log(&format!("preflight: the OOM watcher is off for step {id}: {error}"));
+    }
+    let cgroup = StepCgroup::of_this_stepd();
+    if let Err(why) = &cgroup {
+        log::debug!("the step's cgroup cannot be opened for its tasks: {why}");
+    }
+    let invitation = invitation.as_deref().and_then(Invitation::parse);
+    if invitation.is_none() && step.nodes > 1 {
+        log::debug!("srun has named no gate, so this node decides for itself");
+    }
     let _ = PREPARED.set(Prepared {
-        watch: watch
-            .inspect_err(|error| {
-                api::log(&format!("preflight: the OOM watcher is off for step {id}: {error}"))
-            })
-            .ok(),
-        invitation: invitation.as_deref().and_then(Invitation::parse),
+        watch: watch.ok(),
+        invitation,
         has_task_prolog: task_prolog.is_some() || api::site_has_task_prolog(),
-        cgroup: Mutex::new(StepCgroup::of_this_stepd().ok()),
+        cgroup: Mutex::new(cgroup.ok()),
         policy,
         step,
         board,
@@ -156,21 +168,15 @@ fn node_name() -> String {
 }
 
 pub fn task_forked(handle: &Handle) {
-    let Some((watch, step)) =
-        PREPARED.get().and_then(|prepared| Some((prepared.watch.as_ref()?, &prepared.step)))
+    let Some(Prepared { watch: Some(watch), step, .. }) = PREPARED.get() else { return };
+    let (Some(local_id), Ok(pid), Ok(rank)) =
+        (handle.local_task_id(), handle.spank.task_pid(), handle.spank.task_global_id())
     else {
-        return;
+        // The extern step has no task.
+        return watch.arm();
     };
-    // The extern step has no task.
-    let task = || {
-        Some(Task {
-            local_id: handle.local_task_id()?,
-            pid: handle.spank.task_pid().ok()?,
-            rank: handle.spank.task_global_id().ok()?,
-        })
-    };
-    let task = task().inspect(|task| watch.forked(*task));
-    if task.is_none_or(|task| task.local_id + 1 == step.local_tasks) {
+    watch.forked(Task { local_id, pid, rank });
+    if local_id + 1 == step.local_tasks {
         watch.arm();
     }
 }

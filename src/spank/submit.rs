@@ -9,10 +9,11 @@ use crate::gate::wire::{Invitation, Token};
 use crate::policy::{Mode, Options, Policy, Site};
 use crate::report;
 use nix::sys::resource::{Resource, getrlimit};
+use std::error::Error;
 use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 /// srun tells slurmstepd through these what SPANK does not.
@@ -76,10 +77,12 @@ pub fn step_created(handle: &Handle) {
             invite(handle, nodes);
         }
     }
-    let Some(((listener, token), step)) =
-        LISTENER.lock().ok().and_then(|mut listener| listener.take()).zip(handle.step_id())
-    else {
+    let Some((listener, token)) = LISTENER.lock().unwrap_or_else(PoisonError::into_inner).take() else {
         return;
+    };
+    let Some(step) = handle.step_id() else {
+        log::debug!("there is no gate: srun does not tell the step's id");
+        return api::set_own_variable(Invitation::VARIABLE, None);
     };
     let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft);
     // srun keeps a connection to each node for output, and opens another for each message.
@@ -89,7 +92,10 @@ pub fn step_created(handle: &Handle) {
     let settings = Settings { token, subject: format!("step {step}"), descriptors: spare as usize, print };
     match Gate::start(listener, settings, || _ = fault::point("gate")) {
         Ok(gate) => _ = GATE.set((gate, std::process::id())),
-        Err(_) => api::set_own_variable(Invitation::VARIABLE, None),
+        Err(error) => {
+            log::debug!("there is no gate: its thread cannot start: {error}");
+            api::set_own_variable(Invitation::VARIABLE, None);
+        }
     }
 }
 
@@ -101,17 +107,30 @@ pub fn exit(_: &Handle) {
 }
 
 /// Without an invitation, each node decides for itself.
-fn invite(handle: &Handle, nodes: u32) -> Option<()> {
+fn invite(handle: &Handle, nodes: u32) {
+    match open_port(handle, nodes) {
+        Ok((listener, invitation)) => {
+            *LISTENER.lock().unwrap_or_else(PoisonError::into_inner) = Some((listener, invitation.token));
+            api::set_own_variable(Invitation::VARIABLE, Some(&invitation.to_string()));
+        }
+        Err(why) => log::debug!("there is no gate, so each node decides for itself: {why}"),
+    }
+}
+
+fn open_port(handle: &Handle, nodes: u32) -> Result<(TcpListener, Invitation), Box<dyn Error>> {
     let partition = std::env::var("SLURM_JOB_PARTITION").ok();
-    Site::parse(handle.settings(), partition.as_deref()).0.gate.then_some(())?;
+    if !Site::parse(handle.settings(), partition.as_deref()).0.gate {
+        return Err("plugstack.conf turns it off".into());
+    }
     // srun may not know the partition yet.
     let (options, sites) = (given_options(), Site::by_partition(&handle.settings()));
-    sites.values().any(|site| Policy::resolve(site, &options).mode >= Mode::Warn).then_some(())?;
-    let listener = port::open(api::srun_port_range()?, port::reserve(nodes))?;
-    let invitation = Invitation { port: listener.local_addr().ok()?.port(), token: Token::random().ok()? };
-    *LISTENER.lock().ok()? = Some((listener, invitation.token));
-    api::set_own_variable(Invitation::VARIABLE, Some(&invitation.to_string()));
-    Some(())
+    if sites.values().all(|site| Policy::resolve(site, &options).mode < Mode::Warn) {
+        return Err("this mode prints nothing".into());
+    }
+    let range = api::srun_port_range().ok_or("srun does not show its SrunPortRange")?;
+    let listener = port::open(range, port::reserve(nodes)).ok_or("no port can be spared")?;
+    let invitation = Invitation { port: listener.local_addr()?.port(), token: Token::random()? };
+    Ok((listener, invitation))
 }
 
 /// As `--mem=32M`. The environment shows only how the job asked for memory, not how the step did.
