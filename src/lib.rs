@@ -6,7 +6,10 @@
 #![cfg_attr(not(all(feature = "cli", feature = "plugin")), allow(dead_code, unused_imports))]
 
 mod checks;
+mod debug;
+mod files;
 mod finding;
+mod forecast;
 mod gate;
 mod inspect;
 mod oom;
@@ -15,6 +18,7 @@ mod probe;
 mod report;
 #[allow(unsafe_code)]
 mod sys;
+mod workload;
 
 #[cfg(feature = "plugin")]
 #[allow(unsafe_code)]

@@ -3,10 +3,10 @@
 //! Everything is bound at the path that it has on the host, so that compiled-in paths stay true.
 
 use super::{CORE_LIBRARIES, Plan, Planner};
-use crate::probe::command::base_name;
-use crate::probe::loader::{Closure, Object};
-use crate::probe::mpi::{self, Family, Mpi};
 use crate::probe::verbs;
+use crate::workload::command::base_name;
+use crate::workload::loader::{Closure, Object};
+use crate::workload::mpi::{self, Banner, Caller, Family, Mpi};
 use std::path::{Path, PathBuf};
 
 /// Names that distributions give to one and the same ABI.
@@ -40,25 +40,26 @@ pub fn plan(planner: &Planner) -> Result<Plan, String> {
         let found = [&*name].into_iter().chain(aliases).find_map(|name| closure.dlopen(host, name, 0));
         replacements.push((found.ok_or_else(|| lacks(planner, &name))?, name));
     }
-    let mpi = mpi::read(host, &outside, &closure, true).ok_or("the host's MPI is of no kind that we know")?;
+    let mpi = mpi::read(host, &outside, &closure, Caller::default(), Banner::Always)
+        .ok_or("the host's MPI is of no kind that we know")?;
     let mpi = mpi.map_err(|error| error.to_string())?;
-    vet_abi(planner.program.known_mpi(), &mpi)?;
+    vet_abi(planner.program.workload.known_mpi(), &mpi)?;
 
     let mut plan = Plan::default();
     bind_modules(planner, &mpi, &mut closure, &mut plan);
-    let stack = verbs::load_stack(host, &outside, closure, &planner.fabric);
+    let stack = verbs::load_stack(host, &outside, &mut closure, &planner.fabric);
     if let Some(Ok(layout)) = &stack.layout {
         plan.bind_driver_files(&stack, &layout.config_dir);
     }
     let mut dirs = Vec::new();
-    for object in stack.closure.objects.iter().skip(1).filter(|object| planner.may_bind(object)) {
+    for object in closure.objects.iter().skip(1).filter(|object| planner.may_bind(object)) {
         plan.bind(&object.path, &object.path);
         // What is loaded by its whole path needs no search.
         let dir = object.path.parent().filter(|_| !object.name.contains('/'));
         dirs.extend(dir.filter(|dir| !dirs.contains(dir)));
     }
     for (index, name) in replacements {
-        let path = &stack.closure.objects[index].path;
+        let path = &closure.objects[index].path;
         if base_name(path.as_os_str()) != name {
             plan.bind(path, &Path::new(ALIAS_DIR).join(&name));
             dirs.retain(|dir| *dir != Path::new(ALIAS_DIR));
@@ -100,7 +101,7 @@ fn vet_abi(image: Option<&Mpi>, host: &Mpi) -> Result<(), String> {
 
 /// An RPATH comes before LD_LIBRARY_PATH, so the image's library has to be covered where it lies.
 fn pinned<'a>(planner: &'a Planner, name: &str) -> Option<&'a Object> {
-    let closure = planner.program.closure()?;
+    let closure = planner.program.closure.as_ref()?;
     let linkage = &closure.objects[0].linkage;
     closure.library(name).filter(|_| linkage.rpath.is_some() && linkage.runpath.is_none())
 }

@@ -9,12 +9,13 @@ mod verdict;
 
 pub use verdict::{Assessment, Transport};
 
-use crate::probe::command;
-use crate::probe::loader::{Closure, Object, is_runtime};
-use crate::probe::program::Program;
+use crate::files::Root;
 use crate::probe::rdma::{self, Fabric};
 use crate::probe::verbs::{Provider, Verbs};
-use crate::probe::{Env, Front, Launch, Root, elf};
+use crate::workload::loader::{Closure, Object, is_runtime};
+use crate::workload::mpi::{self, Banner};
+use crate::workload::program::Program;
+use crate::workload::{Blind, Env, Front, Launch, command, elf};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -98,24 +99,25 @@ impl Planner {
     }
 
     fn vet_program(&self) -> Result<(), String> {
-        use crate::probe::program::Sight;
-        let name = &self.program.name;
-        match &self.program.sight {
-            Sight::Libraries(_) if self.wanted_libraries().is_empty() => {
+        let name = &self.program.workload.name;
+        let hidden = |what| {
+            Err(format!("{name} is {what}, whose MPI cannot be seen; name a program that links it, or none"))
+        };
+        match &self.program.workload.blind {
+            None if self.wanted_libraries().is_empty() => {
                 Err(format!("{name} links no MPI; name the program that does, or none"))
             }
-            Sight::Libraries(_) => Ok(()),
-            Sight::Opaque(what) => Err(format!(
-                "{name} is {what}, whose MPI cannot be seen; name a program that links it, or none"
-            )),
-            Sight::Unreadable(error) => Err(error.to_string()),
-            _ => Err(format!("{name} is not in the image; give its path there")),
+            None => Ok(()),
+            Some(Blind::Static) => hidden("a static program"),
+            Some(Blind::Script | Blind::Python) => hidden("a script"),
+            Some(Blind::Unreadable(error)) => Err(error.to_string()),
+            Some(_) => Err(format!("{name} is not in the image; give its path there")),
         }
     }
 
     /// The names of the MPI libraries that the program asks for, whether or not the image has them.
     fn wanted_libraries(&self) -> Vec<String> {
-        let Some(closure) = self.program.closure() else { return Vec::new() };
+        let Some(closure) = &self.program.closure else { return Vec::new() };
         let names = closure
             .objects
             .iter()
@@ -123,7 +125,7 @@ impl Planner {
             .map(|object| &object.name)
             .chain(closure.missing.iter().map(|missing| &missing.name));
         names
-            .filter(|name| crate::probe::mpi::is_mpi_name(name))
+            .filter(|name| mpi::is_mpi_name(name))
             .map(|name| command::base_name(name.as_ref()).into())
             .collect()
     }
@@ -206,10 +208,6 @@ fn find_core_library(root: &Root, launch: &Launch) -> Option<PathBuf> {
 fn load(root: &Root, launch: &Launch, library: Option<&Path>) -> Program {
     match library {
         Some(library) => Program::linking(root, launch, library),
-        None => {
-            let mut launch = launch.clone();
-            let found = command::look_through_wrappers(root, &mut launch);
-            crate::probe::program::read(root, &launch, found, true)
-        }
+        None => Program::read(root, &mut launch.clone(), Banner::Always),
     }
 }

@@ -1,11 +1,14 @@
 //! What to expect from a plan: the ordinary checks, on the image with the plan applied.
 
 use super::{Model, Plan, Planner, load};
-use crate::checks::{self, bootstrap, transport};
+use crate::checks::{self, bootstrap};
 use crate::finding::{Finding, Id, Level, Owner};
+use crate::forecast::{self, Forecast, Obstacle};
 use crate::policy::{Mode, Options, Policy, Site};
-use crate::probe::mpi::Bootstrap;
-use crate::probe::{Basics, Facts, Launch};
+use crate::probe::surroundings::{Runtime, Surroundings};
+use crate::probe::{Basics, Facts, Vantage};
+use crate::workload::mpi::Bootstrap;
+use crate::workload::{Launch, Stack};
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize)]
@@ -29,27 +32,28 @@ pub struct Assessment {
 }
 
 pub fn assess(planner: &Planner, model: Model, mut plan: Plan) -> Assessment {
-    let policy =
-        Policy::resolve(&Site::default(), &Options { mode: Some(Mode::Report), ..Options::default() });
+    let policy = Policy::resolve(&Site::default(), &Options::with_mode(Some(Mode::Report)));
     let mut facts = apply(planner, &plan, &policy);
-    let has_fabric = planner.fabric.ports.iter().any(|port| port.usable());
-    // The user's own variable is a choice. A packager's default is not.
-    if matches!(transport::mpi_tcp_reason(&facts), Some(transport::TcpReason::Parameter(setting)) if setting.file.is_some())
-        && facts.program.known_mpi().is_some_and(transport::has_ucx)
-        && has_fabric
-    {
+    if Forecast::new(&facts, &policy.needs).is_some_and(|forecast| only_needs_telling(&forecast)) {
         plan.env.insert("OMPI_MCA_pml", "ucx".into());
         facts = apply(planner, &plan, &policy);
     }
     let served =
-        facts.program.known_mpi().and_then(|mpi| bootstrap::served_by(mpi, &facts.launch)?.first().copied());
+        facts.workload.known_mpi().and_then(|mpi| bootstrap::served_by(mpi, &facts.launch)?.first().copied());
     if served == Some(Bootstrap::Pmix) {
         // The shared store's directory is named after the step, so no fixed bind can reach it.
         plan.env.insert("PMIX_MCA_gds", "hash".into());
     }
-    let findings = checks::judge(&facts, &policy).findings;
+    let forecast = Forecast::new(&facts, &policy.needs);
+    let findings = checks::judge(&facts, forecast.as_ref(), &policy).findings;
     let abi = findings.iter().find(|finding| finding.id == Id::MpiAbi).cloned();
-    let (transport, transport_reasons) = transport_of(findings, has_fabric);
+    let transport =
+        match forecast.as_ref().and_then(|forecast| forecast.route(Stack::Mpi)).map(|route| &route.transport)
+        {
+            Some(forecast::Transport::Rdma(_)) => Transport::Rdma,
+            Some(forecast::Transport::Unknown) | None => Transport::Unknown,
+            Some(_) => Transport::Tcp,
+        };
     Assessment {
         model,
         plan,
@@ -57,8 +61,20 @@ pub fn assess(planner: &Planner, model: Model, mut plan: Plan) -> Assessment {
         abi: abi.unwrap_or_else(|| Finding::unknown(Id::MpiAbi, "the program was not checked")),
         bootstrap: describe_bootstrap(served),
         transport,
-        transport_reasons,
+        transport_reasons: reasons(findings, transport),
     }
+}
+
+/// Whether Open MPI would use a working fabric if it were told to. The user's own variable is a choice, and a
+/// packager's default is not.
+fn only_needs_telling(forecast: &Forecast) -> bool {
+    let Some(route) = forecast.route(Stack::Mpi).filter(|route| !route.takes().is_empty()) else {
+        return false;
+    };
+    route.obstacles.iter().any(|obstacle| match obstacle {
+        Obstacle::ChoseTcp(setting) => setting.name == "pml" && setting.file.is_some(),
+        other => matches!(other, Obstacle::PassesOverUcx),
+    })
 }
 
 fn apply(planner: &Planner, plan: &Plan, policy: &Policy) -> Facts {
@@ -66,10 +82,17 @@ fn apply(planner: &Planner, plan: &Plan, policy: &Policy) -> Facts {
     plan.binds.iter().for_each(|bind| root.mount(&bind.target, Some(&bind.source)));
     let mut launch = Launch { nodes: 2, tasks: 2, local_tasks: 1, ..planner.inside.clone() };
     plan.env.iter().for_each(|(name, value)| launch.env.set(name.as_ref(), value.as_ref()));
-    let mut basics = Basics::gather(&root, &launch, policy);
-    basics.surroundings.runtime = Some("image".into());
-    let program = load(&root, &launch, planner.library.as_deref());
-    Facts::for_program(&root, launch, policy, basics, program)
+    let mut basics = Basics::gather(&root, &Vantage::default(), None, &launch, policy);
+    basics.surroundings = Surroundings {
+        runtime: Some(Runtime::Other("image".into())),
+        has_own_dev: true,
+        ..Surroundings::default()
+    };
+    let mut program = load(&root, &launch, planner.library.as_deref());
+    program.workload.note(Stack::Mpi, crate::workload::Evidence::Called);
+    let mut facts = Facts::basic(launch, Default::default(), basics);
+    facts.add_program(&root, program, policy);
+    facts
 }
 
 fn describe_bootstrap(served: Option<Bootstrap>) -> Finding {
@@ -91,23 +114,17 @@ fn describe_bootstrap(served: Option<Bootstrap>) -> Finding {
     }
 }
 
-fn transport_of(mut findings: Vec<Finding>, has_fabric: bool) -> (Transport, Vec<Finding>) {
+fn reasons(mut findings: Vec<Finding>, transport: Transport) -> Vec<Finding> {
     use Id::{MpiTransport, RdmaDenied, RdmaLibrary, RdmaMissing, RdmaPortDown, RdmaProvider, UcxEnv};
     findings.retain(|finding| match finding.id {
         RdmaMissing | RdmaDenied | RdmaPortDown | RdmaLibrary | RdmaProvider | MpiTransport => true,
         UcxEnv => finding.level.is_problem(),
         _ => false,
     });
-    let is_proven = findings.iter().any(|finding| finding.id == RdmaProvider && finding.level == Level::Ok);
-    let transport = match () {
-        () if !has_fabric || findings.iter().any(|finding| finding.level >= Level::Warn) => Transport::Tcp,
-        () if is_proven => Transport::Rdma,
-        () => {
-            let why =
-                "this MPI does not reach the fabric through UCX, so its choice cannot be told from its files";
-            findings.push(Finding::unknown(MpiTransport, why));
-            Transport::Unknown
-        }
-    };
-    (transport, findings)
+    if transport == Transport::Unknown {
+        let why =
+            "this MPI does not reach the fabric through UCX, so its choice cannot be told from its files";
+        findings.push(Finding::unknown(MpiTransport, why));
+    }
+    findings
 }

@@ -1,20 +1,26 @@
 //! Will the tasks find each other, or each think that it is rank 0 of 1?
 
-use super::Scope;
+use super::case::{Case, Concern, Fault};
+use crate::finding::text::excerpt;
 use crate::finding::{Audience, Finding, Id, Level, Owner};
-use crate::probe::Launch;
-use crate::probe::mpi::{Bootstrap, Family, Mpi};
+use crate::probe::Facts;
 use crate::probe::pmix::Obstacle;
+use crate::probe::surroundings::Runtime;
+use crate::workload::mpi::{Bootstrap, Derivative, Family, Mpi};
+use crate::workload::{Evidence, Launch, Stack};
 
-pub fn check(scope: &Scope) -> Vec<Finding> {
-    let Some(mpi) = scope.facts.program.known_mpi() else { return Vec::new() };
-    let finding = judge(&scope.facts.launch, mpi, &scope.facts.program.name);
-    if mpi.called_directly || !finding.level.is_problem() {
-        return vec![finding];
+pub fn check(case: &Case) -> Vec<Fault> {
+    let workload = &case.facts.workload;
+    let Some(mpi) = workload.known_mpi() else { return Vec::new() };
+    let (launch, mut finding) = (&case.facts.launch, judge(case.facts, mpi));
+    if finding.level.is_problem() && workload.evidence(Stack::Mpi) < Some(Evidence::Called) {
+        finding.message += ", if a library starts MPI for it";
     }
-    // A task farm may link MPI through HDF5 and never start it.
-    let message = format!("{}, if a library starts MPI for it", finding.message);
-    vec![Finding { message, ..finding }.at_most(Level::Warn).audience(Audience::StrictAndReport)]
+    // MPICH's derivatives may carry a PMIx client that no file name gives away. Intel's must be told of one.
+    let may_speak_pmix = Bootstrap::offered(&launch.env) == Bootstrap::Pmix
+        && mpi.family == Some(Family::Mpich)
+        && mpi.derivative.is_some_and(|derivative| derivative != Derivative::Intel);
+    vec![finding.concerning(Concern::Bootstrap).doubtful_if(may_speak_pmix)]
 }
 
 /// What serves this library, best first. `None` if that cannot be told from its files.
@@ -35,9 +41,10 @@ pub fn served_by(mpi: &Mpi, launch: &Launch) -> Option<Vec<Bootstrap>> {
         (Family::OpenMpi, None) if mpi.major()? >= 3 && mpi.has("mca_pmix_") && !mpi.has("mca_pmix_cray") => {
             Some([with(&["mca_pmix_pmix", "mca_pmix_ext"], &[Pmix]), slurms].concat())
         }
-        (Family::Mpich, Some("Intel MPI")) => match env.get("I_MPI_PMI_LIBRARY") {
+        (Family::Mpich, Some(Derivative::Intel)) => match env.get("I_MPI_PMI_LIBRARY") {
+            _ if env.get("I_MPI_PMI") == Some("pmix") => Some(vec![Pmix]),
             None => Some(vec![Pmi2]),
-            Some(library) if library.contains("libpmi2.") => Some(vec![Pmi2]),
+            Some(library) if library.contains("libpmi2.") || mpi.lacks_pmi_library => Some(vec![Pmi2]),
             Some(_) => None,
         },
         _ if env.has("MPIR_CVAR_PMI_VERSION")
@@ -50,14 +57,17 @@ pub fn served_by(mpi: &Mpi, launch: &Launch) -> Option<Vec<Bootstrap>> {
         }
         // MPICH 5 can have both built in, and picks by the environment.
         (Family::Mpich, None) if mpi.has("libpmix.") && mpi.major() >= Some(5) => None,
-        (Family::Mpich, None | Some("MVAPICH")) if mpi.has("libpmix.") => Some([vec![Pmix], slurms].concat()),
-        (Family::Mpich, None | Some("MVAPICH")) if !slurms.is_empty() => Some(slurms),
+        (Family::Mpich, None | Some(Derivative::Mvapich)) if mpi.has("libpmix.") => {
+            Some([vec![Pmix], slurms].concat())
+        }
+        (Family::Mpich, None | Some(Derivative::Mvapich)) if !slurms.is_empty() => Some(slurms),
         (Family::Mpich, None) => Some(vec![Pmi2]),
         _ => None,
     }
 }
 
-fn judge(launch: &Launch, mpi: &Mpi, program: &str) -> Finding {
+fn judge(facts: &Facts, mpi: &Mpi) -> Finding {
+    let (launch, program) = (&facts.launch, &facts.workload.name);
     let offered = Bootstrap::offered(&launch.env);
     let fail = |message: String| Finding::fail(Id::MpiBootstrap, Owner::Job, message);
     let singletons = format!("every task of {program} would run alone, as rank 0 of 1");
@@ -68,7 +78,7 @@ fn judge(launch: &Launch, mpi: &Mpi, program: &str) -> Finding {
     }
     let served = served_by(mpi, launch);
     let is_served = served.as_ref().is_some_and(|served| served.contains(&offered));
-    if is_served && let Some(finding) = out_of_reach(launch, mpi, offered) {
+    if is_served && let Some(finding) = out_of_reach(facts, mpi, offered) {
         return finding;
     }
     let in_step = launch.env.has("SLURM_STEP_NUM_TASKS")
@@ -83,14 +93,14 @@ fn judge(launch: &Launch, mpi: &Mpi, program: &str) -> Finding {
             let fix = served
                 .first()
                 .map_or("start it with mpirun".into(), |right| format!("use srun --mpi={}", right.name()));
-            // MPICH 5 may carry a PMIx client that no file name gives away.
-            let is_certain = !(offered == Bootstrap::Pmix
-                && mpi.family == Some(Family::Mpich)
-                && mpi.derivative.is_some());
-            fail(message)
-                .cause(format!("{mpi} cannot use --mpi={}", offered.name()))
-                .fix(fix)
-                .at_most(Level::fail_if(is_certain))
+            let mut cause = format!("{mpi} cannot use --mpi={}", offered.name());
+            if let Some(library) = launch.env.get("I_MPI_PMI_LIBRARY").filter(|_| mpi.lacks_pmi_library) {
+                cause += &format!(
+                    " without {}, which I_MPI_PMI_LIBRARY names and which is missing",
+                    excerpt(library)
+                );
+            }
+            fail(message).cause(cause).fix(fix)
         }
         Some(served) => {
             let advice =
@@ -111,9 +121,10 @@ fn judge(launch: &Launch, mpi: &Mpi, program: &str) -> Finding {
     }
 }
 
-fn out_of_reach(launch: &Launch, mpi: &Mpi, offered: Bootstrap) -> Option<Finding> {
-    let (level, cause, fix) = match (offered, &mpi.pmix_obstacle) {
-        (Bootstrap::Pmi2, _) if launch.bundle.is_some() => (
+fn out_of_reach(facts: &Facts, mpi: &Mpi, offered: Bootstrap) -> Option<Finding> {
+    let launch = &facts.launch;
+    let (level, cause, fix) = match (offered, &facts.pmix_obstacle) {
+        (Bootstrap::Pmi2, _) if facts.basics.surroundings.runtime == Some(Runtime::Bundle) => (
             Level::Warn,
             "OCI runtimes close the descriptor that PMI_FD names, unless they are told to keep it".into(),
             "use --mpi=pmix if the MPI can (admins: --preserve-fds in oci.conf)",

@@ -1,9 +1,10 @@
 //! Memory, CPU and process limits, and the CPUs that a task is bound to.
 
+use super::case::{Case, Concern, Fault};
 use crate::finding::text::{count, cpus, decimal, excerpt, ranges};
-use crate::finding::{Audience, Bytes, Finding, Id, KIB, Level, Limit, MIB, Owner};
+use crate::finding::{Audience, Bytes, Finding, Id, KIB, Level, Limit, MIB, Owner, Subject};
 use crate::probe::cgroup::{Cgroups, Controller};
-use crate::probe::{Basics, Launch};
+use crate::workload::Launch;
 
 const THREAD_VARIABLES: [&str; 3] = ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"];
 /// Below the needs of the smallest program, so that falling short of it is evidence.
@@ -11,17 +12,30 @@ const LEAST_PER_TASK: u64 = 128 * KIB;
 /// Threads count as pids, and PyTorch with its workers and NCCL starts hundreds.
 const COMFORTABLE_PIDS: u64 = 512;
 
-pub fn check(basics: &Basics, launch: &Launch) -> Vec<Finding> {
-    let mut findings = vec![match &basics.allowed_cpus {
-        Ok(allowed) => affinity(allowed, launch),
-        Err(error) => Finding::unknown(Id::CpuAffinity, error),
-    }];
-    let cgroups = match &basics.cgroups {
-        Ok(cgroups) => cgroups,
-        Err(error) => return [findings, vec![Finding::unknown(Id::MemoryHeadroom, error)]].concat(),
+pub fn check(case: &Case) -> Vec<Fault> {
+    let basics = &case.facts.basics;
+    let affinity = match &basics.allowed_cpus {
+        Ok(allowed) => affinity(allowed, &case.facts.launch),
+        Err(error) => Finding::unknown(Id::CpuAffinity, error).concerning(Concern::Any),
     };
+    let limits = match &basics.cgroups {
+        Ok(cgroups) => limits(case, cgroups),
+        Err(error) => vec![Finding::unknown(Id::MemoryHeadroom, error)],
+    };
+    // Only a limit that is used up stops even `hostname`.
+    let concern = |finding: &Finding| if finding.level == Level::Warn { Concern::Work } else { Concern::Any };
+    limits
+        .into_iter()
+        .map(|finding| (concern(&finding), finding))
+        .map(|(concern, finding)| finding.concerning(concern))
+        .chain([affinity])
+        .collect()
+}
+
+fn limits(case: &Case, cgroups: &Cgroups) -> Vec<Finding> {
+    let (basics, launch, mut findings) = (&case.facts.basics, &case.facts.launch, Vec::new());
     // Slurm sets no quota and no pids limit: the site does, or else a container's runtime.
-    let owner = if basics.surroundings.runtime.is_some() { Owner::Job } else { Owner::Site };
+    let owner = if basics.surroundings.in_container() { Owner::Job } else { Owner::Site };
     let allowed = basics.allowed_cpus.as_ref().map_or(0, Vec::len);
     for (controller, finding) in [
         (Controller::Memory, memory(cgroups, launch)),
@@ -89,6 +103,7 @@ fn memory(cgroups: &Cgroups, launch: &Launch) -> Finding {
             Bytes(level.tmpfs)
         ))
         .fix("remove those files, wait for other steps to end, or ask for more memory")
+        .figure("free", headroom)
 }
 
 fn quota(cgroups: &Cgroups, allowed: usize, owner: Owner) -> Finding {
@@ -144,9 +159,10 @@ fn pids(cgroups: &Cgroups, launch: &Launch, owner: Owner) -> Finding {
     Finding::new(Id::PidsLow, level, owner, message)
         .cause("threads count too, and a framework with its workers and NCCL starts hundreds")
         .fix("raise the limit (--pids-limit, TasksMax=)")
+        .figure("room", free)
 }
 
-fn affinity(allowed: &[u64], launch: &Launch) -> Finding {
+fn affinity(allowed: &[u64], launch: &Launch) -> Fault {
     let seen = format!("{} ({})", count(allowed.len(), "CPU"), ranges(allowed, 0));
     let exceeds = |wanted: u32| wanted as usize > allowed.len() && !launch.rebinds_cpus && !launch.is_shell;
     if let Some((name, threads)) = threads(launch).filter(|(_, threads)| exceeds(*threads)) {
@@ -161,12 +177,17 @@ fn affinity(allowed: &[u64], launch: &Launch) -> Finding {
             format!("{name}={threads}, but the task is bound to {seen}"),
         )
         .cause("threads that share a CPU wait for each other, which can be many times slower than one thread")
-        .fix(format!("{more}set {name}={}", allowed.len()));
+        .fix(format!("{more}set {name}={}", allowed.len()))
+        .about(Subject::Setting(name.into()))
+        .figure("cpus", allowed.len())
+        .concerning(Concern::Threads);
     }
     match launch.env.number("SLURM_CPUS_PER_TASK").filter(|asked| exceeds(*asked)) {
         Some(asked) => Finding::warn(Id::CpuAffinity, Owner::Job, format!("SLURM_CPUS_PER_TASK={asked}, but the task is bound to {seen}"))
             .cause("some Slurm releases do not pass --cpus-per-task from sbatch to srun, and --cpu-bind can narrow it")
-            .fix(format!("give srun --cpus-per-task={asked}")),
-        None => Finding::ok(Id::CpuAffinity, format!("may run on {seen}")),
+            .fix(format!("give srun --cpus-per-task={asked}"))
+            .figure("cpus", allowed.len())
+            .concerning(Concern::Work),
+        None => Finding::ok(Id::CpuAffinity, format!("may run on {seen}")).concerning(Concern::Any),
     }
 }

@@ -1,47 +1,75 @@
 //! The allocated GPUs are there, and the variables that select them agree.
 
-use super::Scope;
+use super::case::{Case, Concern, Fault};
+use crate::files::Access;
 use crate::finding::text::{count, excerpt, list};
-use crate::finding::{Finding, Id, Level, Owner};
-use crate::probe::Env;
-use crate::probe::gpu::{Gpus, Node, Vendor};
-use crate::probe::root::Access;
+use crate::finding::{Finding, Id, Level, Owner, Subject};
+use crate::probe::gpu::{Device, Gpus, Lost, Vendor};
+use crate::probe::surroundings::Runtime;
+use crate::workload::{Env, Evidence, Stack};
 
+pub const GIVE_CONTAINER_GPUS: &str = "give the container the GPUs: --nv or --rocm (Apptainer), --gpus all (Docker), NVIDIA_VISIBLE_DEVICES=all (enroot)";
 const VARIABLES: [&str; 4] =
     ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"];
 
-pub fn check(scope: &Scope) -> Vec<Finding> {
-    let gpus = &scope.facts.gpus;
-    let problem = unmet_need(scope, gpus)
-        .or_else(|| missing(scope, gpus))
-        .or_else(|| disagreeing_variable(scope, gpus));
-    [Some(problem.unwrap_or_else(|| describe(scope, gpus))), isolated(scope, gpus)]
-        .into_iter()
-        .flatten()
-        .collect()
+pub fn check(case: &Case) -> Vec<Fault> {
+    let gpus = &case.facts.gpus;
+    let mut faults: Vec<_> = unmet_need(case, gpus).into_iter().collect();
+    if gpus.are_the_jobs {
+        faults.extend(missing(case, gpus).or_else(|| disagreeing_variable(case, gpus)));
+        faults.extend(off_the_bus(case, gpus));
+    }
+    if faults.is_empty() {
+        faults.push(describe(case, gpus).concerning(Concern::Work));
+    }
+    faults.extend(isolated(case, gpus));
+    faults
 }
 
-fn unmet_need(scope: &Scope, gpus: &Gpus) -> Option<Finding> {
-    let need = scope.policy.needs.gpus?;
+fn unmet_need(case: &Case, gpus: &Gpus) -> Option<Fault> {
+    let need = case.policy.needs.gpus?;
     let have =
-        if gpus.allocated > 0 || scope.facts.launch.in_plugin() { gpus.allocated } else { gpus.usable() };
+        if gpus.allocated > 0 || case.facts.launch.in_plugin() { gpus.allocated } else { gpus.usable() };
+    let message = format!("{} required on this node, and there are {have}", count(need, "GPU"));
+    let finding = match case.facts.launch.in_slurm() {
+        true => {
+            Finding::fail(Id::GpuMissing, Owner::Job, message).fix(format!("ask for --gpus-per-node={need}"))
+        }
+        false => unprovided(case, message),
+    };
+    (have < need)
+        .then(|| finding.about(Subject::aspect("need")).figure("gpus", have).concerning(Concern::Need))
+}
+
+fn unprovided(case: &Case, message: String) -> Finding {
+    match case.facts.basics.surroundings.has_own_dev {
+        true => Finding::fail(Id::GpuMissing, Owner::Image, message).fix(GIVE_CONTAINER_GPUS),
+        false => Finding::fail(Id::GpuMissing, Owner::Node, message)
+            .fix("admins: check the driver, the modes of the device files, and File= in gres.conf"),
+    }
+}
+
+fn off_the_bus(case: &Case, gpus: &Gpus) -> Option<Fault> {
+    let (env, has_all) = (&case.facts.launch.env, gpus.usable() == gpus.devices.len() as u32);
+    // Without a device cgroup, a job can open other jobs' GPUs too.
+    let is_confined = gpus.usable() <= gpus.allocated || gpus.allocated == 0;
+    let listed = env.get("SLURM_STEP_GPUS").or(env.get("SLURM_JOB_GPUS")).unwrap_or_default();
+    let is_the_jobs = |lost: &&Lost| match &lost.device {
+        Some(path) if is_confined => {
+            gpus.devices.iter().any(|device| device.path == *path && device.access.may_open())
+        }
+        Some(path) => listed.split(',').any(|index| *path == format!("/dev/nvidia{index}")),
+        None => is_confined && has_all,
+    };
+    let addresses: Vec<_> = gpus.lost.iter().filter(is_the_jobs).map(|lost| excerpt(&lost.address)).collect();
     let finding = Finding::fail(
         Id::GpuMissing,
-        Owner::Job,
-        format!("{} required on this node, and there are {have}", count(need, "GPU")),
-    );
-    (have < need).then(|| match scope.facts.launch.in_slurm() {
-        true => finding.fix(format!("ask for --gpus-per-node={need}")),
-        false => Finding { owner: scope.provisioner(), ..finding }.fix(provide(scope)),
-    })
-}
-
-fn provide(scope: &Scope) -> &'static str {
-    if scope.in_container() {
-        "give the container the GPUs: --nv or --rocm (Apptainer), --gpus all (Docker), NVIDIA_VISIBLE_DEVICES=all (enroot)"
-    } else {
-        "admins: check the driver, the modes of the device nodes, and File= in gres.conf"
-    }
+        Owner::Node,
+        format!("the GPU at {} has fallen off the PCI bus", list(&addresses)),
+    )
+    .cause("it no longer answers, although its device file is still there")
+    .fix("use other nodes (admins: reboot the node, and look for Xid 79 in the kernel's log)");
+    (!addresses.is_empty()).then(|| finding.about(Subject::devices(addresses)).concerning(Concern::Any))
 }
 
 /// Slurm gives each task its own GPUs, and hides the rest of the step's.
@@ -62,47 +90,56 @@ fn selection<'a>(env: &'a Env, gpus: &Gpus) -> Option<(&'static str, &'a str)> {
     names.iter().find_map(|name| Some((*name, env.get(name)?)))
 }
 
-fn missing(scope: &Scope, gpus: &Gpus) -> Option<Finding> {
-    let env = &scope.facts.launch.env;
+fn missing(case: &Case, gpus: &Gpus) -> Option<Fault> {
+    let (env, surroundings) = (&case.facts.launch.env, &case.facts.basics.surroundings);
     // Without a variable that selects devices, the site's GPUs may be a mere count.
     let has_files = gpus.vendor.is_some() || VARIABLES.iter().any(|name| env.has(name));
-    if gpus.vendor == Some(Vendor::Other) || !has_files || gpus.allocated == 0 && gpus.usable() == 0 {
+    if gpus.vendor == Some(Vendor::Other) || !has_files {
         return None;
     }
-    // Several MIG slices, or shares of a GPU, lie behind one device node.
+    // Several MIG slices, or shares of a GPU, lie behind one device file.
     let selected = selection(env, gpus).map(|(_, value)| value);
     let is_whole = selected
         .is_some_and(|value| !value.contains("MIG-") && value.split(',').count() as u32 == gpus.allocated);
     let expected = if is_whole && !gpus.is_sliced && !binds_per_task(env) { gpus.allocated } else { 1 };
-    let fail = |message: String, cause: String| {
-        Finding::fail(Id::GpuMissing, scope.provisioner(), message).cause(cause).fix(provide(scope))
-    };
+    // nvidia-container-runtime adds the devices after our hook.
+    let may_be_added = surroundings.runtime == Some(Runtime::Bundle);
     if gpus.usable() < expected {
         let message =
             format!("{} allocated, and the task can use {}", count(gpus.allocated, "GPU"), gpus.usable());
+        if gpus.vendor.is_none() && !surroundings.in_container() {
+            let finding = Finding::warn(Id::GpuMissing, Owner::Job, message)
+                .cause("this node has no GPU driver; the job may have inherited SLURM_GPUS_ON_NODE from the one that submitted it");
+            return Some(finding.concerning(Concern::GpuLibrary));
+        }
         let unusable: Vec<_> = gpus.devices.iter().filter_map(trouble).collect();
         let cause = if unusable.is_empty() {
-            format!("/dev has {}", count(gpus.devices.len(), "GPU device node"))
+            format!("/dev has {}", count(gpus.devices.len(), "GPU device file"))
         } else {
             list(unusable)
         };
-        return Some(fail(message, cause));
+        let finding = unprovided(case, message).cause(cause).figure("gpus", gpus.usable());
+        return Some(finding.concerning(Concern::Any).doubtful_if(may_be_added));
     }
-    // On a host, CUDA has a setuid helper create this node.
-    let appears_on_demand =
-        |node: &Node| node.path.ends_with("-uvm") && node.access == Access::Missing && !scope.in_container();
+    // On a host, CUDA has a setuid helper create this file.
+    let appears_on_demand = |device: &Device| {
+        device.path.ends_with("-uvm") && device.access == Access::Missing && !surroundings.in_container()
+    };
     let troubles: Vec<_> =
-        gpus.controls.iter().filter(|node| !appears_on_demand(node)).filter_map(trouble).collect();
+        gpus.controls.iter().filter(|device| !appears_on_demand(device)).filter_map(trouble).collect();
     let runtime = if gpus.vendor == Some(Vendor::Amd) { "ROCm" } else { "CUDA" };
-    let finding = fail(format!("{runtime} cannot start without its control devices"), list(&troubles));
+    let finding = unprovided(case, format!("{runtime} cannot start without its control devices"))
+        .cause(list(&troubles));
+    let is_wanted = gpus.allocated > 0 || case.policy.needs.gpus.is_some() || surroundings.in_container();
     (!troubles.is_empty()).then(|| {
-        finding.at_most(Level::fail_if(
-            gpus.allocated > 0 || scope.policy.needs.gpus.is_some() || scope.in_container(),
-        ))
+        finding
+            .about(Subject::aspect("controls"))
+            .concerning(Concern::Any)
+            .doubtful_if(may_be_added || !is_wanted)
     })
 }
 
-fn trouble(node: &Node) -> Option<String> {
+fn trouble(node: &Device) -> Option<String> {
     let why = match node.access {
         Access::Granted | Access::Unknown(_) => return None,
         Access::Missing => "is missing".into(),
@@ -112,17 +149,17 @@ fn trouble(node: &Node) -> Option<String> {
     Some(format!("{} {why}", node.path))
 }
 
-fn disagreeing_variable(scope: &Scope, gpus: &Gpus) -> Option<Finding> {
-    let env = &scope.facts.launch.env;
+fn disagreeing_variable(case: &Case, gpus: &Gpus) -> Option<Fault> {
+    let env = &case.facts.launch.env;
     let first = selection(env, gpus).filter(|_| gpus.usable() > 0 && !gpus.is_sliced)?;
     // HIP numbers anew what ROCR lets through.
     let second = env.get("HIP_VISIBLE_DEVICES").filter(|_| first.0 == "ROCR_VISIBLE_DEVICES");
-    disagreement(scope, gpus, first, gpus.usable()).or_else(|| {
-        disagreement(scope, gpus, ("HIP_VISIBLE_DEVICES", second?), first.1.split(',').count() as u32)
+    disagreement(case, gpus, first, gpus.usable()).or_else(|| {
+        disagreement(case, gpus, ("HIP_VISIBLE_DEVICES", second?), first.1.split(',').count() as u32)
     })
 }
 
-fn disagreement(scope: &Scope, gpus: &Gpus, (name, value): (&str, &str), offered: u32) -> Option<Finding> {
+fn disagreement(case: &Case, gpus: &Gpus, (name, value): (&str, &str), offered: u32) -> Option<Fault> {
     // The runtimes stop at the first entry that names no device.
     let names_device = |entry: &&str| {
         entry
@@ -143,26 +180,29 @@ fn disagreement(scope: &Scope, gpus: &Gpus, (name, value): (&str, &str), offered
         excerpt(value),
         count(offered, "GPU")
     );
-    let level = Level::fail_if(
-        valid == 0 && gpus.allocated > 0 && !hides_on_purpose && !scope.facts.launch.has_task_prolog,
-    );
+    let level = Level::fail_if(valid == 0 && gpus.allocated > 0 && !hides_on_purpose);
     Some(
         Finding::new(Id::GpuMissing, level, Owner::Job, message)
             .cause("the usable GPUs are numbered from 0, whatever their numbers on the node")
-            .fix(format!("leave {name} as Slurm sets it, or unset it")),
+            .fix(format!("leave {name} as Slurm sets it, or unset it"))
+            .about(Subject::Setting(name.into()))
+            .concerning(Concern::Any)
+            .doubtful_if(case.facts.launch.has_task_prolog),
     )
 }
 
-fn describe(scope: &Scope, gpus: &Gpus) -> Finding {
-    let env = &scope.facts.launch.env;
+fn describe(case: &Case, gpus: &Gpus) -> Finding {
+    let env = &case.facts.launch.env;
     let variables: String =
         VARIABLES.iter().filter_map(|name| Some(format!("; {name}={}", excerpt(env.get(name)?)))).collect();
     let vendor = match gpus.vendor {
         Some(Vendor::Nvidia) if gpus.usable() > 0 => "NVIDIA GPU",
         Some(Vendor::Amd) if gpus.usable() > 0 => "AMD GPU",
-        Some(Vendor::Nvidia | Vendor::Amd) if scope.in_container() && !scope.facts.launch.in_slurm() => {
+        Some(Vendor::Nvidia | Vendor::Amd)
+            if case.facts.basics.surroundings.has_own_dev && !case.facts.launch.in_slurm() =>
+        {
             let message = format!("the host has a GPU driver, and this container has no GPU{variables}");
-            return Finding::warn(Id::GpuMissing, Owner::Job, message).fix(provide(scope));
+            return Finding::warn(Id::GpuMissing, Owner::Job, message).fix(GIVE_CONTAINER_GPUS);
         }
         _ => return Finding::skip(Id::GpuMissing, format!("no NVIDIA or AMD GPU to use{variables}")),
     };
@@ -178,10 +218,11 @@ fn describe(scope: &Scope, gpus: &Gpus) -> Finding {
     )
 }
 
-fn isolated(scope: &Scope, gpus: &Gpus) -> Option<Finding> {
-    let (facts, launch) = (scope.facts, &scope.facts.launch);
+fn isolated(case: &Case, gpus: &Gpus) -> Option<Fault> {
+    let (launch, may_use_nccl) =
+        (&case.facts.launch, case.facts.workload.evidence(Stack::Nccl) > Some(Evidence::Guessed));
     let sees_part = gpus.usable() > 0 && (gpus.usable() < gpus.allocated || gpus.usable() == 1);
-    (facts.shows_nccl() && launch.local_tasks > 1 && binds_per_task(&launch.env) && sees_part).then(|| {
+    (may_use_nccl && launch.local_tasks > 1 && binds_per_task(&launch.env) && sees_part).then(|| {
         Finding::warn(
             Id::GpuIsolated,
             Owner::Job,
@@ -189,5 +230,6 @@ fn isolated(scope: &Scope, gpus: &Gpus) -> Option<Finding> {
         )
         .cause("--gpus-per-task and --gpu-bind hide the other tasks' GPUs with the device cgroup")
         .fix("add --gpu-bind=none, or ask with --gpus-per-node")
+        .concerning(Concern::Setting(Stack::Nccl))
     })
 }

@@ -1,60 +1,76 @@
 //! The locked-memory limit, which caps what can be registered for RDMA.
 
-use super::Scope;
+use super::case::{Case, Concern, Fault};
 use crate::finding::{Finding, GIB, Id, Level, Limit, MIB, Owner};
+use crate::forecast::{Route, Transport};
 use crate::probe::memlock::Memlock;
+use crate::probe::surroundings::Runtime;
+use crate::workload::Stack;
 
 const FLOOR: Limit = Limit::Bytes(64 * MIB);
 const FLOOR_WITH_GPUS: Limit = Limit::Bytes(GIB);
 
-pub fn check(scope: &Scope) -> Vec<Finding> {
-    vec![match &scope.facts.memlock {
-        Ok(memlock) => judge(scope, memlock),
-        Err(error) => Finding::unknown(Id::MemlockLow, error),
-    }]
-}
-
-fn judge(scope: &Scope, memlock: &Memlock) -> Finding {
-    let (facts, soft) = (scope.facts, memlock.soft);
-    let seen = match soft {
-        Limit::Unlimited => return Finding::ok(Id::MemlockLow, "tasks may lock any amount of memory"),
-        Limit::Bytes(_) => format!("tasks may lock {soft}"),
+pub fn check(case: &Case) -> Vec<Fault> {
+    let memlock = match &case.facts.basics.memlock {
+        Ok(memlock) => memlock,
+        Err(error) => return vec![Finding::unknown(Id::MemlockLow, error).concerning(Concern::Any)],
     };
-    let floor = if facts.has_gpus() || facts.shows_nccl() { FLOOR_WITH_GPUS } else { FLOOR };
+    let (soft, seen) = (memlock.soft, format!("tasks may lock {}", memlock.soft));
     let memory_limit =
-        facts.basics.cgroups.as_ref().map_or(Limit::Unlimited, |cgroups| cgroups.memory_limit());
-    let (level, enough, message) = match scope.policy.needs.memlock {
-        Some(need) if soft < need => (Level::Fail, need, format!("{seen}, and {need} is required")),
-        Some(_) => return Finding::ok(Id::MemlockLow, format!("{seen}, as required")),
-        None if memlock.exempt => {
-            return Finding::ok(Id::MemlockLow, format!("{seen}, but CAP_IPC_LOCK lifts that limit"));
+        case.facts.basics.cgroups.as_ref().map_or(Limit::Unlimited, |cgroups| cgroups.memory_limit());
+    let fine = match case.policy.needs.memlock {
+        _ if soft == Limit::Unlimited => "tasks may lock any amount of memory".into(),
+        Some(need) if soft < need => {
+            let message = format!("{seen}, and {need} is required");
+            return vec![too_low(case, memlock, Level::Fail, need, message).concerning(Concern::Need)];
         }
-        None if soft >= memory_limit => {
-            return Finding::ok(Id::MemlockLow, format!("{seen}, no less than their memory limit"));
-        }
-        None if !scope.fabric_matters => {
-            return Finding::skip(
-                Id::MemlockLow,
-                format!("{seen}; RDMA could register no more (ibv_reg_mr), but nothing here uses RDMA"),
-            );
-        }
-        None if soft < floor => {
-            (Level::Fail, floor, format!("{seen}, too little to register memory for RDMA"))
-        }
-        None => (
-            Level::Warn,
-            memlock.hard.max(floor),
-            format!("{seen}, so registering more than that for RDMA will fail"),
-        ),
+        Some(_) => format!("{seen}, as required"),
+        None if memlock.exempt => format!("{seen}, but CAP_IPC_LOCK lifts that limit"),
+        None if soft >= memory_limit => format!("{seen}, no less than their memory limit"),
+        None => return for_each_stack(case, memlock, &seen),
     };
-    let can_be_raised = memlock.hard >= enough && memlock.hard > soft;
-    let (owner, cause, fix) = explain(scope, memlock, can_be_raised);
-    Finding::new(Id::MemlockLow, level, owner, message).cause(cause).fix(fix)
+    vec![Finding::ok(Id::MemlockLow, fine).concerning(Concern::Any)]
 }
 
-fn explain(scope: &Scope, memlock: &Memlock, can_be_raised: bool) -> (Owner, String, String) {
-    let (launch, hard) = (&scope.facts.launch, memlock.hard);
-    let (owner, cause, fix) = match (launch.in_plugin() && launch.bundle.is_none(), can_be_raised) {
+/// Also on an ordinary network card, if the stack is known to take it.
+fn registers_memory(route: &Route) -> bool {
+    let is_local = route.transport == Transport::SharedMemory && !route.opens_devices;
+    !is_local && (!route.counts_on.is_empty() || route.provider.is_some())
+}
+
+fn for_each_stack(case: &Case, memlock: &Memlock, seen: &str) -> Vec<Fault> {
+    let routes = case.forecast.into_iter().flat_map(|forecast| forecast.jobs_routes());
+    let faults = routes.filter(|route| registers_memory(route)).map(|route| {
+        let floor =
+            if case.facts.gpus.are_the_jobs || route.stack == Stack::Nccl { FLOOR_WITH_GPUS } else { FLOOR };
+        let (level, enough, consequence) = match memlock.soft < floor {
+            true => (Level::Fail, floor, "too little to register memory for RDMA"),
+            false => {
+                (Level::Warn, memlock.hard.max(floor), "so registering more than that for RDMA will fail")
+            }
+        };
+        too_low(case, memlock, level, enough, format!("{seen}, {consequence}"))
+            .concerning(Concern::Memlock(route.stack))
+    });
+    let mut faults: Vec<_> = faults.collect();
+    if faults.is_empty() {
+        let message = format!("{seen}; RDMA could register no more (ibv_reg_mr), but nothing here uses RDMA");
+        faults.push(Finding::skip(Id::MemlockLow, message).concerning(Concern::Any));
+    }
+    faults
+}
+
+fn too_low(case: &Case, memlock: &Memlock, level: Level, enough: Limit, message: String) -> Finding {
+    let can_be_raised = memlock.hard >= enough && memlock.hard > memlock.soft;
+    let (owner, cause, fix) = explain(case, memlock, can_be_raised);
+    let soft = memlock.soft.bytes().unwrap_or(u64::MAX);
+    Finding::new(Id::MemlockLow, level, owner, message).cause(cause).fix(fix).figure("memlock", soft)
+}
+
+fn explain(case: &Case, memlock: &Memlock, can_be_raised: bool) -> (Owner, String, String) {
+    let (launch, surroundings, hard) = (&case.facts.launch, &case.facts.basics.surroundings, memlock.hard);
+    let in_bundle = surroundings.runtime == Some(Runtime::Bundle);
+    let (owner, cause, fix) = match (launch.in_plugin() && !in_bundle, can_be_raised) {
         (true, true) if memlock.propagated => (
             Owner::Job,
             format!(
@@ -73,7 +89,7 @@ fn explain(scope: &Scope, memlock: &Memlock, can_be_raised: bool) -> (Owner, Str
             format!("slurmd's own hard limit is {hard}, which no user can raise"),
             "admins: set LimitMEMLOCK=infinity in slurmd.service, and restart slurmd",
         ),
-        (false, _) if launch.bundle.is_some() => (
+        (false, _) if in_bundle => (
             Owner::Image,
             "the container gets this limit".into(),
             "set RLIMIT_MEMLOCK in the bundle's config.json",
@@ -83,7 +99,7 @@ fn explain(scope: &Scope, memlock: &Memlock, can_be_raised: bool) -> (Owner, Str
             format!("the soft limit is that low, though the hard limit is {hard}"),
             "run `ulimit -l hard` first",
         ),
-        (false, false) if scope.in_container() => (
+        (false, false) if surroundings.in_container() => (
             Owner::Job,
             format!("the container's hard limit is {hard}"),
             "give the container --ulimit memlock=-1",

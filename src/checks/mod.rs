@@ -1,43 +1,40 @@
-//! Facts and policy in, findings out. Nothing here does I/O.
+//! Facts and the forecast in, findings out. Nothing here does I/O.
+//!
+//! A check says what is wrong and what that concerns. Only `weigh` knows how much it matters to this job.
 
 pub mod bootstrap;
+mod case;
 mod cgroup;
 mod gpu;
+mod gpu_driver;
+mod libraries;
 mod memlock;
 mod mpi;
-pub mod nccl;
+mod nccl;
+mod needs;
 mod net;
+mod ports;
 mod rdma;
-mod scope;
+mod settings;
 mod shm;
 mod surroundings;
-pub mod transport;
-pub mod ucx;
+mod ucx;
+mod weigh;
 
-pub use scope::{PortSummary, Summary};
-
-use crate::finding::{Audience, Finding, Id, Level};
-use crate::policy::{Mode, Policy};
-use crate::probe::{Basics, Facts, Launch};
-use scope::Scope;
+use crate::finding::{Finding, Id, Level};
+use crate::forecast::Forecast;
+use crate::forecast::summary::Summary;
+use crate::policy::Policy;
+use crate::probe::Facts;
+use crate::workload::Stack;
+use case::{Case, Concern, Fault, Net};
 use serde::{Deserialize, Serialize};
 
-type Check = fn(&Scope) -> Vec<Finding>;
-
-const CHECKS: [Check; 12] = [
-    surroundings::check,
-    |scope| shm::check(&scope.facts.basics, &scope.facts.launch, scope.policy),
-    memlock::check,
-    |scope| cgroup::check(&scope.facts.basics, &scope.facts.launch),
-    gpu::check,
-    rdma::check,
-    transport::check,
-    net::check,
-    nccl::check,
-    ucx::check,
-    mpi::check,
-    bootstrap::check,
-];
+const BASIC_CHECKS: [fn(&Case) -> Vec<Fault>; 2] = [shm::check, cgroup::check];
+const CHECKS: [fn(&Case) -> Vec<Fault>; 6] =
+    [surroundings::check, memlock::check, gpu::check, gpu_driver::check, mpi::check, bootstrap::check];
+const NETWORK_CHECKS: [fn(&Net) -> Vec<Fault>; 6] =
+    [needs::check, rdma::check, libraries::check, net::check, nccl::check, ucx::check];
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Outcome {
@@ -46,44 +43,31 @@ pub struct Outcome {
     pub fabric: Option<Summary>,
 }
 
-pub fn judge(facts: &Facts, policy: &Policy) -> Outcome {
-    let scope = Scope::new(facts, policy);
-    let findings = CHECKS.iter().flat_map(|check| check(&scope)).map(|finding| scope.weigh(finding));
-    Outcome { findings: settle(findings, &facts.launch, policy), fabric: scope.summary() }
+pub fn judge(facts: &Facts, forecast: Option<&Forecast>, policy: &Policy) -> Outcome {
+    let case = Case { facts, forecast, policy };
+    let mut faults: Vec<_> = BASIC_CHECKS.iter().chain(&CHECKS).flat_map(|check| check(&case)).collect();
+    if let Some(net) = case.net() {
+        faults.extend(NETWORK_CHECKS.iter().flat_map(|check| check(&net)));
+    }
+    Outcome { findings: weigh::weigh(faults, &case), fabric: summary(&case) }
 }
 
 /// What can be said before the program and the devices have been looked at.
-pub fn judge_basics(basics: &Basics, launch: &Launch, policy: &Policy) -> Vec<Finding> {
-    let findings = shm::check(basics, launch, policy).into_iter().chain(cgroup::check(basics, launch));
-    let starts_container = crate::probe::command::container_launcher(&launch.argv).is_some();
-    let weighed = findings.map(|mut finding| {
-        if finding.id == Id::ShmSmall && policy.needs.shm.is_none() {
-            finding.audience = Audience::StrictAndReport;
-        }
-        finding.at_most(if starts_container { Level::Warn } else { Level::Fail })
-    });
-    settle(weighed, launch, policy)
+pub fn judge_basics(facts: &Facts, policy: &Policy) -> Vec<Finding> {
+    let case = Case { facts, forecast: None, policy };
+    weigh::weigh(BASIC_CHECKS.iter().flat_map(|check| check(&case)).collect(), &case)
 }
 
-fn settle(findings: impl Iterator<Item = Finding>, launch: &Launch, policy: &Policy) -> Vec<Finding> {
-    let wanted = |finding: &Finding| {
-        let worth_saying = finding.level.is_problem() && finding.audience != Audience::ReportOnly;
-        !policy.skips.contains(finding.id) && (worth_saying || policy.mode == Mode::Report)
-    };
-    let script_can_change = |id: Id| {
-        matches!(id.area(), "memlock" | "net" | "mpi") || matches!(id, Id::RdmaGid | Id::CpuAffinity)
-    };
-    let mut findings: Vec<_> = findings
-        .filter(wanted)
-        .map(|finding| {
-            if launch.is_shell && script_can_change(finding.id) {
-                finding.at_most(Level::Warn)
-            } else {
-                finding
-            }
-        })
-        .collect();
-    findings.sort_by_key(|finding| finding.id);
-    findings.dedup();
-    findings
+fn summary(case: &Case) -> Option<Summary> {
+    let forecast = case.forecast.filter(|forecast| forecast.network.fabric.hidden_ports == 0)?;
+    let route = forecast.jobs_routes().min_by_key(|route| route.stack)?;
+    let highest = weigh::highest_level(Concern::Fabric(route.stack), case);
+    let is_wanted = case.facts.launch.nodes > 1 && !case.policy.skips.contains(Id::NodeDiffers);
+    // MPI and UCX get by with the ports that two nodes share. NCCL pairs them off, and hangs.
+    let counts_on_all = route.stack == Stack::Nccl
+        && highest == Level::Fail
+        && !case.facts.launch.is_shell
+        && case.policy.needs.ports.is_none()
+        && forecast.network.nccl.unreadable.is_empty();
+    (is_wanted && highest > Level::Skip).then(|| Summary::of(route, &forecast.ports, counts_on_all))
 }

@@ -1,49 +1,70 @@
 //! The MPI library resolves, and is of the family that the program was built for.
 
-use super::Scope;
+use super::case::{Case, Concern, Fault};
+use super::gpu_driver::is_driver_library;
+use super::libraries::INSTALL_VERBS;
 use crate::finding::text::{excerpt, list};
-use crate::finding::{Finding, Id, Level, Owner};
-use crate::probe::loader::Closure;
-use crate::probe::mpi::{Family, is_mpi_name};
-use crate::probe::program::Sight;
+use crate::finding::{Finding, Id, Level, Owner, Subject};
+use crate::workload::loader::Missing;
+use crate::workload::mpi::{Family, Mpi};
+use crate::workload::{Blind, Stack};
 
-pub fn check(scope: &Scope) -> Vec<Finding> {
-    let program = &scope.facts.program;
-    let name = &program.name;
-    vec![match &program.sight {
-        Sight::NoProgram => {
-            Finding::skip(Id::MpiAbi, "no program given; name one after -- to have its MPI checked")
-        }
-        Sight::Opaque(what) => {
-            Finding::skip(Id::MpiAbi, format!("{name} is {what}, so any MPI in it cannot be seen"))
-        }
-        Sight::Container { .. } => {
-            Finding::skip(Id::MpiAbi, "any MPI in the container cannot be seen from here")
-        }
-        Sight::NotFound if scope.facts.launch.in_plugin() => {
-            Finding::skip(Id::MpiAbi, format!("{name} was not found, or not yet"))
-        }
-        Sight::NotFound => {
-            Finding::new(Id::MpiAbi, Level::Unknown, Owner::Job, format!("{name} was not found"))
-        }
-        Sight::Unreadable(error) => Finding::new(Id::MpiAbi, Level::Unknown, Owner::Job, error.to_string()),
-        Sight::Libraries(closure) => unresolved(scope, closure).unwrap_or_else(|| family(scope, closure)),
-    }]
+pub fn check(case: &Case) -> Vec<Fault> {
+    let workload = &case.facts.workload;
+    let (verbs, others): (Vec<_>, Vec<_>) =
+        workload.missing.iter().partition(|missing| missing.name.starts_with("libibverbs."));
+    let others: Vec<_> = others.into_iter().filter(|missing| !is_driver_library(&missing.name)).collect();
+    let abi = match workload.known_mpi() {
+        _ if !others.is_empty() && workload.loads(Stack::Mpi) => unresolved(case, &others),
+        Some(mpi) => family(case, mpi),
+        None => without_mpi(case).concerning(Concern::Any),
+    };
+    let verbs = verbs.first().map(|missing| {
+        let message = format!("{} cannot start without {}", workload.name, excerpt(&missing.name));
+        Finding::fail(Id::RdmaLibrary, case.facts.basics.surroundings.installer(), message)
+            .fix(INSTALL_VERBS)
+            .about(Subject::Library(excerpt(&missing.name)))
+            .concerning(Concern::Start)
+            .doubtful_if(!workload.doubts.is_empty())
+    });
+    verbs.into_iter().chain([abi]).collect()
 }
 
-fn unresolved(scope: &Scope, closure: &Closure) -> Option<Finding> {
-    let is_mpi_program = scope.facts.program.mpi().is_some()
-        || closure.missing.iter().any(|missing| is_mpi_name(&missing.name));
-    // A missing libibverbs is reported with the fabric.
-    let missing: Vec<_> =
-        closure.missing.iter().filter(|missing| !missing.name.starts_with("libibverbs.")).collect();
-    let first = missing.first().filter(|_| is_mpi_program)?;
+fn without_mpi(case: &Case) -> Finding {
+    let (workload, name) = (&case.facts.workload, &case.facts.workload.name);
+    let unknown = |why: String| Finding::new(Id::MpiAbi, Level::Unknown, Owner::Job, why);
+    let skip = |why: String| Finding::skip(Id::MpiAbi, why);
+    let opaque = |what: &str| skip(format!("{name} is {what}, so any MPI in it cannot be seen"));
+    if let Some(Err(error)) = &workload.mpi {
+        return unknown(error.to_string());
+    }
+    match &workload.blind {
+        Some(Blind::NoProgram) => skip("no program given; name one after -- to have its MPI checked".into()),
+        Some(Blind::Shell) => opaque("a shell"),
+        Some(Blind::Script) => opaque("a script"),
+        Some(Blind::Python) if name.starts_with("python") => opaque("an interpreter"),
+        Some(Blind::Python) => opaque("a script"),
+        Some(Blind::Static) => opaque("a static program"),
+        Some(Blind::MultiProg) => opaque("no program, but perhaps a file for --multi-prog"),
+        Some(Blind::Container { .. }) => skip("any MPI in the container cannot be seen from here".into()),
+        Some(Blind::NotFound) if case.facts.launch.in_plugin() => {
+            skip(format!("{name} was not found, or not yet"))
+        }
+        Some(Blind::NotFound) => unknown(format!("{name} was not found")),
+        Some(Blind::Unreadable(error)) => unknown(error.to_string()),
+        None => match workload.doubts.first().filter(|_| !workload.missing.is_empty()) {
+            Some(doubt) => unknown(doubt.to_string()),
+            None => skip(format!("{name} links no MPI")),
+        },
+    }
+}
+
+fn unresolved(case: &Case, missing: &[&Missing]) -> Fault {
+    let (workload, first) = (&case.facts.workload, missing[0]);
     let names = list(missing.iter().map(|missing| excerpt(&missing.name)));
-    if let Some(doubt) = closure.doubts.first() {
-        return Some(
-            Finding::new(Id::MpiAbi, Level::Unknown, Owner::Job, format!("did not find {names}"))
-                .cause(doubt.to_string()),
-        );
+    if let Some(doubt) = workload.doubts.first() {
+        let finding = Finding::new(Id::MpiAbi, Level::Unknown, Owner::Job, format!("did not find {names}"));
+        return finding.cause(doubt.to_string()).concerning(Concern::Any);
     }
     let cause = match &*first.name {
         "libmpi_cxx.so.40" => "Open MPI 5 dropped the C++ bindings that the program was linked with".into(),
@@ -53,41 +74,20 @@ fn unresolved(scope: &Scope, closure: &Closure) -> Option<Finding> {
             excerpt(&first.name)
         ),
     };
-    let finding = Finding::fail(
-        Id::MpiAbi,
-        if scope.in_container() { Owner::Image } else { Owner::Job },
-        format!("{} cannot start without {names}", scope.facts.program.name),
-    );
-    Some(
-        scope.unresolved(
-            finding
-                .cause(cause)
-                .fix("load the module that it was built with, or add its directory to LD_LIBRARY_PATH"),
-            true,
-        ),
-    )
+    let owner = if case.facts.basics.surroundings.in_container() { Owner::Image } else { Owner::Job };
+    Finding::fail(Id::MpiAbi, owner, format!("{} cannot start without {names}", workload.name))
+        .cause(cause)
+        .fix("load the module that it was built with, or add its directory to LD_LIBRARY_PATH")
+        .about(Subject::Library(excerpt(&first.name)))
+        .concerning(Concern::Start)
 }
 
-fn family(scope: &Scope, closure: &Closure) -> Finding {
-    let (launch, name) = (&scope.facts.launch, &scope.facts.program.name);
-    let mpi = match scope.facts.program.mpi() {
-        Some(Ok(mpi)) => mpi,
-        Some(Err(error)) => return Finding::unknown(Id::MpiAbi, error),
-        None => {
-            return match closure.doubts.first().filter(|_| !closure.missing.is_empty()) {
-                Some(doubt) => Finding::new(Id::MpiAbi, Level::Unknown, Owner::Job, doubt.to_string()),
-                None => Finding::skip(Id::MpiAbi, format!("{name} links no MPI")),
-            };
-        }
-    };
-    let path = excerpt(&mpi.path.to_string_lossy());
+fn family(case: &Case, mpi: &Mpi) -> Fault {
+    let (name, path) = (&case.facts.workload.name, excerpt(&mpi.path.to_string_lossy()));
     match (mpi.built_for, mpi.family) {
         (Some(built_for), Some(found)) if built_for != found && found != Family::Standard => {
-            // A preloaded library may translate between the two.
-            let level = Level::fail_if(!launch.env.has("LD_PRELOAD") && !launch.has_task_prolog);
-            Finding::new(
+            Finding::fail(
                 Id::MpiAbi,
-                level,
                 Owner::Job,
                 format!("{name} was built for {built_for} and would get {mpi}, so it will crash"),
             )
@@ -95,7 +95,13 @@ fn family(scope: &Scope, closure: &Closure) -> Finding {
             .fix(format!(
                 "put an MPI of the {built_for} family first in LD_LIBRARY_PATH, or rebuild the program"
             ))
+            .concerning(Concern::Start)
+            // A preloaded library may translate between the two.
+            .doubtful_if(case.facts.launch.env.has("LD_PRELOAD"))
         }
-        _ => Finding::ok(Id::MpiAbi, format!("{name} loads {mpi} from {path}")),
+        _ => {
+            let full_name = mpi.full_name.clone().unwrap_or_else(|| mpi.to_string());
+            Finding::ok(Id::MpiAbi, format!("{name} loads {full_name} from {path}")).concerning(Concern::Any)
+        }
     }
 }

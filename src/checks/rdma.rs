@@ -1,264 +1,221 @@
-//! The ports that the job would use are up, within reach, and as many and as fast as it needs.
+//! The ports that each stack counts on are up, within reach and alike.
 
-use super::{Scope, nccl, ucx};
-use crate::finding::text::{count, decimal, list};
-use crate::finding::{Finding, Id, Level, Owner};
-use crate::probe::Network;
-use crate::probe::program::Sight;
-use crate::probe::rdma::{Link, Port};
-use crate::probe::root::Access;
-use std::collections::BTreeMap;
+use super::case::{Concern, Fault, Net};
+use super::ports::{blame, blame_files, by_link, groups, rate};
+use super::settings;
+use crate::files::{Access, Unreadable};
+use crate::finding::text::{count, decimal, excerpt, list};
+use crate::finding::{Audience, Finding, Id, Level, Owner, Subject};
+use crate::forecast::{Layer, Obstacle, Role, Route, nccl, ucx};
+use crate::probe::rdma::{Link, Port, State};
+use crate::probe::surroundings::Runtime;
+use crate::workload::Evidence;
 
-pub fn check(scope: &Scope) -> Vec<Finding> {
-    let Some(network) = &scope.facts.network else { return Vec::new() };
-    let usable: Vec<_> = scope.selected.iter().copied().filter(|port| port.usable()).collect();
-    let mut problems: Vec<_> = shortage(scope, &usable).into_iter().collect();
-    if problems.is_empty() {
-        problems.extend(named_but_unusable(scope, network));
-        problems.extend(uneven(scope, &usable));
-        problems.extend(mixed(scope, network, &usable));
-        problems.extend(gids(scope, network, &usable));
-    }
-
-    let doubt = network.fabric.unreadable.first().map(ToString::to_string).or_else(|| {
-        usable
-            .iter()
-            .find_map(|port| if let Access::Unknown(why) = &port.access { Some(why.clone()) } else { None })
-    });
-    if !network.fabric.unreadable.is_empty() {
-        // The port that we could not read may be the one that is missed.
-        problems.clear();
-    }
-    let mut findings: Vec<_> = problems.into_iter().map(|problem| unless_unused(scope, problem)).collect();
-    if doubt.is_none() && network.fabric.ports.is_empty() && findings.is_empty() {
-        findings
-            .push(Finding::skip(Id::RdmaMissing, "no RDMA hardware, so traffic between nodes would use TCP"));
-    }
-    findings.extend(doubt.map(|why| Finding::unknown(Id::RdmaMissing, why)));
-    findings.extend((!usable.is_empty()).then(|| describe(&usable, &network.fabric.ports)));
-    findings
-}
-
-fn unless_unused(scope: &Scope, problem: Finding) -> Finding {
-    match scope.facts.program.sight {
-        _ if scope.fabric_matters => problem,
-        // Somebody is asking about this machine, with no job in mind.
-        Sight::NoProgram => problem.at_most(Level::Warn),
-        _ => Finding::skip(problem.id, format!("{}; this step does not depend on that", problem.message)),
-    }
-}
-
-fn by_link<'a>(ports: impl IntoIterator<Item = &'a Port>) -> BTreeMap<Link, Vec<&'a Port>> {
-    let mut groups = BTreeMap::<_, Vec<_>>::new();
-    ports.into_iter().for_each(|port| groups.entry(port.link).or_default().push(port));
-    groups
-}
-
-fn most_of_one_link<'a>(ports: impl IntoIterator<Item = &'a Port>) -> usize {
-    by_link(ports).values().map(Vec::len).max().unwrap_or(0)
-}
-
-fn shortage(scope: &Scope, usable: &[&Port]) -> Option<Finding> {
-    let needs = &scope.policy.needs;
-    if scope.selected.is_empty() {
-        let finding =
-            Finding::fail(Id::RdmaMissing, Owner::Node, "RDMA is required, and there is no RDMA device");
-        return needs.fabric().then(|| {
-            finding
-                .cause("/sys/class/infiniband lists none")
-                .fix("choose nodes that have one (admins: load its driver)")
-        });
-    }
-    let wanted = needs.ports.unwrap_or(1) as usize;
-    let is_slow = |port: &Port| port.gbps.zip(needs.rate).is_some_and(|(gbps, rate)| gbps < f64::from(rate));
-    let fast = most_of_one_link(usable.iter().copied().filter(|port| !is_slow(port)));
-    // Without a count, the job counts on the rate of every port of its best fabric.
-    let lagging = |ports: &Vec<&Port>| ports.iter().any(|port| is_slow(port));
-    if fast >= wanted && (needs.ports.is_some() || !by_link(usable.iter().copied()).values().all(lagging)) {
-        return None;
-    }
-    let tally = match (needs.ports, needs.rate) {
-        (Some(ports), Some(rate)) => {
-            format!("{} at {rate} Gb/s required, and {fast} can be used", count(ports, "RDMA port"))
-        }
-        (Some(ports), None) => format!("{} required, and {fast} can be used", count(ports, "RDMA port")),
-        (None, Some(rate)) if !usable.is_empty() => {
-            format!("{rate} Gb/s is required, and not every RDMA port runs that fast")
-        }
-        (None, _) => "no RDMA port can be used, so traffic would fall back to TCP".into(),
-    };
-    if most_of_one_link(usable.iter().copied()) >= wanted {
-        let slow =
-            usable.iter().filter(|port| is_slow(port)).map(|port| format!("{port} runs at {}", rate(port)));
-        return Some(
-            Finding::fail(Id::RdmaSlow, Owner::Node, tally)
-                .cause(list(slow))
-                .fix("admins: check the cable and the switch port"),
+pub fn check(net: &Net) -> Vec<Fault> {
+    let mut faults = Vec::new();
+    for route in net.forecast.jobs_routes() {
+        faults.extend(
+            [lost(net, route), stuck(net, route), no_native_device(net, route), uneven(net, route)]
+                .into_iter()
+                .flatten(),
         );
     }
-    let unusable: Vec<_> = scope.selected.iter().copied().filter(|port| !port.usable()).collect();
-    Some(match () {
-        () if !unusable.is_empty() => blame(scope, tally, &unusable),
-        () if usable.len() >= wanted => Finding::fail(Id::RdmaMixed, Owner::Node, tally)
-            .cause(format!("they must share a link layer: {}", groups(usable))),
-        () => Finding::fail(Id::RdmaMissing, Owner::Node, tally)
-            .cause(format!("the job can choose only from {}", list(usable)))
-            .fix("choose nodes with more ports, or require fewer"),
-    })
+    for route in net.forecast.routes.iter().filter(|route| !route.forgoes_rdma()) {
+        faults.extend(
+            [named_but_unusable(net, route), mixed(net, route), empty_gid(net, route)].into_iter().flatten(),
+        );
+    }
+    faults.extend(unreadable(net));
+    faults.extend(describe(net).map(|finding| finding.concerning(Concern::Any)));
+    faults
 }
 
-/// Names the fault that is easiest to mend: a port that is up but out of reach comes first.
-fn blame(scope: &Scope, message: String, unusable: &[&Port]) -> Finding {
-    let Some(first) = unusable.iter().find(|port| port.active) else {
-        let states = unusable.iter().map(|port| format!("{port} is {}", port.state));
-        return Finding::fail(Id::RdmaPortDown, Owner::Node, message)
-            .cause(list(states))
-            .fix("use other nodes (admins: check the cable, the switch port and the subnet manager)");
-    };
-    let mut nodes: Vec<_> = unusable
-        .iter()
-        .filter(|port| port.active && port.access == first.access)
-        .filter_map(|port| port.node.as_ref())
-        .collect();
-    nodes.dedup();
-    let nodes = list(nodes);
-    let pass_in = "give the container the devices: --device=/dev/infiniband, or bind /dev/infiniband";
-    let (id, owner, cause, fix) = match (&first.access, &first.node) {
-        (_, None) => (
-            Id::RdmaMissing,
-            Owner::Node,
-            format!("{first} is active, but has no verbs device"),
-            "admins: modprobe ib_uverbs",
-        ),
-        (Access::Denied { mode }, _) => (
-            Id::RdmaDenied,
-            Owner::Node,
-            format!("mode {mode:o} on {nodes} keeps users out"),
-            "admins: chmod 666 the device nodes, as rdma-core's udev rules do",
-        ),
-        (Access::Filtered | Access::ReadOnly, _) if scope.in_container() => {
-            (Id::RdmaDenied, Owner::Job, format!("the device cgroup denies {nodes}"), pass_in)
-        }
-        (Access::Filtered | Access::ReadOnly, _) => (
-            Id::RdmaDenied,
-            Owner::Site,
-            format!("the device cgroup denies {nodes}"),
-            "ask for the adapter with --gres (admins: see gres.conf and ConstrainDevices)",
-        ),
-        _ if scope.in_container() => (
-            Id::RdmaMissing,
-            Owner::Job,
-            format!("{first} is active, but the container lacks {nodes}"),
-            pass_in,
-        ),
-        _ => (
-            Id::RdmaMissing,
-            Owner::Node,
-            format!("{first} is active, but there is no {nodes}"),
-            "admins: udevadm trigger --action=add --subsystem-match=infiniband_verbs",
+fn lost(net: &Net, route: &Route) -> Option<Fault> {
+    route.obstacles.iter().find(|obstacle| matches!(obstacle, Obstacle::PortsLost))?;
+    let has_some = route.counts_on.iter().any(|port| port.usable());
+    let lost: Vec<_> =
+        route.counts_on.iter().copied().filter(|port| !has_some || !port.is_active()).collect();
+    let message = match &route.takes()[..] {
+        [] => "no RDMA port can be used, so traffic would fall back to TCP".into(),
+        others => format!(
+            "{} of the fabric cannot be used, so all traffic would go through {}",
+            count(lost.len(), "port"),
+            list(others)
         ),
     };
-    Finding::fail(id, owner, message).cause(cause).fix(fix)
-}
-
-fn named_but_unusable(scope: &Scope, network: &Network) -> Vec<Finding> {
-    let named = [
-        (&network.nccl, "NCCL_IB_HCA", nccl::named_ports(network)),
-        (&network.ucx, "UCX_NET_DEVICES", ucx::named_ports(network)),
-    ];
-    let findings = named.into_iter().filter_map(|(settings, name, entries)| {
-        let setting = settings.get(name)?;
-        let broken: Vec<_> =
-            entries.into_iter().filter(|ports| !ports.iter().any(|port| port.usable())).flatten().collect();
-        let finding =
-            blame(scope, format!("{setting} names {}, which cannot be used", list(&broken)), &broken);
-        let ceiling = scope.about(finding.id, Level::Fail, setting, settings, String::new()).level;
-        (!broken.is_empty()).then(|| finding.at_most(ceiling))
-    });
-    findings.collect()
-}
-
-fn uneven(scope: &Scope, usable: &[&Port]) -> Option<Finding> {
-    if scope.policy.needs.rate.is_some() {
-        return None;
-    }
-    by_link(usable.iter().copied()).into_values().find_map(|ports| {
-        let best = ports.iter().filter_map(|port| port.gbps).reduce(f64::max)?;
-        let slow: Vec<_> = ports.iter().filter(|port| port.gbps.is_some_and(|gbps| gbps < best)).map(|port| format!("{port} runs at {}", rate(port))).collect();
-        (!slow.is_empty()).then(|| {
-            Finding::warn(Id::RdmaSlow, Owner::Node, format!("{}, where other ports run at {} Gb/s", list(slow), decimal(best)))
-                .fix("leave it out with NCCL_IB_HCA or UCX_NET_DEVICES (admins: check the cable and the switch port)")
-        })
-    })
-}
-
-fn mixed(scope: &Scope, network: &Network, usable: &[&Port]) -> Option<Finding> {
-    let ports = by_link(
-        nccl::ports(network)
-            .into_iter()
-            .filter(|port| usable.iter().any(|usable| std::ptr::eq(*usable, *port))),
-    );
-    let (_, best) = ports.iter().max_by_key(|(link, ports)| (ports.len(), **link == Link::InfiniBand))?;
-    let names: Vec<_> = best.iter().map(ToString::to_string).collect();
-    let owner = if scope.facts.shows_nccl() { Owner::Job } else { Owner::Site };
-    (ports.len() > 1 && scope.may_use_nccl() && nccl::choice_of_sockets(&network.nccl).is_none()).then(|| {
-        Finding::warn(
-            Id::RdmaMixed,
-            owner,
-            format!(
-                "NCCL would use both {} ports, which cannot connect to each other",
-                ports.keys().map(ToString::to_string).collect::<Vec<_>>().join(" and ")
-            ),
-        )
-        .fix(format!("set NCCL_IB_HCA=={}", names.join(",")))
-    })
-}
-
-fn gids(scope: &Scope, network: &Network, usable: &[&Port]) -> Vec<Finding> {
-    let findings = [(&network.nccl, "NCCL_IB_GID_INDEX"), (&network.ucx, "UCX_IB_GID_INDEX")]
-        .into_iter()
-        .filter_map(|(settings, name)| {
-            let (setting, index) = (settings.get(name)?, settings.gid_index(name)?);
-            let empty: Vec<_> = usable.iter().filter(|port| port.gids.get(&index) == Some(&false)).collect();
-            // Beside working ports, the library may never come to use this one.
-            let level = Level::fail_if(empty.len() == usable.len());
-            let finding = scope.about(
-                Id::RdmaGid,
-                level,
-                setting,
-                settings,
-                format!("{setting} is an empty entry in the GID table of {}", list(&empty)),
-            );
-            (!empty.is_empty()).then(|| {
-                finding
-                    .cause("the entries follow the interface's addresses, and differ between nodes")
-                    .fix(format!("unset {name}; NCCL 2.21 and later, and UCX, choose by themselves"))
-            })
-        });
-    findings.collect()
-}
-
-fn rate(port: &Port) -> String {
-    port.gbps.map_or("an unknown rate".into(), |gbps| format!("{} Gb/s", decimal(gbps)))
-}
-
-fn groups(ports: &[&Port]) -> String {
-    let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for port in ports {
-        groups.entry((port.link, port.gbps.map(|_| format!(" at {}", rate(port))))).or_default().push(port);
-    }
-    let groups = groups
-        .iter()
-        .map(|((link, rate), ports)| format!("{link}{}: {}", rate.as_deref().unwrap_or(""), list(ports)));
-    groups.collect::<Vec<_>>().join("; ")
-}
-
-fn describe(usable: &[&Port], all: &[Port]) -> Finding {
-    let others: Vec<_> = all.iter().filter(|port| !port.usable()).collect();
-    let others =
-        if others.is_empty() { String::new() } else { format!("; down or out of reach: {}", list(others)) };
-    Finding::ok(
-        Id::RdmaPortDown,
-        format!("{}, {}{others}", count(usable.len(), "usable port"), groups(usable)),
+    // A runtime's hook may add the devices after us.
+    let is_absent_from_bundle = net.surroundings.runtime == Some(Runtime::Bundle)
+        && lost.iter().any(|port| port.access == Access::Missing);
+    Some(
+        blame(net, message, &lost)
+            .concerning(Concern::Fabric(route.stack))
+            .doubtful_if(is_absent_from_bundle),
     )
+}
+
+fn stuck(net: &Net, route: &Route) -> Option<Fault> {
+    let stuck: Vec<_> = route.counts_on.iter().copied().filter(|port| port.state == State::Stuck).collect();
+    let finding = blame(
+        net,
+        format!("{} has a cable and is not active, so the step gets less bandwidth", list(&stuck)),
+        &stuck,
+    );
+    (!stuck.is_empty() && net.needs.ports.is_none())
+        .then(|| Finding { level: Level::Warn, ..finding }.concerning(Concern::Fabric(route.stack)))
+}
+
+fn no_native_device(net: &Net, route: &Route) -> Option<Fault> {
+    route.obstacles.iter().find(|obstacle| matches!(obstacle, Obstacle::NoNativeDevice))?;
+    let port = *route.takes().first()?;
+    let (file, access) = port.native.as_ref()?;
+    let message = "PSM2 cannot open the Omni-Path device, so MPI would lose the fabric".into();
+    let mut finding =
+        blame_files(net, message, port, file, access, "admins: check the hfi1 driver and its udev rules");
+    if finding.owner == Owner::Job {
+        finding = finding.fix(format!("give the container {file}"));
+    }
+    Some(finding.about(Subject::devices([file])).concerning(Concern::Fabric(route.stack)))
+}
+
+fn named_but_unusable(net: &Net, route: &Route) -> Option<Fault> {
+    let network = net.network;
+    let (all, name, entries) = match route.layer {
+        Layer::Nccl => (&network.nccl, "NCCL_IB_HCA", nccl::named_ports(network)),
+        Layer::Ucx => (&network.ucx.settings, "UCX_NET_DEVICES", ucx::named_ports(network)),
+        _ => return None,
+    };
+    let setting = all.get(name)?;
+    let others_work = !route.takes().is_empty() || network.fabric.hidden_ports > 0;
+    let broken = entries.into_iter().filter(|ports| !ports.iter().any(|port| port.usable())).flatten();
+    // A list may be written for the best-equipped nodes.
+    let is_missed = |port: &&Port| !others_work || net.forecast.ports.role(port) == Role::Fabric;
+    let broken: Vec<_> = broken.filter(is_missed).collect();
+    let mut finding = blame(net, format!("{setting} names {}, which cannot be used", list(&broken)), &broken);
+    // NCCL passes over such a port. Where other nodes have it, the comparison of nodes refuses.
+    finding.level = Level::fail_if(route.layer == Layer::Ucx || !others_work);
+    let fault = finding
+        .concerning(Concern::Steering(route.stack))
+        .doubtful_if(settings::may_be_overridden(setting, all));
+    (!broken.is_empty()).then_some(fault)
+}
+
+fn uneven(net: &Net, route: &Route) -> Option<Fault> {
+    let usable = route.counts_on.iter().copied().filter(|port| port.usable() && net.needs.rate.is_none());
+    by_link(usable).into_values().find_map(|ports| {
+        let best = ports.iter().filter_map(|port| port.gbps()).reduce(f64::max)?;
+        let slow: Vec<_> = ports.iter().filter(|port| port.gbps().is_some_and(|gbps| gbps < best)).collect();
+        let rates = list(slow.iter().map(|port| format!("{port} runs at {}", rate(port))));
+        let finding = Finding::warn(
+            Id::RdmaSlow,
+            Owner::Node,
+            format!("{rates}, where other ports run at {} Gb/s", decimal(best)),
+        )
+        .fix(
+            "leave it out with NCCL_IB_HCA or UCX_NET_DEVICES (admins: check the cable and the switch port)",
+        );
+        (!slow.is_empty())
+            .then(|| finding.about(Subject::devices(slow)).concerning(Concern::Fabric(route.stack)))
+    })
+}
+
+fn mixed(net: &Net, route: &Route) -> Option<Fault> {
+    let may_use_nccl =
+        route.layer == Layer::Nccl && (route.stands_for_the_job() || net.workload.blind.is_some());
+    let links = by_link(
+        route.selected.iter().copied().filter(|port| may_use_nccl && port.usable() && nccl::can_drive(port)),
+    );
+    let (link, best) = links
+        .iter()
+        .max_by_key(|(link, ports)| (ports.len(), **link == Link::InfiniBand))
+        .filter(|_| links.len() > 1)?;
+    // For each GPU, NCCL takes the fastest of the nearest ports. It also joins the ports of one card.
+    let is_rival = |other: &&Port| {
+        best.iter()
+            .any(|port| other.gbps() >= port.gbps() || other.board.is_some() && other.board == port.board)
+    };
+    let has_rival = links.values().flatten().filter(|other| other.link != *link).any(is_rival);
+    let names: Vec<_> = best.iter().map(ToString::to_string).collect();
+    let kinds = links.keys().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
+    let owner = if route.stands_for_the_job() { Owner::Job } else { Owner::Site };
+    let finding = Finding::warn(
+        Id::RdmaMixed,
+        owner,
+        format!("NCCL may use both {kinds} ports, which cannot connect to each other"),
+    )
+    .fix(format!("set NCCL_IB_HCA=={}", names.join(",")))
+    .about(Subject::Setting("NCCL_IB_HCA".into()))
+    .audience(if has_rival { Audience::ByLevel } else { Audience::ReportOnly });
+    Some(finding.concerning(Concern::Steering(route.stack)))
+}
+
+fn empty_gid(net: &Net, route: &Route) -> Option<Fault> {
+    let (all, name) = match route.layer {
+        Layer::Nccl => (&net.network.nccl, "NCCL_IB_GID_INDEX"),
+        Layer::Ucx => (&net.network.ucx.settings, "UCX_IB_GID_INDEX"),
+        _ => return None,
+    };
+    let (setting, index, ports) = (all.get(name)?, all.gid_index(name)?, route.takes());
+    let empty: Vec<_> = ports.iter().filter(|port| port.gids.get(&index) == Some(&Ok(false))).collect();
+    // Beside working ports, the library may never come to use this one.
+    let level = Level::fail_if(empty.len() == ports.len());
+    let is_meant = !route.counts_on.is_empty()
+        || route.provider.is_some() && route.evidence >= Evidence::Called
+        || ports.iter().any(|port| port.is_mellanox());
+    let finding = settings::about(
+        net,
+        Id::RdmaGid,
+        level,
+        setting,
+        format!("{setting} is an empty entry in the GID table of {}", list(&empty)),
+    )
+    .cause("the entries follow the interface's addresses, and differ between nodes")
+    .fix(format!("unset {name}; NCCL 2.21 and later, and UCX, choose by themselves"));
+    let fault = finding
+        .concerning(Concern::Steering(route.stack))
+        .doubtful_if(settings::may_be_overridden(setting, all));
+    (!empty.is_empty() && is_meant).then_some(fault)
+}
+
+fn unreadable(net: &Net) -> Vec<Fault> {
+    let ports = || net.network.fabric.ports.iter().filter(|port| port.is_active());
+    let access =
+        ports().find_map(|port| if let Access::Unknown(error) = &port.access { Some(error) } else { None });
+    let errors: [(Id, Option<&Unreadable>); 3] = [
+        (Id::RdmaMissing, net.network.fabric.unreadable.first().or(access)),
+        (Id::RdmaSlow, ports().find_map(|port| port.rate.as_ref().err())),
+        (Id::RdmaGid, ports().flat_map(|port| port.gids.values()).find_map(|gid| gid.as_ref().err())),
+    ];
+    let unknown = |(id, error): (Id, Option<&Unreadable>)| {
+        let subject = Subject::devices([excerpt(&error?.path.to_string_lossy())]);
+        Some(Finding::unknown(id, error?).about(subject).concerning(Concern::Network))
+    };
+    errors.into_iter().filter_map(unknown).collect()
+}
+
+fn describe(net: &Net) -> Option<Finding> {
+    let ports = &net.forecast.ports;
+    if net.network.fabric.ports.is_empty() {
+        let finding =
+            Finding::skip(Id::RdmaMissing, "no RDMA hardware, so traffic between nodes would use TCP");
+        return (net.network.fabric.hidden_ports == 0).then_some(finding);
+    }
+    let (usable, unusable): (Vec<_>, Vec<_>) = ports.all().partition(|port| port.usable());
+    let mut parts = Vec::new();
+    parts.extend(
+        (!usable.is_empty()).then(|| format!("{}, {}", count(usable.len(), "usable port"), groups(&usable))),
+    );
+    parts.extend((!unusable.is_empty()).then(|| format!("down or out of reach: {}", list(&unusable))));
+    let is_only_fabric = ports.all().all(|port| ports.role(port) == Role::Fabric);
+    for (role, what) in [
+        (Role::Side, "storage or front end"),
+        (Role::Ordinary, "ordinary network card"),
+        (Role::Uncabled, "never cabled"),
+        (Role::Management, "switch management"),
+    ] {
+        let names = ports.with_role(role).next().map(|_| list(ports.with_role(role)));
+        parts.extend(names.map(|names| format!("not the fabric ({what}): {names}")));
+    }
+    let level = if usable.is_empty() { Level::Skip } else { Level::Ok };
+    (!usable.is_empty() || !is_only_fabric)
+        .then(|| Finding::new(Id::RdmaPortDown, level, Owner::Job, parts.join("; ")))
 }

@@ -1,47 +1,97 @@
 //! /dev/shm: DataLoader workers, NCCL and MPI all pass data through it.
 
-use crate::finding::{Audience, Bytes, Finding, GIB, Id, Level, Limit, MIB, Owner};
-use crate::policy::Policy;
-use crate::probe::root::Access;
-use crate::probe::shm::Shm;
-use crate::probe::{Basics, Launch};
+use super::case::{Case, Concern, Fault};
+use crate::files::Access;
+use crate::finding::{Audience, Bytes, Finding, Id, Level, Limit, MIB, Owner, Subject};
+use crate::probe::Basics;
+use crate::probe::shm::{ROOMY, Shm};
 
 const TOO_SMALL: u64 = 128 * MIB;
-const TIGHT: u64 = 2 * GIB;
 const CONTAINER_FIX: &str = "give the container --shm-size=16g or --ipc=host";
 
-pub fn check(basics: &Basics, launch: &Launch, policy: &Policy) -> Vec<Finding> {
-    let in_container = basics.surroundings.runtime.is_some();
-    let mut findings = vec![match &basics.shm {
-        Err(error) => Finding::unknown(Id::ShmMissing, error),
+pub fn check(case: &Case) -> Vec<Fault> {
+    let basics = &case.facts.basics;
+    let need = case.policy.needs.shm;
+    let concern = |usual| if need.is_some() { Concern::Need } else { usual };
+    let mut faults = vec![match &basics.shm {
+        Err(error) => Finding::unknown(Id::ShmMissing, error).concerning(Concern::Any),
         Ok(None) => blame(
+            basics,
             Id::ShmMissing,
             "there is no /dev/shm, which even a Python lock needs",
-            in_container,
             "mount -t tmpfs tmpfs /dev/shm",
-        ),
-        Ok(Some(shm)) => unwritable(shm, in_container).unwrap_or_else(|| room(shm, basics, launch, policy)),
+        )
+        .concerning(concern(Concern::Shm)),
+        Ok(Some(shm)) if shm.free_inodes == Some(0) => {
+            let message = "/dev/shm is out of inodes, so no shared memory can be created";
+            blame_files(case, message.into(), 0).concerning(concern(Concern::Shm))
+        }
+        Ok(Some(shm)) => room(case, shm).concerning(concern(Concern::ShmRoom)),
     }];
-    findings.extend(over_memory(basics, policy));
+    let shm = basics.shm.as_ref().ok().and_then(Option::as_ref);
+    faults.extend(
+        shm.and_then(|shm| unwritable(basics, shm)).map(|finding| finding.concerning(concern(Concern::Shm))),
+    );
+    faults.extend(
+        need.and_then(|need| over_memory(basics, need)).map(|finding| finding.concerning(Concern::Need)),
+    );
     if basics.removes_ipc {
-        findings.push(
+        faults.push(
             Finding::warn(Id::ShmRemoveIpc, Owner::Site, "logind deletes a user's files in /dev/shm when their last login here ends, running jobs or not")
                 .fix("admins: set RemoveIPC=no in /etc/systemd/logind.conf")
-                .audience(Audience::ReportOnly),
+                .audience(Audience::ReportOnly)
+                .concerning(Concern::Any),
         );
     }
-    findings
+    faults
 }
 
-fn blame(id: Id, message: impl Into<String>, in_container: bool, command: &str) -> Finding {
-    if in_container {
+fn blame(basics: &Basics, id: Id, message: impl Into<String>, command: &str) -> Finding {
+    if basics.surroundings.has_own_shm {
         Finding::fail(id, Owner::Job, message).fix(CONTAINER_FIX)
     } else {
         Finding::fail(id, Owner::Node, message).fix(format!("admins: {command}"))
     }
 }
 
-fn unwritable(shm: &Shm, in_container: bool) -> Option<Finding> {
+fn blame_size(basics: &Basics, message: String, size: u64) -> Finding {
+    let surroundings = &basics.surroundings;
+    let is_containers = surroundings.has_own_shm || surroundings.node_runtime.is_some();
+    let cause = if size == 64 * MIB && is_containers {
+        "64 MiB is the default of most container runtimes"
+    } else {
+        "it is mounted that small"
+    };
+    let finding = match surroundings.node_runtime {
+        // Every node that the site starts will be the same, so draining this one helps nobody.
+        Some(_) => Finding::fail(Id::ShmSmall, Owner::Site, message).fix(
+            "admins: give slurmd's container a larger /dev/shm (Kubernetes: an emptyDir with medium: Memory)",
+        ),
+        None => blame(basics, Id::ShmSmall, message, "mount -o remount,size=50% /dev/shm"),
+    };
+    finding.cause(cause).about(Subject::aspect("size"))
+}
+
+/// Files are the node's fault only if no running job can have put them there.
+fn blame_files(case: &Case, message: String, used: u64) -> Finding {
+    let (basics, launch) = (&case.facts.basics, &case.facts.launch);
+    let charged = basics.cgroups.iter().filter_map(|cgroups| cgroups.jobs_tmpfs()).max();
+    let is_own = launch.in_slurm() && charged.is_some_and(|charged| charged > used / 2 && used > 0);
+    let may_be_own = launch.in_slurm() && charged.is_none();
+    let (owner, fix) = if is_own || basics.surroundings.has_own_shm {
+        (Owner::Job, "remove the files that this job no longer needs from /dev/shm")
+    } else if basics.has_other_jobs == Some(false) && !may_be_own {
+        (Owner::Node, "admins: remove the files that earlier jobs left in /dev/shm")
+    } else {
+        (
+            Owner::Site,
+            "use another node, since running jobs may own those files (admins: give each job its own /dev/shm, with job_container/tmpfs)",
+        )
+    };
+    Finding::fail(Id::ShmSmall, owner, message).fix(fix).about(Subject::aspect("files"))
+}
+
+fn unwritable(basics: &Basics, shm: &Shm) -> Option<Finding> {
     let (cause, command) = match &shm.access {
         Access::ReadOnly => ("it is mounted read-only".into(), "mount -o remount,rw /dev/shm"),
         Access::Denied { mode } => (format!("its mode is {mode:o}, not 1777"), "chmod 1777 /dev/shm"),
@@ -49,67 +99,41 @@ fn unwritable(shm: &Shm, in_container: bool) -> Option<Finding> {
         Access::Granted | Access::Missing | Access::Filtered => return None,
     };
     Some(
-        blame(
-            Id::ShmUnwritable,
-            "/dev/shm is not writable, so even a Python lock fails",
-            in_container,
-            command,
-        )
-        .cause(cause),
+        blame(basics, Id::ShmUnwritable, "/dev/shm is not writable, so even a Python lock fails", command)
+            .cause(cause),
     )
 }
 
-fn room(shm: &Shm, basics: &Basics, launch: &Launch, policy: &Policy) -> Finding {
-    let in_container = basics.surroundings.runtime.is_some();
-    if shm.free_inodes == Some(0) {
-        let message = "/dev/shm is out of inodes, so no shared memory can be created";
-        return blame(
-            Id::ShmSmall,
-            message,
-            in_container,
-            "remove the files that earlier jobs left in /dev/shm",
-        );
-    }
+fn room(case: &Case, shm: &Shm) -> Finding {
+    let (basics, need) = (&case.facts.basics, case.policy.needs.shm);
     let (Limit::Bytes(free), Limit::Bytes(size)) = (shm.free, shm.size) else {
         return Finding::ok(Id::ShmSmall, "/dev/shm has no size limit of its own");
     };
     let seen = format!("/dev/shm has {} free of {}", Bytes(free), Bytes(size));
     let memory_limit = basics.cgroups.as_ref().map_or(Limit::Unlimited, |cgroups| cgroups.memory_limit());
-    let (level, enough, consequence) = match policy.needs.shm {
+    let (level, enough, consequence) = match need {
         Some(need) if free < need => (Level::Fail, need, format!("and {} is required", Bytes(need))),
         None if free <= TOO_SMALL => {
             (Level::Fail, TOO_SMALL + 1, "so DataLoader workers, NCCL and MPI will run out".into())
         }
-        None if free <= TIGHT && memory_limit > shm.free => {
-            (Level::Warn, TIGHT + 1, "which large batches with many workers can exceed".into())
+        None if free <= ROOMY && memory_limit > shm.free => {
+            (Level::Warn, ROOMY + 1, "which large batches with many workers can exceed".into())
         }
         _ => return Finding::ok(Id::ShmSmall, seen),
     };
-    let message = format!("{seen}, {consequence}");
-    let mut finding = if size >= enough {
-        let cause = format!("files already take {}", Bytes(size.saturating_sub(free)));
-        blame(Id::ShmSmall, message, false, "remove the files that earlier jobs left in /dev/shm")
-            .cause(cause)
-    } else {
-        let cause = if size == 64 * MIB && in_container {
-            "64 MiB is the default of most container runtimes"
-        } else {
-            "it is mounted that small"
-        };
-        blame(Id::ShmSmall, message, in_container, "mount -o remount,size=50% /dev/shm").cause(cause)
+    let (message, used) = (format!("{seen}, {consequence}"), size.saturating_sub(free));
+    let mut finding = match size >= enough {
+        true => blame_files(case, message, used).cause(format!("files already take {}", Bytes(used))),
+        false => blame_size(basics, message, size),
     };
-    if let (Some(fix), None) = (&mut finding.fix, policy.needs.shm) {
-        *fix += &format!(
-            "; if the job needs less, say so: {}=shm={}",
-            launch.option("require"),
-            Bytes((free / 2 / MIB) * MIB).slurm_syntax()
-        );
+    if let (Some(fix), None) = (&mut finding.fix, need) {
+        let (option, half) = (case.facts.launch.option("require"), Bytes((free / 2 / MIB) * MIB));
+        *fix += &format!("; if the job needs less, say so: {option}=shm={}", half.slurm_syntax());
     }
-    finding.at_most(level)
+    Finding { level, ..finding }.figure("size", size).figure("free", free)
 }
 
-fn over_memory(basics: &Basics, policy: &Policy) -> Option<Finding> {
-    let need = policy.needs.shm?;
+fn over_memory(basics: &Basics, need: u64) -> Option<Finding> {
     let (headroom, level) =
         basics.cgroups.as_ref().ok()?.headroom().filter(|(headroom, _)| *headroom < need)?;
     let message = format!(

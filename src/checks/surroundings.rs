@@ -1,24 +1,27 @@
 //! Where we are, and what we could not see from here.
 
-use super::Scope;
+use super::case::{Case, Concern, Fault};
 use crate::finding::text::{excerpt, list};
 use crate::finding::{Finding, Id, Level, Owner};
-use crate::probe::program::Sight;
+use crate::workload::Blind;
 
-pub fn check(scope: &Scope) -> Vec<Finding> {
-    let surroundings = &scope.facts.basics.surroundings;
+pub fn check(case: &Case) -> Vec<Fault> {
+    let surroundings = &case.facts.basics.surroundings;
     let mut findings = Vec::new();
     if let Some(details) = &surroundings.details {
-        let mut parts = vec![match &surroundings.runtime {
-            Some(runtime) => format!("in a container ({})", excerpt(runtime)),
-            None => "on the host".into(),
+        let mut parts = vec![match (&surroundings.runtime, &surroundings.node_runtime) {
+            (Some(runtime), _) => format!("in a container ({})", excerpt(&runtime.to_string())),
+            (None, Some(runtime)) => {
+                format!("on the node, which is itself a container ({})", excerpt(&runtime.to_string()))
+            }
+            (None, None) => "on the host".into(),
         }];
         // The plugin names the node itself, and merges the lines that are alike.
         parts.extend(
             details
                 .hostname
                 .iter()
-                .filter(|_| !scope.facts.launch.in_plugin())
+                .filter(|_| !case.facts.launch.in_plugin())
                 .map(|name| format!("named {}", excerpt(name))),
         );
         parts.extend(details.init.iter().map(|init| format!("pid 1 is {}", excerpt(init))));
@@ -26,7 +29,7 @@ pub fn check(scope: &Scope) -> Vec<Finding> {
             format!("{}; private namespaces: {}", parts.join(", "), list(&details.private_namespaces));
         findings.push(Finding::ok(Id::Surroundings, message));
     }
-    if let Sight::Container { launcher, checks_itself } = &scope.facts.program.sight {
+    if let Some(Blind::Container { launcher, checks_itself }) = &case.facts.workload.blind {
         let message = format!(
             "{launcher} starts a container, whose /dev/shm, devices, network and libraries were not checked"
         );
@@ -37,5 +40,5 @@ pub fn check(scope: &Scope) -> Vec<Finding> {
                 .fix("bind the slurm-preflight command into the container, and start the program with `slurm-preflight exec --`")
         });
     }
-    findings
+    findings.into_iter().map(|finding| finding.concerning(Concern::Any)).collect()
 }

@@ -1,13 +1,18 @@
 //! `check`: the plugin's checks, on this process's own surroundings or on a saved tree.
 
-use super::{Done, Wishes, exit_code, has_fail, open_root, print, print_json, wants_colour};
-use crate::finding::{Bytes, Finding, Id, Level, MIB, Owner};
+use super::saved::Saved;
+use super::{Done, Failure, Wishes, exit_code, has_fail, note, open_root, print, print_json, wants_colour};
+use crate::files::{Journal, Root};
+use crate::finding::text::printable;
+use crate::finding::{Bytes, Finding, Id, Level, MIB, Owner, Subject};
 use crate::inspect::inspect;
-use crate::policy::{Mode, Policy};
-use crate::probe::{Env, Front, Launch, Root, cgroup, shm};
+use crate::policy::{Mode, Policy, decide};
+use crate::probe::{Facts, Vantage, cgroup, shm, surroundings};
 use crate::report::{self, formats};
+use crate::workload::{Env, Front, Launch};
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 /// Three times a container's default /dev/shm.
 const TRIAL_WRITE: u64 = 192 * MIB;
@@ -25,9 +30,13 @@ pub struct Arguments {
     /// How to print the findings
     #[arg(long, value_enum, default_value = "text", ignore_case = true)]
     format: Format,
-    /// Judge the /sys, /proc and /dev below DIR instead
+    /// Judge the /sys, /proc and /dev below DIR instead. A tree from --save also brings its program,
+    /// variables and needs
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
+    /// Also save what was read into DIR, for a bug report. Your files and other variables stay out
+    #[arg(long, value_name = "DIR")]
+    save: Option<PathBuf>,
     /// Only what the node is at fault for, in one line: for NHC and HealthCheckProgram
     #[arg(long)]
     node: bool,
@@ -47,31 +56,32 @@ enum Format {
 }
 
 pub fn run(arguments: Arguments) -> Done {
-    let (root, policy) = (
-        open_root(arguments.root.as_deref())?,
-        arguments.wishes.policy(arguments.mode.unwrap_or(Mode::Report)),
-    );
-    // A health check answers for the jobs to come, whoever runs it and from where.
-    let env = if arguments.node { Env::default() } else { Env::of_this_process() };
-    let mut launch = Launch::new(Front::Command, arguments.program, env);
-    launch.for_any_user = arguments.node;
-    launch.nodes = arguments.nodes.unwrap_or(if arguments.node { 2 } else { launch.nodes });
-    if !root.is_host() {
-        launch.cwd = "/".into();
+    let mut policy = arguments.wishes.policy(arguments.mode.unwrap_or(Mode::Report));
+    let root = open_root(arguments.root.as_deref())?;
+    let mut saved = if root.is_host() { None } else { Saved::read(&root)? };
+    let launch = choose_launch(&arguments, &root, &mut saved);
+    if let Some(saved) = &saved {
+        policy.needs = policy.needs.or(&saved.needs);
+        policy.skips.extend(&saved.skips);
     }
-
-    let mut findings = inspect(&root, &launch, &policy, || ()).findings;
+    let mut findings = match policy.mode {
+        Mode::Off => Vec::new(),
+        _ => judge(&arguments, root, saved, &launch, &mut policy)?,
+    };
     if arguments.active && !policy.skips.contains(Id::ShmSmall) {
-        findings.push(try_shm(&root, &policy));
-        findings.sort_by_key(|finding| finding.id);
+        findings.push(try_shm(&Root::host(), &launch, &policy));
     }
-    if arguments.node {
+    if launch.is_health_check() {
         findings.retain(|finding| finding.level.is_problem() && finding.owner == Owner::Node);
     }
-    findings.retain(|finding| policy.mode.shows(finding));
+    let decision = decide(&findings, &policy, false);
+    let mut findings = decision.shown.clone();
+    findings.sort_by_key(|finding| finding.id);
     match arguments.format {
-        Format::Text if arguments.mode.is_some() => print(&as_the_plugin(&findings, &policy))?,
-        Format::Text if arguments.node => print(&formats::one_line(&findings))?,
+        Format::Text if arguments.mode.is_some() => {
+            print(&report::verdict(&decision, "", "the step", Some("--skip")))?
+        }
+        Format::Text if launch.is_health_check() => print(&formats::one_line(&findings))?,
         Format::Text => print(&formats::table(&findings, wants_colour()))?,
         Format::Json => print_json(&formats::json(&findings))?,
         Format::Prometheus => print(&formats::prometheus(&findings))?,
@@ -79,18 +89,64 @@ pub fn run(arguments: Arguments) -> Done {
     Ok(exit_code(has_fail(&findings)))
 }
 
-fn as_the_plugin(findings: &[Finding], policy: &Policy) -> String {
-    let mut text: String = findings.iter().map(|finding| report::for_user(finding, "", &[])).collect();
-    let mut ids: Vec<_> =
-        findings.iter().filter(|finding| policy.refuses(finding, false)).map(|finding| finding.id).collect();
-    ids.dedup();
-    if !ids.is_empty() {
-        text += &report::refusal("the step", report::Refused::Everywhere, &ids, Some("--skip"));
+fn choose_launch(arguments: &Arguments, root: &Root, saved: &mut Option<Saved>) -> Launch {
+    let mut launch = match saved {
+        // A health check answers for the jobs to come, whoever runs it and from where.
+        _ if arguments.node => {
+            saved
+                .iter_mut()
+                .filter(|saved| !saved.launch().is_health_check())
+                .for_each(Saved::forget_the_job);
+            Launch { nodes: 2, ..Launch::new(Front::HealthCheck, arguments.program.clone(), Env::default()) }
+        }
+        Some(saved) => {
+            if !arguments.program.is_empty() {
+                note("slurm-preflight: this tree was saved with its program, so that one is judged\n");
+            }
+            saved.launch()
+        }
+        None => Launch::new(Front::Command, arguments.program.clone(), Env::of_this_process()),
+    };
+    launch.nodes = arguments.nodes.unwrap_or(launch.nodes);
+    if !root.is_host() {
+        launch.cwd = "/".into();
     }
-    text
+    launch
 }
 
-fn try_shm(root: &Root, policy: &Policy) -> Finding {
+fn judge(
+    arguments: &Arguments,
+    root: Root,
+    saved: Option<Saved>,
+    launch: &Launch,
+    policy: &mut Policy,
+) -> Result<Vec<Finding>, Failure> {
+    if saved.is_none() && arguments.save.is_none() {
+        return Ok(inspect(&Vantage { root, ..Vantage::default() }, launch, policy, |_| ()).findings);
+    }
+    let journal =
+        Arc::new(Journal::new(saved.map(|saved| saved.answers).unwrap_or_default(), arguments.save.clone()));
+    let vantage = Vantage { root: root.with_journal(Arc::clone(&journal)), ..Vantage::default() };
+    let Some(dir) = &arguments.save else { return Ok(inspect(&vantage, launch, policy, |_| ()).findings) };
+    Saved::make_room(dir)?;
+    policy.reads_everything = true;
+    let write = |facts: &Facts| {
+        if let Err(why) = Saved::write(dir, facts, policy, &journal) {
+            log::error!("cannot save {why}");
+        }
+    };
+    let findings = inspect(&vantage, launch, policy, write).findings;
+    if !Saved::is_in(dir) {
+        return Err(format!("{} is not complete; -v tells how far the checks came", dir.display()).into());
+    }
+    note(&format!(
+        "slurm-preflight: saved; `slurm-preflight check --root {}` repeats this check anywhere\n",
+        printable(&dir.to_string_lossy())
+    ));
+    Ok(findings)
+}
+
+fn try_shm(root: &Root, launch: &Launch, policy: &Policy) -> Finding {
     let cgroups = cgroup::read(root, None).unwrap_or_default();
     let knows_limits = !cgroups.unreadable.iter().any(|(which, _)| *which == cgroup::Controller::Memory);
     let rooms = [cgroups.headroom().map(|(room, _)| room), cgroup::meminfo(root, "MemAvailable")];
@@ -102,15 +158,16 @@ fn try_shm(root: &Root, policy: &Policy) -> Finding {
     let amount = wanted.min(room / 2 / MIB * MIB);
     let limited = if amount < wanted { ", half of the memory that is left" } else { "" };
     match shm::try_writing(amount) {
-        Ok(()) => Finding::ok(Id::ShmSmall, format!("wrote {} to /dev/shm{limited}", Bytes(amount))),
+        Ok(()) => Finding::ok(Id::ShmSmall, format!("wrote {} to /dev/shm{limited}", Bytes(amount)))
+            .about(Subject::aspect("write")),
         Err((written, why)) => {
             let message = format!("a write of {} to /dev/shm failed after {}", Bytes(amount), Bytes(written));
-            let owner = if crate::probe::surroundings::runtime(root, &Launch::default()).is_some() {
-                Owner::Job
-            } else {
-                Owner::Node
-            };
-            Finding::new(Id::ShmSmall, Level::Fail, owner, message).cause(why)
+            let is_the_jobs = surroundings::read(root, launch, None, None, false).has_own_shm;
+            // Whether the node is at fault, and not a running job, is for the finding about its room to say.
+            let owner = if is_the_jobs { Owner::Job } else { Owner::Site };
+            Finding::new(Id::ShmSmall, Level::Fail, owner, message)
+                .cause(why.to_string())
+                .about(Subject::aspect("write"))
         }
     }
 }

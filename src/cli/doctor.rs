@@ -24,15 +24,22 @@ pub fn run(arguments: Arguments) -> Done {
     let found = site::diagnose(&SlurmConf::read(&std::path::absolute(path)?)?);
     match arguments.format {
         TextOrJson::Text => print(&text(&found))?,
-        TextOrJson::Json => print_json(&serde_json::json!({"schema": JSON_SCHEMA, "diagnoses": found}))?,
+        TextOrJson::Json => {
+            print_json(&serde_json::json!({"schema": JSON_SCHEMA, "diagnoses": json(&found)}))?
+        }
     }
     Ok(exit_code(found.iter().any(|diagnosis| diagnosis.level == Level::Fail)))
 }
 
+fn json(found: &[Diagnosis]) -> Vec<serde_json::Value> {
+    let row = |Diagnosis { id, level, message, fix, .. }: &Diagnosis| serde_json::json!({"topic": id, "level": level, "message": message, "fix": fix});
+    found.iter().map(row).collect()
+}
+
 fn text(found: &[Diagnosis]) -> String {
     let (mut text, colour) = (String::new(), wants_colour());
-    for topic in found.chunk_by(|a, b| a.topic == b.topic) {
-        for (index, Diagnosis { topic, level, message, fix }) in topic.iter().enumerate() {
+    for topic in found.chunk_by(|a, b| a.id == b.id) {
+        for (index, Diagnosis { id: topic, level, message, fix, .. }) in topic.iter().enumerate() {
             text += &row(
                 if index == 0 { topic } else { "" },
                 &badge(*level, colour),

@@ -1,12 +1,14 @@
 //! `exec`: checks from inside a container that the plugin cannot see into, and then gets out of the way.
 
 use super::{Done, Wishes, note};
+use crate::files::Why;
 use crate::finding::text::excerpt;
 use crate::finding::{EXIT_REFUSED, Level};
 use crate::inspect::inspect;
-use crate::policy::Mode;
-use crate::probe::{Env, Front, Launch, Root, Unreadable, surroundings};
+use crate::policy::{Mode, Policy, decide};
+use crate::probe::{Vantage, process};
 use crate::report;
+use crate::workload::{Env, Front, Launch};
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 
@@ -23,41 +25,34 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Done {
-    let (root, policy) = (Root::host(), arguments.wishes.policy(arguments.mode));
+    let policy = arguments.wishes.policy(arguments.mode);
     let program = excerpt(&arguments.command[0].to_string_lossy());
-    if policy.mode != Mode::Off {
-        let mut launch = Launch::new(Front::Command, arguments.command.clone(), Env::of_this_process());
-        launch.lost_its_environment = surroundings::lost_step_environment(&root, &launch.env);
-        // Outside a step, a shell may have the job's variables and still start one process.
-        if !launch.env.has("SLURM_STEP_NUM_NODES")
-            && !launch.env.has("OMPI_COMM_WORLD_SIZE")
-            && !launch.env.has("PMI_SIZE")
-        {
-            launch.nodes = 1;
-        }
-        let findings = inspect(&root, &launch, &policy, || ()).findings;
-        // Every task runs this, so only a node's first speaks, unless another is refused.
-        let is_first = launch.env.number("SLURM_LOCALID").unwrap_or(0) == 0;
-        let node = launch.env.get("SLURMD_NODENAME").unwrap_or_default();
-        let shown = findings
-            .iter()
-            .filter(|finding| policy.mode.shows(finding))
-            .filter(|finding| is_first || finding.level == Level::Fail && policy.mode == Mode::Strict);
-        let mut text: String = shown.map(|finding| report::for_user(finding, node, &[])).collect();
-        let mut ids: Vec<_> = findings
-            .iter()
-            .filter(|finding| policy.refuses(finding, false))
-            .map(|finding| finding.id)
-            .collect();
-        ids.dedup();
-        if !ids.is_empty() {
-            text += &report::refusal(&program, report::Refused::Everywhere, &ids, Some("--skip"));
-        }
-        note(&text);
-        if !ids.is_empty() {
-            return Ok(EXIT_REFUSED);
-        }
+    if policy.mode != Mode::Off && is_refused(&arguments.command, &program, &policy) {
+        return Ok(EXIT_REFUSED);
     }
     let error = std::process::Command::new(&arguments.command[0]).args(&arguments.command[1..]).exec();
-    Err(format!("cannot run {program}: {}", Unreadable::io("", &error).why).into())
+    Err(format!("cannot run {program}: {}", Why::from(&error)).into())
+}
+
+/// Also prints what there is to say.
+fn is_refused(command: &[OsString], program: &str, policy: &Policy) -> bool {
+    let vantage = Vantage::default();
+    let mut launch = Launch::new(Front::Command, command.into(), Env::of_this_process());
+    launch.lost_its_environment = process::lost_step_environment(&vantage.root, &launch.env);
+    // Outside a step, a shell may have the job's variables and still start one process.
+    if !["SLURM_STEP_NUM_NODES", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].iter().any(|name| launch.env.has(name)) {
+        launch.nodes = 1;
+    }
+    let mut decision = decide(&inspect(&vantage, &launch, policy, |_| ()).findings, policy, false);
+    // Every task runs this, so only a node's first speaks, unless another is refused.
+    if launch.env.number("SLURM_LOCALID").unwrap_or(0) != 0 {
+        decision.shown.retain(|finding| finding.level == Level::Fail && policy.mode == Mode::Strict);
+    }
+    note(&report::verdict(
+        &decision,
+        launch.env.get("SLURMD_NODENAME").unwrap_or_default(),
+        program,
+        Some("--skip"),
+    ));
+    !decision.refuses_for.is_empty()
 }

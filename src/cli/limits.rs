@@ -1,12 +1,13 @@
 //! `limits`: what this job can really use.
 
 use super::{Done, TextOrJson, exit_code, note, open_root, print, print_json};
+use crate::files::Root;
 use crate::finding::text::{count, cpus, decimal, excerpt, ranges};
 use crate::finding::{Bytes, Limit};
 use crate::policy::parse_size;
 use crate::probe::cgroup::share::{self, Share};
 use crate::probe::cgroup::{self, Cgroups, meminfo};
-use crate::probe::{Root, surroundings};
+use crate::probe::process;
 use crate::report::formats::JSON_SCHEMA;
 use serde_json::json;
 use std::path::PathBuf;
@@ -38,7 +39,7 @@ struct Limits {
 
 pub fn run(arguments: Arguments) -> Done {
     let root = open_root(arguments.root.as_deref())?;
-    let (cgroups, allowed) = (cgroup::read(&root, None)?, surroundings::allowed_cpus(&root)?);
+    let (cgroups, allowed) = (cgroup::read(&root, None)?, process::allowed_cpus(&root)?);
     if let Some((_, error)) = cgroups.unreadable.first() {
         return Err(error.into());
     }

@@ -1,7 +1,7 @@
 //! `log`: what the plugin refused and what was killed, from slurmd's logs.
 
 use super::{Done, Failure, TextOrJson, print, print_json};
-use crate::probe::Unreadable;
+use crate::files::Unreadable;
 use crate::report::digest::Digest;
 use crate::site::slurm_conf::SlurmConf;
 use flate2::bufread::MultiGzDecoder;

@@ -9,12 +9,14 @@ mod limits;
 mod log;
 mod mpi;
 mod pmi;
+mod saved;
 
+use crate::files::{Root, Unreadable};
 use crate::finding::text::printable;
 use crate::finding::{EXIT_REFUSED, Finding, Level};
 use crate::policy::{Mode, Policy, Site};
 use crate::policy::{Needs, Options, Skips, parse_duration};
-use crate::probe::Root;
+use ::log::LevelFilter;
 use clap::{Parser, Subcommand, ValueEnum};
 use std::io::{self, IsTerminal, Write};
 use std::path::Path;
@@ -27,6 +29,9 @@ use std::time::Duration;
 #[command(after_help = "Without a command, `check` runs.\n\
     Exit codes: 0 no FAIL, 78 a FAIL, 2 wrong usage, 1 anything else.")]
 struct Arguments {
+    /// Say what is being read, and why something is left out
+    #[arg(short, long, global = true)]
+    verbose: bool,
     #[command(subcommand)]
     command: Option<Command>,
 }
@@ -70,7 +75,7 @@ struct Wishes {
 
 impl Wishes {
     fn policy(&self, mode: Mode) -> Policy {
-        let mut options = Options { mode: Some(mode), ..Options::default() };
+        let mut options = Options::with_mode(Some(mode));
         options.needs = self.require.iter().fold(Needs::default(), |earlier, later| later.or(&earlier));
         self.skip.iter().for_each(|skips| options.skips.extend(skips));
         Policy::resolve(&Site { deadline: self.deadline, ..Site::default() }, &options)
@@ -104,19 +109,22 @@ impl<E: ToString> From<E> for Failure {
 /// The exit code.
 type Done = Result<u8, Failure>;
 
-fn parse() -> Option<Command> {
+fn parse() -> Arguments {
     // Defining all subcommands takes a tenth of the time of `check`. Help and errors go the long way.
     let words = || std::env::args_os().skip(1);
     if words().next().is_some_and(|first| first == "check")
         && let Ok(arguments) = check::Arguments::try_parse_from(words())
     {
-        return Some(Command::Check(arguments));
+        return Arguments { verbose: false, command: Some(Command::Check(arguments)) };
     }
-    Arguments::parse().command
+    Arguments::parse()
 }
 
 pub fn run_command() -> ExitCode {
-    let done = match parse() {
+    let Arguments { verbose, command } = parse();
+    let level = if verbose { LevelFilter::Trace } else { LevelFilter::Error };
+    crate::debug::send_to(level, |_, line| note(&format!("slurm-preflight: {line}\n")));
+    let done = match command {
         None => check::run(check::Arguments::parse_from(["check"])),
         Some(Command::Check(arguments)) => check::run(arguments),
         Some(Command::Exec(arguments)) => exec::run(arguments),
@@ -162,7 +170,7 @@ fn wants_colour() -> bool {
 
 fn open_root(dir: Option<&Path>) -> Result<Root, Failure> {
     let Some(dir) = dir else { return Ok(Root::host()) };
-    Ok(Root::at(dir).map_err(|error| crate::probe::Unreadable::io(dir, &error))?)
+    Ok(Root::at(dir).map_err(|error| Unreadable::io(dir, &error))?)
 }
 
 fn exit_code(has_fail: bool) -> u8 {

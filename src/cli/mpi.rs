@@ -56,7 +56,7 @@ pub fn run(arguments: Arguments) -> Done {
     }
     let host_mpi = arguments
         .host_mpi
-        .map(|dir| dir.canonicalize().map_err(|error| crate::probe::Unreadable::io(dir, &error)))
+        .map(|dir| dir.canonicalize().map_err(|error| crate::files::Unreadable::io(dir, &error)))
         .transpose()?;
     let planner = Planner::new(
         open_root(Some(&arguments.image))?,

@@ -1,12 +1,14 @@
 //! `pmi`: a real bootstrap, as a step of its own, since a PMI descriptor serves only one client.
 
 use super::{Done, exit_code, note, print};
+use crate::files::Root;
 use crate::finding::text::{count, decimal, excerpt, list, ranges};
 use crate::finding::{EXIT_REFUSED, Finding, Id, Level, Owner};
 use crate::pmi::{self, Bootstrap, Maxes};
 use crate::policy::parse_duration;
-use crate::probe::{Env, Front, Launch, Root, pmix, surroundings};
+use crate::probe::{pmix, process};
 use crate::report;
+use crate::workload::{Env, Front, Launch};
 use std::time::Duration;
 
 #[derive(clap::Args)]
@@ -26,7 +28,7 @@ pub fn run(arguments: Arguments) -> Done {
         // An obstacle may be on one node only.
         let is_local = launch.env.has("PMIX_NAMESPACE") && finding.level.is_problem();
         if rank.unwrap_or(0) == 0 || is_local {
-            print(&report::for_user(&finding, if is_local { node } else { "" }, &[]))?;
+            print(&report::for_user(&finding, if is_local { node } else { "" }))?;
         }
         return Ok(exit_code(finding.level == Level::Fail));
     }
@@ -34,11 +36,7 @@ pub fn run(arguments: Arguments) -> Done {
         Ok(bootstrap) if bootstrap.rank == 0 => print(&describe(&bootstrap)).map(|()| 0),
         Ok(_) => Ok(0),
         Err(error) => {
-            note(&report::for_user(
-                &Finding::fail(Id::MpiBootstrap, Owner::Job, error.to_string()),
-                node,
-                &[],
-            ));
+            note(&report::for_user(&Finding::fail(Id::MpiBootstrap, Owner::Job, error.to_string()), node));
             Ok(EXIT_REFUSED)
         }
     }
@@ -49,23 +47,22 @@ fn describe(Bootstrap { size, maxes, layout, took, .. }: &Bootstrap) -> String {
     let (ranks, nodes) = (count(*size, "rank"), count(layout.len(), "node"));
     let milliseconds = decimal(took.as_secs_f64() * 1000.0);
     let layout = layout.iter().map(|(node, ranks)| format!("{node} has {}", ranges(ranks, 0)));
-    let details = [
+    let details = vec![
         format!("layout: {}", list(layout)),
         format!("the server's limits: key {key}, value {value} and KVS name {kvs_name} bytes"),
     ];
     let message = format!("{ranks} on {nodes} put, met at the barrier and got, in {milliseconds} ms");
-    report::for_user(&Finding::ok(Id::MpiBootstrap, message), "", &details)
+    report::for_user(&Finding { details, ..Finding::ok(Id::MpiBootstrap, message) }, "")
 }
 
 fn without_wire(launch: &Launch) -> Finding {
     let (root, env) = (Root::host(), &launch.env);
-    let fail = |message: &str| Finding::fail(Id::MpiBootstrap, Owner::Job, message);
+    let problem = |level, message: &str| Finding::new(Id::MpiBootstrap, level, Owner::Job, message);
     if let Some(namespace) = env.get("PMIX_NAMESPACE") {
-        return match pmix::obstacle(&root, launch) {
-            Some(obstacle @ pmix::Obstacle::NoStore(_)) => fail(&obstacle.to_string())
-                .at_most(Level::Warn)
+        return match pmix::obstacle(&root, launch, None) {
+            Some(obstacle @ pmix::Obstacle::NoStore(_)) => problem(Level::Warn, &obstacle.to_string())
                 .fix("bind that directory, or set PMIX_MCA_gds=hash"),
-            Some(obstacle) => fail(&obstacle.to_string()),
+            Some(obstacle) => problem(Level::Fail, &obstacle.to_string()),
             None => {
                 let seen = format!(
                     "PMIx is offered as {}, and its server and files are within reach",
@@ -78,22 +75,22 @@ fn without_wire(launch: &Launch) -> Finding {
     if env.has("PMI_CONTROL_PORT") {
         return Finding::unknown(Id::MpiBootstrap, "Cray's PMI is offered, which only Cray's library speaks");
     }
-    let singleton = fail("this is a singleton, rank 0 of 1: neither PMI_FD, PMI_PORT nor PMIx is offered");
-    if surroundings::lost_step_environment(&root, env) {
-        singleton
+    let singleton = |level| {
+        problem(level, "this is a singleton, rank 0 of 1: neither PMI_FD, PMI_PORT nor PMIx is offered")
+    };
+    if process::lost_step_environment(&root, env) {
+        singleton(Level::Fail)
             .cause("a container or a wrapper cleared the step's variables")
             .fix("let it keep the environment")
     } else if env.has("SLURM_STEP_NUM_TASKS")
         && env.number("SLURM_STEP_ID").is_some_and(|step| step < 1 << 31)
     {
-        singleton
+        singleton(Level::fail_if(launch.tasks > 1))
             .cause("the step runs with --mpi=none, which may be the site's default")
             .fix("use srun --mpi=pmi2 or --mpi=pmix")
-            .at_most(Level::fail_if(launch.tasks > 1))
     } else {
-        singleton
+        singleton(Level::Warn)
             .cause("no process manager started it")
             .fix("run it under srun --mpi=pmi2, or mpiexec")
-            .at_most(Level::Warn)
     }
 }

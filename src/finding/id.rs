@@ -32,7 +32,7 @@ ids! {
     "memlock": MemlockLow = "memlock-low";
     "cgroup": MemoryHeadroom = "memory-headroom", CpuQuota = "cpu-quota",
         CpuAffinity = "cpu-affinity", PidsLow = "pids-low", CgroupV1 = "cgroup-v1";
-    "gpu": GpuMissing = "gpu-missing", GpuIsolated = "gpu-isolated";
+    "gpu": GpuMissing = "gpu-missing", GpuDriver = "gpu-driver", GpuIsolated = "gpu-isolated";
     "rdma": RdmaMissing = "rdma-missing", RdmaDenied = "rdma-denied",
         RdmaPortDown = "rdma-port-down", RdmaSlow = "rdma-slow", RdmaMixed = "rdma-mixed",
         RdmaGid = "rdma-gid", RdmaLibrary = "rdma-library", RdmaProvider = "rdma-provider";

@@ -42,8 +42,8 @@ impl Level {
     }
 }
 
-/// Who can mend it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// Who can fix it. `Node` must be certain, since a health check drains the node for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Owner {
     Job,
@@ -79,48 +79,138 @@ pub enum Audience {
     ReportOnly,
 }
 
+/// What a finding is about. With the id and the level it says when two findings are the same one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Subject {
+    /// The id says it all.
+    #[default]
+    Whole,
+    /// RDMA ports or device files.
+    Devices(Vec<String>),
+    /// A variable, or its line in a file.
+    Setting(String),
+    Library(String),
+    /// One side of what the id covers, such as the size of /dev/shm and not its use.
+    Aspect(String),
+}
+
+impl Subject {
+    pub fn devices<T: ToString>(devices: impl IntoIterator<Item = T>) -> Self {
+        Self::Devices(devices.into_iter().map(|device| device.to_string()).collect())
+    }
+
+    pub fn aspect(name: &str) -> Self {
+        Self::Aspect(name.into())
+    }
+
+    pub fn covers(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Devices(all), Self::Devices(some)) => some.iter().all(|device| all.contains(device)),
+            _ => self == other,
+        }
+    }
+}
+
+/// A value that was seen, as a field of the log.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Finding {
-    pub id: Id,
+#[serde(untagged)]
+pub enum Figure {
+    Number(u64),
+    Text(String),
+}
+
+impl From<u64> for Figure {
+    fn from(number: u64) -> Self {
+        Self::Number(number)
+    }
+}
+
+impl From<u32> for Figure {
+    fn from(number: u32) -> Self {
+        Self::Number(number.into())
+    }
+}
+
+impl From<usize> for Figure {
+    fn from(number: usize) -> Self {
+        Self::Number(number as u64)
+    }
+}
+
+impl From<&str> for Figure {
+    fn from(text: &str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+/// `Kind` is an `Id`, except for `doctor`, which has topics. Nodes of the first release send no field
+/// that has a default here.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding<Kind = Id> {
+    pub id: Kind,
     pub level: Level,
     pub owner: Owner,
+    #[serde(default)]
+    pub subject: Subject,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub figures: Vec<(String, Figure)>,
     pub message: String,
+    /// Lines between the message and the cause.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub details: Vec<String>,
     pub cause: Option<String>,
     pub fix: Option<String>,
     pub audience: Audience,
 }
 
-impl Finding {
-    pub fn new(id: Id, level: Level, owner: Owner, message: impl Into<String>) -> Self {
+impl<Kind> Finding<Kind> {
+    pub fn new(id: Kind, level: Level, owner: Owner, message: impl Into<String>) -> Self {
         Self {
             id,
             level,
             owner,
+            subject: Subject::Whole,
+            figures: Vec::new(),
             message: message.into(),
+            details: Vec::new(),
             cause: None,
             fix: None,
             audience: Audience::ByLevel,
         }
     }
 
-    pub fn fail(id: Id, owner: Owner, message: impl Into<String>) -> Self {
+    pub fn fail(id: Kind, owner: Owner, message: impl Into<String>) -> Self {
         Self::new(id, Level::Fail, owner, message)
     }
 
-    pub fn warn(id: Id, owner: Owner, message: impl Into<String>) -> Self {
+    pub fn warn(id: Kind, owner: Owner, message: impl Into<String>) -> Self {
         Self::new(id, Level::Warn, owner, message)
     }
 
-    pub fn unknown(id: Id, why: impl ToString) -> Self {
+    pub fn unknown(id: Kind, why: impl ToString) -> Self {
         Self::new(id, Level::Unknown, Owner::Node, why.to_string())
     }
 
-    pub fn ok(id: Id, message: impl Into<String>) -> Self {
+    pub fn ok(id: Kind, message: impl Into<String>) -> Self {
         Self::new(id, Level::Ok, Owner::Job, message)
     }
 
-    pub fn skip(id: Id, message: impl Into<String>) -> Self {
+    pub fn skip(id: Kind, message: impl Into<String>) -> Self {
         Self::new(id, Level::Skip, Owner::Job, message)
+    }
+
+    pub fn about(mut self, subject: Subject) -> Self {
+        self.subject = subject;
+        self
+    }
+
+    pub fn figure(mut self, name: &str, value: impl Into<Figure>) -> Self {
+        self.add_figure(name, value);
+        self
+    }
+
+    pub fn add_figure(&mut self, name: &str, value: impl Into<Figure>) {
+        self.figures.push((name.into(), value.into()));
     }
 
     pub fn cause(mut self, cause: impl Into<String>) -> Self {
@@ -135,11 +225,6 @@ impl Finding {
 
     pub fn audience(mut self, audience: Audience) -> Self {
         self.audience = audience;
-        self
-    }
-
-    pub fn at_most(mut self, level: Level) -> Self {
-        self.level = self.level.min(level);
         self
     }
 }

@@ -1,5 +1,6 @@
 //! Amounts of memory, and how they are printed.
 
+use serde::{Deserialize, Serialize};
 use std::fmt;
 
 pub const KIB: u64 = 1 << 10;
@@ -36,7 +37,7 @@ impl fmt::Display for Bytes {
 }
 
 /// Ordered by size, so that `min` gives the tighter of two.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Limit {
     Bytes(u64),
     Unlimited,

@@ -1,8 +1,8 @@
 //! Names the nodes whose fabric differs from the rest's.
 
-use crate::checks::{PortSummary, Summary};
 use crate::finding::text::{count, excerpt, list};
-use crate::finding::{Finding, Id, Level, Owner};
+use crate::finding::{Finding, Id, Level, Owner, Subject};
+use crate::forecast::summary::{PortSummary, Summary};
 use crate::probe::rdma::Link;
 use crate::report::hostlist;
 use std::collections::{BTreeMap, BTreeSet};
@@ -34,8 +34,26 @@ fn describe(summary: &Summary) -> String {
     if rates.is_empty() { "no usable port".into() } else { list(kinds) }
 }
 
-/// `groups` holds the nodes of one component by their fabric. Returns each odd group with its finding.
-pub fn differences(groups: &BTreeMap<Summary, Vec<String>>) -> Vec<(&[String], Finding)> {
+/// The nodes of one component of the step, by their fabric.
+pub type Groups = BTreeMap<Summary, Vec<String>>;
+
+/// Each odd group of nodes, with its finding.
+pub fn differences<'a>(components: impl Iterator<Item = &'a Groups>) -> Vec<(&'a [String], Finding)> {
+    let mut odd: Vec<_> = components.flat_map(odd_groups).collect();
+    // One option must be enough to get rid of all nodes that are as bad.
+    for level in [Level::Warn, Level::Fail] {
+        let nodes = odd.iter().filter(|(_, finding)| finding.level >= level).flat_map(|(nodes, _)| *nodes);
+        let exclude = hostlist::compress(nodes.map(String::as_str));
+        // A shell would take the brackets for a pattern.
+        let quote = if exclude.contains('[') { "'" } else { "" };
+        for (_, finding) in odd.iter_mut().filter(|(_, finding)| finding.level == level) {
+            finding.fix = Some(format!("add --exclude={quote}{exclude}{quote}"));
+        }
+    }
+    odd
+}
+
+fn odd_groups(groups: &Groups) -> Vec<(&[String], Finding)> {
     // The most common fabric is the norm; of two equally common ones, the better.
     let merit = |summary: &Summary| {
         (usable(summary).count(), usable(summary).filter_map(|port| port.gbps).map(u64::from).sum::<u64>())
@@ -43,45 +61,45 @@ pub fn differences(groups: &BTreeMap<Summary, Vec<String>>) -> Vec<(&[String], F
     let Some((norm, _)) = groups.iter().max_by_key(|(summary, nodes)| (nodes.len(), merit(summary))) else {
         return Vec::new();
     };
-    let findings = groups.iter().filter_map(|(summary, nodes)| {
-        let (level, message) = difference(summary, norm)?;
-        let finding = Finding::new(Id::NodeDiffers, level, Owner::Node, message)
-            .at_most(Level::fail_if(summary.counts_on_all && norm.counts_on_all));
-        let exclude = hostlist::compress(nodes.iter().map(String::as_str));
-        // A shell would take the brackets for a pattern.
-        let quote = if exclude.contains('[') { "'" } else { "" };
-        Some((&nodes[..], finding.fix(format!("add --exclude={quote}{exclude}{quote}"))))
-    });
-    findings.collect()
+    groups.iter().filter_map(|(summary, nodes)| Some((&nodes[..], difference(summary, norm)?))).collect()
 }
 
-fn difference(here: &Summary, norm: &Summary) -> Option<(Level, String)> {
+fn difference(here: &Summary, norm: &Summary) -> Option<Finding> {
     let same_adapters = here.ports.iter().map(|port| &port.name).eq(norm.ports.iter().map(|port| &port.name));
-    let lost: Vec<_> = here
-        .ports
-        .iter()
-        .zip(&norm.ports)
+    let pairs = here.ports.iter().zip(&norm.ports);
+    let lost: Vec<_> = pairs
         .filter(|(here, norm)| norm.usable && !here.usable)
         .map(|(here, _)| excerpt(&here.name))
         .collect();
-    let contrast = || format!("{} here, and {} on the other nodes", describe(here), describe(norm));
-    match () {
-        () if same_adapters && !lost.is_empty() => {
-            // A node that is cabled to its other port has as many as the rest, and works.
-            let level = Level::fail_if(usable(here).count() < usable(norm).count());
-            Some((
-                level,
-                format!(
-                    "{} cannot be used here, but can on the other nodes, so the step may hang",
-                    list(lost)
-                ),
-            ))
-        }
-        () if !links(here).is_empty() && !links(norm).is_empty() && links(here).is_disjoint(&links(norm)) => {
-            Some((Level::Fail, format!("no link layer in common: {}", contrast())))
-        }
-        () => (rates(here) != rates(norm)).then(|| (Level::Warn, contrast())),
+    let hangs = here.counts_on_all && norm.counts_on_all;
+    if same_adapters && !lost.is_empty() {
+        // A node that is cabled to its other port has as many as the rest, and works.
+        let has_fewer = usable(here).count() < usable(norm).count();
+        let consequence = if hangs { "may hang" } else { "may get less bandwidth" };
+        let message = format!(
+            "{} cannot be used here, but can on the other nodes, so the step {consequence}",
+            list(&lost)
+        );
+        let owner = if has_fewer { Owner::Node } else { Owner::Site };
+        return Some(
+            Finding::new(Id::NodeDiffers, Level::fail_if(hangs && has_fewer), owner, message)
+                .about(Subject::Devices(lost)),
+        );
     }
+    let contrast = format!("{} here, and {} on the other nodes", describe(here), describe(norm));
+    let is_apart =
+        !links(here).is_empty() && !links(norm).is_empty() && links(here).is_disjoint(&links(norm));
+    let (level, message) = match is_apart {
+        true => (Level::fail_if(hangs), format!("no link layer in common: {contrast}")),
+        false if rates(here) != rates(norm) => (Level::Warn, contrast),
+        false => return None,
+    };
+    // Other hardware is the site's choice, and no fault of this node.
+    let owner = if same_adapters { Owner::Node } else { Owner::Site };
+    Some(
+        Finding::new(Id::NodeDiffers, level, owner, message)
+            .about(Subject::devices(usable(here).map(|port| excerpt(&port.name)))),
+    )
 }
 
 #[cfg(test)]
@@ -107,7 +125,7 @@ mod tests {
                 .or_default()
                 .push(format!("n{index}"));
         }
-        differences(&groups)
+        differences([&groups].into_iter())
             .into_iter()
             .map(|(_, finding)| (finding.fix.unwrap().replace("add --exclude=", ""), finding.level))
             .collect()
@@ -119,6 +137,13 @@ mod tests {
         assert_eq!(verdicts(&[good, bad]), [("n1".into(), Level::Fail)]);
         assert_eq!(verdicts(&[bad, bad, good, good, good]), [("'n[0-1]'".into(), Level::Fail)]);
         assert_eq!(verdicts(&[bad, bad]), []);
+    }
+
+    #[test]
+    fn one_option_excludes_every_odd_group() {
+        let good = "a/ib/400 b/ib/400";
+        let verdicts = verdicts(&[good, good, "a/ib/400 b/ib/0", "a/ib/0 b/ib/400", "a/ib/200 b/ib/0"]);
+        assert_eq!(verdicts, vec![("'n[2-4]'".to_owned(), Level::Fail); 3]);
     }
 
     #[test]

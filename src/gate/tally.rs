@@ -2,8 +2,8 @@
 
 use super::compare;
 use super::wire::NodeReport;
-use crate::checks::Summary;
-use crate::finding::{Finding, Id, Level};
+use crate::finding::{Finding, Id, Level, Owner, Subject};
+use crate::forecast::summary::Summary;
 use crate::report::{self, hostlist};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
@@ -19,26 +19,41 @@ pub struct Tally {
     heard: HashSet<(u32, String)>,
     tasks_heard: u64,
     step_tasks: u64,
-    /// By id, level and wording. Taken out as they are printed.
-    findings: BTreeMap<(Id, Level, String), Merged>,
+    /// Taken out as they are printed.
+    findings: BTreeMap<Key, Merged>,
     fabrics: BTreeMap<u32, BTreeMap<Summary, Vec<String>>>,
+    /// Nodes whose fabric has a FAIL of its own.
+    with_own_fault: HashSet<String>,
     refuses_for: BTreeSet<Id>,
     is_strict: bool,
     shows_differences: bool,
     user_may_skip: bool,
 }
 
-/// The text without its figures, so that "1 MiB free" and "900 KiB free" are one fault.
-/// A number that is part of a name, as in `mlx5_3:1`, stays.
-fn wording(finding: &Finding) -> String {
-    let texts = [Some(&finding.message), finding.cause.as_ref()].into_iter().flatten();
-    let is_figure = |word: &&str| {
-        let word = word.trim_matches([',', ';', '(', ')']);
-        word.bytes().all(|byte| b"0123456789.,-".contains(&byte))
-            || word == "B"
-            || word.len() == 3 && word.ends_with("iB")
-    };
-    texts.flat_map(|text| text.split(' ')).filter(|word| !is_figure(word)).collect()
+/// When two nodes have the same finding. In this order, FAILs are printed first.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    is_lesser: bool,
+    id: Id,
+    level: Level,
+    owner: Owner,
+    subject: Subject,
+    /// Nodes of the first release name no subject, so their findings of one id go by their order.
+    repeat: usize,
+}
+
+impl Key {
+    fn of(finding: &Finding) -> Self {
+        let Finding { id, level, owner, .. } = *finding;
+        Self {
+            is_lesser: level != Level::Fail,
+            id,
+            level,
+            owner,
+            subject: finding.subject.clone(),
+            repeat: 0,
+        }
+    }
 }
 
 impl Tally {
@@ -52,16 +67,24 @@ impl Tally {
         self.shows_differences |= report.shows_differences;
         self.user_may_skip = report.user_may_skip;
         self.refuses_for.extend(report.refuses_for);
+        let mut seen = Vec::new();
         for finding in report.findings {
-            self.merge(finding, std::slice::from_ref(&report.node));
+            let mut key = Key::of(&finding);
+            while seen.contains(&key) {
+                key.repeat += 1;
+            }
+            seen.push(key.clone());
+            if finding.level == Level::Fail && finding.id.area() == "rdma" {
+                self.with_own_fault.insert(report.node.clone());
+            }
+            self.merge(key, finding, std::slice::from_ref(&report.node));
         }
         if let Some(fabric) = report.fabric {
             self.fabrics.entry(report.component).or_default().entry(fabric).or_default().push(report.node);
         }
     }
 
-    fn merge(&mut self, finding: Finding, nodes: &[String]) {
-        let key = (finding.id, finding.level, wording(&finding));
+    fn merge(&mut self, key: Key, finding: Finding, nodes: &[String]) {
         let merged = self.findings.entry(key).or_insert_with(|| Merged {
             finding: finding.clone(),
             nodes: Vec::new(),
@@ -82,15 +105,18 @@ impl Tally {
     /// Compares the nodes that have reported, and returns what each odd one should log.
     pub fn compare_nodes(&mut self) -> HashMap<String, Vec<Finding>> {
         let mut by_node = HashMap::<_, Vec<_>>::new();
-        for groups in std::mem::take(&mut self.fabrics).values() {
-            for (nodes, finding) in compare::differences(groups) {
-                nodes.iter().for_each(|node| by_node.entry(node.clone()).or_default().push(finding.clone()));
-                if self.is_strict && finding.level == Level::Fail {
-                    self.refuses_for.insert(finding.id);
-                }
-                if self.shows_differences || finding.level == Level::Fail {
-                    self.merge(finding, nodes);
-                }
+        let fabrics = std::mem::take(&mut self.fabrics);
+        for (nodes, finding) in compare::differences(fabrics.values()) {
+            // That it differs only follows from what has been said about it.
+            if nodes.iter().all(|node| self.with_own_fault.contains(node)) {
+                continue;
+            }
+            nodes.iter().for_each(|node| by_node.entry(node.clone()).or_default().push(finding.clone()));
+            if self.is_strict && finding.level == Level::Fail {
+                self.refuses_for.insert(finding.id);
+            }
+            if self.shows_differences || finding.level == Level::Fail {
+                self.merge(Key::of(&finding), finding, nodes);
             }
         }
         by_node
@@ -103,7 +129,7 @@ impl Tally {
                 if figures_differ {
                     finding.message += &format!(" (figures from {})", nodes[0]);
                 }
-                report::for_user(&finding, &hostlist::compress(nodes.iter().map(String::as_str)), &[])
+                report::for_user(&finding, &hostlist::compress(nodes.iter().map(String::as_str)))
             },
         );
         texts.collect()

@@ -3,8 +3,8 @@
 //! A frame is the magic with the version, the step's token, a length, and that much JSON. The token
 //! comes before the body, so that a stranger never gets more than a header's worth of our memory.
 
-use crate::checks::Summary;
 use crate::finding::{Finding, Id};
+use crate::forecast::summary::Summary;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::fmt;

@@ -1,7 +1,7 @@
 //! The gate, and made-up nodes to send through it.
 
-use crate::checks::{PortSummary, Summary};
 use crate::finding::{Finding, Id, Owner};
+use crate::forecast::summary::{PortSummary, Summary};
 use crate::gate::port;
 use crate::gate::server::{Gate, Settings};
 use crate::gate::wire::{self, Frame, Invitation, NodeReport, Reply, Token};

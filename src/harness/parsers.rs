@@ -1,16 +1,17 @@
 //! The parsers that take their input from memory.
 
 use super::{Target, assert_is_text, gate};
+use crate::files::Root;
 use crate::finding::{Finding, Id, Owner, text::printable};
 use crate::gate::tally::Tally;
 use crate::gate::wire::{self, Frame, Invitation, NodeReport, Reply};
 use crate::oom::kmsg;
 use crate::policy::{Flag, Options, Site};
-use crate::probe::ld_cache::LdCache;
-use crate::probe::{Launch, Root, command};
 use crate::report::logfmt::{self, Origin, Parsed};
 use crate::report::{StepId, digest::Digest, hostlist};
 use crate::site::{plugstack, slurm_conf};
+use crate::workload::ld_cache::LdCache;
+use crate::workload::{Launch, command};
 
 pub const TARGETS: &[Target] = &[
     Target {
@@ -95,7 +96,7 @@ fn slurmd_log(input: &[u8]) {
     }
     let origin = Origin { step: StepId { job: 1, step: 0 }, uid: 1000, node: "n1".into() };
     let finding = Finding::fail(Id::OomKill, Owner::Job, &*text);
-    let line = logfmt::line("oom", &origin, &finding, &[("comm", text.to_string())]);
+    let line = logfmt::line("oom", &origin, &finding.figure("comm", &*text));
     let Parsed::Ours { fields, .. } = logfmt::parse(&line) else { panic!("cannot read back {line}") };
     assert_eq!(fields[8..], [("comm", printable(&text)), ("msg", printable(&text))]);
 }

@@ -1,10 +1,12 @@
 //! The parsers that read files, reached the way `check --root` reaches them.
 
 use super::{Target, assert_is_text};
-use crate::checks;
+use crate::files::Root;
+use crate::inspect;
 use crate::policy::{Mode, Options, Policy, Site};
-use crate::probe::{Basics, Env, Facts, Front, Launch, Root, bundle};
+use crate::probe::{Vantage, bundle};
 use crate::report::formats;
+use crate::workload::{Env, Front, Launch};
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -101,10 +103,9 @@ impl Tree {
         let front = Front::Plugin { propagates_memlock: true };
         let launch =
             Launch { cwd: "/".into(), ..Launch::new(front, argv.iter().map(Into::into).collect(), env) };
-        let policy =
-            Policy::resolve(&Site::default(), &Options { mode: Some(Mode::Report), ..Options::default() });
-        let basics = Basics::gather(&root, &launch, &policy);
-        let outcome = checks::judge(&Facts::gather(&root, launch, &policy, basics), &policy);
+        let policy = Policy::resolve(&Site::default(), &Options::with_mode(Some(Mode::Report)));
+        let facts = inspect::gather(&Vantage { root, ..Vantage::default() }, launch, &policy, drop);
+        let outcome = inspect::judge(&facts, &policy);
         let table = formats::table(&outcome.findings, false);
         assert_is_text(&table);
         table

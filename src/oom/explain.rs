@@ -5,13 +5,6 @@ use super::{MemoryRequest, Step};
 use crate::finding::text::{count, excerpt, list};
 use crate::finding::{Bytes, Finding, Id, MIB, Owner};
 
-/// What the user is told, and the same as fields for the log.
-pub struct Report {
-    pub finding: Finding,
-    pub details: Vec<String>,
-    pub fields: Vec<(&'static str, String)>,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
     Step,
@@ -48,59 +41,49 @@ pub struct Account {
     pub ends_step: bool,
 }
 
-impl Report {
-    pub fn new(finding: Finding) -> Self {
-        Self { finding, details: Vec::new(), fields: Vec::new() }
-    }
-
-    pub fn field(&mut self, key: &'static str, value: impl ToString) {
-        self.fields.push((key, value.to_string()));
-    }
-}
-
 fn headline(step: &Step, owner: Owner) -> Finding {
     // Slurm's own wording, which people and their scripts search for.
     Finding::fail(Id::OomKill, owner, format!("step tasks have been OOM Killed in step {}", step.origin.step))
 }
 
-pub fn kill(step: &Step, account: &Account) -> Report {
-    let mut report = Report::new(headline(
+pub fn kill(step: &Step, account: &Account) -> Finding {
+    let mut report = headline(
         step,
         match account.scope {
             Some(Scope::Node) => Owner::Node,
             Some(Scope::Ancestor) => Owner::Site,
             _ => Owner::Job,
         },
-    ));
-    report.field("kills", account.kills);
+    );
+    report.add_figure("kills", account.kills);
     who(step, account, &mut report);
     which_limit(step, account, &mut report);
     if account.largest.len() > 1 {
         let ranks = account.largest.iter().map(|(rank, peak)| format!("{rank} ({})", Bytes(*peak)));
         report.details.push(format!("largest ranks on this node, at their peak: {}", list(ranks)));
-        report.field("largest_rank", account.largest[0].0);
+        report.add_figure("largest_rank", account.largest[0].0);
     }
     report.details.push(format!("fix: {}", advice(step, account)));
     let (action, words) = outlook(step, account);
     report.details.push(words);
-    report.field("action", action);
+    report.add_figure("action", action);
     report
 }
 
 /// For the kills of a storm that had no report of their own.
-pub fn total(step: &Step, unreported: u64, total: u64) -> Report {
+pub fn total(step: &Step, unreported: u64, total: u64) -> Finding {
     let message = format!(
         "{} in step {}, {unreported} of them not reported above",
         count(total, "OOM kill"),
         step.origin.step
     );
-    let mut report = Report::new(Finding::fail(Id::OomKill, Owner::Job, message));
-    report.field("kills", unreported);
-    report.field("total", total);
+    let mut report = Finding::fail(Id::OomKill, Owner::Job, message);
+    report.add_figure("kills", unreported);
+    report.add_figure("total", total);
     report
 }
 
-fn who(step: &Step, account: &Account, report: &mut Report) {
+fn who(step: &Step, account: &Account, report: &mut Finding) {
     let Some(victim) = &account.victim else {
         let what =
             if account.kills > 1 { format!("{} processes", account.kills) } else { "a process".into() };
@@ -117,10 +100,10 @@ fn who(step: &Step, account: &Account, report: &mut Report) {
     });
     let holding = victim.held.map_or(String::new(), |held| format!(", holding {}", Bytes(held)));
     report.details.push(format!("killed: {} (pid {}){place}{holding}", excerpt(&victim.name), victim.pid));
-    report.field("comm", &victim.name);
-    report.field("pid", victim.pid);
-    victim.rank.iter().for_each(|rank| report.field("rank", rank));
-    victim.held.iter().for_each(|held| report.field("held", held));
+    report.add_figure("comm", victim.name.as_str());
+    report.add_figure("pid", victim.pid.unsigned_abs());
+    victim.rank.iter().for_each(|rank| report.add_figure("rank", *rank));
+    victim.held.iter().for_each(|held| report.add_figure("held", *held));
 }
 
 fn request(step: &Step, scope: Option<Scope>) -> Option<&MemoryRequest> {
@@ -131,7 +114,7 @@ fn request(step: &Step, scope: Option<Scope>) -> Option<&MemoryRequest> {
     }
 }
 
-fn which_limit(step: &Step, account: &Account, report: &mut Report) {
+fn which_limit(step: &Step, account: &Account, report: &mut Finding) {
     let Some(scope) = account.scope else { return };
     let option = request(step, account.scope).map_or("--mem", |request| request.option);
     let (name, whose) = match scope {
@@ -141,8 +124,8 @@ fn which_limit(step: &Step, account: &Account, report: &mut Report) {
         Scope::Ancestor => ("ancestor", "one that the site has set for all jobs on the node together".into()),
         Scope::Node => ("node", "none of the job's; the node ran out of memory".into()),
     };
-    report.field("scope", name);
-    account.limit.iter().for_each(|limit| report.field("limit", limit));
+    report.add_figure("scope", name);
+    account.limit.iter().for_each(|limit| report.add_figure("limit", *limit));
     let mut line = format!(
         "limit: {}{whose}",
         account.limit.map_or(String::new(), |limit| format!("{}, ", Bytes(limit)))
@@ -157,7 +140,7 @@ fn which_limit(step: &Step, account: &Account, report: &mut Report) {
         ],
         None => account.tmpfs.map(|shmem| ("shmem", shmem, "/dev/shm and tmpfs files")).into_iter().collect(),
     };
-    parts.iter().for_each(|(key, bytes, _)| report.field(key, bytes));
+    parts.iter().for_each(|(key, bytes, _)| report.add_figure(key, *bytes));
     parts.retain(|(_, bytes, _)| is_notable(*bytes, account));
     if !parts.is_empty() {
         let parts = parts.iter().map(|(_, bytes, what)| format!("{} {what}", Bytes(*bytes)));
@@ -173,7 +156,7 @@ fn which_limit(step: &Step, account: &Account, report: &mut Report) {
             "of those files, {} come from earlier or other steps of the job",
             Bytes(account.leftover)
         ));
-        report.field("leftover", account.leftover);
+        report.add_figure("leftover", account.leftover);
     }
 }
 
@@ -290,7 +273,7 @@ mod tests {
     #[test]
     fn a_node_that_runs_out_is_not_the_jobs_fault() {
         let report = kill(&step(None), &Account { kills: 1, scope: Some(Scope::Node), ..Account::default() });
-        assert_eq!(report.finding.owner, Owner::Node);
+        assert_eq!(report.owner, Owner::Node);
         assert!(!report.details.concat().contains("ask for more"));
     }
 }

@@ -1,8 +1,8 @@
 //! The step's memory cgroup and its ancestors: counters, limits, and the means to kill it.
 
 use super::Task;
+use crate::files::Attributes;
 use crate::probe::cgroup::{StepCgroup, counter};
-use crate::probe::root::Attributes;
 use nix::fcntl::OFlag;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;

@@ -1,8 +1,7 @@
 //! Ties a task's failure to a full /dev/shm.
 
-use super::explain::Report;
+use crate::files::Access;
 use crate::finding::{Bytes, EXIT_REFUSED, Finding, Id, Limit, MIB, Owner};
-use crate::probe::root::Access;
 use crate::probe::shm::{PATH, Shm};
 use crate::report::StepId;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
@@ -70,7 +69,7 @@ impl ShmWatch {
         Some(start + PERIOD).filter(|end| looks >= LOOKS && *end > Instant::now())
     }
 
-    pub fn explain_exit(&self, status: i32, rank: u32, step: StepId) -> Option<Report> {
+    pub fn explain_exit(&self, status: i32, rank: u32, step: StepId) -> Option<Finding> {
         // A shell passes its child's signal on as 128 plus its number.
         let is_bus_error = libc::WIFSIGNALED(status) && libc::WTERMSIG(status) == libc::SIGBUS
             || libc::WIFEXITED(status) && libc::WEXITSTATUS(status) == 128 + libc::SIGBUS;
@@ -93,14 +92,13 @@ impl ShmWatch {
             false => "out of inodes".into(),
         };
         let fate = if is_bus_error { "died of a bus error" } else { "failed" };
-        let mut report = Report::new(
+        let mut report =
             Finding::fail(Id::ShmExhausted, Owner::Job, format!("rank {rank} of step {step} {fate} {when} {state}"))
                 .cause("a write to shared memory that finds no room ends in a bus error or 'No space left on device'")
-                .fix("remove files from /dev/shm, use fewer workers or smaller batches, or enlarge it (containers: --shm-size)"),
-        );
-        report.field("rank", rank);
-        report.field("size", room.size);
-        report.field("free", room.free);
+                .fix("remove files from /dev/shm, use fewer workers or smaller batches, or enlarge it (containers: --shm-size)");
+        report.add_figure("rank", rank);
+        report.add_figure("size", room.size);
+        report.add_figure("free", room.free);
         Some(report)
     }
 }

@@ -1,6 +1,5 @@
 //! A stall at `memory.high`, which leaves no kill.
 
-use super::explain::Report;
 use super::memory::{JOB, Level, Memory, STEP};
 use crate::finding::{Bytes, Finding, Id, Owner};
 use crate::report::StepId;
@@ -43,26 +42,24 @@ impl Throttle {
     }
 
     /// File cache also causes pressure at the limit, but is simply dropped.
-    pub fn diagnose(&self, memory: &Memory, step: StepId) -> Option<Report> {
+    pub fn diagnose(&self, memory: &Memory, step: StepId) -> Option<Finding> {
         let pinned = memory.stat(self.level, "anon")?.saturating_add(memory.stat(self.level, "shmem")?);
         if pinned < self.high / 10 * 9 {
             return None;
         }
         let kill = self.max.map_or(String::new(), |max| format!(", and kills only at {}", Bytes(max)));
-        let mut report = Report::new(
-            Finding::warn(
-                Id::MemoryThrottled,
-                Owner::Job,
-                format!("step {step} is stalled: it holds {} that cannot be reclaimed", Bytes(pinned)),
-            )
-            .cause(format!("the kernel slows it to a crawl above {} (memory.high){kill}", Bytes(self.high)))
-            .fix(format!(
-                "use less memory, or ask for more than --mem={}",
-                Bytes(pinned.max(self.high)).slurm_syntax()
-            )),
-        );
-        report.field("high", self.high);
-        report.field("held", pinned);
+        let mut report = Finding::warn(
+            Id::MemoryThrottled,
+            Owner::Job,
+            format!("step {step} is stalled: it holds {} that cannot be reclaimed", Bytes(pinned)),
+        )
+        .cause(format!("the kernel slows it to a crawl above {} (memory.high){kill}", Bytes(self.high)))
+        .fix(format!(
+            "use less memory, or ask for more than --mem={}",
+            Bytes(pinned.max(self.high)).slurm_syntax()
+        ));
+        report.add_figure("high", self.high);
+        report.add_figure("held", pinned);
         Some(report)
     }
 }

@@ -1,11 +1,12 @@
 //! The thread's loop. It sleeps in poll until a hook rings or the kernel has news.
 
-use super::explain::{self, Report};
+use super::explain;
 use super::kills::Kills;
 use super::memory::Memory;
 use super::shm::ShmWatch;
 use super::throttle::Throttle;
 use super::{Envelope, Gift, Request, Shared, Slurm, Step, Task};
+use crate::finding::Finding;
 use crate::gate::{Board, NodeVerdict};
 use crate::report::{self, logfmt};
 use crate::sys::{Doorbell, poll_timeout};
@@ -275,15 +276,14 @@ impl Watcher {
         }
     }
 
-    fn publish(&self, event: &str, report: &Report, ends_step: bool) {
+    fn publish(&self, event: &str, report: &Finding, ends_step: bool) {
         let origin = &self.step.origin;
-        let is_skipped = self.step.skips.contains(report.finding.id);
+        let is_skipped = self.step.skips.contains(report.id);
         if (self.step.tells_user || ends_step) && !is_skipped && !origin.step.is_extern() {
-            let (text, stderr) =
-                (report::for_user(&report.finding, &origin.node, &report.details), io::stderr());
+            let (text, stderr) = (report::for_user(report, &origin.node), io::stderr());
             report::tell(self.terminal.as_ref().map_or(stderr.as_fd(), AsFd::as_fd), &text, OUTPUT_PATIENCE);
         }
-        self.slurm.log(&logfmt::line(event, origin, &report.finding, &report.fields));
+        self.slurm.log(&logfmt::line(event, origin, report));
     }
 
     fn end_step_if_due(&mut self) {

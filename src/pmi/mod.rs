@@ -3,7 +3,7 @@
 pub mod wire;
 
 use crate::finding::text::excerpt;
-use crate::probe::Env;
+use crate::workload::Env;
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};

@@ -91,6 +91,10 @@ pub struct Options {
 }
 
 impl Options {
+    pub fn with_mode(mode: Option<Mode>) -> Self {
+        Self { mode, ..Self::default() }
+    }
+
     /// A later value replaces an earlier one. `GivenList` adds up lists.
     pub fn set(&mut self, flag: Flag, value: Option<&str>) -> Result<(), BadValue> {
         // Inside sbatch, an option without a value comes back as the text "(null)".

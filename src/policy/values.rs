@@ -70,7 +70,8 @@ impl Mode {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Needs {
     pub rdma: bool,
     pub ports: Option<u32>,
@@ -183,7 +184,7 @@ impl FromStr for Needs {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Skips(BTreeSet<Id>);
 
 impl Skips {

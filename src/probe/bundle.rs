@@ -1,8 +1,7 @@
 //! The OCI bundle of `srun --container`, which the runtime enters only after our hook.
 
-use super::root::Access;
 use super::shm::{self, Shm};
-use super::{Reading, Root, Unreadable};
+use crate::files::{Access, Reading, Root, Unreadable};
 use crate::finding::Limit;
 use serde_json::Value;
 use std::path::{Path, PathBuf};

@@ -1,15 +1,18 @@
 //! The locked-memory limit that the program will really get.
 
-use super::surroundings::{in_initial_user_namespace, status_field};
-use super::{Front, Launch, Reading, Root, Unreadable};
+use super::bundle::Bundle;
+use super::process::{in_initial_user_namespace, status_field};
+use crate::files::{Reading, Root, Unreadable, optional};
 use crate::finding::Limit;
+use crate::workload::{Front, Launch};
 use nix::sys::resource::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
 
 pub const VARIABLE: &str = "SLURM_RLIMIT_MEMLOCK";
 const LIMITS: &str = "/proc/self/limits";
 const CAP_IPC_LOCK: u64 = 1 << 14;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Memlock {
     pub soft: Limit,
     pub hard: Limit,
@@ -44,11 +47,11 @@ impl Memlock {
     }
 }
 
-pub fn read(root: &Root, launch: &Launch) -> Reading<Memlock> {
-    if let Some((soft, hard)) = launch.bundle.as_ref().and_then(|bundle| bundle.memlock) {
+pub fn read(root: &Root, launch: &Launch, bundle: Option<&Bundle>) -> Reading<Memlock> {
+    if let Some((soft, hard)) = bundle.and_then(|bundle| bundle.memlock) {
         return Ok(Memlock::inherited(soft, hard));
     }
-    let saved = if root.is_live() { None } else { super::root::optional(root.read(LIMITS))? };
+    let saved = if root.is_live() { None } else { optional(root.read(LIMITS))? };
     let mut memlock = match saved {
         Some(table) => {
             parse_limits(&table).ok_or_else(|| Unreadable::new(LIMITS, "it has no locked-memory limit"))?
@@ -58,7 +61,7 @@ pub fn read(root: &Root, launch: &Launch) -> Reading<Memlock> {
     if let Front::Plugin { propagates_memlock } = launch.front {
         memlock = memlock.after_slurm(launch.env.get(VARIABLE), propagates_memlock);
     }
-    memlock.exempt = memlock.soft != Limit::Unlimited && launch.bundle.is_none() && may_lock_any_amount(root);
+    memlock.exempt = memlock.soft != Limit::Unlimited && bundle.is_none() && may_lock_any_amount(root);
     Ok(memlock)
 }
 

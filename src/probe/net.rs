@@ -1,12 +1,13 @@
 //! Network interfaces, in the order in which NCCL meets them.
 
-use super::{Reading, Root, Unreadable};
+use crate::files::{Reading, Root, Unreadable};
 use nix::ifaddrs::getifaddrs;
 use nix::net::if_::InterfaceFlags;
+use serde::{Deserialize, Serialize};
 
 const CLASS: &str = "/sys/class/net";
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Interface {
     pub name: String,
     pub running: bool,

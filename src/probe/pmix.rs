@@ -1,11 +1,13 @@
 //! Whether the PMIx server is within reach. We look and never connect: it would take us for the task.
 
-use super::{Env, Launch, Root};
+use crate::files::Root;
+use crate::workload::{Env, Launch};
+use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::io::{BufRead, BufReader, Read};
 use std::path::PathBuf;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Obstacle {
     NoAddress,
     OtherNetwork,
@@ -26,14 +28,14 @@ impl fmt::Display for Obstacle {
     }
 }
 
-pub fn obstacle(root: &Root, launch: &Launch) -> Option<Obstacle> {
+pub fn obstacle(root: &Root, launch: &Launch, bundle_has_own_network: Option<bool>) -> Option<Obstacle> {
     let env = &launch.env;
     env.get("PMIX_NAMESPACE")?;
     let Some((_, uri)) = env.with_prefix("PMIX_SERVER_URI").last() else { return Some(Obstacle::NoAddress) };
     let port = uri.to_str().and_then(|uri| uri.split_once("tcp4://127.0.0.1:")?.1.parse().ok());
     // The plugin's task is in the host's network unless a container says otherwise, and the table is slow.
-    let elsewhere = match &launch.bundle {
-        Some(bundle) => bundle.has_own_network,
+    let elsewhere = match bundle_has_own_network {
+        Some(has_own_network) => has_own_network,
         None => !launch.in_plugin() && port.is_some_and(|port| is_listening(root, port) == Some(false)),
     };
     if elsewhere {

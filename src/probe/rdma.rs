@@ -1,13 +1,15 @@
 //! RDMA ports and their device nodes, from sysfs. No device is opened.
 
-use super::root::{Access, Attributes, optional};
-use super::{Reading, Root, Unreadable};
+use crate::files::{Access, Attributes, Reading, Root, Unreadable, noted, optional};
+use crate::finding::text::excerpt;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
 
 const DEVICES: &str = "/sys/class/infiniband";
 const VERBS: &str = "/sys/class/infiniband_verbs";
+const MOST_PORTS_OF_A_DEVICE: usize = 2;
+const NODE_RNIC: u8 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Link {
@@ -39,32 +41,62 @@ impl fmt::Display for Link {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum State {
+    Active,
+    /// The cable is in and the link is up, but no subnet manager has set the port up.
+    Stuck,
+    /// No link, although the port is meant to have one.
+    Down,
+    /// No cable module is plugged in, or its Ethernet interface was never brought up.
+    Unused,
+}
+
 #[derive(Clone, Debug)]
 pub struct Port {
     pub device: String,
     pub number: u32,
     /// The name of the libibverbs provider that drives it, where that is known.
     pub provider: Option<&'static str>,
+    /// The card's model.
+    pub board: Option<String>,
+    pub is_iwarp: bool,
     pub link: Link,
-    pub active: bool,
+    pub state: State,
     /// As sysfs has it: `DOWN, Polling`.
-    pub state: String,
-    pub gbps: Option<f64>,
+    pub state_text: String,
+    /// For a port that is not active, only a hint of what the card can do.
+    pub rate: Reading<Option<f64>>,
     /// `None` if the kernel offers no verbs interface for the device.
     pub node: Option<String>,
     pub access: Access,
+    /// Omni-Path's own device file, through which PSM2 bypasses verbs.
+    pub native: Option<(String, Access)>,
     /// For each GID index that the job names: whether the entry is filled in.
-    pub gids: BTreeMap<u32, bool>,
+    pub gids: BTreeMap<u32, Reading<bool>>,
 }
 
 impl Port {
-    /// Many ordinary Ethernet adapters have an RDMA function. One without a link is no sign of a fabric.
-    pub fn is_spare_ethernet(&self) -> bool {
-        !self.active && matches!(self.provider, Some("irdma" | "bnxt_re" | "qedr" | "cxgb4"))
+    pub fn is_active(&self) -> bool {
+        self.state == State::Active
     }
 
     pub fn usable(&self) -> bool {
-        self.active && matches!(self.access, Access::Granted | Access::Unknown(_))
+        self.is_active() && self.access.may_open()
+    }
+
+    pub fn gbps(&self) -> Option<f64> {
+        self.rate.as_ref().ok()?.filter(|_| self.is_active())
+    }
+
+    pub fn is_mellanox(&self) -> bool {
+        matches!(self.provider, Some("mlx4" | "mlx5"))
+    }
+}
+
+impl PartialEq for Port {
+    fn eq(&self, other: &Self) -> bool {
+        self.number == other.number && self.device == other.device
     }
 }
 
@@ -77,8 +109,10 @@ impl fmt::Display for Port {
 #[derive(Clone, Debug, Default)]
 pub struct Fabric {
     pub ports: Vec<Port>,
-    /// With any of these, a missing port proves nothing.
+    /// Each hides a port or a device, which may be the one that a job would miss.
     pub unreadable: Vec<Unreadable>,
+    /// How many ports those may hide.
+    pub hidden_ports: usize,
 }
 
 struct Reader<'a> {
@@ -86,76 +120,113 @@ struct Reader<'a> {
     for_any_user: bool,
     gid_indexes: BTreeSet<u32>,
     uverbs_of: HashMap<String, String>,
+    /// Why `uverbs_of` may lack a device.
+    unmapped: Option<Unreadable>,
     fabric: Fabric,
 }
 
 pub fn read(root: &Root, for_any_user: bool, gid_indexes: BTreeSet<u32>) -> Fabric {
-    let mut reader =
-        Reader { root, for_any_user, gid_indexes, uverbs_of: HashMap::new(), fabric: Fabric::default() };
-    let devices = reader.note(optional(root.list(DEVICES))).flatten().unwrap_or_default();
-    let mapped = devices.is_empty() || reader.map_uverbs();
-    for device in devices {
-        let read = reader.device(&device, mapped);
-        reader.note(read);
+    let mut reader = Reader {
+        root,
+        for_any_user,
+        gid_indexes,
+        uverbs_of: HashMap::new(),
+        unmapped: None,
+        fabric: Fabric::default(),
+    };
+    match optional(root.list(DEVICES)) {
+        Ok(Some(devices)) if !devices.is_empty() => {
+            reader.map_uverbs();
+            devices.iter().for_each(|device| reader.device(device));
+        }
+        Ok(_) => {}
+        Err(error) => reader.hide(error, usize::MAX),
     }
     reader.slingshot();
     reader.fabric
 }
 
 impl Reader<'_> {
-    fn note<T>(&mut self, reading: Reading<T>) -> Option<T> {
-        reading.map_err(|error| self.fabric.unreadable.push(error)).ok()
+    fn hide(&mut self, error: Unreadable, ports: usize) {
+        self.fabric.unreadable.push(error);
+        self.fabric.hidden_ports = self.fabric.hidden_ports.saturating_add(ports);
     }
 
-    /// Whether every entry could be read. The numbers of `uverbsN` and `mlx5_N` need not agree.
-    fn map_uverbs(&mut self) -> bool {
-        let names = self.note(optional(self.root.list(VERBS))).flatten().unwrap_or_default();
-        for name in names.into_iter().filter(|name| name.starts_with("uverbs")) {
+    /// The numbers of `uverbsN` and `mlx5_N` need not agree.
+    fn map_uverbs(&mut self) {
+        let names = optional(self.root.list(VERBS)).map_err(|error| self.unmapped = Some(error));
+        for name in names.ok().flatten().into_iter().flatten().filter(|name| name.starts_with("uverbs")) {
             let is_name = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic());
-            let device = (self.root.attributes(format!("{VERBS}/{name}")))
-                .and_then(|dir| dir.parse("ibdev", |text| is_name(text).then(|| text.to_owned())));
-            if let Some(device) = self.note(device) {
-                self.uverbs_of.insert(device, name);
+            let dir = self.root.attributes(format!("{VERBS}/{name}"));
+            match dir.and_then(|dir| dir.parse("ibdev", |text| is_name(text).then(|| text.to_owned()))) {
+                Ok(device) => _ = self.uverbs_of.insert(device, name),
+                Err(error) => self.unmapped = Some(error),
             }
         }
-        self.fabric.unreadable.is_empty()
     }
 
-    fn device(&mut self, device: &str, mapped: bool) -> Reading<()> {
+    fn device(&mut self, device: &str) {
         let path = format!("{DEVICES}/{device}");
-        let provider = self.provider(device, &path);
-        let (node, access) = match self.device_node(device, provider) {
-            (None, _) if !mapped => {
-                (None, Access::Unknown(format!("cannot tell the device node of {device}")))
-            }
-            found => found,
+        let found =
+            self.root.attributes(&path).and_then(|dir| Ok((dir, self.root.list(format!("{path}/ports"))?)));
+        let (dir, numbers) = match found {
+            Ok(found) => found,
+            Err(error) => return self.hide(error, MOST_PORTS_OF_A_DEVICE),
         };
-        let numbers = self.root.list(format!("{path}/ports"))?;
+        let provider = self.provider(device, &path);
+        let native = (provider == Some("hfi1verbs")).then(|| self.try_file(format!("/dev/{device}")));
+        let (node, access) = self.device_node(device, native.as_ref());
+        let board = noted(dir.text("board_id"));
+        let is_iwarp = noted(dir.parse("node_type", parse_state)).is_some_and(|(kind, _)| kind == NODE_RNIC);
         for number in numbers.iter().filter_map(|name| name.parse::<u32>().ok()) {
-            let port = self.root.attributes(format!("{path}/ports/{number}")).and_then(|dir| {
-                let (active, state) = read_state(&dir)?;
+            let port = dir.subdir(&format!("ports/{number}")).and_then(|dir| {
                 let link = read_link(&dir, provider)?;
-                let gids = if active && link == Link::Ethernet { self.gids(&dir) } else { BTreeMap::new() };
-                // The kernel has no rate for some links that are down.
-                let gbps =
-                    if active { self.note(optional(dir.parse("rate", parse_rate))).flatten() } else { None };
+                let (state, state_text) = read_state(&dir, || self.has_interface_up(&path, link, provider))?;
+                let rate = optional(dir.parse("rate", parse_rate));
                 Ok(Port {
                     device: device.into(),
                     number,
                     provider,
+                    board: board.clone(),
+                    is_iwarp,
                     link,
-                    active,
                     state,
-                    gbps,
+                    state_text,
+                    // The kernel has no rate for some links that are down.
+                    rate: if state == State::Active { rate } else { Ok(rate.unwrap_or_default()) },
                     node: node.clone(),
                     access: access.clone(),
-                    gids,
+                    native: native.clone(),
+                    gids: if state == State::Active && link == Link::Ethernet {
+                        self.gids(&dir)
+                    } else {
+                        BTreeMap::new()
+                    },
                 })
             });
-            let port = self.note(port);
-            self.fabric.ports.extend(port);
+            match port {
+                Ok(port) => self.fabric.ports.push(port),
+                Err(error) => self.hide(error, 1),
+            }
         }
-        Ok(())
+    }
+
+    /// Whether somebody has brought the card's Ethernet interface up. `None` if it shows none.
+    fn has_interface_up(&self, path: &str, link: Link, provider: Option<&str>) -> Option<bool> {
+        if link != Link::Ethernet {
+            return None;
+        }
+        let own = noted(self.root.list(format!("{path}/device/net"))).unwrap_or_default();
+        let own = own.iter().map(|name| format!("{path}/device/net/{name}"));
+        let parent = provider
+            .filter(|name| ["rxe", "siw"].contains(name))
+            .and_then(|_| noted(self.root.read(format!("{path}/parent"))));
+        let dirs = own.chain(parent.map(|name| format!("/sys/class/net/{}", name.trim())));
+        let is_up = |dir: String| {
+            let flags = noted(self.root.read(format!("{dir}/flags")))?;
+            Some(u32::from_str_radix(flags.trim().strip_prefix("0x")?, 16).ok()? & libc::IFF_UP as u32 != 0)
+        };
+        dirs.filter_map(is_up).max()
     }
 
     /// udev renames devices, so the driver counts before the name.
@@ -184,36 +255,32 @@ impl Reader<'_> {
         BY_PREFIX.iter().find(|(prefix, _)| name.starts_with(prefix)).map(|(_, provider)| *provider)
     }
 
-    fn device_node(&self, device: &str, provider: Option<&str>) -> (Option<String>, Access) {
+    fn try_file(&self, path: String) -> (String, Access) {
+        let access = self.root.access(&path, self.for_any_user);
+        (path, access)
+    }
+
+    fn device_node(&self, device: &str, native: Option<&(String, Access)>) -> (Option<String>, Access) {
         let uverbs = self.uverbs_of.get(device);
-        let node = uverbs.map(|name| format!("/dev/infiniband/{name}"));
-        let access = node.as_ref().map_or(Access::Missing, |node| self.root.access(node, self.for_any_user));
-        if access == Access::Granted {
-            return (node, access);
-        }
-        // PSM2 bypasses verbs, and libibverbs itself falls back on /dev/char.
-        let psm2 = (provider == Some("hfi1verbs")).then(|| format!("/dev/{device}"));
-        let numbers = uverbs.and_then(|name| self.root.read(format!("{VERBS}/{name}/dev")).ok());
-        let mut others =
-            psm2.into_iter().chain(numbers.map(|numbers| format!("/dev/char/{}", numbers.trim())));
-        match others.find(|other| {
-            !other.ends_with('/') && self.root.access(other, self.for_any_user) == Access::Granted
-        }) {
-            Some(other) => (Some(other), Access::Granted),
-            None => (node, access),
+        let usual = uverbs.map(|name| self.try_file(format!("/dev/infiniband/{name}")));
+        // libibverbs itself falls back on /dev/char.
+        let by_numbers = std::iter::once_with(|| {
+            let numbers = noted(self.root.read(format!("{VERBS}/{}/dev", uverbs?)))?;
+            numbers.contains(':').then(|| self.try_file(format!("/dev/char/{}", numbers.trim())))
+        });
+        let mut all = usual.clone().into_iter().chain(native.cloned()).chain(by_numbers.flatten());
+        match all.find(|(_, access)| *access == Access::Granted).or(usual) {
+            Some((node, access)) => (Some(node), access),
+            None => (None, self.unmapped.clone().map_or(Access::Missing, Access::Unknown)),
         }
     }
 
-    fn gids(&mut self, port: &Attributes) -> BTreeMap<u32, bool> {
+    fn gids(&self, port: &Attributes) -> BTreeMap<u32, Reading<bool>> {
         let parse =
             |text: &str| text.parse::<std::net::Ipv6Addr>().ok().map(|gid| gid.segments()[4..] != [0; 4]);
-        let mut gids = BTreeMap::new();
-        for index in self.gid_indexes.clone() {
-            let filled =
-                port.subdir("gids").and_then(|table| optional(table.parse(&index.to_string(), parse)));
-            gids.extend(self.note(filled).map(|filled| (index, filled == Some(true))));
-        }
-        gids
+        let is_filled =
+            |index: &u32| Ok(optional(port.subdir("gids")?.parse(&index.to_string(), parse))? == Some(true));
+        self.gid_indexes.iter().map(|index| (*index, is_filled(index))).collect()
     }
 
     /// Slingshot has no verbs, and publishes no port state where verbs devices do.
@@ -232,10 +299,13 @@ impl Reader<'_> {
                 device,
                 number: 1,
                 provider: None,
+                board: None,
+                is_iwarp: false,
                 link: Link::Slingshot,
-                active: true,
-                state: "present".into(),
-                gbps: None,
+                state: State::Active,
+                state_text: "present".into(),
+                rate: Ok(None),
+                native: None,
                 gids: BTreeMap::new(),
             });
         }
@@ -245,17 +315,27 @@ impl Reader<'_> {
 /// `4: ACTIVE` gives the number and the word.
 fn parse_state(text: &str) -> Option<(u8, String)> {
     let (number, word) = text.split_once(": ")?;
-    Some((number.parse().ok()?, crate::finding::text::excerpt(word)))
+    Some((number.parse().ok()?, excerpt(word)))
 }
 
-fn read_state(port: &Attributes) -> Reading<(bool, String)> {
-    match port.parse("state", parse_state)? {
-        (4 | 5, state) => Ok((true, state)),
-        (_, state) => match port.parse("phys_state", parse_state) {
-            Ok((_, physical)) => Ok((false, format!("{state}, {physical}"))),
-            Err(_) => Ok((false, state)),
-        },
+fn read_state(
+    port: &Attributes,
+    has_interface_up: impl FnOnce() -> Option<bool>,
+) -> Reading<(State, String)> {
+    const DISABLED: u8 = 3;
+    let (logical, text) = port.parse("state", parse_state)?;
+    if matches!(logical, 4 | 5) {
+        return Ok((State::Active, text));
     }
+    let physical = noted(port.parse("phys_state", parse_state));
+    // An Ethernet port calls itself disabled whenever it has no link, so its interface knows better.
+    let is_unused = has_interface_up().map_or(matches!(physical, Some((DISABLED, _))), |is_up| !is_up);
+    let state = match logical {
+        2 | 3 => State::Stuck,
+        _ if is_unused => State::Unused,
+        _ => State::Down,
+    };
+    Ok((state, physical.map_or(text.clone(), |(_, physical)| format!("{text}, {physical}"))))
 }
 
 fn read_link(port: &Attributes, provider: Option<&str>) -> Reading<Link> {

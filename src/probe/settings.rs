@@ -1,118 +1,74 @@
-//! NCCL's, UCX's and Open MPI's settings, merged from the environment and files as they do it.
+//! NCCL's and UCX's settings, from the files that those libraries read and in their order.
 
-use super::program::Program;
-use super::root::optional;
-use super::{Launch, Root, Unreadable};
-use crate::finding::Owner;
-use crate::finding::text::excerpt;
-use std::collections::BTreeMap;
-use std::fmt;
-use std::path::{Path, PathBuf};
+use crate::files::{Root, noted};
+use crate::workload::loader::Closure;
+use crate::workload::settings::{Settings, assignments};
+use crate::workload::{Launch, elf};
+use serde::{Deserialize, Serialize};
+use std::path::Path;
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Setting {
-    pub name: String,
-    pub value: String,
-    /// `None` for the environment.
-    pub file: Option<PathBuf>,
+const STRIPS_CARRIAGE_RETURNS: [u32; 3] = [2, 30, 3];
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Ucx {
+    pub settings: Settings,
+    /// Read only where a setting depends on it.
+    pub version: Option<(u32, u32)>,
 }
 
-impl Setting {
-    pub fn owner(&self, in_container: bool) -> Owner {
-        match &self.file {
-            Some(file)
-                if file.starts_with("/etc") || file.starts_with("/usr") || file.starts_with("/opt") =>
-            {
-                if in_container {
-                    Owner::Image
-                } else {
-                    Owner::Site
-                }
-            }
-            _ => Owner::Job,
-        }
-    }
-}
-
-impl fmt::Display for Setting {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}={}", excerpt(&self.name), excerpt(&self.value))?;
-        self.file.iter().try_for_each(|file| write!(f, " (in {})", excerpt(&file.to_string_lossy())))
-    }
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Settings {
-    by_name: BTreeMap<String, Setting>,
-    /// With any of these, a setting may be other than it seems.
-    pub unreadable: Vec<Unreadable>,
-}
-
-impl Settings {
-    pub fn get(&self, name: &str) -> Option<&Setting> {
-        self.by_name.get(name)
-    }
-
-    pub fn value(&self, name: &str) -> Option<&str> {
-        self.get(name).map(|setting| setting.value.as_str())
-    }
-
-    pub fn all(&self) -> impl Iterator<Item = &Setting> {
-        self.by_name.values()
-    }
-
-    pub fn gid_index(&self, name: &str) -> Option<u32> {
-        self.value(name)?.trim().parse().ok()
-    }
-
-    /// The first to set a name keeps it, so sources are added from the strongest down.
-    fn add(&mut self, name: &str, value: &str, file: Option<&Path>) {
-        let setting = || Setting { name: name.into(), value: value.into(), file: file.map(Path::to_owned) };
-        self.by_name.entry(name.into()).or_insert_with(setting);
-    }
-
-    fn from_env(launch: &Launch, prefix: &str, keep_prefix: bool) -> Self {
-        let mut settings = Self::default();
-        for (name, value) in launch.env.with_prefix(prefix) {
-            settings.add(
-                if keep_prefix { name } else { &name[prefix.len()..] },
-                &value.to_string_lossy(),
-                None,
-            );
-        }
-        settings
-    }
-
-    fn add_file(&mut self, root: &Root, path: &Path, parse: fn(&str) -> Vec<(&str, &str)>) {
-        match optional(root.read(path)) {
-            Ok(text) => parse(&text.unwrap_or_default())
-                .into_iter()
-                .for_each(|(name, value)| self.add(name, value, Some(path))),
-            Err(error) => self.unreadable.push(error),
-        }
-    }
-}
-
-pub fn read_nccl(root: &Root, launch: &Launch) -> Settings {
-    let mut settings = Settings::from_env(launch, "NCCL_", true);
+pub fn read_nccl(root: &Root, launch: &Launch, closure: Option<&Closure>) -> Settings {
+    let is_rccl = match closure.filter(|closure| closure.links("librccl.") || closure.links("libnccl.")) {
+        Some(closure) => closure.links("librccl."),
+        None => root.exists("/dev/kfd"),
+    };
+    let name = if is_rccl { "rccl.conf" } else { "nccl.conf" };
     let chosen =
         launch.env.raw("NCCL_CONF_FILE").filter(|path| !path.is_empty()).map(|path| launch.cwd.join(path));
-    let personal = chosen.or_else(|| Some(launch.home()?.join(".nccl.conf")));
-    for path in personal.into_iter().chain(["/etc/nccl.conf".into()]) {
-        settings.add_file(root, &path, parse_nccl);
+    let personal = chosen.or_else(|| Some(launch.home()?.join(format!(".{name}"))));
+    let read = |parse: fn(&str) -> Vec<(&str, &str)>| {
+        let mut settings = Settings::default();
+        settings.add_variables(launch, "NCCL_", true);
+        for path in personal.iter().chain([&Path::new("/etc").join(name)]) {
+            settings.add_file(root, path, parse);
+        }
+        settings.keep_only(|name| name.contains("NCCL_") && !name.trim_start().starts_with('#'));
+        settings
+    };
+    let settings = read(|text| parse_nccl(text.split('\n')));
+    let has_carriage_return =
+        settings.all().any(|setting| setting.file.is_some() && setting.value.ends_with('\r'));
+    let version = || nccl_version(root, &closure?.library("libnccl.")?.path);
+    if has_carriage_return && version() >= Some(STRIPS_CARRIAGE_RETURNS) {
+        return read(|text| parse_nccl(text.split('\n').map(|line| line.strip_suffix('\r').unwrap_or(line))));
     }
     settings
 }
 
 /// NCCL trims and unquotes nothing, and the first line for a name wins.
-pub fn parse_nccl(text: &str) -> Vec<(&str, &str)> {
-    text.split('\n').filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once('=')).collect()
+fn parse_nccl<'a>(lines: impl Iterator<Item = &'a str>) -> Vec<(&'a str, &'a str)> {
+    lines.filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once('=')).collect()
 }
 
-pub fn read_ucx(root: &Root, launch: &Launch, program: &Program) -> Settings {
-    let mut settings = Settings::from_env(launch, "UCX_", true);
+fn three_numbers(text: &str) -> Option<[u32; 3]> {
+    text.split('.').map(|number| number.parse().ok()).collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
+/// From the file's name, which a Python wheel shortens, or else from its banner.
+fn nccl_version(root: &Root, library: &Path) -> Option<[u32; 3]> {
+    let real = root.resolve(library).ok()?;
+    real.to_str().and_then(|path| three_numbers(path.rsplit_once(".so.")?.1)).or_else(|| {
+        let constants = noted(elf::open_native(root, library).and_then(|elf| elf.constants()))?;
+        let mut banners = constants.strings_with("NCCL version ");
+        banners.find_map(|banner| three_numbers(banner.split_once("NCCL version ")?.1.split('+').next()?))
+    })
+}
+
+pub fn read_ucx(root: &Root, launch: &Launch, closure: Option<&Closure>) -> Ucx {
+    let library = |prefix| closure?.library(prefix);
+    let mut settings = Settings::default();
+    settings.add_variables(launch, "UCX_", true);
     let beside_library =
-        program.library("libucs.").and_then(|library| Some(library.path.parent()?.join("../etc/ucx")));
+        library("libucs.").and_then(|library| Some(library.path.parent()?.join("../etc/ucx")));
     let chosen = launch.env.raw("UCX_CONFIG_DIR").map(|dir| launch.cwd.join(dir));
     for dir in [Some(launch.cwd.clone()), chosen, launch.home(), beside_library, Some("/etc/ucx".into())]
         .into_iter()
@@ -120,12 +76,14 @@ pub fn read_ucx(root: &Root, launch: &Launch, program: &Program) -> Settings {
     {
         settings.add_file(root, &dir.join("ucx.conf"), parse_ucx);
     }
-    settings
+    settings.keep_only(|name| name.contains("UCX_"));
+    let ucp = library("libucp.").filter(|_| settings.get("UCX_NET_DEVICES").is_some());
+    Ucx { version: ucp.and_then(|ucp| ucx_version(root, &ucp.path)), settings }
 }
 
 /// An INI file in which the last line for a name wins. Sections apply only to certain CPUs and
 /// vendors, so what follows the first is left out.
-pub fn parse_ucx(text: &str) -> Vec<(&str, &str)> {
+fn parse_ucx(text: &str) -> Vec<(&str, &str)> {
     let lines =
         text.trim_start_matches('\u{feff}').lines().map(str::trim).take_while(|line| !line.starts_with('['));
     let mut pairs = assignments(
@@ -137,20 +95,13 @@ pub fn parse_ucx(text: &str) -> Vec<(&str, &str)> {
     pairs
 }
 
-pub fn read_open_mpi(root: &Root, launch: &Launch, system_file: Option<&Path>) -> Settings {
-    let mut settings = Settings::from_env(launch, "OMPI_MCA_", false);
-    let personal = launch.home().map(|home| home.join(".openmpi/mca-params.conf"));
-    for path in personal.as_deref().into_iter().chain(system_file) {
-        settings.add_file(root, path, parse_open_mpi);
-    }
-    settings
-}
-
-/// The last line for a name wins.
-pub fn parse_open_mpi(text: &str) -> Vec<(&str, &str)> {
-    assignments(text.lines().rev().filter(|line| !line.trim_start().starts_with('#')))
-}
-
-fn assignments<'a>(lines: impl Iterator<Item = &'a str>) -> Vec<(&'a str, &'a str)> {
-    lines.filter_map(|line| line.split_once('=')).map(|(name, value)| (name.trim(), value.trim())).collect()
+/// UCX keeps its version in no symbol and no file name, only in a string.
+fn ucx_version(root: &Root, library: &Path) -> Option<(u32, u32)> {
+    let constants = noted(elf::open_native(root, library).and_then(|elf| elf.constants()))?;
+    constants.strings_with("1.").find_map(|text| {
+        match three_numbers(text.trim_start_matches(|c: char| !c.is_ascii_digit()))? {
+            [1, minor, _] => Some((1, minor)),
+            _ => None,
+        }
+    })
 }

@@ -1,16 +1,18 @@
 //! /dev/shm, and logind's habit of emptying it.
 
-use super::root::{Access, optional};
-use super::{Reading, Root, Unreadable};
-use crate::finding::Limit;
+use crate::files::{Access, Reading, Root, Unreadable, Why, optional};
+use crate::finding::{GIB, Limit};
 use nix::sys::statvfs::{FsFlags, Statvfs, statvfs};
+use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 
 pub const PATH: &str = "/dev/shm";
+/// With more than this free, only a stated need can make it too small.
+pub const ROOMY: u64 = 2 * GIB;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Shm {
     pub access: Access,
     pub size: Limit,
@@ -22,6 +24,12 @@ pub struct Shm {
 impl Shm {
     pub fn empty(size: Limit, access: Access) -> Self {
         Self { access, size, free: size, free_inodes: None }
+    }
+
+    /// Whether files take room that a job may miss.
+    pub fn is_short_of(&self, need: Option<u64>) -> bool {
+        self.free_inodes == Some(0)
+            || self.free < self.size && self.free <= Limit::Bytes(need.unwrap_or(ROOMY))
     }
 
     #[allow(clippy::useless_conversion, reason = "the types differ by platform")]
@@ -76,8 +84,8 @@ pub fn from_mount_options<'a>(options: impl Iterator<Item = &'a str> + Clone, ac
 
 /// Writes to a file that has no name, so that nothing is left however this process ends.
 /// A failure comes with the number of bytes that did fit.
-pub fn try_writing(bytes: u64) -> Result<(), (u64, String)> {
-    let failed = |written, error| (written, Unreadable::io(PATH, &error).why);
+pub fn try_writing(bytes: u64) -> Result<(), (u64, Why)> {
+    let failed = |written, error| (written, Why::from(&error));
     let options = File::options().write(true).custom_flags(libc::O_TMPFILE).open(PATH);
     let mut file = options.map_err(|error| failed(0, error))?;
     let written = io::copy(&mut io::repeat(1).take(bytes), &mut file);

@@ -1,10 +1,11 @@
 //! The libraries between a program and the fabric, which are loaded late and fail in silence.
 
-use super::loader::Closure;
-use super::program::{Program, Sight};
 use super::rdma::{Fabric, Link};
-use super::settings::Settings;
-use super::{Launch, Reading, Root, Unreadable, elf};
+use crate::files::{Reading, Root, Unreadable};
+use crate::workload::loader::Closure;
+use crate::workload::settings::Settings;
+use crate::workload::{Launch, Workload, elf};
+use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
@@ -13,26 +14,35 @@ pub const LIBIBVERBS: &str = "libibverbs.so.1";
 /// The object that was loaded, or the name of what is missing.
 pub type Loaded = Result<usize, String>;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Libraries {
+    /// `None` unless there is hardware, and a program that may load libibverbs.
+    pub verbs: Option<Verbs>,
+    /// `None` unless the fabric or a setting calls for one.
+    pub nccl_plugin: Option<NcclPlugin>,
+    /// The real loader may find what we did not.
+    pub is_doubtful: bool,
+}
+
+/// Objects are counted in the closure that they were loaded into.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Verbs {
-    /// The program's closure, with all of the below loaded into it.
-    pub closure: Closure,
     /// `None` if the program has no UCX.
     pub ucx_module: Option<Loaded>,
     pub library: Loaded,
     pub layout: Option<Reading<Layout>>,
-    pub providers: BTreeMap<&'static str, Provider>,
+    pub providers: BTreeMap<String, Provider>,
 }
 
 /// What a libibverbs has compiled in.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Layout {
     pub abi: u32,
     pub provider_dir: Option<PathBuf>,
     pub config_dir: PathBuf,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Provider {
     Loads(usize),
     NotConfigured,
@@ -40,50 +50,66 @@ pub enum Provider {
     OtherAbi(String),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NcclPlugin {
-    pub names: Vec<String>,
+    /// The first name that NCCL tries.
+    pub name: String,
     pub found: Option<PathBuf>,
 }
 
-pub fn read(root: &Root, launch: &Launch, program: &Program, fabric: &Fabric) -> Option<Verbs> {
-    let users = ["libucp.", "libibverbs.", "libnccl.", "librccl."];
-    let through_components = program.known_mpi().is_some_and(|mpi| mpi.has("mca_pml_ucx"));
-    if fabric.ports.iter().all(|port| port.link == Link::Slingshot)
-        || !(through_components || users.iter().any(|user| program.links(user)))
-    {
-        return None;
-    }
-    let mut closure = program.closure()?.clone();
+/// Before version 5, Open MPI reaches UCX only through a component.
+pub fn with_mpi_components(root: &Root, mut closure: Closure, workload: &Workload) -> Closure {
     if let Some(dir) =
-        program.known_mpi().filter(|_| through_components).and_then(|mpi| mpi.components.as_ref())
+        workload.known_mpi().filter(|mpi| mpi.has("mca_pml_ucx")).and_then(|mpi| mpi.components.as_ref())
     {
         closure.dlopen(root, dir.join("mca_pml_ucx.so"), 0);
     }
-    Some(load_stack(root, launch, closure, fabric))
+    closure
 }
 
-pub fn load_stack(root: &Root, launch: &Launch, mut closure: Closure, fabric: &Fabric) -> Verbs {
+/// `nccl` are its settings, if the job may use it.
+pub fn read(
+    root: &Root,
+    launch: &Launch,
+    closure: Option<Closure>,
+    fabric: &Fabric,
+    nccl: Option<&Settings>,
+) -> Libraries {
+    let has_link = |links: &[Link]| fabric.ports.iter().any(|port| links.contains(&port.link));
+    // On EFA and Slingshot, NCCL reaches the fabric only through a plugin.
+    let nccl = nccl.filter(|nccl| has_link(&[Link::Efa, Link::Slingshot]) || nccl.get("NCCL_NET").is_some());
+    let Some(mut closure) = closure.or_else(|| nccl.map(|_| Closure::empty(root, launch))) else {
+        return Libraries::default();
+    };
+    let nccl_plugin = nccl.map(|nccl| find_nccl_plugin(root, &mut closure, nccl));
+    let may_load_verbs =
+        ["libucp.", "libibverbs.", "libnccl.", "librccl."].iter().any(|user| closure.links(user));
+    let has_verbs = fabric.ports.iter().any(|port| port.link != Link::Slingshot);
+    let verbs = (may_load_verbs && has_verbs).then(|| load_stack(root, launch, &mut closure, fabric));
+    Libraries { verbs, nccl_plugin, is_doubtful: !closure.doubts.is_empty() }
+}
+
+pub fn load_stack(root: &Root, launch: &Launch, closure: &mut Closure, fabric: &Fabric) -> Verbs {
     let wanted: BTreeSet<_> = fabric.ports.iter().filter_map(|port| port.provider).collect();
     let ucx_module = closure.position("libucs.").map(|ucs| {
-        let module = load_ucx_module(root, launch, &mut closure, ucs, "libuct_ib.so.0");
+        let module = load_ucx_module(root, launch, closure, ucs, "libuct_ib.so.0");
         if wanted.contains("mlx5") {
-            let _ = load_ucx_module(root, launch, &mut closure, ucs, "libuct_ib_mlx5.so.0");
+            let _ = load_ucx_module(root, launch, closure, ucs, "libuct_ib_mlx5.so.0");
         }
         module
     });
     let caller = closure.position("libnccl.").or(closure.position("librccl.")).unwrap_or(0);
     let chosen = launch.env.get("NCCL_IBVERBS_LIB").filter(|_| caller != 0);
     let library =
-        load_first(root, &mut closure, chosen.into_iter().chain([LIBIBVERBS]).map(PathBuf::from), caller);
+        load_first(root, closure, chosen.into_iter().chain([LIBIBVERBS]).map(PathBuf::from), caller);
     let layout = library.as_ref().ok().map(|index| read_layout(root, &closure.objects[*index].path));
     let mut providers = BTreeMap::new();
     if let (Ok(library), Some(Ok(layout))) = (&library, &layout) {
         for name in wanted {
-            providers.insert(name, load_provider(root, launch, &mut closure, *library, layout, name));
+            providers.insert(name.into(), load_provider(root, launch, closure, *library, layout, name));
         }
     }
-    Verbs { closure, ucx_module, library, layout, providers }
+    Verbs { ucx_module, library, layout, providers }
 }
 
 /// dlopen fails if the file is missing, and also if anything that it needs is.
@@ -193,21 +219,7 @@ fn load_provider(
     })
 }
 
-/// On EFA and Slingshot, NCCL reaches the fabric only through a plugin.
-pub fn find_nccl_plugin(
-    root: &Root,
-    launch: &Launch,
-    program: &Program,
-    fabric: &Fabric,
-    nccl: &Settings,
-) -> Option<NcclPlugin> {
-    let needs_plugin = |link| matches!(link, Link::Efa | Link::Slingshot);
-    if !fabric.ports.iter().any(|port| needs_plugin(port.link))
-        || matches!(program.sight, Sight::Container { .. })
-    {
-        return None;
-    }
-    let mut closure = program.closure().cloned().unwrap_or_else(|| Closure::empty(root, launch));
+fn find_nccl_plugin(root: &Root, closure: &mut Closure, nccl: &Settings) -> NcclPlugin {
     let caller = closure.position("libnccl.").or(closure.position("librccl.")).unwrap_or(0);
     let names = match nccl.value("NCCL_NET_PLUGIN").filter(|list| !list.is_empty()) {
         Some(list) => list
@@ -216,8 +228,9 @@ pub fn find_nccl_plugin(
                 [name.into(), format!("libnccl-net-{name}.so"), format!("librccl-net-{name}.so")]
             })
             .collect(),
+        None if closure.links("librccl.") => vec!["librccl-net.so".to_owned(), "libnccl-net.so".to_owned()],
         None => vec!["libnccl-net.so".to_owned(), "librccl-net.so".to_owned()],
     };
-    let found = load_first(root, &mut closure, names.iter().take(48).map(PathBuf::from), caller).ok();
-    Some(NcclPlugin { names, found: found.map(|index| closure.objects[index].path.clone()) })
+    let found = load_first(root, closure, names.iter().take(48).map(PathBuf::from), caller).ok();
+    NcclPlugin { name: names[0].clone(), found: found.map(|index| closure.objects[index].path.clone()) }
 }

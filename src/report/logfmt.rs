@@ -1,8 +1,8 @@
 //! The lines in slurmd's log, written and read. `docs/admins.md` gives the format.
 
 use super::StepId;
-use crate::finding::Finding;
 use crate::finding::text::printable;
+use crate::finding::{Figure, Finding};
 use std::fmt::Write;
 
 pub const MARKER: &str = "preflight: event=";
@@ -16,7 +16,7 @@ pub struct Origin {
 }
 
 /// `msg` comes last and is always quoted, so that a reader can tell a line that was cut off.
-pub fn line(event: &str, origin: &Origin, finding: &Finding, fields: &[(&str, String)]) -> String {
+pub fn line(event: &str, origin: &Origin, finding: &Finding) -> String {
     let Origin { step, uid, node } = origin;
     let mut line = format!(
         "{MARKER}{event} level={} id={} job={} step={} uid={uid} owner={}",
@@ -26,16 +26,24 @@ pub fn line(event: &str, origin: &Origin, finding: &Finding, fields: &[(&str, St
         step.step_name(),
         finding.owner.name(),
     );
-    let cause = finding.cause.as_ref().map(|cause| ("cause", cause));
-    for (key, value) in
-        [("node", node)].into_iter().chain(fields.iter().map(|(key, value)| (*key, value))).chain(cause)
-    {
-        let is_plain = !value.is_empty()
-            && value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.,:".contains(&byte));
-        let _ = write!(line, " {key}={}", if is_plain { value.clone() } else { quote(value) });
+    add_field(&mut line, "node", node);
+    for (key, figure) in &finding.figures {
+        match figure {
+            Figure::Number(number) => _ = write!(line, " {key}={number}"),
+            Figure::Text(text) => add_field(&mut line, key, text),
+        }
+    }
+    if let Some(cause) = &finding.cause {
+        add_field(&mut line, "cause", cause);
     }
     let _ = write!(line, " msg={}", quote(&finding.message));
     line
+}
+
+fn add_field(line: &mut String, key: &str, value: &str) {
+    let is_plain = !value.is_empty()
+        && value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.,:".contains(&byte));
+    let _ = write!(line, " {key}={}", if is_plain { value.into() } else { quote(value) });
 }
 
 fn quote(text: &str) -> String {
@@ -117,7 +125,7 @@ mod tests {
 
     fn sample(message: &str) -> String {
         let origin = Origin { step: StepId { job: 4182, step: 0 }, uid: 1000, node: "gpu07".into() };
-        line("finding", &origin, &Finding::fail(Id::MemlockLow, Owner::Site, message), &[])
+        line("finding", &origin, &Finding::fail(Id::MemlockLow, Owner::Site, message))
     }
 
     #[test]

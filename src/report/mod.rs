@@ -11,6 +11,7 @@ pub mod logfmt;
 
 use crate::finding::text::{list, printable};
 use crate::finding::{Finding, Id};
+use crate::policy::Decision;
 use std::fmt::{self, Write};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,8 +49,8 @@ impl fmt::Display for StepId {
     }
 }
 
-/// A finding as a step's user reads it. `details` stand between the headline and the cause.
-pub fn for_user(finding: &Finding, hosts: &str, details: &[String]) -> String {
+/// A finding as a step's user reads it.
+pub fn for_user(finding: &Finding, hosts: &str) -> String {
     let level = finding.level.name().to_ascii_uppercase();
     let subject = if finding.level.is_problem() { finding.id.name() } else { finding.id.area() };
     let on = if hosts.is_empty() { String::new() } else { format!(" on {}", printable(hosts)) };
@@ -57,8 +58,17 @@ pub fn for_user(finding: &Finding, hosts: &str, details: &[String]) -> String {
     let labelled = [("cause", &finding.cause), ("fix", &finding.fix)]
         .into_iter()
         .filter_map(|(label, text)| Some(format!("{label}: {}", text.as_ref()?)));
-    for line in details.iter().cloned().chain(labelled) {
+    for line in finding.details.iter().cloned().chain(labelled) {
         let _ = writeln!(text, "preflight:   {}", printable(&line));
+    }
+    text
+}
+
+/// All that one process has to say about a program that only it would start.
+pub fn verdict(decision: &Decision, host: &str, subject: &str, skip_option: Option<&str>) -> String {
+    let mut text: String = decision.shown.iter().map(|finding| for_user(finding, host)).collect();
+    if !decision.refuses_for.is_empty() {
+        text += &refusal(subject, Refused::Everywhere, &decision.refused_ids(), skip_option);
     }
     text
 }

@@ -1,23 +1,9 @@
-//! One row of `doctor`'s answer.
+//! One row of `doctor`'s answer: a finding that has a topic for its id.
 
-use crate::finding::Level;
-use serde::Serialize;
+use crate::finding::{Finding, Level, Owner};
 
-#[derive(Debug, Serialize)]
-pub struct Diagnosis {
-    pub topic: &'static str,
-    pub level: Level,
-    pub message: String,
-    pub fix: Option<String>,
-}
+pub type Diagnosis = Finding<&'static str>;
 
-impl Diagnosis {
-    pub fn new(topic: &'static str, level: Level, message: impl ToString) -> Self {
-        Self { topic, level, message: message.to_string(), fix: None }
-    }
-
-    pub fn with_fix(mut self, fix: impl Into<String>) -> Self {
-        self.fix = Some(fix.into());
-        self
-    }
+pub fn diagnosis(topic: &'static str, level: Level, message: impl ToString) -> Diagnosis {
+    Finding::new(topic, level, Owner::Site, message.to_string())
 }

@@ -2,7 +2,8 @@
 
 use super::release::Release;
 use super::slurmd::Slurmd;
-use crate::probe::{Root, cgroup, rdma, shm};
+use crate::files::Root;
+use crate::probe::{cgroup, rdma, shm};
 use log::debug;
 
 pub struct Machine {

@@ -11,7 +11,7 @@ mod slurmd;
 
 pub use diagnosis::Diagnosis;
 
-use crate::probe::Root;
+use crate::files::Root;
 use machine::Machine;
 use release::Release;
 use slurm_conf::SlurmConf;

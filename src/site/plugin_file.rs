@@ -2,8 +2,9 @@
 
 use super::release::Release;
 use super::slurm_conf::SlurmConf;
+use crate::files::{Reading, Root, Unreadable};
 use crate::finding::text::list;
-use crate::probe::{Reading, Root, Unreadable, elf};
+use crate::workload::elf;
 use log::debug;
 use std::path::{Path, PathBuf};
 

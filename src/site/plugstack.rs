@@ -1,6 +1,6 @@
 //! plugstack.conf, read as strictly as Slurm reads it: a line that Slurm loses is a fault to name.
 
-use crate::probe::{Reading, Root, Unreadable};
+use crate::files::{Reading, Root, Unreadable};
 use crate::sys::glob;
 use log::debug;
 use std::fmt;

@@ -1,6 +1,6 @@
 //! slurm.conf and cgroup.conf: `Key=value` in any letter case, with comments and includes.
 
-use crate::probe::{Reading, Root, Unreadable};
+use crate::files::{Reading, Root, Unreadable};
 use log::debug;
 use std::collections::{BTreeMap, HashMap};
 use std::io::Read;

@@ -1,8 +1,9 @@
 //! The running slurmd, and the files from which it gets its environment.
 
+use crate::files::optional;
+use crate::files::{Reading, Root, Unreadable};
 use crate::finding::Limit;
-use crate::probe::root::optional;
-use crate::probe::{Reading, Root, Unreadable, memlock};
+use crate::probe::memlock;
 use log::debug;
 
 /// In the order in which slurmd.service reads them, so the later one wins.

@@ -1,8 +1,8 @@
 //! Slurm's C API, made safe. The only file that uses slurm-spank's hidden items, which we need
 //! because we export the hooks ourselves and have options whose value is optional.
 
-use crate::probe::Env;
 use crate::report::StepId;
+use crate::workload::Env;
 pub use slurm_spank::Context;
 use slurm_spank::{LogLevel, OptionCache, SpankHandle, spank_sys};
 use std::ffi::{CStr, CString, OsStr, OsString, c_char, c_int, c_void};
@@ -147,6 +147,28 @@ impl Handle<'_> {
 /// To slurmd's log, and not to the user. In srun, to stderr.
 pub fn log(line: &str) {
     slurm_spank::spank_log(LogLevel::Info, line);
+}
+
+pub fn debug(level: log::Level, line: &str) {
+    let level = if level == log::Level::Trace { LogLevel::Debug2 } else { LogLevel::Debug };
+    slurm_spank::spank_log(level, &format!("preflight: {line}"));
+}
+
+/// How much of our debug log Slurm would keep, so that no line is worded for nothing.
+pub fn debug_level() -> log::LevelFilter {
+    let Some(function) = internal(c"get_log_level") else { return log::LevelFilter::Off };
+    // SAFETY: this has been its signature in every supported release.
+    let function = unsafe { std::mem::transmute::<*mut c_void, extern "C" fn() -> c_int>(function) };
+    filter_for(function())
+}
+
+/// For a level as Slurm counts them, where `debug` is 5.
+pub fn filter_for(level: c_int) -> log::LevelFilter {
+    match level {
+        ..5 => log::LevelFilter::Off,
+        5 => log::LevelFilter::Debug,
+        _ => log::LevelFilter::Trace,
+    }
 }
 
 /// Slurm exports these without promising to, so their absence must not keep the plugin from loading.

@@ -6,6 +6,7 @@
 
 mod api;
 mod fault;
+mod leader;
 mod options;
 mod stepd;
 mod submit;
@@ -55,12 +56,25 @@ macro_rules! hooks {
 
 hooks! {
     slurm_spank_init: Context::Local | Context::Allocator | Context::Remote => init, Context::Slurmd => stepd::vet_settings;
-    slurm_spank_init_post_opt: Context::Local | Context::Allocator => submit::options_parsed, Context::Remote => stepd::prepare;
+    slurm_spank_init_post_opt: Context::Local | Context::Allocator => options_parsed, Context::Remote => stepd::prepare;
     slurm_spank_local_user_init: Context::Local => submit::step_created;
     slurm_spank_task_post_fork: Context::Remote => stepd::task_forked;
     slurm_spank_task_init: Context::Remote => task::init;
     slurm_spank_task_exit: Context::Remote => stepd::task_exited;
     slurm_spank_exit: Context::Local => submit::exit, Context::Remote => stepd::exit;
+}
+
+/// Only now does srun know of its `-v`.
+fn options_parsed(handle: &Handle) {
+    start_debug_log();
+    submit::options_parsed(handle);
+}
+
+fn start_debug_log() {
+    let level = api::debug_level();
+    if level > log::max_level() {
+        crate::debug::send_to(level, api::debug);
+    }
 }
 
 fn init(handle: &Handle) {
@@ -69,6 +83,7 @@ fn init(handle: &Handle) {
         let text = crate::finding::text::printable(&panic.to_string());
         api::log(&format!("preflight: internal error, ignored so that the job can run: {text}"));
     }));
+    start_debug_log();
     fault::choose(handle);
     options::register(handle);
     fault::point("slurm_spank_init");

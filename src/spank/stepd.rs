@@ -2,6 +2,7 @@
 
 use super::api::{self, Handle};
 use super::{fault, options, submit};
+use crate::files::Root;
 use crate::finding::text::excerpt;
 use crate::finding::{Id, MIB};
 use crate::gate::wire::Invitation;
@@ -9,6 +10,7 @@ use crate::gate::{Board, NodeVerdict, turn_to_end};
 use crate::oom::{self, MemoryRequest, Task, Watch};
 use crate::policy::{Mode, Policy, Site, parse_size};
 use crate::probe::cgroup::StepCgroup;
+use crate::probe::surroundings::NodeMounts;
 use crate::report::logfmt::Origin;
 use crate::report::{self, Refused, StepId};
 use std::io;
@@ -22,6 +24,7 @@ pub struct Prepared {
     pub watch: Option<Watch>,
     pub invitation: Option<Invitation>,
     pub has_task_prolog: bool,
+    pub node_mounts: NodeMounts,
     /// Taken by the task that probes, in its own copy.
     pub cgroup: Mutex<Option<StepCgroup>>,
 }
@@ -113,6 +116,7 @@ pub fn prepare(handle: &Handle) {
         watch: watch.ok(),
         invitation,
         has_task_prolog: task_prolog.is_some() || api::site_has_task_prolog(),
+        node_mounts: NodeMounts::of(&Root::host()),
         cgroup: Mutex::new(cgroup.ok()),
         policy,
         step,

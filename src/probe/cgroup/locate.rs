@@ -1,7 +1,7 @@
 //! Finds this process's place in each cgroup hierarchy.
 
-use crate::probe::root::Attributes;
-use crate::probe::{Reading, Root, Unreadable};
+use super::limits::Controller;
+use crate::files::{Attributes, Reading, Root, Unreadable};
 use std::path::Path;
 
 const MEMBERSHIP: &str = "/proc/self/cgroup";
@@ -35,13 +35,15 @@ pub struct Hierarchies {
     pub memory: Option<Location>,
     pub cpu: Option<Location>,
     pub pids: Option<Location>,
+    /// Controllers of v1 that are not mounted where they usually are.
+    pub unreadable: Vec<(Controller, Unreadable)>,
 }
 
 pub fn locate(root: &Root) -> Reading<Hierarchies> {
     let membership = root.read(MEMBERSHIP);
     let is_unified = root.exists(format!("{MOUNT}/cgroup.controllers"));
     let membership = match membership {
-        Err(error) if error.absent && is_unified => "0::/".into(),
+        Err(error) if error.is_absent() && is_unified => "0::/".into(),
         other => other?,
     };
     let entries: Vec<_> =
@@ -54,13 +56,17 @@ pub fn locate(root: &Root) -> Reading<Hierarchies> {
         if controllers.is_empty() && (is_unified || membership.lines().count() == 1) {
             found.unified = Some(Location::new(root.attributes(MOUNT)?, path));
         }
-        for (name, slot) in
-            [("memory", &mut found.memory), ("cpu", &mut found.cpu), ("pids", &mut found.pids)]
-        {
+        for (name, controller, slot) in [
+            ("memory", Controller::Memory, &mut found.memory),
+            ("cpu", Controller::Cpu, &mut found.cpu),
+            ("pids", Controller::Pids, &mut found.pids),
+        ] {
             if controllers.split(',').any(|controller| controller == name) {
                 let mount = root.attributes(format!("{MOUNT}/{controllers}"));
-                *slot =
-                    Some(Location::new(mount.or_else(|_| root.attributes(format!("{MOUNT}/{name}")))?, path));
+                match mount.or_else(|_| root.attributes(format!("{MOUNT}/{name}"))) {
+                    Ok(mount) => *slot = Some(Location::new(mount, path)),
+                    Err(error) => found.unreadable.push((controller, error)),
+                }
             }
         }
     }

@@ -1,107 +1,16 @@
 //! The limits of this process's cgroup and of each ancestor, on cgroup v2 or v1.
 
+mod limits;
 mod locate;
 pub mod share;
 mod v1;
-pub mod v2;
+mod v2;
 
-pub use locate::{Location, StepCgroup, locate};
+pub use limits::{Cgroups, Controller, counter, meminfo, parse_cpu_list};
+pub use locate::{StepCgroup, locate};
 
-use super::root::{Attributes, optional};
-use super::{Reading, Root, Unreadable};
+use crate::files::{Reading, Root};
 use crate::finding::Limit;
-
-#[derive(Clone, Debug, Default)]
-pub struct Cgroups {
-    pub memory_on_v1: bool,
-    /// Each holds only the levels that set a limit, innermost first.
-    pub memory: Vec<Memory>,
-    pub cpu: Vec<Quota>,
-    pub pids: Vec<Pids>,
-    /// In the innermost cgroup that counts them.
-    pub oom_kills: Option<u64>,
-    /// Of the whole machine.
-    pub free_swap: u64,
-    pub unreadable: Vec<(Controller, Unreadable)>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Controller {
-    Memory,
-    Cpu,
-    Pids,
-}
-
-#[derive(Clone, Debug)]
-pub struct Memory {
-    pub cgroup: String,
-    pub max: Limit,
-    pub high: Limit,
-    pub used: u64,
-    /// File cache and kernel caches, which the kernel gives up before it kills.
-    pub reclaimable: u64,
-    pub tmpfs: u64,
-    pub swap_max: Limit,
-    pub swap_used: u64,
-}
-
-#[derive(Clone, Debug)]
-pub struct Quota {
-    pub cgroup: String,
-    pub cpus: f64,
-    pub throttled_periods: u64,
-    pub throttled_seconds: f64,
-}
-
-#[derive(Clone, Debug)]
-pub struct Pids {
-    pub cgroup: String,
-    pub max: u64,
-    pub current: u64,
-}
-
-impl Memory {
-    /// What would still be in use after the kernel had dropped every cache.
-    pub fn pinned(&self) -> u64 {
-        self.used.saturating_sub(self.reclaimable)
-    }
-}
-
-impl Cgroups {
-    pub fn memory_limit(&self) -> Limit {
-        self.memory.iter().map(|level| level.max).min().unwrap_or(Limit::Unlimited)
-    }
-
-    pub fn swap_room(&self) -> u64 {
-        let rooms = self
-            .memory
-            .iter()
-            .filter_map(|level| Some(level.swap_max.bytes()?.saturating_sub(level.swap_used)));
-        rooms.fold(self.free_swap, u64::min)
-    }
-
-    /// How much more fits before an OOM kill, and the level that would kill.
-    pub fn headroom(&self) -> Option<(u64, &Memory)> {
-        let rooms = self
-            .memory
-            .iter()
-            .filter_map(|level| Some((level.max.bytes()?.saturating_sub(level.pinned()), level)));
-        let (room, level) = rooms.min_by_key(|(room, _)| *room)?;
-        Some((room.saturating_add(self.swap_room()), level))
-    }
-
-    pub fn cpu_quota(&self) -> Option<&Quota> {
-        self.cpu.iter().min_by(|a, b| a.cpus.total_cmp(&b.cpus))
-    }
-
-    pub fn pids_limit(&self) -> Option<&Pids> {
-        self.pids.iter().min_by_key(|level| level.max.saturating_sub(level.current))
-    }
-
-    fn note<T>(&mut self, controller: Controller, reading: Reading<Option<T>>) -> Option<T> {
-        reading.map_err(|error| self.unreadable.push((controller, error))).ok()?
-    }
-}
 
 pub fn read(root: &Root, step: Option<&StepCgroup>) -> Reading<Cgroups> {
     let mut cgroups = Cgroups::default();
@@ -112,62 +21,10 @@ pub fn read(root: &Root, step: Option<&StepCgroup>) -> Reading<Cgroups> {
         if let Some(unified) = &hierarchies.unified {
             v2::read(unified, &mut cgroups)?;
         }
-        v1::read(&hierarchies, &mut cgroups)?;
+        v1::read(&hierarchies, &mut cgroups);
     }
     if cgroups.memory.iter().all(|level| level.swap_max != Limit::Bytes(0)) {
         cgroups.free_swap = meminfo(root, "SwapFree").unwrap_or(0);
     }
     Ok(cgroups)
-}
-
-pub fn meminfo(root: &Root, key: &str) -> Option<u64> {
-    counter(&root.read("/proc/meminfo").ok()?, &format!("{key}:"))?.checked_mul(1024)
-}
-
-/// The value of `key` in a file of `key value` lines.
-pub fn counter(text: &str, key: &str) -> Option<u64> {
-    text.lines()
-        .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.split_whitespace().next()?.parse().ok())
-}
-
-pub fn parse_limit(text: &str) -> Option<Limit> {
-    match text.trim() {
-        "max" => Some(Limit::Unlimited),
-        // cgroup v1 writes "no limit" as the largest number of whole pages.
-        number => number
-            .parse()
-            .ok()
-            .map(|bytes: u64| if bytes >= 1 << 62 { Limit::Unlimited } else { Limit::Bytes(bytes) }),
-    }
-}
-
-/// A missing file means that the controller is off at this level.
-pub fn limit(dir: &Attributes, name: &str) -> Reading<Limit> {
-    Ok(optional(dir.parse(name, parse_limit))?.unwrap_or(Limit::Unlimited))
-}
-
-fn sum(stat: &str, keys: &[&str]) -> u64 {
-    keys.iter().filter_map(|key| counter(stat, key)).fold(0, u64::saturating_add)
-}
-
-/// Without the cache figures, a cgroup that is merely full of cache would look doomed.
-fn memory_stat(dir: &Attributes, needed: &str) -> Reading<String> {
-    dir.parse("memory.stat", |text| counter(text, needed).map(|_| text.to_owned()))
-}
-
-fn read_pids(cgroup: &str, dir: &Attributes) -> Reading<Option<Pids>> {
-    let Limit::Bytes(max) = limit(dir, "pids.max")? else { return Ok(None) };
-    Ok(Some(Pids { cgroup: cgroup.into(), max, current: dir.number("pids.current")? }))
-}
-
-fn quota(cgroup: &str, dir: &Attributes, cpus: f64) -> Quota {
-    let stat = dir.text("cpu.stat").unwrap_or_default();
-    let nanoseconds =
-        counter(&stat, "throttled_time").unwrap_or(sum(&stat, &["throttled_usec"]).saturating_mul(1000));
-    Quota {
-        cgroup: cgroup.into(),
-        cpus,
-        throttled_periods: sum(&stat, &["nr_throttled"]),
-        throttled_seconds: nanoseconds as f64 / 1e9,
-    }
 }

@@ -1,9 +1,9 @@
 //! How the kernel divides CPU time among sibling cgroups when all of them want it.
 
-use super::{locate, v1, v2};
-use crate::probe::root::{Attributes, optional};
-use crate::probe::surroundings::parse_cpu_list;
-use crate::probe::{Reading, Root};
+use super::limits::parse_cpu_list;
+use super::locate::locate;
+use super::{v1, v2};
+use crate::files::{Attributes, Reading, Root, optional};
 use std::collections::BTreeSet;
 
 /// What one level of the tree gets.

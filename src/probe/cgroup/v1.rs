@@ -1,15 +1,15 @@
 //! The files of cgroup v1, where each controller has a tree of its own.
 
-use super::locate::Hierarchies;
-use super::{Cgroups, Controller, Location, Memory, counter, limit, memory_stat, quota, read_pids, sum};
+use super::limits::{Cgroups, Controller, Memory, counter, limit, memory_stat, quota, read_pids, sum};
+use super::locate::{Hierarchies, Location};
+use crate::files::{Attributes, Reading, optional};
 use crate::finding::Limit;
-use crate::probe::Reading;
-use crate::probe::root::{Attributes, optional};
 
-pub(super) fn read(hierarchies: &Hierarchies, cgroups: &mut Cgroups) -> Reading<()> {
+pub(super) fn read(hierarchies: &Hierarchies, cgroups: &mut Cgroups) {
     cgroups.memory_on_v1 = hierarchies.memory.is_some();
+    cgroups.unreadable.extend(hierarchies.unreadable.iter().cloned());
     for level in hierarchies.memory.iter().flat_map(Location::levels) {
-        let (cgroup, dir) = level?;
+        let Some((cgroup, dir)) = cgroups.note(Controller::Memory, level.map(Some)) else { continue };
         let memory = cgroups.note(Controller::Memory, read_memory(cgroup, &dir));
         cgroups.memory.extend(memory);
         if cgroups.oom_kills.is_none() {
@@ -17,16 +17,15 @@ pub(super) fn read(hierarchies: &Hierarchies, cgroups: &mut Cgroups) -> Reading<
         }
     }
     for level in hierarchies.cpu.iter().flat_map(Location::levels) {
-        let (cgroup, dir) = level?;
-        let cpus = cgroups.note(Controller::Cpu, cfs_quota(&dir));
-        cgroups.cpu.extend(cpus.map(|cpus| quota(cgroup, &dir, cpus)));
+        let found =
+            level.and_then(|(cgroup, dir)| Ok(cfs_quota(&dir)?.map(|cpus| quota(cgroup, &dir, cpus))));
+        let found = cgroups.note(Controller::Cpu, found);
+        cgroups.cpu.extend(found);
     }
     for level in hierarchies.pids.iter().flat_map(Location::levels) {
-        let (cgroup, dir) = level?;
-        let pids = cgroups.note(Controller::Pids, read_pids(cgroup, &dir));
+        let pids = cgroups.note(Controller::Pids, level.and_then(|(cgroup, dir)| read_pids(cgroup, &dir)));
         cgroups.pids.extend(pids);
     }
-    Ok(())
 }
 
 fn read_memory(cgroup: &str, dir: &Attributes) -> Reading<Option<Memory>> {

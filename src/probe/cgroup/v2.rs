@@ -1,9 +1,9 @@
 //! The files of cgroup v2.
 
-use super::{Cgroups, Controller, Location, Memory, counter, limit, memory_stat, quota, read_pids, sum};
+use super::limits::{Cgroups, Controller, Memory, counter, limit, memory_stat, quota, read_pids, sum};
+use super::locate::Location;
+use crate::files::{Attributes, Reading, optional};
 use crate::finding::Limit;
-use crate::probe::Reading;
-use crate::probe::root::{Attributes, optional};
 
 pub(super) fn read(location: &Location, cgroups: &mut Cgroups) -> Reading<()> {
     for level in location.levels() {

@@ -2,7 +2,7 @@
 
 use crate::finding::Level;
 use crate::finding::text::excerpt;
-use crate::site::diagnosis::Diagnosis;
+use crate::site::diagnosis::{Diagnosis, diagnosis};
 use crate::site::machine::Machine;
 use crate::site::slurm_conf::SlurmConf;
 
@@ -21,13 +21,13 @@ pub fn check(conf: &SlurmConf, machine: &Machine) -> Option<Diagnosis> {
         (true, Some(level), Some(syslog)) if !hides_info(syslog) => {
             let level = excerpt(level);
             let message = format!("the plugin's lines go to syslog only, because SlurmdDebug is {level}");
-            Some(Diagnosis::new(TOPIC, Level::Ok, message))
+            Some(diagnosis(TOPIC, Level::Ok, message))
         }
         (false, _, Some(syslog)) => hides_info(syslog).then(|| too_low("SlurmdSyslogDebug", syslog)),
         // slurmstepd falls back to syslog only if slurmd runs as a daemon.
         (false, _, None) if options.in_foreground => Some(
             lost("slurmd runs in the foreground with no log file and no SlurmdSyslogDebug")
-                .with_fix("set SlurmdLogFile or SlurmdSyslogDebug=info in slurm.conf, and restart slurmd"),
+                .fix("set SlurmdLogFile or SlurmdSyslogDebug=info in slurm.conf, and restart slurmd"),
         ),
         (_, Some(level), _) => Some(too_low("SlurmdDebug", level)),
         (false, None, None) => None,
@@ -43,11 +43,11 @@ fn hides_info(level: &str) -> bool {
 
 fn too_low(key: &str, level: &str) -> Diagnosis {
     lost(&format!("{key}={} is below info", excerpt(level)))
-        .with_fix(format!("set {key}=info in slurm.conf, and run `scontrol reconfigure`"))
+        .fix(format!("set {key}=info in slurm.conf, and run `scontrol reconfigure`"))
 }
 
 fn lost(why: &str) -> Diagnosis {
     let message =
         format!("{why}, so Slurm drops the plugin's log lines, and `slurm-preflight log` will miss them");
-    Diagnosis::new(TOPIC, Level::Warn, message)
+    diagnosis(TOPIC, Level::Warn, message)
 }

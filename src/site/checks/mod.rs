@@ -10,14 +10,14 @@ mod stack;
 #[cfg(test)]
 mod tests;
 
-use super::diagnosis::Diagnosis;
+use super::diagnosis::{Diagnosis, diagnosis};
 use super::machine::Machine;
 use super::slurm_conf::SlurmConf;
 use crate::finding::Level;
 
 pub fn all(conf: &SlurmConf, machine: &Machine) -> Vec<Diagnosis> {
     let mut found: Vec<_> =
-        conf.unreadable.iter().map(|error| Diagnosis::new("config", Level::Unknown, error)).collect();
+        conf.unreadable.iter().map(|error| diagnosis("config", Level::Unknown, error)).collect();
     if let Some(ours) = stack::check(conf, machine, &mut found) {
         found.extend(plugin::check(conf, machine, &ours));
         found.extend(settings::check(conf, machine, &ours));
@@ -33,7 +33,7 @@ pub fn all(conf: &SlurmConf, machine: &Machine) -> Vec<Diagnosis> {
 fn removed_ipc(machine: &Machine) -> Option<Diagnosis> {
     let message =
         "logind deletes a user's files in /dev/shm when their last login here ends, running jobs or not";
-    machine.removes_ipc.then(|| {
-        Diagnosis::new("shm", Level::Warn, message).with_fix("set RemoveIPC=no in /etc/systemd/logind.conf")
-    })
+    machine
+        .removes_ipc
+        .then(|| diagnosis("shm", Level::Warn, message).fix("set RemoveIPC=no in /etc/systemd/logind.conf"))
 }

@@ -1,10 +1,10 @@
 //! Do steps get a memory cgroup for the OOM watcher, with the limit that they asked for?
 
+use crate::files::optional;
 use crate::finding::Level;
 use crate::finding::text::{excerpt, list};
 use crate::policy::parse_switch;
-use crate::probe::root::optional;
-use crate::site::diagnosis::Diagnosis;
+use crate::site::diagnosis::{Diagnosis, diagnosis};
 use crate::site::machine::Machine;
 use crate::site::release::Release;
 use crate::site::slurm_conf::SlurmConf;
@@ -26,11 +26,11 @@ pub fn check(conf: &SlurmConf, machine: &Machine) -> Vec<Diagnosis> {
     let cgroup_conf = optional(SlurmConf::read(&conf.beside("cgroup.conf"))).map(Option::unwrap_or_default);
     match &cgroup_conf {
         Ok(cgroup_conf) => found.extend(cgroups(cgroup_conf, is_compute_node && machine.has_cgroup_v1)),
-        Err(error) => found.push(Diagnosis::new(TOPIC, Level::Unknown, error)),
+        Err(error) => found.push(diagnosis(TOPIC, Level::Unknown, error)),
     }
     found.extend(uncounted_memory(conf, machine.slurm_release));
     if found.is_empty() {
-        found.push(Diagnosis::new(TOPIC, Level::Ok, "steps get a memory cgroup to watch"));
+        found.push(diagnosis(TOPIC, Level::Ok, "steps get a memory cgroup to watch"));
     }
 
     found.extend(partitions_with_uncounted_memory(conf, machine.slurm_release));
@@ -47,7 +47,7 @@ pub fn check(conf: &SlurmConf, machine: &Machine) -> Vec<Diagnosis> {
 
 fn cgroups(cgroup_conf: &SlurmConf, node_has_v1: bool) -> Vec<Diagnosis> {
     let mut found: Vec<_> =
-        cgroup_conf.unreadable.iter().map(|error| Diagnosis::new(TOPIC, Level::Unknown, error)).collect();
+        cgroup_conf.unreadable.iter().map(|error| diagnosis(TOPIC, Level::Unknown, error)).collect();
     if cgroup_conf.lists("CgroupPlugin", "disabled") {
         found.push(no_watch(
             "CgroupPlugin=disabled turns off all cgroups and their memory limits",
@@ -152,5 +152,5 @@ fn no_watch(why: &str, fix: &str) -> Diagnosis {
 }
 
 fn warn(message: impl ToString, fix: impl Into<String>) -> Diagnosis {
-    Diagnosis::new(TOPIC, Level::Warn, message).with_fix(fix)
+    diagnosis(TOPIC, Level::Warn, message).fix(fix)
 }

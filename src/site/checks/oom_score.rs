@@ -1,7 +1,7 @@
 //! Can the kernel's OOM killer end slurmstepd, and with it the report?
 
 use crate::finding::Level;
-use crate::site::diagnosis::Diagnosis;
+use crate::site::diagnosis::{Diagnosis, diagnosis};
 use crate::site::machine::Machine;
 use crate::site::release::Release;
 use crate::site::slurmd::Configured;
@@ -31,13 +31,13 @@ pub fn check(machine: &Machine) -> Option<Diagnosis> {
     };
     let judge = |source: &str, value: Option<&str>| {
         if protects(value) {
-            return Diagnosis::new(TOPIC, Level::Ok, format!("{source} has {setting}"));
+            return diagnosis(TOPIC, Level::Ok, format!("{source} has {setting}"));
         }
         let message = format!(
             "{source} lacks {setting}, so on Slurm {release} the kernel can kill slurmstepd when a job \
              is out of memory; then srun can hang, and the OOM report is lost"
         );
-        Diagnosis::new(TOPIC, Level::Warn, message).with_fix(&fix)
+        diagnosis(TOPIC, Level::Warn, message).fix(&fix)
     };
 
     let running = machine.slurmd.as_ref().map(|slurmd| slurmd.variable(VARIABLE));
@@ -47,15 +47,13 @@ pub fn check(machine: &Machine) -> Option<Diagnosis> {
     Some(match (running, configured) {
         (Some(Ok(value)), _) => judge("slurmd's environment", value),
         (_, Ok(Some(Configured { file, value }))) => judge(file, value.as_deref()),
-        (_, Err(error)) | (Some(Err(error)), Ok(None)) => Diagnosis::new(
-            TOPIC,
-            Level::Unknown,
-            format!("it is not known whether slurmd has {setting}: {error}"),
-        )
-        .with_fix("run this as root on a compute node"),
+        (_, Err(error)) | (Some(Err(error)), Ok(None)) => {
+            diagnosis(TOPIC, Level::Unknown, format!("it is not known whether slurmd has {setting}: {error}"))
+                .fix("run this as root on a compute node")
+        }
         (None, Ok(None)) => {
             let message = format!("no slurmd runs here; run this on a compute node to check for {setting}");
-            Diagnosis::new(TOPIC, Level::Skip, message)
+            diagnosis(TOPIC, Level::Skip, message)
         }
     })
 }

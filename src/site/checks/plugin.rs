@@ -1,8 +1,8 @@
 //! Will Slurm load the plugin's file, and is that safe?
 
+use crate::files::Unreadable;
 use crate::finding::Level;
-use crate::probe::Unreadable;
-use crate::site::diagnosis::Diagnosis;
+use crate::site::diagnosis::{Diagnosis, diagnosis};
 use crate::site::machine::Machine;
 use crate::site::plugin_file;
 use crate::site::plugstack::Entry;
@@ -16,8 +16,8 @@ const REINSTALL: &str = "install the package for this Slurm release, or run `mak
 
 pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis> {
     let unusable = |error: Unreadable| {
-        Diagnosis::new(TOPIC, Level::Fail, error)
-            .with_fix(format!("correct the path in {}, or {REINSTALL}", ours.place))
+        diagnosis(TOPIC, Level::Fail, error)
+            .fix(format!("correct the path in {}, or {REINSTALL}", ours.place))
     };
     let path = match plugin_file::find(&machine.root, conf, &ours.plugin) {
         Ok(path) => path,
@@ -30,7 +30,7 @@ pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis
     if machine.root.metadata(&path).is_ok_and(|file| file.mode() & 0o022 != 0) {
         let path = path.display();
         let message = format!("others can write to {path}, which runs as root in every job");
-        found.push(Diagnosis::new(TOPIC, Level::Fail, message).with_fix(format!("chmod 644 {path}")));
+        found.push(diagnosis(TOPIC, Level::Fail, message).fix(format!("chmod 644 {path}")));
     }
     found
 }
@@ -39,17 +39,17 @@ fn compare_releases(path: &Path, built: Release, slurm: Option<Release>) -> Diag
     let path = path.display();
     match slurm {
         Some(slurm) if slurm == built => {
-            Diagnosis::new(TOPIC, Level::Ok, format!("{path} was built for this Slurm, {built}"))
+            diagnosis(TOPIC, Level::Ok, format!("{path} was built for this Slurm, {built}"))
         }
         Some(slurm) => {
             let message = format!("{path} was built for Slurm {built}, so Slurm {slurm} will not load it");
-            Diagnosis::new(TOPIC, Level::Fail, message).with_fix(REINSTALL)
+            diagnosis(TOPIC, Level::Fail, message).fix(REINSTALL)
         }
         None => {
             let message = format!(
                 "{path} was built for Slurm {built}; neither sinfo nor slurmd is on PATH to compare with"
             );
-            Diagnosis::new(TOPIC, Level::Unknown, message)
+            diagnosis(TOPIC, Level::Unknown, message)
         }
     }
 }

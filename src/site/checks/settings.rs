@@ -3,7 +3,7 @@
 use crate::finding::Level;
 use crate::finding::text::{excerpt, list};
 use crate::policy::{Mode, Site};
-use crate::site::diagnosis::Diagnosis;
+use crate::site::diagnosis::{Diagnosis, diagnosis};
 use crate::site::machine::Machine;
 use crate::site::plugstack::{Entry, Place};
 use crate::site::release::Release;
@@ -17,9 +17,7 @@ pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis
     let (site, errors) = Site::parse(settings.iter().copied(), None);
     let mut found = Vec::new();
     for error in errors {
-        found.push(
-            Diagnosis::new(TOPIC, Level::Fail, error).with_fix(format!("correct it in {}", ours.place)),
-        );
+        found.push(diagnosis(TOPIC, Level::Fail, error).fix(format!("correct it in {}", ours.place)));
     }
     let mut strict = Vec::new();
     for (partition, site) in Site::by_partition(&settings) {
@@ -31,12 +29,12 @@ pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis
     }
     if found.is_empty() {
         let shown = if settings.is_empty() { "the defaults".into() } else { settings.join(" ") };
-        found.push(Diagnosis::new(TOPIC, Level::Ok, shown));
+        found.push(diagnosis(TOPIC, Level::Ok, shown));
     }
     if site.oom_kill_step && machine.slurm_release >= Some(FIRST_WITH_OOM_KILL_STEP) {
         let message = "oom_kill_step=1 has no effect, as this Slurm has the option itself";
         let fix = "add OOMKillStep to TaskPluginParam in slurm.conf";
-        found.push(Diagnosis::new(TOPIC, Level::Warn, message).with_fix(fix));
+        found.push(diagnosis(TOPIC, Level::Warn, message).fix(fix));
     }
     if !strict.is_empty() && !has_health_check(conf) {
         let message = format!(
@@ -46,7 +44,7 @@ pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis
         );
         let fix =
             "set HealthCheckProgram and HealthCheckInterval, and have it run `slurm-preflight check --node`";
-        found.push(Diagnosis::new(TOPIC, Level::Warn, message).with_fix(fix));
+        found.push(diagnosis(TOPIC, Level::Warn, message).fix(fix));
     }
     found
 }
@@ -54,23 +52,23 @@ pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis
 fn unknown_partition(conf: &SlurmConf, name: &str, place: &Place) -> Option<Diagnosis> {
     let shown = excerpt(name);
     let never_applies = |level, why: &str| {
-        Diagnosis::new(TOPIC, level, format!("the settings for '{shown}:' can never apply, because {why}"))
+        diagnosis(TOPIC, level, format!("the settings for '{shown}:' can never apply, because {why}"))
     };
     if name.is_empty() || name.contains(',') {
         let fix = format!("in {place}, write the setting once for each partition, as in a:min=log b:min=log");
-        return Some(never_applies(Level::Fail, "a setting takes exactly one partition name").with_fix(fix));
+        return Some(never_applies(Level::Fail, "a setting takes exactly one partition name").fix(fix));
     }
     if conf.partitions.contains_key(name) {
         return None;
     }
     if !conf.unreadable.is_empty() {
         let message = format!("the partition '{shown}' is not in the part of slurm.conf that could be read");
-        return Some(Diagnosis::new(TOPIC, Level::Unknown, message));
+        return Some(diagnosis(TOPIC, Level::Unknown, message));
     }
     // Only a warning: the partition may be planned, or made with scontrol.
     let known = list(conf.partitions.keys().map(|name| excerpt(name)));
     let fix = format!("correct the name in {place}, with the same letter case (partitions: {known})");
-    Some(never_applies(Level::Warn, "slurm.conf has no such partition").with_fix(fix))
+    Some(never_applies(Level::Warn, "slurm.conf has no such partition").fix(fix))
 }
 
 fn has_health_check(conf: &SlurmConf) -> bool {

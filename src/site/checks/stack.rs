@@ -1,8 +1,8 @@
 //! Is the plugin listed in plugstack.conf, once, and in the right place?
 
+use crate::files::optional;
 use crate::finding::Level;
-use crate::probe::root::optional;
-use crate::site::diagnosis::Diagnosis;
+use crate::site::diagnosis::{Diagnosis, diagnosis};
 use crate::site::machine::Machine;
 use crate::site::plugin_file::{self, OUR_FILE_NAME};
 use crate::site::plugstack::{Entry, Stack};
@@ -18,11 +18,11 @@ pub fn check(conf: &SlurmConf, machine: &Machine, found: &mut Vec<Diagnosis>) ->
     let mut stack = match optional(Stack::read(&file)) {
         Ok(stack) => stack.unwrap_or_default(),
         Err(error) => {
-            found.push(Diagnosis::new(TOPIC, Level::Unknown, error));
+            found.push(diagnosis(TOPIC, Level::Unknown, error));
             return None;
         }
     };
-    found.extend(stack.unreadable.iter().map(|error| Diagnosis::new(TOPIC, Level::Unknown, error)));
+    found.extend(stack.unreadable.iter().map(|error| diagnosis(TOPIC, Level::Unknown, error)));
 
     let is_ours = |entry: &Entry| plugin_file::is_ours(&machine.root, conf, &entry.plugin);
     let position = stack.entries.iter().position(is_ours);
@@ -31,7 +31,7 @@ pub fn check(conf: &SlurmConf, machine: &Machine, found: &mut Vec<Diagnosis>) ->
     for (place, text, why) in stack.lost.iter().take(MOST_LOST_LINES) {
         let message = format!("Slurm loses the line {place}: {why}");
         let fix = "save it as plain text with Unix line ends, and lines such as: optional /path/plugin.so";
-        found.push(Diagnosis::new(TOPIC, Level::fail_if(may_be_ours(text)), message).with_fix(fix));
+        found.push(diagnosis(TOPIC, Level::fail_if(may_be_ours(text)), message).fix(fix));
     }
     let Some(position) = position else {
         if stack.unreadable.is_empty() && !stack.lost.iter().any(|(_, text, _)| may_be_ours(text)) {
@@ -42,22 +42,22 @@ pub fn check(conf: &SlurmConf, machine: &Machine, found: &mut Vec<Diagnosis>) ->
 
     let ours = stack.entries.remove(position);
     let later = &stack.entries[position..];
-    found.push(Diagnosis::new(TOPIC, Level::Ok, format!("the plugin is listed in {}", ours.place)));
+    found.push(diagnosis(TOPIC, Level::Ok, format!("the plugin is listed in {}", ours.place)));
     if let Some(Entry { place, .. }) = later.iter().find(|entry| entry.is_named("pyxis")) {
         let message =
             format!("it comes before pyxis ({place}), so it would judge the host and not the container");
         let fix = "move its line to the end, or name its file zz-preflight.conf";
-        found.push(Diagnosis::new(TOPIC, Level::Fail, message).with_fix(fix));
+        found.push(diagnosis(TOPIC, Level::Fail, message).fix(fix));
     }
     if let Some(Entry { place, .. }) = later.iter().find(|entry| is_ours(entry)) {
         let message = format!("it is listed again in {place}, which makes every srun print an error");
-        found.push(Diagnosis::new(TOPIC, Level::Fail, message).with_fix("keep one of the lines"));
+        found.push(diagnosis(TOPIC, Level::Fail, message).fix("keep one of the lines"));
     }
     if ours.is_required {
         let message =
             "it is `required`, so a plugin that cannot load, as after an upgrade of Slurm, stops every job";
         let fix = "write `optional`; refusals work the same";
-        found.push(Diagnosis::new(TOPIC, Level::Warn, message).with_fix(fix));
+        found.push(diagnosis(TOPIC, Level::Warn, message).fix(fix));
     }
     Some(ours)
 }
@@ -66,17 +66,17 @@ fn not_listed(conf: &SlurmConf, file: &Path, stack: &Stack) -> Diagnosis {
     let (dir, line) = (file.with_extension("conf.d"), plugin_file::shipped_line());
     let copied = dir.join("zz-preflight.conf");
     let [file, dir, line] = [file, &dir, &line].map(Path::display);
-    let fail = |message: String| Diagnosis::new(TOPIC, Level::Fail, message);
+    let fail = |message: String| diagnosis(TOPIC, Level::Fail, message);
     if conf.is_configless() {
-        fail(format!("the plugin is not in {file}")).with_fix(format!(
+        fail(format!("the plugin is not in {file}")).fix(format!(
             "on the controller, add the last line of {line} to the end of plugstack.conf, \
              and run `scontrol reconfigure`"
         ))
     } else if copied.exists() && !stack.files.contains(&copied) {
         // The file may lack a final newline.
         fail(format!("{file} does not include {}", copied.display()))
-            .with_fix(format!("printf '\\ninclude %s\\n' '{dir}/*.conf' >> {file}"))
+            .fix(format!("printf '\\ninclude %s\\n' '{dir}/*.conf' >> {file}"))
     } else {
-        fail(format!("the plugin is not in {file} or its includes")).with_fix(format!("cat {line} >> {file}"))
+        fail(format!("the plugin is not in {file} or its includes")).fix(format!("cat {line} >> {file}"))
     }
 }

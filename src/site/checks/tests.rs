@@ -1,8 +1,8 @@
 //! The checks that depend on the machine, on made-up compute nodes.
 
 use super::{logging, oom, oom_score};
+use crate::files::Root;
 use crate::finding::Level;
-use crate::probe::Root;
 use crate::site::diagnosis::Diagnosis;
 use crate::site::machine::Machine;
 use crate::site::release::Release;

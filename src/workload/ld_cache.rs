@@ -1,7 +1,6 @@
 //! glibc's /etc/ld.so.cache.
 
-use super::root::optional;
-use super::{Reading, Root, Unreadable};
+use crate::files::{Reading, Root, Unreadable, optional};
 use std::ffi::OsStr;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;

@@ -1,8 +1,10 @@
 //! Resolves a program's libraries as ld.so would, without loading any.
 
 use super::elf::{self, Linkage, Opened};
+use super::launch::Launch;
 use super::ld_cache::LdCache;
-use super::{Launch, Root, Unreadable};
+use crate::files::{Root, Unreadable};
+use serde::{Deserialize, Serialize};
 use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
@@ -41,7 +43,7 @@ pub struct Object {
     own_dirs: Vec<PathBuf>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Missing {
     pub name: String,
     pub needed_by: String,
@@ -126,6 +128,18 @@ impl Closure {
         self.position(prefix).map(|index| &self.objects[index])
     }
 
+    /// Also if the library does not resolve.
+    pub fn links(&self, prefix: &str) -> bool {
+        self.position(prefix).is_some() || self.missing.iter().any(|missing| missing.name.starts_with(prefix))
+    }
+
+    pub fn links_directly(&self, prefix: &str) -> bool {
+        let is_named = |name: &OsString| {
+            Path::new(name).file_name().is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()))
+        };
+        self.objects[EXECUTABLE].linkage.needed.iter().any(is_named)
+    }
+
     /// Object `index` and all that it needs.
     pub fn with_dependencies(&self, index: usize) -> Vec<&Object> {
         let (mut order, mut seen, mut next) = (vec![index], HashSet::from([index]), 0);
@@ -188,6 +202,7 @@ impl Closure {
             if let Some(soname) = &linkage.soname {
                 self.by_name.entry(soname.clone()).or_insert(Some(index));
             }
+            log::trace!("{} is {}", name.display(), path.display());
             self.objects.push(Object {
                 name: name.to_string_lossy().into_owned(),
                 path,
@@ -207,6 +222,7 @@ impl Closure {
                 let left_out =
                     is_runtime(&text) && (!self.with_runtime || self.is_musl && text.starts_with("libc."));
                 if !left_out && !self.by_name.contains_key(&name) && self.find(root, &name, index).is_none() {
+                    log::debug!("{} needs {text}, which was not found", self.objects[index].name);
                     self.missing.push(Missing {
                         name: text.into_owned(),
                         needed_by: self.objects[index].name.clone(),
@@ -306,7 +322,7 @@ impl Closure {
             }
             Err(error) => {
                 // The loader, too, goes on past a directory that it may not enter.
-                if !error.absent && error.why != nix::Error::EACCES.desc() && self.doubts.len() < 8 {
+                if !error.is_absent() && !error.is_denied() && self.doubts.len() < 8 {
                     self.doubts.push(error);
                 }
                 None

@@ -1,6 +1,6 @@
 //! Reads just enough of an ELF file, in bounded pieces, and never maps or runs it.
 
-use super::{Reading, Root, Unreadable};
+use crate::files::{Reading, Root, Unreadable};
 use object::elf::{self, Dyn64, FileHeader64, ProgramHeader64, SectionHeader64, Sym64};
 use object::{LittleEndian as LE, pod};
 use std::ffi::{OsStr, OsString};

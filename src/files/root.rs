@@ -1,105 +1,26 @@
 //! A file tree as a process would see it: this machine, a saved tree, or an image with binds.
 //! Symbolic links never lead out of it.
 
-use crate::finding::text::excerpt;
+use super::attributes::Attributes;
+use super::journal::{self, Entry, Journal};
+use super::reading::{Reading, Unreadable, read_text};
 use crate::sys::Dir;
 use nix::errno::Errno;
 use nix::unistd::AccessFlags;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
-const LARGEST_TEXT: usize = 1 << 20;
 const MOST_LINKS: u32 = 40;
 const MOST_ENTRIES: usize = 1 << 16;
 
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("cannot read {}: {why}", excerpt(&.path.to_string_lossy()))]
-pub struct Unreadable {
-    pub path: PathBuf,
-    pub why: String,
-    pub absent: bool,
-}
-
-pub type Reading<T> = Result<T, Unreadable>;
-
-impl Unreadable {
-    pub fn new(path: impl Into<PathBuf>, why: impl Into<String>) -> Self {
-        Self { path: path.into(), why: why.into(), absent: false }
-    }
-
-    pub fn io(path: impl Into<PathBuf>, error: &io::Error) -> Self {
-        let why = error
-            .raw_os_error()
-            .map_or_else(|| error.to_string(), |code| Errno::from_raw(code).desc().into());
-        let absent = matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory);
-        Self { path: path.into(), why, absent }
-    }
-
-    pub fn malformed(path: impl Into<PathBuf>, content: &str) -> Self {
-        match content.trim() {
-            "" => Self::new(path, "it is empty"),
-            content => Self::new(path, format!("unexpected content '{}'", excerpt(content))),
-        }
-    }
-}
-
-/// Turns "there is no such file" into `None`.
-pub fn optional<T>(reading: Reading<T>) -> Reading<Option<T>> {
-    match reading {
-        Err(error) if error.absent => Ok(None),
-        other => other.map(Some),
-    }
-}
-
-/// The whole of a small text file.
-pub fn read_text(mut file: impl Read) -> io::Result<String> {
-    let (mut bytes, mut chunk) = (Vec::new(), [0; 4096]);
-    loop {
-        match file.read(&mut chunk)? {
-            0 => return Ok(String::from_utf8_lossy(&bytes).into_owned()),
-            _ if bytes.len() >= LARGEST_TEXT => return Err(io::Error::other("it is larger than 1 MiB")),
-            length => bytes.extend_from_slice(&chunk[..length]),
-        }
-    }
-}
-
-/// An open directory of the kernel's one-value files, which knows its path for messages.
-#[derive(Debug)]
-pub struct Attributes {
-    pub dir: Dir,
-    pub path: PathBuf,
-}
-
-impl Attributes {
-    pub fn subdir(&self, name: &str) -> Reading<Self> {
-        let path = self.path.join(name.trim_start_matches('/'));
-        match self.dir.subdir(name) {
-            Ok(dir) => Ok(Self { dir, path }),
-            Err(error) => Err(Unreadable::io(path, &error)),
-        }
-    }
-
-    pub fn parse<T>(&self, name: &str, parse: impl FnOnce(&str) -> Option<T>) -> Reading<T> {
-        match self.dir.file(name).and_then(read_text) {
-            Ok(text) => parse(text.trim()).ok_or_else(|| Unreadable::malformed(self.path.join(name), &text)),
-            Err(error) => Err(Unreadable::io(self.path.join(name), &error)),
-        }
-    }
-
-    pub fn text(&self, name: &str) -> Reading<String> {
-        self.parse(name, |text| (!text.is_empty()).then(|| text.to_owned()))
-    }
-
-    pub fn number(&self, name: &str) -> Reading<u64> {
-        self.parse(name, |text| text.parse().ok())
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Access {
     Granted,
     Missing,
@@ -109,7 +30,14 @@ pub enum Access {
     /// By the device cgroup, whatever the mode.
     Filtered,
     ReadOnly,
-    Unknown(String),
+    Unknown(Unreadable),
+}
+
+impl Access {
+    /// What cannot be told gets the benefit of the doubt.
+    pub fn may_open(&self) -> bool {
+        matches!(self, Self::Granted | Self::Unknown(_))
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -119,6 +47,7 @@ pub struct Root {
     /// Path inside, and the path outside that is mounted there; `None` for an empty mount.
     mounts: Vec<(PathBuf, Option<PathBuf>)>,
     resolved_dirs: RefCell<HashMap<PathBuf, PathBuf>>,
+    journal: Option<Arc<Journal>>,
 }
 
 impl Root {
@@ -130,6 +59,15 @@ impl Root {
         let base = fs::canonicalize(base)?;
         Dir::open(&base)?;
         Ok(Self { base: (base != Path::new("/")).then_some(base), ..Self::default() })
+    }
+
+    pub fn with_journal(self, journal: Arc<Journal>) -> Self {
+        Self { journal: Some(journal), ..self }
+    }
+
+    /// For what a copy of the kernel's files cannot tell. A saved tree keeps it under `question`.
+    pub fn answer<T: Serialize + DeserializeOwned>(&self, question: &str, ask: impl FnOnce() -> T) -> T {
+        journal::answer(&self.journal, || question.into(), ask)
     }
 
     pub fn is_host(&self) -> bool {
@@ -213,7 +151,16 @@ impl Root {
     }
 
     pub fn metadata(&self, path: impl AsRef<Path>) -> Reading<Metadata> {
-        self.with(path.as_ref(), fs::metadata)
+        let path = path.as_ref();
+        journal::pass(
+            &self.journal,
+            path,
+            || self.with(path, fs::metadata),
+            |found| match found.is_dir() {
+                true => Entry::Directory(&[]),
+                false => Entry::Present,
+            },
+        )
     }
 
     pub fn exists(&self, path: impl AsRef<Path>) -> bool {
@@ -234,22 +181,33 @@ impl Root {
     }
 
     pub fn read(&self, path: impl AsRef<Path>) -> Reading<String> {
-        read_text(self.open(&path)?.0).map_err(|error| Unreadable::io(path.as_ref(), &error))
+        let path = path.as_ref();
+        log::trace!("reading {}", path.display());
+        let read = || read_text(self.open(path)?.0).map_err(|error| Unreadable::io(path, &error));
+        journal::pass(&self.journal, path, read, |text| Entry::Text(text))
     }
 
     pub fn attributes(&self, path: impl AsRef<Path>) -> Reading<Attributes> {
         let path = path.as_ref();
-        Ok(Attributes { dir: self.with(path, |path| Dir::open(&path))?, path: path.into() })
+        let open = || self.with(path, |path| Dir::open(&path));
+        let dir = journal::pass(&self.journal, path, open, |_| Entry::Directory(&[]))?;
+        Ok(Attributes { dir, path: path.into(), journal: self.journal.clone() })
     }
 
     pub fn link_target(&self, path: impl AsRef<Path>) -> Option<PathBuf> {
         let path = path.as_ref();
-        fs::read_link(self.host_path(path.parent()?).ok()?.join(path.file_name()?)).ok()
+        let (dir, name) = (path.parent()?, path.file_name()?);
+        let read = || self.with(dir, |dir| fs::read_link(dir.join(name)));
+        journal::pass(&self.journal, path, read, |target| Entry::Link(target)).ok()
     }
 
     /// Names in the order in which people count: `mlx5_2` before `mlx5_10`.
     pub fn list(&self, path: impl AsRef<Path>) -> Reading<Vec<String>> {
         let path = path.as_ref();
+        journal::pass(&self.journal, path, || self.names_in(path), |names| Entry::Directory(names))
+    }
+
+    fn names_in(&self, path: &Path) -> Reading<Vec<String>> {
         let mut names = self.mounted_in(path);
         let listed = self.with(path, |path| {
             let entries = fs::read_dir(path)?.take(MOST_ENTRIES).map_while(Result::ok);
@@ -278,22 +236,32 @@ impl Root {
 
     /// Whether this process may read and write `path`, without opening it.
     pub fn access(&self, path: impl AsRef<Path>, for_any_user: bool) -> Access {
-        let found = self.with(path.as_ref(), |path| Ok((fs::metadata(&path)?, path)));
-        let (metadata, path) = match found {
-            Ok(found) => found,
-            Err(error) if error.absent => return Access::Missing,
-            Err(error) if error.why == Errno::EACCES.desc() => return Access::Denied { mode: 0 },
-            Err(error) => return Access::Unknown(error.to_string()),
-        };
+        let path = path.as_ref();
+        match self.metadata(path) {
+            Ok(metadata) => {
+                let question = || format!("access {}", path.display());
+                journal::answer(&self.journal, question, || self.try_access(path, &metadata, for_any_user))
+            }
+            Err(error) if error.is_absent() => Access::Missing,
+            Err(error) if error.is_denied() => Access::Denied { mode: 0 },
+            Err(error) => Access::Unknown(error),
+        }
+    }
+
+    fn try_access(&self, path: &Path, metadata: &Metadata, for_any_user: bool) -> Access {
         let mode = metadata.mode() & 0o7777;
         let second = if metadata.is_dir() { AccessFlags::X_OK } else { AccessFlags::R_OK };
-        match nix::unistd::access(&path, AccessFlags::W_OK | second) {
+        let tried =
+            self.host_path(path).and_then(|path| Ok(nix::unistd::access(&path, AccessFlags::W_OK | second)?));
+        match tried {
             Ok(()) if for_any_user && mode & 0o022 == 0 => Access::Denied { mode },
             Ok(()) => Access::Granted,
-            Err(Errno::EACCES) => Access::Denied { mode },
-            Err(Errno::EPERM) => Access::Filtered,
-            Err(Errno::EROFS) => Access::ReadOnly,
-            Err(errno) => Access::Unknown(Unreadable::io(path, &errno.into()).to_string()),
+            Err(error) => match error.raw_os_error() {
+                Some(libc::EACCES) => Access::Denied { mode },
+                Some(libc::EPERM) => Access::Filtered,
+                Some(libc::EROFS) => Access::ReadOnly,
+                _ => Access::Unknown(Unreadable::io(path, &error)),
+            },
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Finds the program in a command line, as Slurm and the usual wrappers will.
 
-use super::launch::split_assignment;
-use super::{Env, Launch, Root};
+use super::env::{Env, split_assignment};
+use super::launch::Launch;
+use crate::files::Root;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;

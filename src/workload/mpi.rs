@@ -2,9 +2,12 @@
 
 use super::command::base_name;
 use super::elf::{self, Constants, Elf};
+use super::env::Env;
+use super::launch::Launch;
 use super::loader::{Closure, Object};
-use super::settings::{self, Settings};
-use super::{Env, Launch, Reading, Root, pmix};
+use super::settings::{Settings, assignments};
+use crate::files::{Reading, Root, noted};
+use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -21,7 +24,7 @@ const INIT_SYMBOLS: [&str; 10] = [
     "MPI_INIT",
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Family {
     OpenMpi,
     Mpich,
@@ -37,6 +40,37 @@ impl fmt::Display for Family {
             Self::Standard => "standard-ABI MPI",
         })
     }
+}
+
+/// An MPI whose habits differ from its ancestor's.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Derivative {
+    Intel,
+    Cray,
+    Mvapich,
+    ParaStation,
+    Spectrum,
+}
+
+impl fmt::Display for Derivative {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Intel => "Intel MPI",
+            Self::Cray => "Cray MPICH",
+            Self::Mvapich => "MVAPICH",
+            Self::ParaStation => "ParaStation MPI",
+            Self::Spectrum => "Spectrum MPI",
+        })
+    }
+}
+
+/// MPICH's banner lies somewhere in megabytes of constants. A launch that fits needs none of it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Banner {
+    IfNeeded,
+    /// Also to name the MPI in a report. No verdict may depend on that.
+    ForItsName,
+    Always,
 }
 
 /// A way for tasks to find each other, named as `srun --mpi=` names it.
@@ -68,13 +102,15 @@ impl Bootstrap {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Mpi {
     pub path: PathBuf,
     pub family: Option<Family>,
-    /// Intel MPI, MVAPICH and the like, whose habits differ from their ancestor's.
-    pub derivative: Option<&'static str>,
+    pub derivative: Option<Derivative>,
     pub version: Option<String>,
+    /// From a banner that only a report has read.
+    pub full_name: Option<String>,
     /// MPICH's device, such as `ch3:nemesis`.
     pub device: Option<String>,
     /// File names of the libraries that it needs, and of Open MPI's components.
@@ -82,11 +118,9 @@ pub struct Mpi {
     pub components: Option<PathBuf>,
     pub parameters: Settings,
     pub parameter_file: Option<PathBuf>,
-    /// The executable itself calls MPI_Init.
-    pub called_directly: bool,
     pub built_for: Option<Family>,
-    /// The first thing that a PMIx client needs and cannot reach from here.
-    pub pmix_obstacle: Option<pmix::Obstacle>,
+    /// `I_MPI_PMI_LIBRARY` names a file that is not there.
+    pub lacks_pmi_library: bool,
 }
 
 impl Mpi {
@@ -107,7 +141,7 @@ impl Mpi {
 impl fmt::Display for Mpi {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.derivative, self.family) {
-            (Some(name), _) => f.write_str(name)?,
+            (Some(derivative), _) => derivative.fmt(f)?,
             (None, Some(family)) => family.fmt(f)?,
             (None, None) => f.write_str("an unknown MPI")?,
         }
@@ -129,37 +163,54 @@ fn is_core(object: &Object) -> bool {
     cores.iter().chain(&crays).any(|prefix| name.starts_with(prefix))
 }
 
-pub fn read(root: &Root, launch: &Launch, closure: &Closure, in_full: bool) -> Option<Reading<Mpi>> {
-    let index = closure.objects.iter().skip(1).position(is_core)? + 1;
-    Some(identify(root, launch, closure, index, in_full))
+/// What the file that links the MPI shows of its use.
+#[derive(Clone, Copy, Default)]
+pub struct Caller {
+    pub calls_init: bool,
+    pub calls_ucx: bool,
+    pub calls_verbs: bool,
+    built_for: Option<Family>,
 }
 
-fn identify(root: &Root, launch: &Launch, closure: &Closure, index: usize, in_full: bool) -> Reading<Mpi> {
+pub fn read(
+    root: &Root,
+    launch: &Launch,
+    closure: &Closure,
+    caller: Caller,
+    banner: Banner,
+) -> Option<Reading<Mpi>> {
+    let index = closure.objects.iter().skip(1).position(is_core)? + 1;
+    Some(identify(root, launch, closure, index, caller, banner))
+}
+
+fn identify(
+    root: &Root,
+    launch: &Launch,
+    closure: &Closure,
+    index: usize,
+    caller: Caller,
+    banner: Banner,
+) -> Reading<Mpi> {
     let library = &closure.objects[index];
     // From Open MPI 6 on, libmpi is only a front for this one.
     let elf = elf::open_native(root, &closure.library("libopen_mpi.").unwrap_or(library).path)?;
     let symbols = elf.symbols()?;
-    let (called_directly, built_for) = read_caller(root, &closure.objects[0].path);
     // Open MPI 1.10 really was libmpi.so.12, so the name alone proves nothing.
     let is_renamed = library.linkage.soname.as_deref() != Some(library.name.as_ref());
     let asks_for_mpich = library.name.starts_with("libmpich") || library.name == "libmpi.so.12" && is_renamed;
     let mut mpi = Mpi {
         path: library.path.clone(),
-        family: None,
-        derivative: None,
-        version: None,
-        device: None,
         parts: closure
             .with_dependencies(index)
             .iter()
             .map(|object| base_name(object.name.as_ref()).into())
             .collect(),
-        components: None,
-        parameters: Settings::default(),
-        parameter_file: None,
-        called_directly,
-        built_for: built_for.or(asks_for_mpich.then_some(Family::Mpich)),
-        pmix_obstacle: pmix::obstacle(root, launch),
+        built_for: caller.built_for.or(asks_for_mpich.then_some(Family::Mpich)),
+        lacks_pmi_library: launch
+            .env
+            .get("I_MPI_PMI_LIBRARY")
+            .is_some_and(|path| path.starts_with('/') && !root.exists(path)),
+        ..Mpi::default()
     };
     if mpi.parts[0].starts_with("libmpi_abi") {
         mpi.family = Some(Family::Standard);
@@ -167,31 +218,42 @@ fn identify(root: &Root, launch: &Launch, closure: &Closure, index: usize, in_fu
         mpi.family = Some(Family::OpenMpi);
         let ident = symbols.address("ompi_version_string").and_then(|address| elf.string_at(address).ok());
         mpi.version = ident.filter(|ident| is_version(ident));
-        mpi.derivative = mpi.parts[0].starts_with("libmpi_ibm").then_some("Spectrum MPI");
+        mpi.derivative = mpi.parts[0].starts_with("libmpi_ibm").then_some(Derivative::Spectrum);
         read_open_mpi(root, launch, closure, &mut mpi);
     } else {
         mpi.family = symbols.address("MPIR_Dup_fn").map(|_| Family::Mpich);
-        // The banner lies somewhere in megabytes of constants. A launch that fits needs none of it.
         let expected = if mpi.has("libpmix.") { Bootstrap::Pmix } else { Bootstrap::Pmi2 };
         let fits =
             Bootstrap::offered(&launch.env) == expected && (mpi.has("libucp.") || mpi.has("libfabric."));
-        if in_full || mpi.family.is_none() || launch.tasks > 1 && !fits {
+        let is_needed = mpi.family.is_none()
+            || launch.tasks.max(launch.nodes) > 1 && !fits
+            || launch.env.has_prefix("I_MPI_");
+        if is_needed || banner == Banner::Always {
             read_banner(&elf, &mut mpi);
+        } else if banner == Banner::ForItsName {
+            let mut named = mpi.clone();
+            read_banner(&elf, &mut named);
+            mpi.full_name = Some(named.to_string());
         }
     }
     Ok(mpi)
 }
 
-fn read_caller(root: &Root, executable: &Path) -> (bool, Option<Family>) {
-    let Ok(symbols) = elf::open_native(root, executable).and_then(|elf| elf.symbols()) else {
-        return (false, None);
+pub fn read_caller(root: &Root, file: &Path) -> Caller {
+    let Some(symbols) = noted(elf::open_native(root, file).and_then(|elf| elf.symbols())) else {
+        return Caller::default();
     };
     let imports = |name: &str| symbols.mentions(name) && symbols.address(name).is_none();
     // Open MPI's handles are addresses in its library, where MPICH's are plain numbers.
     let open_mpi = ["ompi_mpi_comm_world", "ompi_mpi_comm_self", "mpi_fortran_in_place_"]
         .iter()
         .any(|name| symbols.mentions(name));
-    (INIT_SYMBOLS.into_iter().any(imports), open_mpi.then_some(Family::OpenMpi))
+    Caller {
+        calls_init: INIT_SYMBOLS.into_iter().any(imports),
+        calls_ucx: imports("ucp_init_version"),
+        calls_verbs: imports("ibv_open_device"),
+        built_for: open_mpi.then_some(Family::OpenMpi),
+    }
 }
 
 fn is_version(text: &str) -> bool {
@@ -202,12 +264,12 @@ fn is_version(text: &str) -> bool {
 }
 
 fn read_banner(elf: &Elf, mpi: &mut Mpi) {
-    let Ok(constants) = elf.constants() else { return };
+    let Some(constants) = noted(elf.constants()) else { return };
     let markers = [
-        ("Intel(R) MPI", "Intel MPI"),
-        ("CRAY MPICH", "Cray MPICH"),
-        ("MVAPICH", "MVAPICH"),
-        ("ParaStation", "ParaStation MPI"),
+        ("Intel(R) MPI", Derivative::Intel),
+        ("CRAY MPICH", Derivative::Cray),
+        ("MVAPICH", Derivative::Mvapich),
+        ("ParaStation", Derivative::ParaStation),
     ];
     mpi.derivative = markers.iter().find(|(marker, _)| constants.contains(marker)).map(|(_, name)| *name);
     if mpi.derivative.is_some() || constants.contains("MPICH Version:") {
@@ -256,7 +318,34 @@ fn read_open_mpi(root: &Root, launch: &Launch, closure: &Closure, mpi: &mut Mpi)
     let packaged = dir.starts_with("/usr/lib") || dir.starts_with("/lib") || dir.starts_with("/usr/lib64");
     let system = ["/etc/openmpi".into(), format!("/etc/openmpi-{}", std::env::consts::ARCH).into()];
     let dirs = [prefix.join("etc")].into_iter().chain(system.into_iter().filter(|_| packaged));
-    let file = dirs.map(|dir| dir.join("openmpi-mca-params.conf")).find(|file| root.exists(file));
-    mpi.parameter_file = file.and_then(|file| root.resolve(&file).ok());
-    mpi.parameters = settings::read_open_mpi(root, launch, mpi.parameter_file.as_deref());
+    let dirs: Vec<_> = dirs.collect();
+    let find = |name: &str| {
+        let file = dirs.iter().map(|dir| dir.join(name)).find(|file| root.exists(file))?;
+        root.resolve(&file).ok()
+    };
+    mpi.parameter_file = find("openmpi-mca-params.conf");
+    let overriding = find("openmpi-mca-params-override.conf");
+    mpi.parameters = read_parameters(root, launch, overriding.as_deref(), mpi.parameter_file.as_deref());
+}
+
+fn read_parameters(
+    root: &Root,
+    launch: &Launch,
+    overriding: Option<&Path>,
+    system: Option<&Path>,
+) -> Settings {
+    // The last line for a name wins.
+    fn parse(text: &str) -> Vec<(&str, &str)> {
+        assignments(text.lines().rev().filter(|line| !line.trim_start().starts_with('#')))
+    }
+    let mut settings = Settings::default();
+    overriding.iter().for_each(|path| settings.add_file(root, path, parse));
+    settings.add_variables(launch, "OMPI_MCA_", false);
+    let personal = launch.home().map(|home| home.join(".openmpi/mca-params.conf"));
+    for path in personal.as_deref().into_iter().chain(system) {
+        settings.add_file(root, path, parse);
+    }
+    settings
+        .keep_only(|name| ["pml", "mtl", "btl", "opal_common_"].iter().any(|start| name.starts_with(start)));
+    settings
 }

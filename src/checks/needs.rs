@@ -1,0 +1,82 @@
+//! The ports that the job may choose from are as many and as fast as it says that it needs.
+
+use super::case::{Concern, Fault, Net};
+use super::ports::{blame, by_link, groups, rate};
+use crate::finding::text::{count, list};
+use crate::finding::{Finding, Id, Owner, Subject};
+use crate::forecast::Role;
+use crate::probe::rdma::Port;
+
+pub fn check(net: &Net) -> Vec<Fault> {
+    let shortage = net.needs.fabric().then(|| shortage(net, &offered(net))).flatten();
+    shortage.map(|finding| finding.concerning(Concern::Need)).into_iter().collect()
+}
+
+fn offered<'a>(net: &Net<'a>) -> Vec<&'a Port> {
+    let (ports, routes) = (&net.forecast.ports, net.forecast.routes_for_needs());
+    let all = || ports.all().filter(|port| ports.role(port) != Role::Management);
+    let selected: Vec<_> =
+        all().filter(|port| routes.iter().any(|route| route.selected.contains(port))).collect();
+    // A setting that selects nothing is a finding of its own.
+    if selected.is_empty() { all().collect() } else { selected }
+}
+
+fn most_of_one_link<'a>(ports: impl IntoIterator<Item = &'a Port>) -> usize {
+    by_link(ports).values().map(Vec::len).max().unwrap_or(0)
+}
+
+fn shortage(net: &Net, offered: &[&Port]) -> Option<Finding> {
+    let (needs, hidden) = (net.needs, net.network.fabric.hidden_ports);
+    if offered.is_empty() && hidden == 0 {
+        let finding =
+            Finding::fail(Id::RdmaMissing, Owner::Node, "RDMA is required, and there is no RDMA device");
+        return Some(
+            finding
+                .cause("/sys/class/infiniband lists none that leads to other nodes")
+                .fix("choose nodes that have one (admins: load its driver)"),
+        );
+    }
+    let (usable, unusable): (Vec<&Port>, Vec<&Port>) = offered.iter().partition(|port| port.usable());
+    let wanted = (needs.ports.unwrap_or(1) as usize).saturating_sub(hidden);
+    let is_slow =
+        |port: &Port| port.gbps().zip(needs.rate).is_some_and(|(gbps, rate)| gbps < f64::from(rate));
+    let fast = most_of_one_link(usable.iter().copied().filter(|port| !is_slow(port)));
+    let is_fabric = |port: &Port| net.forecast.ports.role(port) == Role::Fabric;
+    // Without a count, the job counts on the rate of every port of the fabric.
+    let lags = needs.ports.is_none() && usable.iter().any(|port| is_fabric(port) && is_slow(port));
+    if fast >= wanted && !lags {
+        return None;
+    }
+    let tally = match (needs.ports, needs.rate) {
+        (Some(ports), Some(rate)) => {
+            format!("{} at {rate} Gb/s required, and {fast} can be used", count(ports, "RDMA port"))
+        }
+        (Some(ports), None) => format!("{} required, and {fast} can be used", count(ports, "RDMA port")),
+        (None, Some(rate)) if !usable.is_empty() => {
+            format!("{rate} Gb/s is required, and not every RDMA port runs that fast")
+        }
+        (None, _) => "no RDMA port can be used, so traffic would fall back to TCP".into(),
+    };
+    let finding = if most_of_one_link(usable.iter().copied()) >= wanted {
+        let slow: Vec<_> = usable.iter().filter(|port| is_slow(port) && (is_fabric(port) || !lags)).collect();
+        Finding::fail(Id::RdmaSlow, Owner::Node, tally)
+            .cause(list(slow.iter().map(|port| format!("{port} runs at {}", rate(port)))))
+            .fix("admins: check the cable and the switch port")
+            .about(Subject::devices(slow))
+    } else if !unusable.is_empty() {
+        blame(net, tally, &unusable)
+    } else if usable.len() >= wanted {
+        Finding::fail(Id::RdmaMixed, Owner::Node, tally)
+            .cause(format!("they must share a link layer: {}", groups(&usable)))
+    } else {
+        let has_more = net.forecast.ports.with_role(Role::Fabric).any(|port| !offered.contains(&port));
+        let (owner, fix) = match has_more {
+            true => (Owner::Job, "let NCCL_IB_HCA or UCX_NET_DEVICES select more ports, or require fewer"),
+            false => (Owner::Node, "choose nodes with more ports, or require fewer"),
+        };
+        Finding::fail(Id::RdmaMissing, owner, tally)
+            .cause(format!("the job can choose only from {}", list(&usable)))
+            .fix(fix)
+    };
+    Some(finding.figure("ports", fast))
+}

@@ -1,0 +1,11 @@
+//! Reading files that may be missing, damaged or hostile, on this machine or in a saved tree.
+
+mod attributes;
+mod journal;
+mod reading;
+mod root;
+
+pub use attributes::Attributes;
+pub use journal::{Answers, Journal};
+pub use reading::{Reading, Unreadable, Why, noted, optional};
+pub use root::{Access, Root};

@@ -1,0 +1,69 @@
+//! This process: its CPUs, its user namespace and its place in a step.
+
+use super::cgroup;
+use crate::files::{Reading, Root, Unreadable};
+use crate::workload::Env;
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+
+const STATUS: &str = "/proc/self/status";
+
+pub fn in_initial_user_namespace(root: &Root) -> Option<bool> {
+    Some(root.read("/proc/self/uid_map").ok()?.split_whitespace().eq(["0", "0", "4294967295"]))
+}
+
+/// Whether this is one of several tasks of a step, although its environment no longer says so.
+pub fn lost_step_environment(root: &Root, env: &Env) -> bool {
+    !env.places_a_task() && (has_sibling_tasks(root) || is_child_of_a_task(root))
+}
+
+fn has_sibling_tasks(root: &Root) -> bool {
+    let Some(location) = cgroup::locate(root).ok().and_then(|found| found.unified) else {
+        return false;
+    };
+    let Some((step, task)) =
+        location.path.split_once("/user/task_").filter(|(step, _)| step.contains("/step_"))
+    else {
+        return false;
+    };
+    let is_task =
+        |name: &&String| name.strip_prefix("task_").is_some_and(|number| number.parse::<u32>().is_ok());
+    let names = location.mount.dir.subdir(&format!("{step}/user")).and_then(|dir| dir.subdir_names());
+    task.starts_with(|c| matches!(c, '1'..='9'))
+        || names.unwrap_or_default().iter().filter(is_task).count() > 1
+}
+
+/// A container's launcher keeps the variables that it withholds from its child.
+fn is_child_of_a_task(root: &Root) -> bool {
+    let parent = |pid: &String| {
+        let status = root.read(format!("/proc/{pid}/status")).ok()?;
+        status.lines().find_map(|line| Some(line.strip_prefix("PPid:")?.trim().to_owned()))
+    };
+    let mut ancestors = std::iter::successors(Some("self".to_owned()), parent).skip(1).take(16);
+    let tasks = ancestors.find_map(|pid| {
+        let environment = root.read(format!("/proc/{pid}/environ")).ok()?;
+        environment
+            .split('\0')
+            .find_map(|entry| entry.strip_prefix("SLURM_STEP_NUM_TASKS=")?.parse::<u32>().ok())
+    });
+    tasks > Some(1)
+}
+
+pub fn status_field(root: &Root, key: &str) -> Reading<String> {
+    let status = root.read(STATUS)?;
+    let value = status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
+    value.map(|value| value.trim().into()).ok_or_else(|| Unreadable::new(STATUS, format!("it has no {key}")))
+}
+
+pub fn allowed_cpus(root: &Root) -> Reading<Vec<u64>> {
+    if root.is_live()
+        && let Ok(set) = sched_getaffinity(Pid::from_raw(0))
+    {
+        return Ok((0..CpuSet::count())
+            .filter(|cpu| set.is_set(*cpu) == Ok(true))
+            .map(|cpu| cpu as u64)
+            .collect());
+    }
+    let list = status_field(root, "Cpus_allowed_list")?;
+    cgroup::parse_cpu_list(&list).ok_or_else(|| Unreadable::malformed(STATUS, &list))
+}

@@ -1,0 +1,212 @@
+//! In a node's first task, as the user: checks for all of the node's tasks, and reports to srun.
+
+use super::api::{self, Handle};
+use super::fault;
+use super::stepd::Prepared;
+use crate::checks::Outcome;
+use crate::finding::{Audience, Finding, Id, Level, Owner};
+use crate::forecast::summary::Summary;
+use crate::gate::wire::{NodeReport, Reply};
+use crate::gate::{NodeVerdict, client};
+use crate::inspect::inspect;
+use crate::oom::{self, Gift};
+use crate::policy::{Decision, Mode, decide};
+use crate::probe::{Vantage, shm};
+use crate::report::{self, logfmt};
+use crate::sys::Dir;
+use crate::workload::{Front, Launch};
+use std::io;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+const OUTPUT_PATIENCE: Duration = Duration::from_secs(2);
+
+/// `repair` is what `--preflight-fix` has done.
+pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> NodeVerdict {
+    fault::point("leader");
+    let launch = describe_launch(handle, prepared);
+    debug_to_user(prepared, &launch);
+    equip_watcher(handle, prepared, &launch);
+
+    let Outcome { mut findings, fabric } = check(prepared, &launch);
+    findings.extend(repair.into_iter().chain(unwatched(prepared, &launch)));
+    watch_small_shm(prepared, &findings);
+    log_findings(prepared, &findings);
+
+    let mut decision = decide(&findings, &prepared.policy, launch.is_shell);
+    let verdict = agree_with_other_nodes(prepared, &launch, &mut decision, fabric);
+    log_refusal(prepared, &decision);
+    verdict
+}
+
+fn describe_launch(handle: &Handle, prepared: &Prepared) -> Launch {
+    let step = &prepared.step;
+    let front = Front::Plugin { propagates_memlock: api::site_propagates_memlock() };
+    let launch = Launch::new(front, handle.command(), handle.environment());
+    let is_shell = step.origin.step.is_shell();
+    Launch {
+        // A shell is judged for the job that it will launch.
+        nodes: if is_shell { launch.env.number("SLURM_JOB_NUM_NODES").unwrap_or(1) } else { step.nodes },
+        tasks: step.tasks,
+        local_tasks: step.local_tasks,
+        is_shell,
+        has_task_prolog: prepared.has_task_prolog,
+        ..launch
+    }
+}
+
+/// Under `srun -vv` the user also gets this task's debug lines. They hold nothing that the user may not read.
+fn debug_to_user(prepared: &Prepared, launch: &Launch) {
+    let wanted = api::filter_for(launch.env.number("SRUN_DEBUG").map_or(0, |level| level.min(9) as i32));
+    if wanted > log::LevelFilter::Off && !launch.is_shell {
+        let node = prepared.step.origin.node.clone();
+        crate::debug::send_to(wanted.max(log::max_level()), move |level, line| {
+            api::debug(level, line);
+            if level <= wanted {
+                report::tell(
+                    io::stderr().as_fd(),
+                    &format!("preflight: debug on {node}: {line}\n"),
+                    OUTPUT_PATIENCE,
+                );
+            }
+        });
+    }
+}
+
+/// Tells the watcher what only a task can know.
+fn equip_watcher(handle: &Handle, prepared: &Prepared, launch: &Launch) {
+    if let (Some(whole), Ok(own)) = (launch.env.number("SLURM_PROCID"), handle.spank.task_global_id()) {
+        prepared.board.set_rank_offset(whole.saturating_sub(own));
+    }
+    // Looking up a mount point asks nothing of the file system that is mounted there.
+    if let Some(watch) = &prepared.watch
+        && !launch.env.has("SLURM_CONTAINER")
+        && let Ok(shm) = Dir::open(shm::PATH.as_ref())
+    {
+        watch.give(Gift::Shm, shm.as_fd());
+    }
+}
+
+fn check(prepared: &Prepared, launch: &Launch) -> Outcome {
+    if prepared.policy.mode == Mode::Off {
+        log::debug!("nothing is checked, since the mode is off");
+        return Outcome::default();
+    }
+    let vantage = Vantage {
+        step_cgroup: prepared.cgroup.try_lock().ok().and_then(|mut cgroup| cgroup.take()),
+        node_mounts: Some(prepared.node_mounts),
+        ..Vantage::default()
+    };
+    inspect(&vantage, launch, &prepared.policy, |_| _ = fault::point("probe"))
+}
+
+/// Only where room is short, so that a healthy step's watcher stays asleep.
+fn watch_small_shm(prepared: &Prepared, findings: &[Finding]) {
+    if findings.iter().any(|finding| finding.id == Id::ShmSmall && finding.level >= Level::Warn)
+        && let Some(watch) = &prepared.watch
+        && let Some(closes) = oom::listen_for_closes()
+    {
+        watch.give(Gift::ShmCloses, closes.as_fd());
+    }
+}
+
+fn unwatched(prepared: &Prepared, launch: &Launch) -> Option<Finding> {
+    let is_asked = prepared.policy.oom_kill_step || launch.env.get("SLURM_OOM_KILL_STEP") == Some("1");
+    let consequence = if api::HAS_OOM_KILL_STEP { "acts only when a task exits" } else { "has no effect" };
+    (is_asked
+        && (prepared.watch.is_none() || prepared.board.is_unwatched())
+        && !prepared.policy.skips.contains(Id::OomUnwatched))
+    .then(|| {
+        Finding::warn(
+            Id::OomUnwatched,
+            Owner::Site,
+            format!("OOM kills cannot be watched for here, so --oom-kill-step {consequence}"),
+        )
+        .cause("that needs cgroup v2 with the memory controller, and Slurm's task/cgroup")
+        .audience(Audience::Everyone)
+    })
+}
+
+fn log_findings(prepared: &Prepared, findings: &[Finding]) {
+    for finding in findings {
+        if finding.level.is_problem() && finding.audience != Audience::ReportOnly {
+            api::log(&logfmt::line("finding", &prepared.step.origin, finding));
+        }
+    }
+}
+
+fn log_refusal(prepared: &Prepared, decision: &Decision) {
+    if let Some(first) = decision.refuses_for.first() {
+        let ids: Vec<_> = decision.refused_ids().iter().map(|id| id.name()).collect();
+        let refusal = Finding { figures: Vec::new(), ..first.clone() }.figure("ids", ids.join(",").as_str());
+        api::log(&logfmt::line("refused", &prepared.step.origin, &refusal));
+    }
+}
+
+/// Adds to `decision` what srun refuses this node for. Without an answer, the node speaks for itself.
+fn agree_with_other_nodes(
+    prepared: &Prepared,
+    launch: &Launch,
+    decision: &mut Decision,
+    fabric: Option<Summary>,
+) -> NodeVerdict {
+    let own = if decision.refuses_for.is_empty() { NodeVerdict::Start } else { NodeVerdict::RefusedAlone };
+    match ask_srun(prepared, launch, decision, fabric) {
+        Some(Reply::Verdict { refused, is_unanimous, differences }) => {
+            log_findings(prepared, &differences);
+            if !refused {
+                return own;
+            }
+            decision
+                .refuses_for
+                .extend(differences.into_iter().filter(|finding| finding.level == Level::Fail));
+            if is_unanimous { NodeVerdict::RefusedEverywhere } else { NodeVerdict::RefusedAlone }
+        }
+        Some(Reply::Noted) => own,
+        None => {
+            tell_user(prepared, decision);
+            own
+        }
+    }
+}
+
+/// Also with nothing to say, since srun keeps its port until it has heard every node.
+fn ask_srun(
+    prepared: &Prepared,
+    launch: &Launch,
+    decision: &Decision,
+    fabric: Option<Summary>,
+) -> Option<Reply> {
+    let (policy, step) = (&prepared.policy, &prepared.step);
+    let (invitation, wait) = prepared.invitation.zip(policy.gate_wait)?;
+    let Some(srun) = launch.env.get("SLURM_LAUNCH_NODE_IPADDR").and_then(|address| address.parse().ok())
+    else {
+        log::debug!("SLURM_LAUNCH_NODE_IPADDR does not say where srun is, so this node decides for itself");
+        return None;
+    };
+    let report = NodeReport {
+        node: step.origin.node.clone(),
+        component: prepared.board.rank_offset(),
+        local_tasks: step.local_tasks,
+        step_tasks: step.tasks,
+        wait_ms: (policy.mode == Mode::Strict).then_some(wait.as_millis() as u64),
+        shows_differences: policy.mode >= Mode::Report,
+        user_may_skip: policy.user_may_skip,
+        findings: decision.shown.clone(),
+        refuses_for: decision.refused_ids(),
+        fabric: fabric.filter(|_| policy.mode >= Mode::Warn),
+    };
+    client::report(srun, invitation, &report)
+}
+
+fn tell_user(prepared: &Prepared, decision: &Decision) {
+    let mut text: String =
+        decision.shown.iter().map(|finding| report::for_user(finding, &prepared.step.origin.node)).collect();
+    if !decision.refuses_for.is_empty() {
+        text += &prepared.own_refusal(
+            &decision.refused_ids(),
+            prepared.policy.user_may_skip.then_some("--preflight-skip"),
+        );
+    }
+    report::tell(io::stderr().as_fd(), &text, OUTPUT_PATIENCE);
+}

@@ -1,0 +1,137 @@
+//! The one answer to "what will this job use?", and how sure we are of it.
+
+use super::launch::Launch;
+use super::loader::Missing;
+use super::mpi::Mpi;
+use crate::files::{Reading, Unreadable};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Stack {
+    /// NCCL, or AMD's RCCL.
+    Nccl,
+    Mpi,
+    /// Without an MPI above it.
+    Ucx,
+    /// Without any of the others above it.
+    Verbs,
+    /// Whatever a program uses between nodes, if we cannot name it.
+    Unnamed,
+    /// CUDA or ROCm.
+    Gpu,
+    /// OpenMP, or a numerical library that obeys the same variables.
+    Threads,
+}
+
+impl Stack {
+    pub const NETWORK: [Self; 5] = [Self::Nccl, Self::Mpi, Self::Ucx, Self::Verbs, Self::Unnamed];
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Evidence {
+    /// Nothing rules it out.
+    Guessed,
+    /// Its variables are set, which a site's modules do for every job.
+    Configured,
+    /// Its library will be loaded, perhaps only for another library's sake.
+    Loadable,
+    Called,
+}
+
+/// Why the program may use more than we can see.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Blind {
+    /// Somebody asks about a machine, with no job in mind.
+    NoProgram,
+    /// A batch script or an interactive shell.
+    Shell,
+    Script,
+    Python,
+    Static,
+    MultiProg,
+    /// What runs inside is out of our sight, unless it is `slurm-preflight exec`.
+    Container {
+        launcher: String,
+        checks_itself: bool,
+    },
+    NotFound,
+    Unreadable(Unreadable),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Workload {
+    pub name: String,
+    pub uses: BTreeMap<Stack, Evidence>,
+    pub blind: Option<Blind>,
+    pub mpi: Option<Reading<Mpi>>,
+    /// Libraries that it needs in order to start, and that do not resolve.
+    pub missing: Vec<Missing>,
+    /// With any of these, the real loader may find what we did not.
+    pub doubts: Vec<Unreadable>,
+}
+
+impl Workload {
+    pub fn evidence(&self, stack: Stack) -> Option<Evidence> {
+        self.uses.get(&stack).copied()
+    }
+
+    pub fn loads(&self, stack: Stack) -> bool {
+        self.evidence(stack) >= Some(Evidence::Loadable)
+    }
+
+    pub fn note(&mut self, stack: Stack, evidence: Evidence) {
+        let known = self.uses.entry(stack).or_insert(evidence);
+        *known = evidence.max(*known);
+    }
+
+    pub fn known_mpi(&self) -> Option<&Mpi> {
+        self.mpi.as_ref()?.as_ref().ok()
+    }
+
+    /// The best evidence that its tasks will talk to each other.
+    pub fn communicates(&self) -> Option<Evidence> {
+        Stack::NETWORK.into_iter().filter_map(|stack| self.evidence(stack)).max()
+    }
+
+    pub fn is_python(&self) -> bool {
+        self.blind == Some(Blind::Python)
+    }
+
+    /// Seen whole, and with none of the stacks that we know: `hostname`, `mkdir`.
+    pub fn is_plain(&self) -> bool {
+        self.blind.is_none() && self.uses.values().all(|evidence| *evidence < Evidence::Loadable)
+    }
+
+    /// Adds what the variables and the allocation suggest, where the libraries have not settled it.
+    pub fn add_hints(&mut self, launch: &Launch, has_gpus: bool) {
+        use Evidence::{Configured, Guessed};
+        // Images and modules set these to say that NCCL is installed.
+        const INSTALLED: [&str; 4] = ["NCCL_VERSION", "NCCL_HOME", "NCCL_ROOT", "NCCL_DIR"];
+        let hint = |is_hinted: bool| if is_hinted { Configured } else { Guessed };
+        if has_gpus {
+            self.note(Stack::Gpu, Configured);
+        }
+        if self.communicates() >= Some(Evidence::Loadable) {
+            if has_gpus {
+                // It may load NCCL late.
+                self.note(Stack::Nccl, Guessed);
+            }
+            return;
+        }
+        let (env, has_gpus_elsewhere) = (&launch.env, has_gpus && launch.nodes > 1);
+        let sets_nccl = env.with_prefix("NCCL_").any(|(name, _)| !INSTALLED.contains(&name));
+        // Most Python jobs move their data through NCCL, and very few through UCX.
+        let nccl = sets_nccl || self.is_python() && has_gpus_elsewhere;
+        let ucx = env.has_prefix("UCX_") && !self.is_python();
+        self.note(Stack::Nccl, hint(nccl));
+        self.note(Stack::Ucx, hint(ucx));
+        if !nccl && !ucx {
+            self.note(
+                Stack::Unnamed,
+                hint(has_gpus_elsewhere || env.has_prefix("FI_") || env.has_prefix("UCX_")),
+            );
+        }
+    }
+}
