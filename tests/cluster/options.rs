@@ -116,7 +116,7 @@ fn a_job_with_a_list_of_partitions_has_the_settings_of_the_one_in_use() {
 #[test]
 fn only_sruns_own_arguments_can_name_a_task_prolog() {
     let lab = Lab::take();
-    let build = r"cd /tmp; cp /lab/ping-mpich alice.app; sed -i 's/libmpich\.so/libmpicX.so/' alice.app";
+    let build = "cd /tmp; cp /lab/ping-mpich alice.app; sed -i 's/libmpich.so.12/libmpich.so.99/' alice.app";
     lab.admin(BOTH, build);
     let (srun, app) = ("srun --preflight -w n1", "/tmp/alice.app");
     lab.run(&format!("{srun} {app} --task-parallel --task-prolog=/bin/true")).is_refused("mpi-abi");
