@@ -6,14 +6,17 @@ mod run;
 mod parts;
 mod scenarios;
 mod tree;
+mod verdict;
 
 mod bad_input;
 mod binds;
+mod broken_nodes;
 mod doctor;
 mod fabric;
 mod first_release;
 mod formats;
 mod gpus_and_cgroups;
+mod healthy_nodes;
 mod log;
 mod mpi;
 mod pmi;

@@ -6,6 +6,8 @@ use std::fs;
 use std::ops::Range;
 use std::sync::Mutex;
 
+pub const APP: &str = "-- /bin/app";
+pub const PYTHON: &str = "-- /usr/bin/python3 train.py";
 pub const MIB_8: &str = "8388608";
 pub const DRIVER: &str = "570.133.20";
 pub const EMPTY_GID: &str = "0000:0000:0000:0000:0000:0000:0000:0000\n";

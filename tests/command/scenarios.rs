@@ -1,6 +1,6 @@
 //! A broad set of made-up nodes, healthy and broken, each with a few launches.
 
-use crate::parts::{ACTIVE, DISABLED, EMPTY_GID, INIT, MIB_8, POLLING};
+use crate::parts::{ACTIVE, APP, DISABLED, EMPTY_GID, INIT, MIB_8, POLLING, PYTHON};
 use crate::run::Run;
 use crate::tree::Tree;
 
@@ -27,8 +27,6 @@ impl Launch {
     }
 }
 
-const APP: &str = "-- /bin/app";
-const PYTHON: &str = "-- /usr/bin/python3 train.py";
 const HOSTNAME: &str = "-- /usr/bin/hostname";
 const NO_PMI: &str = "SLURM_JOB_ID=7 SLURM_STEP_NUM_TASKS=2";
 const PMI2: &str = "SLURM_JOB_ID=7 SLURM_STEP_NUM_TASKS=2 PMI_PORT=host:1";
