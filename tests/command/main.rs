@@ -20,6 +20,7 @@ mod healthy_nodes;
 mod log;
 mod mpi;
 mod pmi;
+mod properties;
 mod resolver;
 mod settings;
 mod snapshots;
