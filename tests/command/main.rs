@@ -22,5 +22,6 @@ mod mpi;
 mod pmi;
 mod properties;
 mod resolver;
+mod save;
 mod settings;
 mod snapshots;
