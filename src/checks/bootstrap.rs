@@ -87,7 +87,9 @@ fn judge(facts: &Facts, mpi: &Mpi) -> Finding {
     // Before version 5, an Open MPI that knows of Slurm aborts under srun even with one task.
     let aborts = mpi.major() < Some(5) && mpi.has("mca_schizo_slurm");
     match served {
-        _ if is_served => Finding::ok(Id::MpiBootstrap, format!("--mpi={} serves {mpi}", offered.name())),
+        _ if is_served => {
+            Finding::ok(Id::MpiBootstrap, format!("--mpi={} serves {}", offered.name(), mpi.name_in_full()))
+        }
         Some(served) if in_step && (launch.tasks > 1 || aborts) => {
             let message = if aborts { format!("{program} would abort in MPI_Init") } else { singletons };
             let fix = served
@@ -107,7 +109,7 @@ fn judge(facts: &Facts, mpi: &Mpi) -> Finding {
                 served.first().map_or("mpirun".into(), |right| format!("srun --mpi={}", right.name()));
             Finding::skip(
                 Id::MpiBootstrap,
-                format!("no step of several tasks to judge; for one, {mpi} needs {advice}"),
+                format!("no step of several tasks to judge; for one, {} needs {advice}", mpi.name_in_full()),
             )
         }
         None if in_step && launch.tasks > 1 => Finding::new(

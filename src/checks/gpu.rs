@@ -108,9 +108,12 @@ fn missing(case: &Case, gpus: &Gpus) -> Option<Fault> {
         let message =
             format!("{} allocated, and the task can use {}", count(gpus.allocated, "GPU"), gpus.usable());
         if gpus.vendor.is_none() && !surroundings.in_container() {
-            let finding = Finding::warn(Id::GpuMissing, Owner::Job, message)
-                .cause("this node has no GPU driver; the job may have inherited SLURM_GPUS_ON_NODE from the one that submitted it");
-            return Some(finding.concerning(Concern::GpuLibrary));
+            let finding =
+                Finding::fail(Id::GpuMissing, Owner::Site, message).cause("this node has no GPU driver");
+            // slurmd does not start without the files of its GPUs, so the variable must come from elsewhere:
+            // a cluster without GresTypes passes it on from the job that submitted this one.
+            let concern = if case.facts.launch.in_plugin() { Concern::GpuLibrary } else { Concern::Any };
+            return Some(finding.concerning(concern).doubtful_if(case.facts.launch.in_plugin()));
         }
         let unusable: Vec<_> = gpus.devices.iter().filter_map(trouble).collect();
         let cause = if unusable.is_empty() {

@@ -63,7 +63,8 @@ fn missing_piece(net: &Net, route: &Route, obstacle: &Obstacle) -> Option<Fault>
             let is_the_systems = layout.config_dir.starts_with("/etc");
             Finding { owner: if is_the_systems { finding.owner } else { users_or_images(net) }, ..finding }
         }
-        Obstacle::NoPlugin(link) => {
+        // If NCCL_NET asks for the plugin, that is the finding.
+        Obstacle::NoPlugin(link) if route.transport != Transport::Nothing => {
             let plugin = &net.network.libraries.nccl_plugin.as_ref()?.name;
             is_doubtful |= net
                 .network

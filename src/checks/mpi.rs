@@ -100,7 +100,7 @@ fn family(case: &Case, mpi: &Mpi) -> Fault {
             .doubtful_if(case.facts.launch.env.has("LD_PRELOAD"))
         }
         _ => {
-            let full_name = mpi.full_name.clone().unwrap_or_else(|| mpi.to_string());
+            let full_name = mpi.name_in_full();
             Finding::ok(Id::MpiAbi, format!("{name} loads {full_name} from {path}")).concerning(Concern::Any)
         }
     }

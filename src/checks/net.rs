@@ -27,11 +27,12 @@ pub fn check(net: &Net) -> Vec<Fault> {
     // Otherwise this is slurmd's own network, as in a Kubernetes pod.
     let is_the_jobs = of_bundle || !net.launch.in_plugin() && !net.launch.is_health_check();
     let faults = net.forecast.jobs_routes().filter_map(|route| {
-        let consequence = match route.takes().iter().any(|port| port.link == Link::Ethernet) {
-            true => "RoCE needs the host's interfaces",
-            false if net.launch.nodes > 1 => "other nodes may not be able to reach it",
-            false => return None,
-        };
+        let consequence =
+            match route.counts_on.iter().any(|port| port.link == Link::Ethernet && port.is_active()) {
+                true => "RoCE needs the host's interfaces",
+                false if net.launch.nodes > 1 => "other nodes may not be able to reach it",
+                false => return None,
+            };
         let owner = if is_the_jobs { Owner::Job } else { Owner::Site };
         let finding = Finding::warn(Id::NetNamespace, owner, format!("{seen}; {consequence}"));
         Some(

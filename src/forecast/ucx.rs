@@ -137,8 +137,9 @@ pub(super) fn route<'a>(start: &Start<'a, '_>) -> Route<'a> {
         |port: &Port| can_drive(port) && devices.as_ref().is_none_or(|devices| devices.selects_port(port));
     let is_listed =
         devices.as_ref().is_some_and(|devices| !devices.excludes && !devices.items.contains(&"all"));
-    let mut route = start.over(Layer::Ucx, selects, is_listed || !allows_tcp);
-    let has_port = !route.selected.is_empty() || network.fabric.hidden_ports > 0;
+    let mut route = start.over(Layer::Ucx, selects, is_listed);
+    let has_port =
+        !route.counts_on.is_empty() || !route.takes().is_empty() || network.fabric.hidden_ports > 0;
     if allows_rdma && has_port {
         libraries::follow(&mut route, network.libraries.verbs.as_ref());
         return route;

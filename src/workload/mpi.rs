@@ -128,6 +128,10 @@ impl Mpi {
         self.parts.iter().any(|part| part.starts_with(prefix))
     }
 
+    pub fn name_in_full(&self) -> String {
+        self.full_name.clone().unwrap_or_else(|| self.to_string())
+    }
+
     pub fn major(&self) -> Option<u32> {
         self.version_numbers().first().copied()
     }

@@ -21,7 +21,7 @@ const ENTER: &str =
 #[test]
 fn too_many_threads_for_the_bound_cpus_are_warned_of() {
     let lab = Lab::take();
-    lab.run("OMP_NUM_THREADS=10 srun nproc --ignore=9")
+    lab.run("OMP_NUM_THREADS=10 srun python3 -S -c pass")
         .succeeds()
         .says("WARN cpu-affinity")
         .says("bound to 1 CPU");

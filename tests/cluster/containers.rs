@@ -1,7 +1,7 @@
 //! Containers that a plugin enters, that Slurm starts, and that the command starts.
 
 use crate::binds::make_root;
-use crate::lab::{Lab, N1};
+use crate::lab::{Lab, N1, release};
 
 #[test]
 fn after_a_container_plugin_the_container_is_judged() {
@@ -19,6 +19,23 @@ fn after_a_container_plugin_the_container_is_judged() {
         .says("memory limit of 100 MiB");
     lab.log("n1").says("event=refused");
     srun("--preflight=report /hog 200").says("in a container").says("killed: hog");
+}
+
+#[test]
+fn what_a_container_shares_with_the_node_is_the_nodes_to_fix() {
+    let lab = Lab::take();
+    lab.add_container_plugin();
+    make_root(&lab, "register", "cat");
+    lab.small_shm(N1, "size=64M");
+    lab.hide(N1, "/dev/infiniband");
+    let mounts =
+        "for dir in dev proc sys; do mount --rbind /$dir /image/$dir; mount --make-rslave /image/$dir; done";
+    lab.change(N1, mounts, "umount -Rl /image/dev /image/proc /image/sys");
+    lab.run("LAB_ROOT=/image srun -w n1 --preflight /register 1")
+        .is_refused("shm-small")
+        .says("FAIL rdma-missing")
+        .never_says("give the container");
+    lab.log("n1").says_times(3, "owner=node").never_says("owner=job");
 }
 
 #[test]
@@ -44,6 +61,17 @@ fn slurms_own_container_is_judged_by_its_bundle() {
     srun("--preflight=off /slurm-preflight check --require rdma")
         .says("shm-small: /dev/shm has 64 MiB")
         .says("rdma-missing");
+    // A hook of the runtime may still add them.
+    srun("--gres=gpu:1 --preflight --preflight-skip=shm /hog 1").says("WARN gpu-missing").never_says("FAIL");
+    if release() != "22.05" {
+        lab.admin(
+            N1,
+            "echo IgnoreFileConfigJson=true >> /etc/slurm/oci.conf; rm /tmp/alice.bundle/config.json",
+        );
+        srun("--preflight --preflight-require=ports=2 /hog 1")
+            .is_refused("rdma-missing")
+            .says("UNKNOWN container-unchecked");
+    }
 }
 
 #[test]

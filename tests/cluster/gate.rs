@@ -78,7 +78,10 @@ fn a_port_that_is_down_on_one_node_is_found_without_a_requirement() {
     let lab = Lab::take();
     lab.add_port(N1, 1, "up");
     lab.add_port(N2, 1, "down");
-    lab.run(&format!("srun -N2 --preflight {FIRST_ACT}"))
+    for program in ["hostname", "python3 -S -c pass", "--mpi=pmi2 -n2 /lab/farm"] {
+        lab.run(&format!("srun -N2 --preflight {program}")).succeeds().says_once("WARN node-differs on n2");
+    }
+    lab.run(&format!("NCCL_DEBUG=WARN srun -N2 --preflight {FIRST_ACT}"))
         .is_refused("node-differs on n2")
         .says("rxe1:1")
         .says("--exclude=n2");

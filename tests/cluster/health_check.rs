@@ -48,3 +48,33 @@ fn the_textfile_recipe_writes_the_nodes_problems() {
     lab.as_root("n2", &script)
         .says("slurm_preflight_finding{id=\"shm-small\",level=\"fail\",owner=\"node\"} 1\n");
 }
+
+#[test]
+fn a_full_shm_is_the_nodes_fault_only_when_no_job_runs_there() {
+    let lab = Lab::take();
+    lab.small_shm(N2, "size=200M");
+    let job = "fallocate -l 150M /dev/shm/data-set; touch /tmp/alice.staged; exec sleep infinity";
+    lab.run(&format!("sbatch -o /dev/null -w n2 --mem=400M --wrap '{job}'")).succeeds();
+    lab.as_root("n2", "await '[ -e /tmp/alice.staged ]'; slurm-preflight check --node")
+        .succeeds()
+        .says("preflight: OK");
+    lab.run("srun -w n2 --mem=100M --preflight true").is_refused("shm-small");
+    lab.log("n2").says("owner=site").never_says("owner=node");
+    let ended = "scancel -u alice; await '! pgrep -f \"^slurmstepd: .[0-9]\" >/dev/null'";
+    lab.as_root("n2", &format!("{ended}; slurm-preflight check --node"))
+        .exits(78)
+        .says("files already take 150 MiB");
+}
+
+#[test]
+fn the_container_that_slurmd_runs_in_is_the_node() {
+    let lab = Lab::take();
+    lab.change(N2, "touch /.dockerenv", "rm /.dockerenv");
+    lab.small_shm(N2, "size=64M");
+    lab.as_root("n2", "slurm-preflight check --node").succeeds();
+    lab.run("srun -w n2 --preflight true").is_refused("shm-small").says("slurmd's container");
+    lab.log("n2").says("owner=site").never_says("owner=node");
+    lab.hide(N2, "/dev/infiniband");
+    lab.as_root("n2", "slurm-preflight check --node").exits(78).says("FAIL rdma-missing");
+    lab.run("srun -w n2 /lab/register 1").says("FAIL rdma-missing").says("udevadm").never_says("--device");
+}

@@ -11,6 +11,7 @@ mod lab;
 mod binds;
 mod cgroups;
 mod containers;
+mod evidence;
 mod faults;
 mod gate;
 mod gpu;
@@ -21,6 +22,7 @@ mod oom_kill_step;
 mod oom_report;
 mod options;
 mod rdma;
+mod reporting_a_bug;
 mod shm;
 
 // These need other guests or much time, and have targets of their own in the Makefile.

@@ -10,7 +10,8 @@ fn a_required_port_that_is_down_fails_despite_its_old_lid() {
         .port_file("mlx5_3", "phys_state", "2: Polling")
         .port_file("mlx5_3", "lid", "0x2a");
     tree.check("", "--require ports=8").has_fail("rdma-port-down").says("mlx5_3:1 is DOWN, Polling");
-    tree.check("NCCL_IB_HCA=mlx5_2,mlx5_3", "").has_fail("rdma-port-down");
+    tree.check("NCCL_IB_HCA=mlx5_3", "").has_fail("rdma-port-down");
+    tree.check("NCCL_IB_HCA=mlx5_2,mlx5_3", "").only_warns("rdma-port-down");
 }
 
 #[test]
