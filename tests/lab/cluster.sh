@@ -8,6 +8,7 @@
 #   PREFLIGHT_LAB_PROFILE=release   install the release build, which has no fault injection
 set -euo pipefail
 
+arguments=("$@")
 release=${1:?usage: cluster.sh RELEASE COMMAND...}
 shift
 here=$(cd "$(dirname "$0")" && pwd)
@@ -42,6 +43,8 @@ Host *
   UserKnownHostsFile /dev/null
   KexAlgorithms curve25519-sha256
   LogLevel QUIET
+  ServerAliveInterval 30
+  ServerAliveCountMax 4
   ControlMaster auto
   ControlPath $lab/%r@%n
   ControlPersist yes
@@ -71,10 +74,21 @@ start_guest() {
   guests+=($!)
 }
 
+# The emulator's threads now and then race with the kernel as it patches its own code.
+boot_again_after_a_panic() {
+  grep -qs 'Kernel panic' "$lab"/*.console || return 0
+  [ "${PREFLIGHT_LAB_PANICS:-0}" -lt 3 ] || { tail -n 20 "$lab"/*.console >&2; exit 1; }
+  echo "lab: a guest's kernel has panicked, so both guests start again" >&2
+  finish
+  exec 9>&-
+  PREFLIGHT_LAB_PANICS=$((${PREFLIGHT_LAB_PANICS:-0} + 1)) exec "$0" "${arguments[@]}"
+}
+
 await() {
   local what=$1 until=$((SECONDS + 600)) noted=$SECONDS
   shift
   until "$@"; do
+    boot_again_after_a_panic
     if ! kill -0 "${guests[@]}" 2>/dev/null || [ $SECONDS -gt $until ]; then
       echo "lab: gave up waiting for $what" >&2
       tail -n 20 "$lab"/*.console >&2
@@ -84,8 +98,16 @@ await() {
     sleep 0.5
   done
 }
-on() { ssh -F "$lab/ssh" -o ConnectTimeout=10 "root@$1" "${@:2}"; }
+on() { ssh -F "$lab/ssh" -o ConnectTimeout=10 "root@$1" "${@:2}" 9>&-; }
 nodes_are_idle() { [ "$(on n1 sinfo -h -p main -o %t/%D 2>/dev/null)" = idle/2 ]; }
+has_ended() { ! kill -0 "$1" 2>/dev/null; }
+# usage: watched WHAT COMMAND...     (a command in a guest that has panicked would never end)
+watched() {
+  "${@:2}" &
+  local command=$!
+  await "$1" has_ended $command
+  wait $command
+}
 
 start_guests() {
   start_guest 1 listen "$1"
@@ -101,9 +123,9 @@ boot_and_save() {
     qemu-img create -q -f qcow2 -F raw -b "$image/disk" "$saved/$node.qcow2"
     mkfifo "$lab/$node".monitor.{in,out}
   done
-  start_guests save 9>&-
+  start_guests save
   for node in n1 n2; do
-    on $node 'systemctl is-system-running --wait >/dev/null; modprobe -a rdma_rxe rdma_ucm fuse && sync'
+    watched "$node to finish booting" on $node 'systemctl is-system-running --wait >/dev/null; modprobe -a rdma_rxe rdma_ucm fuse && sync'
     ssh -F "$lab/ssh" -O exit "root@$node"
     printf '%s\n' "migrate_set_parameter max-bandwidth 10G" "migrate \"exec:cat >'$saved/$node.memory'\"" quit \
       > "$lab/$node.monitor.in"
@@ -115,7 +137,10 @@ boot_and_save() {
 }
 
 [ -n "${PREFLIGHT_LAB_BARE:-}" ] || "$here/deploy.sh" build
-{ flock 9; [ -e "$saved/complete" ] || boot_and_save; } 9> "$saved.lock"
+exec 9> "$saved.lock"
+flock 9
+[ -e "$saved/complete" ] || boot_and_save
+exec 9>&-
 echo "lab: starting two guests with Slurm $PREFLIGHT_LAB_RELEASE" >&2
 start_guests resume
 setups=()
@@ -124,7 +149,10 @@ for node in n1 n2; do
     on $node "date -s @$(date +%s) >/dev/null; mkdir /root/conf; tar -x -m --no-same-owner -C /root/conf && sh /root/conf/node.sh" &
   setups+=($!)
 done
-for setup in "${setups[@]}"; do wait "$setup"; done
+for setup in "${setups[@]}"; do
+  await "the guests' setup" has_ended "$setup"
+  wait "$setup"
+done
 tar -c -C "$image/root" lab | on n1 tar -x -C /
 tar -c -C "$image/root" lab | on n2 tar -x -C /
 [ -n "${PREFLIGHT_LAB_BARE:-}" ] || "$here/deploy.sh" install
