@@ -17,6 +17,7 @@ mod first_release;
 mod formats;
 mod gpus_and_cgroups;
 mod healthy_nodes;
+mod imports;
 mod log;
 mod mpi;
 mod pmi;
