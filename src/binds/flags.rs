@@ -1,6 +1,6 @@
 //! A plan as the flags of a container runtime.
 
-use super::{Bind, Plan};
+use super::planner::{Bind, Plan};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Runtime {

@@ -2,7 +2,7 @@
 //!
 //! Everything is bound at the path that it has on the host, so that compiled-in paths stay true.
 
-use super::{CORE_LIBRARIES, Plan, Planner};
+use super::planner::{CORE_LIBRARIES, Plan, Planner};
 use crate::probe::verbs;
 use crate::workload::command::base_name;
 use crate::workload::loader::{Closure, Object};
@@ -76,7 +76,8 @@ pub fn plan(planner: &Planner) -> Result<Plan, String> {
 }
 
 fn lacks(planner: &Planner, name: &str) -> String {
-    match super::find_core_library(&planner.host, &planner.outside).filter(|_| CORE_LIBRARIES.contains(&name))
+    match super::planner::find_core_library(&planner.host, &planner.outside)
+        .filter(|_| CORE_LIBRARIES.contains(&name))
     {
         Some(other) => {
             format!("the program needs {name}, and the host's MPI is {}, of another ABI", other.display())

@@ -1,6 +1,6 @@
 //! The pmi model: the image keeps its MPI, and gets only what it lacks of verbs.
 
-use super::{Plan, Planner};
+use super::planner::{Plan, Planner};
 use crate::files::Root;
 use crate::probe::verbs::{self, Provider, Verbs};
 use crate::workload::Launch;

@@ -1,6 +1,6 @@
 //! What to expect from a plan: the ordinary checks, on the image with the plan applied.
 
-use super::{Model, Plan, Planner, load};
+use super::planner::{Model, Plan, Planner, load};
 use crate::checks::{self, bootstrap};
 use crate::finding::{Finding, Id, Level, Owner};
 use crate::forecast::{self, Forecast, Obstacle};

@@ -146,6 +146,7 @@ fn trouble(node: &Device) -> Option<String> {
     let why = match node.access {
         Access::Granted | Access::Unknown(_) => return None,
         Access::Missing => "is missing".into(),
+        Access::NoDev => "is on a nodev mount, as an Apptainer --bind makes one".into(),
         Access::Denied { mode } => format!("has mode {mode:o}"),
         Access::Filtered | Access::ReadOnly => "is denied by the device cgroup".into(),
     };

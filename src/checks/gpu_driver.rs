@@ -65,22 +65,19 @@ fn judge(case: &Case, Driver { module, libraries }: &Driver) -> Fault {
     let differs = |library: &&Library| library.version.as_ref().is_some_and(|version| version != module);
     let management = libraries.management.as_ref();
     // A forward-compatibility libcuda is newer than the module on purpose, and comes without the others.
-    let is_for_compatibility = cuda.path.contains("compat");
+    let is_for_compatibility = !cuda.is_the_systems || cuda.path.contains("compat");
     let is_newer = cuda.version.as_deref().map(numbers) > Some(numbers(module));
     let odd = Some(cuda)
         .filter(|cuda| differs(cuda) && !(is_for_compatibility && is_newer))
         .or(management.filter(differs));
-    let Some(Library { path, version: Some(version) }) = odd else {
+    let Some(Library { path, version: Some(version), is_the_systems }) = odd else {
         return Finding::ok(
             Id::GpuDriver,
             format!("NVIDIA's driver {module} is loaded, and its library is {}", excerpt(&cuda.path)),
         )
         .concerning(Concern::Any);
     };
-    let is_the_systems =
-        ["/usr/lib/", "/usr/lib64/", "/lib/", "/lib64/"].iter().any(|dir| path.starts_with(dir))
-            && !path.contains("compat");
-    let (owner, concern, fix) = match is_the_systems && !in_container {
+    let (owner, concern, fix) = match *is_the_systems && !in_container {
         true => (
             Owner::Node,
             Concern::Work,

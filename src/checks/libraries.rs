@@ -60,7 +60,7 @@ fn missing_piece(net: &Net, route: &Route, obstacle: &Obstacle) -> Option<Fault>
             )
             .cause(why_no_provider(name, state, layout))
             .fix("install ibverbs-providers, of the same rdma-core release as libibverbs");
-            let is_the_systems = layout.config_dir.starts_with("/etc");
+            let is_the_systems = layout.config_dir.starts_with("/etc") && !layout.is_users;
             Finding { owner: if is_the_systems { finding.owner } else { users_or_images(net) }, ..finding }
         }
         // If NCCL_NET asks for the plugin, that is the finding.
@@ -100,13 +100,14 @@ fn why_no_provider(name: &str, state: &Provider, layout: &Layout) -> String {
 }
 
 fn mpi_on_tcp(net: &Net, route: &Route) -> Option<Fault> {
-    let mpi = net.workload.known_mpi().filter(|_| route.layer == Layer::Sockets)?;
+    let mpi = net.workload.known_mpi().filter(|_| route.layer == Layer::Sockets && !route.is_incidental)?;
     route.counts_on.iter().find(|port| port.usable())?;
     let (cause, fix) = route.obstacles.iter().find_map(|obstacle| match obstacle {
         Obstacle::ChoseTcp(setting) if setting.name.starts_with("UCX_") => None,
-        Obstacle::ChoseTcp(setting) if setting.name == "pml" => {
-            Some((format!("{setting} rules UCX out"), "set OMPI_MCA_pml=ucx".into()))
-        }
+        Obstacle::ChoseTcp(setting) if setting.name == "pml" => Some((
+            format!("{}{setting} rules UCX out", if setting.file.is_none() { "OMPI_MCA_" } else { "" }),
+            "set OMPI_MCA_pml=ucx".into(),
+        )),
         Obstacle::ChoseTcp(setting) => {
             let prefix = if setting.name.starts_with("mtl_") { "OMPI_MCA_" } else { "" };
             Some((setting.to_string(), format!("unset {prefix}{}", setting.name)))

@@ -35,7 +35,7 @@ pub fn check(case: &Case) -> Vec<Fault> {
 /// Also on an ordinary network card, if the stack is known to take it.
 fn registers_memory(route: &Route) -> bool {
     let is_local = route.transport == Transport::SharedMemory && !route.opens_devices;
-    !is_local && (!route.counts_on.is_empty() || route.provider.is_some())
+    !is_local && (!route.counts_on.is_empty() && !route.is_incidental || route.provider.is_some())
 }
 
 fn for_each_stack(case: &Case, memlock: &Memlock, seen: &str) -> Vec<Fault> {

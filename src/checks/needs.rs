@@ -4,12 +4,13 @@ use super::case::{Concern, Fault, Net};
 use super::ports::{blame, by_link, groups, rate};
 use crate::finding::text::{count, list};
 use crate::finding::{Finding, Id, Owner, Subject};
-use crate::forecast::Role;
+use crate::forecast::{Layer, Role};
 use crate::probe::rdma::Port;
+use crate::workload::Evidence;
 
 pub fn check(net: &Net) -> Vec<Fault> {
-    let shortage = net.needs.fabric().then(|| shortage(net, &offered(net))).flatten();
-    shortage.map(|finding| finding.concerning(Concern::Need)).into_iter().collect()
+    let findings = if net.needs.fabric() { shortage(net, &offered(net)) } else { Vec::new() };
+    findings.into_iter().map(|finding| finding.concerning(Concern::Need)).collect()
 }
 
 fn offered<'a>(net: &Net<'a>) -> Vec<&'a Port> {
@@ -18,23 +19,26 @@ fn offered<'a>(net: &Net<'a>) -> Vec<&'a Port> {
     let selected: Vec<_> =
         all().filter(|port| routes.iter().any(|route| route.selected.contains(port))).collect();
     // A setting that selects nothing is a finding of its own.
-    if selected.is_empty() { all().collect() } else { selected }
+    let is_known = routes
+        .iter()
+        .all(|route| route.evidence >= Evidence::Loadable && matches!(route.layer, Layer::Nccl | Layer::Ucx));
+    if selected.is_empty() { all().filter(|port| !(is_known && port.is_iwarp)).collect() } else { selected }
 }
 
 fn most_of_one_link<'a>(ports: impl IntoIterator<Item = &'a Port>) -> usize {
     by_link(ports).values().map(Vec::len).max().unwrap_or(0)
 }
 
-fn shortage(net: &Net, offered: &[&Port]) -> Option<Finding> {
+fn shortage(net: &Net, offered: &[&Port]) -> Vec<Finding> {
     let (needs, hidden) = (net.needs, net.network.fabric.hidden_ports);
     if offered.is_empty() && hidden == 0 {
         let finding =
             Finding::fail(Id::RdmaMissing, Owner::Node, "RDMA is required, and there is no RDMA device");
-        return Some(
+        return vec![
             finding
-                .cause("/sys/class/infiniband lists none that leads to other nodes")
+                .cause("/sys/class/infiniband lists none that this job could use")
                 .fix("choose nodes that have one (admins: load its driver)"),
-        );
+        ];
     }
     let (usable, unusable): (Vec<&Port>, Vec<&Port>) = offered.iter().partition(|port| port.usable());
     let wanted = (needs.ports.unwrap_or(1) as usize).saturating_sub(hidden);
@@ -45,7 +49,7 @@ fn shortage(net: &Net, offered: &[&Port]) -> Option<Finding> {
     // Without a count, the job counts on the rate of every port of the fabric.
     let lags = needs.ports.is_none() && usable.iter().any(|port| is_fabric(port) && is_slow(port));
     if fast >= wanted && !lags {
-        return None;
+        return Vec::new();
     }
     let tally = match (needs.ports, needs.rate) {
         (Some(ports), Some(rate)) => {
@@ -57,12 +61,14 @@ fn shortage(net: &Net, offered: &[&Port]) -> Option<Finding> {
         }
         (None, _) => "no RDMA port can be used, so traffic would fall back to TCP".into(),
     };
-    let finding = if most_of_one_link(usable.iter().copied()) >= wanted {
-        let slow: Vec<_> = usable.iter().filter(|port| is_slow(port) && (is_fabric(port) || !lags)).collect();
-        Finding::fail(Id::RdmaSlow, Owner::Node, tally)
-            .cause(list(slow.iter().map(|port| format!("{port} runs at {}", rate(port)))))
-            .fix("admins: check the cable and the switch port")
-            .about(Subject::devices(slow))
+    let slow: Vec<_> = usable.iter().filter(|port| is_slow(port) && (is_fabric(port) || !lags)).collect();
+    let too_slow = Finding::fail(Id::RdmaSlow, Owner::Node, &tally)
+        .cause(list(slow.iter().map(|port| format!("{port} runs at {}", rate(port)))))
+        .fix("admins: check the cable and the switch port")
+        .about(Subject::devices(&slow))
+        .figure("ports", fast);
+    let too_few = if most_of_one_link(usable.iter().copied()) >= wanted {
+        return vec![too_slow];
     } else if !unusable.is_empty() {
         blame(net, tally, &unusable)
     } else if usable.len() >= wanted {
@@ -78,5 +84,5 @@ fn shortage(net: &Net, offered: &[&Port]) -> Option<Finding> {
             .cause(format!("the job can choose only from {}", list(&usable)))
             .fix(fix)
     };
-    Some(finding.figure("ports", fast))
+    [too_few.figure("ports", fast)].into_iter().chain((!slow.is_empty()).then_some(too_slow)).collect()
 }

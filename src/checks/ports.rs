@@ -42,7 +42,8 @@ fn not_active(net: &Net, message: String, ports: &[&Port]) -> Finding {
     let fabric: Vec<_> = net.forecast.ports.with_role(Role::Fabric).collect();
     let is_fabric_dead = Ports::are_mostly_dead(&fabric) || !fabric.iter().any(|port| port.is_active());
     // A port without a link may be a spare that the job's settings happen to name.
-    let is_the_nodes = net.needs.fabric()
+    let is_needed = net.needs.ports.is_some() || net.needs.fabric() && is_fabric_dead;
+    let is_the_nodes = is_needed
         || ports.iter().any(|port| port.state == State::Stuck || is_fabric_dead && fabric.contains(port));
     let (owner, fix) = match is_the_nodes {
         true => {
@@ -53,8 +54,13 @@ fn not_active(net: &Net, message: String, ports: &[&Port]) -> Finding {
             "name only ports that are active, or use other nodes (admins: check the cable if it should have one)",
         ),
     };
-    let states = ports.iter().map(|port| format!("{port} is {}", port.state_text));
-    Finding::fail(Id::RdmaPortDown, owner, message).cause(list(states)).fix(fix)
+    let alike = ports.chunk_by(|a, b| a.state_text == b.state_text);
+    let states: Vec<_> = alike
+        .map(|ports| {
+            format!("{} {} {}", list(ports), if ports.len() > 1 { "are" } else { "is" }, ports[0].state_text)
+        })
+        .collect();
+    Finding::fail(Id::RdmaPortDown, owner, message).cause(states.join("; ")).fix(fix)
 }
 
 fn out_of_reach(net: &Net, message: String, first: &Port, unusable: &[&Port]) -> Finding {
@@ -80,6 +86,12 @@ pub fn blame_files(
 ) -> Finding {
     let pass_in = "give the container the devices: --device=/dev/infiniband, or bind /dev/infiniband";
     let (id, owner, cause, fix) = match (access, net.surroundings.has_own_dev) {
+        (Access::NoDev, _) => (
+            Id::RdmaDenied,
+            if net.surroundings.in_container() { Owner::Job } else { Owner::Node },
+            format!("{files} is on a nodev mount, where no device can be opened"),
+            "do not --bind it: Apptainer already gives the container the node's /dev",
+        ),
         (Access::Denied { mode }, _) => (
             Id::RdmaDenied,
             Owner::Node,

@@ -96,7 +96,7 @@ fn unwritable(basics: &Basics, shm: &Shm) -> Option<Finding> {
         Access::ReadOnly => ("it is mounted read-only".into(), "mount -o remount,rw /dev/shm"),
         Access::Denied { mode } => (format!("its mode is {mode:o}, not 1777"), "chmod 1777 /dev/shm"),
         Access::Unknown(why) => return Some(Finding::unknown(Id::ShmUnwritable, why)),
-        Access::Granted | Access::Missing | Access::Filtered => return None,
+        Access::Granted | Access::Missing | Access::Filtered | Access::NoDev => return None,
     };
     Some(
         blame(basics, Id::ShmUnwritable, "/dev/shm is not writable, so even a Python lock fails", command)

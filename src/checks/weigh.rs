@@ -122,11 +122,14 @@ fn weight(concern: Concern, owner: Owner, case: &Case) -> Weight {
         Concern::Bootstrap => QUIET,
         _ if !case.facts.network_matters(policy) => IRRELEVANT,
         Concern::Network => FULL,
-        Concern::Fabric(stack) => {
-            between_nodes(stack, case).and(over_rdma(stack, case)).and(by_evidence(stack, owner, case))
-        }
+        Concern::Fabric(stack) => between_nodes(stack, case)
+            .and(on_the_fabric(stack, case))
+            .and(over_rdma(stack, case))
+            .and(by_evidence(stack, owner, case)),
         Concern::Memlock(stack) => over_rdma(stack, case).and(by_evidence(stack, owner, case)),
-        Concern::Library(stack) => between_nodes(stack, case).and(library(stack, owner, case)),
+        Concern::Library(stack) => {
+            between_nodes(stack, case).and(on_the_fabric(stack, case)).and(library(stack, owner, case))
+        }
         Concern::Steering(stack) => between_nodes(stack, case).and(setting(stack, owner, case)),
         Concern::Setting(stack) => setting(stack, owner, case),
     }
@@ -177,6 +180,11 @@ fn between_nodes(stack: Stack, case: &Case) -> Weight {
         (Some(Transport::SharedMemory) | None, _) => IRRELEVANT,
         (Some(_), _) => FULL,
     }
+}
+
+fn on_the_fabric(stack: Stack, case: &Case) -> Weight {
+    let route = case.forecast.and_then(|forecast| forecast.route(stack));
+    if route.is_some_and(|route| route.is_incidental) { QUIET } else { FULL }
 }
 
 fn over_rdma(stack: Stack, case: &Case) -> Weight {

@@ -1,7 +1,9 @@
 //! `check`: the plugin's checks, on this process's own surroundings or on a saved tree.
 
+use super::common::{
+    Done, Failure, Wishes, exit_code, has_fail, note, open_root, print, print_json, wants_colour,
+};
 use super::saved::Saved;
-use super::{Done, Failure, Wishes, exit_code, has_fail, note, open_root, print, print_json, wants_colour};
 use crate::files::{Journal, Root};
 use crate::finding::text::printable;
 use crate::finding::{Bytes, Finding, Id, Level, MIB, Owner, Subject};
@@ -56,10 +58,12 @@ enum Format {
 }
 
 pub fn run(arguments: Arguments) -> Done {
-    let mut policy = arguments.wishes.policy(arguments.mode.unwrap_or(Mode::Report));
     let root = open_root(arguments.root.as_deref())?;
-    let mut saved = if root.is_host() { None } else { Saved::read(&root)? };
-    let launch = choose_launch(&arguments, &root, &mut saved);
+    let saved = if root.is_host() { None } else { Saved::read(&root)? };
+    let saved_mode = saved.as_ref().map(|saved| saved.mode).filter(|mode| *mode != Mode::Report);
+    let mode = arguments.mode.or(saved_mode);
+    let mut policy = arguments.wishes.policy(mode.unwrap_or(Mode::Report));
+    let launch = choose_launch(&arguments, &root, saved.as_ref())?;
     if let Some(saved) = &saved {
         policy.needs = policy.needs.or(&saved.needs);
         policy.skips.extend(&saved.skips);
@@ -78,9 +82,7 @@ pub fn run(arguments: Arguments) -> Done {
     let mut findings = decision.shown.clone();
     findings.sort_by_key(|finding| finding.id);
     match arguments.format {
-        Format::Text if arguments.mode.is_some() => {
-            print(&report::verdict(&decision, "", "the step", Some("--skip")))?
-        }
+        Format::Text if mode.is_some() => print(&report::verdict(&decision, "", "the step", Some("--skip")))?,
         Format::Text if launch.is_health_check() => print(&formats::one_line(&findings))?,
         Format::Text => print(&formats::table(&findings, wants_colour()))?,
         Format::Json => print_json(&formats::json(&findings))?,
@@ -89,14 +91,15 @@ pub fn run(arguments: Arguments) -> Done {
     Ok(exit_code(has_fail(&findings)))
 }
 
-fn choose_launch(arguments: &Arguments, root: &Root, saved: &mut Option<Saved>) -> Launch {
+fn choose_launch(arguments: &Arguments, root: &Root, saved: Option<&Saved>) -> Result<Launch, Failure> {
     let mut launch = match saved {
+        Some(saved) if arguments.node && !saved.launch().is_health_check() => {
+            return Err(Failure::usage(
+                "this tree was saved as a job sees the node; for --node, save it with --node too",
+            ));
+        }
         // A health check answers for the jobs to come, whoever runs it and from where.
-        _ if arguments.node => {
-            saved
-                .iter_mut()
-                .filter(|saved| !saved.launch().is_health_check())
-                .for_each(Saved::forget_the_job);
+        None if arguments.node => {
             Launch { nodes: 2, ..Launch::new(Front::HealthCheck, arguments.program.clone(), Env::default()) }
         }
         Some(saved) => {
@@ -111,7 +114,7 @@ fn choose_launch(arguments: &Arguments, root: &Root, saved: &mut Option<Saved>) 
     if !root.is_host() {
         launch.cwd = "/".into();
     }
-    launch
+    Ok(launch)
 }
 
 fn judge(

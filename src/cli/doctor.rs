@@ -1,6 +1,6 @@
 //! `doctor`: is the plugin installed right on this machine?
 
-use super::{Done, TextOrJson, exit_code, print, print_json, wants_colour};
+use super::common::{Done, TextOrJson, exit_code, print, print_json, wants_colour};
 use crate::finding::Level;
 use crate::report::formats::{JSON_SCHEMA, badge, row, tally};
 use crate::site::slurm_conf::SlurmConf;

@@ -1,6 +1,6 @@
 //! `exec`: checks from inside a container that the plugin cannot see into, and then gets out of the way.
 
-use super::{Done, Wishes, note};
+use super::common::{Done, Wishes, note};
 use crate::files::Why;
 use crate::finding::text::excerpt;
 use crate::finding::{EXIT_REFUSED, Level};

@@ -1,6 +1,6 @@
 //! `explain`: a finding's page.
 
-use super::{Done, Failure, print};
+use super::common::{Done, Failure, print};
 use crate::finding::Id;
 use crate::policy::Skips;
 use crate::report::explain;

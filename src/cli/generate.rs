@@ -1,7 +1,6 @@
 //! `generate`: the man pages and completions that `make` packages.
 
-use super::Done;
-use clap::CommandFactory;
+use super::common::Done;
 use clap_complete::Shell;
 use std::fs;
 use std::path::PathBuf;
@@ -11,8 +10,8 @@ pub struct Arguments {
     dir: PathBuf,
 }
 
-pub fn run(Arguments { dir }: Arguments) -> Done {
-    let mut command = super::Arguments::command().disable_help_subcommand(true);
+pub fn run(Arguments { dir }: Arguments, command: clap::Command) -> Done {
+    let mut command = command.disable_help_subcommand(true);
     fs::create_dir_all(&dir)?;
     for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
         clap_complete::generate_to(shell, &mut command, "slurm-preflight", &dir)?;

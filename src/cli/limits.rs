@@ -1,6 +1,6 @@
 //! `limits`: what this job can really use.
 
-use super::{Done, TextOrJson, exit_code, note, open_root, print, print_json};
+use super::common::{Done, TextOrJson, exit_code, note, open_root, print, print_json};
 use crate::files::Root;
 use crate::finding::text::{count, cpus, decimal, excerpt, ranges};
 use crate::finding::{Bytes, Limit};

@@ -1,6 +1,6 @@
 //! `log`: what the plugin refused and what was killed, from slurmd's logs.
 
-use super::{Done, Failure, TextOrJson, print, print_json};
+use super::common::{Done, Failure, TextOrJson, print, print_json};
 use crate::files::Unreadable;
 use crate::report::digest::Digest;
 use crate::site::slurm_conf::SlurmConf;
@@ -33,7 +33,7 @@ pub fn run(arguments: Arguments) -> Done {
     for path in &files {
         // One bad file among a cluster's logs must not hide the others.
         if let Err(error) = read(path, &mut digest) {
-            super::note(&format!("slurm-preflight: {}\n", Unreadable::io(path, &error)));
+            super::common::note(&format!("slurm-preflight: {}\n", Unreadable::io(path, &error)));
             code = 1;
         }
     }

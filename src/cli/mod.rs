@@ -1,6 +1,7 @@
 //! The `slurm-preflight` command: a file per subcommand.
 
 mod check;
+mod common;
 mod doctor;
 mod exec;
 mod explain;
@@ -11,17 +12,11 @@ mod mpi;
 mod pmi;
 mod saved;
 
-use crate::files::{Root, Unreadable};
 use crate::finding::text::printable;
-use crate::finding::{EXIT_REFUSED, Finding, Level};
-use crate::policy::{Mode, Policy, Site};
-use crate::policy::{Needs, Options, Skips, parse_duration};
 use ::log::LevelFilter;
-use clap::{Parser, Subcommand, ValueEnum};
-use std::io::{self, IsTerminal, Write};
-use std::path::Path;
+use clap::{CommandFactory, Parser, Subcommand};
+use common::{Failure, note};
 use std::process::ExitCode;
-use std::time::Duration;
 
 /// Finds what will break a cluster job, before the job does
 #[derive(Parser)]
@@ -59,56 +54,6 @@ enum Command {
     Generate(generate::Arguments),
 }
 
-/// What `check` and `exec` share.
-#[derive(clap::Args)]
-struct Wishes {
-    /// What the job needs: rdma, ports=8, rate=400, shm=16G, memlock=unlimited, gpus=8
-    #[arg(long, value_name = "LIST")]
-    require: Vec<Needs>,
-    /// Findings (memlock-low) or areas (rdma) to leave out
-    #[arg(long, value_name = "LIST")]
-    skip: Vec<Skips>,
-    /// How long a file system or a driver may take to answer
-    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_duration)]
-    deadline: Duration,
-}
-
-impl Wishes {
-    fn policy(&self, mode: Mode) -> Policy {
-        let mut options = Options::with_mode(Some(mode));
-        options.needs = self.require.iter().fold(Needs::default(), |earlier, later| later.or(&earlier));
-        self.skip.iter().for_each(|skips| options.skips.extend(skips));
-        Policy::resolve(&Site { deadline: self.deadline, ..Site::default() }, &options)
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum TextOrJson {
-    Text,
-    Json,
-}
-
-/// Why a subcommand could not do its work.
-struct Failure {
-    code: u8,
-    message: String,
-}
-
-impl Failure {
-    fn usage(message: impl ToString) -> Self {
-        Self { code: 2, message: message.to_string() }
-    }
-}
-
-impl<E: ToString> From<E> for Failure {
-    fn from(error: E) -> Self {
-        Self { code: 1, message: error.to_string() }
-    }
-}
-
-/// The exit code.
-type Done = Result<u8, Failure>;
-
 fn parse() -> Arguments {
     // Defining all subcommands takes a tenth of the time of `check`. Help and errors go the long way.
     let words = || std::env::args_os().skip(1);
@@ -134,49 +79,10 @@ pub fn run_command() -> ExitCode {
         Some(Command::Pmi(arguments)) => pmi::run(arguments),
         Some(Command::Log(arguments)) => log::run(arguments),
         Some(Command::Doctor(arguments)) => doctor::run(arguments),
-        Some(Command::Generate(arguments)) => generate::run(arguments),
+        Some(Command::Generate(arguments)) => generate::run(arguments, Arguments::command()),
     };
     ExitCode::from(done.unwrap_or_else(|Failure { code, message }| {
         note(&format!("slurm-preflight: {}\n", printable(&message)));
         code
     }))
-}
-
-/// A reader that has had enough, such as `head`, is no error.
-fn print(text: &str) -> Result<(), Failure> {
-    let mut stdout = io::stdout().lock();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(format!("cannot write the output: {error}").into())
-        }
-        _ => Ok(()),
-    }
-}
-
-fn print_json(value: &serde_json::Value) -> Result<(), Failure> {
-    print(&format!("{value:#}\n"))
-}
-
-fn note(text: &str) {
-    let _ = io::stderr().write_all(text.as_bytes());
-}
-
-fn wants_colour() -> bool {
-    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
-    io::stdout().is_terminal()
-        && !is_set("NO_COLOR")
-        && !std::env::var("TERM").is_ok_and(|term| term == "dumb")
-}
-
-fn open_root(dir: Option<&Path>) -> Result<Root, Failure> {
-    let Some(dir) = dir else { return Ok(Root::host()) };
-    Ok(Root::at(dir).map_err(|error| Unreadable::io(dir, &error))?)
-}
-
-fn exit_code(has_fail: bool) -> u8 {
-    if has_fail { EXIT_REFUSED } else { 0 }
-}
-
-fn has_fail(findings: &[Finding]) -> bool {
-    findings.iter().any(|finding| finding.level == Level::Fail)
 }

@@ -1,6 +1,6 @@
 //! `mpi`: the binds for containerised MPI, and what to expect from them.
 
-use super::{Done, Failure, exit_code, has_fail, note, open_root, print, print_json, wants_colour};
+use super::common::{Done, Failure, exit_code, has_fail, note, open_root, print, print_json, wants_colour};
 use crate::binds::flags::{self, Runtime};
 use crate::binds::{Assessment, Model, Planner, Transport};
 use crate::finding::text::printable;

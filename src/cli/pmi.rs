@@ -1,6 +1,6 @@
 //! `pmi`: a real bootstrap, as a step of its own, since a PMI descriptor serves only one client.
 
-use super::{Done, exit_code, note, print};
+use super::common::{Done, exit_code, note, print};
 use crate::files::Root;
 use crate::finding::text::{count, decimal, excerpt, list, ranges};
 use crate::finding::{EXIT_REFUSED, Finding, Id, Level, Owner};

@@ -1,8 +1,8 @@
 //! `preflight.json`, which makes a tree of the kernel's files a whole saved check.
 
-use super::Failure;
+use super::common::Failure;
 use crate::files::{Answers, Journal, Root, Unreadable, optional};
-use crate::policy::{Needs, Policy, Skips};
+use crate::policy::{Mode, Needs, Policy, Skips};
 use crate::probe::Facts;
 use crate::workload::Launch;
 use serde::{Deserialize, Serialize};
@@ -14,11 +14,8 @@ use std::path::Path;
 const FILE: &str = "preflight.json";
 const VERSION: u32 = 1;
 const LARGEST: u64 = 16 << 20;
-/// The answers that are about the job and not about the node.
-const OF_THE_JOB: [&str; 7] = ["workload", "nccl", "ucx", "libraries", "pmix", "surroundings", "other jobs"];
 
 /// The variables that a check or the forecast reads. No other is saved.
-const JUDGED_PREFIXES: [&str; 2] = ["NCCL_", "UCX_"];
 const JUDGED: &[&str] = &[
     "CUDA_VISIBLE_DEVICES",
     "ROCR_VISIBLE_DEVICES",
@@ -50,7 +47,7 @@ const JUDGED: &[&str] = &[
     "SLURMD_TRES_BIND",
     "LD_PRELOAD",
 ];
-/// Of these, only that they are set.
+/// Of these, only that they are set. NCCL's and UCX's settings are among the answers.
 const NOTICED: [&str; 7] = [
     "PMIX_NAMESPACE",
     "PMI_FD",
@@ -66,6 +63,7 @@ pub struct Saved {
     version: u32,
     launch: Launch,
     variables: BTreeMap<String, String>,
+    pub mode: Mode,
     pub needs: Needs,
     pub skips: Skips,
     pub answers: Answers,
@@ -89,10 +87,6 @@ impl Saved {
         Launch { env: self.variables.iter().collect(), cwd: "/".into(), ..self.launch.clone() }
     }
 
-    pub fn forget_the_job(&mut self) {
-        self.answers.retain(|question, _| !OF_THE_JOB.contains(&question.as_str()));
-    }
-
     pub fn make_room(dir: &Path) -> Result<(), Failure> {
         fs::create_dir_all(dir).map_err(|error| {
             format!("cannot create {}: {}", dir.display(), crate::files::Why::from(&error))
@@ -111,9 +105,9 @@ impl Saved {
 
     pub fn write(dir: &Path, facts: &Facts, policy: &Policy, journal: &Journal) -> Result<(), String> {
         let variables = facts.launch.env.iter().filter_map(|(name, value)| {
-            let is_judged =
-                JUDGED.contains(&name) || JUDGED_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
-            let is_noticed = NOTICED.contains(&name) || name.starts_with("FI_");
+            let is_judged = JUDGED.contains(&name);
+            let is_noticed = NOTICED.contains(&name)
+                || ["FI_", "NCCL_", "UCX_"].iter().any(|prefix| name.starts_with(prefix));
             let value = if is_judged { value.to_string_lossy().into_owned() } else { String::new() };
             (is_judged || is_noticed).then(|| (name.to_owned(), value))
         });
@@ -121,6 +115,7 @@ impl Saved {
             version: VERSION,
             launch: facts.launch.clone(),
             variables: variables.collect(),
+            mode: policy.mode,
             needs: policy.needs.clone(),
             skips: policy.skips.clone(),
             answers: journal.finish()?,

@@ -6,6 +6,7 @@ use super::journal::{self, Entry, Journal};
 use super::reading::{Reading, Unreadable, read_text};
 use crate::sys::Dir;
 use nix::errno::Errno;
+use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::AccessFlags;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -13,7 +14,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
 use std::io;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -30,6 +31,8 @@ pub enum Access {
     /// By the device cgroup, whatever the mode.
     Filtered,
     ReadOnly,
+    /// It lies on a mount on which no device works.
+    NoDev,
     Unknown(Unreadable),
 }
 
@@ -248,6 +251,12 @@ impl Root {
         }
     }
 
+    /// `access` does not notice that, and `open` does.
+    fn is_on_nodev_mount(&self, path: &Path) -> bool {
+        let stats = self.host_path(path).and_then(|path| Ok(statvfs(&path)?));
+        stats.is_ok_and(|stats| stats.flags().contains(FsFlags::ST_NODEV))
+    }
+
     fn try_access(&self, path: &Path, metadata: &Metadata, for_any_user: bool) -> Access {
         let mode = metadata.mode() & 0o7777;
         let second = if metadata.is_dir() { AccessFlags::X_OK } else { AccessFlags::R_OK };
@@ -255,6 +264,7 @@ impl Root {
             self.host_path(path).and_then(|path| Ok(nix::unistd::access(&path, AccessFlags::W_OK | second)?));
         match tried {
             Ok(()) if for_any_user && mode & 0o022 == 0 => Access::Denied { mode },
+            Ok(()) if metadata.file_type().is_char_device() && self.is_on_nodev_mount(path) => Access::NoDev,
             Ok(()) => Access::Granted,
             Err(error) => match error.raw_os_error() {
                 Some(libc::EACCES) => Access::Denied { mode },

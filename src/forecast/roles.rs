@@ -56,8 +56,11 @@ impl<'a> Ports<'a> {
     /// Whether so many of `ports` are dead that the live ones cannot be what the node was built around.
     pub fn are_mostly_dead(ports: &[&Port]) -> bool {
         let (live, stuck) = (count(ports, State::Active), count(ports, State::Stuck));
-        let dead = stuck + count(ports, State::Down);
-        stuck > live || dead >= TOO_MANY_TO_BE_SPARE && dead > 2 * live
+        stuck > live || Self::outnumber(ports.len() - live, live)
+    }
+
+    fn outnumber(dead: usize, live: usize) -> bool {
+        dead >= TOO_MANY_TO_BE_SPARE && dead > 2 * live
     }
 }
 
@@ -66,47 +69,48 @@ fn count(ports: &[&Port], state: State) -> usize {
 }
 
 fn own_role(port: &Port, all: &[Port]) -> Role {
+    let is_alike =
+        |other: &&Port| (other.link, other.provider, &other.board) == (port.link, port.provider, &port.board);
+    let alike: Vec<_> = all.iter().filter(is_alike).collect();
+    // Nobody fits so many InfiniBand ports and then cables none.
+    let is_unplugged_fabric = port.link == Link::InfiniBand
+        && alike.len() >= TOO_MANY_TO_BE_SPARE
+        && count(&alike, State::Active) == 0;
     if port.board.as_deref().is_some_and(|board| SWITCH_MANAGERS.contains(&board)) {
         Role::Management
-    } else if is_ordinary(port) || !port.is_active() && is_beside_ordinary_ports(port, all) {
+    } else if is_ordinary(port, &alike) {
         Role::Ordinary
-    } else if port.state == State::Unused {
+    } else if port.state == State::Unused && !is_unplugged_fabric {
         Role::Uncabled
     } else {
         Role::Fabric
     }
 }
 
-fn is_ordinary(port: &Port) -> bool {
+/// Judged by the fastest of the cards that are `alike`, since this one may be down or degraded.
+fn is_ordinary(port: &Port, alike: &[&Port]) -> bool {
     let is_onboard = port.provider.is_some_and(|provider| ONBOARD_PROVIDERS.contains(&provider));
+    let best = alike.iter().filter_map(|port| port.gbps()).reduce(f64::max);
+    let last_known = port.rate.clone().ok().flatten().filter(|_| alike.len() >= TOO_MANY_TO_BE_SPARE);
     port.link == Link::Ethernet
         && (port.is_iwarp
             || port.provider == Some("mana")
-            || is_onboard
-                && (port.gbps().is_some_and(|gbps| gbps < ONBOARD_FABRIC_RATE) || !port.is_active())
-            || port.is_mellanox() && port.gbps().is_some_and(|gbps| gbps <= OFFICE_RATE))
-}
-
-/// A port without a link has no rate to go by, but the card's other port has.
-fn is_beside_ordinary_ports(port: &Port, all: &[Port]) -> bool {
-    let is_alike =
-        |other: &&Port| (other.link, other.provider, &other.board) == (port.link, port.provider, &port.board);
-    let mut live = all.iter().filter(|other| other.is_active()).filter(is_alike).peekable();
-    live.peek().is_some() && live.all(is_ordinary)
+            || is_onboard && best.or(last_known).is_none_or(|gbps| gbps < ONBOARD_FABRIC_RATE)
+            || port.is_mellanox() && best.is_some_and(|gbps| gbps <= OFFICE_RATE))
 }
 
 fn fabric_among<'a>(candidates: &[&'a Port]) -> Vec<&'a Port> {
     let mut by_link = BTreeMap::<_, Vec<_>>::new();
     candidates.iter().for_each(|port| by_link.entry(port.link).or_default().push(*port));
     let live = count(candidates, State::Active);
+    // Storage and front ends are on Ethernet, so a live port of any other kind is the fabric.
+    let only_ethernet_lives = candidates.iter().all(|port| !port.is_active() || port.link == Link::Ethernet);
     let merit = |(link, ports): &(Link, Vec<&Port>)| {
-        let own_live = count(ports, State::Active);
-        let stuck = count(ports, State::Stuck);
+        let (own_live, stuck) = (count(ports, State::Active), count(ports, State::Stuck));
         // A port that is stuck is cabled, and so is no spare.
-        let is_cabled = own_live == 0 && stuck > 0 && 2 * stuck >= live;
-        let dead = ports.len() - own_live;
-        let is_dead_fabric = is_cabled || dead >= TOO_MANY_TO_BE_SPARE && dead > 2 * live;
-        // Only fabrics have no Ethernet, so a slower one still outranks a front end.
+        let is_cabled = stuck > 0 && stuck >= live;
+        let is_dead_fabric =
+            only_ethernet_lives && (is_cabled || Ports::outnumber(ports.len() - own_live, live));
         let weight = if *link == Link::Ethernet { own_live } else { 2 * own_live };
         (is_dead_fabric, weight, *link != Link::Ethernet, ports.len())
     };

@@ -67,6 +67,8 @@ pub struct Route<'a> {
     pub selected: Vec<&'a Port>,
     /// Those that it would miss. Empty if the node has no fabric for it.
     pub counts_on: Vec<&'a Port>,
+    /// Those are only office-grade Mellanox ports, which some small clusters do use for RDMA.
+    pub is_incidental: bool,
     pub obstacles: Vec<Obstacle<'a>>,
     pub transport: Transport<'a>,
     /// The provider of libibverbs that it will load.
@@ -99,12 +101,17 @@ impl<'a> Start<'a, '_> {
         if counts_on.is_empty() && (is_listed || self.needs.fabric()) {
             counts_on.clone_from(&selected);
         }
+        let is_incidental = counts_on.is_empty() && self.evidence >= Evidence::Called;
+        if is_incidental {
+            counts_on.extend(selected.iter().filter(|port| port.is_mellanox() && port.is_active()));
+        }
         let mut route = Route {
             stack: self.stack,
             evidence: self.evidence,
             layer,
             selected,
             counts_on,
+            is_incidental,
             obstacles: Vec::new(),
             transport: Transport::Unknown,
             provider: None,

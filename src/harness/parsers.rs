@@ -1,6 +1,7 @@
 //! The parsers that take their input from memory.
 
-use super::{Target, assert_is_text, gate};
+use super::gate;
+use super::target::{Target, assert_is_text};
 use crate::files::Root;
 use crate::finding::{Finding, Id, Owner, text::printable};
 use crate::gate::tally::Tally;

@@ -1,6 +1,6 @@
 //! The parsers that read files, reached the way `check --root` reaches them.
 
-use super::{Target, assert_is_text};
+use super::target::{Target, assert_is_text};
 use crate::files::Root;
 use crate::inspect;
 use crate::policy::{Mode, Options, Policy, Site};

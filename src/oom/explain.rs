@@ -1,7 +1,7 @@
 //! Words for a kill: who, which limit, what filled it, what to do, and what happens now.
 
 use super::kmsg::Usage;
-use super::{MemoryRequest, Step};
+use super::step::{MemoryRequest, Step};
 use crate::finding::text::{count, excerpt, list};
 use crate::finding::{Bytes, Finding, Id, MIB, Owner};
 

@@ -1,9 +1,9 @@
 //! Turns the kill counter and the kernel's log into accounts, and keeps a storm short.
 
-use super::Task;
 use super::explain::{Account, Scope, Victim};
 use super::kmsg::{Constraint, KernelLog, Kill, Parser, Usage};
 use super::memory::{Hit, JOB, Memory, STEP, read_bytes};
+use super::step::Task;
 use crate::sys::wait_for;
 use nix::poll::PollFlags;
 use std::fs::File;

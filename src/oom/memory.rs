@@ -1,6 +1,6 @@
 //! The step's memory cgroup and its ancestors: counters, limits, and the means to kill it.
 
-use super::Task;
+use super::step::Task;
 use crate::files::Attributes;
 use crate::probe::cgroup::{StepCgroup, counter};
 use nix::fcntl::OFlag;

@@ -7,19 +7,22 @@ mod explain;
 mod kills;
 pub mod kmsg;
 mod memory;
+mod requests;
 mod shm;
+mod step;
 mod throttle;
 mod watcher;
 
+pub use requests::Gift;
+use requests::{Envelope, Request, Shared};
 pub use shm::listen_for_closes;
+pub use step::{MemoryRequest, Slurm, Step, Task};
 
 use crate::gate::Board;
-use crate::policy::Skips;
-use crate::report::logfmt::Origin;
 use crate::sys::{Doorbell, spawn_deaf};
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -28,85 +31,11 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// A call to Slurm is lost if slurmstepd exits first. This is well below `UnkillableStepTimeout`.
 const PATIENCE_WITH_SLURM: Duration = Duration::from_secs(30);
 
-/// All that the watcher needs of Slurm.
-pub trait Slurm: Send {
-    /// To slurmd's log only.
-    fn log(&self, line: &str);
-    /// On every node. Can block for a minute when memory is short.
-    fn end_step(&self) -> io::Result<()>;
-    /// A place at which a test build can be made to fail. Returns whether it was asked to.
-    fn fault(&self, place: &str) -> bool;
-}
-
-/// How the user asked for memory: `--mem-per-cpu` and `2G`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct MemoryRequest {
-    pub option: &'static str,
-    pub bytes: u64,
-}
-
-#[derive(Clone, Debug)]
-pub struct Step {
-    pub origin: Origin,
-    pub nodes: u32,
-    pub tasks: u32,
-    pub local_tasks: u32,
-    pub is_heterogeneous: bool,
-    /// In a heterogeneous job, but not its first component. Slurm lets only the first end the others.
-    pub is_later_job_component: bool,
-    pub tells_user: bool,
-    /// The user does not hear of these. They are still logged, and still end the step.
-    pub skips: Skips,
-    /// Slurm has `--oom-kill-step`, which sees a kill if it comes before the node's first exit.
-    pub slurm_has_option: bool,
-    /// Slurm lacks it, and we were asked to stand in for it.
-    pub sets_oom_group: bool,
-    pub job_request: Option<MemoryRequest>,
-    pub step_request: Option<MemoryRequest>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Task {
-    pub pid: i32,
-    pub local_id: u32,
-    /// Within its component of a heterogeneous step.
-    pub rank: u32,
-}
-
-/// What a task can hand to the watcher before it execs.
-#[derive(Clone, Copy)]
-#[repr(u8)]
-pub enum Gift {
-    /// Under `--pty`, slurmstepd's own stderr does not reach the user.
-    Terminal = 1,
-    /// The task's /dev/shm, which need not be the host's.
-    Shm = 2,
-    /// What `listen_for_closes` returns.
-    ShmCloses = 3,
-}
-
-enum Request {
-    Forked(Task),
-    Arm,
-    Exited { local_id: u32, status: i32 },
-    Stop,
-}
-
-type Envelope = (Request, Option<mpsc::SyncSender<()>>);
-
 pub struct Watch {
     requests: mpsc::Sender<Envelope>,
     doorbell: Doorbell,
     local_tasks: u32,
     shared: Arc<Shared>,
-}
-
-#[derive(Default)]
-struct Shared {
-    /// The thread is inside a call to Slurm, or stuck, so hooks must not wait for it.
-    is_away: AtomicBool,
-    /// How many tasks' exit hooks have returned to Slurm.
-    exits: AtomicU32,
 }
 
 impl Watch {

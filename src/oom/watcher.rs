@@ -3,9 +3,10 @@
 use super::explain;
 use super::kills::Kills;
 use super::memory::Memory;
+use super::requests::{Envelope, Gift, Request, Shared};
 use super::shm::ShmWatch;
+use super::step::{Slurm, Step, Task};
 use super::throttle::Throttle;
-use super::{Envelope, Gift, Request, Shared, Slurm, Step, Task};
 use crate::finding::Finding;
 use crate::gate::{Board, NodeVerdict};
 use crate::report::{self, logfmt};

@@ -2,7 +2,7 @@
 
 use crate::files::{Root, noted};
 use crate::workload::Launch;
-use crate::workload::loader::Closure;
+use crate::workload::loader::{Closure, is_in_system_dir};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug)]
@@ -25,6 +25,7 @@ pub struct Library {
     pub path: String,
     /// From the file's name. A runtime that binds it as `libcuda.so.1` leaves none.
     pub version: Option<String>,
+    pub is_the_systems: bool,
 }
 
 /// `None` if no module is loaded.
@@ -37,7 +38,11 @@ pub fn read(root: &Root, launch: &Launch, closure: Option<&Closure>) -> Option<D
             let path = root.resolve(&closure.objects[index].path).ok()?.to_string_lossy().into_owned();
             let version =
                 path.rsplit_once(".so.").map(|(_, version)| version).filter(|version| is_version(version));
-            Some(Library { version: version.map(String::from), path })
+            Some(Library {
+                is_the_systems: is_in_system_dir(&closure.objects[index].path),
+                version: version.map(String::from),
+                path,
+            })
         });
         Libraries { cuda, management, is_doubtful: !closure.doubts.is_empty() }
     });

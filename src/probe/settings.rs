@@ -32,6 +32,7 @@ pub fn read_nccl(root: &Root, launch: &Launch, closure: Option<&Closure>) -> Set
             settings.add_file(root, path, parse);
         }
         settings.keep_only(|name| name.contains("NCCL_") && !name.trim_start().starts_with('#'));
+        settings.hide_private_values();
         settings
     };
     let settings = read(|text| parse_nccl(text.split('\n')));
@@ -77,6 +78,7 @@ pub fn read_ucx(root: &Root, launch: &Launch, closure: Option<&Closure>) -> Ucx 
         settings.add_file(root, &dir.join("ucx.conf"), parse_ucx);
     }
     settings.keep_only(|name| name.contains("UCX_"));
+    settings.hide_private_values();
     let ucp = library("libucp.").filter(|_| settings.get("UCX_NET_DEVICES").is_some());
     Ucx { version: ucp.and_then(|ucp| ucx_version(root, &ucp.path)), settings }
 }

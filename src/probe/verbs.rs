@@ -2,7 +2,7 @@
 
 use super::rdma::{Fabric, Link};
 use crate::files::{Reading, Root, Unreadable};
-use crate::workload::loader::Closure;
+use crate::workload::loader::{Closure, is_in_system_dir};
 use crate::workload::settings::Settings;
 use crate::workload::{Launch, Workload, elf};
 use serde::{Deserialize, Serialize};
@@ -40,6 +40,8 @@ pub struct Layout {
     pub abi: u32,
     pub provider_dir: Option<PathBuf>,
     pub config_dir: PathBuf,
+    /// The job brings this libibverbs itself.
+    pub is_users: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -163,6 +165,7 @@ pub fn read_layout(root: &Root, library: &Path) -> Reading<Layout> {
                 .and_then(|pattern| Path::new(pattern).parent())
                 .map(PathBuf::from),
             config_dir: config_dir.into(),
+            is_users: !is_in_system_dir(library),
         }),
         _ => Err(Unreadable::new(library, "it does not say where its providers are")),
     }

@@ -1,6 +1,6 @@
 //! The lines in slurmd's log, written and read. `docs/admins.md` gives the format.
 
-use super::StepId;
+use super::step_id::StepId;
 use crate::finding::text::printable;
 use crate::finding::{Figure, Finding};
 use std::fmt::Write;

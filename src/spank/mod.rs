@@ -6,6 +6,7 @@
 
 mod api;
 mod fault;
+mod guard;
 mod leader;
 mod options;
 mod stepd;
@@ -13,8 +14,8 @@ mod submit;
 mod task;
 
 use api::{Context, Handle};
+use guard::guard;
 use std::ffi::{c_char, c_int, c_uint, c_void};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 #[unsafe(no_mangle)]
 static plugin_name: [u8; 10] = *b"preflight\0";
@@ -25,15 +26,6 @@ static plugin_version: c_uint = api::VERSION;
 
 // slurm-spank exports this callback, which we do not use, and another Rust plugin might bind to our copy.
 std::arch::global_asm!(".hidden spank_option_callback");
-
-/// Never fails: an error from a hook of a batch step drains the node.
-fn guard(name: &str, body: impl FnOnce()) -> c_int {
-    let _ = catch_unwind(AssertUnwindSafe(|| {
-        fault::point(name);
-        body();
-    }));
-    0
-}
 
 macro_rules! hooks {
     ($($symbol:ident: $($context:pat => $function:path),+;)+) => {$(

@@ -147,7 +147,7 @@ fn note(flag: Flag, value: Option<&CStr>, in_stepd: bool) -> Result<(), BadValue
 unsafe extern "C" fn option_given(key: c_int, value: *const c_char, remote: c_int) -> c_int {
     // SAFETY: see above.
     let value = (!value.is_null()).then(|| unsafe { CStr::from_ptr(value) });
-    super::guard("option", || {
+    super::guard::guard("option", || {
         let flag = Flag::ALL[key as usize];
         if let Err(error) = note(flag, value, remote != 0) {
             reject(&format!("--{}", spec(flag).name.to_string_lossy()), &error, remote != 0);

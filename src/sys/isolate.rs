@@ -1,6 +1,7 @@
 //! Runs work in a process of its own, so that a hang or a crash costs no more than a deadline.
 
-use super::{exit_at_once, wait_for};
+use super::exit::exit_at_once;
+use super::wait::wait_for;
 use nix::fcntl::OFlag;
 use nix::poll::PollFlags;
 use nix::sys::resource::{Resource, setrlimit};

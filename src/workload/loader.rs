@@ -72,6 +72,13 @@ pub fn is_runtime(name: &str) -> bool {
     RUNTIME.iter().any(|prefix| name.starts_with(prefix))
 }
 
+/// Whether the distribution has put it there: in a directory that the loader searches without being told.
+pub fn is_in_system_dir(library: &Path) -> bool {
+    let dir = library.parent().and_then(Path::to_str).unwrap_or_default();
+    let dir = dir.strip_prefix("/usr").unwrap_or(dir);
+    matches!(dir, "/lib" | "/lib64") || dir.starts_with("/lib/") && dir.ends_with("-linux-gnu")
+}
+
 impl Closure {
     /// `with_runtime` also resolves libc and its kin.
     pub fn load(root: &Root, launch: &Launch, path: &Path, linkage: Linkage, with_runtime: bool) -> Self {

@@ -127,7 +127,7 @@ impl Workload {
         let ucx = env.has_prefix("UCX_") && !self.is_python();
         self.note(Stack::Nccl, hint(nccl));
         self.note(Stack::Ucx, hint(ucx));
-        if !nccl && !ucx {
+        if !nccl && (!ucx || has_gpus_elsewhere) {
             self.note(
                 Stack::Unnamed,
                 hint(has_gpus_elsewhere || env.has_prefix("FI_") || env.has_prefix("UCX_")),

@@ -94,6 +94,18 @@ impl Settings {
         }
     }
 
+    /// Hides the values that may be a secret or a user's path, and that no check depends on.
+    pub fn hide_private_values(&mut self) {
+        let is_private = |name: &str| {
+            ["TOKEN", "SECRET", "PASS", "_KEY", "_FILE", "_DIR", "_PATH", "_HOME", "_ROOT"]
+                .iter()
+                .any(|part| name.contains(part))
+        };
+        for setting in self.by_name.values_mut().filter(|setting| is_private(&setting.name)) {
+            setting.value = "(hidden)".into();
+        }
+    }
+
     /// Drops what is not judged: a user's file may hold anything.
     pub fn keep_only(&mut self, is_judged: impl Fn(&str) -> bool) {
         self.by_name.retain(|name, _| is_judged(name));

@@ -252,3 +252,23 @@ fn an_unreadable_pids_controller_leaves_memory_judged() {
         .finds("FAIL memory-headroom")
         .never_finds("UNKNOWN memory-headroom|UNKNOWN cpu-quota");
 }
+
+#[test]
+fn a_whole_fabric_that_is_unplugged_or_degraded_is_no_ordinary_card() {
+    let tree = Tree::node();
+    tree.infiniband(0..8, crate::parts::DISABLED).judge("", "--node").finds("FAIL rdma-port-down");
+    let tree = Tree::node();
+    for device in (0..8).map(|number| format!("bnxt_re{number}")) {
+        tree.adapter(&device, "bnxt_en", "Ethernet", 400).state(&device, POLLING);
+    }
+    tree.judge("", "--node").finds("FAIL rdma-port-down");
+    let tree = Tree::node();
+    tree.roce("mlx5_0", 400).roce("mlx5_1", 25).judge("", "--require rate=400").finds("FAIL rdma-slow");
+}
+
+#[test]
+fn a_need_that_is_unmet_for_two_reasons_has_two_findings() {
+    let tree = Tree::node();
+    tree.infiniband(0..1, POLLING).adapter("mlx5_1", "mlx5_core", "InfiniBand", 100);
+    tree.judge("", "--require ports=2,rate=400").finds("FAIL rdma-port-down").finds("FAIL rdma-slow");
+}

@@ -256,3 +256,28 @@ fn a_variable_that_a_job_inherited_is_never_the_nodes_fault() {
         tree.judge(variables, "--node").is_clean();
     }
 }
+
+#[test]
+fn spare_ports_of_another_kind_never_outrank_a_live_fabric() {
+    let tree = Tree::node();
+    tree.infiniband(0..1, ACTIVE);
+    for number in 1..5 {
+        let device = format!("mlx5_{number}");
+        tree.roce(&device, 100).state(&device, DISABLED).netdev(
+            &device,
+            &format!("ens{number}"),
+            2 + number,
+            "down",
+            "0x1003",
+        );
+    }
+    tree.judge("", "--node").is_clean();
+    let tree = Tree::node();
+    tree.infiniband(0..1, crate::parts::INIT)
+        .roce("mlx5_1", 400)
+        .roce("mlx5_2", 400)
+        .judge("", "--node")
+        .is_clean();
+    let tree = Tree::node();
+    tree.infiniband(0..1, crate::parts::INIT).device("dev/cxi0").judge("", "--node").is_clean();
+}

@@ -10,7 +10,13 @@ fn named_after(source: &str, prefix: &str) -> BTreeSet<String> {
     let first_word =
         |path: &str| path.trim().split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap().to_owned();
     let paths = source.split(prefix).skip(1).flat_map(|rest| match rest.strip_prefix('{') {
-        Some(group) => group.split(';').next().unwrap().split(',').collect(),
+        Some(group) => group
+            .split([';', '}'])
+            .next()
+            .unwrap()
+            .split(',')
+            .filter(|path| !path.trim().is_empty())
+            .collect(),
         None => vec![rest],
     });
     paths.map(first_word).collect()
@@ -35,6 +41,10 @@ fn graph_of(dir: &Path, prefix: &str) -> Graph {
             named_after(&source_of(&path), prefix)
         };
         imports.remove(&name);
+        // What is no sibling comes from `mod.rs`, which imports them all.
+        let is_parents =
+            |import: &&String| !dir.join(import).exists() && !dir.join(format!("{import}.rs")).exists();
+        assert_eq!(imports.iter().find(is_parents), None, "{}", path.display());
         graph.entry(name).or_default().extend(imports);
     }
     graph
