@@ -117,9 +117,9 @@ pub fn selects_a_port(network: &Network) -> bool {
         .is_none_or(|(_, devices)| network.fabric.ports.iter().any(|port| devices.selects_port(port)))
 }
 
-/// UCX rejects iWARP, and drives EFA only from 1.19 on.
+/// UCX rejects iWARP.
 pub fn can_drive(port: &Port) -> bool {
-    port.link.is_plain_verbs() && !port.is_iwarp || port.link == Link::Efa
+    port.link.is_plain_verbs() && !port.is_iwarp
 }
 
 pub(super) fn route<'a>(start: &Start<'a, '_>) -> Route<'a> {
@@ -133,8 +133,9 @@ pub(super) fn route<'a>(start: &Start<'a, '_>) -> Route<'a> {
             devices.as_ref().is_none_or(|devices| devices.selects_interface(&interface.name))
         })
     });
-    let selects =
-        |port: &Port| can_drive(port) && devices.as_ref().is_none_or(|devices| devices.selects_port(port));
+    // It drives EFA only from 1.19 on, so that counts only if a setting asks for it.
+    let wants_efa = list.is_some() || tls.is_some_and(|tls| ["srd", "ib", "ud"].iter().any(|name| tls.value.contains(name)));
+    let selects = |port: &Port| (can_drive(port) || wants_efa && port.link == Link::Efa) && devices.as_ref().is_none_or(|devices| devices.selects_port(port));
     let is_listed =
         devices.as_ref().is_some_and(|devices| !devices.excludes && !devices.items.contains(&"all"));
     let mut route = start.over(Layer::Ucx, selects, is_listed);

@@ -114,7 +114,7 @@ impl Workload {
             self.note(Stack::Gpu, Configured);
         }
         if self.communicates() >= Some(Evidence::Loadable) {
-            if has_gpus {
+            if has_gpus && self.blind.is_some() {
                 // It may load NCCL late.
                 self.note(Stack::Nccl, Guessed);
             }
