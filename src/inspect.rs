@@ -6,21 +6,39 @@ use crate::files::Root;
 use crate::finding::{Finding, Id};
 use crate::forecast::Forecast;
 use crate::policy::Policy;
+use crate::probe::meeting::Reach;
 use crate::probe::{Basics, Facts, Vantage, bundle};
 use crate::sys::{Ending, isolate};
-use crate::workload::command::{self, Command};
 use crate::workload::mpi::Banner;
 use crate::workload::program::Program;
-use crate::workload::{Blind, Launch};
+use crate::workload::{Blind, Change, Launch};
+use crate::workload::{command, walk};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsFd;
 
-/// The probe answers twice, so that a stalled home directory does not hide a full /dev/shm.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Stage {
+    Basics,
+    Node,
+    Program,
+}
+
+impl Stage {
+    fn what_is_left(self) -> &'static str {
+        match self {
+            Self::Basics => "only /dev/shm and the cgroup were checked",
+            Self::Node => "the node was checked, but not the program",
+            Self::Program => "the host at which the ranks meet was not looked up",
+        }
+    }
+}
+
+/// The probe answers as it goes, so that a stalled home directory does not hide a full /dev/shm or a dead port.
 #[derive(Serialize, Deserialize)]
 enum Answer {
-    Basics(Vec<Finding>),
+    Partial(Stage, Outcome),
     Whole(Outcome),
     /// A line for the log, with its level as a number. The probe has closed the log's descriptors.
     Log(usize, String),
@@ -42,7 +60,9 @@ pub fn inspect(
                 send(&pipe, &Answer::Log(level as usize, line.into()))
             });
         }
-        let facts = gather(vantage, launch.clone(), policy, |findings| send(pipe, &Answer::Basics(findings)));
+        let facts = gather(vantage, launch.clone(), policy, |stage, outcome| {
+            send(pipe, &Answer::Partial(stage, outcome))
+        });
         meanwhile(&facts);
         send(pipe, &Answer::Whole(judge(&facts, policy)));
     });
@@ -53,13 +73,11 @@ pub fn inspect(
         }
         Err(error) => (Vec::new(), format!("the probe could not be started: {error}")),
     };
-    let (mut findings, mut unchecked) = (Vec::new(), "nothing was checked");
+    let (mut outcome, mut unchecked) = (Outcome::default(), "nothing was checked");
     for answer in lines.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()) {
         match answer {
             Answer::Whole(outcome) => return outcome,
-            Answer::Basics(basics) => {
-                (findings, unchecked) = (basics, "only /dev/shm and the cgroup were checked")
-            }
+            Answer::Partial(stage, partial) => (outcome, unchecked) = (partial, stage.what_is_left()),
             Answer::Log(level, line) => {
                 log::log!(
                     log::Level::iter().find(|known| *known as usize == level).unwrap_or(log::Level::Debug),
@@ -69,9 +87,9 @@ pub fn inspect(
         }
     }
     if !policy.skips.contains(Id::ProbeFailed) {
-        findings.insert(0, Finding::unknown(Id::ProbeFailed, format!("{unchecked}: {why}")));
+        outcome.findings.insert(0, Finding::unknown(Id::ProbeFailed, format!("{unchecked}: {why}")));
     }
-    Outcome { findings, fabric: None }
+    outcome
 }
 
 fn send(mut pipe: &File, answer: &Answer) {
@@ -84,33 +102,43 @@ pub fn judge(facts: &Facts, policy: &Policy) -> Outcome {
     checks::judge(facts, Forecast::new(facts, &policy.needs).as_ref(), policy)
 }
 
-/// `early` gets what can be said before any path of the user's has been touched.
-pub fn gather(vantage: &Vantage, launch: Launch, policy: &Policy, early: impl FnOnce(Vec<Finding>)) -> Facts {
+/// `so_far` gets what can be said before each step that may stall.
+pub fn gather(
+    vantage: &Vantage,
+    launch: Launch,
+    policy: &Policy,
+    mut so_far: impl FnMut(Stage, Outcome),
+) -> Facts {
     let named = launch.env.raw("SLURM_CONTAINER").filter(|dir| launch.in_plugin() && !dir.is_empty());
-    let bundle = named.map(|dir| bundle::read(&launch.cwd.join(dir)));
-    let is_unread_bundle = matches!(bundle, Some(Err(_)));
-    let (bundle, container) = match (bundle.transpose(), command::container_launcher(&launch.argv)) {
-        (Ok(None), Some(Command::Container { launcher, checks_itself })) => {
-            (None, Some(Blind::Container { launcher, checks_itself }))
-        }
-        (Ok(bundle), _) => (bundle, None),
+    let (bundle, unread) = match named.map(|dir| bundle::read(&launch.cwd.join(dir))).transpose() {
+        Ok(bundle) => (bundle, None),
         // As under IgnoreFileConfigJson. The node is still worth checking.
-        (Err(error), _) => {
+        Err(error) => {
             log::debug!("the container is not checked: {error}");
             (None, Some(Blind::Container { launcher: "srun --container".into(), checks_itself: false }))
         }
     };
     let root = bundle.as_ref().map_or(&vantage.root, |bundle| &bundle.root);
     let basics = Basics::gather(root, vantage, bundle.as_ref(), &launch, policy);
-    let unseen = Program::blind(container.clone().unwrap_or(Blind::NotFound));
-    let mut facts = Facts::basic(launch, unseen.workload, basics);
-    early(checks::judge_basics(&facts, policy));
+    let unseen = unread.clone().or(command::container_launcher(&launch.argv)).unwrap_or(Blind::NotFound);
+    let mut facts = Facts::basic(launch, Program::blind(unseen).workload, basics);
+    // Until the program has been read, anything may lie between us and it.
+    let change = std::mem::replace(&mut facts.launch.change, Change::Possible);
+    so_far(Stage::Basics, Outcome { findings: checks::judge_basics(&facts, policy), fabric: None });
+    if facts.add_node(root, policy) && !facts.launch.argv.is_empty() {
+        let mut outcome = judge(&facts, policy);
+        outcome.findings.retain(|finding| finding.id != Id::MpiAbi);
+        so_far(Stage::Node, Outcome { fabric: None, ..outcome });
+    }
+    facts.launch.change = change;
 
-    let program = match container {
-        Some(container) if is_unread_bundle => Program::blind(container),
-        _ => read_program(root, &mut facts.launch, policy),
-    };
+    let program = unread.map_or_else(|| read_program(root, &mut facts.launch, policy), Program::blind);
     facts.add_program(root, program, policy);
+    let address = facts.meeting.as_ref().and_then(|meeting| meeting.address.as_ref());
+    if facts.launch.in_plugin() && address.is_some_and(|(_, _, reach)| *reach == Reach::Unknown) {
+        so_far(Stage::Program, judge(&facts, policy));
+        facts.add_meeting(root, true);
+    }
     facts
 }
 
@@ -118,7 +146,7 @@ fn read_program(root: &Root, launch: &mut Launch, policy: &Policy) -> Program {
     let banner = if policy.reads_everything { Banner::ForItsName } else { Banner::IfNeeded };
     let mut closure = None;
     let workload = root.answer("workload", || {
-        let program = Program::read(root, launch, banner);
+        let program = walk::read(root, launch, banner);
         closure = program.closure;
         program.workload
     });

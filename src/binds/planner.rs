@@ -84,7 +84,7 @@ impl Planner {
             ),
         };
         let program = load(&image, &inside, library.as_deref());
-        let fabric = rdma::read(&host, false, Default::default());
+        let fabric = rdma::read(&host, false);
         let planner = Self { image, host, fabric, inside, outside, program, library, host_mpi, libc };
         planner.vet_program().map(|()| planner)
     }
@@ -182,7 +182,7 @@ pub fn find_core_library(root: &Root, launch: &Launch) -> Option<PathBuf> {
 
 pub fn load(root: &Root, launch: &Launch, library: Option<&Path>) -> Program {
     match library {
-        Some(library) => Program::linking(root, launch, library),
-        None => Program::read(root, &mut launch.clone(), Banner::Always),
+        Some(library) => Program::linking(root, launch, library, Banner::Always),
+        None => crate::workload::walk::read(root, &mut launch.clone(), Banner::Always),
     }
 }

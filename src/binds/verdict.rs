@@ -91,6 +91,7 @@ fn apply(planner: &Planner, plan: &Plan, policy: &Policy) -> Facts {
     let mut program = load(&root, &launch, planner.library.as_deref());
     program.workload.note(Stack::Mpi, crate::workload::Evidence::Called);
     let mut facts = Facts::basic(launch, Default::default(), basics);
+    facts.add_node(&root, policy);
     facts.add_program(&root, program, policy);
     facts
 }

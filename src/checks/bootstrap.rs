@@ -1,5 +1,6 @@
 //! Will the tasks find each other, or each think that it is rank 0 of 1?
 
+use super::advice::{Lack, give};
 use super::case::{Case, Concern, Fault};
 use crate::finding::text::excerpt;
 use crate::finding::{Audience, Finding, Id, Level, Owner};
@@ -11,7 +12,9 @@ use crate::workload::{Evidence, Launch, Stack};
 
 pub fn check(case: &Case) -> Vec<Fault> {
     let workload = &case.facts.workload;
-    let Some(mpi) = workload.known_mpi() else { return Vec::new() };
+    let Some(mpi) = workload.known_mpi().filter(|_| !case.facts.launch.has_own_launcher) else {
+        return Vec::new();
+    };
     let (launch, mut finding) = (&case.facts.launch, judge(case.facts, mpi));
     if finding.level.is_problem() && workload.evidence(Stack::Mpi) < Some(Evidence::Called) {
         finding.message += ", if a library starts MPI for it";
@@ -74,7 +77,7 @@ fn judge(facts: &Facts, mpi: &Mpi) -> Finding {
     if launch.lost_its_environment {
         return fail(singletons)
             .cause("this is a task of a Slurm step, but its SLURM_ and PMI variables were cleared")
-            .fix("let the container keep the environment: no --cleanenv, --clearenv or env -i; podman needs --env-host");
+            .fix(give(&facts.basics.surroundings, Lack::Environment));
     }
     let served = served_by(mpi, launch);
     let is_served = served.as_ref().is_some_and(|served| served.contains(&offered));

@@ -52,6 +52,10 @@ pub enum Concern {
     Start,
     /// One that starts MPI.
     Bootstrap,
+    /// One that forms a group of PyTorch ranks.
+    Ranks,
+    /// One that writes to TMPDIR.
+    TemporaryFiles,
     /// One that uses any network stack.
     Network,
     /// One in which this stack sends data to other nodes.

@@ -1,5 +1,6 @@
 //! The allocated GPUs are there, and the variables that select them agree.
 
+use super::advice::{Lack, give};
 use super::case::{Case, Concern, Fault};
 use crate::files::Access;
 use crate::finding::text::{count, excerpt, list};
@@ -8,7 +9,6 @@ use crate::probe::gpu::{Device, Gpus, Lost, Vendor};
 use crate::probe::surroundings::Runtime;
 use crate::workload::{Env, Evidence, Stack};
 
-pub const GIVE_CONTAINER_GPUS: &str = "give the container the GPUs: --nv or --rocm (Apptainer), --gpus all (Docker), NVIDIA_VISIBLE_DEVICES=all (enroot)";
 const VARIABLES: [&str; 4] =
     ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"];
 
@@ -43,7 +43,8 @@ fn unmet_need(case: &Case, gpus: &Gpus) -> Option<Fault> {
 
 fn unprovided(case: &Case, message: String) -> Finding {
     match case.facts.basics.surroundings.has_own_dev {
-        true => Finding::fail(Id::GpuMissing, Owner::Image, message).fix(GIVE_CONTAINER_GPUS),
+        true => Finding::fail(Id::GpuMissing, Owner::Image, message)
+            .fix(give(&case.facts.basics.surroundings, Lack::Gpus)),
         false => Finding::fail(Id::GpuMissing, Owner::Node, message)
             .fix("admins: check the driver, the modes of the device files, and File= in gres.conf"),
     }
@@ -206,7 +207,8 @@ fn describe(case: &Case, gpus: &Gpus) -> Finding {
             if case.facts.basics.surroundings.has_own_dev && !case.facts.launch.in_slurm() =>
         {
             let message = format!("the host has a GPU driver, and this container has no GPU{variables}");
-            return Finding::warn(Id::GpuMissing, Owner::Job, message).fix(GIVE_CONTAINER_GPUS);
+            return Finding::warn(Id::GpuMissing, Owner::Job, message)
+                .fix(give(&case.facts.basics.surroundings, Lack::Gpus));
         }
         _ => return Finding::skip(Id::GpuMissing, format!("no NVIDIA or AMD GPU to use{variables}")),
     };

@@ -1,7 +1,7 @@
 //! The job can load the GPU's driver library, and that fits the kernel module.
 
+use super::advice::{Lack, give};
 use super::case::{Case, Concern, Fault};
-use super::gpu::GIVE_CONTAINER_GPUS;
 use crate::finding::text::excerpt;
 use crate::finding::{Finding, Id, Level, Owner, Subject};
 use crate::probe::gpu_driver::{Driver, Library};
@@ -36,7 +36,7 @@ pub fn check(case: &Case) -> Vec<Fault> {
 fn absent(case: &Case, message: String, library: &str) -> Finding {
     let finding = Finding::fail(Id::GpuDriver, Owner::Job, message).about(Subject::Library(excerpt(library)));
     match case.facts.basics.surroundings.in_container() {
-        true => finding.cause("a container gets the driver's libraries only if its runtime is told to add them").fix(GIVE_CONTAINER_GPUS),
+        true => finding.cause("a container gets the driver's libraries only if its runtime is told to add them").fix(give(&case.facts.basics.surroundings, Lack::Gpus)),
         false => finding
             .cause("it is on none of the loader's search paths")
             .fix("load the module that provides it, or use a node with GPUs (admins: install the driver's libraries)"),

@@ -1,5 +1,6 @@
 //! The locked-memory limit, which caps what can be registered for RDMA.
 
+use super::advice::{Lack, give};
 use super::case::{Case, Concern, Fault};
 use crate::finding::{Finding, GIB, Id, Level, Limit, MIB, Owner};
 use crate::forecast::{Route, Transport};
@@ -89,21 +90,17 @@ fn explain(case: &Case, memlock: &Memlock, can_be_raised: bool) -> (Owner, Strin
             format!("slurmd's own hard limit is {hard}, which no user can raise"),
             "admins: set LimitMEMLOCK=infinity in slurmd.service, and restart slurmd",
         ),
-        (false, _) if in_bundle => (
-            Owner::Image,
-            "the container gets this limit".into(),
-            "set RLIMIT_MEMLOCK in the bundle's config.json",
-        ),
+        (false, _) if in_bundle => {
+            (Owner::Image, "the container gets this limit".into(), give(surroundings, Lack::Memlock))
+        }
         (false, true) => (
             Owner::Job,
             format!("the soft limit is that low, though the hard limit is {hard}"),
             "run `ulimit -l hard` first",
         ),
-        (false, false) if surroundings.in_container() => (
-            Owner::Job,
-            format!("the container's hard limit is {hard}"),
-            "give the container --ulimit memlock=-1",
-        ),
+        (false, false) if surroundings.in_container() => {
+            (Owner::Job, format!("the container's hard limit is {hard}"), give(surroundings, Lack::Memlock))
+        }
         (false, false) => (
             Owner::Site,
             format!("the hard limit is {hard}, which no user can raise"),

@@ -2,6 +2,8 @@
 //!
 //! A check says what is wrong and what that concerns. Only `weigh` knows how much it matters to this job.
 
+mod advice;
+mod apptainer;
 pub mod bootstrap;
 mod case;
 mod cgroup;
@@ -14,7 +16,9 @@ mod nccl;
 mod needs;
 mod net;
 mod ports;
+mod ranks;
 mod rdma;
+mod room;
 mod settings;
 mod shm;
 mod surroundings;
@@ -31,8 +35,17 @@ use case::{Case, Concern, Fault, Net};
 use serde::{Deserialize, Serialize};
 
 const BASIC_CHECKS: [fn(&Case) -> Vec<Fault>; 2] = [shm::check, cgroup::check];
-const CHECKS: [fn(&Case) -> Vec<Fault>; 6] =
-    [surroundings::check, memlock::check, gpu::check, gpu_driver::check, mpi::check, bootstrap::check];
+const CHECKS: [fn(&Case) -> Vec<Fault>; 9] = [
+    surroundings::check,
+    memlock::check,
+    gpu::check,
+    gpu_driver::check,
+    mpi::check,
+    bootstrap::check,
+    ranks::check,
+    room::check,
+    apptainer::check,
+];
 const NETWORK_CHECKS: [fn(&Net) -> Vec<Fault>; 6] =
     [needs::check, rdma::check, libraries::check, net::check, nccl::check, ucx::check];
 
@@ -62,7 +75,7 @@ fn summary(case: &Case) -> Option<Summary> {
     let forecast = case.forecast.filter(|forecast| forecast.network.fabric.hidden_ports == 0)?;
     let route = forecast.jobs_routes().min_by_key(|route| route.stack)?;
     let highest = weigh::highest_level(Concern::Fabric(route.stack), case);
-    let is_wanted = case.facts.launch.nodes > 1 && !case.policy.skips.contains(Id::NodeDiffers);
+    let is_wanted = case.facts.launch.spans_nodes() && !case.policy.skips.contains(Id::NodeDiffers);
     // MPI and UCX get by with the ports that two nodes share. NCCL pairs them off, and hangs.
     let counts_on_all = route.stack == Stack::Nccl
         && highest == Level::Fail

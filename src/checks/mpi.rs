@@ -38,12 +38,18 @@ fn without_mpi(case: &Case) -> Finding {
     if let Some(Err(error)) = &workload.mpi {
         return unknown(error.to_string());
     }
+    if let Some(why) = &workload.unseen {
+        return skip(format!("{name} was not looked into: {why}"));
+    }
     match &workload.blind {
+        Some(Blind::MpiDaemon) => skip("the MPI of mpirun's daemon was not found".into()),
+        Some(Blind::Python) if workload.loads(Stack::Mpi) => {
+            skip(format!("{name} starts an MPI that cannot be found yet"))
+        }
         Some(Blind::NoProgram) => skip("no program given; name one after -- to have its MPI checked".into()),
         Some(Blind::Shell) => opaque("a shell"),
         Some(Blind::Script) => opaque("a script"),
-        Some(Blind::Python) if name.starts_with("python") => opaque("an interpreter"),
-        Some(Blind::Python) => opaque("a script"),
+        Some(Blind::Python) => skip(format!("{name} shows no import of mpi4py's MPI")),
         Some(Blind::Static) => opaque("a static program"),
         Some(Blind::MultiProg) => opaque("no program, but perhaps a file for --multi-prog"),
         Some(Blind::Container { .. }) => skip("any MPI in the container cannot be seen from here".into()),

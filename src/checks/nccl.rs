@@ -63,8 +63,9 @@ fn no_network(net: &Net, setting: &Setting) -> Fault {
             format!("that network needs a plugin, and the loader does not find {}", excerpt(&plugin.name));
         // RCCL has further networks built in, such as ROCM-IB.
         let may_be_built_in = setting.value.contains("IB-") || setting.value.contains("-IB");
-        let may_be_found =
-            network.libraries.is_doubtful || net.workload.blind.is_some() || net.launch.has_task_prolog;
+        let may_be_found = network.libraries.is_doubtful
+            || net.workload.blind.is_some() && !net.workload.loads(Stack::Nccl)
+            || net.launch.has_task_prolog;
         return finding
             .cause(Slip::of(setting).map_or(cause, |slip| slip.to_string()))
             .fix("unset NCCL_NET, or add the plugin's directory to LD_LIBRARY_PATH")
@@ -114,7 +115,7 @@ fn interface(net: &Net) -> Option<Fault> {
     let (all, interfaces) = (&net.network.nccl, net.network.interfaces.as_ref().ok()?);
     let setting = all.get("NCCL_SOCKET_IFNAME").filter(|setting| setting.value.len() > 1)?;
     let consequence = match nccl::pick_interface(all, interfaces) {
-        Some(interface) if interface.is_loopback() && net.launch.nodes > 1 => {
+        Some(interface) if interface.is_loopback() && net.launch.spans_nodes() => {
             "selects the loopback interface, which other nodes cannot reach"
         }
         Some(_) => return None,
@@ -145,5 +146,9 @@ fn describe(net: &Net, route: &Route) -> Vec<Finding> {
         let finding = Finding::ok(Id::NetInterface, format!("NCCL's ranks would meet on {}", interface.name));
         finding.about(Subject::Setting("NCCL_SOCKET_IFNAME".into()))
     });
-    ports.into_iter().chain(interface).collect()
+    let library = net.workload.nccl_path.as_ref().map(|path| {
+        Finding::ok(Id::NcclEnv, format!("{} loads NCCL from {}", net.workload.name, excerpt(path)))
+            .about(Subject::aspect("library"))
+    });
+    ports.into_iter().chain(interface).chain(library).collect()
 }

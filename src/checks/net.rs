@@ -1,5 +1,6 @@
 //! The network namespace lets other nodes reach this one.
 
+use super::advice::{Lack, give};
 use super::case::{Concern, Fault, Net};
 use crate::finding::text::list;
 use crate::finding::{Finding, Id, Owner};
@@ -30,16 +31,12 @@ pub fn check(net: &Net) -> Vec<Fault> {
         let consequence =
             match route.counts_on.iter().any(|port| port.link == Link::Ethernet && port.is_active()) {
                 true => "RoCE needs the host's interfaces",
-                false if net.launch.nodes > 1 => "other nodes may not be able to reach it",
+                false if net.launch.spans_nodes() => "other nodes may not be able to reach it",
                 false => return None,
             };
         let owner = if is_the_jobs { Owner::Job } else { Owner::Site };
         let finding = Finding::warn(Id::NetNamespace, owner, format!("{seen}; {consequence}"));
-        Some(
-            finding
-                .fix("give the container the host's network: --network=host")
-                .concerning(Concern::Steering(route.stack)),
-        )
+        Some(finding.fix(give(net.surroundings, Lack::Network)).concerning(Concern::Steering(route.stack)))
     });
     let faults: Vec<_> = faults.collect();
     if faults.is_empty() { fine(format!("{seen}, which is enough for one node")) } else { faults }

@@ -1,5 +1,6 @@
 //! Words for ports, and who is at fault for one that cannot be used.
 
+use super::advice::{Lack, give};
 use super::case::Net;
 use crate::files::Access;
 use crate::finding::text::{decimal, list};
@@ -84,7 +85,7 @@ pub fn blame_files(
     access: &Access,
     reload: &str,
 ) -> Finding {
-    let pass_in = "give the container the devices: --device=/dev/infiniband, or bind /dev/infiniband";
+    let pass_in = give(net.surroundings, Lack::RdmaDevices);
     let (id, owner, cause, fix) = match (access, net.surroundings.has_own_dev) {
         (Access::NoDev, _) => (
             Id::RdmaDenied,

@@ -1,5 +1,6 @@
 //! /dev/shm: DataLoader workers, NCCL and MPI all pass data through it.
 
+use super::advice::{Lack, give};
 use super::case::{Case, Concern, Fault};
 use crate::files::Access;
 use crate::finding::{Audience, Bytes, Finding, Id, Level, Limit, MIB, Owner, Subject};
@@ -7,7 +8,6 @@ use crate::probe::Basics;
 use crate::probe::shm::{ROOMY, Shm};
 
 const TOO_SMALL: u64 = 128 * MIB;
-const CONTAINER_FIX: &str = "give the container --shm-size=16g or --ipc=host";
 
 pub fn check(case: &Case) -> Vec<Fault> {
     let basics = &case.facts.basics;
@@ -48,7 +48,7 @@ pub fn check(case: &Case) -> Vec<Fault> {
 
 fn blame(basics: &Basics, id: Id, message: impl Into<String>, command: &str) -> Finding {
     if basics.surroundings.has_own_shm {
-        Finding::fail(id, Owner::Job, message).fix(CONTAINER_FIX)
+        Finding::fail(id, Owner::Job, message).fix(give(&basics.surroundings, Lack::Shm))
     } else {
         Finding::fail(id, Owner::Node, message).fix(format!("admins: {command}"))
     }

@@ -30,9 +30,12 @@ pub fn check(case: &Case) -> Vec<Fault> {
         findings.push(Finding::ok(Id::Surroundings, message));
     }
     if let Some(Blind::Container { launcher, checks_itself }) = &case.facts.workload.blind {
-        let message = format!(
-            "{launcher} starts a container, whose /dev/shm, devices, network and libraries were not checked"
-        );
+        let message = match case.facts.workload.apptainer {
+            Some(_) => format!("{launcher}'s flags were checked, but not the libraries in its image"),
+            None => format!(
+                "{launcher} starts a container, whose /dev/shm, devices, network and libraries were not checked"
+            ),
+        };
         findings.push(if *checks_itself {
             Finding::skip(Id::ContainerUnchecked, format!("{message} from outside"))
         } else {

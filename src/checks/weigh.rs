@@ -1,10 +1,10 @@
 //! The one place where a level is lowered, and where skips apply.
 
 use super::case::{Case, Concern, Fault};
-use crate::finding::{Audience, Finding, Id, Level, Owner};
+use crate::finding::{Audience, Finding, Id, Level, Owner, Subject};
 use crate::forecast::Transport;
 use crate::policy::Mode;
-use crate::workload::{Blind, Evidence, Stack};
+use crate::workload::{Blind, Change, Evidence, Launch, Stack};
 
 #[derive(Clone, Copy)]
 struct Weight {
@@ -58,9 +58,13 @@ pub fn highest_level(concern: Concern, case: &Case) -> Level {
 
 fn settle(Fault { mut finding, concern, is_doubtful }: Fault, case: &Case) -> Finding {
     let (launch, workload) = (&case.facts.launch, &case.facts.workload);
-    // The container may get its own of these, so the host's say nothing about it.
-    let is_the_hosts =
-        matches!(workload.blind, Some(Blind::Container { .. })) && matches!(finding.id.area(), "shm" | "net");
+    // The container may get its own of these, so the host's say nothing about it. Apptainer shares them.
+    let shares_them = workload.apptainer.as_ref().is_some_and(|apptainer| apptainer.contains.is_none())
+        && finding.id.area() == "shm";
+    let is_the_hosts = matches!(workload.blind, Some(Blind::Container { .. }))
+        && matches!(finding.id.area(), "shm" | "net")
+        && concern != Concern::Ranks
+        && !shares_them;
     if is_the_hosts && finding.level == Level::Ok {
         return Finding {
             level: Level::Skip,
@@ -71,12 +75,9 @@ fn settle(Fault { mut finding, concern, is_doubtful }: Fault, case: &Case) -> Fi
     if !finding.level.is_problem() {
         return finding;
     }
-    let script_may_change_it =
-        finding.id == Id::MemlockLow || matches!(concern, Concern::Setting(_) | Concern::Steering(_));
-    let may_be_supplied = matches!(concern, Concern::Start | Concern::Library(_) | Concern::GpuLibrary)
-        && (launch.has_task_prolog || workload.blind.is_some());
     let weight = weight(concern, finding.owner, case)
-        .warn_if(is_doubtful || is_the_hosts || may_be_supplied || launch.is_shell && script_may_change_it);
+        .and(by_what_comes_between(&finding, concern, launch))
+        .warn_if(is_doubtful || is_the_hosts);
     if weight.highest == Level::Skip {
         log::debug!("{} does not count here, since it concerns {concern:?}: {}", finding.id, finding.message);
         let message = format!("{}; this step does not depend on that", finding.message);
@@ -89,7 +90,7 @@ fn settle(Fault { mut finding, concern, is_doubtful }: Fault, case: &Case) -> Fi
     if weight.is_quiet && finding.audience == Audience::ByLevel {
         finding.audience = Audience::StrictAndReport;
     }
-    if may_be_supplied && launch.has_task_prolog {
+    if is_about_a_library(concern) && launch.has_task_prolog {
         finding.details.push(
             "a TaskProlog may still supply it; to check after that, run `slurm-preflight exec -- PROGRAM`"
                 .into(),
@@ -99,6 +100,36 @@ fn settle(Fault { mut finding, concern, is_doubtful }: Fault, case: &Case) -> Fi
         finding.fix = Some(finding.fix.map_or(note.clone(), |fix| format!("{fix}; {note}")));
     }
     finding
+}
+
+fn is_about_a_library(concern: Concern) -> bool {
+    matches!(concern, Concern::Start | Concern::Library(_) | Concern::GpuLibrary)
+}
+
+/// A FAIL if nothing between our look and the program can change the outcome, a WARN if something might,
+/// and nothing if we would only guess.
+fn by_what_comes_between(finding: &Finding, concern: Concern, launch: &Launch) -> Weight {
+    let is_a_limit = matches!(finding.id, Id::MemlockLow | Id::FilesLow);
+    let is_a_setting = matches!(
+        concern,
+        Concern::Setting(_) | Concern::Steering(_) | Concern::Bootstrap | Concern::TemporaryFiles
+    ) || matches!(finding.subject, Subject::Setting(_));
+    let is_overridden =
+        matches!(&finding.subject, Subject::Setting(name) if launch.overridden.contains(name));
+    let may_change = launch.is_shell || launch.change > Change::None;
+    if is_about_a_library(concern) {
+        if launch.change == Change::Likely {
+            IRRELEVANT
+        } else {
+            FULL.warn_if(may_change || launch.has_task_prolog)
+        }
+    } else if is_a_limit && launch.sets_limits && finding.owner == Owner::Job {
+        IRRELEVANT
+    } else if finding.id == Id::MpiTransport && launch.change == Change::Likely {
+        QUIET
+    } else {
+        FULL.warn_if(is_overridden || may_change && (is_a_limit || is_a_setting))
+    }
 }
 
 fn weight(concern: Concern, owner: Owner, case: &Case) -> Weight {
@@ -120,6 +151,14 @@ fn weight(concern: Concern, owner: Owner, case: &Case) -> Weight {
         Concern::GpuLibrary => only_if(is_open).and(QUIET),
         Concern::Bootstrap if workload.evidence(Stack::Mpi) >= Some(Evidence::Called) => FULL,
         Concern::Bootstrap => QUIET,
+        Concern::TemporaryFiles
+            if policy.is_asked || workload.evidence(Stack::Mpi) >= Some(Evidence::Called) =>
+        {
+            FULL
+        }
+        Concern::TemporaryFiles => only_if(!workload.is_plain()).and(WARN),
+        Concern::Ranks if !is_open => IRRELEVANT,
+        Concern::Ranks => by_evidence(Stack::Torch, owner, case),
         _ if !case.facts.network_matters(policy) => IRRELEVANT,
         Concern::Network => FULL,
         Concern::Fabric(stack) => between_nodes(stack, case)

@@ -46,6 +46,11 @@ const JUDGED: &[&str] = &[
     "SLURM_TRES_BIND",
     "SLURMD_TRES_BIND",
     "LD_PRELOAD",
+    "MASTER_ADDR",
+    "GLOO_SOCKET_IFNAME",
+    "WORLD_SIZE",
+    "SLURM_JOB_NUM_NODES",
+    "SLURM_NODEID",
 ];
 /// Of these, only that they are set. NCCL's and UCX's settings are among the answers.
 const NOTICED: [&str; 7] = [

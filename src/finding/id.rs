@@ -31,15 +31,15 @@ ids! {
         ShmOverMemory = "shm-over-memory", ShmRemoveIpc = "shm-remove-ipc";
     "memlock": MemlockLow = "memlock-low";
     "cgroup": MemoryHeadroom = "memory-headroom", CpuQuota = "cpu-quota",
-        CpuAffinity = "cpu-affinity", PidsLow = "pids-low", CgroupV1 = "cgroup-v1";
+        CpuAffinity = "cpu-affinity", PidsLow = "pids-low", FilesLow = "files-low", CgroupV1 = "cgroup-v1";
     "gpu": GpuMissing = "gpu-missing", GpuDriver = "gpu-driver", GpuIsolated = "gpu-isolated";
     "rdma": RdmaMissing = "rdma-missing", RdmaDenied = "rdma-denied",
         RdmaPortDown = "rdma-port-down", RdmaSlow = "rdma-slow", RdmaMixed = "rdma-mixed",
         RdmaGid = "rdma-gid", RdmaLibrary = "rdma-library", RdmaProvider = "rdma-provider";
     "net": NetNamespace = "net-namespace", NetInterface = "net-interface", NcclEnv = "nccl-env",
-        UcxEnv = "ucx-env";
+        UcxEnv = "ucx-env", Rendezvous = "rendezvous";
     "mpi": MpiAbi = "mpi-abi", MpiBootstrap = "mpi-bootstrap", MpiTransport = "mpi-transport";
-    "step": NodeDiffers = "node-differs";
+    "step": NodeDiffers = "node-differs", LaunchShape = "launch-shape", DiskFull = "disk-full";
     "oom": OomKill = "oom-kill", ShmExhausted = "shm-exhausted",
         MemoryThrottled = "memory-throttled", OomUnwatched = "oom-unwatched";
 }

@@ -38,7 +38,7 @@ impl<'a> Forecast<'a> {
                 Stack::Verbs => libraries::verbs_route(&start),
                 _ => start.over(Layer::Unknown, |_| true, false),
             };
-            route.settle(facts.launch.nodes > 1 || needs.fabric());
+            route.settle(facts.launch.spans_nodes() || needs.fabric());
             log::debug!(
                 "{stack:?} ({:?}) goes through {:?}: {}",
                 route.evidence,

@@ -91,7 +91,10 @@ pub fn disabled_verbs(settings: &Settings) -> Option<&Setting> {
 /// NCCL tries a plugin, then verbs, then sockets. From a network that `NCCL_NET` names it has no fallback.
 pub(super) fn route<'a>(start: &Start<'a, '_>) -> Route<'a> {
     let named = start.network.nccl.get("NCCL_NET").filter(|net| !net.value.is_empty());
-    let has_plugin_fabric = start.ports.all().any(|port| needs_plugin(port) && port.usable() && start.ports.role(port) == Role::Fabric);
+    let has_plugin_fabric = start
+        .ports
+        .all()
+        .any(|port| needs_plugin(port) && port.usable() && start.ports.role(port) == Role::Fabric);
     let plugin = start.network.libraries.nccl_plugin.as_ref();
     let (mut route, can_start) = match named {
         None if has_plugin_fabric => return through_plugin(start),

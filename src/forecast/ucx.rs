@@ -134,8 +134,12 @@ pub(super) fn route<'a>(start: &Start<'a, '_>) -> Route<'a> {
         })
     });
     // It drives EFA only from 1.19 on, so that counts only if a setting asks for it.
-    let wants_efa = list.is_some() || tls.is_some_and(|tls| ["srd", "ib", "ud"].iter().any(|name| tls.value.contains(name)));
-    let selects = |port: &Port| (can_drive(port) || wants_efa && port.link == Link::Efa) && devices.as_ref().is_none_or(|devices| devices.selects_port(port));
+    let wants_efa = list.is_some()
+        || tls.is_some_and(|tls| ["srd", "ib", "ud"].iter().any(|name| tls.value.contains(name)));
+    let selects = |port: &Port| {
+        (can_drive(port) || wants_efa && port.link == Link::Efa)
+            && devices.as_ref().is_none_or(|devices| devices.selects_port(port))
+    };
     let is_listed =
         devices.as_ref().is_some_and(|devices| !devices.excludes && !devices.items.contains(&"all"));
     let mut route = start.over(Layer::Ucx, selects, is_listed);

@@ -12,7 +12,8 @@ use crate::report::logfmt::{self, Origin, Parsed};
 use crate::report::{StepId, digest::Digest, hostlist};
 use crate::site::{plugstack, slurm_conf};
 use crate::workload::ld_cache::LdCache;
-use crate::workload::{Launch, command};
+use crate::workload::mpi::Banner;
+use crate::workload::{Launch, python, shell, walk};
 
 pub const TARGETS: &[Target] = &[
     Target {
@@ -63,7 +64,28 @@ pub const TARGETS: &[Target] = &[
     Target {
         name: "command-line",
         run: command_line,
-        seed: || b"env -u A B=c taskset -c 0 numactl -N 1 nice -n5 gpu09 gpu10 n1 -- app".into(),
+        seed: || {
+            b"env -u A B=c taskset -c 0 numactl -N 1 nice -n5 timeout 1 uv run gpu09 gpu10 n1 -- app\n\
+            mpirun --mca pml ucx -x A=b -np 2 python -Iuc pass\n\
+            apptainer -q exec --nv -B /dev/a:/b,/c x.sif torchrun --nnodes=1:2 --rdzv_endpoint [::1]:5 -m a\n\
+            accelerate launch --num_machines 2 --num_processes 4 a.py"
+                .into()
+        },
+    },
+    Target {
+        name: "shell",
+        run: shell_script,
+        seed: || {
+            b"set -eu; export A=\"${B:-c} $1\" d; cd ~/w && . ./e # f\nif g; then shift; fi\ncat <<END\n$h\nEND\n\
+            i() { j `k` $(l) || exit; }\nM=(n) exec bash -c 'python \"$@\"' $A >o 2>&1 | tee p".into()
+        },
+    },
+    Target {
+        name: "python",
+        run: python_source,
+        seed: || {
+            b"\"\"\"a\"\"\"\nimport torch, b.c as d # e\nfrom mpi4py import (\n MPI)\ntry: from .. import f\nx = 'NCCL_G\\''".into()
+        },
     },
 ];
 
@@ -145,12 +167,37 @@ fn ld_cache(input: &[u8]) {
     }
 }
 
-fn command_line(input: &[u8]) {
-    let text = String::from_utf8_lossy(input);
-    let mut launch = Launch { argv: text.split(' ').map(Into::into).collect(), ..Launch::default() };
+fn walk(argv: Vec<std::ffi::OsString>) {
     let mut root = Root::host();
     root.mount("/".as_ref(), None);
-    command::look_through_wrappers(&root, &mut launch);
-    assert!(!launch.argv.is_empty());
+    let workload = walk::read(&root, &mut Launch { argv, ..Launch::default() }, Banner::IfNeeded).workload;
+    assert_is_text(&workload.name);
+    // No file can be read here, so no library can be known.
+    assert!(workload.mpi.is_none() && workload.missing.is_empty());
+}
+
+fn command_line(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    for line in text.lines() {
+        walk(line.split(' ').map(Into::into).collect());
+    }
     assert!(hostlist::compress(text.split(' ')).len() <= 3 * text.len() + 2);
+}
+
+fn shell_script(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    if let Ok(statements) = shell::syntax::parse(&text) {
+        assert!(
+            statements.iter().all(|statement| !statement.words.is_empty()) && statements.len() <= text.len()
+        );
+    }
+    walk(["bash", "-c", &text, "name", "an argument"].map(Into::into).into());
+}
+
+fn python_source(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    for import in python::source::Source::new(&text).imports() {
+        assert!(!import.module.contains(['/', '\0']), "{import:?} would lead out of its directory");
+    }
+    walk(["python3", "-c", &text].map(Into::into).into());
 }

@@ -100,11 +100,11 @@ impl Tree {
         let (root, variables) = (Root::at(&self.0).unwrap(), fs::read(self.0.join("environment")));
         let variables = variables.unwrap_or_default();
         let env = Env::from_entries(variables.split(|byte| *byte == b'\n').map(OsStr::from_bytes));
-        let front = Front::Plugin { propagates_memlock: true };
+        let front = Front::Plugin { propagates_memlock: true, propagates_files: true };
         let launch =
             Launch { cwd: "/".into(), ..Launch::new(front, argv.iter().map(Into::into).collect(), env) };
         let policy = Policy::resolve(&Site::default(), &Options::with_mode(Some(Mode::Report)));
-        let facts = inspect::gather(&Vantage { root, ..Vantage::default() }, launch, &policy, drop);
+        let facts = inspect::gather(&Vantage { root, ..Vantage::default() }, launch, &policy, |_, _| ());
         let outcome = inspect::judge(&facts, &policy);
         let table = formats::table(&outcome.findings, false);
         assert_is_text(&table);

@@ -4,7 +4,7 @@ use super::bundle::Bundle;
 use super::cgroup::{self, Cgroups, StepCgroup};
 use super::settings::{self, Ucx};
 use super::surroundings::{self, NodeMounts, Surroundings};
-use super::{gpu, gpu_driver, jobs, memlock, net, pmix, process, rdma, shm, verbs};
+use super::{disk, gpu, gpu_driver, jobs, meeting, memlock, net, pmix, process, rdma, shm, verbs};
 use crate::files::{Reading, Root};
 use crate::policy::{Mode, Policy};
 use crate::workload::loader::Closure;
@@ -42,6 +42,10 @@ pub struct Facts {
     pub gpu_driver: Option<gpu_driver::Driver>,
     /// The first thing that a PMIx client needs and cannot reach from here.
     pub pmix_obstacle: Option<pmix::Obstacle>,
+    /// These three are read only for a program that may depend on them.
+    pub meeting: Option<meeting::Meeting>,
+    pub open_files: Option<memlock::Memlock>,
+    pub tmpdir: Option<disk::Disk>,
     /// `None` where nothing that is shown could depend on it: reading a port's state asks its firmware.
     pub network: Option<Network>,
 }
@@ -93,13 +97,25 @@ impl Facts {
             gpus: gpu::Gpus::default(),
             gpu_driver: None,
             pmix_obstacle: None,
+            meeting: None,
+            open_files: None,
+            tmpdir: None,
             network: None,
         }
     }
 
+    /// The node's own devices, before any path of the user's is touched. Whether there was anything to read.
+    pub fn add_node(&mut self, root: &Root, policy: &Policy) -> bool {
+        self.gpus = gpu::read(root, &self.launch, policy.reads_everything || policy.needs.gpus.is_some());
+        self.workload.add_hints(&self.launch, self.gpus.are_the_jobs);
+        if self.wants_network(policy) {
+            self.network = Some(Network::of_the_node(root, &self.launch));
+        }
+        self.gpus.are_the_jobs || self.network.is_some()
+    }
+
     pub fn add_program(&mut self, root: &Root, program: Program, policy: &Policy) {
-        let (Program { mut workload, closure }, launch) = (program, &self.launch);
-        let gpus = gpu::read(root, launch, policy.reads_everything || policy.needs.gpus.is_some());
+        let (Program { mut workload, closure }, launch, gpus) = (program, &self.launch, &self.gpus);
         workload.add_hints(launch, gpus.are_the_jobs);
         log::debug!(
             "{} uses {:?}, and what hides the rest is {:?}",
@@ -114,20 +130,45 @@ impl Facts {
             let has_own_network = self.basics.surroundings.bundle_has_own_network;
             self.pmix_obstacle = root.answer("pmix", || pmix::obstacle(root, launch, has_own_network));
         }
-        (self.workload, self.gpus) = (workload, gpus);
-        // What is only guessed is shown only from `report` upwards.
-        let is_shown = policy.mode >= Mode::Report || self.workload.communicates() > Some(Evidence::Guessed);
-        if policy.reads_everything || policy.needs.fabric() || is_shown && self.network_matters(policy) {
-            self.network = Some(Network::gather(root, &self.launch, &self.workload, closure));
+        if workload.evidence(Stack::Nccl) > Some(Evidence::Guessed) && launch.spans_nodes() {
+            self.open_files = root.answer("open files", || memlock::read_open_files(root, launch));
+        }
+        // A container may get a /tmp of its own, and a health check must not hang on a user's.
+        let has_this_tmp =
+            !matches!(workload.blind, Some(Blind::Container { .. })) && !launch.is_health_check();
+        if has_this_tmp && (policy.is_asked || !workload.is_plain()) {
+            self.tmpdir = root.answer("tmpdir", || disk::read_tmpdir(root, launch));
+        }
+        self.workload = workload;
+        self.add_meeting(root, false);
+        let known = self.network.take();
+        if self.wants_network(policy) {
+            let node = known.unwrap_or_else(|| Network::of_the_node(root, &self.launch));
+            self.network = Some(node.for_program(root, &self.launch, &self.workload, closure));
         } else {
             log::debug!("the fabric is not read, since this step shows no sign of using it");
         }
     }
 
+    pub fn add_meeting(&mut self, root: &Root, asks_name_service: bool) {
+        if self.workload.evidence(Stack::Torch).is_some() && !self.launch.is_shell {
+            self.meeting =
+                Some(root.answer("meeting", || meeting::read(root, &self.launch, asks_name_service)));
+        }
+    }
+
+    fn wants_network(&self, policy: &Policy) -> bool {
+        // What is only guessed is shown only from `report` upwards.
+        let is_shown = policy.mode >= Mode::Report
+            || self.workload.communicates() > Some(Evidence::Guessed)
+            || self.workload.apptainer.as_ref().is_some_and(|apptainer| apptainer.contains.is_some());
+        policy.reads_everything || policy.needs.fabric() || is_shown && self.network_matters(policy)
+    }
+
     /// If not, no fault of the network counts, whether or not it was read.
     pub fn network_matters(&self, policy: &Policy) -> bool {
         let (workload, evidence) = (&self.workload, self.workload.communicates());
-        let has_reason = self.launch.nodes > 1
+        let has_reason = self.launch.spans_nodes()
             || evidence > Some(Evidence::Guessed)
             || workload.blind == Some(Blind::NoProgram);
         let may_use_it = policy.is_asked || workload.blind.is_some() || evidence >= Some(Evidence::Loadable);
@@ -136,19 +177,52 @@ impl Facts {
 }
 
 impl Network {
-    fn gather(root: &Root, launch: &Launch, workload: &Workload, closure: Option<Closure>) -> Self {
+    fn of_the_node(root: &Root, launch: &Launch) -> Self {
+        let from_variables = |prefix| {
+            let mut settings = Settings::default();
+            settings.add_variables(launch, prefix, true);
+            settings.hide_private_values();
+            settings
+        };
+        Self {
+            fabric: rdma::read(root, launch.is_health_check()),
+            interfaces: root.answer("interfaces", || net::read(root)),
+            nccl: from_variables("NCCL_"),
+            ucx: Ucx { settings: from_variables("UCX_"), version: None },
+            libraries: verbs::Libraries::default(),
+        }
+    }
+
+    fn for_program(
+        self,
+        root: &Root,
+        launch: &Launch,
+        workload: &Workload,
+        closure: Option<Closure>,
+    ) -> Self {
+        let Self { mut fabric, interfaces, .. } = self;
         let closure = closure.map(|closure| verbs::with_mpi_components(root, closure, workload));
         let nccl = root.answer("nccl", || settings::read_nccl(root, launch, closure.as_ref()));
         let ucx = root.answer("ucx", || settings::read_ucx(root, launch, closure.as_ref()));
-        let gid_indexes = [nccl.gid_index("NCCL_IB_GID_INDEX"), ucx.settings.gid_index("UCX_IB_GID_INDEX")];
-        let fabric = rdma::read(root, launch.is_health_check(), gid_indexes.into_iter().flatten().collect());
+        for index in [nccl.gid_index("NCCL_IB_GID_INDEX"), ucx.settings.gid_index("UCX_IB_GID_INDEX")]
+            .into_iter()
+            .flatten()
+        {
+            rdma::read_gids(root, &mut fabric, index);
+        }
         let may_use_nccl =
             workload.evidence(Stack::Nccl) > Some(Evidence::Guessed) || nccl.get("NCCL_NET").is_some();
         let libraries = || match workload.blind {
             Some(Blind::Container { .. }) => verbs::Libraries::default(),
-            _ => verbs::read(root, launch, closure, &fabric, may_use_nccl.then_some(&nccl)),
+            _ => verbs::read(
+                root,
+                launch,
+                closure,
+                &fabric,
+                may_use_nccl.then_some(&nccl),
+                workload.loads(Stack::Nccl),
+            ),
         };
-        let libraries = root.answer("libraries", libraries);
-        Self { interfaces: root.answer("interfaces", || net::read(root)), fabric, nccl, ucx, libraries }
+        Self { libraries: root.answer("libraries", libraries), interfaces, fabric, nccl, ucx }
     }
 }

@@ -58,15 +58,30 @@ pub fn read(root: &Root, launch: &Launch, bundle: Option<&Bundle>) -> Reading<Me
         }
         None => Memlock::of_this_process()?,
     };
-    if let Front::Plugin { propagates_memlock } = launch.front {
+    if let Front::Plugin { propagates_memlock, .. } = launch.front {
         memlock = memlock.after_slurm(launch.env.get(VARIABLE), propagates_memlock);
     }
     memlock.exempt = memlock.soft != Limit::Unlimited && bundle.is_none() && may_lock_any_amount(root);
     Ok(memlock)
 }
 
+/// The limit on open files, which Slurm copies in the same way. Its `Limit`s count files.
+pub fn read_open_files(root: &Root, launch: &Launch) -> Option<Memlock> {
+    let limit = parse_line(&crate::files::noted(root.read(LIMITS))?, "Max open files")?;
+    Some(match launch.front {
+        Front::Plugin { propagates_files, .. } => {
+            limit.after_slurm(launch.env.get("SLURM_RLIMIT_NOFILE"), propagates_files)
+        }
+        _ => limit,
+    })
+}
+
 pub fn parse_limits(table: &str) -> Option<Memlock> {
-    let line = table.lines().find_map(|line| line.strip_prefix("Max locked memory"))?;
+    parse_line(table, "Max locked memory")
+}
+
+fn parse_line(table: &str, name: &str) -> Option<Memlock> {
+    let line = table.lines().find_map(|line| line.strip_prefix(name))?;
     let mut limits = line.split_whitespace().map(|word| match word {
         "unlimited" => Some(Limit::Unlimited),
         number => number.parse().ok().map(Limit::Bytes),

@@ -2,10 +2,12 @@
 
 pub mod bundle;
 pub mod cgroup;
+pub mod disk;
 mod facts;
 pub mod gpu;
 pub mod gpu_driver;
 pub mod jobs;
+pub mod meeting;
 pub mod memlock;
 pub mod net;
 pub mod pmix;

@@ -3,7 +3,7 @@
 use crate::files::{Access, Attributes, Reading, Root, Unreadable, noted, optional};
 use crate::finding::text::excerpt;
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 
 const DEVICES: &str = "/sys/class/infiniband";
@@ -118,22 +118,15 @@ pub struct Fabric {
 struct Reader<'a> {
     root: &'a Root,
     for_any_user: bool,
-    gid_indexes: BTreeSet<u32>,
     uverbs_of: HashMap<String, String>,
     /// Why `uverbs_of` may lack a device.
     unmapped: Option<Unreadable>,
     fabric: Fabric,
 }
 
-pub fn read(root: &Root, for_any_user: bool, gid_indexes: BTreeSet<u32>) -> Fabric {
-    let mut reader = Reader {
-        root,
-        for_any_user,
-        gid_indexes,
-        uverbs_of: HashMap::new(),
-        unmapped: None,
-        fabric: Fabric::default(),
-    };
+pub fn read(root: &Root, for_any_user: bool) -> Fabric {
+    let mut reader =
+        Reader { root, for_any_user, uverbs_of: HashMap::new(), unmapped: None, fabric: Fabric::default() };
     match optional(root.list(DEVICES)) {
         Ok(Some(devices)) if !devices.is_empty() => {
             reader.map_uverbs();
@@ -144,6 +137,16 @@ pub fn read(root: &Root, for_any_user: bool, gid_indexes: BTreeSet<u32>) -> Fabr
     }
     reader.slingshot();
     reader.fabric
+}
+
+pub fn read_gids(root: &Root, fabric: &mut Fabric, index: u32) {
+    let parse = |text: &str| text.parse::<std::net::Ipv6Addr>().ok().map(|gid| gid.segments()[4..] != [0; 4]);
+    for port in fabric.ports.iter_mut().filter(|port| port.is_active() && port.link == Link::Ethernet) {
+        let table = root.attributes(format!("{DEVICES}/{}/ports/{}/gids", port.device, port.number));
+        let is_filled =
+            table.and_then(|table| Ok(optional(table.parse(&index.to_string(), parse))? == Some(true)));
+        port.gids.insert(index, is_filled);
+    }
 }
 
 impl Reader<'_> {
@@ -197,11 +200,7 @@ impl Reader<'_> {
                     node: node.clone(),
                     access: access.clone(),
                     native: native.clone(),
-                    gids: if state == State::Active && link == Link::Ethernet {
-                        self.gids(&dir)
-                    } else {
-                        BTreeMap::new()
-                    },
+                    gids: BTreeMap::new(),
                 })
             });
             match port {
@@ -273,14 +272,6 @@ impl Reader<'_> {
             Some((node, access)) => (Some(node), access),
             None => (None, self.unmapped.clone().map_or(Access::Missing, Access::Unknown)),
         }
-    }
-
-    fn gids(&self, port: &Attributes) -> BTreeMap<u32, Reading<bool>> {
-        let parse =
-            |text: &str| text.parse::<std::net::Ipv6Addr>().ok().map(|gid| gid.segments()[4..] != [0; 4]);
-        let is_filled =
-            |index: &u32| Ok(optional(port.subdir("gids")?.parse(&index.to_string(), parse))? == Some(true));
-        self.gid_indexes.iter().map(|index| (*index, is_filled(index))).collect()
     }
 
     /// Slingshot has no verbs, and publishes no port state where verbs devices do.

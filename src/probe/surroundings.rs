@@ -15,6 +15,7 @@ const HOST_PID_NAMESPACE: u32 = 0xEFFF_FFFC;
 pub enum Runtime {
     Apptainer,
     Enroot,
+    Podman,
     /// Of `srun --container`.
     Bundle,
     Other(String),
@@ -25,6 +26,7 @@ impl fmt::Display for Runtime {
         f.write_str(match self {
             Self::Apptainer => "Apptainer",
             Self::Enroot => "enroot",
+            Self::Podman => "podman",
             Self::Bundle => "OCI bundle",
             Self::Other(name) => name,
         })
@@ -106,6 +108,14 @@ pub fn read(
     if !has_own_root && bundle.is_none() {
         return Surroundings { node_runtime: found, details, ..Surroundings::default() };
     }
+    // pyxis leaves no marker file, but its options are in the step's environment.
+    let is_pyxis = launch.env.has_prefix("_SLURM_SPANK_OPTION_pyxis_")
+        || launch.env.has_prefix("SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_");
+    let found = if is_pyxis && bundle.is_none() && found != Some(Runtime::Apptainer) {
+        Some(Runtime::Enroot)
+    } else {
+        found
+    };
     Surroundings {
         runtime: found.or(Some(Runtime::Other("unknown runtime".into()))),
         node_runtime: None,
@@ -142,7 +152,7 @@ fn runtime(root: &Root, launch: &Launch) -> Option<Runtime> {
     } else if root.exists("/.singularity.d") {
         Runtime::Apptainer
     } else if root.exists("/run/.containerenv") {
-        other("podman")
+        Runtime::Podman
     } else if root.exists("/.dockerenv") {
         other("Docker")
     } else if let Some(name) = variable("container") {

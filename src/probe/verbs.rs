@@ -76,6 +76,7 @@ pub fn read(
     closure: Option<Closure>,
     fabric: &Fabric,
     nccl: Option<&Settings>,
+    loads_nccl: bool,
 ) -> Libraries {
     let has_link = |links: &[Link]| fabric.ports.iter().any(|port| links.contains(&port.link));
     // On EFA and Slingshot, NCCL reaches the fabric only through a plugin.
@@ -84,8 +85,8 @@ pub fn read(
         return Libraries::default();
     };
     let nccl_plugin = nccl.map(|nccl| find_nccl_plugin(root, &mut closure, nccl));
-    let may_load_verbs =
-        ["libucp.", "libibverbs.", "libnccl.", "librccl."].iter().any(|user| closure.links(user));
+    let may_load_verbs = loads_nccl
+        || ["libucp.", "libibverbs.", "libnccl.", "librccl."].iter().any(|user| closure.links(user));
     let has_verbs = fabric.ports.iter().any(|port| port.link != Link::Slingshot);
     let verbs = (may_load_verbs && has_verbs).then(|| load_stack(root, launch, &mut closure, fabric));
     Libraries { verbs, nccl_plugin, is_doubtful: !closure.doubts.is_empty() }

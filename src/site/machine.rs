@@ -28,7 +28,7 @@ impl Machine {
             slurmd: Slurmd::find(&root),
             has_cgroup_v1: cgroups.is_ok_and(|found| found.memory.is_some()),
             has_psi: pressure.is_ok(),
-            has_rdma: !rdma::read(&root, false, Default::default()).ports.is_empty(),
+            has_rdma: !rdma::read(&root, false).ports.is_empty(),
             removes_ipc: shm::logind_removes_ipc(&root),
             root,
         }

@@ -211,7 +211,7 @@ pub fn srun_port_range() -> Option<Option<RangeInclusive<u16>>> {
 }
 
 /// From the very table that slurmstepd will apply. In doubt it does not, which refuses nothing.
-pub fn site_propagates_memlock() -> bool {
+pub fn site_propagates(resource: nix::sys::resource::Resource) -> bool {
     #[repr(C)]
     struct Entry {
         resource: c_int,
@@ -225,7 +225,7 @@ pub fn site_propagates_memlock() -> bool {
     // SAFETY: the table is static, and we stop at the entry without a name that ends it.
     let entries = (0..).map(|index| unsafe { &*table.wrapping_add(index) });
     let mut entries = entries.take_while(|entry| !entry.name.is_null());
-    entries.any(|entry| entry.resource == libc::RLIMIT_MEMLOCK as c_int && entry.propagate == 1)
+    entries.any(|entry| entry.resource == resource as c_int && entry.propagate == 1)
 }
 
 /// `step` comes from Slurm itself, never from the job's environment.

@@ -15,6 +15,7 @@ use crate::probe::{Vantage, shm};
 use crate::report::{self, logfmt};
 use crate::sys::Dir;
 use crate::workload::{Front, Launch};
+use nix::sys::resource::Resource;
 use std::io;
 use std::os::fd::AsFd;
 use std::time::Duration;
@@ -41,7 +42,10 @@ pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> No
 
 fn describe_launch(handle: &Handle, prepared: &Prepared) -> Launch {
     let step = &prepared.step;
-    let front = Front::Plugin { propagates_memlock: api::site_propagates_memlock() };
+    let front = Front::Plugin {
+        propagates_memlock: api::site_propagates(Resource::RLIMIT_MEMLOCK),
+        propagates_files: api::site_propagates(Resource::RLIMIT_NOFILE),
+    };
     let launch = Launch::new(front, handle.command(), handle.environment());
     let is_shell = step.origin.step.is_shell();
     Launch {
@@ -50,6 +54,7 @@ fn describe_launch(handle: &Handle, prepared: &Prepared) -> Launch {
         tasks: step.tasks,
         local_tasks: step.local_tasks,
         is_shell,
+        is_heterogeneous: step.is_heterogeneous,
         has_task_prolog: prepared.has_task_prolog,
         ..launch
     }

@@ -52,9 +52,10 @@ fn start_or_refuse(handle: &Handle, prepared: &Prepared, local_id: u32) {
 
 /// Returns what to tell the user, if the limit was lower.
 fn raise_memlock(handle: &Handle, asked: Fix) -> Option<Finding> {
-    let before = Memlock::of_this_process()
-        .ok()?
-        .after_slurm(handle.variable(memlock::VARIABLE).as_deref(), api::site_propagates_memlock());
+    let before = Memlock::of_this_process().ok()?.after_slurm(
+        handle.variable(memlock::VARIABLE).as_deref(),
+        api::site_propagates(Resource::RLIMIT_MEMLOCK),
+    );
     let (_, hard) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
     setrlimit(Resource::RLIMIT_MEMLOCK, hard, hard)
         .inspect_err(|error| log::debug!("cannot raise the memlock limit: {error}"))

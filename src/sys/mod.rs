@@ -6,6 +6,7 @@ mod exit;
 #[cfg(feature = "cli")]
 mod glob;
 mod isolate;
+mod names;
 mod shared;
 mod wait;
 
@@ -15,6 +16,7 @@ pub use exit::exit_at_once;
 #[cfg(feature = "cli")]
 pub use glob::glob;
 pub use isolate::{Ending, isolate};
+pub use names::{Lookup, look_up};
 pub use shared::SharedWords;
 pub use wait::{poll_timeout, wait_for, write_patiently};
 

@@ -32,7 +32,8 @@ pub struct Linkage {
 pub enum Opened {
     Elf(Elf),
     Script {
-        first_line: String,
+        /// Its first page.
+        start: String,
     },
     /// 32-bit or big-endian, which the loader passes over.
     Foreign,
@@ -52,10 +53,7 @@ pub fn open(root: &Root, path: &Path) -> Reading<Opened> {
     let mut first_page = vec![0; metadata.len().min(PAGE) as usize];
     file.read_exact_at(&mut first_page, 0).map_err(|error| Unreadable::io(path, &error))?;
     match first_page[..] {
-        [b'#', b'!', ..] => {
-            let line = first_page.split(|byte| *byte == b'\n').next().unwrap_or_default();
-            Ok(Opened::Script { first_line: String::from_utf8_lossy(line).into_owned() })
-        }
+        [b'#', b'!', ..] => Ok(Opened::Script { start: String::from_utf8_lossy(&first_page).into_owned() }),
         [0x7f, b'E', b'L', b'F', elf::ELFCLASS64, elf::ELFDATA2LSB, ..] => {
             let header = *pod::from_bytes(&first_page).map_err(|()| damaged(path))?.0;
             let identity = (metadata.dev(), metadata.ino());

@@ -1,7 +1,10 @@
 //! What is about to be started, as told by Slurm or by the command line.
 
 use super::env::Env;
+use super::options::is_unknown;
+use super::ranks::Ranks;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -12,7 +15,18 @@ pub enum Front {
     /// `check --node`, which runs as root and answers for the jobs to come.
     HealthCheck,
     /// In `task_init`: the tasks exist, and Slurm has yet to set their limits.
-    Plugin { propagates_memlock: bool },
+    Plugin { propagates_memlock: bool, propagates_files: bool },
+}
+
+/// What may happen between our look and the start of the program.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Change {
+    #[default]
+    None,
+    /// A script does something that we do not follow.
+    Possible,
+    /// It loads a module or an environment, so other programs and libraries will probably be found.
+    Likely,
 }
 
 /// What is skipped here may be private, so a saved tree does not get it.
@@ -39,6 +53,17 @@ pub struct Launch {
     pub pmi_fd_is_open: bool,
     /// This is one of several tasks of a step, although the environment no longer says so.
     pub lost_its_environment: bool,
+    /// Its components may have different command lines.
+    pub is_heterogeneous: bool,
+    pub change: Change,
+    /// A script calls `ulimit`.
+    pub sets_limits: bool,
+    /// Variables that a script or the program itself may set to something that we do not know.
+    pub overridden: BTreeSet<String>,
+    /// mpirun starts the program, and not srun.
+    pub has_own_launcher: bool,
+    /// Of torchrun or a similar launcher.
+    pub ranks: Option<Ranks>,
 }
 
 impl Launch {
@@ -57,6 +82,36 @@ impl Launch {
             env,
             ..Self::default()
         }
+    }
+
+    pub fn note_change(&mut self, change: Change) {
+        self.change = self.change.max(change);
+    }
+
+    /// Takes out the variables whose values only the running shell will know.
+    pub fn forget_unknown_values(&mut self) {
+        let unknown: Vec<_> =
+            self.env.iter().filter(|(_, value)| is_unknown(value)).map(|(name, _)| name.to_owned()).collect();
+        for name in unknown {
+            let finds_software = name.ends_with("PATH") || name == "LD_PRELOAD";
+            let is_judged = ["NCCL_", "UCX_", "OMPI_", "FI_", "I_MPI_", "PMI", "MPI4PY_"]
+                .iter()
+                .any(|prefix| name.starts_with(prefix));
+            self.note_change(if finds_software {
+                Change::Likely
+            } else if is_judged {
+                Change::Possible
+            } else {
+                Change::None
+            });
+            self.env.unset(&name);
+            self.overridden.insert(name);
+        }
+    }
+
+    /// Whether its processes talk to those on other nodes, if they talk at all.
+    pub fn spans_nodes(&self) -> bool {
+        self.nodes > 1 && !self.ranks.as_ref().is_some_and(Ranks::stays_on_its_node)
     }
 
     pub fn in_plugin(&self) -> bool {

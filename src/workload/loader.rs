@@ -125,6 +125,20 @@ impl Closure {
         found
     }
 
+    /// Loads `path`, and of what it needs only the libraries with one of these prefixes. Whether it is there.
+    pub fn dlopen_for(&mut self, root: &Root, path: &Path, wanted: &[&str]) -> bool {
+        let Some((path, mut linkage)) = self.attempt(root, path.into()) else { return false };
+        linkage
+            .needed
+            .retain(|name| wanted.iter().any(|prefix| name.as_bytes().starts_with(prefix.as_bytes())));
+        let (first_new, missing) = (self.objects.len(), self.missing.len());
+        self.add(path.clone().as_os_str(), path, linkage, Some(EXECUTABLE));
+        self.load_dependencies(root, first_new);
+        // Python packages load their libraries by hand when the loader fails.
+        self.missing.truncate(missing);
+        true
+    }
+
     pub fn position(&self, prefix: &str) -> Option<usize> {
         let is_named =
             |object: &Object| object.name.rsplit('/').next().is_some_and(|name| name.starts_with(prefix));
@@ -188,16 +202,22 @@ impl Closure {
 
     fn expand(&mut self, list: &OsStr, separators: &[u8], object: &Path) -> Vec<PathBuf> {
         let origin = object.parent().unwrap_or("/".as_ref()).to_string_lossy();
-        let dirs = list.as_bytes().split(|byte| separators.contains(byte)).map(|dir| {
-            if !dir.contains(&b'$') {
-                return self.cwd.join(OsStr::from_bytes(dir));
-            }
-            let dir = String::from_utf8_lossy(dir).replace("${ORIGIN}", &origin).replace("$ORIGIN", &origin);
-            if ["$LIB", "${LIB}", "$PLATFORM", "${PLATFORM}"].iter().any(|token| dir.contains(token)) {
-                self.doubts.push(Unreadable::new(&dir, "only the loader knows $LIB and $PLATFORM"));
-            }
-            self.cwd.join(dir)
-        });
+        // A part that only a running shell will know holds a NUL.
+        let dirs = list
+            .as_bytes()
+            .split(|byte| separators.contains(byte))
+            .filter(|dir| !dir.contains(&0))
+            .map(|dir| {
+                if !dir.contains(&b'$') {
+                    return self.cwd.join(OsStr::from_bytes(dir));
+                }
+                let dir =
+                    String::from_utf8_lossy(dir).replace("${ORIGIN}", &origin).replace("$ORIGIN", &origin);
+                if ["$LIB", "${LIB}", "$PLATFORM", "${PLATFORM}"].iter().any(|token| dir.contains(token)) {
+                    self.doubts.push(Unreadable::new(&dir, "only the loader knows $LIB and $PLATFORM"));
+                }
+                self.cwd.join(dir)
+            });
         dirs.collect()
     }
 

@@ -1,5 +1,6 @@
 //! What will run, and which stacks it uses. Nothing is run or loaded to find out.
 
+pub mod apptainer;
 pub mod command;
 pub mod elf;
 pub mod env;
@@ -8,9 +9,16 @@ pub mod ld_cache;
 pub mod loader;
 mod model;
 pub mod mpi;
+mod mpirun;
+pub mod options;
 pub mod program;
+pub mod python;
+pub mod ranks;
 pub mod settings;
+pub mod shell;
+pub mod walk;
+mod wrappers;
 
 pub use env::Env;
-pub use launch::{Front, Launch};
+pub use launch::{Change, Front, Launch};
 pub use model::{Blind, Evidence, Stack, Workload};

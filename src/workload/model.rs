@@ -1,5 +1,6 @@
 //! The one answer to "what will this job use?", and how sure we are of it.
 
+use super::apptainer::Apptainer;
 use super::launch::Launch;
 use super::loader::Missing;
 use super::mpi::Mpi;
@@ -18,6 +19,8 @@ pub enum Stack {
     Verbs,
     /// Whatever a program uses between nodes, if we cannot name it.
     Unnamed,
+    /// torch.distributed, whose ranks meet over TCP whatever carries their data.
+    Torch,
     /// CUDA or ROCm.
     Gpu,
     /// OpenMP, or a numerical library that obeys the same variables.
@@ -50,6 +53,8 @@ pub enum Blind {
     Python,
     Static,
     MultiProg,
+    /// mpirun's helper, which will start the program.
+    MpiDaemon,
     /// What runs inside is out of our sight, unless it is `slurm-preflight exec`.
     Container {
         launcher: String,
@@ -65,6 +70,14 @@ pub struct Workload {
     pub name: String,
     pub uses: BTreeMap<Stack, Evidence>,
     pub blind: Option<Blind>,
+    /// Why a script could not be read.
+    pub unseen: Option<String>,
+    pub apptainer: Option<Apptainer>,
+    /// In a container that we cannot see into.
+    pub runs_python: bool,
+    /// PyTorch's ranks will talk through Gloo, and not through NCCL.
+    pub uses_gloo: bool,
+    pub nccl_path: Option<String>,
     pub mpi: Option<Reading<Mpi>>,
     /// Libraries that it needs in order to start, and that do not resolve.
     pub missing: Vec<Missing>,
@@ -96,12 +109,23 @@ impl Workload {
     }
 
     pub fn is_python(&self) -> bool {
-        self.blind == Some(Blind::Python)
+        self.blind == Some(Blind::Python) || self.runs_python
     }
 
     /// Seen whole, and with none of the stacks that we know: `hostname`, `mkdir`.
     pub fn is_plain(&self) -> bool {
         self.blind.is_none() && self.uses.values().all(|evidence| *evidence < Evidence::Loadable)
+    }
+
+    /// For a command that may not run.
+    pub fn weaken(&mut self) {
+        self.uses.values_mut().for_each(|evidence| *evidence = Evidence::Loadable.min(*evidence));
+    }
+
+    /// Of a script's commands, the step is judged for the one with the most.
+    pub fn interest(&self) -> impl Ord + use<> {
+        let is_container = matches!(self.blind, Some(Blind::Container { .. }));
+        (self.communicates(), self.evidence(Stack::Torch), is_container, self.is_python(), !self.is_plain())
     }
 
     /// Adds what the variables and the allocation suggest, where the libraries have not settled it.
@@ -113,6 +137,16 @@ impl Workload {
         if has_gpus {
             self.note(Stack::Gpu, Configured);
         }
+        let names_meeting = launch.env.has("MASTER_ADDR") || launch.env.has("GLOO_SOCKET_IFNAME");
+        if names_meeting && self.communicates() < Some(Evidence::Loadable) {
+            self.note(Stack::Torch, Configured);
+        }
+        if self.uses_gloo
+            && self.communicates().is_none()
+            && self.evidence(Stack::Torch) >= Some(Evidence::Called)
+        {
+            return;
+        }
         if self.communicates() >= Some(Evidence::Loadable) {
             if has_gpus && self.blind.is_some() {
                 // It may load NCCL late.
@@ -120,7 +154,7 @@ impl Workload {
             }
             return;
         }
-        let (env, has_gpus_elsewhere) = (&launch.env, has_gpus && launch.nodes > 1);
+        let (env, has_gpus_elsewhere) = (&launch.env, has_gpus && launch.spans_nodes());
         let sets_nccl = env.with_prefix("NCCL_").any(|(name, _)| !INSTALLED.contains(&name));
         // Most Python jobs move their data through NCCL, and very few through UCX.
         let nccl = sets_nccl || self.is_python() && has_gpus_elsewhere;

@@ -1,14 +1,11 @@
-//! A `Workload` from a command line: finds the program, and follows its libraries.
+//! A `Workload` from the libraries that a program links.
 
-use super::command::{self, Command, base_name};
-use super::elf::{self, Opened};
+use super::elf::Linkage;
 use super::launch::Launch;
 use super::loader::Closure;
 use super::model::{Blind, Evidence, Stack, Workload};
 use super::mpi::{self, Banner, Caller};
-use crate::files::{Reading, Root, Unreadable};
-use crate::finding::text::excerpt;
-use std::os::unix::fs::MetadataExt;
+use crate::files::Root;
 use std::path::Path;
 
 const NCCL: &[&str] = &["libnccl.", "librccl."];
@@ -34,32 +31,11 @@ pub struct Program {
 }
 
 impl Program {
-    /// Also applies to `launch` what its wrappers do.
-    pub fn read(root: &Root, launch: &mut Launch, banner: Banner) -> Self {
-        let command = command::look_through_wrappers(root, launch);
-        let name = launch.argv.first().map(|word| base_name(word)).unwrap_or_default();
-        let mut program = match command {
-            Command::None => Self::blind(Blind::NoProgram),
-            _ if launch.is_shell => Self::blind(Blind::Shell),
-            Command::Container { launcher, checks_itself } => {
-                Self::blind(Blind::Container { launcher, checks_itself })
-            }
-            Command::NotFound => Self::blind(Blind::NotFound),
-            Command::Found(path) => Self::of_file(root, launch, &path, banner)
-                .unwrap_or_else(|error| Self::blind(why_unread(root, launch, &path, error))),
-        };
-        if !launch.is_shell && (name.starts_with("python") || name.ends_with(".py")) {
-            program.workload.blind = Some(Blind::Python);
-        }
-        program.workload.name = excerpt(name);
-        program
-    }
-
     /// An MPI program that needs nothing but `library`.
-    pub fn linking(root: &Root, launch: &Launch, library: &Path) -> Self {
+    pub fn linking(root: &Root, launch: &Launch, library: &Path, banner: Banner) -> Self {
         let mut closure = Closure::empty(root, launch);
         closure.dlopen(root, library, 0);
-        let mut program = Self::of_closure(root, launch, closure, Banner::Always);
+        let mut program = Self::of_closure(root, launch, closure, banner);
         program.workload.name = "a program".into();
         program.workload.note(Stack::Mpi, Evidence::Called);
         program
@@ -69,19 +45,11 @@ impl Program {
         Self { workload: Workload { blind: Some(blind), ..Workload::default() }, closure: None }
     }
 
-    fn of_file(root: &Root, launch: &Launch, path: &Path, banner: Banner) -> Reading<Self> {
-        let linkage = match elf::open(root, path)? {
-            Opened::Script { first_line } if first_line.contains("python") => {
-                return Ok(Self::blind(Blind::Python));
-            }
-            Opened::Script { .. } => return Ok(Self::blind(Blind::Script)),
-            Opened::Foreign => return Err(Unreadable::new(path, "it is a 32-bit or big-endian program")),
-            Opened::Elf(elf) => elf.linkage()?,
-        };
+    pub fn of_elf(root: &Root, launch: &Launch, path: &Path, linkage: Linkage, banner: Banner) -> Self {
         if linkage.interpreter.is_none() && linkage.needed.is_empty() {
-            return Ok(Self::blind(Blind::Static));
+            return Self::blind(Blind::Static);
         }
-        Ok(Self::of_closure(root, launch, Closure::load(root, launch, path, linkage, false), banner))
+        Self::of_closure(root, launch, Closure::load(root, launch, path, linkage, false), banner)
     }
 
     fn of_closure(root: &Root, launch: &Launch, closure: Closure, banner: Banner) -> Self {
@@ -118,15 +86,5 @@ impl Program {
             }
         }
         Self { workload, closure: Some(closure) }
-    }
-}
-
-fn why_unread(root: &Root, launch: &Launch, path: &Path, error: Unreadable) -> Blind {
-    if error.is_absent() {
-        Blind::NotFound
-    } else if launch.in_plugin() && root.metadata(path).is_ok_and(|file| file.mode() & 0o111 == 0) {
-        Blind::MultiProg
-    } else {
-        Blind::Unreadable(error)
     }
 }

@@ -1,0 +1,182 @@
+//! PyTorch's ranks can meet, and are as many as the step has room for.
+
+use super::case::{Case, Concern, Fault};
+use crate::finding::text::{count, excerpt, list};
+use crate::finding::{Finding, Id, Level, Owner, Subject};
+use crate::probe::meeting::{Meeting, Reach};
+use crate::workload::ranks::{Ranks, Workers};
+use crate::workload::{Launch, Stack};
+
+const FIRST_NODE: &str = "$(scontrol show hostnames \"$SLURM_JOB_NODELIST\" | head -n 1)";
+
+pub fn check(case: &Case) -> Vec<Fault> {
+    let (launch, mut findings) = (&case.facts.launch, Vec::new());
+    if let Some(ranks) = &launch.ranks {
+        findings.extend(wrong_node_count(launch, ranks).or_else(|| same_node_rank(launch, ranks)));
+        findings.extend(too_many_workers(case, ranks));
+    }
+    if let Some(meeting) = &case.facts.meeting {
+        findings.extend(
+            [address(launch, meeting), own_name(case, meeting), interface(case, meeting)]
+                .into_iter()
+                .flatten(),
+        );
+    }
+    findings.into_iter().map(|finding| finding.concerning(Concern::Ranks)).collect()
+}
+
+fn launchers(launch: &Launch) -> u32 {
+    launch.tasks.max(launch.nodes)
+}
+
+fn wrong_node_count(launch: &Launch, ranks: &Ranks) -> Option<Finding> {
+    let ((least, most), started, name) = (ranks.nodes?, launchers(launch), &ranks.launcher);
+    // Other steps of the job may bring the rest.
+    let possible = started.max(launch.env.number("SLURM_JOB_NUM_NODES").unwrap_or(0));
+    let finding = if least > possible && launch.in_slurm() {
+        let message = format!(
+            "{name} waits for {}, and only {possible} will start, so it will hang",
+            count(least, "node")
+        );
+        Finding::new(Id::Rendezvous, Level::fail_if(started > 1), Owner::Job, message)
+            .fix("give it the number of nodes that the job has: $SLURM_JOB_NUM_NODES")
+    } else if most >= started || ranks.stays_on_its_node() {
+        return None;
+    } else if started > launch.nodes {
+        Finding::fail(
+            Id::LaunchShape,
+            Owner::Job,
+            format!("{started} tasks each start a {name}, and it expects only {most}"),
+        )
+        .cause(format!("{name} starts a node's workers itself, so each node needs only one task"))
+        .fix("give srun --ntasks-per-node=1")
+    } else {
+        Finding::fail(
+            Id::Rendezvous,
+            Owner::Job,
+            format!("{name} expects {}, and the step has {started}", count(most, "node")),
+        )
+        .fix("give it the number of nodes that the job has: $SLURM_JOB_NUM_NODES")
+    };
+    Some(finding.about(Subject::aspect("nodes")))
+}
+
+fn same_node_rank(launch: &Launch, ranks: &Ranks) -> Option<Finding> {
+    let (option, rank) =
+        ranks.node_rank.as_ref().filter(|_| ranks.nodes.is_some_and(|(least, _)| least > 1))?;
+    // `exec` sees a command line that each node's shell has already filled in.
+    let may_differ = launch.is_heterogeneous || !launch.in_plugin() && launch.env.has("SLURM_NODEID");
+    let finding = Finding::fail(
+        Id::Rendezvous,
+        Owner::Job,
+        format!("every node's {} has {option}={rank}, so they will wait for each other", ranks.launcher),
+    )
+    .cause("a variable on srun's command line is filled in once, before the tasks start")
+    .fix(format!("let each node fill it in: srun bash -c '... {option}=$SLURM_NODEID ...'"));
+    (launch.nodes > 1 && !may_differ).then(|| finding.about(Subject::aspect("node rank")))
+}
+
+fn too_many_workers(case: &Case, ranks: &Ranks) -> Option<Finding> {
+    let (launch, gpus, name) = (&case.facts.launch, &case.facts.gpus, &ranks.launcher);
+    let tasks = launch.local_tasks.max(launch.tasks.div_ceil(launch.nodes.max(1)));
+    let each = match ranks.workers? {
+        Workers::Count(workers) => workers,
+        Workers::OneForEachGpu => gpus.usable(),
+    };
+    let workers = tasks.saturating_mul(each);
+    if gpus.allocated == 0 || workers <= gpus.allocated || case.facts.workload.uses_gloo {
+        return None;
+    }
+    let for_gpus = format!("{workers} workers for the node's {}", count(gpus.allocated, "GPU"));
+    let (level, message, fix) = match tasks {
+        1 => (
+            Level::Warn,
+            format!("{name} starts {for_gpus}"),
+            format!("start {} workers, or ask for {workers} GPUs", gpus.allocated),
+        ),
+        _ => (
+            Level::fail_if(each > 1),
+            format!("each of {tasks} tasks starts a {name} with {}: {for_gpus}", count(each, "worker")),
+            "give srun --ntasks-per-node=1".into(),
+        ),
+    };
+    Some(
+        Finding::new(Id::LaunchShape, level, Owner::Job, message)
+            .fix(fix)
+            .about(Subject::aspect("nodes"))
+            .figure("workers", workers),
+    )
+}
+
+fn address(launch: &Launch, meeting: &Meeting) -> Option<Finding> {
+    let (option, host, reach) = meeting.address.as_ref()?;
+    let is_own_name = meeting.own_name.as_ref().is_some_and(|(name, _)| name == host);
+    let is_one_node = launch
+        .env
+        .number("WORLD_SIZE")
+        .is_some_and(|size| size <= launch.local_tasks && launch.ranks.is_none());
+    let consequence = match reach {
+        Reach::NoSuchName => "is no host's name, so the ranks cannot meet",
+        // The other nodes know this node by its real address.
+        Reach::Loopback if launch.spans_nodes() && !is_own_name && !is_one_node => {
+            "leads each node to itself, so the ranks will never meet"
+        }
+        _ => return None,
+    };
+    let finding =
+        Finding::fail(Id::Rendezvous, Owner::Job, format!("{option}={} {consequence}", excerpt(host)));
+    Some(
+        finding
+            .fix(format!("name the job's first node: {option}={FIRST_NODE}"))
+            .about(Subject::Setting(option.clone())),
+    )
+}
+
+fn own_name(case: &Case, meeting: &Meeting) -> Option<Finding> {
+    let (launch, (name, reach)) = (&case.facts.launch, meeting.own_name.as_ref()?);
+    let uses_gloo = !case.facts.workload.loads(Stack::Nccl) && !case.facts.gpus.are_the_jobs
+        || case.facts.workload.uses_gloo;
+    let is_the_meeting_place = meeting.address.as_ref().is_some_and(|(_, host, _)| host == name);
+    let is_told_where =
+        launch.env.has("GLOO_SOCKET_IFNAME") || launch.overridden.contains("GLOO_SOCKET_IFNAME");
+    if *reach != Reach::Loopback
+        || !launch.spans_nodes()
+        || is_told_where
+        || !uses_gloo && !is_the_meeting_place
+    {
+        return None;
+    }
+    let message = format!(
+        "this node's name, {}, leads to a loopback address here, so other nodes may be sent to themselves",
+        excerpt(name)
+    );
+    let finding = Finding::new(Id::Rendezvous, Level::fail_if(uses_gloo), Owner::Job, message)
+        .cause("Gloo listens on the address of the node's own name, and /etc/hosts gives it as 127.x")
+        .fix("set GLOO_SOCKET_IFNAME to the cluster's interface (admins: give the name its real address in /etc/hosts)");
+    Some(finding.about(Subject::aspect("own name")))
+}
+
+fn interface(case: &Case, meeting: &Meeting) -> Option<Finding> {
+    let (launch, present) = (&case.facts.launch, meeting.interfaces.as_ref()?);
+    let wanted = launch.env.get("GLOO_SOCKET_IFNAME").filter(|list| list.len() > 1)?;
+    let consequence = match wanted.split(',').find(|name| !present.iter().any(|known| known == name)) {
+        Some(_) => "names an interface that is not here, so Gloo will not start",
+        None if wanted == "lo" && launch.spans_nodes() => {
+            "is the loopback interface, which other nodes cannot reach"
+        }
+        None => return None,
+    };
+    // A job on NCCL starts Gloo only if it makes a group for that.
+    let level = Level::fail_if(!case.facts.workload.loads(Stack::Nccl));
+    let finding = Finding::new(
+        Id::Rendezvous,
+        level,
+        Owner::Job,
+        format!("GLOO_SOCKET_IFNAME={} {consequence}", excerpt(wanted)),
+    )
+    .fix(format!(
+        "unset GLOO_SOCKET_IFNAME, or choose from {}",
+        list(present.iter().filter(|name| *name != "lo"))
+    ));
+    Some(finding.about(Subject::Setting("GLOO_SOCKET_IFNAME".into())))
+}

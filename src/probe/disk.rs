@@ -1,0 +1,35 @@
+//! The room in TMPDIR.
+
+use crate::files::{Root, Unreadable, noted};
+use crate::workload::Launch;
+use nix::sys::statvfs::statvfs;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Disk {
+    pub path: String,
+    pub size: u64,
+    pub free: u64,
+    pub has_inodes: bool,
+}
+
+impl Disk {
+    pub fn is_full(&self) -> bool {
+        self.size > 0 && (!self.has_inodes || self.free < (self.size / 16).min(1 << 20))
+    }
+}
+
+#[allow(clippy::useless_conversion, reason = "the types differ by platform")]
+pub fn read_tmpdir(root: &Root, launch: &Launch) -> Option<Disk> {
+    let path =
+        launch.cwd.join(launch.env.raw("TMPDIR").filter(|dir| !dir.is_empty()).unwrap_or("/tmp".as_ref()));
+    let stats = root.host_path(&path).and_then(|outside| Ok(statvfs(&outside)?));
+    let stats = noted(stats.map_err(|error| Unreadable::io(&path, &error)))?;
+    let bytes = |blocks: u64| blocks.saturating_mul(stats.fragment_size().into());
+    Some(Disk {
+        path: path.to_string_lossy().into_owned(),
+        size: bytes(stats.blocks().into()),
+        free: bytes(stats.blocks_available().into()),
+        has_inodes: stats.files() == 0 || stats.files_available() > 0,
+    })
+}

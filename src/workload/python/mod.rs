@@ -1,0 +1,9 @@
+//! What a Python program imports, and the libraries that those imports will load. Nothing is imported.
+
+mod environment;
+mod imports;
+pub mod invocation;
+mod libraries;
+pub mod source;
+
+pub use libraries::read;

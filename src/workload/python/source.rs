@@ -1,0 +1,143 @@
+//! Picks the imports, and a few telling words, out of Python source.
+
+const VARIABLE_PREFIXES: [&str; 8] =
+    ["NCCL_", "UCX_", "GLOO_", "MASTER_", "OMP_", "MKL_", "OPENBLAS_", "CUDA_VISIBLE"];
+const MOST_IMPORTS: usize = 512;
+
+#[derive(Debug, PartialEq)]
+pub struct Import {
+    /// With leading dots if it is relative. `from a import b` gives both `a` and `a.b`.
+    pub module: String,
+    /// It stands at the top level, and not in a function, an `if` or a `try`.
+    pub is_certain: bool,
+}
+
+/// Source without its comments and docstrings.
+pub struct Source(String);
+
+impl Source {
+    pub fn new(text: &str) -> Self {
+        let (mut code, mut rest) = (String::with_capacity(text.len()), text.trim_start_matches('\u{feff}'));
+        while let Some(start) = rest.find(['#', '"', '\'']) {
+            code += &rest[..start];
+            rest = &rest[start..];
+            let length = match rest.get(..3) {
+                _ if rest.starts_with('#') => rest.find('\n').unwrap_or(rest.len()),
+                Some(quotes @ ("\"\"\"" | "'''")) => rest[3..].find(quotes).map_or(rest.len(), |end| end + 6),
+                _ => {
+                    let length = short_string(rest);
+                    // It may name a variable or a backend, but it holds no statement.
+                    code.extend(rest[..length].chars().map(|c| if c == ';' { ' ' } else { c }));
+                    length
+                }
+            };
+            rest = &rest[length..];
+        }
+        Self((code + rest).replace("\\\r\n", " ").replace("\\\n", " "))
+    }
+
+    pub fn mentions(&self, text: &str) -> bool {
+        self.0.contains(text)
+    }
+
+    /// As `rc.initialize = False` or `rc(initialize=False)`.
+    pub fn turns_off(&self, option: &str) -> bool {
+        let mut values = self.0.split(option).skip(1).filter_map(|rest| rest.trim_start().strip_prefix('='));
+        values.any(|value| value.trim_start().starts_with(['F', '0']))
+    }
+
+    /// The variables that it may set through `os.environ`.
+    pub fn variables(&self) -> impl Iterator<Item = &str> {
+        let names = self.0.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        names
+            .filter(|name| name.len() < 64 && VARIABLE_PREFIXES.iter().any(|prefix| name.starts_with(prefix)))
+    }
+
+    pub fn imports(&self) -> Vec<Import> {
+        let (mut imports, mut lines) = (Vec::new(), self.0.lines());
+        while let Some(line) = lines.next().filter(|_| imports.len() < MOST_IMPORTS) {
+            if !line.contains("import") {
+                continue;
+            }
+            let mut line = line.to_owned();
+            if line.contains("import (") && !line.contains(')') {
+                line.extend(lines.clone().take(64).take_while(|line| !line.contains(')')));
+            }
+            // As in `try: import a`.
+            let (is_inline, body) =
+                line.split_once(':').map_or((false, &*line), |(head, body)| match head.contains("import") {
+                    true => (false, &*line),
+                    false => (true, body),
+                });
+            let is_certain = !is_inline && !line.starts_with([' ', '\t']);
+            let modules = body.split(';').flat_map(modules_of).take(MOST_IMPORTS);
+            imports.extend(modules.map(|module| Import { module, is_certain }));
+        }
+        imports
+    }
+}
+
+/// The length of the string that `text` starts with. One that is never closed ends with its line.
+fn short_string(text: &str) -> usize {
+    let (quote, mut is_escaped) = (text.as_bytes()[0], false);
+    for (at, byte) in text.bytes().enumerate().skip(1) {
+        match byte {
+            b'\n' if !is_escaped => return at,
+            _ if byte == quote && !is_escaped => return at + 1,
+            _ => is_escaped = byte == b'\\' && !is_escaped,
+        }
+    }
+    text.len()
+}
+
+fn modules_of(statement: &str) -> Vec<String> {
+    let is_module = |name: &&str| {
+        name.len() < 256 && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '.')
+    };
+    let names = |list: &str| -> Vec<String> {
+        let items = list.split([',', '(', ')']).filter_map(|item| item.split_whitespace().next());
+        items.filter(is_module).map(String::from).collect()
+    };
+    match statement.trim().split_once([' ', '\t']) {
+        Some(("import", list)) => names(list),
+        Some(("from", rest)) => {
+            let Some((package, list)) =
+                rest.split_once(" import").map(|(package, list)| (package.trim(), list))
+            else {
+                return Vec::new();
+            };
+            let dot = if package.ends_with('.') { "" } else { "." };
+            let members = names(list).into_iter().map(|name| format!("{package}{dot}{name}"));
+            [package.to_owned()].into_iter().chain(members).filter(|_| is_module(&package)).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn imports_are_found_in_code_and_nowhere_else() {
+        let text = "'''\nimport doc\n'''\nimport a.b as c, d # import e\nprint('x; import f')\nfrom g import (\n h,\n i as j,\n)\n\
+            def k():\n    from . import l\ntry: import m\nx = 1; import n\r\n";
+        let found: Vec<_> = Source::new(text)
+            .imports()
+            .into_iter()
+            .map(|import| (import.module, import.is_certain))
+            .collect();
+        let expected = [
+            ("a.b", true),
+            ("d", true),
+            ("g", true),
+            ("g.h", true),
+            ("g.i", true),
+            (".", false),
+            (".l", false),
+            ("m", false),
+            ("n", true),
+        ];
+        assert_eq!(found, expected.map(|(module, is_certain)| (module.to_owned(), is_certain)));
+    }
+}

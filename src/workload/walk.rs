@@ -1,0 +1,319 @@
+//! Walks from a command line, through wrappers, shells and launchers, to the program that does the work.
+
+use super::command::{self, base_name};
+use super::elf::{self, Opened};
+use super::launch::{Change, Launch};
+use super::model::{Blind, Evidence, Stack};
+use super::mpi::Banner;
+use super::options::is_unknown;
+use super::program::Program;
+use super::python::invocation::{Invocation, Target, is_interpreter};
+use super::{apptainer, mpirun, python, ranks, shell, wrappers};
+use crate::files::{Reading, Root, Unreadable};
+use crate::finding::text::excerpt;
+use std::ffi::OsString;
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+/// Programs and scripts in all, however they are nested.
+const MOST_LOOKS: u32 = 32;
+const MOST_NESTED_SCRIPTS: u32 = 4;
+const LONGEST_SCRIPT: u64 = 64 << 10;
+const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ksh"];
+
+struct Walker<'a> {
+    root: &'a Root,
+    banner: Banner,
+    looks: u32,
+    nested_scripts: u32,
+}
+
+/// Also applies to `launch` what happens on the way to the program.
+pub fn read(root: &Root, launch: &mut Launch, banner: Banner) -> Program {
+    let was_placed = launch.env.places_a_task();
+    let mut program =
+        Walker { root, banner, looks: 0, nested_scripts: 0 }.program(launch, launch.in_plugin());
+    launch.lost_its_environment |= launch.tasks > 1 && was_placed && !launch.env.places_a_task();
+    launch.forget_unknown_values();
+    if launch.is_shell && !program.workload.is_python() && program.workload.apptainer.is_none() {
+        program.workload.blind = Some(Blind::Shell);
+    }
+    if launch.ranks.is_some() {
+        program.workload.note(Stack::Torch, Evidence::Called);
+    }
+    program
+}
+
+fn unseen(blind: Blind, why: impl ToString) -> Program {
+    let mut program = Program::blind(blind);
+    program.workload.unseen = Some(why.to_string());
+    program
+}
+
+impl Walker<'_> {
+    fn program(&mut self, launch: &mut Launch, mut tries_cwd: bool) -> Program {
+        for _ in 0..MOST_LOOKS {
+            if !wrappers::strip(self.root, launch) && !mpirun::strip(launch) {
+                break;
+            }
+            tries_cwd = false;
+        }
+        let name = excerpt(launch.argv.first().map(|word| base_name(word)).unwrap_or_default());
+        self.looks += 1;
+        let mut program = match launch.argv.first() {
+            None if launch.has_own_launcher => Program::blind(Blind::NotFound),
+            None => return Program::blind(Blind::NoProgram),
+            Some(word) if is_unknown(word) || self.looks > MOST_LOOKS => {
+                return Program::blind(Blind::Script);
+            }
+            Some(_) => self.named(launch, tries_cwd),
+        };
+        if program.workload.name.is_empty() {
+            program.workload.name = if name.is_empty() { "the program".into() } else { name };
+        }
+        // mpirun may also start a program that has no MPI, which then shows by itself.
+        if launch.has_own_launcher && program.workload.blind.is_some() {
+            program.workload.note(
+                Stack::Mpi,
+                if program.workload.loads(Stack::Nccl) { Evidence::Loadable } else { Evidence::Called },
+            );
+        }
+        program
+    }
+
+    fn named(&mut self, launch: &mut Launch, tries_cwd: bool) -> Program {
+        if let Some(container) = command::container_launcher(&launch.argv) {
+            return self.container(launch, container);
+        }
+        if let Some(library) = mpirun::daemon(self.root, launch) {
+            return self.daemon(launch, library.as_deref());
+        }
+        let word = launch.argv[0].clone();
+        if SHELLS.contains(&base_name(&word)) {
+            return self.shell(launch);
+        }
+        let path = command::find(self.root, launch, &word, tries_cwd);
+        if is_interpreter(&word) {
+            return self.python(launch, path.as_deref(), &launch.argv.clone()[1..]);
+        }
+        let read = path.as_deref().map(|path| self.file(launch, path));
+        match (read, path) {
+            (Some(Ok(program)), _) => program,
+            (Some(Err(error)), Some(path)) if !error.is_absent() => {
+                let is_data = launch.in_plugin()
+                    && self.root.metadata(&path).is_ok_and(|file| file.mode() & 0o111 == 0);
+                Program::blind(if is_data { Blind::MultiProg } else { Blind::Unreadable(error) })
+            }
+            // A `module load` or an image may still supply the interpreter.
+            _ if launcher_of(&launch.argv).is_some() || word.as_encoded_bytes().ends_with(b".py") => {
+                self.python(launch, None, &launch.argv.clone())
+            }
+            _ => Program::blind(Blind::NotFound),
+        }
+    }
+
+    fn file(&mut self, launch: &mut Launch, path: &Path) -> Reading<Program> {
+        let linkage = match elf::open(self.root, path)? {
+            Opened::Script { start } => return Ok(self.script(launch, path, &start)),
+            Opened::Foreign => return Err(Unreadable::new(path, "it is a 32-bit or big-endian program")),
+            // A batch script's own commands run on one node, with nothing that a step would not show.
+            Opened::Elf(_) if launch.is_shell && !launch.has_own_launcher => {
+                return Ok(Program::blind(Blind::Shell));
+            }
+            Opened::Elf(elf) => elf.linkage()?,
+        };
+        Ok(Program::of_elf(self.root, launch, path, linkage, self.banner))
+    }
+
+    /// As the kernel does, it puts the script's interpreter in front.
+    fn script(&mut self, launch: &mut Launch, path: &Path, start: &str) -> Program {
+        let mut lines = start.lines();
+        let first = lines.next().unwrap_or_default().trim_start_matches("#!");
+        // pip and uv write this when the interpreter's path is too long for the first line.
+        let handed_on = lines.next().and_then(|line| line.strip_prefix("'''exec' ")?.split(" \"$0\"").next());
+        let mut words: Vec<OsString> = match handed_on {
+            Some(interpreter) => vec![interpreter.trim_matches(['"', '\'']).into()],
+            None => first.split_whitespace().filter(|word| *word != "-S").map(Into::into).collect(),
+        };
+        let is_known =
+            |word: &OsString| is_interpreter(word) || SHELLS.contains(&base_name(word)) || word == "uv";
+        if !words.iter().take(2).any(is_known) {
+            return Program::blind(Blind::Script);
+        }
+        words.push(path.into());
+        launch.argv.splice(..1, words);
+        let name = excerpt(base_name(path.as_os_str()));
+        let mut program = self.program(launch, false);
+        if matches!(program.workload.blind, Some(Blind::Script | Blind::Python))
+            && program.workload.communicates().is_none()
+        {
+            program.workload.name = name;
+        }
+        program
+    }
+
+    fn shell(&mut self, launch: &mut Launch) -> Program {
+        let (mut words, mut letters) =
+            (launch.argv[1..].iter().map(|word| word.to_string_lossy()).peekable(), String::new());
+        while let Some(option) = words.next_if(|word| word.starts_with(['-', '+'])) {
+            match option.strip_prefix("--") {
+                Some(long) => letters.extend((long == "login").then_some('l')),
+                None => letters += &option,
+            }
+            if option.ends_with(['o', 'O']) && !option.starts_with("--") {
+                words.next();
+            }
+        }
+        let Some(first) = words.next().map(|word| word.into_owned()) else {
+            return Program::blind(Blind::Shell);
+        };
+        let mut arguments: Vec<OsString> = words.map(|word| word.into_owned().into()).collect();
+        // The environment modules' start-up file only defines `module`.
+        let start_up_file =
+            launch.env.get("BASH_ENV").filter(|file| !file.is_empty() && !file.ends_with("init/bash"));
+        if letters.contains(['l', 'i']) || start_up_file.is_some() {
+            launch.note_change(Change::Likely);
+        }
+        let text = if letters.contains('c') {
+            arguments.extend(arguments.is_empty().then(|| launch.argv[0].clone()));
+            Ok(first)
+        } else {
+            arguments.insert(0, (&first).into());
+            self.read_script(&launch.cwd.join(first))
+        };
+        match text {
+            Ok(_) if self.nested_scripts >= MOST_NESTED_SCRIPTS => {
+                unseen(Blind::Script, "its scripts are nested more than four deep")
+            }
+            Ok(text) if text.len() as u64 > LONGEST_SCRIPT => {
+                unseen(Blind::Script, "it is longer than 64 KiB")
+            }
+            Ok(text) => self.commands(launch, &text, arguments),
+            Err(error) => unseen(Blind::Script, error),
+        }
+    }
+
+    fn read_script(&self, path: &Path) -> Reading<String> {
+        let mut bytes = Vec::new();
+        let read = self.root.open(path)?.0.take(LONGEST_SCRIPT + 1).read_to_end(&mut bytes);
+        read.map_err(|error| Unreadable::io(path, &error))?;
+        if bytes.contains(&0) {
+            return Err(Unreadable::new(path, "it is not text"));
+        }
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// The step is judged for the command of which most is known.
+    fn commands(&mut self, launch: &mut Launch, script: &str, argv: Vec<OsString>) -> Program {
+        let shell::Started { commands, sets_limits } =
+            match shell::commands(self.root, script, Launch { argv, ..launch.clone() }) {
+                Ok(started) => started,
+                Err(error) => return unseen(Blind::Script, error),
+            };
+        self.nested_scripts += 1;
+        // Each srun is a step, and is judged when it starts.
+        let starts_steps = |launch: &Launch| base_name(&launch.argv[0]) == "srun";
+        let mut is_whole = !commands.iter().any(|command| starts_steps(&command.launch));
+        let mut best: Option<(Launch, Program)> = None;
+        for mut command in commands.into_iter().rev().filter(|command| !starts_steps(&command.launch)) {
+            let mut program = self.program(&mut command.launch, false);
+            if command.is_conditional {
+                command.launch.note_change(Change::Possible);
+                program.workload.weaken();
+            }
+            is_whole &= program.workload.blind.is_none() && command.launch.change == Change::None;
+            if best.as_ref().is_none_or(|(_, best)| program.workload.interest() > best.workload.interest()) {
+                best = Some((command.launch, program));
+            }
+        }
+        self.nested_scripts -= 1;
+        let (chosen, mut program) =
+            best.unwrap_or_else(|| (Launch { sets_limits, ..launch.clone() }, Program::default()));
+        if launch.is_shell && !chosen.has_own_launcher {
+            // What the script sets is for its steps, which are judged with it.
+            launch.sets_limits = sets_limits;
+            (launch.change, launch.ranks) = (chosen.change.min(Change::Possible), None);
+        } else {
+            *launch = chosen;
+        }
+        let is_lost = matches!(
+            program.workload.blind,
+            Some(Blind::NotFound | Blind::MultiProg | Blind::Unreadable(_) | Blind::Shell)
+        );
+        if !program.workload.loads(Stack::Mpi) && (is_lost || program.workload.is_plain() && !is_whole) {
+            program = Program::blind(Blind::Script);
+        }
+        program
+    }
+
+    /// `words` follow the interpreter's name.
+    fn python(&mut self, launch: &mut Launch, interpreter: Option<&Path>, words: &[OsString]) -> Program {
+        if launch.is_shell && !launch.has_own_launcher {
+            return Program::blind(Blind::Python);
+        }
+        let mut invocation = Invocation::parse(words);
+        let first = match &invocation.target {
+            Target::Script(path) => path.clone(),
+            Target::Module(name) => name.into(),
+            Target::Code(_) | Target::None => OsString::new(),
+        };
+        let words = [&[first][..], &invocation.arguments].concat();
+        let worker = match launcher_of(&words) {
+            Some((launcher, words)) => {
+                let (ranks, worker) = ranks::parse(launcher, words, &launch.env);
+                launch.ranks = Some(ranks);
+                Some(worker)
+            }
+            None => (invocation.target == Target::Module("mpi4py".into())).then(|| words[1..].into()),
+        };
+        if let Some(worker) = worker {
+            invocation.target = Invocation::parse(&worker).target;
+        }
+        let mut program = python::read(self.root, launch, interpreter, &invocation, self.banner);
+        program.workload.name = match &invocation.target {
+            Target::Script(path) if !is_unknown(path) => excerpt(base_name(path)),
+            Target::Module(name) => excerpt(name),
+            _ => String::new(),
+        };
+        program
+    }
+
+    /// The image is not opened, so the command in it is known by its names alone.
+    fn container(&mut self, launch: &mut Launch, container: Blind) -> Program {
+        let mut program = Program::blind(container);
+        let Some((apptainer, argv)) = apptainer::parse(self.root, launch) else { return program };
+        let mut nothing = Root::host();
+        nothing.mount("/".as_ref(), None);
+        let mut inside = Launch { argv, ..launch.clone() };
+        let guess = Walker { root: &nothing, ..*self }.program(&mut inside, false);
+        (launch.ranks, launch.has_own_launcher) = (inside.ranks, inside.has_own_launcher);
+        program.workload.runs_python = guess.workload.is_python();
+        program.workload.apptainer = Some(apptainer);
+        program
+    }
+
+    fn daemon(&mut self, launch: &mut Launch, library: Option<&Path>) -> Program {
+        launch.nodes = mpirun::nodes_of_the_job(launch);
+        (launch.has_own_launcher, launch.rebinds_cpus) = (true, true);
+        let mut program = match library {
+            Some(library) => Program::linking(self.root, launch, library, self.banner),
+            None => Program::default(),
+        };
+        program.workload.name = "mpirun's program".into();
+        program.workload.blind = Some(Blind::MpiDaemon);
+        program
+    }
+}
+
+/// The launcher that a script or a module is, and its arguments.
+fn launcher_of(argv: &[OsString]) -> Option<(&'static str, &[OsString])> {
+    let (name, words) = argv.split_first()?;
+    match base_name(name) {
+        "torchrun" | "torch.distributed.run" | "torch.distributed.launch" => Some(("torchrun", words)),
+        "accelerate" if words.first()? == "launch" => Some(("accelerate", &words[1..])),
+        "accelerate-launch" | "accelerate.commands.launch" => Some(("accelerate", words)),
+        "deepspeed" => Some(("deepspeed", words)),
+        _ => None,
+    }
+}
