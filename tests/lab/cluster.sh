@@ -153,8 +153,10 @@ for setup in "${setups[@]}"; do
   await "the guests' setup" has_ended "$setup"
   wait "$setup"
 done
-tar -c -C "$image/root" lab | on n1 tar -x -C /
-tar -c -C "$image/root" lab | on n2 tar -x -C /
+for node in n1 n2; do
+  tar -c -C "$image/root" lab | on $node tar -x -C /
+  tar -c -C "$image/mpi4py" dist-packages | on $node tar -x --no-same-owner -C /usr/lib/python3
+done
 [ -n "${PREFLIGHT_LAB_BARE:-}" ] || "$here/deploy.sh" install
 await "Slurm" nodes_are_idle
 echo "lab: the cluster is up after $SECONDS s" >&2

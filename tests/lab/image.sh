@@ -80,9 +80,27 @@ build_programs() {
   touch "$stamp"
 }
 
+# Only unpacked, and copied into the guests at each start, so that it needs no new disk and no new boot.
+fetch_mpi4py() {
+  [ ! -e "$image/mpi4py/complete" ] || return 0
+  echo "lab: fetching Debian's mpi4py for $release (as root)" >&2
+  as_root chroot "$image/root" sh -eu >&2 <<'FETCH'
+rm -rf /tmp/fetch; mkdir -p /tmp/fetch/lists/partial; cd /tmp/fetch
+for action in update 'download python3-mpi4py'; do
+  apt-get -qq -o Dir::State::Lists=/tmp/fetch/lists -o Dir::Cache=/tmp/fetch -o APT::Sandbox::User=root $action
+done
+dpkg-deb -x python3-mpi4py_*.deb tree
+FETCH
+  mkdir -p "$image/mpi4py"
+  cp -r "$image/root/tmp/fetch/tree/usr/lib/python3/dist-packages" "$image/mpi4py/"
+  as_root rm -rf "$image/root/tmp/fetch"
+  touch "$image/mpi4py/complete"
+}
+
 mkdir -p "$cache"
 exec 9>"$cache/$release.lock"
 flock 9
 [ -e "$image/complete" ] || build_image
 build_programs
+fetch_mpi4py
 echo "$image"
