@@ -1,5 +1,5 @@
 # The demo, the tests and the benchmark. docs/architecture.md says what each covers.
-.PHONY: tools lint unit demo test test-all test-v1 test-packages test-torch soak fuzz bench
+.PHONY: tools lint unit demo test test-all test-v1 test-packages test-torch test-apptainer tools-extras soak fuzz bench
 
 CLUSTER := tests/lab/cluster.sh
 SUITE := $(CARGO) test --locked --test cluster -- --test-threads=1 --nocapture
@@ -27,7 +27,7 @@ test: lint unit
 	$(CLUSTER) 24.11 $(SUITE)
 	$(CLUSTER) 22.05 $(SUITE) $(BY_RELEASE)
 
-test-all: lint unit test-v1 test-packages
+test-all: lint unit test-v1 test-packages test-torch test-apptainer
 	for release in 22.05 24.11 26.05; do $(CLUSTER) $$release $(SUITE) || exit; done
 
 test-v1: tools
@@ -39,8 +39,15 @@ test-packages:
 	for release in 22.05 24.11 26.05; do \
 		PREFLIGHT_LAB_BARE=1 $(CLUSTER) $$release $(SUITE) --ignored packages:: || exit; done
 
-test-torch: tools
+tools-extras:
+	@tests/lab/tools.sh python3-pip
+	@command -v micromamba >/dev/null || { echo 'tools: put micromamba on PATH. It installs Apptainer, which Debian 13 lacks' >&2; exit 1; }
+
+test-torch: tools-extras
 	$(CLUSTER) torch $(SUITE) --ignored torch::
+
+test-apptainer: tools-extras
+	$(CLUSTER) torch $(SUITE) --ignored apptainer
 
 soak: tools
 	$(CLUSTER) 24.11 $(SUITE) --ignored soak::

@@ -18,7 +18,7 @@ case $release in
   22.05) suite=bookworm ;;
   24.11) suite=trixie ;;
   26.05) suite=forky ;;
-  torch) suite=trixie packages+=(python3-torch) ;;
+  torch) suite=trixie packages+=(python3-torch python3-venv) ;;
   *) echo "image.sh: no image for '$release'; choose 22.05, 24.11, 26.05 or torch" >&2; exit 2 ;;
 esac
 
@@ -63,9 +63,15 @@ systemctl mask systemd-networkd-wait-online apt-daily.timer apt-daily-upgrade.ti
 SETUP
   as_root cp "$root"/boot/vmlinuz-* "$image/kernel"
   as_root cp "$root"/boot/initrd.img-* "$image/initrd"
-  as_root mke2fs -q -t ext4 -d "$root" "$image/disk" 8G >&2
-  as_root chown "$(id -u)" "$image"/{kernel,initrd,disk}
+  as_root chown "$(id -u)" "$image"/{kernel,initrd}
+  [ "$release" = torch ] || make_disk
   touch "$image/complete"
+}
+
+make_disk() {
+  as_root rm -rf "$image/disk" "$image"/booted-*
+  as_root mke2fs -q -t ext4 -d "$image/root" "$image/disk" 8G >&2
+  as_root chown "$(id -u)" "$image/disk"
 }
 
 # Compiled in the image's root on the host, which is far faster than under emulation.
@@ -97,10 +103,22 @@ FETCH
   touch "$image/mpi4py/complete"
 }
 
+# Too large to copy in at each start, so a change here makes a new disk.
+add_extras() {
+  local stamp
+  stamp=$image/extras-$(cat "$here/extras.sh" "$here/programs/ping.c" | digest)
+  [ ! -e "$stamp" ] || return 0
+  rm -f "$image"/extras-*
+  "$here/extras.sh" "$image/root" >&2
+  make_disk
+  touch "$stamp"
+}
+
 mkdir -p "$cache"
 exec 9>"$cache/$release.lock"
 flock 9
 [ -e "$image/complete" ] || build_image
 build_programs
 fetch_mpi4py
+[ "$release" != torch ] || add_extras
 echo "$image"
