@@ -10,6 +10,17 @@ pub enum Runtime {
     Bwrap,
 }
 
+impl Runtime {
+    /// What the user must know about flags that the test cluster does not run.
+    pub fn caveat(self) -> Option<&'static str> {
+        match self {
+            Self::Apptainer | Self::Bwrap => None,
+            Self::Pyxis => Some("these flags were run only once with real pyxis, and no test runs them"),
+            Self::Podman => Some("these flags were never run with real podman, so try a small job first"),
+        }
+    }
+}
+
 /// Quoted for a POSIX shell.
 pub fn render(plan: &Plan, runtime: Runtime, launcher: Option<&str>) -> Result<String, String> {
     let mut words: Vec<String> = Vec::new();
@@ -18,7 +29,10 @@ pub fn render(plan: &Plan, runtime: Runtime, launcher: Option<&str>) -> Result<S
     let specs = || plan.binds.iter().map(spec).collect::<Result<Vec<_>, _>>();
     match runtime {
         Runtime::Apptainer => {
-            specs()?.iter().for_each(|spec| push(&["--bind", spec]));
+            // Apptainer brings the host's /dev, and would mount a bind of it nodev, on which no device opens.
+            for bind in plan.binds.iter().filter(|bind| !bind.is_device) {
+                push(&["--bind", &spec(bind)?]);
+            }
             assignments().for_each(|assignment| push(&["--env", &assignment]));
         }
         Runtime::Pyxis => {
@@ -104,10 +118,7 @@ mod tests {
     #[test]
     fn each_runtime_gets_its_own_syntax() {
         let flags = |runtime| render(&plan("/x"), runtime, Some("pmi2")).unwrap();
-        assert_eq!(
-            flags(Runtime::Apptainer),
-            "--bind /x:/lib/x:ro --bind /dev/infiniband:/dev/infiniband --env PMIX_MCA_gds=hash"
-        );
+        assert_eq!(flags(Runtime::Apptainer), "--bind /x:/lib/x:ro --env PMIX_MCA_gds=hash");
         assert_eq!(
             flags(Runtime::Pyxis),
             "--container-mounts=/x:/lib/x:ro,/dev/infiniband:/dev/infiniband --export=ALL,PMIX_MCA_gds=hash --container-env=PMIX_MCA_gds"

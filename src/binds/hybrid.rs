@@ -6,7 +6,7 @@ use super::planner::{CORE_LIBRARIES, Plan, Planner};
 use crate::probe::verbs;
 use crate::workload::command::base_name;
 use crate::workload::loader::{Closure, Object};
-use crate::workload::mpi::{self, Banner, Caller, Family, Mpi};
+use crate::workload::mpi::{self, Banner, Caller, Derivative, Family, Mpi};
 use std::path::{Path, PathBuf};
 
 /// Names that distributions give to one and the same ABI.
@@ -46,6 +46,11 @@ pub fn plan(planner: &Planner) -> Result<Plan, String> {
     vet_abi(planner.program.workload.known_mpi(), &mpi)?;
 
     let mut plan = Plan::default();
+    if mpi.derivative == Some(Derivative::Intel) {
+        // It loads these while it starts, so nothing links them.
+        closure.dlopen(host, "libfabric.so.1", 0);
+        outside.env.get("I_MPI_PMI_LIBRARY").and_then(|library| closure.dlopen(host, library, 0));
+    }
     bind_modules(planner, &mpi, &mut closure, &mut plan);
     let stack = verbs::load_stack(host, &outside, &mut closure, &planner.fabric);
     if let Some(Ok(layout)) = &stack.layout {
@@ -130,6 +135,13 @@ fn bind_modules(planner: &Planner, mpi: &Mpi, closure: &mut Closure, plan: &mut 
         let mut dirs: Vec<_> = path.parent().map(Path::to_owned).into_iter().chain(real_dir(&path)).collect();
         dirs.dedup();
         dirs.iter().for_each(|dir| add(&dir.join(modules), closure));
+    }
+    let providers = planner.outside.env.get("FI_PROVIDER_PATH");
+    if let Some(dirs) = providers.filter(|_| closure.library("libfabric.").is_some()) {
+        // A leading `@` asks libfabric to keep the order.
+        let listed = dirs.trim_start_matches('@').split(':').map(Path::new);
+        listed.filter(|dir| dir.is_absolute()).for_each(|dir| add(dir, closure));
+        plan.env.insert("FI_PROVIDER_PATH", dirs.into());
     }
     for (library, dir) in DATA_DIRS.map(|(library, dir)| (library, Path::new(dir))) {
         if closure.library(library).is_some() && dir.exists() {

@@ -4,6 +4,7 @@
 
 pub mod flags;
 mod hybrid;
+pub mod image_env;
 mod own_mpi;
 mod planner;
 mod verdict;

@@ -2,12 +2,14 @@
 
 use super::common::{Done, Failure, exit_code, has_fail, note, open_root, print, print_json, wants_colour};
 use crate::binds::flags::{self, Runtime};
-use crate::binds::{Assessment, Model, Planner, Transport};
+use crate::binds::{Assessment, Model, Planner, Transport, image_env};
+use crate::files::{Image, Root, Unreadable};
 use crate::finding::text::printable;
 use crate::finding::{Finding, Id, Level, Owner};
 use crate::report::formats::{self, finding_row};
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 const RUNTIMES: [(Format, Runtime, &str); 4] = [
     (Format::Apptainer, Runtime::Apptainer, "apptainer exec"),
@@ -18,8 +20,8 @@ const RUNTIMES: [(Format, Runtime, &str); 4] = [
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The image's root directory
-    #[arg(long, value_name = "ROOTFS")]
+    /// A .sif file, a .sqsh file, or the image's root directory
+    #[arg(long, value_name = "IMAGE")]
     image: PathBuf,
     /// Whose MPI to use [default: the one that works best]
     #[arg(long, value_enum, ignore_case = true)]
@@ -27,7 +29,7 @@ pub struct Arguments {
     /// Print only this runtime's flags, and the verdicts on standard error; or everything as JSON
     #[arg(long, value_enum, ignore_case = true)]
     format: Option<Format>,
-    /// The LD_LIBRARY_PATH that the image sets, if any
+    /// The LD_LIBRARY_PATH inside the container [default: the one that the image sets]
     #[arg(long, value_name = "DIRS")]
     library_path: Option<OsString>,
     /// The prefix of the host's MPI [default: the one that the loader finds]
@@ -47,24 +49,17 @@ enum Format {
 }
 
 pub fn run(arguments: Arguments) -> Done {
-    if arguments.image.is_file() {
-        let image = arguments.image.display();
-        return Err(Failure::usage(format!(
-            "{image} is a file, and --image takes a directory. Unpack it with `apptainer build --sandbox DIR {image}` (.sif) \
-             or `unsquashfs -d DIR {image}` (.sqsh), or mount it with squashfuse"
-        )));
-    }
-    let host_mpi = arguments
-        .host_mpi
-        .map(|dir| dir.canonicalize().map_err(|error| crate::files::Unreadable::io(dir, &error)))
-        .transpose()?;
-    let planner = Planner::new(
-        open_root(Some(&arguments.image))?,
-        arguments.program.as_deref(),
-        arguments.library_path.as_deref(),
-        host_mpi,
-    )?;
-    let results = [Model::Pmi, Model::Hybrid].map(|model| (model, planner.assess(model)));
+    let results = if arguments.image.is_dir() {
+        assess(&arguments, open_root(Some(&arguments.image))?)?
+    } else {
+        let image = Arc::new(Image::open(&arguments.image)?);
+        if image.has_overlay {
+            note("note: the image has an overlay. The plan does not consider the files in it\n");
+        }
+        let results = assess(&arguments, Root::packed(image.clone()));
+        image.was_readable()?;
+        results?
+    };
     let recommended = recommend(&results);
     let model = arguments.model.or(recommended);
     let chosen =
@@ -86,7 +81,7 @@ pub fn run(arguments: Arguments) -> Done {
     let render = |chosen: &Assessment, runtime| flags::render(&chosen.plan, runtime, chosen.launcher);
     match (arguments.format, RUNTIMES.iter().find(|(format, ..)| Some(*format) == arguments.format)) {
         (_, Some((_, runtime, _))) => {
-            note(&(report(false) + &last_line));
+            note(&(chosen.map_or(String::new(), |_| caveat(*runtime)) + &report(false) + &last_line));
             chosen.iter().try_for_each(|chosen| print(&(render(chosen, *runtime)? + "\n")))?;
         }
         (Some(_), None) => {
@@ -101,10 +96,12 @@ pub fn run(arguments: Arguments) -> Done {
         (None, None) => {
             let flags = chosen.iter().flat_map(|chosen| {
                 RUNTIMES.map(|(_, runtime, heading)| {
-                    format!(
-                        "flags for {heading}:\n  {}\n\n",
-                        render(chosen, runtime).unwrap_or_else(|why| format!("none: {}", printable(&why)))
-                    )
+                    let flags = match render(chosen, runtime) {
+                        Ok(flags) if flags.is_empty() => "none are needed".into(),
+                        Ok(flags) => flags,
+                        Err(why) => format!("none: {}", printable(&why)),
+                    };
+                    format!("flags for {heading}:\n  {flags}\n{}\n", caveat(runtime))
                 })
             });
             print(&(flags.collect::<String>() + &report(wants_colour()) + &last_line))?;
@@ -114,6 +111,26 @@ pub fn run(arguments: Arguments) -> Done {
 }
 
 type Results = [(Model, Result<Assessment, String>); 2];
+
+fn assess(arguments: &Arguments, image: Root) -> Result<Results, Failure> {
+    let host_mpi = arguments.host_mpi.as_ref();
+    let host_mpi = host_mpi.map(|dir| dir.canonicalize().map_err(|error| Unreadable::io(dir, &error)));
+    let library_path = arguments.library_path.clone().or_else(|| {
+        let own = image_env::library_path(&image).inspect_err(|file| {
+            note(&format!(
+                "note: cannot tell which LD_LIBRARY_PATH the image's {file} sets. If it sets one, give it as --library-path\n"
+            ))
+        });
+        own.ok()?.map(Into::into)
+    });
+    let planner =
+        Planner::new(image, arguments.program.as_deref(), library_path.as_deref(), host_mpi.transpose()?)?;
+    Ok([Model::Pmi, Model::Hybrid].map(|model| (model, planner.assess(model))))
+}
+
+fn caveat(runtime: Runtime) -> String {
+    runtime.caveat().map_or(String::new(), |caveat| format!("note: {caveat}\n"))
+}
 
 /// The better transport; of two equal ones the image's own MPI, which depends least on the host.
 fn recommend(results: &Results) -> Option<Model> {

@@ -3,6 +3,7 @@
 
 use super::attributes::Attributes;
 use super::journal::{self, Entry, Journal};
+use super::packed::{Metadata, Packed};
 use super::reading::{Reading, Unreadable, read_text};
 use crate::sys::Dir;
 use nix::errno::Errno;
@@ -12,9 +13,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -47,6 +48,8 @@ impl Access {
 pub struct Root {
     /// `None` for this process's own tree.
     base: Option<PathBuf>,
+    /// Takes the place of `base`.
+    packed: Option<Arc<dyn Packed>>,
     /// Path inside, and the path outside that is mounted there; `None` for an empty mount.
     mounts: Vec<(PathBuf, Option<PathBuf>)>,
     resolved_dirs: RefCell<HashMap<PathBuf, PathBuf>>,
@@ -64,6 +67,10 @@ impl Root {
         Ok(Self { base: (base != Path::new("/")).then_some(base), ..Self::default() })
     }
 
+    pub fn packed(tree: Arc<dyn Packed>) -> Self {
+        Self { packed: Some(tree), ..Self::default() }
+    }
+
     pub fn with_journal(self, journal: Arc<Journal>) -> Self {
         Self { journal: Some(journal), ..self }
     }
@@ -74,7 +81,7 @@ impl Root {
     }
 
     pub fn is_host(&self) -> bool {
-        self.base.is_none() && self.mounts.is_empty()
+        self.base.is_none() && self.packed.is_none() && self.mounts.is_empty()
     }
 
     /// Whether /proc and /sys are the running kernel's, so that system calls tell the same story.
@@ -99,10 +106,22 @@ impl Root {
                 return source.as_deref().map(|source| below(source, rest));
             }
         }
-        Some(match &self.base {
-            Some(base) => base.join(inside.strip_prefix("/").unwrap_or(inside)),
-            None => inside.into(),
-        })
+        match &self.base {
+            Some(base) => Some(base.join(inside.strip_prefix("/").unwrap_or(inside))),
+            None => self.packed.is_none().then(|| inside.into()),
+        }
+    }
+
+    /// The packed tree, unless a mount covers this path, which has no links.
+    fn packed_at(&self, inside: &Path) -> Option<&dyn Packed> {
+        self.packed.as_deref().filter(|_| !self.mounts.iter().any(|(target, _)| inside.starts_with(target)))
+    }
+
+    fn read_link(&self, inside: &Path) -> io::Result<PathBuf> {
+        match self.packed_at(inside) {
+            Some(tree) => tree.read_link(inside),
+            None => fs::read_link(self.outside(inside).ok_or(Errno::ENOENT)?),
+        }
     }
 
     /// Follows links from `at` on. What does not exist is kept as it is written.
@@ -113,7 +132,7 @@ impl Root {
                 Component::ParentDir => drop(at.pop()),
                 Component::Normal(name) => {
                     at.push(name);
-                    if let Some(Ok(target)) = self.outside(&at).map(fs::read_link) {
+                    if let Ok(target) = self.read_link(&at) {
                         *links += 1;
                         if *links > MOST_LINKS {
                             return Err(Errno::ELOOP.into());
@@ -153,12 +172,31 @@ impl Root {
         self.host_path(path).and_then(action).map_err(|error| Unreadable::io(path, &error))
     }
 
+    fn with_either<T>(
+        &self,
+        path: &Path,
+        packed: impl FnOnce(&dyn Packed, &Path) -> io::Result<T>,
+        on_host: impl FnOnce(PathBuf) -> io::Result<T>,
+    ) -> Reading<T> {
+        let inside = self.packed.as_ref().and_then(|_| self.resolve(path).ok());
+        match inside.as_deref().and_then(|inside| Some((self.packed_at(inside)?, inside))) {
+            Some((tree, inside)) => packed(tree, inside).map_err(|error| Unreadable::io(path, &error)),
+            None => self.with(path, on_host),
+        }
+    }
+
     pub fn metadata(&self, path: impl AsRef<Path>) -> Reading<Metadata> {
         let path = path.as_ref();
         journal::pass(
             &self.journal,
             path,
-            || self.with(path, fs::metadata),
+            || {
+                self.with_either(
+                    path,
+                    |tree, path| tree.metadata(path),
+                    |path| Ok(fs::metadata(path)?.into()),
+                )
+            },
             |found| match found.is_dir() {
                 true => Entry::Directory(&[]),
                 false => Entry::Present,
@@ -172,11 +210,16 @@ impl Root {
 
     /// Opens a regular file, and nothing else: opening a device or a FIFO can hang.
     pub fn open(&self, path: impl AsRef<Path>) -> Reading<(File, Metadata)> {
-        self.with(path.as_ref(), |path| {
-            let metadata = fs::metadata(&path)?;
-            if !metadata.is_file() {
-                return Err(io::Error::other("it is not a regular file"));
-            }
+        let regular = |metadata: Metadata| match metadata.is_file() {
+            true => Ok(metadata),
+            false => Err(io::Error::other("it is not a regular file")),
+        };
+        let packed = |tree: &dyn Packed, path: &Path| {
+            let metadata = regular(tree.metadata(path)?)?;
+            Ok((tree.open(path)?, metadata))
+        };
+        self.with_either(path.as_ref(), packed, |path| {
+            let metadata = regular(fs::metadata(&path)?.into())?;
             let file =
                 File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
             Ok((file, metadata))
@@ -200,7 +243,13 @@ impl Root {
     pub fn link_target(&self, path: impl AsRef<Path>) -> Option<PathBuf> {
         let path = path.as_ref();
         let (dir, name) = (path.parent()?, path.file_name()?);
-        let read = || self.with(dir, |dir| fs::read_link(dir.join(name)));
+        let read = || {
+            self.with_either(
+                dir,
+                |tree, dir| tree.read_link(&dir.join(name)),
+                |dir| fs::read_link(dir.join(name)),
+            )
+        };
         journal::pass(&self.journal, path, read, |target| Entry::Link(target)).ok()
     }
 
@@ -212,13 +261,17 @@ impl Root {
 
     fn names_in(&self, path: &Path) -> Reading<Vec<String>> {
         let mut names = self.mounted_in(path);
-        let listed = self.with(path, |path| {
-            let entries = fs::read_dir(path)?.take(MOST_ENTRIES).map_while(Result::ok);
-            names.extend(entries.filter_map(|entry| entry.file_name().into_string().ok()));
-            Ok(())
-        });
-        if names.is_empty() {
-            listed?;
+        let listed = self.with_either(
+            path,
+            |tree, path| tree.list(path),
+            |path| {
+                let entries = fs::read_dir(path)?.take(MOST_ENTRIES).map_while(Result::ok);
+                Ok(entries.filter_map(|entry| entry.file_name().into_string().ok()).collect())
+            },
+        );
+        match listed {
+            Err(error) if names.is_empty() => return Err(error),
+            listed => names.extend(listed.unwrap_or_default().into_iter().take(MOST_ENTRIES)),
         }
         names.sort_by_cached_key(|name| {
             let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
@@ -264,7 +317,7 @@ impl Root {
             self.host_path(path).and_then(|path| Ok(nix::unistd::access(&path, AccessFlags::W_OK | second)?));
         match tried {
             Ok(()) if for_any_user && mode & 0o022 == 0 => Access::Denied { mode },
-            Ok(()) if metadata.file_type().is_char_device() && self.is_on_nodev_mount(path) => Access::NoDev,
+            Ok(()) if metadata.is_char_device() && self.is_on_nodev_mount(path) => Access::NoDev,
             Ok(()) => Access::Granted,
             Err(error) => match error.raw_os_error() {
                 Some(libc::EACCES) => Access::Denied { mode },

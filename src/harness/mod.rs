@@ -1,13 +1,14 @@
 //! Internals for the fuzzer, the property tests and the benchmark. Not a stable API.
 
 pub mod gate;
+mod images;
 mod parsers;
 mod target;
 mod trees;
 
 pub use target::Target;
 pub fn targets() -> impl Iterator<Item = &'static Target> {
-    parsers::TARGETS.iter().chain(trees::TARGETS)
+    parsers::TARGETS.iter().chain(trees::TARGETS).chain(images::TARGETS)
 }
 
 #[cfg(test)]

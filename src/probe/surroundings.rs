@@ -7,7 +7,6 @@ use crate::finding::Owner;
 use crate::workload::Launch;
 use serde::{Deserialize, Serialize};
 use std::fmt;
-use std::os::unix::fs::MetadataExt;
 
 const HOST_PID_NAMESPACE: u32 = 0xEFFF_FFFC;
 

@@ -5,7 +5,6 @@ use super::model::Blind;
 use crate::files::Root;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 const CONTAINER_LAUNCHERS: [&str; 11] = [

@@ -26,6 +26,7 @@ mod reporting_a_bug;
 mod shm;
 
 // These need other guests or much time, and have targets of their own in the Makefile.
+mod apptainer_binds;
 mod cgroup_v1;
 mod packages;
 mod soak;

@@ -4,7 +4,7 @@
 set -euo pipefail
 
 wanted=(
-  gcc libc6-dev libclang-dev shellcheck
+  gcc libc6-dev libclang-dev shellcheck squashfs-tools
   qemu-system-x86 qemu-utils mmdebstrap debian-archive-keyring e2fsprogs iproute2 openssh-client
   "$@"
 )

@@ -8,7 +8,6 @@ use crate::site::plugin_file;
 use crate::site::plugstack::Entry;
 use crate::site::release::Release;
 use crate::site::slurm_conf::SlurmConf;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 const TOPIC: &str = "plugin";

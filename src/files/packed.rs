@@ -1,0 +1,59 @@
+//! What a `Root` needs of a file tree that is packed into one file.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+/// Paths are absolute, and have no link before their last name.
+pub trait Packed: std::fmt::Debug + Send + Sync {
+    fn metadata(&self, path: &Path) -> io::Result<Metadata>;
+    fn read_link(&self, path: &Path) -> io::Result<PathBuf>;
+    fn list(&self, path: &Path) -> io::Result<Vec<String>>;
+    fn open(&self, path: &Path) -> io::Result<File>;
+}
+
+/// Like std's, which cannot be made for a packed file.
+#[derive(Clone, Copy, Debug)]
+pub struct Metadata {
+    pub(super) mode: u32,
+    pub(super) len: u64,
+    pub(super) dev: u64,
+    pub(super) ino: u64,
+}
+
+impl From<fs::Metadata> for Metadata {
+    fn from(real: fs::Metadata) -> Self {
+        Self { mode: real.mode(), len: real.len(), dev: real.dev(), ino: real.ino() }
+    }
+}
+
+impl Metadata {
+    pub fn is_file(&self) -> bool {
+        self.mode & libc::S_IFMT == libc::S_IFREG
+    }
+
+    pub fn is_dir(&self) -> bool {
+        self.mode & libc::S_IFMT == libc::S_IFDIR
+    }
+
+    pub fn is_char_device(&self) -> bool {
+        self.mode & libc::S_IFMT == libc::S_IFCHR
+    }
+
+    pub fn mode(&self) -> u32 {
+        self.mode
+    }
+
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    pub fn dev(&self) -> u64 {
+        self.dev
+    }
+
+    pub fn ino(&self) -> u64 {
+        self.ino
+    }
+}
