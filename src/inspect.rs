@@ -11,8 +11,8 @@ use crate::probe::{Basics, Facts, Vantage, bundle};
 use crate::sys::{Ending, isolate};
 use crate::workload::mpi::Banner;
 use crate::workload::program::Program;
+use crate::workload::walk;
 use crate::workload::{Blind, Change, Launch};
-use crate::workload::{command, walk};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::io::Write;
@@ -120,7 +120,7 @@ pub fn gather(
     };
     let root = bundle.as_ref().map_or(&vantage.root, |bundle| &bundle.root);
     let basics = Basics::gather(root, vantage, bundle.as_ref(), &launch, policy);
-    let unseen = unread.clone().or(command::container_launcher(&launch.argv)).unwrap_or(Blind::NotFound);
+    let unseen = unread.clone().or(walk::container_launcher(&launch.argv)).unwrap_or(Blind::NotFound);
     let mut facts = Facts::basic(launch, Program::blind(unseen).workload, basics);
     // Until the program has been read, anything may lie between us and it.
     let change = std::mem::replace(&mut facts.launch.change, Change::Possible);

@@ -1,33 +1,10 @@
 //! Finds a command's file, as Slurm and execvp will.
 
 use super::launch::Launch;
-use super::model::Blind;
 use crate::files::Root;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-
-const CONTAINER_LAUNCHERS: [&str; 11] = [
-    "apptainer",
-    "singularity",
-    "podman",
-    "podman-hpc",
-    "docker",
-    "ch-run",
-    "enroot",
-    "shifter",
-    "sarus",
-    "bwrap",
-    "nerdctl",
-];
-
-pub fn container_launcher(argv: &[OsString]) -> Option<Blind> {
-    let launcher = base_name(argv.first()?);
-    let checks_itself = argv.iter().any(|word| base_name(word) == "slurm-preflight");
-    CONTAINER_LAUNCHERS
-        .contains(&launcher)
-        .then(|| Blind::Container { launcher: launcher.into(), checks_itself })
-}
 
 /// Slurm falls back on the working directory; execvp and shells do not.
 pub fn find(root: &Root, launch: &Launch, name: &OsStr, tries_cwd: bool) -> Option<PathBuf> {

@@ -13,13 +13,14 @@ use crate::files::{Reading, Root, Unreadable};
 use crate::finding::text::excerpt;
 use std::ffi::OsString;
 use std::io::Read;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 /// Programs and scripts in all, however they are nested.
 const MOST_LOOKS: u32 = 32;
 const MOST_NESTED_SCRIPTS: u32 = 4;
 const LONGEST_SCRIPT: u64 = 64 << 10;
+const CONTAINER_LAUNCHERS: &str =
+    "apptainer singularity podman podman-hpc docker ch-run enroot shifter sarus bwrap nerdctl";
 const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ksh"];
 
 struct Walker<'a> {
@@ -83,7 +84,7 @@ impl Walker<'_> {
     }
 
     fn named(&mut self, launch: &mut Launch, tries_cwd: bool) -> Program {
-        if let Some(container) = command::container_launcher(&launch.argv) {
+        if let Some(container) = container_launcher(&launch.argv) {
             return self.container(launch, container);
         }
         if let Some(library) = mpirun::daemon(self.root, launch) {
@@ -145,7 +146,7 @@ impl Walker<'_> {
         launch.argv.splice(..1, words);
         let name = excerpt(base_name(path.as_os_str()));
         let mut program = self.program(launch, false);
-        if matches!(program.workload.blind, Some(Blind::Script | Blind::Python))
+        if matches!(program.workload.blind, None | Some(Blind::Script | Blind::Python))
             && program.workload.communicates().is_none()
         {
             program.workload.name = name;
@@ -316,4 +317,13 @@ fn launcher_of(argv: &[OsString]) -> Option<(&'static str, &[OsString])> {
         "deepspeed" => Some(("deepspeed", words)),
         _ => None,
     }
+}
+
+pub fn container_launcher(argv: &[OsString]) -> Option<Blind> {
+    let launcher = base_name(argv.first()?);
+    let checks_itself = argv.iter().any(|word| base_name(word) == "slurm-preflight");
+    CONTAINER_LAUNCHERS
+        .split(' ')
+        .any(|known| known == launcher)
+        .then(|| Blind::Container { launcher: launcher.into(), checks_itself })
 }

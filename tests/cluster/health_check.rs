@@ -54,7 +54,7 @@ fn a_full_shm_is_the_nodes_fault_only_when_no_job_runs_there() {
     let lab = Lab::take();
     lab.small_shm(N2, "size=200M");
     let job = "fallocate -l 150M /dev/shm/data-set; touch /tmp/alice.staged; exec sleep infinity";
-    lab.run(&format!("sbatch -o /dev/null -w n2 --mem=400M --wrap '{job}'")).succeeds();
+    lab.run(&format!("sbatch -o /dev/null -w n2 --mem=400M --preflight=off --wrap '{job}'")).succeeds();
     lab.as_root("n2", "await '[ -e /tmp/alice.staged ]'; slurm-preflight check --node")
         .succeeds()
         .says("preflight: OK");

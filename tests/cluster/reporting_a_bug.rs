@@ -18,7 +18,7 @@ fn a_tree_that_was_saved_in_a_step_gives_the_same_findings_elsewhere() {
         .says("rdma-port-down")
         .says("shm-small")
         .says("MPICH")
-        .says("1 NVIDIA GPU")
+        .says("2 GPUs required")
         .says("/user");
 
     let dir = tempfile::tempdir().unwrap();

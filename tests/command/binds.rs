@@ -70,7 +70,7 @@ fn what_is_no_image_or_no_mpi_program_gets_a_way_forward() {
     image.file("run.sh", "#!/bin/sh\n");
     let mpi = |arguments: &str| preflight(&format!("mpi --image {}{arguments}", image.root()));
     mpi("/absent").exits(1).says("No such file");
-    mpi(" /run.sh").exits(1).says("is a script");
+    mpi(" /run.sh").exits(1).says("run.sh links no MPI");
     mpi(" /absent").exits(1).says("not in the image");
     mpi("/usr/lib").exits(1).says("found no MPI library");
 }

@@ -250,8 +250,15 @@ impl Parser<'_> {
     /// The text up to the `close` that matches.
     fn skip_to(&mut self, close: char, open: char) -> Result<String, Unclosed> {
         let (mut text, mut depth) = (String::new(), 1u32);
-        for c in self.chars.by_ref() {
-            if c == close {
+        while let Some(c) = self.chars.next() {
+            if open != close && matches!(c, '\'' | '"') {
+                text += &format!("{c}{}{c}", self.skip_to(c, c)?);
+                continue;
+            } else if c == '\\' && close != '\'' {
+                text.push(c);
+                text.extend(self.chars.next());
+                continue;
+            } else if c == close {
                 depth -= 1;
                 if depth == 0 {
                     return Ok(text);
