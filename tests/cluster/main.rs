@@ -16,6 +16,7 @@ mod faults;
 mod gate;
 mod gpu;
 mod health_check;
+mod launches;
 mod memlock;
 mod mpi;
 mod oom_kill_step;
@@ -27,6 +28,7 @@ mod shm;
 
 // These need other guests or much time, and have targets of their own in the Makefile.
 mod apptainer_binds;
+mod apptainer_flags;
 mod cgroup_v1;
 mod packages;
 mod soak;

@@ -1,6 +1,7 @@
-//! A real PyTorch DataLoader.
+//! Real PyTorch, and the wheels of mpi4py.
 
-use crate::lab::{Lab, N1};
+use crate::lab::{BOTH, Lab, N1, OVER_RXE};
+use crate::launches::{MPI4PY, assert_predicted_libraries_are_mapped, install};
 
 /// Each item takes `mib` in the worker, and comes to the main process through /dev/shm.
 fn loader(mib: u32) -> String {
@@ -34,4 +35,83 @@ fn a_worker_that_finds_shm_full_is_explained() {
     lab.small_shm(N1, "size=64M");
     let run = lab.run(&format!("srun -w n1 --mem=1500M {}", loader(100)));
     run.fails().says("FAIL shm-small").says_once("FAIL shm-exhausted").never_says("oom-kill");
+}
+
+const GLOO: &str = r#"import datetime, os, torch.distributed as dist
+rank = int(os.getenv("RANK", os.getenv("SLURM_PROCID")))
+dist.init_process_group("gloo", rank=rank, world_size=2, timeout=datetime.timedelta(seconds=int(os.getenv("PATIENCE", 200))))
+dist.barrier()
+print(f"met as rank {rank}")"#;
+
+#[test]
+#[ignore = "needs guests with PyTorch: make test-torch"]
+fn rendezvous_verdicts_agree_with_gloo() {
+    let lab = Lab::take();
+    let script = install(&lab, "gloo.py", GLOO);
+    let srun = |variables: &str, options: &str| {
+        lab.run(&format!("MASTER_ADDR=n1 MASTER_PORT=29500 {variables} srun -N2 {options} python3 {script}"))
+    };
+    let is_doomed = |variables: &str| {
+        srun(variables, "--preflight").is_refused("rendezvous");
+        srun(&format!("PATIENCE=20 {variables}"), "-K")
+            .fails()
+            .says("FAIL rendezvous")
+            .never_says("met as rank");
+    };
+    // Debian's torch links an MPI that it never starts.
+    srun("", "--preflight --mpi=none").is_left_alone().says_times(2, "met as rank");
+    is_doomed("MASTER_ADDR=localhost");
+    is_doomed("GLOO_SOCKET_IFNAME=ib0");
+    lab.change(
+        BOTH,
+        "cp /etc/hosts /root/hosts; sed -i \"s/^10.* $HOSTNAME$/127.0.1.1 $HOSTNAME/\" /etc/hosts",
+        "cp /root/hosts /etc/hosts",
+    );
+    is_doomed("");
+}
+
+#[test]
+#[ignore = "needs guests with PyTorch: make test-torch"]
+fn torchrun_is_refused_only_if_its_nodes_cannot_meet() {
+    let lab = Lab::take();
+    let script = install(&lab, "gloo.py", GLOO);
+    let torchrun = "python3 -m torch.distributed.run --nnodes=2 --master-addr=n1";
+    lab.run(&format!("srun -N2 --preflight {torchrun} --node-rank=0 {script}")).is_refused("rendezvous");
+    lab.run(&format!("srun -N2 --preflight bash -c '{torchrun} --node-rank=$SLURM_NODEID {script}'"))
+        .is_left_alone()
+        .says_times(2, "met as rank");
+    let alone = install(&lab, "alone.py", "print('worked alone')");
+    lab.run(&format!("srun -N2 --preflight python3 -m torch.distributed.run --standalone {alone}"))
+        .is_left_alone()
+        .says_times(2, "worked alone");
+}
+
+#[test]
+#[ignore = "needs guests with PyTorch: make test-torch"]
+fn a_torch_without_gpus_is_not_expected_to_load_nccl() {
+    let lab = Lab::take();
+    let script = install(&lab, "maps.py", "import torch.distributed\nprint(open('/proc/self/maps').read())");
+    lab.run(&format!("slurm-preflight check --nodes 2 -- python3 {script}; python3 {script}"))
+        .says("libtorch_cpu.so")
+        .never_says("libnccl")
+        .never_says("loads NCCL");
+}
+
+#[test]
+#[ignore = "needs guests with the wheels: make test-torch"]
+fn the_wheels_of_mpi4py_load_what_was_predicted() {
+    let lab = Lab::take();
+    let script = install(&lab, "x.py", MPI4PY);
+    for (venv, family) in [("openmpi", "Open MPI"), ("mpich", "MPICH")] {
+        assert_predicted_libraries_are_mapped(&lab, &format!("/opt/venvs/{venv}/bin/python"), &script)
+            .says(&format!("loads {family}"))
+            .says(&format!("predicted /opt/venvs/{venv}/lib/libmpi."));
+    }
+    let wrapper = format!("bash -c '. /opt/venvs/mpich/bin/activate; python {script}'");
+    lab.run(&format!("{OVER_RXE} srun -N1 -n2 --mpi=none {wrapper}"))
+        .says("WARN mpi-bootstrap")
+        .says_times(2, "rank 0 of 1");
+    lab.run(&format!("{OVER_RXE} srun -N1 -n2 --mpi=pmi2 --preflight {wrapper}"))
+        .is_left_alone()
+        .says("rank 1 of 2");
 }
