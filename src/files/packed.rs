@@ -1,8 +1,7 @@
 //! What a `Root` needs of a file tree that is packed into one file.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 /// Paths are absolute, and have no link before their last name.
@@ -22,13 +21,14 @@ pub struct Metadata {
     pub(super) ino: u64,
 }
 
-impl From<fs::Metadata> for Metadata {
-    fn from(real: fs::Metadata) -> Self {
-        Self { mode: real.mode(), len: real.len(), dev: real.dev(), ino: real.ino() }
-    }
-}
-
 impl Metadata {
+    /// Not std's call, which also asks for the time of birth. Some builds of squashfuse, which Apptainer
+    /// runs images from, never answer that.
+    pub(super) fn of(path: &Path) -> io::Result<Self> {
+        let stat = nix::sys::stat::stat(path)?;
+        Ok(Self { mode: stat.st_mode, len: stat.st_size as u64, dev: stat.st_dev, ino: stat.st_ino })
+    }
+
     pub fn is_file(&self) -> bool {
         self.mode & libc::S_IFMT == libc::S_IFREG
     }

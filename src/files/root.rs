@@ -190,13 +190,7 @@ impl Root {
         journal::pass(
             &self.journal,
             path,
-            || {
-                self.with_either(
-                    path,
-                    |tree, path| tree.metadata(path),
-                    |path| Ok(fs::metadata(path)?.into()),
-                )
-            },
+            || self.with_either(path, |tree, path| tree.metadata(path), |path| Metadata::of(&path)),
             |found| match found.is_dir() {
                 true => Entry::Directory(&[]),
                 false => Entry::Present,
@@ -219,7 +213,7 @@ impl Root {
             Ok((tree.open(path)?, metadata))
         };
         self.with_either(path.as_ref(), packed, |path| {
-            let metadata = regular(fs::metadata(&path)?.into())?;
+            let metadata = regular(Metadata::of(&path)?)?;
             let file =
                 File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
             Ok((file, metadata))

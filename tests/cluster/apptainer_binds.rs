@@ -13,7 +13,7 @@ fn flags(model: &str) -> String {
 fn ping(lab: &Lab, flags: &str) -> (Run, bool) {
     lab.over_rdma(&format!(
         "export {OVER_ANY}; srun -N2 --mpi=pmi2 apptainer exec {flags} --bind /usr/bin/slurm-preflight:/preflight \
-         {SIF} /preflight exec --mode warn -- /ping-mpich"
+         {SIF} /preflight exec --mode warn --deadline 60s -- /ping-mpich"
     ))
 }
 
