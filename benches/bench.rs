@@ -1,5 +1,8 @@
 //! The measurements that need a fine clock. `benches/run.sh` runs them.
 
+#[path = "../tests/command/pythons.rs"]
+#[allow(dead_code, reason = "the tests use the rest")]
+mod pythons;
 #[path = "../tests/common/run.rs"]
 mod run;
 #[path = "../tests/command/tree.rs"]
@@ -18,6 +21,7 @@ fn main() {
     let words: Vec<_> = std::env::args().skip(1).collect();
     match &words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["check", command, empty, peer @ ..] => check(command, empty, peer.first().copied()),
+        ["python", command] => python(command),
         ["launch", stack, line, peer @ ..] => launch(stack, line, peer.first().copied()),
         ["gate"] => [1_000, 10_000].into_iter().for_each(through_the_gate),
         ["srun"] => gate::serve(usize::MAX / 2, |invitation| {
@@ -42,7 +46,9 @@ fn race<const N: usize>(rounds: usize, rivals: [&dyn Fn() -> Command; N]) -> [f6
         let start = Instant::now();
         let status = command.status().unwrap();
         times[index].push(start.elapsed().as_secs_f64() * 1e3);
-        assert!(status.success() || command.get_program() == "bash", "{command:?}: {status}");
+        // A check has done all its work also when it finds a fault.
+        let has_run = status.success() || status.code() == Some(78) && command.get_program() != "srun";
+        assert!(has_run || command.get_program() == "bash", "{command:?}: {status}");
     }
     times.map(median)
 }
@@ -102,6 +108,38 @@ fn check(ours: &str, empty: &str, peer: Option<&str>) {
     );
     println!("  ten times the devices: {:.1} times that", (devices - nothing) / (large - nothing));
     println!("  ten times the libraries: {:.1} times that", (libraries - nothing) / (large - nothing));
+}
+
+/// The paths are this machine's own, since `--root` follows links by hand.
+fn python(ours: &str) {
+    let tree = Tree::empty();
+    let prefix = format!("{}/venv", tree.root());
+    tree.interpreter("usr").torch_wheel("venv").link("venv/bin/python", tree.path("usr/bin/python3"));
+    tree.file("venv/pyvenv.cfg", format!("home = {}/usr/bin\nversion = 3.12.3\n", tree.root()));
+    for number in 0..5000 {
+        tree.file(&format!("{}/package{number}/__init__.py", pythons::site("venv")), "");
+    }
+    // More files and imports than are ever followed.
+    let imports: String = (0..100).map(|number| format!("import part{number}\n")).collect();
+    let text = format!(
+        "{}{imports}{}",
+        pythons::TRAIN,
+        "loss = model(batch, 'a string')  # a comment\n".repeat(500)
+    );
+    (0..30).for_each(|number| _ = tree.file(&format!("job/part{number}.py"), &text));
+    let (python, script) = (format!("{prefix}/bin/python"), format!("{}/job/part0.py", tree.root()));
+    let check = |front: &[&str], program: &[&str]| {
+        let mut check = command(&[front, &[ours, "check", "--nodes=2", "--"], program].concat());
+        check.env("SLURM_GPUS_ON_NODE", "8");
+        check
+    };
+    let traced = run::Run::of(&mut check(&["strace", "-f", "-y"], &[&python, &script]), "strace");
+    let is_on_the_files = |line: &&str| line.contains(tree.root()) && !line.contains("write(");
+    let calls = traced.says("nvidia/nccl/lib/libnccl.so.2").text.lines().filter(is_on_the_files).count();
+    let [plain, torch] = race(200, [&|| check(&[], &["true"]), &|| check(&[], &[&python, &script])]);
+    println!(
+        "check of Python with torch: {torch:.2} ms, against {plain:.2} ms for `true`; {calls} calls on its files"
+    );
 }
 
 /// Slurm reads `stack` at each launch, so the plugin can come and go between two of them.

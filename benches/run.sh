@@ -20,6 +20,8 @@ for part in ${PARTS:-check gate launch guests}; do
       make --silent OUT=$out command
       echo 'fn main() {}' | rustc -O -C target-feature=+crt-static -C relocation-model=static -o $out/empty -
       $out/bench check $out/slurm-preflight $out/empty "${peer[@]}"
+      tests/lab/tools.sh strace
+      $out/bench python $out/slurm-preflight
       ;;
     gate) (ulimit -n 11000 && $out/bench gate) ;;
     launch) benches/native.sh $out "${peer[@]}" ;;

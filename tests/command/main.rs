@@ -4,6 +4,7 @@
 mod run;
 
 mod parts;
+mod pythons;
 mod scenarios;
 mod tree;
 mod verdict;
@@ -18,6 +19,7 @@ mod formats;
 mod gpus_and_cgroups;
 mod healthy_nodes;
 mod imports;
+mod launches;
 mod log;
 mod mpi;
 mod pmi;

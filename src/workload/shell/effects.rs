@@ -142,7 +142,11 @@ impl Shell<'_> {
             return true;
         };
         match name.as_str() {
-            "exit" => return statement.is_conditional,
+            "exit" => {
+                // Some of the tasks may leave here.
+                self.launch.note_change(Change::Possible);
+                return statement.is_conditional;
+            }
             "exec" if !arguments.is_empty() => {
                 self.start(arguments, assignments, statement);
                 return statement.is_conditional;

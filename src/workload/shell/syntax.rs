@@ -39,7 +39,7 @@ struct Parser<'a> {
     current: Statement,
     depth: u32,
     parentheses: u32,
-    follows_or: bool,
+    follows_a_test: bool,
     heredocs: Vec<String>,
 }
 
@@ -50,7 +50,7 @@ pub fn parse(script: &str) -> Result<Vec<Statement>, Unclosed> {
         current: Statement::default(),
         depth: 0,
         parentheses: 0,
-        follows_or: false,
+        follows_a_test: false,
         heredocs: Vec::new(),
     };
     while let Some(&next) = parser.chars.peek() {
@@ -114,10 +114,10 @@ impl Parser<'_> {
 
     fn end_statement(&mut self) {
         let mut statement = std::mem::take(&mut self.current);
-        statement.is_conditional = self.depth > 0 || self.parentheses > 0 || self.follows_or;
+        statement.is_conditional = self.depth > 0 || self.parentheses > 0 || self.follows_a_test;
         if !statement.words.is_empty() {
             self.statements.push(statement);
-            self.follows_or = false;
+            self.follows_a_test = false;
         }
     }
 
@@ -135,9 +135,18 @@ impl Parser<'_> {
             word.push(Piece::Unknown);
             return self.skip_to(')', '(').map(drop);
         }
+        // After `cd x &&` the next command is meant to run. After `[ x ] &&` it may not be.
+        let is_test = self.follows_a_test
+            || self
+                .current
+                .words
+                .first()
+                .and_then(literal)
+                .is_some_and(|name| ["[", "[[", "test"].contains(&name));
         self.end_statement();
         match c {
-            Some('|') => self.follows_or |= self.eat('|'),
+            Some('|') => self.follows_a_test |= self.eat('|'),
+            Some('&') if self.eat('&') => self.follows_a_test |= is_test,
             Some('(') => self.parentheses += 1,
             Some(')') => self.parentheses = self.parentheses.saturating_sub(1),
             Some('\n') => self.skip_heredocs(),
