@@ -59,8 +59,6 @@ pub fn give(surroundings: &Surroundings, lack: Lack) -> &'static str {
 
         (Some(Apptainer), Lack::Environment) => "leave out --cleanenv, --containall and --compat",
         (Some(Podman), Lack::Environment) => "give the container --env-host",
-        (_, Lack::Environment) => {
-            "let the container keep the environment: no --cleanenv, --clearenv or env -i"
-        }
+        (_, Lack::Environment) => "keep the task's environment: no --cleanenv, --clearenv or env -i",
     }
 }

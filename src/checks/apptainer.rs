@@ -8,6 +8,7 @@ use crate::probe::gpu::Vendor;
 use crate::workload::Blind;
 use crate::workload::apptainer::Apptainer;
 use crate::workload::mpi::Bootstrap;
+use std::path::Path;
 
 pub fn check(case: &Case) -> Vec<Fault> {
     let workload = &case.facts.workload;
@@ -106,7 +107,11 @@ fn lost_fabric(case: &Case, apptainer: &Apptainer) -> Option<Finding> {
         format!("{flag} gives the container a /dev without {path}, so traffic would fall back to TCP");
     let finding = Finding::new(Id::RdmaMissing, Level::fail_if(is_needed), Owner::Job, message)
         .fix(format!("add --bind {path}, or leave out {flag}"));
-    (!apptainer.bound_devices.iter().any(|bound| bound.starts_with(path))).then_some(finding)
+    (!apptainer
+        .bound_devices
+        .iter()
+        .any(|bound| bound.starts_with(path) || Path::new(path).starts_with(bound)))
+    .then_some(finding)
 }
 
 fn own_network(case: &Case, apptainer: &Apptainer) -> Option<Finding> {

@@ -8,7 +8,7 @@ use crate::probe::Facts;
 use crate::probe::pmix::Obstacle;
 use crate::probe::surroundings::Runtime;
 use crate::workload::mpi::{Bootstrap, Derivative, Family, Mpi};
-use crate::workload::{Evidence, Launch, Stack};
+use crate::workload::{Change, Evidence, Launch, Stack};
 
 pub fn check(case: &Case) -> Vec<Fault> {
     let workload = &case.facts.workload;
@@ -16,8 +16,15 @@ pub fn check(case: &Case) -> Vec<Fault> {
         return Vec::new();
     };
     let (launch, mut finding) = (&case.facts.launch, judge(case.facts, mpi));
+    // Another Python will probably be found, with an MPI that we have not seen.
+    if workload.is_python()
+        && launch.change == Change::Likely
+        && Bootstrap::offered(&launch.env) != Bootstrap::None
+    {
+        return Vec::new();
+    }
     if finding.level.is_problem() && workload.evidence(Stack::Mpi) < Some(Evidence::Called) {
-        finding.message += ", if a library starts MPI for it";
+        finding.message += ", if it starts MPI at all";
     }
     // MPICH's derivatives may carry a PMIx client that no file name gives away. Intel's must be told of one.
     let may_speak_pmix = Bootstrap::offered(&launch.env) == Bootstrap::Pmix

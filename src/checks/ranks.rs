@@ -5,7 +5,7 @@ use crate::finding::text::{count, excerpt, list};
 use crate::finding::{Finding, Id, Level, Owner, Subject};
 use crate::probe::meeting::{Meeting, Reach};
 use crate::workload::ranks::{Ranks, Workers};
-use crate::workload::{Launch, Stack};
+use crate::workload::{Evidence, Launch, Stack};
 
 const FIRST_NODE: &str = "$(scontrol show hostnames \"$SLURM_JOB_NODELIST\" | head -n 1)";
 
@@ -46,7 +46,7 @@ fn wrong_node_count(launch: &Launch, ranks: &Ranks) -> Option<Finding> {
         Finding::fail(
             Id::LaunchShape,
             Owner::Job,
-            format!("{started} tasks each start a {name}, and it expects only {most}"),
+            format!("{started} tasks each start {name}, and it expects only {most}"),
         )
         .cause(format!("{name} starts a node's workers itself, so each node needs only one task"))
         .fix("give srun --ntasks-per-node=1")
@@ -69,9 +69,14 @@ fn same_node_rank(launch: &Launch, ranks: &Ranks) -> Option<Finding> {
     let finding = Finding::fail(
         Id::Rendezvous,
         Owner::Job,
-        format!("every node's {} has {option}={rank}, so they will wait for each other", ranks.launcher),
+        format!(
+            "{} runs with {option}={rank} on every node, so they will wait for each other",
+            ranks.launcher
+        ),
     )
-    .cause("a variable on srun's command line is filled in once, before the tasks start")
+    .cause(
+        "srun gives every node the same command line; a variable in it is filled in once, before the start",
+    )
     .fix(format!("let each node fill it in: srun bash -c '... {option}=$SLURM_NODEID ...'"));
     (launch.nodes > 1 && !may_differ).then(|| finding.about(Subject::aspect("node rank")))
 }
@@ -84,7 +89,9 @@ fn too_many_workers(case: &Case, ranks: &Ranks) -> Option<Finding> {
         Workers::OneForEachGpu => gpus.usable(),
     };
     let workers = tasks.saturating_mul(each);
-    if gpus.allocated == 0 || workers <= gpus.allocated || case.facts.workload.uses_gloo {
+    let picks_gpus =
+        ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"].iter().any(|name| launch.overridden.contains(*name));
+    if gpus.allocated == 0 || picks_gpus || workers <= gpus.allocated || case.facts.workload.uses_gloo {
         return None;
     }
     let for_gpus = format!("{workers} workers for the node's {}", count(gpus.allocated, "GPU"));
@@ -96,7 +103,7 @@ fn too_many_workers(case: &Case, ranks: &Ranks) -> Option<Finding> {
         ),
         _ => (
             Level::fail_if(each > 1),
-            format!("each of {tasks} tasks starts a {name} with {}: {for_gpus}", count(each, "worker")),
+            format!("each of {tasks} tasks starts {name} with {}: {for_gpus}", count(each, "worker")),
             "give srun --ntasks-per-node=1".into(),
         ),
     };
@@ -116,6 +123,9 @@ fn address(launch: &Launch, meeting: &Meeting) -> Option<Finding> {
         .number("WORLD_SIZE")
         .is_some_and(|size| size <= launch.local_tasks && launch.ranks.is_none());
     let consequence = match reach {
+        Reach::NoSuchName if host.is_empty() => {
+            "is empty, perhaps from a variable that was not exported, so the ranks cannot meet"
+        }
         Reach::NoSuchName => "is no host's name, so the ranks cannot meet",
         // The other nodes know this node by its real address.
         Reach::Loopback if launch.spans_nodes() && !is_own_name && !is_one_node => {
@@ -139,7 +149,9 @@ fn own_name(case: &Case, meeting: &Meeting) -> Option<Finding> {
     let is_the_meeting_place = meeting.address.as_ref().is_some_and(|(_, host, _)| host == name);
     let is_told_where =
         launch.env.has("GLOO_SOCKET_IFNAME") || launch.overridden.contains("GLOO_SOCKET_IFNAME");
+    let meets = case.facts.workload.evidence(Stack::Torch) >= Some(Evidence::Called) || is_the_meeting_place;
     if *reach != Reach::Loopback
+        || !meets
         || !launch.spans_nodes()
         || is_told_where
         || !uses_gloo && !is_the_meeting_place

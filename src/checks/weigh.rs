@@ -117,7 +117,9 @@ fn by_what_comes_between(finding: &Finding, concern: Concern, launch: &Launch) -
     let is_overridden =
         matches!(&finding.subject, Subject::Setting(name) if launch.overridden.contains(name));
     let may_change = launch.is_shell || launch.change > Change::None;
-    if is_about_a_library(concern) {
+    if is_overridden || concern == Concern::Ranks && launch.may_not_start {
+        IRRELEVANT
+    } else if is_about_a_library(concern) {
         if launch.change == Change::Likely {
             IRRELEVANT
         } else {
@@ -128,7 +130,7 @@ fn by_what_comes_between(finding: &Finding, concern: Concern, launch: &Launch) -
     } else if finding.id == Id::MpiTransport && launch.change == Change::Likely {
         QUIET
     } else {
-        FULL.warn_if(is_overridden || may_change && (is_a_limit || is_a_setting))
+        FULL.warn_if(may_change && (is_a_limit || is_a_setting))
     }
 }
 
@@ -158,7 +160,13 @@ fn weight(concern: Concern, owner: Owner, case: &Case) -> Weight {
         }
         Concern::TemporaryFiles => only_if(!workload.is_plain()).and(WARN),
         Concern::Ranks if !is_open => IRRELEVANT,
-        Concern::Ranks => by_evidence(Stack::Torch, owner, case),
+        Concern::Ranks => match workload.evidence(Stack::Torch) {
+            Some(Evidence::Called) => FULL,
+            Some(Evidence::Loadable) => WARN,
+            // Its imports were read, and torch is not among them.
+            _ if workload.blind == Some(Blind::Python) && workload.unseen.is_none() => QUIET,
+            _ => WARN,
+        },
         _ if !case.facts.network_matters(policy) => IRRELEVANT,
         Concern::Network => FULL,
         Concern::Fabric(stack) => between_nodes(stack, case)

@@ -196,7 +196,7 @@ fn shell_script(input: &[u8]) {
 
 fn python_source(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
-    for import in python::source::Source::new(&text).imports() {
+    for import in python::source::Source::new(&text).imports(true) {
         assert!(!import.module.contains(['/', '\0']), "{import:?} would lead out of its directory");
     }
     walk(["python3", "-c", &text].map(Into::into).into());

@@ -56,6 +56,8 @@ pub struct Launch {
     /// Its components may have different command lines.
     pub is_heterogeneous: bool,
     pub change: Change,
+    /// A script may start the program in some of its tasks only, or in none.
+    pub may_not_start: bool,
     /// A script calls `ulimit`.
     pub sets_limits: bool,
     /// Variables that a script or the program itself may set to something that we do not know.
@@ -86,6 +88,11 @@ impl Launch {
 
     pub fn note_change(&mut self, change: Change) {
         self.change = self.change.max(change);
+    }
+
+    pub fn note_uncertain_start(&mut self) {
+        self.may_not_start = true;
+        self.note_change(Change::Possible);
     }
 
     /// Takes out the variables whose values only the running shell will know.

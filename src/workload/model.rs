@@ -125,7 +125,16 @@ impl Workload {
     /// Of a script's commands, the step is judged for the one with the most.
     pub fn interest(&self) -> impl Ord + use<> {
         let is_container = matches!(self.blind, Some(Blind::Container { .. }));
-        (self.communicates(), self.evidence(Stack::Torch), is_container, self.is_python(), !self.is_plain())
+        // A job that has GPUs for one of its containers does not need them in all.
+        let has_gpus = self.apptainer.as_ref().is_some_and(|apptainer| apptainer.has_gpu_libraries);
+        (
+            self.communicates(),
+            self.evidence(Stack::Torch),
+            is_container,
+            has_gpus,
+            self.is_python(),
+            !self.is_plain(),
+        )
     }
 
     /// Adds what the variables and the allocation suggest, where the libraries have not settled it.

@@ -39,6 +39,9 @@ pub fn strip(launch: &mut Launch) -> bool {
             }
         }
     }
+    // Open MPI's may add its own library directory for the ranks, and does when it is told its prefix.
+    let has_prefix = options.has(&["prefix"]) || launch.argv[0].as_encoded_bytes().starts_with(b"/");
+    launch.note_change(if has_prefix { Change::Likely } else { Change::Possible });
     launch.argv.drain(..=options.length);
     true
 }

@@ -57,6 +57,11 @@ impl Options {
     pub fn value(&self, names: &[&str]) -> Option<String> {
         self.all(names).next_back()?.first().cloned()
     }
+
+    /// As `value`, for Python's argparse, which also takes the start of a name.
+    pub fn abbreviated(&self, name: &str) -> Option<String> {
+        self.given.iter().rfind(|(given, _)| given.len() > 3 && name.starts_with(given))?.1.first().cloned()
+    }
 }
 
 /// For a program whose switches we know: every other option takes one value.

@@ -22,6 +22,8 @@ pub struct Ranks {
     /// The option that says where to meet, and the host.
     pub address: Option<(String, String)>,
     pub workers: Option<Workers>,
+    /// All launchers join the same group, however few nodes it admits.
+    pub shares_one_group: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,7 +35,7 @@ pub enum Workers {
 impl Ranks {
     /// Each launcher forms a group of its own.
     pub fn stays_on_its_node(&self) -> bool {
-        self.nodes == Some((1, 1))
+        self.nodes == Some((1, 1)) && !self.shares_one_group
     }
 }
 
@@ -69,7 +71,7 @@ fn torchrun(options: &Options, env: &Env) -> Ranks {
     // It takes the default of each option from a variable.
     let value = |name: &str| {
         let variable = format!("PET_{}", name.replace('-', "_").to_uppercase());
-        options.value(&[name]).or(env.get(&variable).map(String::from))
+        options.abbreviated(name).or(env.get(&variable).map(String::from))
     };
     let workers = match value("nproc-per-node").as_deref().unwrap_or("1") {
         "gpu" | "auto" => Some(Workers::OneForEachGpu),
@@ -86,10 +88,20 @@ fn torchrun(options: &Options, env: &Env) -> Ranks {
         endpoint => ("--rdzv-endpoint", endpoint.unwrap_or("localhost".into())),
     };
     let node_rank = value("node-rank").map_or(Some(0), |rank| rank.parse().ok()).filter(|_| is_static);
+    let meets_in_a_file =
+        value("rdzv-conf").is_some_and(|settings| settings.contains("file") || settings.contains(UNKNOWN));
+    let address = host(&endpoint).filter(|_| !meets_in_a_file);
+    let is_remote = address
+        .as_ref()
+        .is_some_and(|host| !["localhost", "127.", "::1", "0.0.0.0"].iter().any(|own| host.starts_with(own)));
+    // With an id of its own for each group, a step may hold any number of groups.
+    let has_one_id = !value("rdzv-id").is_some_and(|id| id.contains(UNKNOWN));
+    let most = most.parse().ok().map(|most| if has_one_id || most == 1 { most } else { u32::MAX });
     Ranks {
-        nodes: least.parse().ok().zip(most.parse().ok()),
+        nodes: least.parse().ok().zip(most),
+        shares_one_group: !is_static && is_remote && has_one_id,
         node_rank: node_rank.map(|rank| ("--node-rank".into(), rank)),
-        address: host(&endpoint).map(|host| (option.into(), host)),
+        address: address.map(|host| (option.into(), host)),
         workers,
         ..Ranks::default()
     }
@@ -99,7 +111,9 @@ fn torchrun(options: &Options, env: &Env) -> Ranks {
 fn explicit(options: &Options, nodes: &str, node_rank: &str, address: &str) -> Ranks {
     let number = |name: &str| options.value(&[name])?.parse::<u32>().ok();
     let spelled = |name: &str| format!("--{}", name.replace('-', "_"));
-    let is_static = options.value(&["rdzv-backend"]).is_none_or(|backend| backend == "static");
+    let is_static = options
+        .value(&["rdzv-backend"])
+        .map_or(!options.has(&["config-file"]), |backend| backend == "static");
     let per_node = number("num-processes").zip(number(nodes)).and_then(|(all, nodes)| all.checked_div(nodes));
     Ranks {
         nodes: number(nodes).map(|nodes| (nodes, nodes)),

@@ -176,6 +176,7 @@ impl Walker<'_> {
         if letters.contains(['l', 'i']) || start_up_file.is_some() {
             launch.note_change(Change::Likely);
         }
+        let name = (!letters.contains('c')).then(|| excerpt(base_name(first.as_ref())));
         let text = if letters.contains('c') {
             arguments.extend(arguments.is_empty().then(|| launch.argv[0].clone()));
             Ok(first)
@@ -183,7 +184,7 @@ impl Walker<'_> {
             arguments.insert(0, (&first).into());
             self.read_script(&launch.cwd.join(first))
         };
-        match text {
+        let mut program = match text {
             Ok(_) if self.nested_scripts >= MOST_NESTED_SCRIPTS => {
                 unseen(Blind::Script, "its scripts are nested more than four deep")
             }
@@ -192,7 +193,11 @@ impl Walker<'_> {
             }
             Ok(text) => self.commands(launch, &text, arguments),
             Err(error) => unseen(Blind::Script, error),
+        };
+        if program.workload.name.is_empty() {
+            program.workload.name = name.unwrap_or_default();
         }
+        program
     }
 
     fn read_script(&self, path: &Path) -> Reading<String> {
@@ -220,7 +225,7 @@ impl Walker<'_> {
         for mut command in commands.into_iter().rev().filter(|command| !starts_steps(&command.launch)) {
             let mut program = self.program(&mut command.launch, false);
             if command.is_conditional {
-                command.launch.note_change(Change::Possible);
+                command.launch.note_uncertain_start();
                 program.workload.weaken();
             }
             is_whole &= program.workload.blind.is_none() && command.launch.change == Change::None;
@@ -286,9 +291,11 @@ impl Walker<'_> {
         let Some((apptainer, argv)) = apptainer::parse(self.root, launch) else { return program };
         let mut nothing = Root::host();
         nothing.mount("/".as_ref(), None);
-        let mut inside = Launch { argv, ..launch.clone() };
+        // The image may set any variable.
+        let mut inside = Launch { argv, change: Change::Likely, ..launch.clone() };
         let guess = Walker { root: &nothing, ..*self }.program(&mut inside, false);
         (launch.ranks, launch.has_own_launcher) = (inside.ranks, inside.has_own_launcher);
+        launch.may_not_start = inside.may_not_start;
         program.workload.runs_python = guess.workload.is_python();
         program.workload.apptainer = Some(apptainer);
         program

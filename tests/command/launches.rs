@@ -35,6 +35,7 @@ fn mpi4py_is_seen_however_python_is_started() {
     tree.file("project/x.py", "import solver.core\n").file("project/solver/core.py", "import mpi4py.MPI\n");
     tree.script("usr/bin/solve", "#!/usr/bin/python3\nfrom installed.cli import main\n");
     tree.file(&format!("{}/installed/cli.py", site("usr")), "from mpi4py import MPI\n");
+    tree.file("main.py", "Model(initialize=False)\nif __name__ == '__main__':\n\n  import mpi4py.MPI\n");
     tree.file("saved.py", "\u{feff}from mpi4py import MPI\r\nprint(1)\r\n");
     for command in [
         "python3 -u /x.py",
@@ -42,6 +43,9 @@ fn mpi4py_is_seen_however_python_is_started() {
         "python3 -c 'from mpi4py import MPI'",
         "python3 -m installed.cli",
         "python3 -m mpi4py /x.py",
+        "python3 -m mpi4py.bench helloworld",
+        "python3 /main.py",
+        "bash -c 'time A=1 python3 /x.py'",
         "solve",
         "/project/.venv/bin/python /project/x.py",
         "/conda/bin/python /x.py",
@@ -80,6 +84,7 @@ fn a_shell_weakens_the_evidence_only_by_what_it_may_change() {
     for before in [". ./setup.sh;", "module load mpi;", "eval $(setup);", "[ $SLURM_PROCID = 0 ] &&"] {
         srun(&tree, &format!("bash -c '{before} /bin/app'")).passes();
     }
+    srun(&tree, "bash -c 'function usage { exit 1; }; /bin/app'").finds("WARN mpi-bootstrap");
     srun(&tree, "bash -c 'echo /bin/app'").is_clean();
 }
 
@@ -121,6 +126,7 @@ fn launchers_whose_nodes_cannot_meet_are_refused() {
     for doomed in [
         &format!("{c10d} 127.0.1.1:29500 /train.py"),
         &format!("{c10d} 'n[1-2]:29500' /train.py"),
+        "torchrun --rdzv_backend c10d --rdzv_endpoint n1 /train.py",
         "torchrun --nnodes=2 --node_rank=0 --master_addr=10.1.0.1 /train.py",
         "python3 -m torch.distributed.run --nnodes=4 --rdzv-backend=c10d --rdzv-endpoint=n1 /train.py",
         &format!("{accelerate} 0 /train.py"),
@@ -143,7 +149,34 @@ fn master_addr_counts_unless_the_program_sets_its_own() {
     tree.verbs(&["mlx5"]);
     srun_on_gpus(&tree, "MASTER_ADDR=localhost", "python3 /train.py").finds("FAIL rendezvous");
     tree.file("train.py", format!("import os\nos.environ['MASTER_ADDR'] = first_node()\n{TRAIN}"));
-    srun_on_gpus(&tree, "MASTER_ADDR=localhost", "python3 /train.py").passes();
+    srun_on_gpus(&tree, "MASTER_ADDR=localhost", "python3 /train.py").is_clean();
+    tree.file("train.py", format!("import os\nprint(os.environ['MASTER_ADDR'])\n{TRAIN}"));
+    srun_on_gpus(&tree, "MASTER_ADDR=localhost", "python3 /train.py").finds("FAIL rendezvous");
+    tree.file("etc/hosts", "127.0.1.1 n1\n").file("proc/sys/kernel/hostname", "n1\n");
+    srun(&tree, "python3 -c 'import torch'").never_finds("FAIL|WARN rendezvous");
+}
+
+#[test]
+fn what_a_script_may_set_or_leave_out_is_not_judged() {
+    let tree = with_torch();
+    tree.verbs(&["mlx5"]);
+    let torchrun = "torchrun --nnodes 2 --master_addr n1 --node_rank";
+    for healthy in [
+        "[ $SITE = b ] && export NCCL_SOCKET_IFNAME=hsn0; python3 /train.py",
+        &format!("if [ $SLURM_NODEID = 0 ]; then {torchrun} 0 /train.py; else {torchrun} 1 /train.py; fi"),
+        &format!("[ $SLURM_NODEID = 0 ] && exec {torchrun} 0 /train.py; {torchrun} 1 /train.py"),
+        &format!("R=0; ((R += SLURM_NODEID)); {torchrun} $R /train.py"),
+        &format!("R=0; source env.sh; {torchrun} $R /train.py"),
+        &format!(": ${{R:=$SLURM_NODEID}}; {torchrun} ${{R:-0}} /train.py"),
+        &format!(
+            "apptainer exec -eB/data --nv --env R=$SLURM_NODEID i.sif bash -c '{torchrun} ${{R:-0}} x.py'"
+        ),
+        "MASTER_ADDR=localhost apptainer exec --nv --env MASTER_ADDR=n1 i.sif python3 x.py",
+        "apptainer exec --nv -c --mount type=bind,src=/dev/infiniband,dst=/dev/infiniband i.sif ./x",
+        "apptainer exec --nv i.sif python3 x.py; apptainer exec i.sif python3 plot.py",
+    ] {
+        srun_on_gpus(tree.file("job.sh", healthy), "", "bash /job.sh").is_clean();
+    }
 }
 
 #[test]
@@ -184,6 +217,7 @@ fn a_script_that_cannot_be_read_is_skipped_with_the_reason() {
     let huge = format!("{}/bin/app\n", "echo\n".repeat(20_000));
     for (text, reason) in [
         (huge.as_bytes(), "longer than 64 KiB"),
+        (format!("A=a\n{}{}", "A=$A$A\n".repeat(14), "x $A\n".repeat(99)).as_bytes(), "grow too large"),
         (b"\0\x01/bin/app", "not text"),
         (b"echo 'never closed\n/bin/app", "a quote"),
         (b"if true; then\n/bin/app", "an if"),

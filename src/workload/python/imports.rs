@@ -85,7 +85,7 @@ pub fn follow(root: &Root, launch: &Launch, environment: &Environment, target: &
     let mut dirs: Vec<_> = [dir.clone()].into_iter().chain(environment.own_dirs.iter().cloned()).collect();
     // A console script only calls into its package, which is then the program.
     if matches!(target, Target::Module(_)) || dir.ends_with("bin") {
-        let imports = source.imports();
+        let imports = source.imports(true);
         let package =
             imports.iter().map(|import| top_level(&import.module)).find(|name| !is_well_known(name));
         dirs.extend(package.and_then(|package| environment.home_of(root, package)));
@@ -95,7 +95,7 @@ pub fn follow(root: &Root, launch: &Launch, environment: &Environment, target: &
     search.queue.push_back(File { source, dir, is_certain: true, depth: 0 });
     let mut imports = Imports::default();
     while let Some(file) = search.queue.pop_front() {
-        for import in file.source.imports() {
+        for import in file.source.imports(file.depth == 0) {
             search.look_for(&import, &file);
             *imports.modules.entry(import.module).or_default() |= import.is_certain && file.is_certain;
         }

@@ -23,6 +23,8 @@ const BUILT_ON_TORCH: [&str; 8] = [
     "timm",
 ];
 
+const STARTS_MPI: [&str; 4] = ["mpi4py.MPI", "mpi4py.futures", "mpi4py.bench", "mpi4py.util.pkl5"];
+
 struct Reader<'a> {
     root: &'a Root,
     launch: &'a Launch,
@@ -50,6 +52,9 @@ pub fn read(
     launch
         .overridden
         .extend(imports.sources.iter().flat_map(|source| source.variables()).take(256).map(String::from));
+    if ["file://", "tcp://", "store="].iter().any(|meeting_place| imports.mentions(meeting_place)) {
+        launch.overridden.insert("MASTER_ADDR".into());
+    }
     // The interpreter's own libraries lead nowhere, but its RPATH is handed down.
     let linkage = interpreter
         .and_then(|path| Some((path, noted(elf::open_native(root, path).and_then(|elf| elf.linkage()))?)));
@@ -83,12 +88,12 @@ impl Reader<'_> {
     }
 
     fn mpi4py(&mut self, banner: Banner) {
-        let Some(is_certain) = self.imports.has("mpi4py.MPI").max(self.imports.has("mpi4py.futures")) else {
+        let Some(is_certain) = STARTS_MPI.iter().filter_map(|module| self.imports.has(module)).max() else {
             return;
         };
         let is_off =
             |value: &str| matches!(value.to_ascii_lowercase().as_str(), "0" | "no" | "off" | "false");
-        let does_not_start_it = self.imports.sources.iter().any(|source| source.turns_off("initialize"))
+        let does_not_start_it = self.imports.sources.iter().any(|source| source.turns_off_mpi())
             || self.launch.env.get("MPI4PY_RC_INITIALIZE").is_some_and(is_off);
         let package = self.package("mpi4py");
         if does_not_start_it && !self.imports.mentions("MPI.Init")
@@ -104,7 +109,8 @@ impl Reader<'_> {
         self.closure.dlopen(self.root, &module, 0);
         self.workload.mpi = mpi::read(self.root, self.launch, &self.closure, Caller::default(), banner);
         // A `try` around the import lets the program go on without it.
-        if is_certain {
+        let finds_its_own = ["sys.path", "addsitedir", "CDLL"].iter().any(|text| self.imports.mentions(text));
+        if is_certain && !finds_its_own {
             (self.workload.missing, self.workload.doubts) =
                 (self.closure.missing.clone(), self.closure.doubts.clone());
         }

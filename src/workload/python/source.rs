@@ -41,21 +41,43 @@ impl Source {
     }
 
     /// As `rc.initialize = False` or `rc(initialize=False)`.
-    pub fn turns_off(&self, option: &str) -> bool {
-        let mut values = self.0.split(option).skip(1).filter_map(|rest| rest.trim_start().strip_prefix('='));
-        values.any(|value| value.trim_start().starts_with(['F', '0']))
+    pub fn turns_off_mpi(&self) -> bool {
+        let is_off = |(at, name): (usize, &str)| {
+            let line = self.0[..at].rsplit('\n').next().unwrap_or_default();
+            let value = self.0[at + name.len()..].trim_start().strip_prefix('=').map(str::trim_start);
+            (line.ends_with("rc.") || self.mentions("rc("))
+                && value.is_some_and(|value| value.starts_with(['F', '0']))
+        };
+        self.mentions("MPI4PY_RC_INITIALIZE") || self.0.match_indices("initialize").take(64).any(is_off)
     }
 
     /// The variables that it may set through `os.environ`.
     pub fn variables(&self) -> impl Iterator<Item = &str> {
-        let names = self.0.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-        names
-            .filter(|name| name.len() < 64 && VARIABLE_PREFIXES.iter().any(|prefix| name.starts_with(prefix)))
+        let sets_any = ["environ.update", "environ.pop", "del os.environ", "putenv"]
+            .iter()
+            .any(|call| self.mentions(call));
+        let starts = VARIABLE_PREFIXES.iter().flat_map(|prefix| self.0.match_indices(prefix).take(256));
+        starts.filter_map(move |(at, _)| {
+            let text = &self.0[at..];
+            let (name, rest) = text.split_at(text.find(|c: char| !c.is_ascii_alphanumeric() && c != '_')?);
+            let rest = rest.trim_start_matches(['"', '\'', ']', ' ']);
+            (name.len() < 64 && (sets_any || rest.starts_with('=') && !rest.starts_with("==")))
+                .then_some(name)
+        })
     }
 
-    pub fn imports(&self) -> Vec<Import> {
+    /// `is_main` for the file that Python is started with.
+    pub fn imports(&self, is_main: bool) -> Vec<Import> {
         let (mut imports, mut lines) = (Vec::new(), self.0.lines());
+        // In the block under `if __name__ == "__main__":`, and how far that is indented.
+        let (mut is_in_main, mut main_indent) = (false, None);
         while let Some(line) = lines.next().filter(|_| imports.len() < MOST_IMPORTS) {
+            let indent = line.len() - line.trim_start().len();
+            if indent == 0 && !line.is_empty() {
+                (is_in_main, main_indent) = (is_main && line.starts_with("if __name__ =="), None);
+            } else if is_in_main && indent < line.len() {
+                main_indent.get_or_insert(indent);
+            }
             if !line.contains("import") {
                 continue;
             }
@@ -69,7 +91,7 @@ impl Source {
                     true => (false, &*line),
                     false => (true, body),
                 });
-            let is_certain = !is_inline && !line.starts_with([' ', '\t']);
+            let is_certain = !is_inline && (indent == 0 || main_indent == Some(indent));
             let modules = body.split(';').flat_map(modules_of).take(MOST_IMPORTS);
             imports.extend(modules.map(|module| Import { module, is_certain }));
         }
@@ -123,7 +145,7 @@ mod tests {
         let text = "'''\nimport doc\n'''\nimport a.b as c, d # import e\nprint('x; import f')\nfrom g import (\n h,\n i as j,\n)\n\
             def k():\n    from . import l\ntry: import m\nx = 1; import n\r\n";
         let found: Vec<_> = Source::new(text)
-            .imports()
+            .imports(true)
             .into_iter()
             .map(|import| (import.module, import.is_certain))
             .collect();

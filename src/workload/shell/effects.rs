@@ -1,12 +1,13 @@
 //! Follows a script's assignments, `export`, `cd` and `exec` up to each command that it starts.
 
-use super::syntax::{self, Piece, Statement, Unclosed, Word, literal};
+use super::syntax::{self, Piece, Statement, Word, literal};
 use crate::files::Root;
 use crate::workload::command::base_name;
 use crate::workload::launch::{Change, Launch};
 use crate::workload::options::{UNKNOWN, is_unknown};
 use crate::workload::wrappers::activate;
-use std::collections::{HashMap, VecDeque};
+use std::cell::Cell;
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::ffi::OsString;
 
 /// Of a longer script, the last ones count: the real work comes at the end.
@@ -14,8 +15,13 @@ const MOST_COMMANDS: usize = 16;
 /// A script can double a variable in every line.
 const LONGEST_VALUE: usize = 32 << 10;
 const MOST_WORDS: usize = 1024;
-/// They differ between the tasks, and one task looks for all.
-const PER_TASK: &str = "SLURM_PROCID SLURM_LOCALID SLURM_NODEID SLURMD_NODENAME SLURM_TASK_PID HOSTNAME RANDOM PMI_RANK PMIX_RANK";
+/// The text of all expansions, and `COST_OF_A_COMMAND` for each copy of the variables.
+const MOST_WORK: usize = 1 << 20;
+const COST_OF_A_COMMAND: usize = 1 << 10;
+/// Variables that start like this differ between the tasks, of which one looks for all, or are the shell's own.
+const OUT_OF_SIGHT: &str = "SLURM_PROCID SLURM_LOCALID SLURM_NODEID SLURM_GTIDS SLURM_TASK_PID SLURM_TOPOLOGY SLURMD_NODENAME \
+    PMI_RANK PMIX_RANK OMPI_COMM_WORLD_ MPI_LOCAL HOSTNAME RANDOM OLDPWD BASH UID EUID PPID SECONDS";
+const SETS_VARIABLES: &str = ". source eval let mapfile readarray getopts";
 /// They neither change what a later command will find, nor use anything that we judge.
 const HARMLESS: &str = ": [ [[ cat date df echo env false free grep head hostname ls lscpu mkdir nproc nvidia-smi printenv \
     printf pwd return scontrol sed sleep sort tail tee test touch trap true type umask uname wait which case";
@@ -38,7 +44,12 @@ struct Shell<'a> {
     /// Its variables are the exported ones, and its arguments are `$0` and what follows.
     launch: Launch,
     unexported: HashMap<String, String>,
+    /// Exported before they had a value.
+    exported: HashSet<String>,
     exports_all: bool,
+    /// After a line that may have set any variable: those that were set since.
+    known_since: Option<HashSet<String>>,
+    work: Cell<usize>,
     commands: VecDeque<Command>,
 }
 
@@ -47,12 +58,23 @@ fn is_in(list: &str, name: &str) -> bool {
 }
 
 /// `launch.argv` holds `$0` and the script's arguments.
-pub fn commands(root: &Root, script: &str, launch: Launch) -> Result<Started, Unclosed> {
-    let mut shell =
-        Shell { root, launch, unexported: HashMap::new(), exports_all: false, commands: VecDeque::new() };
-    for statement in syntax::parse(script)? {
+pub fn commands(root: &Root, script: &str, launch: Launch) -> Result<Started, String> {
+    let mut shell = Shell {
+        root,
+        launch,
+        unexported: HashMap::new(),
+        exported: HashSet::new(),
+        exports_all: false,
+        known_since: None,
+        work: Cell::new(0),
+        commands: VecDeque::new(),
+    };
+    for statement in syntax::parse(script).map_err(|error| error.to_string())? {
         if !shell.run(&statement) {
             break;
+        }
+        if shell.work.get() > MOST_WORK {
+            return Err("it has too many commands, or its variables grow too large".into());
         }
     }
     Ok(Started { sets_limits: shell.launch.sets_limits, commands: shell.commands.into() })
@@ -62,7 +84,10 @@ impl Shell<'_> {
     fn variable(&self, name: &str) -> Option<String> {
         let outside = match name.parse::<usize>() {
             Ok(position) => self.launch.argv.get(position).map(OsString::as_os_str),
-            Err(_) if is_in(PER_TASK, name) => return Some(UNKNOWN.into()),
+            Err(_) if OUT_OF_SIGHT.split_whitespace().any(|start| name.starts_with(start)) => {
+                return Some(UNKNOWN.into());
+            }
+            Err(_) if self.may_have_changed(name) => return Some(UNKNOWN.into()),
             Err(_) if name == "PWD" => Some(self.launch.cwd.as_os_str()),
             Err(_) => self.launch.env.raw(name),
         };
@@ -70,6 +95,11 @@ impl Shell<'_> {
             self.unexported.get(name).cloned().or(outside.map(|value| value.to_string_lossy().into_owned()));
         // A file that was sourced may have set it.
         value.or_else(|| (self.launch.change == Change::Likely).then(|| UNKNOWN.into()))
+    }
+
+    fn may_have_changed(&self, name: &str) -> bool {
+        let is_stable = name.starts_with("SLURM_") || name == "HOME" || name == "PWD";
+        !is_stable && self.known_since.as_ref().is_some_and(|known| !known.contains(name))
     }
 
     /// With `splits`, as for a command's words; without, as for an assignment.
@@ -80,12 +110,13 @@ impl Shell<'_> {
             Some(last) => last.push_str(text),
             None => words.push(text.into()),
         };
-        for piece in word {
+        for piece in word.iter().take_while(|_| self.work.get() <= MOST_WORK) {
             match piece {
                 Piece::Text(text) => add(text, false),
                 Piece::Unknown => add(&UNKNOWN.to_string(), false),
                 Piece::Arguments => {
                     let arguments = self.launch.argv.iter().skip(1).take(MOST_WORDS);
+                    let arguments = arguments.inspect(|word| self.work.set(self.work.get() + word.len() + 1));
                     arguments.enumerate().for_each(|(index, word)| add(&word.to_string_lossy(), index > 0));
                 }
                 Piece::Variable { name, default, is_quoted } => {
@@ -94,6 +125,7 @@ impl Shell<'_> {
                         .filter(|value| !value.is_empty())
                         .or(default.clone())
                         .unwrap_or_default();
+                    self.work.set(self.work.get() + value.len());
                     if *is_quoted || !splits {
                         add(&value, false);
                     } else {
@@ -114,14 +146,19 @@ impl Shell<'_> {
             return None;
         }
         let whole = self.expand(word, false).join(" ");
-        let value =
-            whole.split_once('=').map(|(_, value)| value).filter(|value| !appends && !value.starts_with('~'));
+        let value = whole
+            .split_once('=')
+            .map(|(_, value)| value)
+            .filter(|value| !appends && !value.starts_with('~') && !value.contains(":~"));
         Some((name.into(), value.map_or(UNKNOWN.into(), String::from)))
     }
 
     fn set(&mut self, name: &str, value: String, exports: bool, statement: &Statement) {
         let value = if statement.is_conditional { UNKNOWN.into() } else { value };
-        if exports || self.exports_all || self.launch.env.has(name) {
+        if let Some(known) = &mut self.known_since {
+            known.insert(name.into());
+        }
+        if exports || self.exports_all || self.launch.env.has(name) || self.exported.contains(name) {
             self.unexported.remove(name);
             self.launch.env.set(name.as_ref(), value.as_ref());
         } else {
@@ -129,13 +166,28 @@ impl Shell<'_> {
         }
     }
 
+    /// Those that a statement starts with.
+    fn assignments(&self, statement: &Statement) -> Vec<(String, String)> {
+        let mut found: Vec<(String, String)> = Vec::new();
+        for word in statement.words.iter().take(MOST_WORDS) {
+            let Some((name, value)) = self.assignment(word) else { break };
+            let is_from_this_line = |piece: &Piece| matches!(piece, Piece::Variable { name, .. } if found.iter().any(|(earlier, _)| earlier == name));
+            let value = if word.iter().any(is_from_this_line) { UNKNOWN.into() } else { value };
+            found.push((name, value));
+        }
+        found
+    }
+
     /// Whether the script goes on.
     fn run(&mut self, statement: &Statement) -> bool {
-        let assignments: Vec<_> = statement.words.iter().map_while(|word| self.assignment(word)).collect();
+        let assignments = self.assignments(statement);
         let words = &statement.words[assignments.len()..];
         let argv: Vec<_> = words.iter().flat_map(|word| self.expand(word, true)).take(MOST_WORDS).collect();
         if statement.moves_descriptors {
             self.launch.note_change(Change::Possible);
+        }
+        if statement.sets_variables {
+            self.known_since = Some(HashSet::new());
         }
         let Some((name, arguments)) = argv.split_first() else {
             assignments.into_iter().for_each(|(name, value)| self.set(&name, value, false, statement));
@@ -144,11 +196,12 @@ impl Shell<'_> {
         match name.as_str() {
             "exit" => {
                 // Some of the tasks may leave here.
-                self.launch.note_change(Change::Possible);
+                self.launch.note_uncertain_start();
                 return statement.is_conditional;
             }
             "exec" if !arguments.is_empty() => {
                 self.start(arguments, assignments, statement);
+                self.launch.note_uncertain_start();
                 return statement.is_conditional;
             }
             "command" if arguments.first().is_some_and(|word| !word.starts_with('-')) => {
@@ -173,6 +226,7 @@ impl Shell<'_> {
             match (self.assignment(word), literal(word)) {
                 (Some((name, value)), _) => self.set(&name, value, exports, statement),
                 (None, Some(name)) => {
+                    self.exported.extend(exports.then(|| name.to_owned()));
                     if let Some(value) = self.unexported.get(name).cloned() {
                         self.set(name, value, exports, statement);
                     }
@@ -186,7 +240,13 @@ impl Shell<'_> {
     fn builtin(&mut self, name: &str, arguments: &[String], statement: &Statement) -> bool {
         let names = || arguments.iter().filter(|word| !word.starts_with('-'));
         let is_sure = !statement.is_conditional && !arguments.iter().any(|word| word.contains(UNKNOWN));
+        let sets_any =
+            is_in(SETS_VARIABLES, name) || name == "printf" && arguments.iter().any(|word| word == "-v");
+        if sets_any && !names().any(|file| file.ends_with("bin/activate")) {
+            self.known_since = Some(HashSet::new());
+        }
         match (name, names().next()) {
+            ("let" | "mapfile" | "readarray" | "getopts", _) => self.launch.note_change(Change::Possible),
             ("cd", Some(dir)) if is_sure => self.launch.cwd.push(dir),
             ("cd" | "pushd" | "popd", _) => {
                 self.launch.cwd = UNKNOWN.to_string().into();
@@ -244,6 +304,7 @@ impl Shell<'_> {
     }
 
     fn start(&mut self, argv: &[String], assignments: Vec<(String, String)>, statement: &Statement) {
+        self.work.set(self.work.get() + COST_OF_A_COMMAND);
         let mut launch = Launch { argv: argv.iter().map(Into::into).collect(), ..self.launch.clone() };
         assignments.iter().for_each(|(name, value)| launch.env.set(name.as_ref(), value.as_ref()));
         // It may build or install what a later command needs. A function of the script may do anything.

@@ -18,13 +18,18 @@ pub enum Piece {
     Unknown,
 }
 
+/// Their result is a question, where another command's failure is an accident.
+const TESTS: [&str; 9] = ["[", "[[", "test", "grep", "command", "which", "type", "hash", "false"];
+
 pub type Word = Vec<Piece>;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Statement {
     pub words: Vec<Word>,
-    /// It may not run, or runs in a subshell: it lies in an `if`, a loop or a function, or after `||`.
+    /// It may not run, or runs in a subshell: it lies in an `if`, a loop or a function, or after a test.
     pub is_conditional: bool,
+    /// As `${NAME:=default}` and `((NAME += 1))` do.
+    pub sets_variables: bool,
     /// It closes or replaces a descriptor above 2, which may be `PMI_FD`.
     pub moves_descriptors: bool,
 }
@@ -107,9 +112,17 @@ impl Parser<'_> {
                 self.current.words.push(word);
             }
             Some("fi" | "done" | "esac" | "}") => self.depth = self.depth.saturating_sub(1),
-            Some("then" | "else" | "elif" | "do" | "!") => {}
+            Some("then" | "else" | "elif" | "do" | "!" | "time") => {}
+            _ if literal(&word) == Some("{") && self.name() == Some("function") => {
+                self.current.words.clear();
+                self.depth += 1;
+            }
             _ => self.current.words.push(word),
         }
+    }
+
+    fn name(&self) -> Option<&str> {
+        self.current.words.first().and_then(literal)
     }
 
     fn end_statement(&mut self) {
@@ -126,6 +139,11 @@ impl Parser<'_> {
         if c == Some('&') && self.chars.peek() == Some(&'>') {
             return self.redirection();
         }
+        if c == Some('(') && self.chars.peek() == Some(&'(') {
+            self.current.sets_variables = true;
+            self.current.words.push(vec![Piece::Text("test".into())]);
+            return self.skip_to(')', '(').map(drop);
+        }
         if c == Some(')') && self.parentheses == 0 {
             // A pattern of a `case`.
             self.current.words.clear();
@@ -136,13 +154,7 @@ impl Parser<'_> {
             return self.skip_to(')', '(').map(drop);
         }
         // After `cd x &&` the next command is meant to run. After `[ x ] &&` it may not be.
-        let is_test = self.follows_a_test
-            || self
-                .current
-                .words
-                .first()
-                .and_then(literal)
-                .is_some_and(|name| ["[", "[[", "test"].contains(&name));
+        let is_test = self.follows_a_test || self.name().is_none_or(|name| TESTS.contains(&name));
         self.end_statement();
         match c {
             Some('|') => self.follows_a_test |= self.eat('|'),
@@ -237,6 +249,8 @@ impl Parser<'_> {
         } else {
             std::iter::from_fn(|| self.chars.next_if(|c| is_name(*c))).collect()
         };
+        self.current.sets_variables |=
+            inside.trim_start_matches(is_name).trim_start_matches(':').starts_with('=');
         let (name, default) =
             inside.split_once(":-").map_or((&*inside, None), |(name, default)| (name, Some(default)));
         let is_simple =
