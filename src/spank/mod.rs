@@ -8,6 +8,7 @@ mod api;
 mod fault;
 mod guard;
 mod leader;
+mod mpirun;
 mod options;
 mod stepd;
 mod submit;

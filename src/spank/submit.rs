@@ -1,8 +1,8 @@
 //! In srun, sbatch and salloc.
 
 use super::api::{self, Context, Handle};
-use super::fault;
 use super::options::{self, arguments};
+use super::{fault, mpirun};
 use crate::gate::port;
 use crate::gate::server::{Gate, Settings};
 use crate::gate::wire::{Invitation, Token};
@@ -71,11 +71,16 @@ fn has_task_prolog() -> bool {
 pub fn step_created(handle: &Handle) {
     let is_heterogeneous = COMPONENTS.load(Ordering::Relaxed) > 1;
     let nodes = if is_heterogeneous { ASSUMED_NODES } else { handle.spank.job_nnodes().unwrap_or(1) };
+    let command = handle.command();
+    let mpiruns_stderr = mpirun::stderr_of_open_mpi(&command);
     if !is_heterogeneous {
-        api::set_own_variable(STEP_MEMORY, memory_option(handle.command().len()).as_deref());
-        if nodes > 1 {
+        api::set_own_variable(STEP_MEMORY, memory_option(command.len()).as_deref());
+        if nodes > 1 || mpiruns_stderr.is_some() {
             invite(handle, nodes);
         }
+    }
+    if mpirun::is_hydras(&command) && possible_modes(handle).contains(&Mode::Strict) {
+        mpirun::end_mpiexec_if_refused();
     }
     let Some((listener, token)) = LISTENER.lock().unwrap_or_else(PoisonError::into_inner).take() else {
         return;
@@ -88,7 +93,10 @@ pub fn step_created(handle: &Handle) {
     // srun keeps a connection to each node for output, and opens another for each message.
     let spare =
         limit.saturating_sub(SRUNS_OWN_DESCRIPTORS).saturating_sub(2 * u64::from(nodes)).max(limit / 16);
-    let print = Box::new(|text: &str| report::tell(std::io::stderr().as_fd(), text, Duration::from_secs(5)));
+    let print = Box::new(move |text: &str| {
+        let own = std::io::stderr();
+        report::tell(mpiruns_stderr.as_ref().map_or(own.as_fd(), AsFd::as_fd), text, Duration::from_secs(5))
+    });
     let settings = Settings { token, subject: format!("step {step}"), descriptors: spare as usize, print };
     match Gate::start(listener, settings, || _ = fault::point("gate")) {
         Ok(gate) => _ = GATE.set((gate, std::process::id())),
@@ -122,15 +130,19 @@ fn open_port(handle: &Handle, nodes: u32) -> Result<(TcpListener, Invitation), B
     if !Site::parse(handle.settings(), partition.as_deref()).0.gate {
         return Err("plugstack.conf turns it off".into());
     }
-    // srun may not know the partition yet.
-    let (options, sites) = (given_options(), Site::by_partition(&handle.settings()));
-    if sites.values().all(|site| Policy::resolve(site, &options).mode < Mode::Warn) {
+    if !possible_modes(handle).iter().any(|mode| *mode >= Mode::Warn) {
         return Err("this mode prints nothing".into());
     }
     let range = api::srun_port_range().ok_or("srun does not show its SrunPortRange")?;
     let listener = port::open(range, port::reserve(nodes)).ok_or("no port can be spared")?;
     let invitation = Invitation { port: listener.local_addr()?.port(), token: Token::random()? };
     Ok((listener, invitation))
+}
+
+/// srun may not know the partition yet.
+fn possible_modes(handle: &Handle) -> Vec<Mode> {
+    let options = given_options();
+    Site::by_partition(&handle.settings()).values().map(|site| Policy::resolve(site, &options).mode).collect()
 }
 
 /// As `--mem=32M`. The environment shows only how the job asked for memory, not how the step did.

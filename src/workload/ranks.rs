@@ -90,7 +90,8 @@ fn torchrun(options: &Options, env: &Env) -> Ranks {
     let node_rank = value("node-rank").map_or(Some(0), |rank| rank.parse().ok()).filter(|_| is_static);
     let meets_in_a_file =
         value("rdzv-conf").is_some_and(|settings| settings.contains("file") || settings.contains(UNKNOWN));
-    let address = host(&endpoint).filter(|_| !meets_in_a_file);
+    let meets_in_etcd = value("rdzv-backend").is_some_and(|backend| backend.starts_with("etcd"));
+    let address = host(&endpoint).filter(|_| !meets_in_a_file && !meets_in_etcd);
     let is_remote = address
         .as_ref()
         .is_some_and(|host| !["localhost", "127.", "::1", "0.0.0.0"].iter().any(|own| host.starts_with(own)));

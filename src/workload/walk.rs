@@ -63,7 +63,9 @@ impl Walker<'_> {
         let name = excerpt(launch.argv.first().map(|word| base_name(word)).unwrap_or_default());
         self.looks += 1;
         let mut program = match launch.argv.first() {
-            None if launch.has_own_launcher => Program::blind(Blind::NotFound),
+            None if launch.has_own_launcher => {
+                unseen(Blind::Script, "mpirun has options that are not known here")
+            }
             None => return Program::blind(Blind::NoProgram),
             Some(word) if is_unknown(word) || self.looks > MOST_LOOKS => {
                 return Program::blind(Blind::Script);
@@ -173,7 +175,8 @@ impl Walker<'_> {
         // The environment modules' start-up file only defines `module`.
         let start_up_file =
             launch.env.get("BASH_ENV").filter(|file| !file.is_empty() && !file.ends_with("init/bash"));
-        if letters.contains(['l', 'i']) || start_up_file.is_some() {
+        // zsh always reads a start-up file.
+        if letters.contains(['l', 'i']) || start_up_file.is_some() || base_name(&launch.argv[0]) == "zsh" {
             launch.note_change(Change::Likely);
         }
         let name = (!letters.contains('c')).then(|| excerpt(base_name(first.as_ref())));

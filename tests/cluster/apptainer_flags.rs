@@ -12,7 +12,7 @@ fn a_clean_environment_leaves_every_rank_alone() {
         lab.run(&format!("{OVER_ANY} srun -N1 -n2 --mpi=pmi2 apptainer exec {flags} {SIF} /ping-mpich"))
     };
     srun("--cleanenv")
-        .says_times(2, "rank 0 of 1")
+        .says_times(2, "\nrank 0 of 1")
         .says_once("WARN mpi-bootstrap")
         .says("leave out --cleanenv");
     srun("").is_left_alone().says("rank 1 of 2");

@@ -3,7 +3,7 @@
 use crate::lab::{BOTH, Lab, N1, N2, OVER_RXE, Run, has_pmix};
 use crate::shm::WORKER;
 
-/// Says its rank, and then which MPI and which NCCL it has loaded.
+/// Says its rank, and then which libraries it has loaded.
 pub const MPI4PY: &str = r#"from mpi4py import MPI
 print(f"rank {MPI.COMM_WORLD.rank} of {MPI.COMM_WORLD.size}", flush=True)
 for line in open("/proc/self/maps"):
@@ -29,7 +29,12 @@ pub fn assert_predicted_libraries_are_mapped(lab: &Lab, python: &str, script: &s
     for part in ["mpi4py/MPI.", "/libmpi."] {
         run.expect(predicted.iter().any(|path| path.contains(part)), &format!("a prediction of {part}"));
     }
-    predicted.iter().for_each(|path| _ = run.says(&format!("mapped {path}\n")));
+    // These are only what UCX and libibverbs could load, if MPI chose them.
+    let is_a_module = |path: &&&str| path.contains("/ucx/") || path.contains("/libibverbs/");
+    predicted
+        .iter()
+        .filter(|path| !is_a_module(path))
+        .for_each(|path| _ = run.says(&format!("mapped {path}\n")));
     run
 }
 
@@ -41,7 +46,7 @@ fn mpi4py_without_its_bootstrap_is_refused() {
     let lab = Lab::take();
     let script = install(&lab, "x.py", MPI4PY);
     lab.run(&format!("srun -N2 --mpi=none python3 {script}"))
-        .says_times(2, "rank 0 of 1")
+        .says_times(2, "\nrank 0 of 1")
         .says_once("FAIL mpi-bootstrap")
         .says("use srun --mpi=pmix");
     lab.run(&format!("srun -N2 --mpi=none --preflight python3 {script}")).is_refused("mpi-bootstrap");
@@ -68,13 +73,13 @@ fn a_shell_is_refused_only_if_it_can_change_nothing() {
     };
     let plain = install(&lab, "wrapper", "#!/bin/sh\nexport RUN=1\nexec timeout 1h \"$@\"");
     for command in ["bash -c 'cd /tmp; exec /lab/ping-mpich'", &format!("{plain} /lab/ping-mpich")] {
-        srun("none", command).is_refused("mpi-bootstrap").never_says("rank 0");
+        srun("none", command).is_refused("mpi-bootstrap").never_says("\nrank 0");
         srun("pmi2", command).is_left_alone().says("rank 1 of 2");
     }
     srun("none", "bash -c '. /dev/null; /lab/ping-mpich | cat'")
         .succeeds()
         .says("WARN mpi-bootstrap")
-        .says_times(2, "rank 0 of 1");
+        .says_times(2, "\nrank 0 of 1");
 }
 
 #[test]
@@ -106,9 +111,9 @@ fn python_in_a_batch_script_is_told_of_a_small_shm() {
 #[test]
 fn the_daemons_of_mpirun_are_judged_as_the_jobs_nodes() {
     let lab = Lab::take();
-    let ucx = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any";
+
     let open_mpi = format!(
-        "{OVER_RXE} OMPI_MCA_pml=ucx OMPI_MCA_pml_ucx_tls=any OMPI_MCA_pml_ucx_devices=any mpirun.openmpi {ucx} -n 2 /lab/ping-openmpi"
+        "{OVER_RXE} OMPI_MCA_pml=ucx OMPI_MCA_pml_ucx_tls=any OMPI_MCA_pml_ucx_devices=any mpirun.openmpi -n 2 /lab/ping-openmpi"
     );
     let mpich = format!("{OVER_RXE} mpiexec.mpich -n 2 /lab/ping-mpich");
     for mpirun in [&open_mpi, &mpich] {

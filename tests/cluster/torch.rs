@@ -110,7 +110,7 @@ fn the_wheels_of_mpi4py_load_what_was_predicted() {
     let wrapper = format!("bash -c '. /opt/venvs/mpich/bin/activate; python {script}'");
     lab.run(&format!("{OVER_RXE} srun -N1 -n2 --mpi=none {wrapper}"))
         .says("WARN mpi-bootstrap")
-        .says_times(2, "rank 0 of 1");
+        .says_times(2, "\nrank 0 of 1");
     lab.run(&format!("{OVER_RXE} srun -N1 -n2 --mpi=pmi2 --preflight {wrapper}"))
         .is_left_alone()
         .says("rank 1 of 2");

@@ -34,7 +34,8 @@ impl Tree {
         let links = format!("-Wl,-rpath,$ORIGIN/../../nvidia/nccl/lib @/{site}/nvidia/nccl/lib/libnccl.so.2");
         self.nccl_wheel(prefix).compile(&format!("{site}/torch/lib/libtorch_cuda.so"), "", &links);
         let torchrun = format!("#!/{prefix}/bin/python\nfrom torch.distributed.run import main\n");
-        self.script(&format!("{prefix}/bin/torchrun"), &torchrun)
+        let path = format!("{prefix}/bin/torchrun");
+        self.file(&path, torchrun).mode(&path, 0o755)
     }
 
     /// Built from source, after `open_mpi_app`.

@@ -52,6 +52,7 @@ pub fn read(
     launch
         .overridden
         .extend(imports.sources.iter().flat_map(|source| source.variables()).take(256).map(String::from));
+    launch.sets_limits |= imports.mentions("setrlimit");
     if ["file://", "tcp://", "store="].iter().any(|meeting_place| imports.mentions(meeting_place)) {
         launch.overridden.insert("MASTER_ADDR".into());
     }

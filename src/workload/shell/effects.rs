@@ -59,13 +59,15 @@ fn is_in(list: &str, name: &str) -> bool {
 
 /// `launch.argv` holds `$0` and the script's arguments.
 pub fn commands(root: &Root, script: &str, launch: Launch) -> Result<Started, String> {
+    // A TaskProlog may give each task its own value of any variable.
+    let known_since = launch.has_task_prolog.then(HashSet::new);
     let mut shell = Shell {
         root,
         launch,
         unexported: HashMap::new(),
         exported: HashSet::new(),
         exports_all: false,
-        known_since: None,
+        known_since,
         work: Cell::new(0),
         commands: VecDeque::new(),
     };
@@ -259,6 +261,7 @@ impl Shell<'_> {
                 }
             }
             ("unset" | "read", _) => {
+                self.launch.note_change(Change::Possible);
                 names().for_each(|name| self.set(name, UNKNOWN.into(), false, statement))
             }
             ("for" | "select", Some(name)) => self.set(name, UNKNOWN.into(), false, statement),

@@ -1,0 +1,57 @@
+//! In an srun that MPI's own launcher has started for its daemons.
+
+use crate::finding::EXIT_REFUSED;
+use crate::workload::command::base_name;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, getpid, getppid};
+use std::ffi::{OsString, c_int, c_void};
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::sync::OnceLock;
+
+/// srun's pid, and mpiexec's.
+static FAMILY: OnceLock<(Pid, Pid)> = OnceLock::new();
+
+unsafe extern "C" {
+    /// As atexit, but with the exit code, which SPANK does not tell.
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
+
+fn starts_one_of(daemons: &[&str], command: &[OsString]) -> bool {
+    command.first().is_some_and(|word| daemons.contains(&base_name(word)))
+}
+
+fn parent_is_a_launcher() -> bool {
+    let name = std::fs::read_to_string(format!("/proc/{}/comm", getppid())).unwrap_or_default();
+    ["mpiexec", "mpirun", "prterun", "orterun"].iter().any(|launcher| name.starts_with(launcher))
+}
+
+/// Open MPI sends srun's output to /dev/null, so the user hears us only through mpirun's own stderr.
+pub fn stderr_of_open_mpi(command: &[OsString]) -> Option<File> {
+    if !starts_one_of(&["prted", "orted"], command) || !parent_is_a_launcher() {
+        return None;
+    }
+    let mut options = File::options();
+    options.append(true).custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK);
+    let opened = options.open(format!("/proc/{}/fd/2", getppid()));
+    opened.inspect_err(|error| log::debug!("cannot open mpirun's stderr: {error}")).ok()
+}
+
+pub fn is_hydras(command: &[OsString]) -> bool {
+    starts_one_of(&["hydra_pmi_proxy", "pmi_proxy"], command)
+}
+
+/// MPICH's mpiexec waits for ever for daemons that never start.
+pub fn end_mpiexec_if_refused() {
+    if parent_is_a_launcher() && FAMILY.set((getpid(), getppid())).is_ok() {
+        // SAFETY: the handler takes no argument, and the plugin is linked so that it is never unloaded.
+        unsafe { on_exit(exiting, std::ptr::null_mut()) };
+    }
+}
+
+extern "C" fn exiting(code: c_int, _: *mut c_void) {
+    // srun's forked helpers run this too, and an mpiexec that has ended is no longer the parent.
+    if code == c_int::from(EXIT_REFUSED) && FAMILY.get() == Some(&(getpid(), getppid())) {
+        let _ = kill(getppid(), Signal::SIGTERM);
+    }
+}
