@@ -30,7 +30,9 @@ fn launchers(launch: &Launch) -> u32 {
 }
 
 fn wrong_node_count(launch: &Launch, ranks: &Ranks) -> Option<Finding> {
-    let ((least, most), started, name) = (ranks.nodes?, launchers(launch), &ranks.launcher);
+    // We see one component, and the others may bring launchers or not.
+    let (least, most) = ranks.nodes.filter(|_| !launch.is_heterogeneous)?;
+    let (started, name) = (launchers(launch), &ranks.launcher);
     // Other steps of the job may bring the rest.
     let possible = started.max(launch.env.number("SLURM_JOB_NUM_NODES").unwrap_or(0));
     let finding = if least > possible && launch.in_slurm() {
@@ -165,7 +167,7 @@ fn own_name(case: &Case, meeting: &Meeting) -> Option<Finding> {
     let finding = Finding::new(Id::Rendezvous, Level::fail_if(uses_gloo), Owner::Job, message)
         .cause("Gloo listens on the address of the node's own name, and /etc/hosts gives it as 127.x")
         .fix("set GLOO_SOCKET_IFNAME to the cluster's interface (admins: give the name its real address in /etc/hosts)");
-    Some(finding.about(Subject::aspect("own name")))
+    Some(finding.about(Subject::Setting("GLOO_SOCKET_IFNAME".into())))
 }
 
 fn interface(case: &Case, meeting: &Meeting) -> Option<Finding> {

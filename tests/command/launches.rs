@@ -84,7 +84,8 @@ fn a_shell_weakens_the_evidence_only_by_what_it_may_change() {
     for before in [". ./setup.sh;", "module load mpi;", "eval $(setup);", "[ $SLURM_PROCID = 0 ] &&"] {
         srun(&tree, &format!("bash -c '{before} /bin/app'")).passes();
     }
-    srun(&tree, "bash -c 'function usage { exit 1; }; /bin/app'").finds("WARN mpi-bootstrap");
+    srun(&tree, "bash -c 'function usage { exit 1; }; /bin/app'").finds("FAIL mpi-bootstrap");
+    srun(&tree, "bash -c '[ $SLURM_PROCID = 0 ] || exit; /bin/app'").passes();
     srun(&tree, "bash -c 'echo /bin/app'").is_clean();
 }
 

@@ -95,3 +95,13 @@ fn the_folder_must_be_new_or_empty() {
     assert_eq!(fs::read_dir(place.path("used")).unwrap().count(), 1);
     assert_eq!(fs::read_to_string(place.path("used/notes")).unwrap(), "mine");
 }
+
+#[test]
+fn a_tree_that_was_saved_in_version_1_is_still_judged() {
+    let saved = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/command/samples/saved-1");
+    preflight(&format!("check --format json --root {saved}"))
+        .finds("FAIL memlock-low")
+        .finds("FAIL rdma-library")
+        .finds("FAIL rendezvous")
+        .never_finds("UNKNOWN");
+}

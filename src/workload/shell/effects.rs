@@ -47,6 +47,7 @@ struct Shell<'a> {
     /// Exported before they had a value.
     exported: HashSet<String>,
     exports_all: bool,
+    tells_tasks_apart: bool,
     /// After a line that may have set any variable: those that were set since.
     known_since: Option<HashSet<String>>,
     work: Cell<usize>,
@@ -61,12 +62,15 @@ fn is_in(list: &str, name: &str) -> bool {
 pub fn commands(root: &Root, script: &str, launch: Launch) -> Result<Started, String> {
     // A TaskProlog may give each task its own value of any variable.
     let known_since = launch.has_task_prolog.then(HashSet::new);
+    let tells_tasks_apart =
+        OUT_OF_SIGHT.split_whitespace().chain(["hostname"]).any(|name| script.contains(name));
     let mut shell = Shell {
         root,
         launch,
         unexported: HashMap::new(),
         exported: HashSet::new(),
         exports_all: false,
+        tells_tasks_apart,
         known_since,
         work: Cell::new(0),
         commands: VecDeque::new(),
@@ -197,8 +201,10 @@ impl Shell<'_> {
         };
         match name.as_str() {
             "exit" => {
-                // Some of the tasks may leave here.
-                self.launch.note_uncertain_start();
+                // Some of the tasks may leave here. If all do, nothing is lost by a refusal.
+                if self.tells_tasks_apart {
+                    self.launch.note_uncertain_start();
+                }
                 return statement.is_conditional;
             }
             "exec" if !arguments.is_empty() => {
