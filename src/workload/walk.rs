@@ -150,6 +150,7 @@ impl Walker<'_> {
         let mut program = self.program(launch, false);
         if matches!(program.workload.blind, None | Some(Blind::Script | Blind::Python))
             && program.workload.communicates().is_none()
+            && program.workload.unseen.is_none()
         {
             program.workload.name = name;
         }
