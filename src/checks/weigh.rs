@@ -116,7 +116,9 @@ fn by_what_comes_between(finding: &Finding, concern: Concern, launch: &Launch) -
     ) || matches!(finding.subject, Subject::Setting(_));
     let is_overridden =
         matches!(&finding.subject, Subject::Setting(name) if launch.overridden.contains(name));
-    let may_change = launch.is_shell || launch.change > Change::None;
+    let script_may_change = launch.is_shell || launch.change > Change::None;
+    // mpirun can hand its ranks variables that its daemons do not have, but no other limits.
+    let may_change = script_may_change || launch.has_own_launcher && !is_a_limit;
     if is_overridden || concern == Concern::Ranks && launch.may_not_start {
         IRRELEVANT
     } else if is_about_a_library(concern) {
