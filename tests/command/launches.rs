@@ -36,7 +36,7 @@ fn mpi4py_is_seen_however_python_is_started() {
     tree.script("usr/bin/solve", "#!/usr/bin/python3\nfrom installed.cli import main\n");
     tree.file(&format!("{}/installed/cli.py", site("usr")), "from mpi4py import MPI\n");
     tree.file("main.py", "Model(initialize=False)\nif __name__ == '__main__':\n\n  import mpi4py.MPI\n");
-    tree.file("saved.py", "\u{feff}from mpi4py import MPI\r\nprint(1)\r\n");
+    tree.file("saved.py", "\u{feff}import os\r\n# note\rfrom mpi4py import MPI\r\n");
     for command in [
         "python3 -u /x.py",
         "python3 /saved.py",
@@ -187,6 +187,17 @@ fn a_launcher_in_each_of_a_nodes_tasks_is_refused() {
     srun_on_gpus(tree.verbs(&["mlx5"]), "SLURM_STEP_NUM_TASKS=8", torchrun)
         .finds("FAIL launch-shape")
         .says("--ntasks-per-node=1");
+}
+
+#[test]
+fn torch_and_jax_are_warned_of_a_gpu_for_each_task() {
+    let tree = Tree::node();
+    tree.nvidia(1).interpreter("usr").torch_wheel("usr");
+    let bound = format!("{} SLURM_GTIDS=0,1 SLURM_GPUS_PER_TASK=1", gpus(1));
+    let python = |code: &str| tree.judge_on(1, &bound, &format!("-- python3 -c '{code}'"));
+    python("import torch").finds("WARN gpu-isolated");
+    python("import jax").finds("WARN gpu-isolated");
+    python("import numpy").is_clean();
 }
 
 #[test]

@@ -17,6 +17,7 @@ pub struct Source(String);
 
 impl Source {
     pub fn new(text: &str) -> Self {
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let (mut code, mut rest) = (String::with_capacity(text.len()), text.trim_start_matches('\u{feff}'));
         while let Some(start) = rest.find(['#', '"', '\'']) {
             code += &rest[..start];
@@ -33,7 +34,7 @@ impl Source {
             };
             rest = &rest[length..];
         }
-        Self((code + rest).replace("\\\r\n", " ").replace("\\\n", " "))
+        Self((code + rest).replace("\\\n", " "))
     }
 
     pub fn mentions(&self, text: &str) -> bool {
