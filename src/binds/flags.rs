@@ -27,6 +27,12 @@ pub fn render(plan: &Plan, runtime: Runtime, launcher: Option<&str>) -> Result<S
     let mut push = |more: &[&str]| words.extend(more.iter().map(|word| (*word).to_owned()));
     let assignments = || plan.env.iter().map(|(name, value)| format!("{name}={value}"));
     let specs = || plan.binds.iter().map(spec).collect::<Result<Vec<_>, _>>();
+    // They split at commas, so the rest of such a value would be another variable.
+    if matches!(runtime, Runtime::Apptainer | Runtime::Pyxis)
+        && let Some(assignment) = assignments().find(|assignment| assignment.contains(','))
+    {
+        return Err(format!("this runtime has no way to write {assignment:?}, which has a comma"));
+    }
     match runtime {
         Runtime::Apptainer => {
             // Apptainer brings the host's /dev, and would mount a bind of it nodev, on which no device opens.
@@ -86,7 +92,7 @@ fn quote(word: &str) -> Result<String, String> {
     if word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+:,=@".contains(&byte)) {
         return Ok(word.into());
     }
-    shlex::try_quote(word).map(Into::into).map_err(|error| error.to_string())
+    shlex::try_quote(text(word.as_ref())?).map(Into::into).map_err(|error| error.to_string())
 }
 
 fn text(path: &std::path::Path) -> Result<&str, String> {
@@ -138,5 +144,11 @@ mod tests {
         assert!(words.contains(&path.to_owned()));
         assert!(render(&plan("/a,/etc"), Runtime::Pyxis, None).unwrap_err().contains("comma"));
         assert!(render(&plan("/a\nb"), Runtime::Bwrap, None).is_err());
+        for (value, runtime) in
+            [("/a,B=1", Runtime::Apptainer), ("/a,B=1", Runtime::Pyxis), ("\x1b[2J", Runtime::Bwrap)]
+        {
+            let plan = Plan { binds: Vec::new(), env: [("LD_LIBRARY_PATH", value.into())].into() };
+            assert!(render(&plan, runtime, None).is_err(), "{value}");
+        }
     }
 }

@@ -35,11 +35,14 @@ pub fn library_path(image: &Root) -> Result<Option<String>, String> {
 fn follow(script: &str, variables: &mut Variables) -> Option<()> {
     let mut may_not_run = false;
     for line in script.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#')) {
+        let line = line.split(" #").next().unwrap_or(line).trim_end();
+        let loads =
+            line.split([' ', '\t', ';']).any(|word| [".", "source", "eval", "module"].contains(&word));
         let rest = line.strip_prefix("export ").unwrap_or(line).trim_start();
         match rest.split_once('=').filter(|(name, _)| name.chars().all(is_in_name)) {
             Some((name, text)) if variables.len() < MOST_VARIABLES => {
                 let value = expand(text, variables).filter(|_| !may_not_run);
-                if value.is_none() && line.contains(NAME) {
+                if value.is_none() && (line.contains(NAME) || loads) {
                     return None;
                 }
                 variables.insert(name.into(), value);
@@ -47,8 +50,7 @@ fn follow(script: &str, variables: &mut Variables) -> Option<()> {
             None if line.starts_with("export ")
                 && rest.split(' ').all(|word| word.chars().all(is_in_name)) => {}
             _ => {
-                let loads = |word| [".", "source", "eval", "module"].contains(&word);
-                if line.contains(NAME) || line.split_whitespace().any(loads) {
+                if line.contains(NAME) || loads {
                     return None;
                 }
                 may_not_run = true;
@@ -69,7 +71,9 @@ fn expand(text: &str, variables: &Variables) -> Option<String> {
     {
         return None;
     }
-    let text = text.replace(['"', '\''], "");
+    // Empty parts of the path are dropped anyway.
+    let text = text.replace(['"', '\''], "").replace(&format!("${{{NAME}:+:${NAME}}}"), &format!(":${NAME}"));
+    let text = text.replace(&format!("${{{NAME}:+:${{{NAME}}}}}"), &format!(":${NAME}"));
     let mut pieces = text.split('$');
     let mut value = pieces.next()?.to_owned();
     for piece in pieces {
@@ -89,4 +93,24 @@ fn expand(text: &str, variables: &Variables) -> Option<String> {
         }
     }
     Some(value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn path_after(script: &str) -> Option<String> {
+        let mut variables = Variables::new();
+        follow(script, &mut variables)?;
+        variables.remove(NAME)?
+    }
+
+    #[test]
+    fn the_usual_ways_to_prepend_are_followed_and_a_source_is_not() {
+        for rest in [":$LD_LIBRARY_PATH # ours", "${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"] {
+            let script = format!("export LD_LIBRARY_PATH=/a\nexport LD_LIBRARY_PATH=/b{rest}");
+            assert_eq!(path_after(&script).as_deref(), Some("/b:/a"));
+        }
+        assert_eq!(path_after("LD_LIBRARY_PATH=/a\nexport X=1; . /opt/env.sh"), None);
+    }
 }

@@ -38,9 +38,10 @@ impl Compression {
         let length = match self {
             Self::Gzip => stream(&mut flate2::bufread::ZlibDecoder::new(block)),
             Self::Xz => stream(&mut lzma_rust2::XzReader::new_mem_limit(block, false, XZ_MEMORY_KIB)),
-            Self::Zstd => {
-                ruzstd::decoding::StreamingDecoder::new(block).ok().and_then(|mut frame| stream(&mut frame))
-            }
+            Self::Zstd => zstd(block, most).map(|bytes| {
+                out = bytes;
+                out.len()
+            }),
             Self::Lz4 => {
                 out.resize(most as usize, 0);
                 lz4_flex::block::decompress_into(block, &mut out).ok()
@@ -54,4 +55,13 @@ impl Compression {
         out.truncate(length.ok_or_else(|| damaged("a block cannot be decompressed"))?);
         Ok(out)
     }
+}
+
+/// Not as a stream, which would first fill a window as large as the block claims.
+fn zstd(mut block: &[u8], most: u64) -> Option<Vec<u8>> {
+    use ruzstd::decoding::{BlockDecodingStrategy::UptoBytes, FrameDecoder};
+    let mut frame = FrameDecoder::new();
+    frame.init(&mut block).ok()?;
+    let is_finished = frame.decode_blocks(&mut block, UptoBytes(most as usize + 1)).ok()?;
+    is_finished.then(|| frame.collect())?
 }

@@ -6,6 +6,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpid, getppid};
 use std::ffi::{OsString, c_int, c_void};
 use std::fs::File;
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::OnceLock;
 
@@ -31,6 +32,22 @@ pub fn stderr_of_open_mpi(command: &[OsString]) -> Option<File> {
     if !starts_one_of(&["prted", "orted"], command) || !parent_is_a_launcher() {
         return None;
     }
+    share_parents_stderr().or_else(reopen_parents_stderr)
+}
+
+/// With its offset, so that mpirun does not write over us. Yama may forbid it.
+fn share_parents_stderr() -> Option<File> {
+    let owned = |result: libc::c_long| {
+        // SAFETY: both calls below return a new descriptor, or -1.
+        (result >= 0).then(|| unsafe { File::from_raw_fd(result as c_int) })
+    };
+    // SAFETY: these calls take only numbers.
+    let parent = owned(unsafe { libc::syscall(libc::SYS_pidfd_open, getppid().as_raw(), 0) })?;
+    // SAFETY: as above.
+    owned(unsafe { libc::syscall(libc::SYS_pidfd_getfd, parent.as_raw_fd(), libc::STDERR_FILENO, 0) })
+}
+
+fn reopen_parents_stderr() -> Option<File> {
     let mut options = File::options();
     options.append(true).custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK);
     let opened = options.open(format!("/proc/{}/fd/2", getppid()));
@@ -38,7 +55,7 @@ pub fn stderr_of_open_mpi(command: &[OsString]) -> Option<File> {
 }
 
 pub fn is_hydras(command: &[OsString]) -> bool {
-    starts_one_of(&["hydra_pmi_proxy", "pmi_proxy"], command)
+    starts_one_of(&["hydra_pmi_proxy", "hydra_bstrap_proxy", "pmi_proxy"], command)
 }
 
 /// MPICH's mpiexec waits for ever for daemons that never start.

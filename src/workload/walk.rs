@@ -332,7 +332,9 @@ fn launcher_of(argv: &[OsString]) -> Option<(&'static str, &[OsString])> {
 
 pub fn container_launcher(argv: &[OsString]) -> Option<Blind> {
     let launcher = base_name(argv.first()?);
-    let checks_itself = argv.iter().any(|word| base_name(word) == "slurm-preflight");
+    // It may be bound under a shorter name.
+    let checks_itself =
+        argv.windows(2).any(|pair| base_name(&pair[0]).ends_with("preflight") && pair[1] == "exec");
     CONTAINER_LAUNCHERS
         .split(' ')
         .any(|known| known == launcher)

@@ -37,6 +37,8 @@ fn a_worker_that_finds_shm_full_is_explained() {
     run.fails().says("FAIL shm-small").says_once("FAIL shm-exhausted").never_says("oom-kill");
 }
 
+/// Debian's torch is built without it.
+const NO_LIBUV: &str = "USE_LIBUV=0";
 const GLOO: &str = r#"import datetime, os, torch.distributed as dist
 rank = int(os.getenv("RANK", os.getenv("SLURM_PROCID")))
 dist.init_process_group("gloo", rank=rank, world_size=2, timeout=datetime.timedelta(seconds=int(os.getenv("PATIENCE", 200))))
@@ -49,7 +51,9 @@ fn rendezvous_verdicts_agree_with_gloo() {
     let lab = Lab::take();
     let script = install(&lab, "gloo.py", GLOO);
     let srun = |variables: &str, options: &str| {
-        lab.run(&format!("MASTER_ADDR=n1 MASTER_PORT=29500 {variables} srun -N2 {options} python3 {script}"))
+        lab.run(&format!(
+            "{NO_LIBUV} MASTER_ADDR=n1 MASTER_PORT=29500 {variables} srun -N2 {options} python3 {script}"
+        ))
     };
     let is_doomed = |variables: &str| {
         srun(variables, "--preflight").is_refused("rendezvous");
@@ -77,13 +81,17 @@ fn torchrun_is_refused_only_if_its_nodes_cannot_meet() {
     let script = install(&lab, "gloo.py", GLOO);
     let torchrun = "python3 -m torch.distributed.run --nnodes=2 --master-addr=n1";
     lab.run(&format!("srun -N2 --preflight {torchrun} --node-rank=0 {script}")).is_refused("rendezvous");
-    lab.run(&format!("srun -N2 --preflight bash -c '{torchrun} --node-rank=$SLURM_NODEID {script}'"))
-        .is_left_alone()
-        .says_times(2, "met as rank");
+    lab.run(&format!(
+        "{NO_LIBUV} srun -N2 --preflight bash -c '{torchrun} --node-rank=$SLURM_NODEID {script}'"
+    ))
+    .is_left_alone()
+    .says_times(2, "met as rank");
     let alone = install(&lab, "alone.py", "print('worked alone')");
-    lab.run(&format!("srun -N2 --preflight python3 -m torch.distributed.run --standalone {alone}"))
-        .is_left_alone()
-        .says_times(2, "worked alone");
+    lab.run(&format!(
+        "{NO_LIBUV} srun -N2 --preflight python3 -m torch.distributed.run --standalone {alone}"
+    ))
+    .is_left_alone()
+    .says_times(2, "worked alone");
 }
 
 #[test]

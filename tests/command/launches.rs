@@ -224,6 +224,15 @@ fn apptainer_needs_a_flag_for_gpus_unless_something_else_supplies_them() {
 }
 
 #[test]
+fn a_container_that_checks_itself_is_not_called_unchecked() {
+    let tree = Tree::node();
+    srun(&tree, "apptainer exec -B /usr/bin/slurm-preflight:/preflight i.sif /preflight exec -- ./app")
+        .never_finds("UNKNOWN");
+    srun(&tree, "apptainer exec --pwd /home/slurm-preflight i.sif ./app")
+        .finds("UNKNOWN container-unchecked");
+}
+
+#[test]
 fn a_script_that_cannot_be_read_is_skipped_with_the_reason() {
     let tree = with_mpi4py();
     let huge = format!("{}/bin/app\n", "echo\n".repeat(20_000));
