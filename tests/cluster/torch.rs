@@ -39,6 +39,13 @@ fn a_worker_that_finds_shm_full_is_explained() {
 
 /// Debian's torch is built without it.
 const NO_LIBUV: &str = "USE_LIBUV=0";
+/// As pip's, but its rendezvous must be told separately to do without libuv.
+const TORCHRUN: &str = "#!/usr/bin/python3
+import functools, torch.distributed.run
+from torch.distributed.elastic.rendezvous import c10d_rendezvous_backend, static_tcp_rendezvous
+for module in c10d_rendezvous_backend, static_tcp_rendezvous:
+    module.TCPStore = functools.partial(module.TCPStore, use_libuv=False)
+torch.distributed.run.main()";
 const GLOO: &str = r#"import datetime, os, torch.distributed as dist
 rank = int(os.getenv("RANK", os.getenv("SLURM_PROCID")))
 dist.init_process_group("gloo", rank=rank, world_size=2, timeout=datetime.timedelta(seconds=int(os.getenv("PATIENCE", 200))))
@@ -79,19 +86,19 @@ fn rendezvous_verdicts_agree_with_gloo() {
 fn torchrun_is_refused_only_if_its_nodes_cannot_meet() {
     let lab = Lab::take();
     let script = install(&lab, "gloo.py", GLOO);
-    let torchrun = "python3 -m torch.distributed.run --nnodes=2 --master-addr=n1";
-    lab.run(&format!("srun -N2 --preflight {torchrun} --node-rank=0 {script}")).is_refused("rendezvous");
-    lab.run(&format!(
-        "{NO_LIBUV} srun -N2 --preflight bash -c '{torchrun} --node-rank=$SLURM_NODEID {script}'"
-    ))
-    .is_left_alone()
-    .says_times(2, "met as rank");
+    lab.admin(BOTH, "mkdir /tmp/alice.bin");
+    let torchrun = install(&lab, "bin/torchrun", TORCHRUN);
+    let srun = |command: &str| {
+        lab.run(&format!("{NO_LIBUV} TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 srun -N2 --preflight {command}"))
+    };
+    let on_two_nodes = "--nnodes=2 --master-addr=n1 --node-rank";
+    srun(&format!("python3 -m torch.distributed.run {on_two_nodes}=0 {script}")).is_refused("rendezvous");
+    srun(&format!("{torchrun} {on_two_nodes}=0 {script}")).is_refused("rendezvous");
+    srun(&format!("bash -c '{torchrun} {on_two_nodes}=$SLURM_NODEID {script}'"))
+        .is_left_alone()
+        .says_times(2, "met as rank");
     let alone = install(&lab, "alone.py", "print('worked alone')");
-    lab.run(&format!(
-        "{NO_LIBUV} srun -N2 --preflight python3 -m torch.distributed.run --standalone {alone}"
-    ))
-    .is_left_alone()
-    .says_times(2, "worked alone");
+    srun(&format!("{torchrun} --standalone {alone}")).is_left_alone().says_times(2, "worked alone");
 }
 
 #[test]
