@@ -85,7 +85,8 @@ fn rendezvous_verdicts_agree_with_gloo() {
 #[ignore = "needs guests with PyTorch: make test-torch"]
 fn torchrun_is_refused_only_if_its_nodes_cannot_meet() {
     let lab = Lab::take();
-    let script = install(&lab, "gloo.py", GLOO);
+    // A worker starts only once the launchers have met.
+    let script = install(&lab, "worker.py", "import os; print('one of', os.environ['WORLD_SIZE'])");
     lab.admin(BOTH, "mkdir /tmp/alice.bin");
     let torchrun = install(&lab, "bin/torchrun", TORCHRUN);
     let srun = |command: &str| {
@@ -96,9 +97,8 @@ fn torchrun_is_refused_only_if_its_nodes_cannot_meet() {
     srun(&format!("{torchrun} {on_two_nodes}=0 {script}")).is_refused("rendezvous");
     srun(&format!("bash -c '{torchrun} {on_two_nodes}=$SLURM_NODEID {script}'"))
         .is_left_alone()
-        .says_times(2, "met as rank");
-    let alone = install(&lab, "alone.py", "print('worked alone')");
-    srun(&format!("{torchrun} --standalone {alone}")).is_left_alone().says_times(2, "worked alone");
+        .says_times(2, "one of 2");
+    srun(&format!("{torchrun} --standalone {script}")).is_left_alone().says_times(2, "one of 1");
 }
 
 #[test]
