@@ -114,7 +114,8 @@ fn is_well_known(name: &str) -> bool {
 
 impl Search<'_> {
     fn look_for(&mut self, import: &Import, from: &File) {
-        if from.depth >= DEEPEST || is_well_known(top_level(&import.module)) {
+        let is_spent = self.read.len() >= MOST_FILES || self.tried.len() >= MOST_LOOKUPS;
+        if is_spent || from.depth >= DEEPEST || is_well_known(top_level(&import.module)) {
             return;
         }
         let name = import.module.trim_start_matches('.');

@@ -1,5 +1,7 @@
 //! Picks the imports, and a few telling words, out of Python source.
 
+use memchr::{memchr3, memmem};
+
 const VARIABLE_PREFIXES: [&str; 8] =
     ["NCCL_", "UCX_", "GLOO_", "MASTER_", "OMP_", "MKL_", "OPENBLAS_", "CUDA_VISIBLE"];
 const MOST_IMPORTS: usize = 512;
@@ -17,9 +19,9 @@ pub struct Source(String);
 
 impl Source {
     pub fn new(text: &str) -> Self {
-        let text = text.replace("\r\n", "\n").replace('\r', "\n");
+        let text = replace(replace(text.into(), "\r\n", "\n"), "\r", "\n");
         let (mut code, mut rest) = (String::with_capacity(text.len()), text.trim_start_matches('\u{feff}'));
-        while let Some(start) = rest.find(['#', '"', '\'']) {
+        while let Some(start) = memchr3(b'#', b'"', b'\'', rest.as_bytes()) {
             code += &rest[..start];
             rest = &rest[start..];
             let length = match rest.get(..3) {
@@ -28,17 +30,17 @@ impl Source {
                 _ => {
                     let length = short_string(rest);
                     // It may name a variable or a backend, but it holds no statement.
-                    code.extend(rest[..length].chars().map(|c| if c == ';' { ' ' } else { c }));
+                    code.extend(rest[..length].split(';'));
                     length
                 }
             };
             rest = &rest[length..];
         }
-        Self((code + rest).replace("\\\n", " "))
+        Self(replace(code + rest, "\\\n", " "))
     }
 
     pub fn mentions(&self, text: &str) -> bool {
-        self.0.contains(text)
+        memmem::find(self.0.as_bytes(), text.as_bytes()).is_some()
     }
 
     /// As `rc.initialize = False` or `rc(initialize=False)`.
@@ -57,8 +59,10 @@ impl Source {
         let sets_any = ["environ.update", "environ.pop", "del os.environ", "putenv"]
             .iter()
             .any(|call| self.mentions(call));
-        let starts = VARIABLE_PREFIXES.iter().flat_map(|prefix| self.0.match_indices(prefix).take(256));
-        starts.filter_map(move |(at, _)| {
+        let starts = VARIABLE_PREFIXES
+            .iter()
+            .flat_map(|prefix| memmem::find_iter(self.0.as_bytes(), prefix).take(256));
+        starts.filter_map(move |at| {
             let text = &self.0[at..];
             let (name, rest) = text.split_at(text.find(|c: char| !c.is_ascii_alphanumeric() && c != '_')?);
             let rest = rest.trim_start_matches(['"', '\'', ']', ' ']);
@@ -70,6 +74,7 @@ impl Source {
     /// `is_main` for the file that Python is started with.
     pub fn imports(&self, is_main: bool) -> Vec<Import> {
         let (mut imports, mut lines) = (Vec::new(), self.0.lines());
+        let keyword = memmem::Finder::new("import");
         // In the block under `if __name__ == "__main__":`, and how far that is indented.
         let (mut is_in_main, mut main_indent) = (false, None);
         while let Some(line) = lines.next().filter(|_| imports.len() < MOST_IMPORTS) {
@@ -79,7 +84,7 @@ impl Source {
             } else if is_in_main && indent < line.len() {
                 main_indent.get_or_insert(indent);
             }
-            if !line.contains("import") {
+            if keyword.find(line.as_bytes()).is_none() {
                 continue;
             }
             let mut line = line.to_owned();
@@ -98,6 +103,11 @@ impl Source {
         }
         imports
     }
+}
+
+/// Most files have no `old`, and std is slow to find that out.
+fn replace(text: String, old: &str, new: &str) -> String {
+    if memmem::find(text.as_bytes(), old.as_bytes()).is_some() { text.replace(old, new) } else { text }
 }
 
 /// The length of the string that `text` starts with. One that is never closed ends with its line.
