@@ -32,7 +32,10 @@ pub fn turn_to_end(node_index: u32, nodes: u32) -> Duration {
     // Multiples of the golden ratio spread evenly, so that a rack of bad nodes gets different turns.
     const GOLDEN_RATIO: f64 = 1.618_033_988_749_895;
     let place = (f64::from(node_index) * GOLDEN_RATIO).fract() * f64::from(nodes);
-    DOUBLING.mul_f64((place / AT_ONCE).max(1.0).log2())
+    // Nearly log2, which would make the plugin need libm.
+    let groups = (place / AT_ONCE).max(1.0);
+    let doublings = (groups as u32).ilog2();
+    DOUBLING.mul_f64(f64::from(doublings) + groups / f64::from(1u32 << doublings) - 1.0)
 }
 
 #[derive(Clone, Copy)]
