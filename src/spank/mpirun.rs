@@ -2,6 +2,7 @@
 
 use crate::finding::EXIT_REFUSED;
 use crate::workload::command::base_name;
+use crate::workload::mpirun::{HYDRA_DAEMONS, LAUNCHERS, OPEN_MPI_DAEMONS};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpid, getppid};
 use std::ffi::{OsString, c_int, c_void};
@@ -24,12 +25,12 @@ fn starts_one_of(daemons: &[&str], command: &[OsString]) -> bool {
 
 fn parent_is_a_launcher() -> bool {
     let name = std::fs::read_to_string(format!("/proc/{}/comm", getppid())).unwrap_or_default();
-    ["mpiexec", "mpirun", "prterun", "orterun"].iter().any(|launcher| name.starts_with(launcher))
+    LAUNCHERS.iter().any(|launcher| name.starts_with(launcher))
 }
 
 /// Open MPI sends srun's output to /dev/null, so the user hears us only through mpirun's own stderr.
 pub fn stderr_of_open_mpi(command: &[OsString]) -> Option<File> {
-    if !starts_one_of(&["prted", "orted"], command) || !parent_is_a_launcher() {
+    if !starts_one_of(&OPEN_MPI_DAEMONS, command) || !parent_is_a_launcher() {
         return None;
     }
     share_parents_stderr().or_else(reopen_parents_stderr)
@@ -55,7 +56,7 @@ fn reopen_parents_stderr() -> Option<File> {
 }
 
 pub fn is_hydras(command: &[OsString]) -> bool {
-    starts_one_of(&["hydra_pmi_proxy", "hydra_bstrap_proxy", "pmi_proxy"], command)
+    starts_one_of(&HYDRA_DAEMONS, command)
 }
 
 /// MPICH's mpiexec waits for ever for daemons that never start.

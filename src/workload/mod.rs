@@ -9,7 +9,7 @@ pub mod ld_cache;
 pub mod loader;
 mod model;
 pub mod mpi;
-mod mpirun;
+pub mod mpirun;
 pub mod options;
 pub mod program;
 pub mod python;

@@ -2,9 +2,13 @@
 
 use super::command::{self, base_name};
 use super::launch::{Change, Launch};
-use super::options::Options;
+use super::options::{Options, is_in};
 use crate::files::Root;
 use std::path::PathBuf;
+
+pub const LAUNCHERS: [&str; 4] = ["mpirun", "mpiexec", "orterun", "prterun"];
+pub const OPEN_MPI_DAEMONS: [&str; 2] = ["prted", "orted"];
+pub const HYDRA_DAEMONS: [&str; 3] = ["hydra_pmi_proxy", "hydra_bstrap_proxy", "pmi_proxy"];
 
 const SWITCHES: &str = "allow-run-as-root oversubscribe use-hwthread-cpus report-bindings display-map display-allocation \
     tag-output timestamp-output merge-stderr-to-stdout nooversubscribe pernode quiet q v verbose l prepend-rank envall genvall \
@@ -16,10 +20,9 @@ const WITH_ONE_VALUE: &str = "n np c N npernode npersocket ppn perhost H host ho
 /// Strips a leading mpirun and applies its settings. It leaves no program if it has options that we do not know.
 pub fn strip(launch: &mut Launch) -> bool {
     let name = launch.argv.first().map(|word| base_name(word)).unwrap_or_default();
-    if !["mpirun", "mpiexec", "orterun", "prterun"].contains(&name.split('.').next().unwrap_or_default()) {
+    if !LAUNCHERS.contains(&name.split('.').next().unwrap_or_default()) {
         return false;
     }
-    let is_in = |list: &str, name: &str| list.split_whitespace().any(|known| known == name);
     let values = |name: &str| match name {
         _ if WITH_TWO_VALUES.contains(&name) => Some(2),
         _ => (is_in(SWITCHES, name) || is_in(WITH_ONE_VALUE, name))
@@ -50,10 +53,8 @@ pub fn strip(launch: &mut Launch) -> bool {
 pub fn daemon(root: &Root, launch: &Launch) -> Option<Option<PathBuf>> {
     let name = launch.argv.first()?;
     let libraries = match base_name(name) {
-        "prted" | "orted" => &["libmpi.so.40"][..],
-        "hydra_pmi_proxy" | "hydra_bstrap_proxy" | "pmi_proxy" => {
-            &["libmpich.so.12", "libmpi.so.12", "release/libmpi.so.12"]
-        }
+        name if OPEN_MPI_DAEMONS.contains(&name) => &["libmpi.so.40"][..],
+        name if HYDRA_DAEMONS.contains(&name) => &["libmpich.so.12", "libmpi.so.12", "release/libmpi.so.12"],
         _ => return None,
     };
     let real = command::find(root, launch, name, false).and_then(|path| root.resolve(&path).ok());

@@ -9,6 +9,11 @@ pub fn is_unknown(word: &std::ffi::OsStr) -> bool {
     word.as_encoded_bytes().contains(&(UNKNOWN as u8))
 }
 
+/// `list` holds names with spaces between them.
+pub fn is_in(list: &str, name: &str) -> bool {
+    list.split_whitespace().any(|known| known == name)
+}
+
 #[derive(Debug, Default)]
 pub struct Options {
     /// Names without their dashes, and with `-` for `_`. A switch has no values.
@@ -66,19 +71,18 @@ impl Options {
 
 /// For a program whose switches we know: every other option takes one value.
 pub fn all_but(switches: &'static str) -> impl Fn(&str) -> Option<usize> {
-    move |name| Some(usize::from(!switches.split_whitespace().any(|switch| switch == name)))
+    move |name| Some(usize::from(!is_in(switches, name)))
 }
 
 /// For a program of which we know only these options.
 pub fn only(switches: &'static str, with_value: &'static str) -> impl Fn(&str) -> Option<usize> {
-    let has = |list: &str, name: &str| list.split_whitespace().any(|known| known == name);
     // As in -n5, -oL or nice's -5.
     let is_attached = move |name: &str| {
         name.parse::<u32>().is_ok()
-            || name.get(..1).is_some_and(|letter| has(with_value, letter))
+            || name.get(..1).is_some_and(|letter| is_in(with_value, letter))
                 && !name[1..].starts_with(char::is_lowercase)
     };
-    move |name| match (has(switches, name), has(with_value, name)) {
+    move |name| match (is_in(switches, name), is_in(with_value, name)) {
         (true, _) => Some(0),
         (_, true) => Some(1),
         _ => is_attached(name).then_some(0),

@@ -5,7 +5,7 @@ use super::elf::{self, Opened};
 use super::launch::{Change, Launch};
 use super::model::{Blind, Evidence, Stack};
 use super::mpi::Banner;
-use super::options::is_unknown;
+use super::options::{is_in, is_unknown};
 use super::program::Program;
 use super::python::invocation::{Invocation, Target, is_interpreter};
 use super::{apptainer, mpirun, python, ranks, shell, wrappers};
@@ -335,8 +335,6 @@ pub fn container_launcher(argv: &[OsString]) -> Option<Blind> {
     // It may be bound under a shorter name.
     let checks_itself =
         argv.windows(2).any(|pair| base_name(&pair[0]).ends_with("preflight") && pair[1] == "exec");
-    CONTAINER_LAUNCHERS
-        .split(' ')
-        .any(|known| known == launcher)
+    is_in(CONTAINER_LAUNCHERS, launcher)
         .then(|| Blind::Container { launcher: launcher.into(), checks_itself })
 }

@@ -5,6 +5,7 @@ use super::invocation::Target;
 use super::source::{Import, Source};
 use crate::files::{Reading, Root, Unreadable, noted};
 use crate::workload::launch::Launch;
+use crate::workload::options::is_in;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -109,7 +110,7 @@ fn top_level(module: &str) -> &str {
 }
 
 fn is_well_known(name: &str) -> bool {
-    WELL_KNOWN.split_whitespace().any(|known| known == name)
+    is_in(WELL_KNOWN, name)
 }
 
 impl Search<'_> {

@@ -4,7 +4,7 @@ use super::syntax::{self, Piece, Statement, Word, literal};
 use crate::files::Root;
 use crate::workload::command::base_name;
 use crate::workload::launch::{Change, Launch};
-use crate::workload::options::{UNKNOWN, is_unknown};
+use crate::workload::options::{UNKNOWN, is_in, is_unknown};
 use crate::workload::wrappers::activate;
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -52,10 +52,6 @@ struct Shell<'a> {
     known_since: Option<HashSet<String>>,
     work: Cell<usize>,
     commands: VecDeque<Command>,
-}
-
-fn is_in(list: &str, name: &str) -> bool {
-    list.split_whitespace().any(|known| known == name)
 }
 
 /// `launch.argv` holds `$0` and the script's arguments.
