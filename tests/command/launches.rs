@@ -260,3 +260,24 @@ fn a_comment_in_another_encoding_changes_nothing() {
     srun(tree.file("x.py", b"# caf\xe9\nimport x, mpi4py.MPI\n"), "python3 /x.py")
         .finds("FAIL mpi-bootstrap");
 }
+
+/// pip and uv write this when the interpreter's path is long.
+#[test]
+fn python_behind_a_first_line_for_sh_is_still_python() {
+    let start = "#!/bin/sh\n'''exec' /usr/bin/python3 \"$0\" \"$@\"\n' '''\n";
+    let tree = with_mpi4py();
+    tree.script("usr/bin/solve", &format!("{start}from mpi4py import MPI\n"));
+    srun(&tree, "solve").finds("FAIL mpi-bootstrap");
+
+    let tree = with_torch();
+    tree.verbs(&["mlx5"])
+        .script("usr/bin/torchrun", &format!("{start}from torch.distributed.run import main\n"));
+    tree.judge("UCX_NET_DEVICES=mlx4_0:1", "-- torchrun /train.py").passes();
+}
+
+/// Cloud vendors' recipes do this on purpose: MPI only starts the ranks, and NCCL has the fabric.
+#[test]
+fn ucx_on_tcp_beside_torchs_nccl_is_healthy() {
+    let variables = "NCCL_SOCKET_IFNAME=eth0 NCCL_IB_HCA=mlx5 UCX_TLS=tcp UCX_NET_DEVICES=eth0";
+    srun_on_gpus(with_torch().verbs(&["mlx5"]), variables, "python3 /train.py").is_clean();
+}
