@@ -53,9 +53,15 @@ GUEST
 done
 cat "$PREFLIGHT_LAB"/memory-{off,on} | xargs |
   awk '{ printf "added to slurmstepd: %d KiB resident, of which %d KiB are not shared\n", $3 - $1, $4 - $2 }'
+# The cgroup that slurmstepd and the looks share, with MPICH's large library to judge.
+beside 'UCX_TLS=self,sm exec /lab/ping-mpich /nowhere idle' <<'GUEST'
+cgroup=/sys/fs/cgroup$(sed -n 's/^0:://p' $stepd/cgroup)
+sleep 25; echo "memory of slurmstepd with its looks: peak $(($(cat $cgroup/memory.peak) / 1024)) KiB, now $(($(cat $cgroup/memory.current) / 1024)) KiB"
+GUEST
+for node in n1 n2; do on $node -n "sed -i '/^optional/s/$/ watch=off/' $line"; done
 beside 'sleep infinity' <<'GUEST'
 read -r _ _ before < $watcher/schedstat; sleep 20; read -r _ _ after < $watcher/schedstat
-echo "the idle watcher: $((after - before)) wake-ups in 20 s"
+echo "the idle watcher, with watch=off: $((after - before)) wake-ups in 20 s"
 GUEST
 beside 'truncate -s 1T /var/tmp/churn; cat /var/tmp/churn' <<'GUEST'
 sleep 5

@@ -1,5 +1,5 @@
-//! A Slurm SPANK plugin, and its companion command, that check a step before it starts and
-//! explain OOM kills. `docs/architecture.md` is the map. The crate has no Rust API to build on.
+//! A Slurm SPANK plugin, and its companion command, that check a step before it starts, watch
+//! it run and explain a bad ending. `docs/architecture.md` is the map. The crate has no Rust API to build on.
 
 #![deny(unsafe_code)]
 // The plugin and the command each use a part of the shared code. Linting both finds what is dead.
@@ -12,12 +12,14 @@ mod finding;
 mod forecast;
 mod gate;
 mod inspect;
-mod oom;
+mod kernel_log;
+mod look;
 mod policy;
 mod probe;
 mod report;
 #[allow(unsafe_code)]
 mod sys;
+mod watch;
 mod workload;
 
 #[cfg(feature = "plugin")]

@@ -12,7 +12,10 @@ use crate::workload::{Change, Evidence, Launch, Stack};
 
 pub fn check(case: &Case) -> Vec<Fault> {
     let workload = &case.facts.workload;
-    let Some(mpi) = workload.known_mpi().filter(|_| !case.facts.launch.has_own_launcher) else {
+    let Some(mpi) = workload
+        .known_mpi()
+        .filter(|_| !case.facts.launch.has_own_launcher || case.facts.launch.is_running())
+    else {
         return Vec::new();
     };
     let (launch, mut finding) = (&case.facts.launch, judge(case.facts, mpi));
@@ -80,7 +83,8 @@ fn judge(facts: &Facts, mpi: &Mpi) -> Finding {
     let (launch, program) = (&facts.launch, &facts.workload.name);
     let offered = Bootstrap::offered(&launch.env);
     let fail = |message: String| Finding::fail(Id::MpiBootstrap, Owner::Job, message);
-    let singletons = format!("every task of {program} would run alone, as rank 0 of 1");
+    let runs = if launch.is_running() { "runs" } else { "would run" };
+    let singletons = format!("every task of {program} {runs} alone, as rank 0 of 1");
     if launch.lost_its_environment {
         return fail(singletons)
             .cause("this is a task of a Slurm step, but its SLURM_ and PMI variables were cleared")
@@ -93,13 +97,17 @@ fn judge(facts: &Facts, mpi: &Mpi) -> Finding {
     }
     let in_step = launch.env.has("SLURM_STEP_NUM_TASKS")
         && !launch.env.has("OMPI_COMM_WORLD_SIZE")
-        && !launch.env.has("MPI_LOCALNRANKS");
+        && !launch.env.has("MPI_LOCALNRANKS")
+        || launch.is_running();
     // Before version 5, an Open MPI that knows of Slurm aborts under srun even with one task.
-    let aborts = mpi.major() < Some(5) && mpi.has("mca_schizo_slurm");
+    let aborts = mpi.major() < Some(5) && mpi.has("mca_schizo_slurm") && !launch.is_running();
     match served {
         _ if is_served => {
             Finding::ok(Id::MpiBootstrap, format!("--mpi={} serves {}", offered.name(), mpi.name_in_full()))
         }
+        Some(_) if launch.has_own_launcher && launch.tasks > 1 => fail(singletons)
+            .cause(format!("it uses {mpi}, which cannot talk to the mpirun or mpiexec that started it"))
+            .fix(format!("start it with the mpirun or mpiexec of {mpi}, or with srun")),
         Some(served) if in_step && (launch.tasks > 1 || aborts) => {
             let message = if aborts { format!("{program} would abort in MPI_Init") } else { singletons };
             let fix = served

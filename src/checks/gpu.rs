@@ -29,7 +29,7 @@ pub fn check(case: &Case) -> Vec<Fault> {
 fn unmet_need(case: &Case, gpus: &Gpus) -> Option<Fault> {
     let need = case.policy.needs.gpus?;
     let have =
-        if gpus.allocated > 0 || case.facts.launch.in_plugin() { gpus.allocated } else { gpus.usable() };
+        if gpus.allocated > 0 || case.facts.launch.is_a_steps() { gpus.allocated } else { gpus.usable() };
     let message = format!("{} required on this node, and there are {have}", count(need, "GPU"));
     let finding = match case.facts.launch.in_slurm() {
         true => {
@@ -113,8 +113,8 @@ fn missing(case: &Case, gpus: &Gpus) -> Option<Fault> {
                 Finding::fail(Id::GpuMissing, Owner::Site, message).cause("this node has no GPU driver");
             // slurmd does not start without the files of its GPUs, so the variable must come from elsewhere:
             // a cluster without GresTypes passes it on from the job that submitted this one.
-            let concern = if case.facts.launch.in_plugin() { Concern::GpuLibrary } else { Concern::Any };
-            return Some(finding.concerning(concern).doubtful_if(case.facts.launch.in_plugin()));
+            let concern = if case.facts.launch.is_a_steps() { Concern::GpuLibrary } else { Concern::Any };
+            return Some(finding.concerning(concern).doubtful_if(case.facts.launch.is_a_steps()));
         }
         let unusable: Vec<_> = gpus.devices.iter().filter_map(trouble).collect();
         let cause = if unusable.is_empty() {

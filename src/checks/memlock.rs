@@ -93,6 +93,16 @@ fn explain(case: &Case, memlock: &Memlock, can_be_raised: bool) -> (Owner, Strin
         (false, _) if in_bundle => {
             (Owner::Image, "the container gets this limit".into(), give(surroundings, Lack::Memlock))
         }
+        (false, false) if memlock.was_lowered => (
+            Owner::Job,
+            "a script or a container lowered the limit after the step had started".into(),
+            "remove the `ulimit -l` or the container's setting that does so",
+        ),
+        (false, true) if launch.is_a_steps() => (
+            Owner::Job,
+            format!("the soft limit is that low, though the hard limit is {hard}"),
+            "add --preflight-fix; if a script lowers it, run `ulimit -l hard` there",
+        ),
         (false, true) => (
             Owner::Job,
             format!("the soft limit is that low, though the hard limit is {hard}"),

@@ -76,7 +76,11 @@ fn settle(Fault { mut finding, concern, is_doubtful }: Fault, case: &Case) -> Fi
         return finding;
     }
     let weight = weight(concern, finding.owner, case)
-        .and(by_what_comes_between(&finding, concern, launch))
+        .and(if launch.is_running() {
+            while_running(&finding, concern, case)
+        } else {
+            by_what_comes_between(&finding, concern, launch)
+        })
         .warn_if(is_doubtful || is_the_hosts);
     if weight.highest == Level::Skip {
         log::debug!("{} does not count here, since it concerns {concern:?}: {}", finding.id, finding.message);
@@ -89,6 +93,11 @@ fn settle(Fault { mut finding, concern, is_doubtful }: Fault, case: &Case) -> Fi
     }
     if weight.is_quiet && finding.audience == Audience::ByLevel {
         finding.audience = Audience::StrictAndReport;
+    }
+    // Whether that does harm shows in its traffic, and then this is the cause of `tcp-fallback`.
+    let only_starts_nccl = workload.loads(Stack::Nccl) && concern == Concern::Steering(Stack::Mpi);
+    if launch.is_running() && (finding.id == Id::MpiTransport || only_starts_nccl) {
+        finding.audience = Audience::ReportOnly;
     }
     if is_about_a_library(concern) && launch.has_task_prolog {
         finding.details.push(
@@ -104,6 +113,18 @@ fn settle(Fault { mut finding, concern, is_doubtful }: Fault, case: &Case) -> Fi
 
 fn is_about_a_library(concern: Concern) -> bool {
     matches!(concern, Concern::Start | Concern::Library(_) | Concern::GpuLibrary)
+}
+
+/// Its limits and libraries are facts. Its variables are only those that it started with.
+fn while_running(finding: &Finding, concern: Concern, case: &Case) -> Weight {
+    let is_room_that_it_used = match finding.id {
+        Id::ShmSmall => finding.subject == Subject::aspect("files"),
+        id => matches!(id, Id::MemoryHeadroom | Id::PidsLow | Id::ShmOverMemory | Id::DiskFull),
+    };
+    let is_a_setting = matches!(concern, Concern::Setting(_) | Concern::Steering(_) | Concern::Ranks)
+        || matches!(finding.subject, Subject::Setting(_));
+    let is_refuted = matches!(concern, Concern::Library(_)) && case.facts.workload.holds_rdma_device;
+    if is_room_that_it_used || is_refuted { IRRELEVANT } else { FULL.warn_if(is_a_setting) }
 }
 
 /// A FAIL if nothing between our look and the program can change the outcome, a WARN if something might,
@@ -163,7 +184,7 @@ fn weight(concern: Concern, owner: Owner, case: &Case) -> Weight {
         Concern::TemporaryFiles => only_if(!workload.is_plain()).and(WARN),
         Concern::Ranks if !is_open => IRRELEVANT,
         Concern::Ranks => match workload.evidence(Stack::Torch) {
-            Some(Evidence::Called) => FULL,
+            Some(Evidence::Called | Evidence::Observed) => FULL,
             Some(Evidence::Loadable) => WARN,
             // Its imports were read, and torch is not among them.
             _ if workload.blind == Some(Blind::Python) && workload.unseen.is_none() => QUIET,
@@ -190,7 +211,7 @@ fn by_evidence(stack: Stack, owner: Owner, case: &Case) -> Weight {
     let insists = case.policy.is_asked || case.policy.needs.fabric();
     match workload.evidence(stack) {
         None => IRRELEVANT,
-        Some(Evidence::Called) => FULL,
+        Some(Evidence::Called | Evidence::Observed) => FULL,
         Some(Evidence::Guessed) if stack != Stack::Unnamed => QUIET,
         Some(_) if insists => FULL,
         // A task farm may link MPI through HDF5 and never start it.

@@ -4,15 +4,18 @@ use super::common::{
     Done, Failure, Wishes, exit_code, has_fail, note, open_root, print, print_json, wants_colour,
 };
 use super::saved::Saved;
-use crate::files::{Journal, Root};
+use crate::files::{Journal, Reading, Root};
 use crate::finding::text::printable;
-use crate::finding::{Bytes, Finding, Id, Level, MIB, Owner, Subject};
+use crate::finding::{Bytes, Finding, Id, Level, MIB, Owner, Subject, When};
 use crate::inspect::inspect;
+use crate::look;
 use crate::policy::{Mode, Policy, decide};
 use crate::probe::{Facts, Vantage, cgroup, shm, surroundings};
 use crate::report::{self, formats};
+use crate::sys::isolate;
 use crate::workload::{Env, Front, Launch};
 use std::ffi::OsString;
+use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -45,6 +48,9 @@ pub struct Arguments {
     /// Also write to /dev/shm, within the memory headroom, and clean up
     #[arg(long, conflicts_with = "root")]
     active: bool,
+    /// Judge this running process instead, in its own root, variables and limits
+    #[arg(long, value_name = "PID", conflicts_with_all = ["root", "save", "node", "nodes", "active", "program"])]
+    pid: Option<u32>,
     /// A program whose libraries and MPI are checked too. It is not run
     #[arg(last = true, value_name = "PROGRAM")]
     program: Vec<OsString>,
@@ -70,6 +76,7 @@ pub fn run(arguments: Arguments) -> Done {
     }
     let mut findings = match policy.mode {
         Mode::Off => Vec::new(),
+        _ if arguments.pid.is_some() => judge_process(arguments.pid.unwrap_or_default(), &policy)?,
         _ => judge(&arguments, root, saved, &launch, &mut policy)?,
     };
     if arguments.active && !policy.skips.contains(Id::ShmSmall) {
@@ -85,7 +92,10 @@ pub fn run(arguments: Arguments) -> Done {
         Format::Text if mode.is_some() => print(&report::verdict(&decision, "", "the step", Some("--skip")))?,
         Format::Text if launch.is_health_check() => print(&formats::one_line(&findings))?,
         Format::Text => print(&formats::table(&findings, wants_colour()))?,
-        Format::Json => print_json(&formats::json(&findings))?,
+        Format::Json => print_json(&formats::json(
+            &findings,
+            if arguments.pid.is_some() { When::Run } else { When::Start },
+        ))?,
         Format::Prometheus => print(&formats::prometheus(&findings))?,
     }
     Ok(exit_code(has_fail(&findings)))
@@ -147,6 +157,27 @@ fn judge(
         printable(&dir.to_string_lossy())
     ));
     Ok(findings)
+}
+
+fn judge_process(pid: u32, policy: &Policy) -> Result<Vec<Finding>, Failure> {
+    let judge = |pipe: &mut File| {
+        let judged = look::program::judge(pid, None, &Policy { is_asked: false, ..policy.clone() });
+        let _ = serde_json::to_writer(pipe, &judged.map(|judged| judged.findings));
+    };
+    let (answer, _) = isolate(policy.deadline, None, judge)?;
+    match serde_json::from_slice::<Reading<_>>(&answer) {
+        Ok(Ok(findings)) => Ok(findings),
+        Ok(Err(error)) if error.is_absent() => {
+            Err(format!("no process {pid} is running on this machine").into())
+        }
+        Ok(Err(error)) if error.is_denied() => {
+            Err(format!("process {pid} is another user's, or hides from other processes").into())
+        }
+        Ok(Err(error)) => Err(error.into()),
+        Err(_) => {
+            Err(format!("the files of process {pid} could not be read within {:?}", policy.deadline).into())
+        }
+    }
 }
 
 fn try_shm(root: &Root, launch: &Launch, policy: &Policy) -> Finding {

@@ -8,6 +8,7 @@ mod explain;
 mod generate;
 mod limits;
 mod log;
+mod look;
 mod mpi;
 mod pmi;
 mod saved;
@@ -49,6 +50,9 @@ enum Command {
     Log(log::Arguments),
     /// Tell whether the plugin is installed right on this machine
     Doctor(doctor::Arguments),
+    /// Look at a running step, for the plugin
+    #[command(hide = true)]
+    Look(look::Arguments),
     /// Write the man page and the shell completions
     #[command(hide = true)]
     Generate(generate::Arguments),
@@ -79,6 +83,7 @@ pub fn run_command() -> ExitCode {
         Some(Command::Pmi(arguments)) => pmi::run(arguments),
         Some(Command::Log(arguments)) => log::run(arguments),
         Some(Command::Doctor(arguments)) => doctor::run(arguments),
+        Some(Command::Look(arguments)) => look::run(arguments),
         Some(Command::Generate(arguments)) => generate::run(arguments, Arguments::command()),
     };
     ExitCode::from(done.unwrap_or_else(|Failure { code, message }| {

@@ -85,7 +85,7 @@ pub fn run(arguments: Arguments) -> Done {
             chosen.iter().try_for_each(|chosen| print(&(render(chosen, *runtime)? + "\n")))?;
         }
         (Some(_), None) => {
-            let mut json = formats::json(&findings);
+            let mut json = formats::json(&findings, crate::finding::When::Start);
             json["recommended"] = serde_json::json!(recommended);
             if let Some(Assessment { model, plan, launcher, transport, .. }) = chosen {
                 json["plan"] = serde_json::json!({"model": model, "mpi": launcher, "transport": transport,

@@ -21,5 +21,5 @@ pub use attributes::Attributes;
 #[cfg(feature = "cli")]
 pub use image::Image;
 pub use journal::{Answers, Journal};
-pub use reading::{Reading, Unreadable, Why, noted, optional};
+pub use reading::{Reading, Unreadable, Why, noted, optional, read_text};
 pub use root::{Access, Root};

@@ -54,6 +54,8 @@ pub struct Root {
     mounts: Vec<(PathBuf, Option<PathBuf>)>,
     resolved_dirs: RefCell<HashMap<PathBuf, PathBuf>>,
     journal: Option<Arc<Journal>>,
+    /// The process that /proc/self stands for, if that is not this one.
+    process: Option<u32>,
 }
 
 impl Root {
@@ -65,6 +67,21 @@ impl Root {
         let base = fs::canonicalize(base)?;
         Dir::open(&base)?;
         Ok(Self { base: (base != Path::new("/")).then_some(base), ..Self::default() })
+    }
+
+    /// As a running process sees it. That may be a container's, which need not have a /proc.
+    pub fn of_process(pid: u32) -> Reading<Self> {
+        let base = PathBuf::from(format!("/proc/{pid}/root"));
+        Dir::open(&base).map_err(|error| Unreadable::io(&base, &error))?;
+        let mounts = vec![
+            ("/proc".into(), Some("/proc".into())),
+            ("/proc/self".into(), Some(format!("/proc/{pid}").into())),
+        ];
+        Ok(Self { base: Some(base), mounts, process: Some(pid), ..Self::default() })
+    }
+
+    pub fn process(&self) -> Option<u32> {
+        self.process
     }
 
     pub fn packed(tree: Arc<dyn Packed>) -> Self {

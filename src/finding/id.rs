@@ -35,11 +35,13 @@ ids! {
     "gpu": GpuMissing = "gpu-missing", GpuDriver = "gpu-driver", GpuIsolated = "gpu-isolated";
     "rdma": RdmaMissing = "rdma-missing", RdmaDenied = "rdma-denied",
         RdmaPortDown = "rdma-port-down", RdmaSlow = "rdma-slow", RdmaMixed = "rdma-mixed",
-        RdmaGid = "rdma-gid", RdmaLibrary = "rdma-library", RdmaProvider = "rdma-provider";
+        RdmaGid = "rdma-gid", RdmaLibrary = "rdma-library", RdmaProvider = "rdma-provider",
+        TcpFallback = "tcp-fallback", RdmaLinkLost = "rdma-link-lost";
     "net": NetNamespace = "net-namespace", NetInterface = "net-interface", NcclEnv = "nccl-env",
         UcxEnv = "ucx-env", Rendezvous = "rendezvous";
     "mpi": MpiAbi = "mpi-abi", MpiBootstrap = "mpi-bootstrap", MpiTransport = "mpi-transport";
-    "step": NodeDiffers = "node-differs", LaunchShape = "launch-shape", DiskFull = "disk-full";
+    "step": NodeDiffers = "node-differs", LaunchShape = "launch-shape", DiskFull = "disk-full",
+        StepStalled = "step-stalled";
     "oom": OomKill = "oom-kill", ShmExhausted = "shm-exhausted",
         MemoryThrottled = "memory-throttled", OomUnwatched = "oom-unwatched";
 }

@@ -77,6 +77,27 @@ pub enum Audience {
     StrictAndReport,
     /// A standing note about the site, which would be the same in every job.
     ReportOnly,
+    /// A fault only if another node has it too, which only srun can tell.
+    IfShared,
+}
+
+/// The moment of a step at which a finding was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum When {
+    Start,
+    Run,
+    End,
+}
+
+impl When {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Start => "start",
+            Self::Run => "run",
+            Self::End => "end",
+        }
+    }
 }
 
 /// What a finding is about. With the id and the level it says when two findings are the same one.
@@ -211,6 +232,13 @@ impl<Kind> Finding<Kind> {
 
     pub fn add_figure(&mut self, name: &str, value: impl Into<Figure>) {
         self.figures.push((name.into(), value.into()));
+    }
+
+    pub fn number(&self, name: &str) -> Option<u64> {
+        self.figures.iter().find_map(|figure| match figure {
+            (key, Figure::Number(number)) if key == name => Some(*number),
+            _ => None,
+        })
     }
 
     pub fn cause(mut self, cause: impl Into<String>) -> Self {

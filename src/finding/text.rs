@@ -1,6 +1,7 @@
 //! Small pieces of wording, and the guard that keeps other people's text harmless.
 
 use std::fmt::Write;
+use std::time::Duration;
 
 /// Longer text is cut, so that a report always fits a pipe and a log line.
 const LONGEST_LINE: usize = 900;
@@ -60,6 +61,16 @@ pub fn decimal(value: f64) -> String {
         (whole, 0) => whole.to_string(),
         (whole, part) if part % 10 == 0 => format!("{whole}.{}", part / 10),
         (whole, part) => format!("{whole}.{part:02}"),
+    }
+}
+
+/// `45 s`, `20 min`, `3 h 5 min`.
+pub fn span(time: Duration) -> String {
+    match (time.as_secs(), time.as_secs() / 3600, time.as_secs() / 60 % 60) {
+        (seconds @ ..120, ..) => format!("{seconds} s"),
+        (_, 0, minutes) => format!("{minutes} min"),
+        (_, hours, 0) => format!("{hours} h"),
+        (_, hours, minutes) => format!("{hours} h {minutes} min"),
     }
 }
 

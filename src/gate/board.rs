@@ -1,8 +1,9 @@
 //! What slurmstepd and its tasks share. One task probes for the node, and the others wait here.
 //!
-//! Tasks run as the user, so slurmstepd takes nothing from here but a number to print and a
-//! request to end the user's own step.
+//! Tasks run as the user, so slurmstepd takes nothing from here but a number to print, what
+//! the user has been told, and a request to end the user's own step.
 
+use crate::finding::{Finding, Id};
 use crate::sys::SharedWords;
 use std::io;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -11,6 +12,8 @@ use std::time::{Duration, Instant};
 const VERDICT: usize = 0;
 const RANK_OFFSET: usize = 1;
 const UNWATCHED: usize = 2;
+/// A word for each id: the highest level at which the user was told of it before the start.
+const TOLD: usize = 3;
 const UNDECIDED: u32 = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,7 +42,7 @@ pub fn turn_to_end(node_index: u32, nodes: u32) -> Duration {
 }
 
 #[derive(Clone, Copy)]
-pub struct Board(SharedWords<3>);
+pub struct Board(SharedWords<{ TOLD + Id::ALL.len() }>);
 
 impl Board {
     /// The local id of the task that probes. Under `--pty`, no other has the user's terminal.
@@ -84,6 +87,15 @@ impl Board {
 
     pub fn rank_offset(self) -> u32 {
         self.0.0[RANK_OFFSET].load(Acquire)
+    }
+
+    pub fn note_told(self, finding: &Finding) {
+        self.0.0[TOLD + finding.id as usize].fetch_max(finding.level as u32, AcqRel);
+    }
+
+    pub fn was_told(self, finding: &Finding) -> bool {
+        finding.level.is_problem()
+            && self.0.0[TOLD + finding.id as usize].load(Acquire) >= finding.level as u32
     }
 
     pub fn note_unwatched(self) {

@@ -16,7 +16,7 @@ const RECEIPT: Duration = Duration::from_secs(1);
 pub const GRACE: Duration = Duration::from_secs(10);
 
 /// `None` if srun may not have the report, so that the node must print and decide by itself.
-pub fn report(srun: IpAddr, invitation: Invitation, report: &NodeReport) -> Option<Reply> {
+pub fn report(srun: IpAddr, invitation: Invitation, report: &NodeReport) -> Option<(Reply, TcpStream)> {
     match exchange(srun, invitation, report) {
         Ok(reply) => Some(reply),
         Err(error) => {
@@ -26,7 +26,7 @@ pub fn report(srun: IpAddr, invitation: Invitation, report: &NodeReport) -> Opti
     }
 }
 
-fn exchange(srun: IpAddr, invitation: Invitation, report: &NodeReport) -> io::Result<Reply> {
+fn exchange(srun: IpAddr, invitation: Invitation, report: &NodeReport) -> io::Result<(Reply, TcpStream)> {
     let Some(frame) = wire::encode(invitation.token, report) else {
         return Err(io::Error::other("the report is too large to send"));
     };
@@ -38,13 +38,13 @@ fn exchange(srun: IpAddr, invitation: Invitation, report: &NodeReport) -> io::Re
     stream.set_write_timeout(Some(connecting))?;
     stream.write_all(&frame)?;
     if report.wait_ms.is_none() && report.findings.is_empty() {
-        return Ok(Reply::Noted);
+        return Ok((Reply::Noted, stream));
     }
     stream.set_nonblocking(true)?;
     let (until, mut received) = (Instant::now() + waiting, Vec::new());
     while Instant::now() < until && wait_for(stream.as_fd(), PollFlags::POLLIN, until) {
         match wire::receive(invitation.token, &stream, &mut received) {
-            Frame::Whole(reply) => return Ok(reply),
+            Frame::Whole(reply) => return Ok((reply, stream)),
             Frame::Lacks(_) => {}
             Frame::Foreign => return Err(io::Error::other("the connection ended without a valid reply")),
         }

@@ -1,8 +1,11 @@
-//! One verdict for a node's tasks (`board`), and one for a step's nodes (the rest).
+//! One verdict for a node's tasks (`board`), and one verdict and one account for a step's nodes.
 
+pub mod account;
 mod board;
 pub mod client;
 mod compare;
+mod links;
+mod merged;
 pub mod port;
 pub mod server;
 pub mod tally;

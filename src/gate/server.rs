@@ -1,5 +1,7 @@
 //! srun's side: one thread that hears the nodes, prints each finding once, and gives the verdict.
+//! Nodes that stay are then handed to `Links`.
 
+use super::links::Links;
 use super::tally::Tally;
 use super::wire::{self, Frame, NodeReport, Reply, Token};
 use crate::finding::Level;
@@ -31,6 +33,8 @@ pub struct Settings {
     /// How many descriptors srun can spare.
     pub descriptors: usize,
     pub print: Box<dyn Fn(&str) + Send>,
+    /// Open MPI's mpirun runs its own node's ranks in another step, which tells of the job's own faults.
+    pub has_a_twin: bool,
 }
 
 pub struct Gate {
@@ -68,15 +72,23 @@ impl Gate {
     }
 }
 
+struct Waiting {
+    stream: TcpStream,
+    node: String,
+    stays: bool,
+}
+
 struct Server {
-    listener: TcpListener,
+    /// Closed as soon as every node has been heard.
+    listener: Option<TcpListener>,
+    links: Links,
     epoll: Epoll,
     settings: Settings,
     tally: Tally,
     /// By their key in `epoll`, so oldest first.
     reading: BTreeMap<u64, (TcpStream, Vec<u8>)>,
     next_key: u64,
-    waiting: Vec<(TcpStream, String)>,
+    waiting: Vec<Waiting>,
     /// A node was sent away for lack of descriptors, and may have started.
     has_dismissed: bool,
     refusing_nodes: BTreeSet<String>,
@@ -89,7 +101,8 @@ struct Server {
 impl Server {
     fn new(listener: TcpListener, epoll: Epoll, settings: Settings) -> Self {
         Self {
-            listener,
+            listener: Some(listener),
+            links: Links::new(settings.token, &settings.subject, settings.has_a_twin),
             epoll,
             settings,
             tally: Tally::default(),
@@ -104,11 +117,12 @@ impl Server {
         }
     }
 
-    /// Ends as soon as every node has been heard, so that a running step keeps no socket.
+    /// Ends when srun does, or once every node has been heard and none has stayed.
     fn run(mut self) {
         let mut events = [EpollEvent::empty(); 256];
-        loop {
-            let due = self.expiry.or(self.lull);
+        let mut is_over = false;
+        while !is_over && (self.listener.is_some() || self.links.len() > 0) {
+            let due = [self.expiry.or(self.lull), self.links.due()].into_iter().flatten().min();
             let ready = match self.epoll.wait(&mut events, poll_timeout(due)) {
                 Err(nix::Error::EINTR) => continue,
                 Err(error) => {
@@ -117,31 +131,42 @@ impl Server {
                 }
                 Ok(ready) => ready,
             };
-            let mut is_over = false;
+            let mut is_complete = false;
             for event in &events[..ready] {
-                is_over |= match event.data() {
-                    DOORBELL => true,
-                    LISTENER => self.accept(),
-                    key => self.read(key),
-                };
+                match event.data() {
+                    DOORBELL => is_over = true,
+                    LISTENER => is_complete |= self.accept(),
+                    key if self.reading.contains_key(&key) => is_complete |= self.read(key),
+                    key => self.links.read(key, &self.epoll),
+                }
             }
-            if is_over {
-                break;
+            if is_complete {
+                self.close_port();
+                self.decide(false);
             }
-            match self.expiry.or(self.lull) {
-                Some(due) if due > Instant::now() => {}
-                Some(_) if self.expiry.is_some() => self.decide(true),
-                Some(_) => self.print_findings(),
-                None => {}
-            }
+            self.act_on_time();
         }
         self.decide(false);
+        let text = self.links.account.close();
+        self.print(&text);
+    }
+
+    fn act_on_time(&mut self) {
+        match self.expiry.or(self.lull) {
+            Some(due) if due > Instant::now() => {}
+            Some(_) if self.expiry.is_some() => self.decide(true),
+            Some(_) => self.print_findings(),
+            None => {}
+        }
+        let text = self.links.take_due();
+        self.print(&text);
     }
 
     /// Whether the gate is complete, or can go on no longer.
     fn accept(&mut self) -> bool {
         for _ in 0..ACCEPTS_IN_A_ROW {
-            let stream = match self.listener.accept() {
+            let Some(listener) = &self.listener else { break };
+            let stream = match listener.accept() {
                 Ok((stream, _)) => stream,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 // Out of descriptors: srun needs them more than we do.
@@ -166,8 +191,7 @@ impl Server {
                     return true;
                 }
             }
-            if self.reading.len()
-                > MOST_STRANGERS.min(self.settings.descriptors.saturating_sub(self.waiting.len()))
+            if self.reading.len() > MOST_STRANGERS.min(self.settings.descriptors.saturating_sub(self.held()))
             {
                 let stranger = self.reading.iter().find(|(_, (_, received))| received.len() < wire::HEADER);
                 let oldest = stranger.or(self.reading.first_key_value()).map(|(key, _)| *key);
@@ -201,17 +225,18 @@ impl Server {
         if !report.refuses_for.is_empty() {
             self.refusing_nodes.insert(node.clone());
         }
+        let stays = report.stays;
         self.tally.add(report);
         self.lull = Some(now + LULL);
         // Some descriptors stay free, for hearing the rest.
-        let has_room = self.waiting.len() < self.settings.descriptors - self.settings.descriptors / 8;
+        let has_room = self.held() < self.settings.descriptors - self.settings.descriptors / 8;
         match (wait, self.refused) {
             (Some(wait), None) if has_room => {
                 self.expiry = self.expiry.or(Some(now + wait));
-                self.waiting.push((stream, node));
+                self.waiting.push(Waiting { stream, node, stays });
             }
             (Some(_), Some(true)) => self.reply(
-                stream,
+                &stream,
                 &Reply::Verdict { refused: true, is_unanimous: false, differences: Vec::new() },
             ),
             _ => {
@@ -226,12 +251,43 @@ impl Server {
                         self.print_refusal(false);
                     }
                 }
-                self.reply(stream, &Reply::Noted);
+                self.reply(&stream, &Reply::Noted);
+                if stays && has_room {
+                    self.keep(stream, node);
+                }
             }
         }
     }
 
-    fn reply(&self, mut stream: TcpStream, reply: &Reply) {
+    fn held(&self) -> usize {
+        self.waiting.len() + self.links.len()
+    }
+
+    fn keep(&mut self, stream: TcpStream, node: String) {
+        self.next_key += 1;
+        if self.epoll.add(&stream, EpollEvent::new(EpollFlags::EPOLLIN, self.next_key - 1)).is_ok() {
+            self.links.add(self.next_key - 1, stream, node);
+        }
+    }
+
+    /// A helper that srun has forked may hold a copy of the listener, on which nodes would wait in vain.
+    fn close_port(&mut self) {
+        if let Some(listener) = self.listener.take() {
+            let _ = self.epoll.delete(&listener);
+            let _ = shutdown(listener.as_raw_fd(), Shutdown::Both);
+        }
+        for (stranger, _) in std::mem::take(&mut self.reading).into_values() {
+            let _ = self.epoll.delete(&stranger);
+        }
+    }
+
+    fn print(&self, text: &str) {
+        if !text.is_empty() {
+            (self.settings.print)(text);
+        }
+    }
+
+    fn reply(&self, mut stream: &TcpStream, reply: &Reply) {
         // A new connection's buffer takes the whole frame. If not, the node decides by itself.
         if let Err(error) = stream.write_all(&wire::encode(self.settings.token, reply).unwrap_or_default()) {
             log::debug!("the gate cannot answer a node: {error}");
@@ -241,9 +297,7 @@ impl Server {
     fn print_findings(&mut self) {
         self.lull = None;
         let text = self.tally.take_text();
-        if !text.is_empty() {
-            (self.settings.print)(&text);
-        }
+        self.print(&text);
     }
 
     /// A node that has not been heard, or did not wait, may have started its tasks.
@@ -277,23 +331,25 @@ impl Server {
             }
             self.print_refusal(is_unanimous);
         }
-        for (stream, node) in std::mem::take(&mut self.waiting) {
+        for Waiting { stream, node, stays } in std::mem::take(&mut self.waiting) {
             self.reply(
-                stream,
+                &stream,
                 &Reply::Verdict {
                     refused,
                     is_unanimous,
                     differences: differences.remove(&node).unwrap_or_default(),
                 },
             );
+            if stays && !refused {
+                self.keep(stream, node);
+            }
         }
     }
 }
 
 impl Drop for Server {
-    /// A helper that srun has forked may hold a copy of the listener, on which nodes would wait in vain.
     fn drop(&mut self) {
-        let _ = shutdown(self.listener.as_raw_fd(), Shutdown::Both);
+        self.close_port();
     }
 }
 

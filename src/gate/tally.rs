@@ -1,18 +1,12 @@
 //! Merges the nodes' reports. A finding is kept once, however many nodes have it.
 
 use super::compare;
+use super::merged::{Key, Merged};
 use super::wire::NodeReport;
-use crate::finding::{Finding, Id, Level, Owner, Subject};
+use crate::finding::{Finding, Id, Level};
 use crate::forecast::summary::Summary;
-use crate::report::{self, hostlist};
+use crate::report;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-
-struct Merged {
-    finding: Finding,
-    /// The first is the one whose figures `finding` has.
-    nodes: Vec<String>,
-    figures_differ: bool,
-}
 
 #[derive(Default)]
 pub struct Tally {
@@ -20,7 +14,7 @@ pub struct Tally {
     tasks_heard: u64,
     step_tasks: u64,
     /// Taken out as they are printed.
-    findings: BTreeMap<Key, Merged>,
+    findings: Merged,
     fabrics: BTreeMap<u32, BTreeMap<Summary, Vec<String>>>,
     /// Nodes whose fabric has a FAIL of its own.
     with_own_fault: HashSet<String>,
@@ -28,32 +22,6 @@ pub struct Tally {
     is_strict: bool,
     shows_differences: bool,
     user_may_skip: bool,
-}
-
-/// When two nodes have the same finding. In this order, FAILs are printed first.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Key {
-    is_lesser: bool,
-    id: Id,
-    level: Level,
-    owner: Owner,
-    subject: Subject,
-    /// Nodes of the first release name no subject, so their findings of one id go by their order.
-    repeat: usize,
-}
-
-impl Key {
-    fn of(finding: &Finding) -> Self {
-        let Finding { id, level, owner, .. } = *finding;
-        Self {
-            is_lesser: level != Level::Fail,
-            id,
-            level,
-            owner,
-            subject: finding.subject.clone(),
-            repeat: 0,
-        }
-    }
 }
 
 impl Tally {
@@ -77,21 +45,11 @@ impl Tally {
             if finding.level == Level::Fail && finding.id.area() == "rdma" {
                 self.with_own_fault.insert(report.node.clone());
             }
-            self.merge(key, finding, std::slice::from_ref(&report.node));
+            self.findings.add(key, finding, std::slice::from_ref(&report.node));
         }
         if let Some(fabric) = report.fabric {
             self.fabrics.entry(report.component).or_default().entry(fabric).or_default().push(report.node);
         }
-    }
-
-    fn merge(&mut self, key: Key, finding: Finding, nodes: &[String]) {
-        let merged = self.findings.entry(key).or_insert_with(|| Merged {
-            finding: finding.clone(),
-            nodes: Vec::new(),
-            figures_differ: false,
-        });
-        merged.figures_differ |= merged.finding != finding;
-        merged.nodes.extend_from_slice(nodes);
     }
 
     pub fn missing_tasks(&self) -> u64 {
@@ -116,7 +74,7 @@ impl Tally {
                 self.refuses_for.insert(finding.id);
             }
             if self.shows_differences || finding.level == Level::Fail {
-                self.merge(Key::of(&finding), finding, nodes);
+                self.findings.add(Key::of(&finding), finding, nodes);
             }
         }
         by_node
@@ -124,15 +82,7 @@ impl Tally {
 
     /// The findings that have not been printed yet.
     pub fn take_text(&mut self) -> String {
-        let texts = std::mem::take(&mut self.findings).into_values().map(
-            |Merged { mut finding, nodes, figures_differ }| {
-                if figures_differ {
-                    finding.message += &format!(" (figures from {})", nodes[0]);
-                }
-                report::for_user(&finding, &hostlist::compress(nodes.iter().map(String::as_str)))
-            },
-        );
-        texts.collect()
+        self.findings.take_text()
     }
 
     pub fn refusal(&self, subject: &str, refused: report::Refused) -> String {

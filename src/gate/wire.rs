@@ -1,4 +1,4 @@
-//! What a node and srun say to each other: one frame each way.
+//! What a node and srun say to each other: a frame each way before the start, and news after it.
 //!
 //! A frame is the magic with the version, the step's token, a length, and that much JSON. The token
 //! comes before the body, so that a stranger never gets more than a header's worth of our memory.
@@ -71,9 +71,23 @@ pub struct NodeReport {
     pub findings: Vec<Finding>,
     pub refuses_for: Vec<Id>,
     pub fabric: Option<Summary>,
+    /// It will send `News` for as long as its tasks run. An older srun hangs up all the same.
+    #[serde(default)]
+    pub stays: bool,
 }
 
-/// Either one also means that srun has taken over the printing of the node's findings.
+/// From a node's watcher. srun answers each with `Reply::Heard`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum News {
+    Finding(Finding),
+    /// Nothing moves on this node. The step has stalled only if that is so on all.
+    Stalled(Finding),
+    Moving,
+    /// The node is about to end the step for this finding.
+    Ends(Id),
+}
+
+/// The first two answer a `NodeReport`, and also mean that srun has taken over the printing of the node's findings.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reply {
     /// The node is on its own.
@@ -85,6 +99,9 @@ pub enum Reply {
         /// For this node's log: how it differs from the others.
         differences: Vec<Finding>,
     },
+    Heard,
+    /// Every node has sent `News::Stalled`.
+    AllStalled,
 }
 
 /// `None` if the message is too large.

@@ -11,7 +11,13 @@ use crate::probe::rdma::Link;
 pub fn serve(descriptors: usize, meanwhile: impl FnOnce(&str)) {
     let (listener, token) = (port::open(None, 0).unwrap(), Token::random().unwrap());
     let invitation = Invitation { port: listener.local_addr().unwrap().port(), token };
-    let settings = Settings { token, subject: "step 1.0".into(), descriptors, print: Box::new(|_| ()) };
+    let settings = Settings {
+        token,
+        subject: "step 1.0".into(),
+        descriptors,
+        print: Box::new(|_| ()),
+        has_a_twin: false,
+    };
     let gate = Gate::start(listener, settings, || ()).unwrap();
     meanwhile(&invitation.to_string());
     gate.stop();
@@ -36,6 +42,7 @@ pub(super) fn report(node: u32, nodes: u32) -> NodeReport {
         findings: vec![Finding::warn(Id::ShmSmall, Owner::Node, format!("/dev/shm has {node} MiB free"))],
         refuses_for: Vec::new(),
         fabric: Some(Summary { ports: (0..8).map(port).collect(), counts_on_all: true }),
+        stays: false,
     }
 }
 

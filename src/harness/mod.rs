@@ -2,13 +2,14 @@
 
 pub mod gate;
 mod images;
+pub mod looks;
 mod parsers;
 mod target;
 mod trees;
 
 pub use target::Target;
 pub fn targets() -> impl Iterator<Item = &'static Target> {
-    parsers::TARGETS.iter().chain(trees::TARGETS).chain(images::TARGETS)
+    parsers::TARGETS.iter().chain(trees::TARGETS).chain(images::TARGETS).chain(looks::TARGETS)
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use crate::files::Root;
 use crate::finding::{Finding, Id, Owner, text::printable};
 use crate::gate::tally::Tally;
 use crate::gate::wire::{self, Frame, Invitation, NodeReport, Reply};
-use crate::oom::kmsg;
+use crate::kernel_log::{kills, record};
 use crate::policy::{Flag, Options, Site};
 use crate::report::logfmt::{self, Origin, Parsed};
 use crate::report::{StepId, digest::Digest, hostlist};
@@ -101,8 +101,8 @@ fn options(input: &[u8]) {
 }
 
 fn kernel_log(input: &[u8]) {
-    let mut parser = kmsg::Parser::new("/job/user", vec![50]);
-    input.split_inclusive(|byte| *byte == b'\n').for_each(|record| parser.feed(record));
+    let mut parser = kills::Parser::new("/job/user", vec![50]);
+    input.split_inclusive(|byte| *byte == b'\n').filter_map(record::text).for_each(|text| parser.feed(text));
     for kill in &parser.kills {
         let is_in_step = |cgroup: &String| std::path::Path::new(cgroup).starts_with("/job/user");
         assert!(kill.cgroup.as_ref().map_or(kill.pid == 50, is_in_step), "another job's kill: {kill:?}");
@@ -119,9 +119,9 @@ fn slurmd_log(input: &[u8]) {
     }
     let origin = Origin { step: StepId { job: 1, step: 0 }, uid: 1000, node: "n1".into() };
     let finding = Finding::fail(Id::OomKill, Owner::Job, &*text);
-    let line = logfmt::line("oom", &origin, &finding.figure("comm", &*text));
+    let line = logfmt::line("oom", crate::finding::When::End, &origin, &finding.figure("comm", &*text));
     let Parsed::Ours { fields, .. } = logfmt::parse(&line) else { panic!("cannot read back {line}") };
-    assert_eq!(fields[8..], [("comm", printable(&text)), ("msg", printable(&text))]);
+    assert_eq!(fields[8..], [("comm", printable(&text)), ("when", "end".into()), ("msg", printable(&text))]);
 }
 
 fn gate_messages(input: &[u8]) {

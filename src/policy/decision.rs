@@ -32,13 +32,13 @@ pub fn decide(findings: &[Finding], policy: &Policy, in_shell: bool) -> Decision
     Decision { shown, refuses_for: findings.iter().filter(refuses).cloned().collect() }
 }
 
-fn shows(mode: Mode, finding: &Finding) -> bool {
+pub fn shows(mode: Mode, finding: &Finding) -> bool {
     match (mode, finding.audience) {
         (Mode::Report, _) | (_, Audience::Everyone) => true,
         (Mode::Off | Mode::Log, _) | (_, Audience::ReportOnly) => false,
         (Mode::Strict, _) => finding.level.is_problem(),
         (Mode::Warn, Audience::StrictAndReport) => false,
-        (Mode::Warn, Audience::ByLevel) => {
+        (Mode::Warn, Audience::ByLevel | Audience::IfShared) => {
             finding.level == Level::Fail || finding.level == Level::Warn && finding.owner.is_user()
         }
     }

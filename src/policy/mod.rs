@@ -6,7 +6,7 @@ mod resolved;
 mod site;
 mod values;
 
-pub use decision::{Decision, decide};
+pub use decision::{Decision, decide, shows};
 pub use options::{Flag, GivenList, NeedsOrigin, Options, Source};
 pub use resolved::{Fix, Policy};
 pub use site::Site;

@@ -1,7 +1,8 @@
 //! The options of srun, sbatch and salloc.
 
 use super::site::Site;
-use super::values::{BadValue, Mode, Needs, Skips, parse_switch};
+use super::values::{BadValue, Mode, Needs, Skips, parse_switch, parse_time};
+use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flag {
@@ -10,10 +11,13 @@ pub enum Flag {
     Skip,
     Fix,
     OomKillStep,
+    End,
+    Stall,
 }
 
 impl Flag {
-    pub const ALL: [Self; 5] = [Self::Mode, Self::Require, Self::Skip, Self::Fix, Self::OomKillStep];
+    pub const ALL: [Self; 7] =
+        [Self::Mode, Self::Require, Self::Skip, Self::Fix, Self::OomKillStep, Self::End, Self::Stall];
 }
 
 /// Who stated the needs.
@@ -88,6 +92,9 @@ pub struct Options {
     pub skips: Skips,
     pub fix: bool,
     pub oom_kill_step: Option<bool>,
+    pub ends_for: Skips,
+    /// Zero turns the site's off.
+    pub stall: Option<Duration>,
 }
 
 impl Options {
@@ -104,6 +111,8 @@ impl Options {
             Flag::Require => self.needs = value.unwrap_or_default().parse()?,
             Flag::Skip => self.skips = value.unwrap_or_default().parse()?,
             Flag::Fix => self.fix = true,
+            Flag::End => self.ends_for = value.unwrap_or_default().parse()?,
+            Flag::Stall => self.stall = Some(value.map_or(Ok(Duration::ZERO), parse_time)?),
             Flag::OomKillStep => self.oom_kill_step = Some(value.map_or(Ok(true), parse_switch)?),
         }
         Ok(())

@@ -25,6 +25,12 @@ pub struct Policy {
     /// How long nodes wait for each other; `None` if the site has turned the gate off.
     pub gate_wait: Option<Duration>,
     pub oom_kill_step: bool,
+    /// Whether the running step is looked at.
+    pub looks: bool,
+    /// The findings after the start for which the step is ended.
+    pub ends_for: Skips,
+    pub stall: Option<Duration>,
+    pub user_chose_stall: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,7 +50,16 @@ impl Policy {
             skips.extend(&options.skips);
         }
         let needs = if locked { options.needs.stricter(&site.needs) } else { options.needs.or(&site.needs) };
+        let mut ends_for = site.ends_for.clone();
+        ends_for.extend(&options.ends_for);
+        let stall = Some(options.stall.unwrap_or(site.stall)).filter(|time| !time.is_zero());
+        let user_wants_looks = !options.ends_for.is_empty() || options.stall.is_some() && stall.is_some();
         Self {
+            looks: site.watch && (mode > Mode::Off || user_wants_looks),
+            // With the checks off, nothing that the site set ends a step.
+            ends_for: if mode > Mode::Off { ends_for } else { options.ends_for.clone() },
+            stall,
+            user_chose_stall: options.stall.is_some(),
             mode,
             user_chose_mode: options.mode == Some(mode),
             is_asked: options.mode >= Some(Mode::Report),

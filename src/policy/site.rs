@@ -1,8 +1,9 @@
 //! The settings on the plugin's `plugstack.conf` line.
 
-use super::values::{BadValue, Mode, Needs, Skips, parse_duration, parse_switch};
+use super::values::{BadValue, Mode, Needs, Skips, parse_duration, parse_switch, parse_time};
 use crate::finding::text::excerpt;
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 #[derive(Clone, Debug)]
@@ -16,6 +17,11 @@ pub struct Site {
     pub gate: bool,
     pub gate_wait: Duration,
     pub oom_kill_step: bool,
+    pub watch: bool,
+    pub ends_for: Skips,
+    pub stall: Duration,
+    /// Where `slurm-preflight` is, if not in one of the usual places.
+    pub command: Option<PathBuf>,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -37,6 +43,10 @@ impl Default for Site {
             gate: true,
             gate_wait: Duration::from_secs(60),
             oom_kill_step: false,
+            watch: true,
+            ends_for: Skips::default(),
+            stall: Duration::ZERO,
+            command: None,
         }
     }
 }
@@ -89,6 +99,11 @@ impl Site {
             "gate" => self.gate = parse_switch(value)?,
             "gate_wait" => self.gate_wait = parse_duration(value)?,
             "oom_kill_step" => self.oom_kill_step = parse_switch(value)?,
+            "watch" => self.watch = parse_switch(value)?,
+            "end" => self.ends_for.extend(&value.parse()?),
+            "stall" => self.stall = parse_time(value)?,
+            "command" if value.starts_with('/') => self.command = Some(value.into()),
+            "command" => return Err(BadValue::Path(excerpt(value))),
             _ => return Err(BadValue::Setting(excerpt(key))),
         }
         Ok(())

@@ -36,7 +36,13 @@ pub enum BadValue {
     #[error("'{0}' is not a duration from 1ms to 24h, such as 500ms, 2s or 5m")]
     Duration(String),
     #[error(
-        "'{0}' is not one of default, min, require, skip, fix, deadline, gate, gate_wait and oom_kill_step"
+        "'{0}' is not a time from 10s to 30 days, such as 90s, 20m, 1h or 1:30:00; a bare number is minutes, and 0 is off"
+    )]
+    Time(String),
+    #[error("'{0}' is not a full path, such as /usr/bin/slurm-preflight")]
+    Path(String),
+    #[error(
+        "'{0}' is not one of default, min, require, skip, end, stall, watch, command, fix, deadline, gate, gate_wait and oom_kill_step"
     )]
     Setting(String),
 }
@@ -184,12 +190,17 @@ impl FromStr for Needs {
     }
 }
 
+/// A list of ids and areas: to skip, or to end the step for.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Skips(BTreeSet<Id>);
 
 impl Skips {
     pub fn contains(&self, id: Id) -> bool {
         self.0.contains(&id)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     pub fn extend(&mut self, other: &Self) {
@@ -256,6 +267,46 @@ pub fn parse_duration(text: &str) -> Result<Duration, BadValue> {
     }
 }
 
+/// As Slurm's `--time`, or with a unit. Zero means off.
+pub fn parse_time(text: &str) -> Result<Duration, BadValue> {
+    let lower = normal(text)?;
+    let seconds = match lower.as_str() {
+        "off" | "no" | "none" | "never" | "unlimited" | "infinite" => Some(0.0),
+        _ if lower.contains([':', '-']) => slurms_time(&lower),
+        _ => time_with_units(&lower),
+    };
+    let seconds = seconds.filter(|seconds| *seconds == 0.0 || (10.0..=30.0 * 86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or_else(|| BadValue::Time(excerpt(text)))
+}
+
+/// `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`, in seconds.
+fn slurms_time(text: &str) -> Option<f64> {
+    let number = |part: &str| part.parse::<u32>().ok().map(f64::from);
+    let (days, clock) = text.split_once('-').map_or((None, text), |(days, clock)| (Some(days), clock));
+    let parts: Vec<_> = clock.split(':').map(number).collect::<Option<_>>()?;
+    let units: &[f64] = if days.is_none() && parts.len() == 2 { &[60.0, 1.0] } else { &[3600.0, 60.0, 1.0] };
+    let seconds: f64 = parts.iter().zip(units).map(|(part, unit)| part * unit).sum();
+    (parts.len() <= units.len()).then_some(seconds + days.map_or(Some(0.0), number)? * 86_400.0)
+}
+
+/// `90s`, `1.5h` or `1h30m`, in seconds.
+fn time_with_units(text: &str) -> Option<f64> {
+    let (number, rest) = number_and_unit(text)?;
+    let (unit, rest) = rest.split_at(rest.find(|c: char| c.is_ascii_digit()).unwrap_or(rest.len()));
+    let unit = match unit.trim() {
+        "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
+        "" if rest.is_empty() => 60.0,
+        "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
+        "h" | "hr" | "hrs" | "hour" | "hours" => 3600.0,
+        "d" | "day" | "days" => 86_400.0,
+        _ => return None,
+    };
+    Some(
+        number * unit
+            + if rest.is_empty() { 0.0 } else { time_with_units(rest).filter(|_| rest.len() < 32)? },
+    )
+}
+
 pub fn parse_switch(text: &str) -> Result<bool, BadValue> {
     match normal(text)?.as_str() {
         "1" | "on" | "yes" | "true" => Ok(true),
@@ -312,6 +363,23 @@ fn items(text: &str) -> Result<impl Iterator<Item = &str>, BadValue> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_time_has_a_unit_or_one_of_slurms_forms() {
+        for (texts, seconds) in [
+            (&["90s", "1:30", "1.5", " 1m 30s ", "90 Seconds"][..], 90),
+            (&["90", "1h30m", "1:30:00", "0-1:30", "1.5H"], 5400),
+            (&["1-0", "24:00:00", "1d", "0-24:0:0"], 86_400),
+            (&["0", "off"], 0),
+        ] {
+            texts
+                .iter()
+                .for_each(|text| assert_eq!(parse_time(text), Ok(Duration::from_secs(seconds)), "{text}"));
+        }
+        for wrong in ["", "5s", "-5", "1:2:3:4", "20x", "1 2", "99d", "1e9", "m"] {
+            assert!(parse_time(wrong).is_err(), "{wrong}");
+        }
+    }
     use crate::finding::{GIB, MIB};
 
     #[test]

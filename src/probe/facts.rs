@@ -104,9 +104,13 @@ impl Facts {
         }
     }
 
+    pub fn add_gpus(&mut self, root: &Root, policy: &Policy) {
+        self.gpus = gpu::read(root, &self.launch, policy.reads_everything || policy.needs.gpus.is_some());
+    }
+
     /// The node's own devices, before any path of the user's is touched. Whether there was anything to read.
     pub fn add_node(&mut self, root: &Root, policy: &Policy) -> bool {
-        self.gpus = gpu::read(root, &self.launch, policy.reads_everything || policy.needs.gpus.is_some());
+        self.add_gpus(root, policy);
         self.workload.add_hints(&self.launch, self.gpus.are_the_jobs);
         if self.wants_network(policy) {
             self.network = Some(Network::of_the_node(root, &self.launch));
@@ -136,7 +140,7 @@ impl Facts {
         // A container may get a /tmp of its own, and a health check must not hang on a user's.
         let has_this_tmp =
             !matches!(workload.blind, Some(Blind::Container { .. })) && !launch.is_health_check();
-        if has_this_tmp && (policy.is_asked || !workload.is_plain()) {
+        if has_this_tmp && !launch.is_running() && (policy.is_asked || !workload.is_plain()) {
             self.tmpdir = root.answer("tmpdir", || disk::read_tmpdir(root, launch));
         }
         self.workload = workload;

@@ -88,7 +88,7 @@ pub fn read(root: &Root, launch: &Launch, always: bool) -> Gpus {
             numbered(root, "/dev/nvidia-caps/nvidia-cap").iter().any(|cap| MIG_INSTANCES.contains(cap));
         gpus.lost = root.answer("lost gpus", || lost_nvidia(root));
         // Reading these enters the driver, which is too much to ask of every launch.
-        if !launch.in_plugin() {
+        if !launch.is_a_steps() {
             gpus.models = nvidia_models(root);
         }
     } else if vendor == Some(Vendor::Amd) {

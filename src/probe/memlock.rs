@@ -20,11 +20,14 @@ pub struct Memlock {
     pub propagated: bool,
     /// The kernel lets this process lock any amount.
     pub exempt: bool,
+    /// A running process has a lower hard limit than the one that looks at it.
+    #[serde(default)]
+    pub was_lowered: bool,
 }
 
 impl Memlock {
     fn inherited(soft: Limit, hard: Limit) -> Self {
-        Self { soft, hard, propagated: false, exempt: false }
+        Self { soft, hard, propagated: false, exempt: false, was_lowered: false }
     }
 
     pub fn of_this_process() -> Reading<Self> {
@@ -51,7 +54,7 @@ pub fn read(root: &Root, launch: &Launch, bundle: Option<&Bundle>) -> Reading<Me
     if let Some((soft, hard)) = bundle.and_then(|bundle| bundle.memlock) {
         return Ok(Memlock::inherited(soft, hard));
     }
-    let saved = if root.is_live() { None } else { optional(root.read(LIMITS))? };
+    let saved = if root.is_live() && root.process().is_none() { None } else { optional(root.read(LIMITS))? };
     let mut memlock = match saved {
         Some(table) => {
             parse_limits(&table).ok_or_else(|| Unreadable::new(LIMITS, "it has no locked-memory limit"))?
@@ -61,6 +64,7 @@ pub fn read(root: &Root, launch: &Launch, bundle: Option<&Bundle>) -> Reading<Me
     if let Front::Plugin { propagates_memlock, .. } = launch.front {
         memlock = memlock.after_slurm(launch.env.get(VARIABLE), propagates_memlock);
     }
+    memlock.was_lowered = launch.is_running() && Memlock::of_this_process()?.hard > memlock.hard;
     memlock.exempt = memlock.soft != Limit::Unlimited && bundle.is_none() && may_lock_any_amount(root);
     Ok(memlock)
 }

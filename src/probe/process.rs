@@ -56,11 +56,16 @@ pub fn status_field(root: &Root, key: &str) -> Reading<String> {
 }
 
 pub fn allowed_cpus(root: &Root) -> Reading<Vec<u64>> {
-    if root.is_live()
-        && let Ok(set) = sched_getaffinity(Pid::from_raw(0))
-    {
+    // OpenMP may have bound each thread of a running process to one CPU.
+    let threads = match root.process() {
+        Some(_) => root.list("/proc/self/task")?.iter().flat_map(|thread| thread.parse()).collect(),
+        None => vec![0],
+    };
+    let sets: Vec<_> =
+        threads.into_iter().flat_map(|thread| sched_getaffinity(Pid::from_raw(thread))).collect();
+    if root.is_live() && !sets.is_empty() {
         return Ok((0..CpuSet::count())
-            .filter(|cpu| set.is_set(*cpu) == Ok(true))
+            .filter(|cpu| sets.iter().any(|set| set.is_set(*cpu) == Ok(true)))
             .map(|cpu| cpu as u64)
             .collect());
     }

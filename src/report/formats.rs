@@ -1,7 +1,7 @@
 //! The command's formats for a list of findings.
 
 use crate::finding::text::{count, printable};
-use crate::finding::{Finding, Id, Level};
+use crate::finding::{Finding, Id, Level, When};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -74,9 +74,9 @@ pub fn one_line(problems: &[Finding]) -> String {
     format!("preflight: {}\n", printable(&line))
 }
 
-pub fn json(findings: &[Finding]) -> Value {
+pub fn json(findings: &[Finding], when: When) -> Value {
     let findings = findings.iter().map(|Finding { id, level, owner, message, cause, fix, .. }| {
-        json!({"id": id, "level": level, "owner": owner, "message": message, "cause": cause, "fix": fix})
+        json!({"id": id, "level": level, "owner": owner, "message": message, "cause": cause, "fix": fix, "when": when})
     });
     json!({"schema": JSON_SCHEMA, "findings": findings.collect::<Vec<_>>()})
 }

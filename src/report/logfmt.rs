@@ -2,7 +2,7 @@
 
 use super::step_id::StepId;
 use crate::finding::text::printable;
-use crate::finding::{Figure, Finding};
+use crate::finding::{Figure, Finding, When};
 use std::fmt::Write;
 
 pub const MARKER: &str = "preflight: event=";
@@ -16,7 +16,7 @@ pub struct Origin {
 }
 
 /// `msg` comes last and is always quoted, so that a reader can tell a line that was cut off.
-pub fn line(event: &str, origin: &Origin, finding: &Finding) -> String {
+pub fn line(event: &str, when: When, origin: &Origin, finding: &Finding) -> String {
     let Origin { step, uid, node } = origin;
     let mut line = format!(
         "{MARKER}{event} level={} id={} job={} step={} uid={uid} owner={}",
@@ -33,6 +33,7 @@ pub fn line(event: &str, origin: &Origin, finding: &Finding) -> String {
             Figure::Text(text) => add_field(&mut line, key, text),
         }
     }
+    add_field(&mut line, "when", when.name());
     if let Some(cause) = &finding.cause {
         add_field(&mut line, "cause", cause);
     }
@@ -125,14 +126,14 @@ mod tests {
 
     fn sample(message: &str) -> String {
         let origin = Origin { step: StepId { job: 4182, step: 0 }, uid: 1000, node: "gpu07".into() };
-        line("finding", &origin, &Finding::fail(Id::MemlockLow, Owner::Site, message))
+        line("finding", When::Start, &origin, &Finding::fail(Id::MemlockLow, Owner::Site, message))
     }
 
     #[test]
     fn a_line_has_the_documented_fields() {
         assert_eq!(
             sample("low"),
-            r#"preflight: event=finding level=fail id=memlock-low job=4182 step=0 uid=1000 owner=site node=gpu07 msg="low""#
+            r#"preflight: event=finding level=fail id=memlock-low job=4182 step=0 uid=1000 owner=site node=gpu07 when=start msg="low""#
         );
     }
 

@@ -17,6 +17,14 @@ impl StepId {
         matches!(self.step, Self::BATCH | Self::INTERACTIVE)
     }
 
+    pub fn is_batch(self) -> bool {
+        self.step == Self::BATCH
+    }
+
+    pub fn is_interactive(self) -> bool {
+        self.step == Self::INTERACTIVE
+    }
+
     pub fn is_extern(self) -> bool {
         self.step == Self::EXTERN
     }

@@ -135,6 +135,20 @@ impl Handle<'_> {
         words.map(|word| OsStr::from_bytes(word.to_bytes()).into()).collect()
     }
 
+    /// The user's supplementary groups. Not through slurm-spank, which trusts that there is a list.
+    pub fn groups(&self) -> Vec<libc::gid_t> {
+        let (mut groups, mut count): (*const libc::gid_t, c_int) = (std::ptr::null(), 0);
+        let item = spank_sys::spank_item_S_JOB_SUPPLEMENTARY_GIDS;
+        // SAFETY: the handle is live, and this item takes these two pointers.
+        if unsafe { spank_sys::spank_get_item(self.raw, item, &mut groups, &mut count) } != 0
+            || groups.is_null()
+        {
+            return Vec::new();
+        }
+        // SAFETY: the list has that many entries.
+        unsafe { std::slice::from_raw_parts(groups, count.max(0) as usize) }.to_vec()
+    }
+
     pub fn step_id(&self) -> Option<StepId> {
         Some(StepId { job: self.spank.job_id().ok()?, step: self.spank.job_stepid().ok()? })
     }

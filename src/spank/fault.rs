@@ -5,7 +5,7 @@ use super::api::Handle;
 #[cfg(feature = "fault-injection")]
 static CHOSEN: std::sync::OnceLock<String> = std::sync::OnceLock::new();
 
-/// Reads `PREFLIGHT_FAULT`: `panic:PLACE`, `crash:PLACE`, or the name of a fallback to force.
+/// Reads `PREFLIGHT_FAULT`, a list of `panic:PLACE`, `crash:PLACE`, `fast`, and names of fallbacks to force.
 #[cfg(feature = "fault-injection")]
 pub fn choose(handle: &Handle) {
     const NAME: &str = "PREFLIGHT_FAULT";
@@ -14,12 +14,11 @@ pub fn choose(handle: &Handle) {
 
 #[cfg(feature = "fault-injection")]
 pub fn point(place: &str) -> bool {
-    let chosen = CHOSEN.get().map_or("", String::as_str);
-    match chosen.split_once(':') {
+    CHOSEN.get().map_or("", String::as_str).split(',').any(|chosen| match chosen.split_once(':') {
         Some(("panic", at)) if at == place => panic!("injected at {place}"),
         Some(("crash", at)) if at == place => std::process::abort(),
         _ => chosen == place,
-    }
+    })
 }
 
 #[cfg(not(feature = "fault-injection"))]

@@ -4,16 +4,16 @@ use super::api::{self, Handle};
 use super::fault;
 use super::stepd::Prepared;
 use crate::checks::Outcome;
-use crate::finding::{Audience, Finding, Id, Level, Owner};
+use crate::finding::{Audience, Finding, Id, Level, Owner, When};
 use crate::forecast::summary::Summary;
 use crate::gate::wire::{NodeReport, Reply};
 use crate::gate::{NodeVerdict, client};
 use crate::inspect::inspect;
-use crate::oom::{self, Gift};
 use crate::policy::{Decision, Mode, decide};
 use crate::probe::{Vantage, shm};
 use crate::report::{self, logfmt};
 use crate::sys::Dir;
+use crate::watch::{self, Gift, StepNote};
 use crate::workload::{Front, Launch};
 use nix::sys::resource::Resource;
 use std::io;
@@ -35,6 +35,7 @@ pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> No
     log_findings(prepared, &findings);
 
     let mut decision = decide(&findings, &prepared.policy, launch.is_shell);
+    decision.shown.iter().for_each(|finding| prepared.board.note_told(finding));
     let verdict = agree_with_other_nodes(prepared, &launch, &mut decision, fabric);
     log_refusal(prepared, &decision);
     verdict
@@ -83,6 +84,10 @@ fn equip_watcher(handle: &Handle, prepared: &Prepared, launch: &Launch) {
     if let (Some(whole), Ok(own)) = (launch.env.number("SLURM_PROCID"), handle.spank.task_global_id()) {
         prepared.board.set_rank_offset(whole.saturating_sub(own));
     }
+    let step = &prepared.step;
+    if !launch.is_shell && step.job_nodes.contains([',', '[']) && step.node_index == 0 {
+        watch::tell_batch_step(step.origin.step.job, StepNote::RunsHere);
+    }
     // Looking up a mount point asks nothing of the file system that is mounted there.
     if let Some(watch) = &prepared.watch
         && !launch.env.has("SLURM_CONTAINER")
@@ -109,7 +114,7 @@ fn check(prepared: &Prepared, launch: &Launch) -> Outcome {
 fn watch_small_shm(prepared: &Prepared, findings: &[Finding]) {
     if findings.iter().any(|finding| finding.id == Id::ShmSmall && finding.level >= Level::Warn)
         && let Some(watch) = &prepared.watch
-        && let Some(closes) = oom::listen_for_closes()
+        && let Some(closes) = watch::listen_for_closes()
     {
         watch.give(Gift::ShmCloses, closes.as_fd());
     }
@@ -135,7 +140,7 @@ fn unwatched(prepared: &Prepared, launch: &Launch) -> Option<Finding> {
 fn log_findings(prepared: &Prepared, findings: &[Finding]) {
     for finding in findings {
         if finding.level.is_problem() && finding.audience != Audience::ReportOnly {
-            api::log(&logfmt::line("finding", &prepared.step.origin, finding));
+            api::log(&logfmt::line("finding", When::Start, &prepared.step.origin, finding));
         }
     }
 }
@@ -144,7 +149,7 @@ fn log_refusal(prepared: &Prepared, decision: &Decision) {
     if let Some(first) = decision.refuses_for.first() {
         let ids: Vec<_> = decision.refused_ids().iter().map(|id| id.name()).collect();
         let refusal = Finding { figures: Vec::new(), ..first.clone() }.figure("ids", ids.join(",").as_str());
-        api::log(&logfmt::line("refused", &prepared.step.origin, &refusal));
+        api::log(&logfmt::line("refused", When::Start, &prepared.step.origin, &refusal));
     }
 }
 
@@ -167,7 +172,7 @@ fn agree_with_other_nodes(
                 .extend(differences.into_iter().filter(|finding| finding.level == Level::Fail));
             if is_unanimous { NodeVerdict::RefusedEverywhere } else { NodeVerdict::RefusedAlone }
         }
-        Some(Reply::Noted) => own,
+        Some(Reply::Noted | Reply::Heard | Reply::AllStalled) => own,
         None => {
             tell_user(prepared, decision);
             own
@@ -189,6 +194,8 @@ fn ask_srun(
         log::debug!("SLURM_LAUNCH_NODE_IPADDR does not say where srun is, so this node decides for itself");
         return None;
     };
+    let watch =
+        prepared.watch.as_ref().filter(|_| policy.mode >= Mode::Warn && !prepared.board.is_unwatched());
     let report = NodeReport {
         node: step.origin.node.clone(),
         component: prepared.board.rank_offset(),
@@ -200,8 +207,13 @@ fn ask_srun(
         findings: decision.shown.clone(),
         refuses_for: decision.refused_ids(),
         fabric: fabric.filter(|_| policy.mode >= Mode::Warn),
+        stays: watch.is_some(),
     };
-    client::report(srun, invitation, &report)
+    let (reply, connection) = client::report(srun, invitation, &report)?;
+    if let Some(watch) = watch {
+        watch.give(Gift::Srun, connection.as_fd());
+    }
+    Some(reply)
 }
 
 fn tell_user(prepared: &Prepared, decision: &Decision) {

@@ -6,8 +6,11 @@ use std::ffi::{CStr, c_char, c_int};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 /// Each list option, and the variable in which srun tells slurmstepd its sum.
-const LISTS: [(Flag, &str); 2] =
-    [(Flag::Require, "SLURM_PREFLIGHT_ALL_NEEDS"), (Flag::Skip, "SLURM_PREFLIGHT_ALL_SKIPS")];
+const LISTS: [(Flag, &str); 3] = [
+    (Flag::Require, "SLURM_PREFLIGHT_ALL_NEEDS"),
+    (Flag::Skip, "SLURM_PREFLIGHT_ALL_SKIPS"),
+    (Flag::End, "SLURM_PREFLIGHT_ALL_ENDS"),
+];
 /// srun sets this if it has no needs of its own, but has its job's.
 const NEEDS_ARE_THE_JOBS: &str = "SLURM_PREFLIGHT_NEEDS_INHERITED";
 /// The job that this job's needs were stated for, if that is another. It stays in the job's environment.
@@ -38,6 +41,8 @@ fn spec(flag: Flag) -> OptionSpec {
         ),
         Flag::Skip => (c"preflight-skip", Value::Required(c"LIST"), c"findings (memlock-low) or areas (rdma) to leave out; `slurm-preflight explain` lists them"),
         Flag::Fix => (c"preflight-fix", Value::None, c"repair what is safe to repair: raise the soft memlock limit to the hard one"),
+        Flag::End => (c"preflight-end", Value::Required(c"LIST"), c"end the running step, on every node, for these findings (tcp-fallback) or areas (rdma)"),
+        Flag::Stall => (c"preflight-stall", Value::Required(c"TIME"), c"report step-stalled after this long without output, file I/O or traffic, such as 20m"),
         Flag::OomKillStep => (c"oom-kill-step", Value::Optional(c"0|1"), c"end the whole step, on every node, when the kernel kills one of its processes for memory"),
     };
     OptionSpec { name, value, usage }
@@ -130,7 +135,7 @@ fn source_of(flag: Flag, value: &CStr) -> Source {
 fn note(flag: Flag, value: Option<&CStr>, in_stepd: bool) -> Result<(), BadValue> {
     let (given, text) = (&mut *so_far(), value.map(CStr::to_string_lossy));
     given.options.set(flag, text.as_deref())?;
-    if !matches!(flag, Flag::Require | Flag::Skip) {
+    if !LISTS.iter().any(|(list, _)| *list == flag) {
         return Ok(());
     }
     let source = match value {

@@ -7,19 +7,22 @@ use crate::finding::text::excerpt;
 use crate::finding::{Id, MIB};
 use crate::gate::wire::Invitation;
 use crate::gate::{Board, NodeVerdict, turn_to_end};
-use crate::oom::{self, MemoryRequest, Task, Watch};
-use crate::policy::{Mode, Policy, Site, parse_size};
+use crate::policy::{Policy, Site, parse_size};
 use crate::probe::cgroup::StepCgroup;
 use crate::probe::surroundings::NodeMounts;
 use crate::report::logfmt::Origin;
 use crate::report::{self, Refused, StepId};
+use crate::sys::Identity;
+use crate::watch::{self, MemoryRequest, Task, Watch};
 use std::io;
 use std::sync::{Mutex, OnceLock};
+
+const LONGEST_NODE_LIST: usize = 32 << 10;
 
 /// Made before the tasks are forked, so that each has a copy.
 pub struct Prepared {
     pub policy: Policy,
-    pub step: oom::Step,
+    pub step: watch::Step,
     pub board: Board,
     pub watch: Option<Watch>,
     pub invitation: Option<Invitation>,
@@ -32,13 +35,12 @@ pub struct Prepared {
 impl Prepared {
     /// In a refused task, just before it exits. Its exit makes slurmstepd end the step on all nodes,
     /// unless another node has done that by then.
-    pub fn await_turn_to_end(&self, handle: &Handle, local_id: u32) {
+    pub fn await_turn_to_end(&self, local_id: u32) {
         if local_id != Board::LEADER || self.board.verdict() != Some(NodeVerdict::RefusedAlone) {
             return;
         }
-        let index = handle.spank.job_nodeid().unwrap_or(0);
         let nodes = if fault::point("many-nodes") { u32::MAX } else { self.step.nodes };
-        std::thread::sleep(turn_to_end(index, nodes));
+        std::thread::sleep(turn_to_end(self.step.node_index, nodes));
     }
 
     /// The last line of a node that refuses without an answer from the gate.
@@ -56,7 +58,7 @@ struct Stepd {
     in_heterogeneous_job: bool,
 }
 
-impl oom::Slurm for Stepd {
+impl watch::Slurm for Stepd {
     fn log(&self, line: &str) {
         api::log(line);
     }
@@ -87,7 +89,7 @@ pub fn prepare(handle: &Handle) {
     options::take_over(handle);
     let site = read_settings(handle, handle.variable("SLURM_JOB_PARTITION").as_deref());
     let policy = Policy::resolve(&site, &options::given(|name| handle.variable(name), true));
-    let Some(step) = describe_step(handle, &policy, step_memory.as_deref()) else {
+    let Some(mut step) = describe_step(handle, &site, &policy, step_memory.as_deref()) else {
         return log::debug!("nothing is checked or watched: Slurm does not tell the step's id or its user");
     };
     let board = match Board::new() {
@@ -97,8 +99,9 @@ pub fn prepare(handle: &Handle) {
         }
     };
     let id = step.origin.step;
-    // The user can forge this variable, but it only chooses how their own step is ended.
-    let in_heterogeneous_job = step.is_heterogeneous || handle.variable("SLURM_HET_SIZE").is_some();
+    let invitation = invitation.as_deref().and_then(Invitation::parse);
+    step.token = invitation.map(|invitation| invitation.token);
+    let in_heterogeneous_job = step.in_heterogeneous_job;
     // Started here: under contain_spank, a thread from a later hook would die with that hook.
     let watch = Watch::start(step.clone(), board, Stepd { step: id, in_heterogeneous_job });
     if let Err(error) = &watch {
@@ -108,7 +111,6 @@ pub fn prepare(handle: &Handle) {
     if let Err(why) = &cgroup {
         log::debug!("the step's cgroup cannot be opened for its tasks: {why}");
     }
-    let invitation = invitation.as_deref().and_then(Invitation::parse);
     if invitation.is_none() && step.nodes > 1 {
         log::debug!("srun has named no gate, so this node decides for itself");
     }
@@ -124,13 +126,19 @@ pub fn prepare(handle: &Handle) {
     });
 }
 
-fn describe_step(handle: &Handle, policy: &Policy, step_memory: Option<&str>) -> Option<oom::Step> {
+fn describe_step(
+    handle: &Handle,
+    site: &Site,
+    policy: &Policy,
+    step_memory: Option<&str>,
+) -> Option<watch::Step> {
     let (spank, id) = (&handle.spank, handle.step_id()?);
     let number = |name| handle.variable(name)?.parse::<u32>().ok();
     // SPANK counts within one component of a heterogeneous step.
     let whole = |name, own: u32| {
         if id.is_shell() || id.is_extern() { 1 } else { number(name).unwrap_or(own).max(own) }
     };
+    let uid = spank.job_uid().ok()?;
     let own_tasks = spank.job_total_task_count().unwrap_or(1);
     let tasks = whole("SLURM_STEP_NUM_TASKS", own_tasks);
     let job_request = submit::MEMORY_OPTIONS
@@ -147,16 +155,25 @@ fn describe_step(handle: &Handle, policy: &Policy, step_memory: Option<&str>) ->
             bytes,
         })
     });
-    Some(oom::Step {
-        origin: Origin { step: id, uid: spank.job_uid().ok()?, node: node_name() },
+    Some(watch::Step {
+        origin: Origin { step: id, uid, node: node_name() },
         nodes: whole("SLURM_STEP_NUM_NODES", spank.job_nnodes().unwrap_or(1)),
         tasks,
         local_tasks: spank.job_local_task_count().unwrap_or(1),
         is_heterogeneous: tasks > own_tasks,
         // The user can forge this variable, so it may choose words and never a job to signal.
         is_later_job_component: tasks > own_tasks && number("SLURM_JOB_ID").is_some_and(|job| job != id.job),
-        tells_user: policy.mode >= Mode::Warn,
-        skips: policy.skips.clone(),
+        // The user can forge this variable, but it only chooses how their own step is ended.
+        in_heterogeneous_job: tasks > own_tasks || handle.variable("SLURM_HET_SIZE").is_some(),
+        node_index: spank.job_nodeid().unwrap_or(0),
+        job_nodes: handle
+            .variable("SLURM_JOB_NODELIST")
+            .filter(|list| list.len() <= LONGEST_NODE_LIST)
+            .unwrap_or_default(),
+        user: Identity { uid, gid: spank.job_gid().ok()?, groups: handle.groups() },
+        policy: policy.clone(),
+        command: site.command.clone(),
+        token: None,
         slurm_has_option: api::HAS_OOM_KILL_STEP,
         sets_oom_group: policy.oom_kill_step && !api::HAS_OOM_KILL_STEP && !id.is_extern(),
         job_request,
@@ -198,6 +215,6 @@ pub fn exit(_: &Handle) {
         && prepared.watch.as_ref().is_some_and(|watch| !watch.stop())
     {
         let step = prepared.step.origin.step;
-        api::log(&format!("preflight: the OOM watcher is stuck, so step {step} may run on elsewhere"));
+        api::log(&format!("preflight: the watcher is stuck, so step {step} may run on elsewhere"));
     }
 }

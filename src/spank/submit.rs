@@ -8,6 +8,7 @@ use crate::gate::server::{Gate, Settings};
 use crate::gate::wire::{Invitation, Token};
 use crate::policy::{Mode, Options, Policy, Site};
 use crate::report;
+use crate::watch::{self, StepNote};
 use nix::sys::resource::{Resource, getrlimit};
 use std::error::Error;
 use std::net::TcpListener;
@@ -73,6 +74,11 @@ pub fn step_created(handle: &Handle) {
     let nodes = if is_heterogeneous { ASSUMED_NODES } else { handle.spank.job_nnodes().unwrap_or(1) };
     let command = handle.command();
     let mpiruns_stderr = mpirun::stderr_of_open_mpi(&command);
+    let job_nodes = std::env::var("SLURM_JOB_NUM_NODES").ok().and_then(|number| number.parse().ok());
+    let has_a_twin = mpiruns_stderr.is_some() && job_nodes > Some(nodes);
+    if let Some(step) = handle.step_id().filter(|_| job_nodes > Some(1)) {
+        watch::tell_batch_step(step.job, StepNote::HasNodes(nodes));
+    }
     if !is_heterogeneous {
         api::set_own_variable(STEP_MEMORY, memory_option(command.len()).as_deref());
         if nodes > 1 || mpiruns_stderr.is_some() {
@@ -97,7 +103,8 @@ pub fn step_created(handle: &Handle) {
         let own = std::io::stderr();
         report::tell(mpiruns_stderr.as_ref().map_or(own.as_fd(), AsFd::as_fd), text, Duration::from_secs(5))
     });
-    let settings = Settings { token, subject: format!("step {step}"), descriptors: spare as usize, print };
+    let settings =
+        Settings { token, subject: format!("step {step}"), descriptors: spare as usize, print, has_a_twin };
     match Gate::start(listener, settings, || _ = fault::point("gate")) {
         Ok(gate) => _ = GATE.set((gate, std::process::id())),
         Err(error) => {

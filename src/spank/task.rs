@@ -5,10 +5,10 @@ use super::leader::lead;
 use super::stepd::{PREPARED, Prepared};
 use crate::finding::{Audience, EXIT_REFUSED, Finding, Id, Subject};
 use crate::gate::{Board, NodeVerdict, client};
-use crate::oom::Gift;
 use crate::policy::{Fix, Mode};
 use crate::probe::memlock::{self, Memlock};
 use crate::sys::{cancellable, exit_at_once};
+use crate::watch::Gift;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
@@ -40,7 +40,7 @@ fn start_or_refuse(handle: &Handle, prepared: &Prepared, local_id: u32) {
             + policy.gate_wait.unwrap_or_default()
             + 2 * (client::PATIENT_CONNECT + client::GRACE);
         if board.await_verdict(Instant::now() + longest) != NodeVerdict::Start {
-            prepared.await_turn_to_end(handle, local_id);
+            prepared.await_turn_to_end(local_id);
             // An error returned from here is ignored under `optional`, and noisy under `required`.
             exit_at_once(EXIT_REFUSED);
         }

@@ -35,7 +35,7 @@ pub fn isolate(
     let (mut reader, mut writer) = (File::from(reader), File::from(writer));
     let Some(helper) = fork()? else {
         let _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);
-        close_all_but([writer.as_raw_fd(), keep.map_or(writer.as_raw_fd(), |fd| fd.as_raw_fd())]);
+        close_all_but([writer.as_raw_fd(), keep.map_or(writer.as_raw_fd(), |fd| fd.as_raw_fd())], 255);
         let _ = catch_unwind(AssertUnwindSafe(|| work(&mut writer)));
         exit_at_once(0)
     };
@@ -65,8 +65,8 @@ pub fn isolate(
 ///
 /// The child has no exit signal, so the user's program does not meet it in `wait` even if it is stuck.
 /// It must not be slurmstepd's child either: that sleeps for 100 ms after reaping a stranger.
-fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: with no flags this is a fork. The caller has one thread, so no lock is held by another.
+pub(super) fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: with no flags this is a fork. A caller that has other threads takes no lock in the child.
     let pid =
         unsafe { libc::syscall(libc::SYS_clone, 0usize, 0usize, 0usize, 0usize, 0usize) } as libc::pid_t;
     match pid {
@@ -77,14 +77,14 @@ fn fork() -> io::Result<Option<Pid>> {
 }
 
 /// A helper that hangs must not hold the step's output or its PMI socket open.
-fn close_all_but(mut keep: [RawFd; 2]) {
+/// `highest` counts only before Linux 5.9, where each takes a call.
+pub(super) fn close_all_but<const N: usize>(mut keep: [RawFd; N], highest: RawFd) {
     keep.sort_unstable();
-    let [low, high] = keep;
-    for (first, last) in [(0, low - 1), (low + 1, high - 1), (high + 1, RawFd::MAX)] {
+    let firsts = [0].into_iter().chain(keep.map(|kept| kept + 1));
+    for (first, last) in firsts.zip(keep.map(|kept| kept - 1).into_iter().chain([RawFd::MAX])) {
         // SAFETY: this process never returns to the code that owns these descriptors.
         if first <= last && unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } != 0 {
-            // Linux before 5.9 has no close_range.
-            for fd in first..=last.min(255) {
+            for fd in first..=last.min(highest) {
                 // SAFETY: as above.
                 unsafe { libc::close(fd) };
             }

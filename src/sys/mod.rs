@@ -1,22 +1,30 @@
 //! The system calls that need `unsafe` or special care, behind safe interfaces.
 
+mod clock;
 mod dir;
 mod doorbell;
 mod exit;
 #[cfg(feature = "cli")]
 mod glob;
+mod helper;
 mod isolate;
 mod names;
+mod own_path;
 mod shared;
 mod wait;
 
+pub use clock::time_of_day;
 pub use dir::Dir;
 pub use doorbell::Doorbell;
 pub use exit::exit_at_once;
 #[cfg(feature = "cli")]
 pub use glob::glob;
+pub use helper::{Fate, Helper, Identity};
 pub use isolate::{Ending, isolate};
+#[cfg(feature = "cli")]
+pub use names::name_of;
 pub use names::{Lookup, look_up};
+pub use own_path::own_path;
 pub use shared::SharedWords;
 pub use wait::{poll_timeout, wait_for, write_patiently};
 

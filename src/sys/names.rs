@@ -34,3 +34,25 @@ pub fn look_up(name: &str) -> Lookup {
     v4.or(address.and_then(|address| Some(address.as_sockaddr_in6()?.ip().into())))
         .map_or(Lookup::Failed, Lookup::Found)
 }
+
+/// From /etc/hosts or DNS, which a static program can ask without loading a module.
+#[cfg(feature = "cli")]
+pub fn name_of(address: IpAddr) -> Option<String> {
+    use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+    unsafe extern "C" {
+        fn __nss_configure_lookup(
+            database: *const libc::c_char,
+            services: *const libc::c_char,
+        ) -> libc::c_int;
+    }
+    let (address, mut name) = (SockaddrStorage::from(std::net::SocketAddr::new(address, 0)), [0u8; 256]);
+    // SAFETY: both are C strings.
+    unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    let (buffer, no_service) = (name.as_mut_ptr().cast(), std::ptr::null_mut());
+    // SAFETY: the address and the buffer have the lengths that are given.
+    let status = unsafe {
+        libc::getnameinfo(address.as_ptr(), address.len(), buffer, 256, no_service, 0, libc::NI_NAMEREQD)
+    };
+    let name = std::ffi::CStr::from_bytes_until_nul(&name).ok().filter(|_| status == 0)?;
+    Some(name.to_string_lossy().into_owned())
+}

@@ -206,6 +206,34 @@ impl Elf {
     }
 
     pub fn constants(&self) -> Reading<Constants> {
+        self.section(&self.rodata()?).map(Constants)
+    }
+
+    /// Only the pieces that have one of `words`, since the whole may take megabytes of the job's memory.
+    pub fn constants_around(&self, words: &[&str]) -> Reading<Constants> {
+        const PIECE: u64 = 128 << 10;
+        const MARGIN: u64 = 16 << 10;
+        let rodata = self.rodata()?;
+        let (start, size) = (rodata.sh_offset.get(LE), rodata.sh_size.get(LE));
+        let mut kept = Vec::new();
+        for at in (0..size.min(LARGEST_TABLE)).step_by(PIECE as usize) {
+            let from = at.saturating_sub(MARGIN);
+            let piece =
+                self.bytes(start.saturating_add(from), size.min(at + PIECE + MARGIN) - from, LARGEST_TABLE)?;
+            // A word counts for the piece in which it starts, so that its margins are whole.
+            let own = &piece[(at - from) as usize..];
+            let has = |word: &&str| {
+                memchr::memmem::find(own, word.as_bytes()).is_some_and(|found| found < PIECE as usize)
+            };
+            if words.iter().any(has) {
+                kept.extend(piece);
+                kept.push(0);
+            }
+        }
+        Ok(Constants(kept))
+    }
+
+    fn rodata(&self) -> Reading<SectionHeader64<LE>> {
         let sections = self.sections()?;
         let names =
             sections.get(usize::from(self.header.e_shstrndx.get(LE))).ok_or_else(|| damaged(&self.path))?;
@@ -213,11 +241,11 @@ impl Elf {
         let is_rodata = |section: &&SectionHeader64<LE>| {
             names.get(section.sh_name.get(LE) as usize..).is_some_and(|name| name.starts_with(b".rodata\0"))
         };
-        let rodata = sections
+        sections
             .iter()
             .find(is_rodata)
-            .ok_or_else(|| Unreadable::new(&self.path, "it has no .rodata"))?;
-        self.section(rodata).map(Constants)
+            .copied()
+            .ok_or_else(|| Unreadable::new(&self.path, "it has no .rodata"))
     }
 }
 

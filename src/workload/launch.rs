@@ -16,6 +16,8 @@ pub enum Front {
     HealthCheck,
     /// In `task_init`: the tasks exist, and Slurm has yet to set their limits.
     Plugin { propagates_memlock: bool, propagates_files: bool },
+    /// A live process, for the plugin or for `check --pid`.
+    Running { in_step: bool },
 }
 
 /// What may happen between our look and the start of the program.
@@ -125,17 +127,26 @@ impl Launch {
         matches!(self.front, Front::Plugin { .. })
     }
 
+    pub fn is_running(&self) -> bool {
+        matches!(self.front, Front::Running { .. })
+    }
+
+    /// The plugin has asked, before the start or after it.
+    pub fn is_a_steps(&self) -> bool {
+        matches!(self.front, Front::Plugin { .. } | Front::Running { in_step: true })
+    }
+
     pub fn is_health_check(&self) -> bool {
         self.front == Front::HealthCheck
     }
 
     pub fn in_slurm(&self) -> bool {
-        self.in_plugin() || self.env.has("SLURM_JOB_ID")
+        self.is_a_steps() || self.env.has("SLURM_JOB_ID")
     }
 
     /// How the user of this front leaves a finding out, or states a need.
     pub fn option(&self, name: &str) -> String {
-        if self.in_plugin() { format!("--preflight-{name}") } else { format!("--{name}") }
+        if self.is_a_steps() { format!("--preflight-{name}") } else { format!("--{name}") }
     }
 
     pub fn home(&self) -> Option<PathBuf> {

@@ -6,6 +6,8 @@ pub mod elf;
 pub mod env;
 pub mod launch;
 pub mod ld_cache;
+#[cfg(feature = "cli")]
+pub mod live;
 pub mod loader;
 mod model;
 pub mod mpi;

@@ -40,6 +40,8 @@ pub enum Evidence {
     /// Its library will be loaded, perhaps only for another library's sake.
     Loadable,
     Called,
+    /// A running process has started it.
+    Observed,
 }
 
 /// Why the program may use more than we can see.
@@ -77,6 +79,8 @@ pub struct Workload {
     pub runs_python: bool,
     /// PyTorch's ranks will talk through Gloo, and not through NCCL.
     pub uses_gloo: bool,
+    /// A running process has one open, so it lacks no library for it.
+    pub holds_rdma_device: bool,
     pub nccl_path: Option<String>,
     pub mpi: Option<Reading<Mpi>>,
     /// Libraries that it needs in order to start, and that do not resolve.
@@ -145,6 +149,9 @@ impl Workload {
         let hint = |is_hinted: bool| if is_hinted { Configured } else { Guessed };
         if has_gpus {
             self.note(Stack::Gpu, Configured);
+        }
+        if launch.is_running() {
+            return;
         }
         let names_meeting = launch.env.has("MASTER_ADDR") || launch.env.has("GLOO_SOCKET_IFNAME");
         if names_meeting && self.communicates() < Some(Evidence::Loadable) {

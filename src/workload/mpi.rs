@@ -94,6 +94,10 @@ impl Bootstrap {
 
     pub fn offered(env: &Env) -> Self {
         match () {
+            // MPICH's mpiexec, which may itself run in a step with PMIx.
+            () if env.has("MPI_LOCALNRANKS") && env.has("PMI_FD") && !env.has("OMPI_COMM_WORLD_SIZE") => {
+                Self::Pmi2
+            }
             () if env.has("PMIX_NAMESPACE") => Self::Pmix,
             () if env.has("PMI_FD") || env.has("PMI_PORT") => Self::Pmi2,
             () if env.has("PMI_CONTROL_PORT") || env.has("PALS_APID") => Self::CrayShasta,
@@ -268,13 +272,15 @@ fn is_version(text: &str) -> bool {
 }
 
 fn read_banner(elf: &Elf, mpi: &mut Mpi) {
-    let Some(constants) = noted(elf.constants()) else { return };
     let markers = [
         ("Intel(R) MPI", Derivative::Intel),
         ("CRAY MPICH", Derivative::Cray),
         ("MVAPICH", Derivative::Mvapich),
         ("ParaStation", Derivative::ParaStation),
     ];
+    let wanted: Vec<_> =
+        markers.iter().map(|(marker, _)| *marker).chain(["MPICH Version:", "ch3:", "ch4:"]).collect();
+    let Some(constants) = noted(elf.constants_around(&wanted)) else { return };
     mpi.derivative = markers.iter().find(|(marker, _)| constants.contains(marker)).map(|(_, name)| *name);
     if mpi.derivative.is_some() || constants.contains("MPICH Version:") {
         mpi.family = Some(Family::Mpich);

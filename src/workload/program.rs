@@ -8,9 +8,9 @@ use super::mpi::{self, Banner, Caller};
 use crate::files::Root;
 use std::path::Path;
 
-const NCCL: &[&str] = &["libnccl.", "librccl."];
-const GPU: &[&str] = &["libcuda.", "libcudart.", "libamdhip64."];
-const THREADS: &[&str] = &[
+pub const NCCL: &[&str] = &["libnccl.", "librccl."];
+pub const GPU: &[&str] = &["libcuda.", "libcudart.", "libamdhip64."];
+pub const THREADS: &[&str] = &[
     "libgomp",
     "libomp",
     "libiomp",

@@ -1,6 +1,7 @@
 //! What Apptainer's own flags do to a step.
 
-use crate::lab::{Lab, N1, OVER_ANY};
+use crate::lab::{Lab, N1, OVER_ANY, STOP};
+use crate::running::logged;
 
 const SIF: &str = "/lab-images/mpich.sif";
 
@@ -58,4 +59,22 @@ fn advice_from_inside_is_in_apptainers_own_syntax() {
         run.says("Apptainer").says("/dev/shm has");
         ["--ulimit", "--shm-size", "--ipc=host", "--device"].iter().for_each(|flag| _ = run.never_says(flag));
     }
+}
+
+#[test]
+#[ignore = "needs guests with Apptainer: make test-apptainer"]
+fn an_image_without_a_provider_is_seen_to_use_tcp() {
+    let lab = Lab::take();
+    let srun = format!("{OVER_ANY} srun -N2 --mpi=pmi2 apptainer exec {SIF} /ping-mpich {STOP}");
+    let (run, packets) = lab.watch_counting(&srun, Some(&logged("tcp-fallback")));
+    run.says_once("FAIL rdma-provider").says_once("WARN tcp-fallback").says("cause: rdma-provider");
+    run.expect(packets == 0, "no packet on the RDMA device");
+}
+
+#[test]
+#[ignore = "needs guests with Apptainer: make test-apptainer"]
+fn singletons_in_an_image_are_seen_while_they_run() {
+    let lab = Lab::take();
+    let srun = format!("{OVER_ANY} srun -N1 -n2 -w n1 --mpi=none apptainer exec {SIF} /ping-mpich {STOP}");
+    lab.watch(N1, &srun).says("rank 0 of 1\nrank 0 of 1\n").says_once("FAIL mpi-bootstrap");
 }

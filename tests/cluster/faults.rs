@@ -100,8 +100,9 @@ fn a_step_that_waits_at_the_gate_can_be_cancelled_and_interrupted() {
 }
 
 #[test]
-fn the_watcher_outlives_a_restart_of_slurmd_and_sleeps_meanwhile() {
+fn the_watcher_outlives_a_restart_of_slurmd_and_with_watch_off_it_never_wakes() {
     let lab = Lab::take();
+    lab.site_settings("watch=off");
     let task = "touch /tmp/alice.started; until [ -e /tmp/alice.go ]; do sleep 0.2; done; exec /lab/hog 100";
     let wakeups = "grep ^voluntary $(dirname $(grep -lx preflight /proc/$(pgrep -nf \"slurmstepd: .[0-9]\")/task/*/comm))/status";
     let run = lab.as_root("n1", &format!(

@@ -17,6 +17,15 @@ pub const OVER_RXE: &str = "UCX_TLS=ud,self,sm UCX_UD_VERBS_ETH_DGID_CHECK=n UCX
 pub const OVER_ANY: &str =
     "UCX_TLS=ud,tcp,self UCX_NET_DEVICES=rxe0:1,eth1 UCX_UD_VERBS_ETH_DGID_CHECK=n UCX_LOG_LEVEL=error";
 
+/// A watched program makes `STOP.ready` once it runs, and ends when this file appears.
+pub const STOP: &str = "/tmp/alice.stop";
+/// Waits for three looks at every step here, of which at least two began after now.
+const AWAIT_LOOKS: &str = r#"looks() { grep -c "$1: a look has answered" /var/log/slurm/slurmd.log; }
+await '[ $(looks) -gt 0 ]'; declare -A before
+steps() { pgrep -af "slurmstepd: .[0-9]" | grep -oP "\[\K[0-9]+\.(batch|[0-9]+)" | sort -u; }
+for step in $(steps); do before[$step]=$(looks $step); done
+for step in "${!before[@]}"; do await "! steps | grep -qx $step || [ \$(looks $step) -ge $((before[$step] + 3)) ]"; done"#;
+
 pub const LIBRARIES: &str = "/usr/lib/x86_64-linux-gnu";
 const STACK: &str = "/etc/slurm/plugstack.conf.d";
 /// `await CONDITION` is how scripts wait.
@@ -86,13 +95,64 @@ impl Lab {
 
     /// Submits `script`, and waits for its output and its exit code.
     pub fn sbatch(&self, options: &str, script: &str) -> Run {
+        self.run(&self.batch(options, script))
+    }
+
+    /// The commands behind [`Self::sbatch`].
+    pub fn batch(&self, options: &str, script: &str) -> String {
         let script = shlex::try_quote(script).unwrap();
         // `sbatch --wait` asks ever more rarely. A step that waits its turn is told at once.
-        self.run(&format!(
+        format!(
             "job=$(sbatch --parsable -o /tmp/alice.out {options} --wrap {script}) || exit
             await '! squeue -h -j $job -o %T | grep -qE \"PENDING|CONFIGURING|RUNNING\"'; cat /tmp/alice.out
             exit $(scontrol show job $job | sed -n 's/.* ExitCode=\\([0-9]*\\):.*/\\1/p')"
-        ))
+        )
+    }
+
+    /// Runs `script` with a look every second, until its program on `nodes` has been looked at.
+    pub fn watch(&self, nodes: &[&str], script: &str) -> Run {
+        self.watch_until(nodes, script, "true")
+    }
+
+    /// The same, but `condition` must first hold on each of `nodes`.
+    pub fn watch_until(&self, nodes: &[&str], script: &str, condition: &str) -> Run {
+        let wait = format!("await {}; {AWAIT_LOOKS}", shlex::try_quote(condition).unwrap());
+        self.beside(nodes, script, &wait, || self.admin(BOTH, &format!("touch {STOP}")))
+    }
+
+    /// After some looks, root runs `action` on `nodes`. The program is left to end by itself.
+    pub fn watch_then(&self, nodes: &[&str], script: &str, action: &str) -> Run {
+        self.beside(nodes, script, &format!("{AWAIT_LOOKS}\n{action}"), || ())
+    }
+
+    /// On both nodes. Also tells how many packets n1's RDMA device sent and received meanwhile.
+    pub fn watch_counting(&self, script: &str, condition: Option<&str>) -> (Run, u64) {
+        let packets = || {
+            let counters = self.run("cat /sys/class/infiniband/rxe0/ports/1/hw_counters/{sent,rcvd}_pkts");
+            counters.text.lines().map(|line| line.parse::<u64>().unwrap()).sum::<u64>()
+        };
+        let before = packets();
+        let run = self.watch_until(BOTH, script, condition.unwrap_or("true"));
+        (run, packets() - before)
+    }
+
+    fn beside(&self, nodes: &[&str], script: &str, as_root: &str, finally: impl FnOnce()) -> Run {
+        self.admin(BOTH, &format!("rm -f {STOP}*"));
+        let as_root = &format!("await '[ -e {STOP}.ready ]'; {as_root}");
+        let script = &format!("export PREFLIGHT_FAULT=fast; {script}");
+        std::thread::scope(|scope| {
+            let user = scope.spawn(|| ssh("alice", "n1", script, Stdio::null()));
+            let start = |node: &&str| {
+                let node = node.to_string();
+                scope.spawn(move || ssh("root", &node, as_root, Stdio::null()))
+            };
+            let roots: Vec<_> = nodes.iter().map(start).collect();
+            let codes: Vec<_> = roots.into_iter().map(|root| root.join().unwrap().code).collect();
+            finally();
+            let run = user.join().unwrap();
+            run.expect(codes.iter().all(|code| *code == 0), &format!("that this comes to pass: {as_root}"));
+            run
+        })
     }
 
     pub fn as_root(&self, node: &str, script: &str) -> Run {
@@ -143,7 +203,7 @@ impl Lab {
     }
 
     pub fn site_settings(&self, settings: &str) {
-        self.edit_line(BOTH, &format!("/^[or]/s/$/ {settings}/"));
+        self.edit_line(BOTH, &format!("/^[or]/s|$| {settings}|"));
     }
 
     /// Lists the plugin of `tests/lab/programs/spank_enter.c` before ours.

@@ -17,6 +17,7 @@ mod gate;
 mod gpu;
 mod health_check;
 mod launches;
+mod looks;
 mod memlock;
 mod mpi;
 mod oom_kill_step;
@@ -24,6 +25,7 @@ mod oom_report;
 mod options;
 mod rdma;
 mod reporting_a_bug;
+mod running;
 mod shm;
 
 // These need other guests or much time, and have targets of their own in the Makefile.

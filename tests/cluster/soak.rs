@@ -1,7 +1,8 @@
 //! The long runs, which look for what happens once in a hundred times.
 
 use crate::gate::{FIRST_ACT, nothing_started};
-use crate::lab::{BOTH, Lab, N2};
+use crate::lab::{BOTH, Lab, N2, OVER_RXE, STOP};
+use crate::launches::install;
 use crate::oom_kill_step::KILL_AFTER_AN_EXIT;
 
 #[test]
@@ -80,4 +81,34 @@ fn ending_a_step_on_two_nodes_100_times_drains_neither() {
                 .says_once("FAIL oom-kill");
         }
     }
+}
+
+#[test]
+#[ignore = "long: make soak"]
+fn two_hundred_healthy_steps_are_looked_at_and_hear_nothing() {
+    let lab = Lab::take();
+    lab.admin(BOTH, "chmod 644 /var/log/slurm/slurmd.log");
+    let until_looked_at = format!(
+        "stop={STOP}.$SLURM_JOB_ID.$SLURM_STEP_ID
+        eval \"$1\" > /dev/null &
+        until [ $(grep -c \"$SLURM_JOB_ID.$SLURM_STEP_ID: a look has answered\" /var/log/slurm/slurmd.log) -ge 2 ]; do sleep 0.5; done
+        touch $stop; wait"
+    );
+    let step = format!("sh {}", install(&lab, "step", &until_looked_at));
+    let round = format!(
+        "export PREFLIGHT_FAULT=fast {OVER_RXE}
+        srun -N2 {step} true; srun -N2 --preflight --mpi=pmi2 {step} '/lab/ping-mpich $stop'
+        srun -N1 -w n2 {step} '/lab/ping-mpich $stop'; srun -N1 -w n1 --preflight-stall=1h --preflight-end=mpi,rdma {step} true
+        srun -N2 {step} 'python3 -S -c \"import os, sys, time\nwhile not os.path.exists(sys.argv[1]): time.sleep(0.2)\" $stop'"
+    );
+    let round = install(&lab, "round", &round);
+    for _ in 0..40 {
+        lab.run(&format!("salloc -Q -N2 --exclusive bash -e {round}")).is_left_alone();
+        lab.run(&format!("PREFLIGHT_FAULT=fast srun --mem=64M sh -c '{step} true; exec /lab/hog 100'"))
+            .says_once("FAIL oom-kill");
+    }
+    for node in BOTH {
+        lab.log(node).never_says("event=finding").never_says("failed");
+    }
+    lab.admin(BOTH, "await '! pgrep -x slurm-preflight && ! pgrep -x preflight && ! ls -d /sys/fs/cgroup/system.slice/*slurmstepd.scope/*/step_*'");
 }

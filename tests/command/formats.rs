@@ -12,7 +12,7 @@ fn json_has_the_documented_fields() {
         json["findings"].as_array().unwrap().iter().find(|finding| finding["level"] == "fail").unwrap();
     assert_eq!(
         finding.as_object().unwrap().keys().collect::<Vec<_>>(),
-        ["cause", "fix", "id", "level", "message", "owner"]
+        ["cause", "fix", "id", "level", "message", "owner", "when"]
     );
     assert_eq!([&finding["id"], &finding["owner"]], ["shm-small", "node"]);
 }

@@ -26,7 +26,13 @@ impl Step {
         let printed = Arc::new(Mutex::new(String::new()));
         let sink = Arc::clone(&printed);
         let print = Box::new(move |text: &str| sink.lock().unwrap().push_str(text));
-        let settings = Settings { token: invitation.token, subject: "step 7.0".into(), descriptors, print };
+        let settings = Settings {
+            token: invitation.token,
+            subject: "step 7.0".into(),
+            descriptors,
+            print,
+            has_a_twin: false,
+        };
         Self { gate: Gate::start(listener, settings, || ()).unwrap(), invitation, printed, nodes }
     }
 
@@ -45,12 +51,15 @@ impl Step {
                 .collect(),
             refuses_for: fault.and(wait_ms).map(|_| Id::ShmSmall).into_iter().collect(),
             fabric: None,
+            stays: false,
         }
     }
 
     fn node(&self, node: u32, wait_ms: Option<u64>, fault: Option<&str>) -> JoinHandle<Option<Reply>> {
         let (invitation, report) = (self.invitation, self.report(node, wait_ms, fault));
-        thread::spawn(move || client::report(Ipv4Addr::LOCALHOST.into(), invitation, &report))
+        thread::spawn(move || {
+            client::report(Ipv4Addr::LOCALHOST.into(), invitation, &report).map(|(reply, _)| reply)
+        })
     }
 
     fn connect(&self) -> TcpStream {

@@ -1,6 +1,7 @@
 //! `doctor`'s checks, with a file for each topic.
 
 mod logging;
+mod looks;
 mod memlock;
 mod oom;
 mod oom_score;
@@ -20,6 +21,7 @@ pub fn all(conf: &SlurmConf, machine: &Machine) -> Vec<Diagnosis> {
         conf.unreadable.iter().map(|error| diagnosis("config", Level::Unknown, error)).collect();
     if let Some(ours) = stack::check(conf, machine, &mut found) {
         found.extend(plugin::check(conf, machine, &ours));
+        found.push(looks::check(conf, machine, &ours));
         found.extend(settings::check(conf, machine, &ours));
     }
     found.extend(logging::check(conf, machine));

@@ -3,6 +3,7 @@
 set -eu
 cc -O1 -o hog hog.c
 cc -O1 -o register register.c -libverbs
+cc -O1 -o hold hold.c -libverbs
 cc -O1 -o stall stall.c
 cc -O1 -shared -fPIC -o spank_enter.so spank_enter.c
 for family in openmpi mpich; do

@@ -1,13 +1,15 @@
 //! The measurements that need a fine clock. `benches/run.sh` runs them.
 
-#[path = "../tests/command/pythons.rs"]
+#[path = "../../tests/command/pythons.rs"]
 #[allow(dead_code, reason = "the tests use the rest")]
 mod pythons;
-#[path = "../tests/common/run.rs"]
+#[path = "../../tests/common/run.rs"]
 mod run;
-#[path = "../tests/command/tree.rs"]
+#[path = "../../tests/command/tree.rs"]
 #[allow(dead_code, reason = "the tests use the rest")]
 mod tree;
+
+mod looks;
 
 use slurm_preflight::harness::gate;
 use std::fs;
@@ -23,6 +25,7 @@ fn main() {
         ["check", command, empty, peer @ ..] => check(command, empty, peer.first().copied()),
         ["python", command] => python(command),
         ["launch", stack, line, peer @ ..] => launch(stack, line, peer.first().copied()),
+        ["looks", command] => looks::measure(command),
         ["gate"] => [1_000, 10_000].into_iter().for_each(through_the_gate),
         ["srun"] => gate::serve(usize::MAX / 2, |invitation| {
             println!("{invitation}");

@@ -1,15 +1,15 @@
 //! The step's memory cgroup and its ancestors: counters, limits, and the means to kill it.
 
+use super::counters::{Events, Stat, read_bytes};
 use super::step::Task;
 use crate::files::Attributes;
-use crate::probe::cgroup::{StepCgroup, counter};
+use crate::probe::cgroup::StepCgroup;
 use nix::fcntl::OFlag;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::Write;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -49,20 +49,6 @@ pub enum Hit {
     Unclear,
 }
 
-/// Reads into a buffer on the stack, from a file that is already open.
-pub fn read_counter(file: &File, key: &str) -> Option<u64> {
-    let mut buffer = [0; 4096];
-    let length = file.read_at(&mut buffer, 0).ok()?;
-    counter(str::from_utf8(&buffer[..length]).ok()?, key)
-}
-
-/// A file of one size, read in the same way. `None` for `max`.
-pub fn read_bytes(file: &File) -> Option<u64> {
-    let mut buffer = [0; 32];
-    let length = file.read_at(&mut buffer, 0).ok()?;
-    str::from_utf8(&buffer[..length]).ok()?.trim().parse().ok()
-}
-
 impl Level {
     pub fn max(&self) -> Option<u64> {
         read_bytes(self.max.as_ref()?)
@@ -70,6 +56,17 @@ impl Level {
 
     pub fn high(&self) -> Option<u64> {
         read_bytes(&self.dir.dir.file("memory.high").ok()?)
+    }
+
+    pub fn stat(&self) -> Stat {
+        self.stat.as_ref().map(Stat::read).unwrap_or_default()
+    }
+
+    /// Up to where the kernel kills or throttles, with file cache counted as free.
+    fn headroom(&self) -> Option<u64> {
+        let limit = [self.max(), self.high()].into_iter().flatten().min()?;
+        let pinned = read_bytes(self.current.as_ref()?)?.saturating_sub(self.stat().file_cache.unwrap_or(0));
+        Some(limit.saturating_sub(pinned))
     }
 
     fn room(&self) -> Option<u64> {
@@ -87,7 +84,7 @@ impl Memory {
             let [local_events, max, current, stat] =
                 ["memory.events.local", "memory.max", "memory.current", "memory.stat"]
                     .map(|name| dir.dir.file(name).ok());
-            let hits = local_events.as_ref().and_then(|file| read_counter(file, "oom")).unwrap_or(0);
+            let hits = local_events.as_ref().and_then(|file| Events::read(file).oom).unwrap_or(0);
             levels.extend((cgroup != "/").then(|| Level {
                 cgroup: cgroup.into(),
                 dir,
@@ -125,7 +122,7 @@ impl Memory {
 
     /// Also clears the wake-up that `events` has pending.
     pub fn new_kills(&mut self) -> u64 {
-        let total = read_counter(&self.events, "oom_kill").unwrap_or(self.kills);
+        let total = Events::read(&self.events).oom_kill.unwrap_or(self.kills);
         total.saturating_sub(std::mem::replace(&mut self.kills, total))
     }
 
@@ -143,13 +140,13 @@ impl Memory {
     pub fn limit_hit(&mut self) -> Hit {
         let (mut hit, mut all_read) = (None, true);
         for (index, level) in self.levels.iter_mut().enumerate() {
-            match level.local_events.as_ref().and_then(|file| read_counter(file, "oom")) {
+            match level.local_events.as_ref().and_then(|file| Events::read(file).oom) {
                 Some(hits) if std::mem::replace(&mut level.hits, hits) < hits => hit = hit.or(Some(index)),
                 Some(_) => {}
                 None => all_read = false,
             }
         }
-        let within = read_counter(&self.events, "oom").unwrap_or(0);
+        let within = Events::read(&self.events).oom.unwrap_or(0);
         let rose_within = std::mem::replace(&mut self.hits_within, within) < within;
         match hit {
             Some(STEP) => Hit::Level(STEP),
@@ -168,8 +165,27 @@ impl Memory {
         }
     }
 
-    pub fn stat(&self, level: usize, key: &str) -> Option<u64> {
-        read_counter(self.levels[level].stat.as_ref()?, key)
+    pub fn step_cgroup(&self) -> &str {
+        &self.levels[STEP].cgroup
+    }
+
+    pub fn step_dir(&self) -> &Path {
+        &self.levels[STEP].dir.path
+    }
+
+    /// What slurmstepd and its children can still get. They are outside the step's own limit.
+    pub fn headroom(&self) -> Option<u64> {
+        self.levels[JOB..].iter().filter_map(Level::headroom).min()
+    }
+
+    /// The lower of the step's and the job's.
+    pub fn limit(&self) -> Option<u64> {
+        self.levels[..=JOB].iter().filter_map(Level::max).min()
+    }
+
+    /// From Linux 5.19.
+    pub fn peak(&self) -> Option<u64> {
+        read_bytes(&self.levels[STEP].dir.dir.file("memory.peak").ok()?)
     }
 
     pub fn open_peak(&self, task_number: u32) -> Option<File> {

@@ -1,20 +1,8 @@
-//! What the hooks and the tasks send to the thread.
+//! What the hooks send to the thread.
 
 use super::step::Task;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::mpsc;
-
-/// What a task can hand to the watcher before it execs.
-#[derive(Clone, Copy)]
-#[repr(u8)]
-pub enum Gift {
-    /// Under `--pty`, slurmstepd's own stderr does not reach the user.
-    Terminal = 1,
-    /// The task's /dev/shm, which need not be the host's.
-    Shm = 2,
-    /// What `listen_for_closes` returns.
-    ShmCloses = 3,
-}
 
 pub enum Request {
     Forked(Task),

@@ -1,22 +1,35 @@
-//! A thread in slurmstepd that reports OOM kills and the quieter ways to die, and ends the step.
+//! A thread in slurmstepd that watches the running step, explains a bad ending, and ends the step if asked.
 //!
 //! Hooks only send it requests. Under `contain_spank` they run in a throwaway process that shares
 //! nothing but memory, so whatever must last is opened and done by the thread.
 
-mod explain;
-mod kills;
-pub mod kmsg;
-mod memory;
+mod cgroup;
+mod context;
+mod counters;
+mod gifts;
+mod limiter;
+mod link;
+pub mod looker;
+mod looks;
+mod oom_kills;
+mod oom_words;
+mod replies;
 mod requests;
+mod schedule;
 mod shm;
+mod sources;
 mod step;
 mod throttle;
+mod used_nodes;
+mod voice;
 mod watcher;
 
-pub use requests::Gift;
+use context::Context;
+pub use gifts::Gift;
 use requests::{Envelope, Request, Shared};
 pub use shm::listen_for_closes;
 pub use step::{MemoryRequest, Slurm, Step, Task};
+pub use used_nodes::{StepNote, tell_batch_step};
 
 use crate::gate::Board;
 use crate::sys::{Doorbell, spawn_deaf};
@@ -45,7 +58,7 @@ impl Watch {
         let (shared, local_tasks) = (Arc::<Shared>::default(), step.local_tasks);
         let its_copy = Arc::clone(&shared);
         spawn_deaf("preflight", move || {
-            watcher::Watcher::new(step, board, Box::new(slurm), its_copy).run(&inside, &inbox)
+            watcher::Watcher::new(Context::new(step, board, Box::new(slurm), its_copy)).run(&inside, &inbox)
         })?;
         Ok(Self { requests, doorbell, local_tasks, shared })
     }
@@ -59,7 +72,7 @@ impl Watch {
         self.ask(Request::Arm, PATIENCE);
     }
 
-    /// After the last exit the user hears nothing, so that returns only once they have heard of every kill.
+    /// After the last exit the user hears nothing, so that returns only once they have heard everything.
     pub fn exited(&self, local_id: u32, status: i32) {
         let request = Request::Exited { local_id, status };
         let is_last = self.shared.exits.load(Ordering::SeqCst) + 1 >= self.local_tasks;
@@ -90,9 +103,7 @@ impl Watch {
         self.doorbell.ring(0, None);
         let answer = wait.recv_timeout(patience);
         if answer.is_err() && !patience.is_zero() {
-            log::debug!(
-                "the OOM watcher has not answered within {patience:?}, so the hooks go on without it"
-            );
+            log::debug!("the watcher has not answered within {patience:?}, so the hooks go on without it");
             self.shared.is_away.store(true, Ordering::Release);
         }
         answer != Err(mpsc::RecvTimeoutError::Timeout)

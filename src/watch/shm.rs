@@ -1,16 +1,18 @@
 //! Ties a task's failure to a full /dev/shm.
 
+use super::context::Context;
+use super::gifts::Gift;
+use super::sources::{Notice, Source, Woke};
+use super::step::Exit;
 use crate::files::Access;
-use crate::finding::{Bytes, EXIT_REFUSED, Finding, Id, Limit, MIB, Owner};
+use crate::finding::{Bytes, EXIT_REFUSED, Finding, Id, Limit, MIB, Owner, When};
 use crate::probe::shm::{PATH, Shm};
 use crate::report::StepId;
+use nix::poll::PollFlags;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-/// A busy /dev/shm gets this many looks in each period, and then none until the next.
-const LOOKS: u32 = 20;
-const PERIOD: Duration = Duration::from_millis(100);
 /// How long a program may take to fail after its worker has found no room.
 const AFTERMATH: Duration = Duration::from_secs(30);
 
@@ -22,10 +24,10 @@ pub fn listen_for_closes() -> Option<Inotify> {
     listening.inspect_err(|error| log::debug!("closes in {PATH} will not be seen: {error}")).ok()
 }
 
+#[derive(Default)]
 pub struct ShmWatch {
-    dir: OwnedFd,
-    pub closes: Option<OwnedFd>,
-    period: (Instant, u32),
+    dir: Option<OwnedFd>,
+    closes: Option<OwnedFd>,
     last_full: Option<(Instant, Room)>,
 }
 
@@ -43,33 +45,13 @@ impl Room {
 }
 
 impl ShmWatch {
-    pub fn new(dir: OwnedFd) -> Self {
-        Self { dir, closes: None, period: (Instant::now(), 0), last_full: None }
-    }
-
     fn room(&self) -> Option<Room> {
-        let shm = Shm::from_statvfs(&nix::sys::statvfs::fstatvfs(&self.dir).ok()?, Access::Granted);
+        let shm = Shm::from_statvfs(&nix::sys::statvfs::fstatvfs(self.dir.as_ref()?).ok()?, Access::Granted);
         let (Limit::Bytes(size), Limit::Bytes(free)) = (shm.size, shm.free) else { return None };
         Some(Room { size, free, has_inodes: shm.free_inodes != Some(0) })
     }
 
-    pub fn file_was_closed(&mut self) {
-        // A program may well fill nearly all of it and come to no harm.
-        if let Some(room) = self.room().filter(|room| room.free == 0 || !room.has_inodes) {
-            self.last_full = Some((Instant::now(), room));
-        }
-        // The events hold other users' file names, and are only thrown away.
-        self.closes.take_if(|closes| nix::unistd::read(&*closes, &mut [0; 4096]).is_err());
-        let (start, looks) = self.period;
-        self.period = if start.elapsed() < PERIOD { (start, looks + 1) } else { (Instant::now(), 1) };
-    }
-
-    pub fn rests_until(&self) -> Option<Instant> {
-        let (start, looks) = self.period;
-        Some(start + PERIOD).filter(|end| looks >= LOOKS && *end > Instant::now())
-    }
-
-    pub fn explain_exit(&self, status: i32, rank: u32, step: StepId) -> Option<Finding> {
+    fn explain_exit(&self, Exit { status, rank, .. }: Exit, step: StepId) -> Option<Finding> {
         // A shell passes its child's signal on as 128 plus its number.
         let is_bus_error = libc::WIFSIGNALED(status) && libc::WTERMSIG(status) == libc::SIGBUS
             || libc::WIFEXITED(status) && libc::WEXITSTATUS(status) == 128 + libc::SIGBUS;
@@ -100,5 +82,46 @@ impl ShmWatch {
         report.add_figure("size", room.size);
         report.add_figure("free", room.free);
         Some(report)
+    }
+}
+
+impl Source for ShmWatch {
+    fn interest<'a>(&'a self, _: &'a Context) -> Option<(BorrowedFd<'a>, PollFlags)> {
+        Some((self.closes.as_ref()?.as_fd(), PollFlags::POLLIN))
+    }
+
+    /// A file was closed, and the kernel is still freeing it.
+    fn wake(&mut self, _: PollFlags, _: &mut Context) -> Woke {
+        // A program may well fill nearly all of it and come to no harm.
+        if let Some(room) = self.room().filter(|room| room.free == 0 || !room.has_inodes) {
+            self.last_full = Some((Instant::now(), room));
+        }
+        // The events hold other users' file names, and are only thrown away.
+        self.closes.take_if(|closes| nix::unistd::read(&*closes, &mut [0; 4096]).is_err());
+        Woke::InVain
+    }
+
+    fn hear(&mut self, notice: Notice, context: &mut Context) {
+        match notice {
+            Notice::TaskExited(exit) if !context.is_ending => {
+                if let Some(report) = self.explain_exit(exit, context.step.origin.step) {
+                    *self = Self::default();
+                    context.publish("finding", When::End, report);
+                }
+            }
+            _ => *self = Self::default(),
+        }
+    }
+
+    fn receive(&mut self, gift: Gift, fd: &mut Option<OwnedFd>) {
+        match gift {
+            Gift::Shm => self.dir = fd.take(),
+            Gift::ShmCloses => self.closes = fd.take(),
+            Gift::Terminal | Gift::Srun => {}
+        }
+    }
+
+    fn pause(&self) -> Duration {
+        Duration::from_millis(5)
     }
 }

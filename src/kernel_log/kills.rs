@@ -3,17 +3,12 @@
 //! The log is node-wide and quotes process names, so a record counts only if it is the kernel's,
 //! has exactly the expected shape, and can be tied to this step.
 
+use super::record::unescape;
 use std::collections::VecDeque;
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-const LARGEST_RECORD: usize = 8192;
 /// More kills than this are only counted.
 const MOST_KILLS: usize = 8;
-const MOST_RECORDS: usize = 1 << 20;
 const KILL_HEADINGS: [&str; 3] =
     ["Memory cgroup out of memory", "Out of memory", "Out of memory (oom_kill_allocating_task)"];
 
@@ -74,18 +69,7 @@ impl Parser {
         Self { step_cgroup: step_cgroup.into(), task_pids, dump, kills: VecDeque::with_capacity(MOST_KILLS) }
     }
 
-    /// One record of /dev/kmsg: `priority,sequence,time,flags;text\n`.
-    pub fn feed(&mut self, record: &[u8]) {
-        let Some((header, text)) = str::from_utf8(record).ok().and_then(|record| record.split_once(';'))
-        else {
-            return;
-        };
-        // The kernel gives whatever a process writes to the log a facility above its own 0.
-        let priority = header.split(',').next().and_then(|priority| priority.parse::<u32>().ok());
-        if priority.is_none_or(|priority| priority >= 8) {
-            return;
-        }
-        let text = text.lines().next().unwrap_or_default();
+    pub fn feed(&mut self, text: &str) {
         if let Some(rest) = text.strip_prefix("Memory cgroup stats for ") {
             self.open_dump(rest);
         } else if let Some(rest) = text.strip_prefix("oom-kill:constraint=CONSTRAINT_") {
@@ -199,53 +183,19 @@ impl Parser {
         }
     }
 
+    /// The oldest. Its last line may still be to come, and must not make it a new kill.
+    pub fn take(&mut self) -> Option<Kill> {
+        self.kills.pop_front().inspect(|kill| self.forget_task(kill.pid))
+    }
+
+    /// Records were overwritten before they were read.
+    pub fn note_gap(&mut self) {
+        self.dump.has_figures = false;
+    }
+
     /// A task's pid may be given to a stranger once the task has been reaped.
     pub fn forget_task(&mut self, pid: i32) {
         self.task_pids.retain(|task| *task != pid);
-    }
-}
-
-/// /dev/kmsg writes backslashes and unprintable bytes as `\xNN`.
-fn unescape(text: &str) -> String {
-    let (mut bytes, mut rest) = (Vec::new(), text);
-    while let Some((plain, after)) = rest.split_once("\\x") {
-        bytes.extend(plain.bytes());
-        bytes.extend(after.get(..2).and_then(|hex| u8::from_str_radix(hex, 16).ok()));
-        rest = after.get(2..).unwrap_or_default();
-    }
-    bytes.extend(rest.bytes());
-    String::from_utf8_lossy(&bytes).into_owned()
-}
-
-pub struct KernelLog {
-    file: File,
-    buffer: Vec<u8>,
-}
-
-impl KernelLog {
-    /// Reads only what is logged from now on.
-    pub fn open() -> io::Result<Self> {
-        let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")?;
-        file.seek(SeekFrom::End(0))?;
-        // Not zeros, so that the pages exist before memory runs out.
-        Ok(Self { file, buffer: vec![b' '; LARGEST_RECORD] })
-    }
-
-    pub fn read_into(&mut self, parser: &mut Parser) {
-        for _ in 0..MOST_RECORDS {
-            match self.file.read(&mut self.buffer) {
-                Ok(length @ 1..) => parser.feed(&self.buffer[..length]),
-                // Records were overwritten before we came; the next read goes on after them.
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => parser.dump.has_figures = false,
-                _ => return,
-            }
-        }
-    }
-}
-
-impl AsFd for KernelLog {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
     }
 }
 
@@ -259,7 +209,9 @@ mod tests {
 
     fn kills(priority: u32, records: &[&str]) -> Vec<Kill> {
         let mut parser = Parser::new(STEP, vec![50]);
-        records.iter().for_each(|text| parser.feed(format!("{priority},1,2,-;{text}\n").as_bytes()));
+        for record in records.iter().map(|text| format!("{priority},1,2,-;{text}\n")) {
+            super::super::record::text(record.as_bytes()).iter().for_each(|text| parser.feed(text));
+        }
         parser.kills.into()
     }
 

@@ -1,9 +1,9 @@
 //! Words for a kill: who, which limit, what filled it, what to do, and what happens now.
 
-use super::kmsg::Usage;
 use super::step::{MemoryRequest, Step};
 use crate::finding::text::{count, excerpt, list};
 use crate::finding::{Bytes, Finding, Id, MIB, Owner};
+use crate::kernel_log::kills::Usage;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
@@ -212,24 +212,10 @@ fn outlook(step: &Step, account: &Account) -> (&'static str, String) {
 mod tests {
     use super::*;
     use crate::finding::GIB;
-    use crate::report::{StepId, logfmt::Origin};
+    use crate::policy::{Options, Policy, Site};
 
     fn step(job_request: Option<MemoryRequest>) -> Step {
-        let origin = Origin { step: StepId { job: 4182, step: 0 }, uid: 1000, node: "gpu07".into() };
-        Step {
-            origin,
-            nodes: 16,
-            tasks: 128,
-            local_tasks: 8,
-            is_heterogeneous: false,
-            is_later_job_component: false,
-            tells_user: true,
-            skips: Default::default(),
-            slurm_has_option: false,
-            sets_oom_group: false,
-            job_request,
-            step_request: None,
-        }
+        Step { job_request, ..Step::made_up(16, Policy::resolve(&Site::default(), &Options::default())) }
     }
 
     #[test]

@@ -1,17 +1,21 @@
 //! A stall at `memory.high`, which leaves no kill.
 
-use super::memory::{JOB, Level, Memory, STEP};
-use crate::finding::{Bytes, Finding, Id, Owner};
+use super::cgroup::{JOB, Level, Memory, STEP};
+use super::context::Context;
+use super::sources::{Source, Woke};
+use crate::finding::{Bytes, Finding, Id, Owner, When};
 use crate::report::StepId;
 use nix::fcntl::OFlag;
+use nix::poll::PollFlags;
 use std::fs::File;
 use std::io::Write;
+use std::os::fd::{AsFd, BorrowedFd};
 
 /// Stalled for a fifth of two seconds, the shortest window that needs no real-time thread.
 const TRIGGER: &[u8] = b"some 400000 2000000\0";
 
 pub struct Throttle {
-    pub trigger: File,
+    trigger: File,
     level: usize,
     high: u64,
     max: Option<u64>,
@@ -42,8 +46,9 @@ impl Throttle {
     }
 
     /// File cache also causes pressure at the limit, but is simply dropped.
-    pub fn diagnose(&self, memory: &Memory, step: StepId) -> Option<Finding> {
-        let pinned = memory.stat(self.level, "anon")?.saturating_add(memory.stat(self.level, "shmem")?);
+    fn diagnose(&self, memory: &Memory, step: StepId) -> Option<Finding> {
+        let stat = memory.levels[self.level].stat();
+        let pinned = stat.anon?.saturating_add(stat.shmem?);
         if pinned < self.high / 10 * 9 {
             return None;
         }
@@ -61,5 +66,23 @@ impl Throttle {
         report.add_figure("high", self.high);
         report.add_figure("held", pinned);
         Some(report)
+    }
+}
+
+impl Source for Throttle {
+    fn interest<'a>(&'a self, _: &'a Context) -> Option<(BorrowedFd<'a>, PollFlags)> {
+        Some((self.trigger.as_fd(), PollFlags::POLLPRI))
+    }
+
+    fn wake(&mut self, ready: PollFlags, context: &mut Context) -> Woke {
+        // The kernel has dropped the trigger, with its cgroup.
+        if ready.intersects(PollFlags::POLLERR | PollFlags::POLLNVAL) || context.is_ending {
+            return Woke::ForTheLastTime;
+        }
+        let report =
+            context.memory.as_ref().and_then(|memory| self.diagnose(memory, context.step.origin.step));
+        let Some(report) = report else { return Woke::InVain };
+        context.publish("finding", When::Run, report);
+        Woke::ForTheLastTime
     }
 }

@@ -1,0 +1,127 @@
+//! What the user is told after the start. srun keeps one for all nodes, and a node without srun its own.
+
+use super::merged::{Key, Merged};
+use super::wire::News;
+use crate::finding::Id;
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+/// Far more than a step has to say. Past it, nodes are heard in their logs only.
+const MOST_FINDINGS: usize = 256;
+
+pub struct Account {
+    /// As in "step 4182.0".
+    subject: String,
+    /// How long a finding waits for the same one from other nodes.
+    gathers: Duration,
+    waiting: Merged,
+    known: BTreeSet<Key>,
+    told: BTreeSet<Key>,
+    ends_for: Option<Id>,
+    has_told_the_end: bool,
+    due: Option<Instant>,
+}
+
+impl Account {
+    pub fn new(subject: &str, gathers: Duration) -> Self {
+        Self {
+            subject: subject.into(),
+            gathers,
+            waiting: Merged::default(),
+            known: BTreeSet::new(),
+            told: BTreeSet::new(),
+            ends_for: None,
+            has_told_the_end: false,
+            due: None,
+        }
+    }
+
+    pub fn add(&mut self, node: &str, news: News, now: Instant) {
+        match news {
+            News::Finding(finding) | News::Stalled(finding) => {
+                let key = Key::of(&finding);
+                if self.told.contains(&key) || self.known.len() >= MOST_FINDINGS && !self.known.contains(&key)
+                {
+                    return;
+                }
+                self.known.insert(key.clone());
+                self.waiting.add(key, finding, &[node.into()]);
+            }
+            News::Ends(id) => self.ends_for = self.ends_for.or(Some(id)),
+            News::Moving => return,
+        }
+        self.due = self.due.or(Some(now + self.gathers));
+    }
+
+    pub fn due(&self) -> Option<Instant> {
+        self.due
+    }
+
+    pub fn take_due(&mut self, now: Instant) -> String {
+        if self.due.is_some_and(|due| due <= now) { self.take() } else { String::new() }
+    }
+
+    /// All that is left to say when the step is over.
+    pub fn close(&mut self) -> String {
+        self.take()
+    }
+
+    fn take(&mut self) -> String {
+        self.due = None;
+        let mut text = String::new();
+        for (key, lines) in self.waiting.take() {
+            self.told.insert(key);
+            text += &lines;
+        }
+        if let Some(id) = self.ends_for.filter(|_| !self.has_told_the_end) {
+            self.has_told_the_end = true;
+            text += &format!(
+                "preflight: ending {} because of {id}, as --preflight-end or the site's end= asks\n",
+                self.subject
+            );
+        }
+        text
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::finding::{Audience, Finding, Owner};
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn fault(audience: Audience) -> News {
+        News::Finding(Finding::fail(Id::MpiBootstrap, Owner::Job, "alone").audience(audience))
+    }
+
+    #[test]
+    fn a_finding_waits_for_other_nodes_and_is_told_once() {
+        let (mut account, start) = (Account::new("step 7.0", SECOND), Instant::now());
+        account.add("n1", fault(Audience::ByLevel), start);
+        assert_eq!(account.take_due(start), "");
+        account.add("n2", fault(Audience::ByLevel), start + SECOND / 2);
+        assert_eq!(account.take_due(start + SECOND), "preflight: FAIL mpi-bootstrap on n[1-2]: alone\n");
+        account.add("n3", fault(Audience::ByLevel), start + 2 * SECOND);
+        assert_eq!((account.due(), account.close()), (None, String::new()));
+    }
+
+    #[test]
+    fn one_copy_of_rank_0_is_a_fault_only_once_there_is_another() {
+        let (mut account, start) = (Account::new("step 7.0", SECOND), Instant::now());
+        account.add("n1", fault(Audience::IfShared), start);
+        assert_eq!(account.take_due(start + SECOND), "");
+        account.add("n2", fault(Audience::ByLevel), start + 9 * SECOND);
+        assert_eq!(account.close(), "preflight: FAIL mpi-bootstrap on n[1-2]: alone\n");
+    }
+
+    #[test]
+    fn the_highest_peak_speaks_for_all_nodes() {
+        let mut account = Account::new("step 7.0", SECOND);
+        for (node, peak) in [("n1", 5u64), ("n2", 9), ("n3", 7)] {
+            let finding = Finding::ok(Id::MemoryHeadroom, format!("peak {peak}")).figure("peak", peak);
+            account.add(node, News::Finding(finding), Instant::now());
+        }
+        assert_eq!(account.close(), "preflight: OK cgroup on n[1-3]: peak 9 (figures from n2)\n");
+    }
+}

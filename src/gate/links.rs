@@ -1,0 +1,121 @@
+//! srun's side of the connections that stay for as long as the nodes' tasks run.
+
+use super::account::Account;
+use super::wire::{self, Frame, News, Reply, Token};
+use crate::finding::Finding;
+use nix::sys::epoll::Epoll;
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+/// Nodes look at the same moment of the wall clock, so their findings come close together.
+const GATHERING: Duration = Duration::from_secs(1);
+/// A node that floods us must leave room for the others.
+const FRAMES_IN_A_ROW: usize = 64;
+
+struct Link {
+    stream: TcpStream,
+    node: String,
+    received: Vec<u8>,
+}
+
+pub struct Links {
+    token: Token,
+    /// Both are by their key in the server's epoll.
+    links: BTreeMap<u64, Link>,
+    stalled: BTreeMap<u64, Finding>,
+    /// The step made progress until a node's tasks ended, so the others' stall counts from then.
+    last_left: Option<Instant>,
+    opened: Instant,
+    has_a_twin: bool,
+    pub account: Account,
+}
+
+impl Links {
+    pub fn new(token: Token, subject: &str, has_a_twin: bool) -> Self {
+        let account = Account::new(subject, GATHERING);
+        Self {
+            token,
+            links: BTreeMap::new(),
+            stalled: BTreeMap::new(),
+            last_left: None,
+            opened: Instant::now(),
+            has_a_twin,
+            account,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.links.len()
+    }
+
+    pub fn add(&mut self, key: u64, stream: TcpStream, node: String) {
+        let _ = stream.set_nodelay(true);
+        self.links.insert(key, Link { stream, node, received: Vec::new() });
+    }
+
+    pub fn read(&mut self, key: u64, epoll: &Epoll) {
+        for _ in 0..FRAMES_IN_A_ROW {
+            let Some(link) = self.links.get_mut(&key) else { break };
+            let news = match wire::receive(self.token, &link.stream, &mut link.received) {
+                Frame::Lacks(_) => break,
+                Frame::Whole(news) => news,
+                // Its tasks have ended. If not, it has had no answer and speaks for itself.
+                Frame::Foreign => {
+                    let _ = epoll.delete(&link.stream);
+                    self.links.remove(&key);
+                    if self.stalled.remove(&key).is_none() {
+                        self.last_left = Some(Instant::now());
+                    }
+                    break;
+                }
+            };
+            link.received = Vec::new();
+            send(self.token, link, &Reply::Heard);
+            match news {
+                News::Stalled(finding) => _ = self.stalled.insert(key, finding),
+                News::Moving => _ = self.stalled.remove(&key),
+                News::Finding(finding) if self.has_a_twin && is_the_same_everywhere(&finding) => {}
+                news => self.account.add(&link.node, news, Instant::now()),
+            }
+        }
+    }
+
+    pub fn due(&self) -> Option<Instant> {
+        [self.stall_due(), self.account.due()].into_iter().flatten().min()
+    }
+
+    /// What there is to print by now.
+    pub fn take_due(&mut self) -> String {
+        if self.stall_due().is_some_and(|due| due <= Instant::now()) {
+            self.confirm_stall();
+        }
+        self.account.take_due(Instant::now())
+    }
+
+    fn stall_due(&self) -> Option<Instant> {
+        let (_, stall) = self.stalled.first_key_value().filter(|_| self.stalled.len() == self.links.len())?;
+        let time = Duration::from_secs(stall.number("seconds").unwrap_or(0));
+        self.last_left.map_or(Some(self.opened), |left| left.checked_add(time))
+    }
+
+    fn confirm_stall(&mut self) {
+        for (key, finding) in std::mem::take(&mut self.stalled) {
+            if let Some(link) = self.links.get(&key) {
+                self.account.add(&link.node, News::Stalled(finding), Instant::now());
+                send(self.token, link, &Reply::AllStalled);
+            }
+        }
+    }
+}
+
+fn is_the_same_everywhere(finding: &Finding) -> bool {
+    finding.level.is_problem() && finding.owner.is_user() && finding.id.area() != "oom"
+}
+
+fn send(token: Token, link: &Link, reply: &Reply) {
+    if let Err(error) = (&link.stream).write_all(&wire::encode(token, reply).unwrap_or_default()) {
+        log::debug!("the gate cannot answer {}: {error}", link.node);
+    }
+}

@@ -1,0 +1,111 @@
+//! The step's processes. Only what is cheap is read of each, and none of it takes a process's locks.
+
+use crate::files::read_text;
+use crate::probe::cgroup::counter;
+use serde::{Deserialize, Serialize};
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+const MOST_PROCESSES: usize = 2048;
+const MOST_CGROUPS: usize = 2048;
+const MOST_DESCRIPTORS: usize = 4096;
+
+/// Processes with the same code are one program. A library that is loaded late makes it another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Code {
+    pub libraries_kib: u64,
+    own_kib: u64,
+    has_threads: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+    pub code: Code,
+    pub is_stopped: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Census {
+    pub processes: Vec<Process>,
+    /// By which the kernel names the owner of a socket.
+    pub cgroup_ids: Vec<u64>,
+    pub is_frozen: bool,
+    /// Some processes hide from us, or there are too many.
+    pub is_partial: bool,
+}
+
+pub fn read(path: impl AsRef<Path>) -> Option<String> {
+    read_text(File::open(path).ok()?).ok()
+}
+
+impl Census {
+    pub fn of(cgroup: &Path) -> Self {
+        let is_frozen =
+            read(cgroup.join("cgroup.events")).is_some_and(|events| counter(&events, "frozen") == Some(1));
+        let (mut census, mut dirs) = (Self { is_frozen, ..Self::default() }, vec![cgroup.to_owned()]);
+        while let Some(dir) = dirs.pop() {
+            let Ok(metadata) = fs::metadata(&dir) else { continue };
+            census.cgroup_ids.push(metadata.ino());
+            for pid in read(dir.join("cgroup.procs")).unwrap_or_default().lines().flat_map(str::parse) {
+                census.add(pid);
+            }
+            // Only a directory with subdirectories has more than two links, and listing one is slow.
+            if metadata.nlink() > 2 {
+                let entries = fs::read_dir(&dir).into_iter().flatten().flatten();
+                dirs.extend(
+                    entries
+                        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                        .map(|entry| entry.path()),
+                );
+            }
+            if census.cgroup_ids.len() >= MOST_CGROUPS {
+                census.is_partial = true;
+                break;
+            }
+        }
+        census.processes.sort_by_key(|process| process.pid);
+        census
+    }
+
+    fn add(&mut self, pid: u32) {
+        if self.processes.len() >= MOST_PROCESSES {
+            self.is_partial = true;
+        } else if let Some(status) = read(format!("/proc/{pid}/status")) {
+            self.processes.extend(parse_status(pid, &status));
+        }
+    }
+
+    pub fn is_suspended(&self) -> bool {
+        self.is_frozen || self.processes.iter().any(|process| process.is_stopped)
+    }
+
+    pub fn has_one_named(&self, names: &[&str]) -> bool {
+        self.processes.iter().any(|process| names.contains(&process.name.as_str()))
+    }
+}
+
+/// `None` for one that has exited.
+fn parse_status(pid: u32, status: &str) -> Option<Process> {
+    let field = |key: &str| status.lines().find_map(|line| line.strip_prefix(key)).map(str::trim);
+    let number = |key: &str| field(key)?.split(' ').next()?.parse::<u64>().ok();
+    Some(Process {
+        pid,
+        name: field("Name:")?.into(),
+        is_stopped: field("State:")?.starts_with(['T', 't']),
+        code: Code {
+            libraries_kib: number("VmLib:")?,
+            own_kib: number("VmExe:")?,
+            has_threads: number("Threads:")? > 1,
+        },
+    })
+}
+
+/// As the kernel names them: a path, or `socket:[123]`.
+pub fn open_files(pid: u32) -> impl Iterator<Item = String> {
+    let entries =
+        fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().take(MOST_DESCRIPTORS);
+    entries.filter_map(|entry| fs::read_link(entry.path()).ok()?.into_os_string().into_string().ok())
+}

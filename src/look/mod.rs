@@ -1,0 +1,24 @@
+//! A look at a running step, as the job's user. The plugin has only `protocol`.
+
+#[cfg(feature = "cli")]
+mod census;
+#[cfg(feature = "cli")]
+mod idle;
+#[cfg(feature = "cli")]
+mod peers;
+#[cfg(feature = "cli")]
+mod ports;
+#[cfg(feature = "cli")]
+pub mod program;
+#[cfg(feature = "cli")]
+mod progress;
+pub mod protocol;
+#[cfg(feature = "cli")]
+mod sockets;
+#[cfg(feature = "cli")]
+mod survey;
+#[cfg(feature = "cli")]
+mod traffic;
+
+#[cfg(feature = "cli")]
+pub use survey::look;

@@ -1,0 +1,127 @@
+//! What the watcher knows of its step, and what it needs of Slurm.
+
+use crate::finding::EXIT_REFUSED;
+use crate::gate::wire::Token;
+use crate::policy::Policy;
+use crate::report::logfmt::Origin;
+use crate::sys::Identity;
+use std::io;
+use std::path::PathBuf;
+
+/// All that the watcher needs of Slurm.
+pub trait Slurm: Send {
+    /// To slurmd's log only.
+    fn log(&self, line: &str);
+    /// On every node. Can block for a minute when memory is short.
+    fn end_step(&self) -> io::Result<()>;
+    /// A place at which a test build can be made to fail. Returns whether it was asked to.
+    fn fault(&self, place: &str) -> bool;
+}
+
+/// How the user asked for memory: `--mem-per-cpu` and `2G`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MemoryRequest {
+    pub option: &'static str,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub origin: Origin,
+    pub nodes: u32,
+    pub tasks: u32,
+    pub local_tasks: u32,
+    pub is_heterogeneous: bool,
+    /// In a heterogeneous job, but not its first component. Slurm lets only the first end the others.
+    pub is_later_job_component: bool,
+    pub in_heterogeneous_job: bool,
+    pub node_index: u32,
+    /// As the job's environment has them, so only for the user's own looks.
+    pub job_nodes: String,
+    pub user: Identity,
+    pub policy: Policy,
+    /// The site's `command=`.
+    pub command: Option<PathBuf>,
+    /// What srun knows this step's nodes by.
+    pub token: Option<Token>,
+    /// Slurm has `--oom-kill-step`, which sees a kill if it comes before the node's first exit.
+    pub slurm_has_option: bool,
+    /// Slurm lacks it, and we were asked to stand in for it.
+    pub sets_oom_group: bool,
+    pub job_request: Option<MemoryRequest>,
+    pub step_request: Option<MemoryRequest>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Task {
+    pub pid: i32,
+    pub local_id: u32,
+    /// Within its component of a heterogeneous step.
+    pub rank: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Exit {
+    pub task: Task,
+    /// Within the whole step.
+    pub rank: u32,
+    /// As `wait` gives it.
+    pub status: i32,
+}
+
+impl Exit {
+    /// A shell passes its child's signal on as 128 plus its number.
+    pub fn signal(self) -> Option<i32> {
+        match libc::WEXITSTATUS(self.status) {
+            _ if libc::WIFSIGNALED(self.status) => Some(libc::WTERMSIG(self.status)),
+            code @ 129..=159 => Some(code - 128),
+            _ => None,
+        }
+    }
+
+    /// It failed by itself. It was not cancelled, interrupted, killed or refused.
+    pub fn is_a_failure(self) -> bool {
+        const FROM_OUTSIDE: [i32; 7] = [
+            libc::SIGKILL,
+            libc::SIGTERM,
+            libc::SIGINT,
+            libc::SIGHUP,
+            libc::SIGPIPE,
+            libc::SIGUSR1,
+            libc::SIGUSR2,
+        ];
+        match self.signal() {
+            Some(signal) => !FROM_OUTSIDE.contains(&signal),
+            None => ![0, EXIT_REFUSED.into()].contains(&libc::WEXITSTATUS(self.status)),
+        }
+    }
+}
+
+#[cfg(test)]
+impl Step {
+    pub fn made_up(nodes: u32, policy: Policy) -> Self {
+        Self {
+            origin: Origin {
+                step: crate::report::StepId { job: 4182, step: 0 },
+                uid: 1000,
+                node: "gpu07".into(),
+            },
+            nodes,
+            tasks: 8 * nodes,
+            local_tasks: 8,
+            is_heterogeneous: false,
+            is_later_job_component: false,
+            in_heterogeneous_job: false,
+            node_index: 0,
+            job_nodes: String::new(),
+            user: Identity::default(),
+            policy,
+            command: None,
+            token: None,
+            slurm_has_option: false,
+            sets_oom_group: false,
+            job_request: None,
+            step_request: None,
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! A look has nothing of root's, and its faults cost the step nothing.
+
+use crate::lab::{Lab, N1, STOP};
+use crate::launches::install;
+
+fn waits() -> String {
+    format!("sh -c 'touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done'")
+}
+
+/// Makes `text` the site's command.
+fn stand_in(lab: &Lab, text: &str) {
+    lab.site_settings(&format!("command={}", install(lab, "look", text)));
+}
+
+#[test]
+fn a_look_has_the_users_ids_and_nothing_of_roots() {
+    let lab = Lab::take();
+    stand_in(&lab, "#!/bin/sh\necho $$ > /tmp/alice.pid; exec sleep 999");
+    let inspect = "await '[ -s /tmp/alice.pid ] && grep -qs sleep /proc/$(cat /tmp/alice.pid)/comm'; cd /proc/$(cat /tmp/alice.pid)
+        grep -E '^(Uid|Gid|Groups|CapEff|CapPrm|NoNewPrivs|SigBlk)' status | xargs; echo adj=$(cat oom_score_adj)
+        echo fds=$(ls fd) cwd=$(readlink cwd); echo variables=$(tr '\\0' '\\n' < environ | cut -d= -f1).; scancel -u alice
+        await '[ ! -e /proc/'$(cat /tmp/alice.pid)' ]'";
+    let run = lab.as_root(
+        "n1",
+        &format!("cd /tmp; PREFLIGHT_FAULT=fast runuser -u alice -- srun -w n1 sleep 999 & {inspect}"),
+    );
+    run.says("Uid: 1000 1000 1000 1000 Gid: 1000 1000 1000 1000 Groups: 1000 SigBlk: 0000000000000000");
+    run.says("CapPrm: 0000000000000000 CapEff: 0000000000000000 NoNewPrivs: 1");
+    // The shell that stands in for the command sets PWD itself.
+    run.succeeds().says("adj=1000").says("fds=0 1 2 cwd=/\n").says("variables=PWD.");
+}
+
+#[test]
+fn a_look_that_fails_is_logged_once_and_the_user_hears_nothing() {
+    let lab = Lab::take();
+    lab.site_settings("command=/tmp/alice.look");
+    let forged = r#"{"findings":[{"id":"oom-kill","level":"fail","owner":"node","message":"x","cause":null,"fix":null,"audience":"ByLevel"}],"carried":null,"still_seconds":0,"notes":""}"#;
+    for (script, complaint) in [
+        ("kill -SEGV $$", "was killed by signal 11"),
+        ("exec yes", "gave an answer that cannot be read"),
+        ("exit 2", "may be of another version"),
+        (&format!("echo '{forged}'"), "a look has answered"),
+    ] {
+        install(&lab, "look", &format!("#!/bin/sh\necho >> /tmp/alice.looks; {script}"));
+        let thrice =
+            "sh -c ': > /tmp/alice.looks; until [ $(wc -l < /tmp/alice.looks) -ge 3 ]; do sleep 0.3; done'";
+        lab.run(&format!("PREFLIGHT_FAULT=fast srun -w n1 {thrice}")).is_left_alone();
+        let log = lab.log("n1");
+        log.says(complaint)
+            .never_says("event=")
+            .expect(complaint.contains("answered") || log.text.matches(complaint).count() == 1, "it once");
+    }
+}
+
+#[test]
+fn a_missing_command_is_logged_and_doctor_names_it() {
+    let lab = Lab::take();
+    lab.as_root("n1", "slurm-preflight doctor")
+        .says("running steps are looked at with /usr/bin/slurm-preflight");
+    lab.site_settings("command=/opt/none");
+    lab.as_root("n1", "slurm-preflight doctor").says("cannot be looked at: the command is not at /opt/none");
+    let complains = "grep -q 'the command was not found' /var/log/slurm/slurmd.log";
+    lab.as_root("n1", &format!("cd /tmp; PREFLIGHT_FAULT=fast runuser -u alice -- srun -w n1 {} & await \"{complains}\"; touch {STOP}; wait $!", waits()))
+        .is_left_alone();
+}
+
+#[test]
+fn a_look_that_hangs_delays_neither_an_oom_report_nor_the_end_of_the_step() {
+    let lab = Lab::take();
+    // With this deadline the test would run out of time if anything waited for the look.
+    lab.site_settings("deadline=1h");
+    stand_in(&lab, "#!/bin/sh\n: > /tmp/alice.hangs; exec sleep 998");
+    let task = "sh -c 'until [ -e /tmp/alice.hangs ]; do sleep 0.2; done; exec /lab/hog 200'";
+    lab.run(&format!("PREFLIGHT_FAULT=fast srun -w n1 --mem=100M {task}")).fails().says_once("killed: hog");
+    lab.admin(N1, "await '! pgrep -fx \"sleep 998\"'");
+    lab.site_settings("deadline=1s");
+    let complains = "grep -q 'did not answer within 1s' /var/log/slurm/slurmd.log";
+    lab.as_root("n1", &format!("cd /tmp; PREFLIGHT_FAULT=fast runuser -u alice -- srun -w n1 {} & await \"{complains}\"; touch {STOP}; wait $!", waits()))
+        .is_left_alone();
+}
+
+#[test]
+fn a_look_that_the_kernel_kills_is_not_the_jobs_kill() {
+    let lab = Lab::take();
+    stand_in(
+        &lab,
+        "#!/bin/sh\n[ -e /tmp/alice.once ] && exec /usr/bin/slurm-preflight look; : > /tmp/alice.once; exec /lab/hog 200 >/dev/null",
+    );
+    lab.watch(N1, &format!("srun -w n1 --mem=64M --oom-kill-step {}", waits()))
+        .is_left_alone()
+        .never_says("oom");
+    lab.log("n1").says_once("was killed by signal 9").never_says("event=oom");
+}
+
+#[test]
+fn there_is_no_look_near_the_memory_limit_or_with_watch_off() {
+    let lab = Lab::take();
+    stand_in(&lab, "#!/bin/sh\necho $PPID >> /tmp/alice.looks; exec /usr/bin/slurm-preflight look");
+    lab.site_settings("gpu:watch=off");
+    let beside = format!("srun -w n1 --mem=30M {0} & srun -p gpu -w n1 --mem=100M {0} &", waits());
+    // A third job is looked at, and is the clock.
+    let run = lab.watch(
+        crate::lab::N2,
+        &format!("{beside} srun -w n2 {}; touch {STOP}; wait; ls /tmp/alice.looks", waits()),
+    );
+    run.says("No such file").never_says("preflight:");
+}
+
+#[test]
+fn check_judges_a_running_process() {
+    let lab = Lab::take();
+    let run = lab.run(&format!(
+        "(ulimit -l 16384; {} exec /lab/ping-mpich {STOP}) & await '[ -e {STOP}.ready ]'
+        slurm-preflight check --pid $!; slurm-preflight check --pid $! --format json | grep -m1 when; touch {STOP}; wait
+        slurm-preflight check --pid 1; slurm-preflight check --pid 4000000",
+        crate::lab::OVER_RXE
+    ));
+    run.says("ping-mpich loads MPICH").says("tasks may lock 16 MiB").says(r#""when": "run""#);
+    run.says("process 1 is another user's").says("no process 4000000 is running");
+}

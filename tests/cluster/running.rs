@@ -1,0 +1,245 @@
+//! What the looks find in a running step, and the healthy twins in which they find nothing.
+
+use crate::lab::{BOTH, LIBRARIES, Lab, N1, N2, OVER_ANY, OVER_RXE, STOP, has_pmix, has_ucx_verbs};
+use crate::launches::install;
+
+/// The checks before the start cannot see through this, since the command is in a file that it reads.
+pub fn opaque(lab: &Lab, command: &str) -> String {
+    let file = install(lab, "command", command);
+    format!("sh -c 'eval \"$(cat {file})\"'")
+}
+
+pub fn logged(id: &str) -> String {
+    format!("grep -q 'id={id} .*when=run' /var/log/slurm/slurmd.log")
+}
+
+#[test]
+fn singletons_behind_a_script_are_told_once_and_logged_on_each_node() {
+    let lab = Lab::take();
+    let script = opaque(&lab, &format!("/lab/ping-mpich {STOP}"));
+    let run = lab.watch(BOTH, &format!("{OVER_RXE} srun -N2 --mpi=none --preflight {script}"));
+    run.succeeds()
+        .says("rank 0 of 1\nrank 0 of 1\n")
+        .says_once("preflight: FAIL")
+        .says("FAIL mpi-bootstrap on n");
+    run.says("use srun --mpi=pmi2").never_says("ending step");
+    for node in BOTH {
+        lab.log(node).says_once("id=mpi-bootstrap").says("when=run");
+    }
+}
+
+#[test]
+fn singletons_behind_a_late_import_end_the_step_if_that_is_asked() {
+    let lab = Lab::take();
+    let late = "python3 -c 'import time; __import__(\"mpi\" + \"4py.MPI\"); time.sleep(999)'";
+    lab.run(&format!("PREFLIGHT_FAULT=fast srun -N2 --mpi=none --preflight-end=mpi-bootstrap {late}"))
+        .fails()
+        .says_once("FAIL mpi-bootstrap")
+        .says_once("preflight: ending step");
+    lab.log("n2").says_once("event=ended");
+}
+
+#[test]
+fn singletons_from_another_mpis_mpiexec_are_told_once() {
+    let lab = Lab::take();
+    let script = opaque(&lab, &format!("mpiexec.mpich -n 2 -ppn 1 /lab/ping-openmpi {STOP}"));
+    lab.watch(BOTH, &lab.batch("-N2", &script))
+        .says("rank 0 of 1\nrank 0 of 1\n")
+        .says_once("FAIL mpi-bootstrap")
+        .says("cannot talk to the mpirun or mpiexec that started it");
+}
+
+#[test]
+fn mpi_on_rdma_is_left_alone_and_the_report_agrees_with_the_packet_counter() {
+    if !has_ucx_verbs() {
+        return;
+    }
+    let lab = Lab::take();
+    let script = opaque(&lab, &format!("/lab/ping-mpich {STOP}"));
+    let (run, packets) =
+        lab.watch_counting(&format!("{OVER_ANY} srun -N2 --mpi=pmi2 --preflight=report {script}"), None);
+    run.succeeds()
+        .never_says("FAIL")
+        .never_says("WARN")
+        .says_once("OK rdma on n[1-2]: RDMA carried the step's traffic");
+    let told: u64 = run.between("traffic: at least ", " packets").parse().unwrap();
+    run.expect(
+        told > 100 && told <= packets + packets / 4,
+        &format!("no more than the {packets} packets counted"),
+    );
+    run.says_once("the step's memory peaked at").says("of a limit of 600 MiB");
+    lab.log("n1").never_says("when=run");
+}
+
+#[test]
+fn a_missing_provider_is_the_cause_of_the_tcp_that_was_seen() {
+    if !has_ucx_verbs() {
+        return;
+    }
+    let lab = Lab::take();
+    let hidden = format!("--tmpfs {LIBRARIES}/libibverbs --tmpfs /etc/libibverbs.d");
+    let script = opaque(&lab, &format!("bwrap --dev-bind / / {hidden} /lab/ping-mpich {STOP}"));
+    let srun = format!("{OVER_ANY} srun -N2 --mpi=pmi2 --preflight=report --preflight-require=rdma {script}");
+    let (run, packets) = lab.watch_counting(&srun, Some(&logged("tcp-fallback")));
+    run.succeeds()
+        .says_once("FAIL rdma-provider")
+        .says_once("FAIL tcp-fallback")
+        .says("cause: rdma-provider: ");
+    run.says_once("TCP carried the step's traffic").expect(packets == 0, "no packet on the RDMA device");
+    lab.log("n2").says("id=tcp-fallback").says("owner=image");
+}
+
+#[test]
+fn debians_open_mpi_under_mpirun_is_told_once_that_it_uses_tcp() {
+    let lab = Lab::take();
+    let script = opaque(&lab, &format!("mpirun.openmpi -n 2 --map-by node /lab/ping-openmpi {STOP}"));
+    let (run, packets) = lab.watch_counting(&lab.batch("-N2", &script), Some(&logged("tcp-fallback")));
+    run.says("rank 1 of 2").says_once("WARN tcp-fallback").says(" MiB so far");
+    run.says("cause: mpi-transport: pml=^ucx (in /etc/openmpi/openmpi-mca-params.conf)");
+    run.expect(packets == 0, "no packet on the RDMA device");
+}
+
+#[test]
+fn a_wrappers_own_limit_and_variable_get_the_usual_findings() {
+    let lab = Lab::take();
+    let wrong = "export UCX_TLS=tcp,self,sm UCX_NET_DEVICES=eth1";
+    let script = opaque(&lab, &format!("{wrong}; /lab/ping-mpich {STOP}"));
+    lab.watch(BOTH, &format!("srun -N2 --mpi=pmi2 {script}"))
+        .says_once("WARN ucx-env")
+        .says("makes UCX use TCP");
+    let script = opaque(&lab, &format!("ulimit -l 16384; /lab/ping-mpich {STOP}"));
+    lab.watch(BOTH, &format!("{OVER_RXE} srun -N2 --mpi=pmi2 {script}"))
+        .says_once("memlock-low")
+        .says("tasks may lock 16 MiB")
+        .says("lowered the limit after the step had started");
+}
+
+#[test]
+fn a_step_whose_probe_ran_out_of_time_is_judged_by_a_look() {
+    let lab = Lab::take();
+    let srun = format!(
+        "{OVER_RXE} PREFLIGHT_FAULT=fast,crash:probe srun -N1 -n2 -w n1 --mpi=none /lab/ping-mpich {STOP}"
+    );
+    lab.watch(N1, &srun).says_once("FAIL mpi-bootstrap");
+    lab.log("n1").says("id=probe-failed").says("when=run");
+}
+
+#[test]
+fn a_link_that_flaps_is_told_with_its_time_although_the_rank_dies_of_it() {
+    if !has_ucx_verbs() {
+        return;
+    }
+    let lab = Lab::take();
+    lab.add_port(BOTH, 1, "up");
+    // The second port falls too, and the step does not use it.
+    let srun = format!(
+        "UCX_NET_DEVICES=rxe0:1 {OVER_RXE} srun -N2 --mpi=pmi2 --preflight-end=rdma /lab/ping-mpich {STOP}"
+    );
+    let flap = "ip link set d1 down; ip link set eth1 down; ip link set eth1 up";
+    let run = lab.watch_then(N2, &srun, flap);
+    run.fails()
+        .says_once("rdma-link-lost on n2: rxe0:1, which this step uses, went down ")
+        .says("between ")
+        .never_says("rxe1");
+    lab.log("n2").says("port=rxe0:1").says("owner=node");
+}
+
+#[test]
+fn a_link_that_stays_down_is_told_while_the_step_runs() {
+    let lab = Lab::take();
+    lab.add_port(N2, 1, "up");
+    // Slurm does not need this link.
+    let server = format!("sh -c '[ $SLURM_PROCID = 0 ] && exec sleep 999; /lab/hold rxe1 {STOP}.ready'");
+    lab.watch_then(N2, &format!("srun -N2 --preflight-end=rdma-link-lost {server}"), "ip link set d1 down")
+        .fails()
+        .says_once("FAIL rdma-link-lost on n2: rxe1:1, which this step uses, went down between ");
+    lab.log("n2").says("when=run");
+}
+
+#[test]
+fn suspended_time_is_no_stall() {
+    let lab = Lab::take();
+    let looks = "$(grep -c 'a look has answered' /var/log/slurm/slurmd.log)";
+    let suspend = format!(
+        "job=$(squeue -h -o %i); scontrol suspend $job; before={looks}; await '[ {looks} -ge $((before + 12)) ]'
+        grep -c step-stalled /var/log/slurm/slurmd.log > /tmp/alice.stalls; scontrol resume $job"
+    );
+    let srun = format!(
+        "srun -w n1 --preflight-stall=10s --preflight-end=step sh -c 'touch {STOP}.ready; exec sleep 999'"
+    );
+    lab.watch_then(N1, &srun, &suspend).fails().says_once("WARN step-stalled on n1");
+    assert_eq!(lab.run("cat /tmp/alice.stalls").text, "0\n");
+}
+
+#[test]
+fn a_node_on_which_nothing_has_run_is_named() {
+    let lab = Lab::take();
+    let waits = format!("touch {STOP}.ready; until [ -e {STOP} ]; do sleep 1; done");
+    let after_12_looks = "[ $(grep -c 'batch: a look has answered' /var/log/slurm/slurmd.log) -ge 12 ]";
+    let job =
+        |first: &str| lab.watch_until(N1, &lab.batch("-N2", &format!("{first}; {waits}")), after_12_looks);
+    job("srun -N1 -n1 -w n1 true").says_once("WARN launch-shape").says("nothing has run on n2");
+    lab.admin(N1, ": > /var/log/slurm/slurmd.log");
+    job("srun -N1 -n1 -w n2 true").is_left_alone();
+}
+
+#[test]
+fn ranks_that_spin_are_stalled_but_a_step_in_which_one_node_works_is_not() {
+    let lab = Lab::take();
+    let srun = "PREFLIGHT_FAULT=fast srun -N2 --mpi=pmi2 --preflight-stall=10s --preflight-end=step-stalled";
+    lab.run(&format!("{OVER_RXE} {srun} /lab/ping-mpich {STOP} hang"))
+        .fails()
+        .says("rank 1 of 2")
+        .says_once("WARN step-stalled on n[1-2]")
+        .says_once("ending step");
+    lab.admin(BOTH, ": > /var/log/slurm/slurmd.log");
+    let one_writes = format!(
+        "sh -c '[ $SLURM_PROCID = 1 ] && exec tail -f /dev/null --pid $$ -s 999; touch {STOP}.ready; until [ -e {STOP} ]; do echo; sleep 1; done; scancel $SLURM_JOB_ID'"
+    );
+    let after_16_looks = "[ $(grep -c 'a look has answered' /var/log/slurm/slurmd.log) -ge 16 ]";
+    lab.watch_until(N1, &format!("{srun} {one_writes}"), after_16_looks).never_says("preflight:");
+    lab.log("n2").never_says("step-stalled");
+}
+
+#[test]
+fn healthy_programs_of_every_kind_hear_nothing() {
+    let lab = Lab::take();
+    let copies = install(&lab, "copy.py", COPIES_OVER_TCP);
+    let singles = format!(
+        "/lab/ping-openmpi {STOP} & {OVER_RXE} /lab/ping-mpich {STOP} & /lab/ping-openmpi {STOP} & wait"
+    );
+    let job = format!("srun -N2 python3 {copies} & srun -N2 -O --overlap --mem=0 true; {singles}");
+    let has_copied = "[ -e /tmp/alice.copied ]";
+    lab.watch_until(N1, &lab.batch("-N2 --mem=1G", &opaque(&lab, &job)), has_copied)
+        .is_left_alone()
+        .says_times(3, "rank 0 of 1\n");
+    if has_pmix() {
+        // As beside NCCL, MPI only starts the ranks.
+        let script = opaque(&lab, &format!("/lab/ping-openmpi {STOP} idle"));
+        lab.watch(BOTH, &format!("srun -N2 --mpi=pmix --preflight {script}"))
+            .is_left_alone()
+            .says("rank 1 of 2");
+    }
+}
+
+/// With MPI's library loaded but not started, as Debian's torch has it.
+const COPIES_OVER_TCP: &str = r#"import ctypes, os, socket, time
+ctypes.CDLL("libmpi.so.40")
+if os.environ["SLURM_PROCID"] == "0":
+    peer = socket.create_server(("", 7777)).accept()[0]
+    peer.sendall(bytes(20 << 20))
+    open("/tmp/alice.copied", "w")
+    while not os.path.exists("/tmp/alice.stop"): time.sleep(0.2)
+else:
+    while (peer := socket.socket()).connect_ex(("n1", 7777)): time.sleep(0.2)
+    while peer.recv(1 << 20): pass"#;
+
+#[test]
+fn tcp_is_no_finding_on_a_cluster_without_rdma() {
+    let lab = Lab::take();
+    lab.change(BOTH, "rdma link delete rxe0", "rdma link add rxe0 type rxe netdev eth1; udevadm settle");
+    let script = opaque(&lab, &format!("/lab/ping-mpich {STOP}"));
+    let has_sent_10_mib = "ss -tin dst n1 or dst n2 | grep -qE 'bytes_acked:[0-9]{8}'";
+    lab.watch_until(BOTH, &format!("UCX_NET_DEVICES=eth1 srun -N2 --mpi=pmi2 {script}"), has_sent_10_mib)
+        .is_left_alone();
+}
