@@ -23,7 +23,7 @@ for part in ${PARTS:-check gate looks launch guests}; do
       tests/lab/tools.sh strace
       $out/bench python $out/slurm-preflight
       ;;
-    gate) (ulimit -n 11000 && $out/bench gate) ;;
+    gate) (ulimit -n 11000 && $out/bench gate && $out/bench account) ;;
     looks)
       make --silent OUT=$out command
       # shellcheck source=tests/lab/as-root.sh

@@ -124,7 +124,7 @@ pub fn gather(
     let mut facts = Facts::basic(launch, Program::blind(unseen).workload, basics);
     // Until the program has been read, anything may lie between us and it.
     let change = std::mem::replace(&mut facts.launch.change, Change::Possible);
-    so_far(Stage::Basics, Outcome { findings: checks::judge_basics(&facts, policy), fabric: None });
+    so_far(Stage::Basics, Outcome { findings: checks::judge_basics(&facts, policy), ..Outcome::default() });
     if facts.add_node(root, policy) && !facts.launch.argv.is_empty() {
         let mut outcome = judge(&facts, policy);
         outcome.findings.retain(|finding| finding.id != Id::MpiAbi);

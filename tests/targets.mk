@@ -1,5 +1,5 @@
 # The demo, the tests and the benchmark. docs/architecture.md says what each covers.
-.PHONY: tools lint unit demo test test-all test-v1 test-packages test-torch test-apptainer tools-extras soak fuzz bench
+.PHONY: tools lint unit demo test test-all test-v1 test-packages test-torch test-apptainer test-accounting tools-extras soak fuzz bench
 
 CLUSTER := tests/lab/cluster.sh
 SUITE := $(CARGO) test --locked --test cluster -- --test-threads=1 --nocapture
@@ -27,7 +27,7 @@ test: lint unit
 	$(CLUSTER) 24.11 $(SUITE)
 	$(CLUSTER) 22.05 $(SUITE) $(BY_RELEASE)
 
-test-all: lint unit test-v1 test-packages test-torch test-apptainer
+test-all: lint unit test-v1 test-packages test-torch test-apptainer test-accounting
 	for release in 22.05 24.11 26.05; do $(CLUSTER) $$release $(SUITE) || exit; done
 
 test-v1: tools
@@ -48,6 +48,9 @@ test-torch: tools-extras
 
 test-apptainer: tools-extras
 	$(CLUSTER) torch $(SUITE) --ignored apptainer
+
+test-accounting: tools
+	$(CLUSTER) accounting $(SUITE) --ignored accounting::
 
 soak: tools
 	$(CLUSTER) 24.11 $(SUITE) --ignored soak::

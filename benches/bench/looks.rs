@@ -68,7 +68,7 @@ pub fn measure(command: &str) {
     for (number, rank) in ranks.iter().enumerate() {
         tree.file(&format!("step/task_{number}/cgroup.procs"), format!("{}\n", rank.id()));
     }
-    let (cgroup, mut notes) = (std::path::PathBuf::from(tree.path("step")), String::new());
+    let (cgroup, mut notes) = (tree.path("step"), String::new());
     let mut timed = || {
         let before = cpu_ms_of_children();
         notes = look(command, &cgroup, std::mem::take(&mut notes));

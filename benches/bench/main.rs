@@ -27,6 +27,7 @@ fn main() {
         ["launch", stack, line, peer @ ..] => launch(stack, line, peer.first().copied()),
         ["looks", command] => looks::measure(command),
         ["gate"] => [1_000, 10_000].into_iter().for_each(through_the_gate),
+        ["account"] => account(10_000),
         ["srun"] => gate::serve(usize::MAX / 2, |invitation| {
             println!("{invitation}");
             std::io::stdin().read_line(&mut String::new()).unwrap();
@@ -166,6 +167,23 @@ fn launch(stack: &str, line: &str, peer: Option<&str>) {
     }
 }
 
+fn peak_mib(pid: u32) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse::<f64>().unwrap() / 1024.0
+}
+
+fn account(nodes: u32) {
+    let rounds: Vec<_> = (0..5).map(|_| gate::account_of_kills(nodes)).collect();
+    let (lines, time) = (
+        rounds[0].0.lines().count(),
+        median(rounds.iter().map(|(_, time)| time.as_secs_f64() * 1e3).collect()),
+    );
+    println!(
+        "the account of OOM kills on {nodes} nodes: {lines} lines, {time:.0} ms, {:.1} MiB",
+        peak_mib(std::process::id())
+    );
+}
+
 /// The gate runs in a process of its own, so that its memory can be told from the nodes'.
 fn through_the_gate(nodes: u32) {
     let rounds = (0..5).map(|_| {
@@ -189,10 +207,9 @@ fn through_the_gate(nodes: u32) {
             assert!(gate::is_unanimous_refusal(&invitation, &reply));
         }
         let time = start.elapsed().as_secs_f64() * 1e3;
-        let status = fs::read_to_string(format!("/proc/{}/status", srun.id())).unwrap();
+        let peak = peak_mib(srun.id());
         srun.wait().unwrap();
-        let peak = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
-        (time, peak.parse::<f64>().unwrap() / 1024.0)
+        (time, peak)
     });
     let (times, peaks) = rounds.unzip();
     println!("gate with {nodes} nodes: {:.0} ms, {:.1} MiB", median(times), median(peaks));

@@ -54,6 +54,8 @@ pub struct Outcome {
     pub findings: Vec<Finding>,
     /// For comparing nodes; `None` where the fabric does not matter or could not be read.
     pub fabric: Option<Summary>,
+    /// The numbers of the step's GPUs, for the watcher.
+    pub gpus: Vec<u32>,
 }
 
 pub fn judge(facts: &Facts, forecast: Option<&Forecast>, policy: &Policy) -> Outcome {
@@ -62,7 +64,11 @@ pub fn judge(facts: &Facts, forecast: Option<&Forecast>, policy: &Policy) -> Out
     if let Some(net) = case.net() {
         faults.extend(NETWORK_CHECKS.iter().flat_map(|check| check(&net)));
     }
-    Outcome { findings: weigh::weigh(faults, &case), fabric: summary(&case) }
+    Outcome {
+        findings: weigh::weigh(faults, &case),
+        fabric: summary(&case),
+        gpus: facts.gpus.of_the_step(&facts.launch),
+    }
 }
 
 /// What can be said before the program and the devices have been looked at.

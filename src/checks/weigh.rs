@@ -91,7 +91,7 @@ fn settle(Fault { mut finding, concern, is_doubtful }: Fault, case: &Case) -> Fi
         log::debug!("{} is only a WARN, since it is not certain to harm this step ({concern:?})", finding.id);
         finding.level = weight.highest;
     }
-    if weight.is_quiet && finding.audience == Audience::ByLevel {
+    if (weight.is_quiet || is_doubtful && launch.is_running()) && finding.audience == Audience::ByLevel {
         finding.audience = Audience::StrictAndReport;
     }
     // Whether that does harm shows in its traffic, and then this is the cause of `tcp-fallback`.

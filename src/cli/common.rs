@@ -59,19 +59,27 @@ impl<E: ToString> From<E> for Failure {
 /// The exit code.
 pub type Done = Result<u8, Failure>;
 
-/// A reader that has had enough, such as `head`, is no error.
 pub fn print(text: &str) -> Result<(), Failure> {
+    print_with(|stdout| stdout.write_all(text.as_bytes()))
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
+    print_with(|stdout| {
+        let mut stdout = io::BufWriter::new(stdout);
+        serde_json::to_writer_pretty(&mut stdout, value)?;
+        stdout.write_all(b"\n").and_then(|()| stdout.flush())
+    })
+}
+
+/// A reader that has had enough, such as `head`, is no error.
+fn print_with(write: impl FnOnce(&mut io::StdoutLock) -> io::Result<()>) -> Result<(), Failure> {
     let mut stdout = io::stdout().lock();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+    match write(&mut stdout).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(format!("cannot write the output: {error}").into())
         }
         _ => Ok(()),
     }
-}
-
-pub fn print_json(value: &serde_json::Value) -> Result<(), Failure> {
-    print(&format!("{value:#}\n"))
 }
 
 pub fn note(text: &str) {

@@ -4,11 +4,16 @@ use super::common::{Done, Failure, TextOrJson, print, print_json};
 use crate::files::Unreadable;
 use crate::report::digest::Digest;
 use crate::site::slurm_conf::SlurmConf;
+use crate::sys::wait_for;
 use flate2::bufread::MultiGzDecoder;
+use nix::poll::PollFlags;
+use nix::unistd::{getpid, getsid};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 /// Far longer than any line of ours. The rest of a longer line is passed over.
 const LONGEST_LINE: u64 = 32 << 10;
@@ -46,7 +51,8 @@ pub fn run(arguments: Arguments) -> Done {
 }
 
 fn default_files() -> Result<Vec<PathBuf>, Failure> {
-    if fs::metadata("/dev/stdin").is_ok_and(|stdin| !stdin.file_type().is_char_device()) {
+    let is_piped = fs::metadata("/dev/stdin").is_ok_and(|stdin| !stdin.file_type().is_char_device());
+    if is_piped && has_input() {
         return Ok(vec!["-".into()]);
     }
     let conf = SlurmConf::find().and_then(|path| SlurmConf::read(&path).ok());
@@ -55,10 +61,21 @@ fn default_files() -> Result<Vec<PathBuf>, Failure> {
     let files: Vec<_> = pattern.iter().flat_map(|pattern| glob::glob(pattern)).flatten().flatten().collect();
     if files.is_empty() {
         return Err(Failure::usage(
-            "name a slurmd log, or pipe one in: journalctl -u slurmd | slurm-preflight log",
+            "name a slurmd log, or pipe one in: journalctl -t slurmstepd | slurm-preflight log",
         ));
     }
+    if is_piped {
+        super::common::note("slurm-preflight: nothing was piped in, so SlurmdLogFile is read\n");
+    }
     Ok(files)
+}
+
+/// `ssh NODE slurm-preflight log` gives us a pipe that is empty, or that waits for the keyboard.
+fn has_input() -> bool {
+    let is_started_by_sshd = std::env::var_os("SSH_CONNECTION").is_some() && getsid(None) == Ok(getpid());
+    let is_silent = is_started_by_sshd
+        && !wait_for(io::stdin().as_fd(), PollFlags::POLLIN, Instant::now() + Duration::from_secs(2));
+    !is_silent && io::stdin().lock().fill_buf().is_ok_and(|start| !start.is_empty())
 }
 
 fn read(path: &Path, digest: &mut Digest) -> io::Result<()> {

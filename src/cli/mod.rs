@@ -12,6 +12,7 @@ mod look;
 mod mpi;
 mod pmi;
 mod saved;
+mod why;
 
 use crate::finding::text::printable;
 use ::log::LevelFilter;
@@ -46,6 +47,8 @@ enum Command {
     Mpi(mpi::Arguments),
     /// Test the PMI bootstrap across all ranks: run it under srun or mpiexec
     Pmi(pmi::Arguments),
+    /// Tell what happened to one of your jobs, and what to do about it
+    Why(why::Arguments),
     /// Summarise what the plugin refused and what was killed, from slurmd's logs
     Log(log::Arguments),
     /// Tell whether the plugin is installed right on this machine
@@ -81,6 +84,7 @@ pub fn run_command() -> ExitCode {
         Some(Command::Limits(arguments)) => limits::run(arguments),
         Some(Command::Mpi(arguments)) => mpi::run(arguments),
         Some(Command::Pmi(arguments)) => pmi::run(arguments),
+        Some(Command::Why(arguments)) => why::run(arguments),
         Some(Command::Log(arguments)) => log::run(arguments),
         Some(Command::Doctor(arguments)) => doctor::run(arguments),
         Some(Command::Look(arguments)) => look::run(arguments),

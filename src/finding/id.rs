@@ -32,7 +32,7 @@ ids! {
     "memlock": MemlockLow = "memlock-low";
     "cgroup": MemoryHeadroom = "memory-headroom", CpuQuota = "cpu-quota",
         CpuAffinity = "cpu-affinity", PidsLow = "pids-low", FilesLow = "files-low", CgroupV1 = "cgroup-v1";
-    "gpu": GpuMissing = "gpu-missing", GpuDriver = "gpu-driver", GpuIsolated = "gpu-isolated";
+    "gpu": GpuMissing = "gpu-missing", GpuDriver = "gpu-driver", GpuIsolated = "gpu-isolated", GpuError = "gpu-error";
     "rdma": RdmaMissing = "rdma-missing", RdmaDenied = "rdma-denied",
         RdmaPortDown = "rdma-port-down", RdmaSlow = "rdma-slow", RdmaMixed = "rdma-mixed",
         RdmaGid = "rdma-gid", RdmaLibrary = "rdma-library", RdmaProvider = "rdma-provider",
@@ -41,7 +41,7 @@ ids! {
         UcxEnv = "ucx-env", Rendezvous = "rendezvous";
     "mpi": MpiAbi = "mpi-abi", MpiBootstrap = "mpi-bootstrap", MpiTransport = "mpi-transport";
     "step": NodeDiffers = "node-differs", LaunchShape = "launch-shape", DiskFull = "disk-full",
-        StepStalled = "step-stalled";
+        StepStalled = "step-stalled", TaskFailed = "task-failed";
     "oom": OomKill = "oom-kill", ShmExhausted = "shm-exhausted",
         MemoryThrottled = "memory-throttled", OomUnwatched = "oom-unwatched";
 }

@@ -1,19 +1,25 @@
 //! What slurmstepd and its tasks share. One task probes for the node, and the others wait here.
 //!
-//! Tasks run as the user, so slurmstepd takes nothing from here but a number to print, what
-//! the user has been told, and a request to end the user's own step.
+//! Tasks run as the user, so slurmstepd takes nothing from here but numbers to print, what
+//! the user has been told, which GPUs are the step's, and a request to end the user's own step.
 
-use crate::finding::{Finding, Id};
+use crate::finding::{Finding, Id, Owner};
 use crate::sys::SharedWords;
 use std::io;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::time::{Duration, Instant};
 
 const VERDICT: usize = 0;
 const RANK_OFFSET: usize = 1;
 const UNWATCHED: usize = 2;
+/// The id for which this node is to note a refusal in the job's record, plus 1, and its owner.
+const REFUSED_FOR: usize = 3;
+const REFUSAL_OWNER: usize = 4;
+/// A bit for each number of a GPU's device file.
+const GPUS: Range<usize> = 5..13;
 /// A word for each id: the highest level at which the user was told of it before the start.
-const TOLD: usize = 3;
+const TOLD: usize = GPUS.end;
 const UNDECIDED: u32 = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -96,6 +102,33 @@ impl Board {
     pub fn was_told(self, finding: &Finding) -> bool {
         finding.level.is_problem()
             && self.0.0[TOLD + finding.id as usize].load(Acquire) >= finding.level as u32
+    }
+
+    pub fn note_refusal(self, finding: &Finding) {
+        self.0.0[REFUSAL_OWNER].store(finding.owner as u32, Release);
+        self.0.0[REFUSED_FOR].store(finding.id as u32 + 1, Release);
+    }
+
+    pub fn refusal(self) -> Option<(Id, Owner)> {
+        let id = Id::ALL.get(self.0.0[REFUSED_FOR].load(Acquire).checked_sub(1)? as usize)?;
+        let owners = [Owner::Job, Owner::Image, Owner::Site, Owner::Node];
+        Some((*id, *owners.get(self.0.0[REFUSAL_OWNER].load(Acquire) as usize)?))
+    }
+
+    pub fn note_gpu(self, number: u32) {
+        if let Some(word) = self.0.0[GPUS].get(number as usize / 32) {
+            word.fetch_or(1 << (number % 32), AcqRel);
+        }
+    }
+
+    pub fn has_gpu(self, number: u32) -> bool {
+        self.0.0[GPUS]
+            .get(number as usize / 32)
+            .is_some_and(|word| word.load(Acquire) >> (number % 32) & 1 == 1)
+    }
+
+    pub fn has_gpus(self) -> bool {
+        self.0.0[GPUS].iter().any(|word| word.load(Acquire) != 0)
     }
 
     pub fn note_unwatched(self) {

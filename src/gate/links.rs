@@ -1,7 +1,8 @@
 //! srun's side of the connections that stay for as long as the nodes' tasks run.
 
 use super::account::Account;
-use super::wire::{self, Frame, News, Reply, Token};
+use super::ending::AskFate;
+use super::wire::{self, Frame, News, Over, Reply, Token};
 use crate::finding::Finding;
 use nix::sys::epoll::Epoll;
 use std::collections::BTreeMap;
@@ -14,10 +15,14 @@ const GATHERING: Duration = Duration::from_secs(1);
 /// A node that floods us must leave room for the others.
 const FRAMES_IN_A_ROW: usize = 64;
 
+const MOST_HELD: usize = 64;
+
 struct Link {
     stream: TcpStream,
     node: String,
     received: Vec<u8>,
+    since: Instant,
+    has_said_it_is_over: bool,
 }
 
 pub struct Links {
@@ -29,12 +34,20 @@ pub struct Links {
     last_left: Option<Instant>,
     opened: Instant,
     has_a_twin: bool,
+    /// The findings that are left to the twin, with their nodes.
+    held: Vec<(String, Finding)>,
+    /// A node runs without a connection, so we cannot speak for the whole step.
+    pub lacks_a_node: bool,
+    has_a_commenter: bool,
+    /// When to tell all nodes that the step ends.
+    ends_at: Option<Instant>,
+    has_ended: bool,
     pub account: Account,
 }
 
 impl Links {
-    pub fn new(token: Token, subject: &str, has_a_twin: bool) -> Self {
-        let account = Account::new(subject, GATHERING);
+    pub fn new(token: Token, subject: &str, has_a_twin: bool, ask_fate: AskFate) -> Self {
+        let account = Account::new(subject, GATHERING, ask_fate);
         Self {
             token,
             links: BTreeMap::new(),
@@ -42,6 +55,11 @@ impl Links {
             last_left: None,
             opened: Instant::now(),
             has_a_twin,
+            held: Vec::new(),
+            lacks_a_node: has_a_twin,
+            has_a_commenter: false,
+            ends_at: None,
+            has_ended: false,
             account,
         }
     }
@@ -52,7 +70,10 @@ impl Links {
 
     pub fn add(&mut self, key: u64, stream: TcpStream, node: String) {
         let _ = stream.set_nodelay(true);
-        self.links.insert(key, Link { stream, node, received: Vec::new() });
+        self.links.insert(
+            key,
+            Link { stream, node, received: Vec::new(), since: Instant::now(), has_said_it_is_over: false },
+        );
     }
 
     pub fn read(&mut self, key: u64, epoll: &Epoll) {
@@ -64,6 +85,10 @@ impl Links {
                 // Its tasks have ended. If not, it has had no answer and speaks for itself.
                 Frame::Foreign => {
                     let _ = epoll.delete(&link.stream);
+                    if !link.has_said_it_is_over {
+                        let over = Over { life: link.since.elapsed(), ..Over::default() };
+                        self.account.add(&link.node, News::Over(over), Instant::now());
+                    }
                     self.links.remove(&key);
                     if self.stalled.remove(&key).is_none() {
                         self.last_left = Some(Instant::now());
@@ -72,22 +97,50 @@ impl Links {
                 }
             };
             link.received = Vec::new();
-            send(self.token, link, &Reply::Heard);
-            match news {
-                News::Stalled(finding) => _ = self.stalled.insert(key, finding),
-                News::Moving => _ = self.stalled.remove(&key),
-                News::Finding(finding) if self.has_a_twin && is_the_same_everywhere(&finding) => {}
-                news => self.account.add(&link.node, news, Instant::now()),
+            link.has_said_it_is_over |= matches!(news, News::Over(_));
+            if news == News::HasComment && !std::mem::replace(&mut self.has_a_commenter, true) {
+                send(self.token, link, &Reply::MayComment);
             }
+            send(self.token, link, &Reply::Heard);
+            let node = link.node.clone();
+            self.hear(key, node, news);
+        }
+    }
+
+    fn hear(&mut self, key: u64, node: String, news: News) {
+        let now = Instant::now();
+        let ends_in = match &news {
+            News::Kills(kills) if kills.ends_step => Some(Duration::ZERO),
+            News::Ends(_) => Some(GATHERING),
+            _ => None,
+        };
+        self.ends_at = self.ends_at.or(ends_in.filter(|_| !self.has_ended).map(|time| now + time));
+        if let News::Ends(id) = news {
+            for (node, finding) in self.held.extract_if(.., |(_, finding)| finding.id == id) {
+                self.account.add(&node, News::Finding(finding), now);
+            }
+        }
+        match news {
+            News::Stalled(finding) => _ = self.stalled.insert(key, finding),
+            News::Moving => _ = self.stalled.remove(&key),
+            News::Finding(finding) if self.has_a_twin && is_the_same_everywhere(&finding) => {
+                self.held.push((node, finding));
+                self.held.truncate(MOST_HELD);
+            }
+            news => self.account.add(&node, news, now),
         }
     }
 
     pub fn due(&self) -> Option<Instant> {
-        [self.stall_due(), self.account.due()].into_iter().flatten().min()
+        [self.ends_at, self.stall_due(), self.account.due()].into_iter().flatten().min()
     }
 
     /// What there is to print by now.
     pub fn take_due(&mut self) -> String {
+        if self.ends_at.take_if(|at| *at <= Instant::now()).is_some() {
+            self.has_ended = true;
+            self.links.values().for_each(|link| send(self.token, link, &Reply::End));
+        }
         if self.stall_due().is_some_and(|due| due <= Instant::now()) {
             self.confirm_stall();
         }
@@ -96,6 +149,9 @@ impl Links {
 
     fn stall_due(&self) -> Option<Instant> {
         let (_, stall) = self.stalled.first_key_value().filter(|_| self.stalled.len() == self.links.len())?;
+        if self.lacks_a_node && stall.number("coupled") != Some(1) {
+            return None;
+        }
         let time = Duration::from_secs(stall.number("seconds").unwrap_or(0));
         self.last_left.map_or(Some(self.opened), |left| left.checked_add(time))
     }
@@ -111,7 +167,9 @@ impl Links {
 }
 
 fn is_the_same_everywhere(finding: &Finding) -> bool {
-    finding.level.is_problem() && finding.owner.is_user() && finding.id.area() != "oom"
+    finding.level.is_problem()
+        && finding.owner.is_user()
+        && !matches!(finding.id.area(), "oom" | "gpu" | "step")
 }
 
 fn send(token: Token, link: &Link, reply: &Reply) {

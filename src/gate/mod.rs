@@ -4,6 +4,7 @@ pub mod account;
 mod board;
 pub mod client;
 mod compare;
+pub mod ending;
 mod links;
 mod merged;
 pub mod port;

@@ -1,6 +1,7 @@
 //! srun's side: one thread that hears the nodes, prints each finding once, and gives the verdict.
 //! Nodes that stay are then handed to `Links`.
 
+use super::ending::{AskFate, JobFate};
 use super::links::Links;
 use super::tally::Tally;
 use super::wire::{self, Frame, NodeReport, Reply, Token};
@@ -35,6 +36,7 @@ pub struct Settings {
     pub print: Box<dyn Fn(&str) + Send>,
     /// Open MPI's mpirun runs its own node's ranks in another step, which tells of the job's own faults.
     pub has_a_twin: bool,
+    pub ask_fate: AskFate,
 }
 
 pub struct Gate {
@@ -67,7 +69,7 @@ impl Gate {
     pub fn stop(&self) {
         self.doorbell.ring(0, None);
         if let Ok(stopped) = self.stopped.try_lock() {
-            let _ = stopped.recv_timeout(LULL);
+            let _ = stopped.recv_timeout(2 * LULL);
         }
     }
 }
@@ -99,10 +101,11 @@ struct Server {
 }
 
 impl Server {
-    fn new(listener: TcpListener, epoll: Epoll, settings: Settings) -> Self {
+    fn new(listener: TcpListener, epoll: Epoll, mut settings: Settings) -> Self {
+        let ask_fate = std::mem::replace(&mut settings.ask_fate, Box::new(JobFate::default));
         Self {
             listener: Some(listener),
-            links: Links::new(settings.token, &settings.subject, settings.has_a_twin),
+            links: Links::new(settings.token, &settings.subject, settings.has_a_twin, ask_fate),
             epoll,
             settings,
             tally: Tally::default(),
@@ -226,6 +229,7 @@ impl Server {
             self.refusing_nodes.insert(node.clone());
         }
         let stays = report.stays;
+        self.links.lacks_a_node |= !stays;
         self.tally.add(report);
         self.lull = Some(now + LULL);
         // Some descriptors stay free, for hearing the rest.
@@ -237,7 +241,12 @@ impl Server {
             }
             (Some(_), Some(true)) => self.reply(
                 &stream,
-                &Reply::Verdict { refused: true, is_unanimous: false, differences: Vec::new() },
+                &Reply::Verdict {
+                    refused: true,
+                    is_unanimous: false,
+                    differences: Vec::new(),
+                    is_chosen: false,
+                },
             ),
             _ => {
                 if wait.is_some() {
@@ -252,6 +261,7 @@ impl Server {
                     }
                 }
                 self.reply(&stream, &Reply::Noted);
+                self.links.lacks_a_node |= !has_room;
                 if stays && has_room {
                     self.keep(stream, node);
                 }
@@ -338,6 +348,7 @@ impl Server {
                     refused,
                     is_unanimous,
                     differences: differences.remove(&node).unwrap_or_default(),
+                    is_chosen: refused && self.refusing_nodes.first() == Some(&node),
                 },
             );
             if stays && !refused {

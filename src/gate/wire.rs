@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::io::{self, Read};
+use std::time::Duration;
 
 const MAGIC: &[u8; 8] = b"PFGATE/1";
 pub const HEADER: usize = MAGIC.len() + size_of::<Token>() + size_of::<u32>();
@@ -85,6 +86,41 @@ pub enum News {
     Moving,
     /// The node is about to end the step for this finding.
     Ends(Id),
+    Kills(Kills),
+    Failed(Failed),
+    Over(Over),
+    /// The node has a line for the job's AdminComment. srun lets the first one write.
+    HasComment,
+    /// Something of ours has not worked, and the user should know.
+    Setback(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Kills {
+    /// `None` in a storm, or if the user has skipped it.
+    pub report: Option<Finding>,
+    pub count: u64,
+    /// What to say if the step survives.
+    pub outlook: Option<String>,
+    pub ends_step: bool,
+}
+
+/// The first of a node's tasks to fail.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failed {
+    pub finding: Finding,
+    pub has_crashed: bool,
+    /// How long it had run.
+    pub life: Duration,
+}
+
+/// All of a node's tasks have ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Over {
+    pub failed_tasks: u32,
+    pub life: Duration,
+    /// For how long nothing had moved. Zero unless that was long.
+    pub stillness: Duration,
 }
 
 /// The first two answer a `NodeReport`, and also mean that srun has taken over the printing of the node's findings.
@@ -98,10 +134,16 @@ pub enum Reply {
         is_unanimous: bool,
         /// For this node's log: how it differs from the others.
         differences: Vec<Finding>,
+        /// Of the refusing nodes, one notes the refusal in the job's record. An older srun chooses none.
+        #[serde(default)]
+        is_chosen: bool,
     },
     Heard,
     /// Every node has sent `News::Stalled`.
     AllStalled,
+    /// Another node ends the step. This reaches the rest even while slurmctld is down.
+    End,
+    MayComment,
 }
 
 /// `None` if the message is too large.

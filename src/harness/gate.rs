@@ -2,10 +2,13 @@
 
 use crate::finding::{Finding, Id, Owner};
 use crate::forecast::summary::{PortSummary, Summary};
+use crate::gate::account::Account;
+use crate::gate::ending::JobFate;
 use crate::gate::port;
 use crate::gate::server::{Gate, Settings};
-use crate::gate::wire::{self, Frame, Invitation, NodeReport, Reply, Token};
+use crate::gate::wire::{self, Frame, Invitation, Kills, News, NodeReport, Over, Reply, Token};
 use crate::probe::rdma::Link;
+use std::time::{Duration, Instant};
 
 /// Opens a gate for as long as `meanwhile` runs, which gets the invitation.
 pub fn serve(descriptors: usize, meanwhile: impl FnOnce(&str)) {
@@ -17,6 +20,7 @@ pub fn serve(descriptors: usize, meanwhile: impl FnOnce(&str)) {
         descriptors,
         print: Box::new(|_| ()),
         has_a_twin: false,
+        ask_fate: Box::new(JobFate::default),
     };
     let gate = Gate::start(listener, settings, || ()).unwrap();
     meanwhile(&invitation.to_string());
@@ -53,4 +57,28 @@ pub fn frame(invitation: &str, node: u32, nodes: u32) -> Vec<u8> {
 pub fn is_unanimous_refusal(invitation: &str, reply: &[u8]) -> bool {
     let reply = wire::decode(Invitation::parse(invitation).unwrap().token, reply);
     matches!(reply, Frame::Whole(Reply::Verdict { refused: true, is_unanimous: true, .. }))
+}
+
+/// What srun prints when every node has had an OOM kill, from the frames that they would send.
+pub fn account_of_kills(nodes: u32) -> (String, Duration) {
+    let token = Token::random().unwrap();
+    let mut report = Finding::fail(Id::OomKill, Owner::Job, "step tasks have been OOM Killed in step 1.0");
+    report.details =
+        vec!["killed: python3 (pid 81724), a child of rank 5, holding 11 GiB of memory".into(); 4];
+    let news = [
+        News::Kills(Kills {
+            report: Some(report),
+            count: 8,
+            outlook: Some("it runs on".into()),
+            ends_step: false,
+        }),
+        News::Over(Over { failed_tasks: 8, ..Over::default() }),
+    ];
+    let (frames, start) = (news.map(|news| wire::encode(token, &news).unwrap()), Instant::now());
+    let mut account = Account::new("step 1.0", Duration::from_secs(1), Box::new(JobFate::default));
+    for (node, frame) in (0..nodes).flat_map(|node| frames.iter().map(move |frame| (node, frame))) {
+        let Frame::Whole(news) = wire::decode(token, frame) else { panic!("a frame cannot be read back") };
+        account.add(&format!("gpu{node:05}"), news, start);
+    }
+    (account.close(), start.elapsed())
 }

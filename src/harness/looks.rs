@@ -1,10 +1,10 @@
-//! Real looks for the benchmark, and the parsers on their way.
+//! Real looks for the benchmark, and the parsers of what comes after the start.
 
 use super::target::{Target, assert_is_text};
 use crate::finding::{Finding, Id, Owner, When};
 use crate::look::protocol::{Answer, Request, VERSION};
 use crate::report::logfmt::{self, Origin, Parsed};
-use crate::report::{self, StepId, hostlist};
+use crate::report::{self, StepId, hostlist, story};
 use crate::sys::{Identity, wait_for};
 use crate::watch::looker::{self, Looker};
 use crate::workload::live::Live;
@@ -28,6 +28,18 @@ pub(super) const TARGETS: &[Target] = &[
         seed: || {
             b"7f0-7f1 r-xp 0 08:01 12   /lib/libmpi.so.40 (deleted)\n7f2-7f3 rw-s 0 00:19 3 /dev/shm/nccl-a\n"
                 .into()
+        },
+    },
+    Target {
+        name: "job-record",
+        run: |input| {
+            let text = String::from_utf8_lossy(input);
+            for record in story::from_scontrol(&text).iter().chain(&story::from_sacct(&text)) {
+                story::tell(record, None).lines().for_each(assert_is_text);
+            }
+        },
+        seed: || {
+            b"7|FAILED|0:11|1:00|n1|preflight: event=oom id=oom-kill step=0 limit=9 signal=11\nJobId=7 JobName=a\n   JobState=TIMEOUT\n".into()
         },
     },
     Target {

@@ -6,7 +6,7 @@ use crate::files::Root;
 use crate::finding::{Finding, Id, Owner, text::printable};
 use crate::gate::tally::Tally;
 use crate::gate::wire::{self, Frame, Invitation, NodeReport, Reply};
-use crate::kernel_log::{kills, record};
+use crate::kernel_log::{crashes, gpu_errors, kills, record};
 use crate::policy::{Flag, Options, Site};
 use crate::report::logfmt::{self, Origin, Parsed};
 use crate::report::{StepId, digest::Digest, hostlist};
@@ -27,7 +27,8 @@ pub const TARGETS: &[Target] = &[
         name: "kernel-log",
         run: kernel_log,
         seed: || {
-            b"6,1,2,-;Memory cgroup stats for /job:\n6,1,2,-;anon 10\\x0afile 20\\x0aslab 3\\x0ashmem 15\n\
+            b"6,1,2,-;app[7]: segfault at 0 ip 7f sp 7ffc error 6 in libm.so.6[7f+1000]\n4,1,2,-;NVRM: Xid (PCI:0000:3b:00): 31, pid=7, name=a\n\
+            6,1,2,-;Memory cgroup stats for /job:\n6,1,2,-;anon 10\\x0afile 20\\x0aslab 3\\x0ashmem 15\n\
             6,1,2,-;oom-kill:constraint=CONSTRAINT_MEMCG,nodemask=(null),cpuset=task_0,mems_allowed=0,\
             oom_memcg=/job,task_memcg=/job/user/task_0,task=h\\x0ag,pid=77,uid=1000\n\
             3,1,2,-;Memory cgroup out of memory: Killed process 77 (hog) total-vm:9000kB, anon-rss:100kB, \
@@ -102,7 +103,11 @@ fn options(input: &[u8]) {
 
 fn kernel_log(input: &[u8]) {
     let mut parser = kills::Parser::new("/job/user", vec![50]);
-    input.split_inclusive(|byte| *byte == b'\n').filter_map(record::text).for_each(|text| parser.feed(text));
+    input.split_inclusive(|byte| *byte == b'\n').filter_map(record::text).for_each(|text| {
+        parser.feed(text);
+        crashes::parse(text);
+        gpu_errors::parse(text).iter().for_each(|error| assert!(!error.address.contains('/')));
+    });
     for kill in &parser.kills {
         let is_in_step = |cgroup: &String| std::path::Path::new(cgroup).starts_with("/job/user");
         assert!(kill.cgroup.as_ref().map_or(kill.pid == 50, is_in_step), "another job's kill: {kill:?}");
@@ -115,7 +120,7 @@ fn slurmd_log(input: &[u8]) {
         let mut digest = Digest::new(job);
         text.split('\n').for_each(|line| digest.add(line));
         assert_is_text(&digest.text("alice:x:1000:1000::/:/bin/sh"));
-        assert!(digest.json().is_object());
+        assert!(serde_json::to_value(digest.json()).unwrap().is_object());
     }
     let origin = Origin { step: StepId { job: 1, step: 0 }, uid: 1000, node: "n1".into() };
     let finding = Finding::fail(Id::OomKill, Owner::Job, &*text);

@@ -30,8 +30,9 @@ impl Usage {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Constraint {
     Cgroup(String),
-    /// The node, or the NUMA nodes that the task is bound to, ran out.
     Node,
+    /// The NUMA nodes that a process is bound to ran out.
+    Numa,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -142,7 +143,8 @@ impl Parser {
             Some((_, limited)) if Path::new(cgroup).starts_with(limited) => {
                 Constraint::Cgroup(limited.into())
             }
-            None if before.ends_with(",global_oom") => Constraint::Node,
+            None if before.starts_with("NONE,") && before.ends_with(",global_oom") => Constraint::Node,
+            None if before.ends_with(",global_oom") => Constraint::Numa,
             _ => return None,
         };
         let has_figures = self.dump.has_figures
@@ -233,6 +235,16 @@ mod tests {
         assert_eq!(kills(6, &[&CHOSEN.replace("job_1", "job_12"), KILLED]), []);
         assert_eq!(kills(6, &[&CHOSEN.replace("/user/", "/user2/"), KILLED]), []);
         assert_eq!(kills(6, &["Memory cgroup stats for /s/job_12:", "anon 10", CHOSEN])[0].usage, None);
+    }
+
+    #[test]
+    fn a_numa_binding_is_told_from_a_full_node() {
+        for (name, constraint) in
+            [("NONE", Constraint::Node), ("MEMORY_POLICY", Constraint::Numa), ("CPUSET", Constraint::Numa)]
+        {
+            let chosen = CHOSEN.replace("MEMCG", name).replace("oom_memcg=/s/job_1", "global_oom");
+            assert_eq!(kills(6, &[&chosen])[0].constraint, Some(constraint));
+        }
     }
 
     #[test]

@@ -22,6 +22,7 @@ pub struct Code {
 #[derive(Clone, Debug)]
 pub struct Process {
     pub pid: u32,
+    pub parent: u32,
     pub name: String,
     pub code: Code,
     pub is_stopped: bool,
@@ -93,6 +94,7 @@ fn parse_status(pid: u32, status: &str) -> Option<Process> {
     let number = |key: &str| field(key)?.split(' ').next()?.parse::<u64>().ok();
     Some(Process {
         pid,
+        parent: field("PPid:")?.parse().ok()?,
         name: field("Name:")?.into(),
         is_stopped: field("State:")?.starts_with(['T', 't']),
         code: Code {

@@ -17,7 +17,7 @@ pub fn nodes(request: &Request, usage: Usage) -> Option<Finding> {
         _ => format!("at least {idle} of them"),
     };
     let message = format!(
-        "the job has {}, and in its first ten minutes nothing has run on {which}",
+        "the job has {}, and in its first ten minutes its script has run nothing on {which}",
         count(all.len(), "node")
     );
     let finding = Finding::warn(Id::LaunchShape, Owner::Job, message)
@@ -37,7 +37,7 @@ mod tests {
         let request = Request { node: "n1".into(), job_nodes: "n[1-4]".into(), ..Request::default() };
         let said =
             |everywhere, here| nodes(&request, Usage { everywhere, here }).map(|finding| finding.message);
-        assert!(said(2, 2).unwrap().ends_with("nothing has run on n[2-4]"));
+        assert!(said(2, 2).unwrap().ends_with("nothing on n[2-4]"));
         assert!(said(2, 1).unwrap().ends_with("at least 2 of them"));
         assert_eq!([said(4, 1), said(3, 0), said(9, 0)], [None, None, None]);
     }

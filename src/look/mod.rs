@@ -3,6 +3,8 @@
 #[cfg(feature = "cli")]
 mod census;
 #[cfg(feature = "cli")]
+mod disks;
+#[cfg(feature = "cli")]
 mod idle;
 #[cfg(feature = "cli")]
 mod peers;

@@ -7,9 +7,11 @@ use crate::sys::name_of;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::time::{Duration, Instant};
 
 /// Each may cost a question to the name service.
 const MOST_NEW_IN_A_LOOK: usize = 16;
+const TIME_FOR_NAMES: Duration = Duration::from_secs(1);
 const MOST_REMEMBERED: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,8 +30,9 @@ impl Peers {
         connections.retain(|connection| !connection.peer.is_loopback() && connection.peer != connection.own);
         connections.sort_by_key(|connection| std::cmp::Reverse(connection.bytes));
         let (mut nodes, most) = (None, MOST_REMEMBERED.min(self.0.len() + MOST_NEW_IN_A_LOOK));
+        let started = Instant::now();
         for address in connections.iter().map(|connection| connection.peer) {
-            if self.0.len() < most && !self.0.contains_key(&address) {
+            if self.0.len() < most && started.elapsed() < TIME_FOR_NAMES && !self.0.contains_key(&address) {
                 let nodes =
                     nodes.get_or_insert_with(|| hostlist::expand(&request.job_nodes).unwrap_or_default());
                 self.0.insert(address, place(name_of(address), nodes, &request.node));

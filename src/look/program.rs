@@ -78,7 +78,7 @@ fn talker(facts: &Facts, forecast: Option<&Forecast>, process: &Live) -> Option<
         name: facts.workload.name.clone(),
         stack,
         is_bound_for_tcp: route.is_some_and(|route| route.transport == Transport::Tcp),
-        has_other_tcp: process.runs_gloo && stack != Stack::Nccl,
+        has_other_tcp: process.runs_gloo && !process.has_nccl_communicator,
         ports: route.iter().flat_map(|route| route.takes()).map(ToString::to_string).collect(),
     })
 }

@@ -4,6 +4,7 @@ use crate::finding::Finding;
 use crate::policy::{Needs, Skips};
 use serde::{Deserialize, Serialize};
 use std::ffi::CStr;
+use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
 
 /// It rises only if a field changes its meaning, since a running step may meet a newer command.
@@ -32,6 +33,8 @@ pub struct Request {
     pub used_nodes: Option<Usage>,
     /// A task has failed, and only what may explain that is wanted.
     pub after_failure: bool,
+    /// Then also open descriptors: of TMPDIR, and of the working directory.
+    pub directories: [Option<RawFd>; 2],
     pub notes: String,
 }
 
@@ -57,6 +60,11 @@ pub struct Answer {
     pub carried: Option<Finding>,
     /// For how long nothing has moved.
     pub still_seconds: u64,
+    /// MPI or NCCL ties its nodes together, so one that stalls stalls all.
+    #[serde(default)]
+    pub is_coupled: bool,
+    #[serde(default)]
+    pub runs_srun: bool,
     /// For the next look.
     pub notes: String,
 }

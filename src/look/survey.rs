@@ -1,7 +1,6 @@
 //! One whole look: new programs are judged, and what goes on is compared with the last look's notes.
 
 use super::census::{Census, Code, open_files};
-use super::idle;
 use super::peers::Peers;
 use super::ports::{Opened, Ports};
 use super::program::{self, Judged, Talker};
@@ -9,16 +8,20 @@ use super::progress::Progress;
 use super::protocol::{Answer, Request};
 use super::sockets::{self, Connection};
 use super::traffic;
+use super::{disks, idle};
 use crate::finding::{Audience, Finding, Id, Level};
 use crate::policy::{Mode, Options, Policy, Site, Skips};
 use crate::workload::{Launch, Stack};
 use serde::{Deserialize, Serialize};
 use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashSet};
+use std::fs;
 use std::time::SystemTime;
 
 /// Reading a process's mappings is the costly part. The largest programs come first, and the rest next time.
 const MOST_NEW_PROGRAMS: usize = 6;
+/// For a lone rank whose copies may still start. In a task farm they never do.
+const MOST_RETRIES: u32 = 4;
 const MOST_PROGRAMS: usize = 32;
 /// Of a program's processes, this many have their sockets counted.
 const MOST_SAMPLED: usize = 16;
@@ -45,6 +48,7 @@ struct Notes {
     /// Once it has been told, or RDMA is known not to work.
     is_done_with_tcp: bool,
     most_tcp_bytes: u64,
+    retries: u32,
     has_talked: bool,
     has_seen_srun: bool,
     has_seen_a_remote_shell: bool,
@@ -63,7 +67,10 @@ pub fn look(request: &Request) -> Answer {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     let then = notes.last_look.replace(now).unwrap_or(now);
     if request.after_failure {
-        return Answer { findings: notes.ports.update(&BTreeSet::new(), (then, now)), ..Answer::default() };
+        let mut findings = notes.ports.update(&BTreeSet::new(), (then, now));
+        findings.extend(disks::full(request.directories));
+        findings.retain(|finding| !request.skips.contains(finding.id));
+        return Answer { findings, ..Answer::default() };
     }
     let census = Census::of(&request.cgroup);
     let mut survey = Survey { request, now, census, connections: OnceCell::new(), findings: Vec::new() };
@@ -78,6 +85,8 @@ pub fn look(request: &Request) -> Answer {
         findings: survey.findings,
         carried: (request.wants_carrier && notes.has_talked)
             .then(|| traffic::carrier(&notes.ports, notes.most_tcp_bytes)),
+        is_coupled: notes.programs.iter().any(|known| known.talker.is_some()),
+        runs_srun: survey.census.has_one_named(&["srun"]),
         still_seconds: notes.progress.still_seconds,
         notes: serde_json::to_string(&notes).unwrap_or_default(),
     }
@@ -124,7 +133,8 @@ impl Survey<'_> {
                 .retain(|finding| finding.level >= Level::Warn && finding.audience != Audience::ReportOnly);
             let is_settled = self.count_singletons(pid, &launch, &mut findings);
             self.findings.extend(findings);
-            if is_settled {
+            notes.retries += u32::from(!is_settled);
+            if is_settled || notes.retries > MOST_RETRIES {
                 let open_ports = BTreeSet::new();
                 notes.programs.push(Known {
                     code,
@@ -143,9 +153,16 @@ impl Survey<'_> {
         let Some(at) = findings.iter().position(|finding| finding.id == Id::MpiBootstrap) else {
             return true;
         };
-        let command_line = |pid: u32| std::fs::read(format!("/proc/{pid}/cmdline")).ok();
-        let own = command_line(pid);
-        if self.census.processes.iter().any(|other| other.pid != pid && command_line(other.pid) == own) {
+        let work = |pid: u32| {
+            (fs::read(format!("/proc/{pid}/cmdline")).ok(), fs::read_link(format!("/proc/{pid}/cwd")).ok())
+        };
+        let own = work(pid);
+        if self
+            .census
+            .processes
+            .iter()
+            .any(|other| other.pid != pid && other.parent != pid && work(other.pid) == own)
+        {
             return true;
         }
         if launch.local_tasks > 1 {

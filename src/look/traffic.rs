@@ -56,7 +56,7 @@ pub fn fallback(talker: &Talker, bytes: u64, findings: &[Finding], needs: &Needs
             "run it with UCX_LOG_LEVEL=info or FI_LOG_LEVEL=info"
         };
         return finding
-            .cause("the checks found none, so the program may have chosen TCP itself")
+            .cause("the checks found no cause, so the program may have chosen TCP itself")
             .fix(format!("to learn why, {fix}"));
     };
     let why = match (&cause.cause, cause.id) {

@@ -27,6 +27,8 @@ pub struct Policy {
     pub oom_kill_step: bool,
     /// Whether the running step is looked at.
     pub looks: bool,
+    /// Whether a bad ending goes into the job's AdminComment.
+    pub comments: bool,
     /// The findings after the start for which the step is ended.
     pub ends_for: Skips,
     pub stall: Option<Duration>,
@@ -59,6 +61,7 @@ impl Policy {
             // With the checks off, nothing that the site set ends a step.
             ends_for: if mode > Mode::Off { ends_for } else { options.ends_for.clone() },
             stall,
+            comments: site.comment,
             user_chose_stall: options.stall.is_some(),
             mode,
             user_chose_mode: options.mode == Some(mode),

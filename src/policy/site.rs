@@ -18,6 +18,7 @@ pub struct Site {
     pub gate_wait: Duration,
     pub oom_kill_step: bool,
     pub watch: bool,
+    pub comment: bool,
     pub ends_for: Skips,
     pub stall: Duration,
     /// Where `slurm-preflight` is, if not in one of the usual places.
@@ -44,6 +45,7 @@ impl Default for Site {
             gate_wait: Duration::from_secs(60),
             oom_kill_step: false,
             watch: true,
+            comment: false,
             ends_for: Skips::default(),
             stall: Duration::ZERO,
             command: None,
@@ -100,6 +102,7 @@ impl Site {
             "gate_wait" => self.gate_wait = parse_duration(value)?,
             "oom_kill_step" => self.oom_kill_step = parse_switch(value)?,
             "watch" => self.watch = parse_switch(value)?,
+            "comment" => self.comment = parse_switch(value)?,
             "end" => self.ends_for.extend(&value.parse()?),
             "stall" => self.stall = parse_time(value)?,
             "command" if value.starts_with('/') => self.command = Some(value.into()),

@@ -42,7 +42,7 @@ pub enum BadValue {
     #[error("'{0}' is not a full path, such as /usr/bin/slurm-preflight")]
     Path(String),
     #[error(
-        "'{0}' is not one of default, min, require, skip, end, stall, watch, command, fix, deadline, gate, gate_wait and oom_kill_step"
+        "'{0}' is not one of default, min, require, skip, end, stall, watch, command, comment, fix, deadline, gate, gate_wait and oom_kill_step"
     )]
     Setting(String),
 }

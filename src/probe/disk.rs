@@ -1,9 +1,10 @@
-//! The room in TMPDIR.
+//! The room in TMPDIR, or in another directory.
 
 use crate::files::{Root, Unreadable, noted};
 use crate::workload::Launch;
-use nix::sys::statvfs::statvfs;
+use nix::sys::statvfs::{FsFlags, statvfs};
 use serde::{Deserialize, Serialize};
+use std::path::Path;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Disk {
@@ -11,6 +12,8 @@ pub struct Disk {
     pub size: u64,
     pub free: u64,
     pub has_inodes: bool,
+    #[serde(default)]
+    pub is_read_only: bool,
 }
 
 impl Disk {
@@ -19,17 +22,22 @@ impl Disk {
     }
 }
 
-#[allow(clippy::useless_conversion, reason = "the types differ by platform")]
 pub fn read_tmpdir(root: &Root, launch: &Launch) -> Option<Disk> {
     let path =
         launch.cwd.join(launch.env.raw("TMPDIR").filter(|dir| !dir.is_empty()).unwrap_or("/tmp".as_ref()));
-    let stats = root.host_path(&path).and_then(|outside| Ok(statvfs(&outside)?));
-    let stats = noted(stats.map_err(|error| Unreadable::io(&path, &error)))?;
+    read(root, &path)
+}
+
+#[allow(clippy::useless_conversion, reason = "the types differ by platform")]
+pub fn read(root: &Root, path: &Path) -> Option<Disk> {
+    let stats = root.host_path(path).and_then(|outside| Ok(statvfs(&outside)?));
+    let stats = noted(stats.map_err(|error| Unreadable::io(path, &error)))?;
     let bytes = |blocks: u64| blocks.saturating_mul(stats.fragment_size().into());
     Some(Disk {
         path: path.to_string_lossy().into_owned(),
         size: bytes(stats.blocks().into()),
         free: bytes(stats.blocks_available().into()),
+        is_read_only: stats.flags().contains(FsFlags::ST_RDONLY),
         has_inodes: stats.files() == 0 || stats.files_available() > 0,
     })
 }

@@ -51,6 +51,24 @@ impl Gpus {
     pub fn usable(&self) -> u32 {
         self.devices.iter().filter(|device| device.access.may_open()).count() as u32
     }
+
+    /// The numbers of the step's device files. The device filter tells best, unless there is none or it is the task's.
+    pub fn of_the_step(&self, launch: &Launch) -> Vec<u32> {
+        let listed = launch
+            .env
+            .get(if launch.is_shell { "SLURM_JOB_GPUS" } else { "SLURM_STEP_GPUS" })
+            .unwrap_or_default();
+        let devices: Vec<_> = match self.allocated {
+            0 => Vec::new(),
+            allocated if allocated == self.usable() => {
+                self.devices.iter().filter(|device| device.access.may_open()).collect()
+            }
+            _ => {
+                listed.split(',').filter_map(|index| self.devices.get(index.parse::<usize>().ok()?)).collect()
+            }
+        };
+        devices.iter().filter_map(|device| number_of(&device.path)).collect()
+    }
 }
 
 pub fn read(root: &Root, launch: &Launch, always: bool) -> Gpus {
@@ -97,6 +115,23 @@ pub fn read(root: &Root, launch: &Launch, always: bool) -> Gpus {
     gpus
 }
 
+/// The file of the GPU at a PCI address. For NVIDIA's, this asks the driver.
+pub fn device_at(root: &Root, address: &str, is_nvidia: bool) -> Option<String> {
+    if is_nvidia {
+        return Some(format!(
+            "/dev/nvidia{}",
+            information(root, address, "Device Minor:")?.parse::<u32>().ok()?
+        ));
+    }
+    let names = noted(root.list(format!("/sys/bus/pci/devices/{address}/drm")))?;
+    Some(format!("/dev/dri/{}", names.iter().find(|name| name.starts_with("renderD"))?))
+}
+
+/// The N of `/dev/nvidiaN` or `/dev/dri/renderDN`.
+pub fn number_of(device: &str) -> Option<u32> {
+    device.trim_start_matches(|c: char| !c.is_ascii_digit()).parse().ok()
+}
+
 /// The N of each file that is named `stem` and a number.
 fn numbered(root: &Root, stem: &str) -> Vec<u32> {
     let (dir, start) = stem.rsplit_once('/').unwrap_or_default();
@@ -140,10 +175,7 @@ fn lost_nvidia(root: &Root) -> Vec<Lost> {
         addresses.extend(list("/sys/bus/pci/drivers/nvidia"));
     }
     addresses.retain(|address| is_off_the_bus(root, &format!("/sys/bus/pci/devices/{address}")));
-    let lost = |address: String| {
-        let minor = information(root, &address, "Device Minor:").and_then(|minor| minor.parse::<u32>().ok());
-        Lost { device: minor.map(|minor| format!("/dev/nvidia{minor}")), address }
-    };
+    let lost = |address: String| Lost { device: device_at(root, &address, true), address };
     addresses.into_iter().map(lost).collect()
 }
 

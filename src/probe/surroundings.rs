@@ -159,11 +159,15 @@ fn runtime(root: &Root, launch: &Launch) -> Option<Runtime> {
     } else if in_initial_user_namespace(root) == Some(false) {
         // enroot, like every rootless runtime, maps a single user.
         other("user namespace")
-    } else if namespace(root, "self", "pid").is_some_and(|own| own != HOST_PID_NAMESPACE) {
+    } else if is_in_hosts_pid_namespace(root) == Some(false) {
         other("unknown runtime")
     } else {
         return None;
     })
+}
+
+pub fn is_in_hosts_pid_namespace(root: &Root) -> Option<bool> {
+    Some(namespace(root, "self", "pid")? == HOST_PID_NAMESPACE)
 }
 
 fn namespace(root: &Root, process: &str, kind: &str) -> Option<u32> {

@@ -4,19 +4,49 @@ use super::formats::JSON_SCHEMA;
 use super::logfmt::{self, MARKER, Parsed};
 use crate::finding::text::{count, excerpt, printable};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
 const ROWS_SHOWN: usize = 20;
+const WHERE_TO_LOOK: &str = "`slurm-preflight doctor` tells whether Slurm keeps its lines, and where";
 
 /// A refusal is logged by each node that has the fault, and counted so.
 #[derive(Clone, Copy, Default, Serialize)]
 struct Counts {
     findings: u64,
-    refusals: u64,
     oom_kills: u64,
+    refusals: u64,
 }
+
+#[derive(Clone, Copy, Serialize)]
+struct Lines {
+    cut_off: u64,
+    foreign: u64,
+    ours: u64,
+}
+
+/// It borrows, so that JSON takes no more memory than text.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Json<'a> {
+    Story {
+        events: Vec<&'a Fields>,
+        job: u32,
+        lines: Lines,
+        schema: u32,
+    },
+    Totals {
+        findings: &'a Table,
+        lines: Lines,
+        nodes: &'a Table,
+        owners: &'a Table,
+        schema: u32,
+        users: &'a Table,
+    },
+}
+
+type Table = BTreeMap<String, Counts>;
 
 type Fields = BTreeMap<String, String>;
 
@@ -24,9 +54,13 @@ type Fields = BTreeMap<String, String>;
 pub struct Digest {
     job: Option<u32>,
     story: Vec<Fields>,
-    by_finding: BTreeMap<String, Counts>,
-    by_node: BTreeMap<String, Counts>,
-    by_user: BTreeMap<String, Counts>,
+    by_finding: Table,
+    by_owner: Table,
+    by_node: Table,
+    by_user: Table,
+    /// Of the foreign lines: those that have our marker all the same, and those that name the job.
+    not_understood: u64,
+    naming_the_job: u64,
     ours: u64,
     foreign: u64,
     cut_off: u64,
@@ -48,7 +82,11 @@ impl Digest {
             .then(|| serde_json::from_str::<Value>(line).ok())
             .flatten();
         match logfmt::parse(entry.as_ref().and_then(|entry| entry["MESSAGE"].as_str()).unwrap_or(line)) {
-            Parsed::Foreign => self.foreign += 1,
+            Parsed::Foreign => {
+                self.foreign += 1;
+                self.not_understood += u64::from(line.contains(MARKER));
+                self.naming_the_job += u64::from(self.job.is_some_and(|job| names_job(line, job)));
+            }
             Parsed::CutOff => self.cut_off += 1,
             Parsed::Ours { prefix, fields } => {
                 let mut fields: Fields = fields.into_iter().map(|(key, value)| (key.into(), value)).collect();
@@ -69,6 +107,7 @@ impl Digest {
         ids.dedup();
         for (table, keys) in [
             (&mut self.by_finding, ids),
+            (&mut self.by_owner, vec![field(fields, "owner")]),
             (&mut self.by_node, vec![field(fields, "node")]),
             (&mut self.by_user, vec![field(fields, "uid")]),
         ] {
@@ -77,6 +116,8 @@ impl Digest {
                 match field(fields, "event") {
                     "refused" => counts.refusals += 1,
                     "oom" => counts.oom_kills += field(fields, "kills").parse::<u32>().map_or(1, u64::from),
+                    // The finding that it was for has a line of its own.
+                    "ended" | "requeued" => {}
                     _ => counts.findings += 1,
                 }
             }
@@ -94,9 +135,10 @@ impl Digest {
         };
         let mut text = match self.job {
             Some(job) => self.tell(job),
-            None if self.ours == 0 => String::new(),
+            None if self.ours == 0 => format!("no line of the plugin's was found; {WHERE_TO_LOOK}\n"),
             None => [
                 table("finding", &self.by_finding, str::to_owned),
+                table("owner", &self.by_owner, str::to_owned),
                 table("node", &self.by_node, str::to_owned),
                 table("user", &self.by_user, user),
             ]
@@ -104,6 +146,13 @@ impl Digest {
         };
         let (ours, foreign) = (count(self.ours, "line"), count(self.foreign, "other line"));
         let _ = writeln!(text, "read {ours} of the plugin's; skipped {foreign} and {} cut off", self.cut_off);
+        if self.not_understood > 0 {
+            let lines = count(self.not_understood, "skipped line");
+            let _ = writeln!(
+                text,
+                "{lines} had `{MARKER}` after text that is not known here, so the summary may be incomplete"
+            );
+        }
         text
     }
 
@@ -123,6 +172,7 @@ impl Digest {
                 ["time", "node", "step", "id", "msg"].map(|key| field(fields, key));
             let what = match field(fields, "event") {
                 "refused" => format!("refused for {}", fields.get("ids").map_or(id, String::as_str)),
+                "ended" | "requeued" => format!("{} for {id}", field(fields, "event")),
                 _ => format!("{} {id}: {message}", field(fields, "level").to_ascii_uppercase()),
             };
             let _ =
@@ -131,19 +181,34 @@ impl Digest {
                 details(fields).iter().for_each(|line| _ = writeln!(text, "    {}", printable(line)));
             }
         }
-        if text.is_empty() { format!("the plugin logged nothing about job {job}\n") } else { text + "\n" }
-    }
-
-    pub fn json(&self) -> Value {
-        let lines = json!({"ours": self.ours, "foreign": self.foreign, "cut_off": self.cut_off});
-        match self.job {
-            Some(job) => {
-                json!({"schema": JSON_SCHEMA, "lines": lines, "job": job, "events": self.in_order()})
+        match (text.is_empty(), self.naming_the_job) {
+            (false, _) => text + "\n",
+            (true, 0) => format!(
+                "these logs have nothing about job {job}, not even from Slurm; it may have run on other nodes, or be in an older log\n"
+            ),
+            (true, _) => {
+                format!("the plugin logged nothing about job {job} in these logs; {WHERE_TO_LOOK}\n")
             }
-            None => json!({"schema": JSON_SCHEMA, "lines": lines,
-                "findings": self.by_finding, "nodes": self.by_node, "users": self.by_user}),
         }
     }
+
+    pub fn json(&self) -> impl Serialize {
+        let (lines, schema) =
+            (Lines { cut_off: self.cut_off, foreign: self.foreign, ours: self.ours }, JSON_SCHEMA);
+        let Self { by_finding: findings, by_node: nodes, by_owner: owners, by_user: users, .. } = self;
+        match self.job {
+            Some(job) => Json::Story { events: self.in_order(), job, lines, schema },
+            None => Json::Totals { findings, lines, nodes, owners, schema, users },
+        }
+    }
+}
+
+/// As in `[4182.0]`, `JobId=4182` or `StepId=4182.batch`.
+fn names_job(line: &str, job: u32) -> bool {
+    let after_marks = ["[", "Id="].into_iter().flat_map(|mark| line.split(mark).skip(1));
+    after_marks
+        .filter_map(|rest| rest.strip_prefix(&job.to_string()))
+        .any(|rest| rest.starts_with(['.', ' ', '\n']))
 }
 
 fn field<'a>(fields: &'a Fields, key: &str) -> &'a str {
@@ -170,7 +235,7 @@ fn details(fields: &Fields) -> Vec<String> {
     cause.into_iter().chain(lines).filter(|line| !line.is_empty()).collect()
 }
 
-fn table(heading: &str, rows: &BTreeMap<String, Counts>, name: impl Fn(&str) -> String) -> String {
+fn table(heading: &str, rows: &Table, name: impl Fn(&str) -> String) -> String {
     let mut rows: Vec<_> = rows.iter().collect();
     rows.sort_by_key(|(_, counts)| std::cmp::Reverse((counts.refusals + counts.oom_kills, counts.findings)));
     let shown: Vec<_> =

@@ -14,10 +14,19 @@ pub fn page(id: Id) -> String {
     format!("{id}: {}\n", section(id).replace("**", ""))
 }
 
+pub fn headline(id: Id) -> &'static str {
+    section(id).lines().next().unwrap_or_default()
+}
+
+/// The first paragraph of the fix, on one line.
+pub fn first_fix(id: Id) -> String {
+    let fix = section(id).split_once("**Fix.** ").map_or("", |(_, fix)| fix);
+    fix.split("\n\n").next().unwrap_or_default().replace('\n', " ")
+}
+
 /// Each id with the first line of its page.
 pub fn index() -> String {
-    let line =
-        |id: &Id| format!("{:8} {id:20} {}\n", id.area(), section(*id).lines().next().unwrap_or_default());
+    let line = |id: &Id| format!("{:8} {id:20} {}\n", id.area(), headline(*id));
     Id::ALL.iter().map(line).collect()
 }
 

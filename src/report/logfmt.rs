@@ -83,24 +83,52 @@ pub fn parse(line: &str) -> Parsed<'_> {
     Parsed::CutOff
 }
 
-/// Slurm quotes users' text in its own messages, and such a quote must not pass for our line.
-/// Ours follow only a file name from grep, a time, syslog's tag and Slurm's bracketed fields.
+/// Slurm quotes users' text in its own messages, and such a quote must not pass for our line. Ours follow
+/// only a file name from grep, a host from pdsh or clush, a time, syslog's tag and Slurm's bracketed fields.
 fn is_log_prefix(prefix: &str) -> bool {
-    let tags = prefix.match_indices(": ").map(|(at, _)| prefix[..at].rsplit(' ').next().unwrap_or_default());
-    let is_slurms = |tag: &str| tag.starts_with("slurm") || tag.ends_with(']');
-    let ends_well = prefix.is_empty() || prefix.ends_with("] ") || prefix.ends_with(": ");
-    let after_fields = prefix.split_once("] ").map_or("", |(_, after)| after);
-    ends_well
-        && tags.clone().count() <= 2
-        && tags.into_iter().all(is_slurms)
-        && (after_fields.is_empty()
-            || after_fields.starts_with('[') && after_fields.matches(' ').count() == 1)
+    let mut rest = without_host(prefix);
+    if let Some((before, after)) = rest.split_once(": ") {
+        // The time may be in brackets, but no field of Slurm's comes before the tag.
+        let tag = before.rsplit(' ').next().unwrap_or_default();
+        let time_and_host = before.strip_suffix(tag).unwrap_or_default();
+        if !tag.starts_with("slurm") && !tag.ends_with(']')
+            || time_and_host.matches('[').count() > 1
+            || time_and_host.ends_with("] ")
+        {
+            return false;
+        }
+        rest = after.strip_prefix("slurmstepd: ").unwrap_or(after);
+    } else if let Some((file, _)) =
+        rest.split_once('[').filter(|(file, _)| file.ends_with(':') && !file.contains(' '))
+    {
+        rest = &rest[file.len()..];
+    }
+    for _ in 0..2 {
+        let field = rest.strip_prefix('[').and_then(|inside| inside.split_once("] "));
+        rest = field.filter(|(inside, _)| !inside.contains([']', '['])).map_or(rest, |(_, after)| after);
+    }
+    rest.is_empty() || rest.ends_with(':') && !rest.contains(' ')
+}
+
+/// pdsh and clush put `HOST: ` in front.
+fn without_host(prefix: &str) -> &str {
+    let is_host = |host: &str| {
+        !["error", "debug", "fatal"].contains(&host)
+            && host.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    prefix.split_once(": ").filter(|(host, _)| is_host(host)).map_or(prefix, |(_, rest)| rest)
 }
 
 /// The time in what precedes our line: Slurm's, in brackets, or the journal's, before the host.
 pub fn time_of(prefix: &str) -> &str {
+    let prefix = without_host(prefix);
     match prefix.split_once('[').filter(|(before, _)| !before.contains(' ')) {
-        Some((_, after)) => after.split(']').next().filter(|time| time.contains(':')).unwrap_or_default(),
+        Some((_, after)) => after
+            .split(']')
+            .next()
+            .filter(|time| time.contains(':') || prefix.contains(": "))
+            .unwrap_or_default()
+            .trim(),
         None => prefix
             .split_once(" slurm")
             .and_then(|(start, _)| start.rsplit_once(' '))
@@ -162,6 +190,12 @@ mod tests {
             "[2026-01-02T03:04:05.678] [7.0] ",
             "Jan 02 03:04:05 n1 slurmstepd[812]: ",
             "Jan 02 03:04:05 n1 slurmstepd[812]: [7.batch] ",
+            "[2026-01-02T03:04:05.678] [157.extern stepmgr] ",
+            "gpu07: [2026-01-02T03:04:05.678] [7.0] ",
+            "gpu07: Jan 02 03:04:05 n1 slurmstepd[812]: ",
+            "[  812.123456] n1 slurmstepd[812]: [7.0] ",
+            "slurmd.log.1:[2026-01-02T03:04:05.678] [7.0] ",
+            "slurmstepd: ",
         ] {
             assert!(ours(prefix), "{prefix}");
         }
@@ -169,6 +203,8 @@ mod tests {
             "[2026-01-02T03:04:05.678] [7.0] error: execve(): ",
             "[2026-01-02T03:04:05.678] [7.0] error: x] ",
             "[t] [7.0] Could not open ] ",
+            "n1: [t] [7.0] error: execve(): ",
+            "Jan 02 03:04:05 n1 slurmstepd[812]: error: x: ",
         ] {
             assert!(!ours(prefix), "{prefix}");
         }

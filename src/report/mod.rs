@@ -1,5 +1,6 @@
 //! Findings as text for a step's stderr, for a terminal, for slurmd's log and for machines.
 
+pub mod comment;
 #[cfg(feature = "cli")]
 pub mod digest;
 #[cfg(feature = "cli")]
@@ -9,6 +10,8 @@ pub mod formats;
 pub mod hostlist;
 pub mod logfmt;
 mod step_id;
+#[cfg(feature = "cli")]
+pub mod story;
 
 use crate::finding::text::{list, printable};
 use crate::finding::{Finding, Id};

@@ -1,4 +1,5 @@
-//! Slurm's C API, made safe. The only file that uses slurm-spank's hidden items, which we need
+//! Slurm's C API, made safe. The calls to slurmctld are in `controller`.
+//! The only file that uses slurm-spank's hidden items, which we need
 //! because we export the hooks ourselves and have options whose value is optional.
 
 use crate::report::StepId;
@@ -6,19 +7,16 @@ use crate::workload::Env;
 pub use slurm_spank::Context;
 use slurm_spank::{LogLevel, OptionCache, SpankHandle, spank_sys};
 use std::ffi::{CStr, CString, OsStr, OsString, c_char, c_int, c_void};
-use std::io;
 use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
-mod slurm {
+pub mod slurm {
     include!(concat!(env!("OUT_DIR"), "/slurm.rs"));
 }
 
 pub const VERSION: u32 = slurm::SLURM_VERSION_NUMBER;
 pub const HAS_OOM_KILL_STEP: bool = VERSION >= (24 << 16 | 11 << 8);
-#[cfg(slurm_takes_step_id)]
-const NO_VALUE: u32 = 0xffff_fffe;
 
 pub struct Handle<'a> {
     pub spank: SpankHandle<'a>,
@@ -240,86 +238,6 @@ pub fn site_propagates(resource: nix::sys::resource::Resource) -> bool {
     let entries = (0..).map(|index| unsafe { &*table.wrapping_add(index) });
     let mut entries = entries.take_while(|entry| !entry.name.is_null());
     entries.any(|entry| entry.resource == resource as c_int && entry.propagate == 1)
-}
-
-/// `step` comes from Slurm itself, never from the job's environment.
-///
-/// Never with `slurm_terminate_job_step`. If that reaches a slurmstepd just as its step ends, it starts
-/// the unkillable-step timer anew, nothing stops it, and Slurm drains the node.
-pub fn end_step(step: StepId, in_heterogeneous_job: bool) -> io::Result<()> {
-    /// Slurm's `SIG_NODE_FAIL`. slurmctld makes it a SIGKILL for that one step, and blames no node.
-    const KILL_IN_ONE_COMPONENT: u16 = 998;
-    // slurmctld 25.11.0 to 26.05.3 takes a SIGKILL for a step of the first component as one for the
-    // whole job. A node cannot see slurmctld's version, which may be three releases ahead of its own.
-    let may_cancel_job = in_heterogeneous_job && VERSION >= (24 << 16 | 5 << 8);
-    if !may_cancel_job {
-        return signal_step(step, libc::SIGKILL as u16);
-    }
-    let mut result = signal_step(step, KILL_IN_ONE_COMPONENT);
-    for job in components_led_by(step.job)? {
-        if job != step.job {
-            result = result.and(signal_step(StepId { job, ..step }, KILL_IN_ONE_COMPONENT));
-        }
-    }
-    result
-}
-
-#[cfg(slurm_takes_step_id)]
-fn slurms_id(step: StepId) -> slurm::slurm_step_id_t {
-    // SAFETY: it is a struct of integers.
-    let zeroed = unsafe { std::mem::zeroed() };
-    slurm::slurm_step_id_t { job_id: step.job, step_id: step.step, step_het_comp: NO_VALUE, ..zeroed }
-}
-
-fn signal_step(step: StepId, signal: u16) -> io::Result<()> {
-    #[cfg(slurm_takes_step_id)]
-    // SAFETY: the pointer is valid for the call.
-    let result = unsafe { slurm::slurm_kill_job_step(&mut slurms_id(step), signal, 0) };
-    #[cfg(all(slurm_kill_takes_flags, not(slurm_takes_step_id)))]
-    // SAFETY: it takes only numbers.
-    let result = unsafe { slurm::slurm_kill_job_step(step.job, step.step, signal, 0) };
-    #[cfg(not(slurm_kill_takes_flags))]
-    // SAFETY: as above.
-    let result = unsafe { slurm::slurm_kill_job_step(step.job, step.step, signal) };
-    outcome(result)
-}
-
-/// The ids of a heterogeneous job's components, if `job` is the first of them.
-fn components_led_by(job: u32) -> io::Result<Vec<u32>> {
-    const SHOW_ALL: u16 = 1;
-    #[cfg(slurm_loads_by_step_id)]
-    let id = slurms_id(StepId { job, step: NO_VALUE });
-    #[cfg(not(slurm_loads_by_step_id))]
-    let id = job;
-    let mut answer = std::ptr::null_mut();
-    // SAFETY: the pointer is valid for the call.
-    outcome(unsafe { slurm::slurm_load_job(&mut answer, id, SHOW_ALL) })?;
-    // SAFETY: it is null, or an answer that is ours until we free it.
-    let Some(jobs) = (unsafe { answer.as_ref() }) else { return Ok(Vec::new()) };
-    let mut components = Vec::new();
-    for index in 0..jobs.record_count as usize {
-        // SAFETY: the array has that many records.
-        let record = unsafe { &*jobs.job_array.add(index) };
-        // For a job array, the answer has other jobs too.
-        if record.het_job_id == job {
-            #[cfg(slurm_takes_step_id)]
-            components.push(record.step_id.job_id);
-            #[cfg(not(slurm_takes_step_id))]
-            components.push(record.job_id);
-        }
-    }
-    // SAFETY: nothing refers to it any more.
-    unsafe { slurm::slurm_free_job_info_msg(answer) };
-    Ok(components)
-}
-
-/// Of the call to Slurm that has just returned `result`.
-fn outcome(result: c_int) -> io::Result<()> {
-    // ESLURM_INVALID_JOB_ID and ESLURM_ALREADY_DONE: another node was quicker.
-    match (result, nix::Error::last_raw()) {
-        (0 | 2017 | 2021, _) | (_, 2017 | 2021) => Ok(()),
-        (_, code) => Err(io::Error::other(format!("Slurm error {code}"))),
-    }
 }
 
 /// Whether `value` is the very string that this process's variable holds, and not just an equal one.

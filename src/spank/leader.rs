@@ -1,8 +1,8 @@
 //! In a node's first task, as the user: checks for all of the node's tasks, and reports to srun.
 
 use super::api::{self, Handle};
-use super::fault;
 use super::stepd::Prepared;
+use super::{equip, fault};
 use crate::checks::Outcome;
 use crate::finding::{Audience, Finding, Id, Level, Owner, When};
 use crate::forecast::summary::Summary;
@@ -10,10 +10,9 @@ use crate::gate::wire::{NodeReport, Reply};
 use crate::gate::{NodeVerdict, client};
 use crate::inspect::inspect;
 use crate::policy::{Decision, Mode, decide};
-use crate::probe::{Vantage, shm};
+use crate::probe::Vantage;
 use crate::report::{self, logfmt};
-use crate::sys::Dir;
-use crate::watch::{self, Gift, StepNote};
+use crate::watch::Gift;
 use crate::workload::{Front, Launch};
 use nix::sys::resource::Resource;
 use std::io;
@@ -27,11 +26,11 @@ pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> No
     fault::point("leader");
     let launch = describe_launch(handle, prepared);
     debug_to_user(prepared, &launch);
-    equip_watcher(handle, prepared, &launch);
+    equip::before_the_checks(handle, prepared, &launch);
 
-    let Outcome { mut findings, fabric } = check(prepared, &launch);
+    let Outcome { mut findings, fabric, gpus } = check(prepared, &launch);
     findings.extend(repair.into_iter().chain(unwatched(prepared, &launch)));
-    watch_small_shm(prepared, &findings);
+    equip::after_the_checks(prepared, &launch, &findings, &gpus);
     log_findings(prepared, &findings);
 
     let mut decision = decide(&findings, &prepared.policy, launch.is_shell);
@@ -79,24 +78,6 @@ fn debug_to_user(prepared: &Prepared, launch: &Launch) {
     }
 }
 
-/// Tells the watcher what only a task can know.
-fn equip_watcher(handle: &Handle, prepared: &Prepared, launch: &Launch) {
-    if let (Some(whole), Ok(own)) = (launch.env.number("SLURM_PROCID"), handle.spank.task_global_id()) {
-        prepared.board.set_rank_offset(whole.saturating_sub(own));
-    }
-    let step = &prepared.step;
-    if !launch.is_shell && step.job_nodes.contains([',', '[']) && step.node_index == 0 {
-        watch::tell_batch_step(step.origin.step.job, StepNote::RunsHere);
-    }
-    // Looking up a mount point asks nothing of the file system that is mounted there.
-    if let Some(watch) = &prepared.watch
-        && !launch.env.has("SLURM_CONTAINER")
-        && let Ok(shm) = Dir::open(shm::PATH.as_ref())
-    {
-        watch.give(Gift::Shm, shm.as_fd());
-    }
-}
-
 fn check(prepared: &Prepared, launch: &Launch) -> Outcome {
     if prepared.policy.mode == Mode::Off {
         log::debug!("nothing is checked, since the mode is off");
@@ -108,16 +89,6 @@ fn check(prepared: &Prepared, launch: &Launch) -> Outcome {
         ..Vantage::default()
     };
     inspect(&vantage, launch, &prepared.policy, |_| _ = fault::point("probe"))
-}
-
-/// Only where room is short, so that a healthy step's watcher stays asleep.
-fn watch_small_shm(prepared: &Prepared, findings: &[Finding]) {
-    if findings.iter().any(|finding| finding.id == Id::ShmSmall && finding.level >= Level::Warn)
-        && let Some(watch) = &prepared.watch
-        && let Some(closes) = watch::listen_for_closes()
-    {
-        watch.give(Gift::ShmCloses, closes.as_fd());
-    }
 }
 
 fn unwatched(prepared: &Prepared, launch: &Launch) -> Option<Finding> {
@@ -132,7 +103,7 @@ fn unwatched(prepared: &Prepared, launch: &Launch) -> Option<Finding> {
             Owner::Site,
             format!("OOM kills cannot be watched for here, so --oom-kill-step {consequence}"),
         )
-        .cause("that needs cgroup v2 with the memory controller, and Slurm's task/cgroup")
+        .cause("that needs Linux 5.2, cgroup v2 with the memory controller, and Slurm's task/cgroup")
         .audience(Audience::Everyone)
     })
 }
@@ -162,7 +133,7 @@ fn agree_with_other_nodes(
 ) -> NodeVerdict {
     let own = if decision.refuses_for.is_empty() { NodeVerdict::Start } else { NodeVerdict::RefusedAlone };
     match ask_srun(prepared, launch, decision, fabric) {
-        Some(Reply::Verdict { refused, is_unanimous, differences }) => {
+        Some(Reply::Verdict { refused, is_unanimous, differences, is_chosen }) => {
             log_findings(prepared, &differences);
             if !refused {
                 return own;
@@ -170,11 +141,19 @@ fn agree_with_other_nodes(
             decision
                 .refuses_for
                 .extend(differences.into_iter().filter(|finding| finding.level == Level::Fail));
+            decision
+                .refuses_for
+                .first()
+                .filter(|_| is_chosen)
+                .iter()
+                .for_each(|first| prepared.board.note_refusal(first));
             if is_unanimous { NodeVerdict::RefusedEverywhere } else { NodeVerdict::RefusedAlone }
         }
-        Some(Reply::Noted | Reply::Heard | Reply::AllStalled) => own,
-        None => {
-            tell_user(prepared, decision);
+        reply => {
+            if reply.is_none() {
+                tell_user(prepared, decision);
+            }
+            decision.refuses_for.first().iter().for_each(|first| prepared.board.note_refusal(first));
             own
         }
     }

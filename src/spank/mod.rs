@@ -5,6 +5,8 @@
 //! later hook, which drains the node.
 
 mod api;
+mod controller;
+mod equip;
 mod fault;
 mod guard;
 mod leader;

@@ -1,10 +1,11 @@
 //! In slurmstepd, as root. Nothing here opens a path that the user chose.
 
 use super::api::{self, Handle};
-use super::{fault, options, submit};
+use super::{controller, fault, options, submit};
 use crate::files::Root;
 use crate::finding::text::excerpt;
 use crate::finding::{Id, MIB};
+use crate::gate::ending::JobFate;
 use crate::gate::wire::Invitation;
 use crate::gate::{Board, NodeVerdict, turn_to_end};
 use crate::policy::{Policy, Site, parse_size};
@@ -64,7 +65,15 @@ impl watch::Slurm for Stepd {
     }
 
     fn end_step(&self) -> io::Result<()> {
-        api::end_step(self.step, self.in_heterogeneous_job)
+        controller::end_step(self.step, self.in_heterogeneous_job)
+    }
+
+    fn comment_once(&self, line: &str) -> io::Result<()> {
+        controller::comment_once(self.step.job, line)
+    }
+
+    fn fate(&self) -> JobFate {
+        controller::fate(self.step.job)
     }
 
     fn fault(&self, place: &str) -> bool {
@@ -141,17 +150,14 @@ fn describe_step(
     let uid = spank.job_uid().ok()?;
     let own_tasks = spank.job_total_task_count().unwrap_or(1);
     let tasks = whole("SLURM_STEP_NUM_TASKS", own_tasks);
-    let job_request = submit::MEMORY_OPTIONS
-        .into_iter()
-        .zip(["SLURM_MEM_PER_GPU", "SLURM_MEM_PER_CPU", "SLURM_MEM_PER_NODE"])
-        .find_map(|(option, name)| {
-            Some(MemoryRequest { option, bytes: u64::from(number(name).filter(|mib| *mib > 0)?) * MIB })
-        });
+    let job_memory = spank.job_alloc_mem().unwrap_or(0).saturating_mul(MIB);
+    let stated = ["SLURM_MEM_PER_GPU", "SLURM_MEM_PER_CPU", "SLURM_MEM_PER_NODE"]
+        .map(|name| u64::from(number(name).unwrap_or(0)) * MIB);
     let step_request = step_memory.and_then(|given| {
         let (name, size) = given.split_once('=')?;
         let bytes = parse_size(size).ok()?.bytes().filter(|bytes| *bytes > 0)?;
         Some(MemoryRequest {
-            option: submit::MEMORY_OPTIONS.into_iter().find(|option| *option == name)?,
+            option: MemoryRequest::OPTIONS.into_iter().find(|option| *option == name)?,
             bytes,
         })
     });
@@ -176,7 +182,11 @@ fn describe_step(
         token: None,
         slurm_has_option: api::HAS_OOM_KILL_STEP,
         sets_oom_group: policy.oom_kill_step && !api::HAS_OOM_KILL_STEP && !id.is_extern(),
-        job_request,
+        job_request: MemoryRequest::explaining(job_memory, stated),
+        job_memory,
+        copied_stack_limit: handle
+            .variable("SLURM_RLIMIT_STACK")
+            .and_then(|limit| limit.trim_start_matches('U').parse().ok()),
         step_request,
     })
 }
@@ -215,6 +225,8 @@ pub fn exit(_: &Handle) {
         && prepared.watch.as_ref().is_some_and(|watch| !watch.stop())
     {
         let step = prepared.step.origin.step;
-        api::log(&format!("preflight: the watcher is stuck, so step {step} may run on elsewhere"));
+        api::log(&format!(
+            "preflight: the watcher of step {step} is still busy, so the step may run on elsewhere"
+        ));
     }
 }

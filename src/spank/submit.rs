@@ -2,13 +2,15 @@
 
 use super::api::{self, Context, Handle};
 use super::options::{self, arguments};
-use super::{fault, mpirun};
+use super::{controller, fault, mpirun};
+use crate::gate::ending::CONTROLLER_PATIENCE;
 use crate::gate::port;
 use crate::gate::server::{Gate, Settings};
 use crate::gate::wire::{Invitation, Token};
 use crate::policy::{Mode, Options, Policy, Site};
 use crate::report;
-use crate::watch::{self, StepNote};
+use crate::sys::within;
+use crate::watch::{self, MemoryRequest, StepNote};
 use nix::sys::resource::{Resource, getrlimit};
 use std::error::Error;
 use std::net::TcpListener;
@@ -21,7 +23,6 @@ use std::time::Duration;
 pub const TASK_PROLOG: &str = "SLURM_PREFLIGHT_TASK_PROLOG";
 pub const STEP_MEMORY: &str = "SLURM_PREFLIGHT_STEP_MEMORY";
 pub const PRIVATE_VARIABLES: [&str; 3] = [Invitation::VARIABLE, TASK_PROLOG, STEP_MEMORY];
-pub const MEMORY_OPTIONS: [&str; 3] = ["--mem-per-gpu", "--mem-per-cpu", "--mem"];
 
 /// Before its allocation, nobody knows how many nodes a heterogeneous step will have.
 const ASSUMED_NODES: u32 = 1024;
@@ -81,7 +82,10 @@ pub fn step_created(handle: &Handle) {
     }
     if !is_heterogeneous {
         api::set_own_variable(STEP_MEMORY, memory_option(command.len()).as_deref());
-        if nodes > 1 || mpiruns_stderr.is_some() {
+        // The node's own way to the user would end in one task's file.
+        let is_redirected =
+            || [c"error", c"output"].iter().any(|name| api::srun_has_option(name) == Some(true));
+        if nodes > 1 || mpiruns_stderr.is_some() || is_redirected() {
             invite(handle, nodes);
         }
     }
@@ -103,8 +107,16 @@ pub fn step_created(handle: &Handle) {
         let own = std::io::stderr();
         report::tell(mpiruns_stderr.as_ref().map_or(own.as_fd(), AsFd::as_fd), text, Duration::from_secs(5))
     });
-    let settings =
-        Settings { token, subject: format!("step {step}"), descriptors: spare as usize, print, has_a_twin };
+    let ask_fate =
+        Box::new(move || within(CONTROLLER_PATIENCE, move || controller::fate(step.job)).unwrap_or_default());
+    let settings = Settings {
+        token,
+        subject: format!("step {step}"),
+        descriptors: spare as usize,
+        print,
+        has_a_twin,
+        ask_fate,
+    };
     match Gate::start(listener, settings, || _ = fault::point("gate")) {
         Ok(gate) => _ = GATE.set((gate, std::process::id())),
         Err(error) => {
@@ -157,6 +169,6 @@ fn memory_option(command_length: usize) -> Option<String> {
     let words: Vec<_> = arguments().take(arguments().len().saturating_sub(command_length)).collect();
     words.iter().enumerate().rev().find_map(|(at, word)| {
         let (option, value) = word.split_once('=').or_else(|| Some((word, words.get(at + 1)?)))?;
-        (MEMORY_OPTIONS.contains(&option) && value.len() < 32).then(|| format!("{option}={value}"))
+        (MemoryRequest::OPTIONS.contains(&option) && value.len() < 32).then(|| format!("{option}={value}"))
     })
 }

@@ -61,8 +61,14 @@ pub struct Helper {
 }
 
 impl Helper {
-    /// Runs the first of `programs` that exists, with one argument and no variables.
-    pub fn start(programs: &[CString], argument: &CStr, input: &[u8], user: &Identity) -> io::Result<Self> {
+    /// Runs the first of `programs` that exists, with one argument and no variables. It inherits `also`.
+    pub fn start(
+        programs: &[CString],
+        argument: &CStr,
+        input: &[u8],
+        also: [Option<RawFd>; 2],
+        user: &Identity,
+    ) -> io::Result<Self> {
         let its_input = File::from(memfd_create(c"preflight", MFdFlags::MFD_CLOEXEC)?);
         its_input.write_all_at(input, 0)?;
         let (output, its_output) = pipe2(OFlag::O_CLOEXEC)?;
@@ -73,7 +79,16 @@ impl Helper {
             return Ok(Self { keeper, leash, output: output.into() });
         }
         close_all_but(
-            [0, 1, 2, its_input.as_raw_fd(), its_output.as_raw_fd(), its_leash.as_raw_fd()],
+            [
+                0,
+                1,
+                2,
+                also[0].unwrap_or(0),
+                also[1].unwrap_or(0),
+                its_input.as_raw_fd(),
+                its_output.as_raw_fd(),
+                its_leash.as_raw_fd(),
+            ],
             highest,
         );
         if quiet_streams().is_err() {
@@ -85,6 +100,10 @@ impl Helper {
                 exit_at_once(keep(program, its_leash.as_fd()))
             }
             Ok(None) if become_user(its_input.as_fd(), &its_output, user).is_ok() => {
+                for fd in also.into_iter().flatten() {
+                    // SAFETY: it takes only numbers.
+                    unsafe { libc::fcntl(fd, libc::F_SETFD, 0) };
+                }
                 exit_at_once(exec(programs, argument))
             }
             _ => exit_at_once(CANNOT_START),

@@ -31,7 +31,9 @@ pub use wait::{poll_timeout, wait_for, write_patiently};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, SigmaskHow, Signal, sigaction};
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::sync::mpsc;
 use std::thread;
+use std::time::Duration;
 
 /// Starts a thread that never takes a signal meant for the program that loaded us.
 pub fn spawn_deaf(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
@@ -39,6 +41,16 @@ pub fn spawn_deaf(name: &str, body: impl FnOnce() + Send + 'static) -> io::Resul
     let spawned = thread::Builder::new().name(name.into()).stack_size(1 << 20).spawn(body);
     previous.thread_set_mask()?;
     spawned.map(drop)
+}
+
+/// For work that may block for ever. It is left behind in its thread if it takes longer than `patience`.
+pub fn within<T: Send + 'static>(
+    patience: Duration,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<T> {
+    let (done, result) = mpsc::sync_channel(1);
+    spawn_deaf("preflight-call", move || drop(done.send(work())))?;
+    result.recv_timeout(patience).map_err(|_| io::ErrorKind::TimedOut.into())
 }
 
 /// Lets the signals that cancel a step end this process while `body` runs. Until it execs, a task

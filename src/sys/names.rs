@@ -46,6 +46,8 @@ pub fn name_of(address: IpAddr) -> Option<String> {
         ) -> libc::c_int;
     }
     let (address, mut name) = (SockaddrStorage::from(std::net::SocketAddr::new(address, 0)), [0u8; 256]);
+    // SAFETY: the command has one thread.
+    unsafe { std::env::set_var("RES_OPTIONS", "timeout:1 attempts:1") };
     // SAFETY: both are C strings.
     unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
     let (buffer, no_service) = (name.as_mut_ptr().cast(), std::ptr::null_mut());

@@ -2,8 +2,9 @@
 
 use super::counters::{Events, Stat, read_bytes};
 use super::step::Task;
-use crate::files::Attributes;
+use crate::files::{Attributes, Root};
 use crate::probe::cgroup::StepCgroup;
+use crate::probe::surroundings::is_in_hosts_pid_namespace;
 use nix::fcntl::OFlag;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -16,6 +17,8 @@ use std::time::{Duration, Instant};
 /// The places of these in `Memory::levels`: `JOB/step_N/user`, and `JOB`.
 pub const STEP: usize = 0;
 pub const JOB: usize = 2;
+const MOST_TASKS_LISTED: usize = 33;
+const MOST_THREADS: usize = 8192;
 const ROOM_TO_REPORT: u64 = 1 << 20;
 
 pub struct Level {
@@ -35,6 +38,8 @@ pub struct Memory {
     pub levels: Vec<Level>,
     /// Whether one kill takes the whole step with it.
     pub is_group: bool,
+    /// slurmstepd is not in a pid namespace of its own, so the pids in the kernel's log are the ones that it knows.
+    pub shares_the_kernels_pids: bool,
     kill_switch: Option<File>,
     kills: u64,
     hits_within: u64,
@@ -112,6 +117,7 @@ impl Memory {
         Ok(Self {
             is_group: step.number("memory.oom.group").is_ok_and(|value| value == 1),
             kill_switch: step.dir.file_with("cgroup.kill", OFlag::O_WRONLY).ok(),
+            shares_the_kernels_pids: is_in_hosts_pid_namespace(&Root::host()) != Some(false),
             // The cgroup is new, so whatever it has counted is news.
             kills: 0,
             hits_within: 0,
@@ -206,8 +212,37 @@ impl Memory {
     }
 
     pub fn task_number_of(&self, task: &Task) -> Option<u32> {
-        let membership = std::fs::read_to_string(format!("/proc/{}/cgroup", task.pid)).ok()?;
-        self.task_number(membership.lines().find_map(|line| line.strip_prefix("0::"))?)
+        self.task_number(&cgroup_of(task.pid)?)
+    }
+
+    /// `None` if it is gone.
+    pub fn has_process(&self, pid: i32) -> Option<bool> {
+        Some(Path::new(&cgroup_of(pid)?).starts_with(self.step_cgroup()))
+    }
+
+    /// Nothing for a step with more tasks than a look has time for.
+    pub fn threads(&self) -> Vec<i32> {
+        let step = &self.levels[STEP].dir;
+        let tasks =
+            step.dir.subdir_names().ok().filter(|names| names.len() <= MOST_TASKS_LISTED).unwrap_or_default();
+        let lists = tasks.iter().filter_map(|task| step.text(&format!("{task}/cgroup.threads")).ok());
+        let pids = lists.flat_map(|list| list.lines().flat_map(str::parse).collect::<Vec<_>>());
+        pids.take(MOST_THREADS).collect()
+    }
+
+    /// Before Linux 5.2, `memory.events` leaves out the tasks' cgroups. That release also brought the local file.
+    pub fn counts_the_tasks_kills(&self) -> bool {
+        self.levels[STEP].local_events.is_some()
+    }
+
+    pub fn job_has_a_step(&self) -> bool {
+        let is_a_step =
+            |name: &String| name.strip_prefix("step_").is_some_and(|number| number.parse::<u32>().is_ok());
+        self.levels[JOB].dir.dir.subdir_names().is_ok_and(|names| names.iter().any(is_a_step))
+    }
+
+    pub fn open_cgroup_events(&self) -> Option<File> {
+        self.levels[STEP].dir.dir.file("cgroup.events").ok()
     }
 
     pub fn kill_all(&self, use_switch: bool) {
@@ -224,6 +259,11 @@ impl Memory {
             }
         }
     }
+}
+
+fn cgroup_of(pid: i32) -> Option<String> {
+    let membership = std::fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+    membership.lines().find_map(|line| line.strip_prefix("0::")).map(String::from)
 }
 
 fn kill_listed(dir: &Attributes, killed: &mut HashSet<i32>, depth: u32) {

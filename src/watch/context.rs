@@ -1,25 +1,32 @@
 //! What all sources share, and the one way by which a finding is logged, told and acted on.
 
 use super::cgroup::Memory;
+use super::directories::Directories;
+use super::errands::{Errand, Errands};
+use super::growth::Growth;
 use super::requests::Shared;
 use super::step::{Slurm, Step, Task};
 use super::voice::Voice;
-use crate::finding::{Audience, Finding, Level, When};
+use crate::finding::{Audience, Finding, Id, Level, When};
+use crate::gate::ending::CONTROLLER_PATIENCE;
 use crate::gate::wire::News;
 use crate::gate::{Board, turn_to_end};
 use crate::kernel_log::KernelLog;
+use crate::kernel_log::crashes::Crash;
 use crate::policy::{Mode, shows};
-use crate::report::logfmt;
+use crate::report::{comment, logfmt};
+use crate::sys::within;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Lets the other nodes tell of the same finding before their tasks are killed.
 const BEFORE_THE_END: Duration = Duration::from_secs(1);
+const MOST_CRASHES: usize = 8;
 
 pub struct Context {
     pub step: Step,
     pub board: Board,
-    pub slurm: Box<dyn Slurm>,
+    pub slurm: Arc<dyn Slurm>,
     pub shared: Arc<Shared>,
     pub tasks: Vec<Task>,
     /// `None` until the tasks exist, and without cgroup v2.
@@ -28,16 +35,34 @@ pub struct Context {
     pub voice: Voice,
     /// This node's stall, while srun asks the others.
     pub stall: Option<Finding>,
-    /// When this node asks slurmctld to end the step.
-    pub ends_at: Option<Instant>,
+    pub errands: Errands,
+    /// This node's line for the job's AdminComment, while srun chooses the node that writes.
+    comment: Option<String>,
+    has_offered_a_comment: bool,
+    pub directories: Directories,
+    pub growth: Growth,
+    /// The step's threads at the last look, and its crashes so far.
+    pub threads: Vec<i32>,
+    pub crashes: Vec<(Crash, Instant)>,
+    /// For how long nothing has moved. Zero unless that is long.
+    pub long_stillness: Duration,
+    pub runs_srun: bool,
+    /// A kill or a full /dev/shm has been told, so a task's failure is no news.
+    pub has_a_cause: bool,
+    pub has_killed: bool,
     /// We have killed the step's processes or will, so their deaths are no news.
     pub is_ending: bool,
 }
 
 impl Context {
-    pub fn new(step: Step, board: Board, slurm: Box<dyn Slurm>, shared: Arc<Shared>) -> Self {
+    pub fn new(step: Step, board: Board, slurm: Arc<dyn Slurm>, shared: Arc<Shared>) -> Self {
+        let its_copy = Arc::clone(&slurm);
+        let ask_fate = move || {
+            let slurm = Arc::clone(&its_copy);
+            within(CONTROLLER_PATIENCE, move || slurm.fate()).unwrap_or_default()
+        };
         Self {
-            voice: Voice::new(&step.origin),
+            voice: Voice::new(&step.origin, Box::new(ask_fate)),
             step,
             board,
             slurm,
@@ -46,7 +71,17 @@ impl Context {
             memory: None,
             kernel_log: None,
             stall: None,
-            ends_at: None,
+            errands: Errands::default(),
+            comment: None,
+            has_offered_a_comment: false,
+            directories: Directories::default(),
+            growth: Growth::default(),
+            threads: Vec::new(),
+            crashes: Vec::new(),
+            long_stillness: Duration::ZERO,
+            runs_srun: false,
+            has_a_cause: false,
+            has_killed: false,
             is_ending: false,
         }
     }
@@ -54,6 +89,12 @@ impl Context {
     /// For the admin: something of ours does not work.
     pub fn complain(&self, what: &str) {
         self.slurm.log(&format!("preflight: step {}: {what}", self.step.origin.step));
+    }
+
+    pub fn go_unwatched(&self, why: &str) {
+        self.board.note_unwatched();
+        self.slurm
+            .log(&format!("preflight: the OOM watcher is off for step {}: {why}", self.step.origin.step));
     }
 
     pub fn log(&self, event: &str, when: When, finding: &Finding) {
@@ -72,7 +113,66 @@ impl Context {
         }
         if ends_step {
             self.end_for(when, &finding);
+        } else if finding.level == Level::Fail && (when == When::End || finding.id == Id::GpuError) {
+            self.note_cause(event, &finding);
         }
+    }
+
+    /// Offers it for the job's AdminComment, which gets one line from one node.
+    pub fn note_cause(&mut self, event: &str, finding: &Finding) {
+        if !self.step.policy.comments || std::mem::replace(&mut self.has_offered_a_comment, true) {
+            return;
+        }
+        self.comment = Some(comment::line(event, &self.step.origin, finding));
+        match &mut self.voice.link {
+            Some(link) => link.send(News::HasComment),
+            None => self.comment_in_turn(),
+        }
+    }
+
+    /// Without srun to choose, a few nodes go first, and the later ones find their line.
+    fn comment_in_turn(&mut self) {
+        if let Some(line) = self.comment.take() {
+            let turn = turn_to_end(self.step.node_index, self.step.nodes);
+            self.errands.plan(Errand::Comment(line), Instant::now() + turn);
+        }
+    }
+
+    pub fn comment_now(&mut self) {
+        if let Some(line) = self.comment.take() {
+            self.errands.plan(Errand::Comment(line), Instant::now());
+        }
+    }
+
+    pub fn lose_srun(&mut self) {
+        let was_unheard = self.voice.link.as_ref().is_some_and(|link| link.awaits(&News::HasComment));
+        self.voice.hang_up();
+        if was_unheard {
+            self.comment_in_turn();
+        }
+        self.confirm_stall();
+    }
+
+    /// Of the node's crashes, only the step's own are kept.
+    pub fn read_kernel_log(&mut self) {
+        let Some(log) = &mut self.kernel_log else { return };
+        log.catch_up();
+        for crash in std::mem::take(&mut log.crashes) {
+            if self.is_the_steps(crash.pid) {
+                self.crashes.push((crash, Instant::now()));
+            }
+        }
+        self.crashes.drain(..self.crashes.len().saturating_sub(MOST_CRASHES));
+    }
+
+    /// `pid` is from the kernel's log, and its process may be gone.
+    pub fn is_the_steps(&self, pid: i32) -> bool {
+        let Some(memory) = self.memory.as_ref().filter(|memory| memory.shares_the_kernels_pids) else {
+            return false;
+        };
+        memory
+            .has_process(pid)
+            .unwrap_or_else(|| self.threads.contains(&pid) || self.tasks.iter().any(|task| task.pid == pid))
     }
 
     pub fn is_for_the_user(&self, finding: &Finding) -> bool {
@@ -95,17 +195,18 @@ impl Context {
     pub fn end_for(&mut self, when: When, finding: &Finding) {
         self.is_ending = true;
         self.log("ended", when, &Finding { figures: Vec::new(), ..finding.clone() });
+        self.note_cause("ended", finding);
         self.voice.say(News::Ends(finding.id));
         if self.step.nodes > 1 {
             let turn = turn_to_end(self.step.node_index, self.step.nodes);
-            self.ends_at = Some(Instant::now() + BEFORE_THE_END + turn);
+            self.errands.plan(Errand::EndStep, Instant::now() + BEFORE_THE_END + turn);
         } else {
             self.kill_here();
         }
     }
 
     pub fn kill_here(&mut self) {
-        self.is_ending = true;
+        (self.is_ending, self.has_killed) = (true, true);
         if let Some(memory) = &self.memory {
             memory.kill_all(!self.slurm.fault("no-cgroup-kill"));
         }
@@ -119,7 +220,10 @@ impl Context {
         if self.voice.link.is_none() && is_wanted {
             self.voice.say_here(News::Stalled(stall.clone()));
         }
-        if self.calls_for_the_end(&stall) {
+        // One node of several may be idle while the others work, unless MPI or NCCL ties them together.
+        let is_certain =
+            self.voice.link.is_some() || self.step.nodes == 1 || stall.number("coupled") == Some(1);
+        if is_certain && self.calls_for_the_end(&stall) {
             self.end_for(When::Run, &stall);
         }
     }

@@ -16,11 +16,20 @@ pub enum Gift {
     ShmCloses,
     /// The task's connection to srun, so that root dials nothing.
     Srun,
+    Cwd,
+    /// TMPDIR or /tmp, on a file system that may hang.
+    Tmpdir,
+    /// The same, on a tmpfs.
+    TmpdirInMemory,
+    TmpInMemory,
 }
 
 impl Gift {
     pub fn from_tag(tag: u8) -> Option<Self> {
-        [Self::Terminal, Self::Shm, Self::ShmCloses, Self::Srun].into_iter().find(|gift| *gift as u8 == tag)
+        use Gift::*;
+        [Terminal, Shm, ShmCloses, Srun, Cwd, Tmpdir, TmpdirInMemory, TmpInMemory]
+            .into_iter()
+            .find(|gift| *gift as u8 == tag)
     }
 
     /// Whether `fd` is of this kind. No test here asks a file system, which could hang.
@@ -30,7 +39,9 @@ impl Gift {
         };
         match self {
             Self::Terminal => fd.is_terminal(),
-            Self::Shm => has_flags(OFlag::O_PATH | OFlag::O_DIRECTORY),
+            Self::Shm | Self::Cwd | Self::Tmpdir | Self::TmpdirInMemory | Self::TmpInMemory => {
+                has_flags(OFlag::O_PATH | OFlag::O_DIRECTORY)
+            }
             Self::ShmCloses => {
                 let target = std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd()));
                 has_flags(OFlag::O_NONBLOCK)

@@ -34,9 +34,9 @@ impl Link {
         self.unheard.push_back((news, Instant::now() + PATIENCE));
     }
 
-    /// Whether srun has said that all nodes are stalled.
-    pub fn listen(&mut self) -> bool {
-        let mut are_all_stalled = false;
+    /// What srun has said, but for its confirmations.
+    pub fn listen(&mut self) -> Vec<Reply> {
+        let mut replies = Vec::new();
         for _ in 0..FRAMES_IN_A_ROW {
             match wire::receive(self.token, &self.stream, &mut self.received) {
                 Frame::Lacks(_) => break,
@@ -45,13 +45,11 @@ impl Link {
                     break;
                 }
                 Frame::Whole(Reply::Heard) => _ = self.unheard.pop_front(),
-                Frame::Whole(Reply::AllStalled) => are_all_stalled = true,
-                // The task did not wait for the answer to its own report.
-                Frame::Whole(Reply::Noted | Reply::Verdict { .. }) => {}
+                Frame::Whole(reply) => replies.push(reply),
             }
             self.received.clear();
         }
-        are_all_stalled
+        replies
     }
 
     /// When to give srun up. `None` while it has confirmed everything.
@@ -61,6 +59,10 @@ impl Link {
         } else {
             self.unheard.front().map(|(_, due)| *due)
         }
+    }
+
+    pub fn awaits(&self, news: &News) -> bool {
+        self.unheard.iter().any(|(unheard, _)| unheard == news)
     }
 
     pub fn into_unheard(self) -> impl Iterator<Item = News> {

@@ -31,6 +31,7 @@ pub enum Failure {
 pub struct Looker {
     helper: Helper,
     received: Vec<u8>,
+    started: Instant,
     patience: Duration,
     /// `None` once it has been let go.
     deadline: Option<Instant>,
@@ -44,10 +45,17 @@ impl Looker {
         request: &Request,
         patience: Duration,
     ) -> io::Result<Self> {
-        let helper = Helper::start(programs, protocol::SUBCOMMAND, &serde_json::to_vec(request)?, user)?;
+        let helper = Helper::start(
+            programs,
+            protocol::SUBCOMMAND,
+            &serde_json::to_vec(request)?,
+            request.directories,
+            user,
+        )?;
         Ok(Self {
             helper,
             received: Vec::new(),
+            started: Instant::now(),
             patience,
             deadline: Some(Instant::now() + patience),
             is_late: false,
@@ -63,6 +71,11 @@ impl Looker {
 
     pub fn deadline(&self) -> Option<Instant> {
         self.deadline
+    }
+
+    /// Far slower than any healthy look.
+    pub fn is_slow(&self) -> bool {
+        self.started.elapsed() > Duration::from_secs(1)
     }
 
     pub fn let_go(&mut self) {

@@ -1,5 +1,6 @@
 //! The source that has the running step looked at. Root itself reads none of the user's processes.
 
+use super::cgroup::STEP;
 use super::context::Context;
 use super::looker::{Failure, Looker};
 use super::schedule::Schedule;
@@ -12,7 +13,7 @@ use crate::look::protocol::{self, Answer, Request};
 use crate::policy::Mode;
 use nix::poll::PollFlags;
 use std::ffi::CString;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
@@ -24,8 +25,8 @@ const LEAST_PATIENCE: Duration = Duration::from_secs(10);
 const MOST_FINDINGS: usize = 64;
 /// For a killed look to be gone, so that Slurm can remove the step's cgroup.
 const TIME_TO_DIE: Duration = Duration::from_millis(50);
-/// A failure may have come with a fault that no look has seen yet, such as a link that fell.
-const TIME_FOR_A_LAST_LOOK: Duration = Duration::from_millis(500);
+/// A failure may have come with a fault that no look has seen yet, such as a full disk or a link that fell.
+const TIME_FOR_A_LAST_LOOK: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq)]
 enum LastLook {
@@ -78,11 +79,17 @@ impl Looks {
         self.next = Some(Instant::now() + self.schedule.wait(self.started.elapsed(), wall));
     }
 
-    fn start(&mut self, context: &Context) -> Result<(), Failure> {
+    fn start(&mut self, context: &mut Context) -> Result<(), Failure> {
         let (step, Some(memory)) = (&context.step, &context.memory) else { return Ok(()) };
+        context.growth.add(self.started.elapsed(), memory.levels[STEP].stat().anon.unwrap_or(0));
         if memory.headroom().is_some_and(|headroom| headroom < LEAST_HEADROOM) {
             log::debug!("a look is left out, since the job is near its memory limit");
             return Ok(());
+        }
+        let after_failure = self.last_look == LastLook::Running;
+        let directories = context.directories.for_a_look().map(|dir| dir.filter(|_| after_failure));
+        if !after_failure {
+            context.threads = memory.threads();
         }
         let is_time_for_idle_nodes = self.started.elapsed() >= self.schedule.idle_after();
         let first_rank = context.tasks.first().map_or(0, |task| task.rank);
@@ -100,7 +107,8 @@ impl Looks {
             skips: step.policy.skips.clone(),
             wants_carrier: step.policy.mode == Mode::Report,
             used_nodes: if is_time_for_idle_nodes { self.used_nodes.take() } else { None },
-            after_failure: self.last_look == LastLook::Running,
+            after_failure,
+            directories: directories.map(|dir| Some(dir?.as_raw_fd())),
             notes: self.notes.clone(),
         };
         let patience =
@@ -124,13 +132,17 @@ impl Looks {
     fn take_answer(&mut self, answer: Answer, context: &mut Context) {
         (self.notes, self.carried) = (answer.notes, answer.carried);
         self.take_findings(answer.findings, When::Run, context);
-        self.judge_stillness(Duration::from_secs(answer.still_seconds), context);
+        let still = Duration::from_secs(answer.still_seconds);
+        context.long_stillness =
+            if self.schedule.is_long(still, self.started.elapsed()) { still } else { Duration::ZERO };
+        context.runs_srun = answer.runs_srun;
+        self.judge_stillness(still, answer.is_coupled, context);
         if self.schedule.is_fast {
             context.complain("a look has answered");
         }
     }
 
-    fn judge_stillness(&mut self, still: Duration, context: &mut Context) {
+    fn judge_stillness(&mut self, still: Duration, is_coupled: bool, context: &mut Context) {
         let (step, policy) = (context.step.origin.step, &context.step.policy);
         // A person at a terminal may think for as long as they like.
         let is_interactive = step.is_interactive() || context.voice.terminal.is_some();
@@ -144,10 +156,12 @@ impl Looks {
             return context.voice.say(News::Moving);
         }
         let limit = span(policy.stall.unwrap_or_default());
-        let stall = Finding::warn(Id::StepStalled, Owner::Job, format!("step {step} has had no output, file I/O or network traffic for {limit}"))
+        let place = if context.step.nodes > 1 && context.voice.link.is_none() { " on this node" } else { "" };
+        let stall = Finding::warn(Id::StepStalled, Owner::Job, format!("step {step} has had no output, file I/O or network traffic{place} for {limit}"))
             .cause("its processes may be waiting for each other; a hung MPI still uses all its CPU time")
             .fix("look at a rank with gdb or py-spy, or cancel the step; if it is only computing, raise --preflight-stall")
             .figure("seconds", still.as_secs())
+            .figure("coupled", u32::from(is_coupled))
             .audience(Audience::Everyone);
         context.stall = Some(stall.clone());
         match &mut context.voice.link {
@@ -168,7 +182,7 @@ impl Looks {
         Ok(())
     }
 
-    fn start_last_look(&mut self, context: &Context) -> Result<(), Failure> {
+    fn start_last_look(&mut self, context: &mut Context) -> Result<(), Failure> {
         self.last_look = LastLook::Running;
         let started = self.start(context);
         if self.running.is_none() {
@@ -189,7 +203,12 @@ impl Looks {
 
     fn sum_up(&mut self, context: &mut Context) {
         let unseen = || {
-            let message = "the step was too short to see what carried its traffic";
+            let message = match self.notes.is_empty() {
+                true => {
+                    "what carried the step's traffic is not known: it ended before the first look, or had no memory to spare for one"
+                }
+                false => "no running program was seen to use MPI, NCCL, UCX or verbs between nodes",
+            };
             Finding::skip(Id::TcpFallback, message).about(Subject::aspect("unseen"))
         };
         let spans_nodes = context.step.nodes > 1 && !self.has_complained;
@@ -250,8 +269,11 @@ impl Source for Looks {
 
     fn hear(&mut self, notice: Notice, context: &mut Context) {
         if let Notice::TaskExited(exit) = notice {
-            let is_worth_it =
-                exit.is_a_failure() && !self.notes.is_empty() && !self.has_complained && !context.is_ending;
+            let is_worth_it = exit.is_a_failure()
+                && !self.running.as_ref().is_some_and(Looker::is_slow)
+                && !self.has_complained
+                && !context.has_a_cause
+                && !context.is_ending;
             if is_worth_it && self.last_look == LastLook::NotNeeded {
                 self.last_look = LastLook::Wanted;
                 self.running.iter_mut().for_each(Looker::let_go);
@@ -259,7 +281,7 @@ impl Source for Looks {
         } else if self.next.take().is_some() {
             let has_a_last_look = matches!(self.last_look, LastLook::Wanted | LastLook::Running);
             let patience = match (has_a_last_look, self.schedule.is_fast) {
-                (true, true) => 8 * TIME_FOR_A_LAST_LOOK,
+                (true, true) => 4 * TIME_FOR_A_LAST_LOOK,
                 (true, false) => TIME_FOR_A_LAST_LOOK,
                 (false, _) => TIME_TO_DIE,
             };

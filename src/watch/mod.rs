@@ -6,7 +6,12 @@
 mod cgroup;
 mod context;
 mod counters;
+mod directories;
+mod errands;
+mod failures;
 mod gifts;
+mod growth;
+mod kernel_news;
 mod limiter;
 mod link;
 pub mod looker;
@@ -19,6 +24,7 @@ mod schedule;
 mod shm;
 mod sources;
 mod step;
+mod stragglers;
 mod throttle;
 mod used_nodes;
 mod voice;
@@ -32,10 +38,11 @@ pub use step::{MemoryRequest, Slurm, Step, Task};
 pub use used_nodes::{StepNote, tell_batch_step};
 
 use crate::gate::Board;
+use crate::report;
 use crate::sys::{Doorbell, spawn_deaf};
 use std::io;
-use std::os::fd::BorrowedFd;
-use std::sync::atomic::Ordering;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -43,6 +50,9 @@ use std::time::Duration;
 const PATIENCE: Duration = Duration::from_secs(5);
 /// A call to Slurm is lost if slurmstepd exits first. This is well below `UnkillableStepTimeout`.
 const PATIENCE_WITH_SLURM: Duration = Duration::from_secs(30);
+
+const NO_ANSWER: &str = "\npreflight: slurmctld has not answered the request to end this step on its other nodes. \
+    That is tried again for some minutes; if the step runs on, cancel it with scancel\n";
 
 pub struct Watch {
     requests: mpsc::Sender<Envelope>,
@@ -58,7 +68,7 @@ impl Watch {
         let (shared, local_tasks) = (Arc::<Shared>::default(), step.local_tasks);
         let its_copy = Arc::clone(&shared);
         spawn_deaf("preflight", move || {
-            watcher::Watcher::new(Context::new(step, board, Box::new(slurm), its_copy)).run(&inside, &inbox)
+            watcher::Watcher::new(Context::new(step, board, Arc::new(slurm), its_copy)).run(&inside, &inbox)
         })?;
         Ok(Self { requests, doorbell, local_tasks, shared })
     }
@@ -80,10 +90,17 @@ impl Watch {
             // Nothing to say, so it can wait until the thread next wakes.
             let _ = self.requests.send((request, None));
         } else {
-            self.ask(
-                request,
-                if self.shared.is_away.load(Ordering::Acquire) { Duration::ZERO } else { PATIENCE },
-            );
+            let is_set = |flag: &AtomicBool| flag.load(Ordering::Acquire);
+            let is_calling = || is_set(&self.shared.is_calling);
+            let waits = if is_last {
+                is_calling() || !is_set(&self.shared.is_away)
+            } else {
+                !is_calling() && !is_set(&self.shared.is_away)
+            };
+            let has_answered = self.ask(request, if waits { PATIENCE } else { Duration::ZERO });
+            if is_last && !has_answered && is_calling() && is_set(&self.shared.is_ending_step) {
+                report::tell(io::stderr().as_fd(), NO_ANSWER, Duration::from_secs(1));
+            }
         }
         self.shared.exits.fetch_add(1, Ordering::SeqCst);
     }

@@ -3,10 +3,12 @@
 use super::cgroup::{Hit, JOB, Memory, STEP};
 use super::context::Context;
 use super::counters::read_bytes;
-use super::oom_words::{self, Account, Scope, Victim};
+use super::errands::Errand;
+use super::oom_words::{self, Details, Scope, Victim};
 use super::sources::{Notice, Source, Woke};
 use super::step::Task;
 use crate::finding::{Finding, When};
+use crate::gate::wire::{self, News};
 use crate::kernel_log::KernelLog;
 use crate::kernel_log::kills::{Constraint, Kill, Usage};
 use crate::sys::wait_for;
@@ -115,8 +117,17 @@ impl Kills {
     fn report_kills(&mut self, context: &mut Context) -> bool {
         let Some(accounts) = self.collect(context) else { return false };
         let ends_step = context.memory.as_ref().is_some_and(|memory| memory.is_group);
-        for account in &accounts {
-            tell(oom_words::kill(&context.step, account), ends_step, context);
+        context.has_a_cause = true;
+        for mut details in accounts {
+            details.growth = context.growth.steady();
+            let own_files = details.files().saturating_sub(details.leftover);
+            details.holder = context.directories.holder_of(own_files, details.leftover);
+            tell(
+                oom_words::kill(&context.step, &details),
+                oom_words::outlook(&context.step, &details),
+                ends_step,
+                context,
+            );
         }
         if ends_step {
             self.is_over = true;
@@ -126,7 +137,7 @@ impl Kills {
                 && !context.step.is_heterogeneous
                 && context.shared.exits.load(Ordering::SeqCst) == 0;
             if context.step.nodes > 1 && !slurm_will {
-                context.ends_at = Some(Instant::now());
+                context.errands.plan(Errand::EndStep, Instant::now());
             }
         }
         self.total_due = Instant::now().checked_add(self.end_of_storm);
@@ -137,13 +148,13 @@ impl Kills {
         self.total_due = None;
         if self.unreported > 0 {
             let unreported = std::mem::take(&mut self.unreported);
-            tell(oom_words::total(&context.step, unreported, self.total), false, context);
+            tell(oom_words::total(&context.step, unreported, self.total), None, false, context);
             self.end_of_storm = self.end_of_storm.saturating_mul(2);
         }
     }
 
     /// The accounts that are due; `None` if nothing has been killed since the last call.
-    fn collect(&mut self, context: &mut Context) -> Option<Vec<Account>> {
+    fn collect(&mut self, context: &mut Context) -> Option<Vec<Details>> {
         let memory = context.memory.as_mut().filter(|_| !self.is_over)?;
         let counted = Some(memory.new_kills()).filter(|kills| *kills > 0)?;
         // Before any wait, so that a later kill's limit is left for that kill.
@@ -161,7 +172,7 @@ impl Kills {
             let kill = log.as_mut().and_then(|log| log.kills.take());
             let kills = if kill.is_some() { 1 } else { left };
             let account = self.account(memory, kill, hit, &context.tasks, context.board.rank_offset());
-            accounts.push(Account { kills, ..account });
+            accounts.push(Details { kills, ..account });
             left -= kills;
             self.storm.0 += 1;
         }
@@ -179,10 +190,10 @@ impl Kills {
         counted_hit: Hit,
         tasks: &[Task],
         rank_offset: u32,
-    ) -> Account {
+    ) -> Details {
         let hit = match kill.as_ref().and_then(|kill| kill.constraint.as_ref()) {
             Some(Constraint::Cgroup(cgroup)) => memory.level_of(cgroup),
-            Some(Constraint::Node) => Hit::Node,
+            Some(Constraint::Node | Constraint::Numa) => Hit::Node,
             None => counted_hit,
         };
         let (scope, own_level) = match hit {
@@ -190,6 +201,9 @@ impl Kills {
             Hit::Level(JOB) => (Some(Scope::Job), Some(JOB)),
             Hit::Level(_) => (Some(Scope::Ancestor), None),
             Hit::Within => (Some(Scope::Inner), None),
+            Hit::Node if kill.as_ref().is_some_and(|kill| kill.constraint == Some(Constraint::Numa)) => {
+                (Some(Scope::Numa), None)
+            }
             Hit::Node => (Some(Scope::Node), None),
             Hit::Unclear => (None, None),
         };
@@ -202,7 +216,7 @@ impl Kills {
         let limit = if let Hit::Level(level) = hit { memory.levels[level].max() } else { None };
         // Linux 7 can log a young cgroup's figures before it has added them up.
         let is_current = |usage: &Usage| usage.total() > limit.unwrap_or(0) / 2;
-        Account {
+        Details {
             kills: 1,
             scope,
             limit,
@@ -218,8 +232,11 @@ impl Kills {
             tmpfs,
             largest,
             ends_step: memory.is_group,
+            node_memory: nix::sys::sysinfo::sysinfo().map_or(u64::MAX, |node| node.ram_total()),
+            holder: None,
+            growth: None,
             victim: kill.map(|kill| {
-                let itself = tasks.iter().find(|task| task.pid == kill.pid);
+                let itself = tasks.iter().find(|task| task.pid == kill.pid && memory.shares_the_kernels_pids);
                 let number = kill.cgroup.as_deref().and_then(|cgroup| memory.task_number(cgroup));
                 let by_cgroup = || {
                     tasks
@@ -228,7 +245,7 @@ impl Kills {
                 };
                 Victim {
                     rank: itself.or_else(by_cgroup).map(rank),
-                    is_task: itself.is_some(),
+                    is_task: memory.shares_the_kernels_pids.then_some(itself.is_some()),
                     name: kill.name,
                     pid: kill.pid,
                     held: kill.held,
@@ -251,14 +268,22 @@ fn await_last_line(log: &mut KernelLog) -> &mut KernelLog {
 }
 
 /// A kill that ends the step is told in every mode.
-fn tell(report: Finding, ends_step: bool, context: &mut Context) {
+fn tell(report: Finding, outlook: Option<String>, ends_step: bool, context: &mut Context) {
+    context.log("oom", When::End, &report);
     let step = &context.step;
     let is_skipped = step.policy.skips.contains(report.id) || step.origin.step.is_extern();
-    context.log("oom", When::End, &report);
-    if context.is_for_the_user(&report) || ends_step && !is_skipped {
-        context.voice.print(&crate::report::for_user(&report, &context.step.origin.node));
-    }
-    if !ends_step && context.calls_for_the_end(&report) {
+    let is_asked_to_end = !ends_step && context.calls_for_the_end(&report);
+    let is_told = context.is_for_the_user(&report) || (ends_step || is_asked_to_end) && !is_skipped;
+    let kills = wire::Kills {
+        count: report.number("kills").unwrap_or(1),
+        report: Some(report.clone()).filter(|report| is_told && report.number("total").is_none()),
+        outlook: outlook.filter(|_| !is_asked_to_end),
+        // As Slurm's own option does.
+        ends_step: ends_step && !step.is_later_job_component,
+    };
+    context.voice.say(News::Kills(kills));
+    context.note_cause("oom", &report);
+    if is_asked_to_end {
         context.end_for(When::End, &report);
     }
 }

@@ -3,11 +3,16 @@
 use super::context::Context;
 use super::link::Link;
 use super::sources::{Source, Woke};
+use crate::gate::wire::Reply;
 use nix::poll::PollFlags;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 pub struct Replies;
+
+fn link_due(context: &Context) -> Option<Instant> {
+    context.voice.link.as_ref().and_then(Link::due)
+}
 
 impl Source for Replies {
     fn interest<'a>(&'a self, context: &'a Context) -> Option<(BorrowedFd<'a>, PollFlags)> {
@@ -15,24 +20,30 @@ impl Source for Replies {
     }
 
     fn due(&self, context: &Context) -> Option<Instant> {
-        context.voice.link.as_ref().and_then(Link::due)
+        [link_due(context), context.voice.due()].into_iter().flatten().min()
     }
 
     fn wake(&mut self, _: PollFlags, context: &mut Context) -> Woke {
-        if context.voice.link.as_mut().is_some_and(Link::listen) {
-            context.confirm_stall();
+        for reply in context.voice.link.as_mut().map(Link::listen).unwrap_or_default() {
+            match reply {
+                Reply::AllStalled => context.confirm_stall(),
+                Reply::End if !context.has_killed => context.kill_here(),
+                Reply::MayComment => context.comment_now(),
+                // The task may not have waited for the answer to its own report.
+                _ => {}
+            }
         }
-        if self.due(context).is_some_and(|due| due <= Instant::now()) {
+        if link_due(context).is_some_and(|due| due <= Instant::now()) {
             log::debug!("srun has hung up or does not answer, so this node speaks for itself");
-            context.voice.hang_up();
-            context.confirm_stall();
+            context.lose_srun();
         }
+        context.voice.print_what_is_due();
         // Whatever the user's srun sends, it gets only so much of root's time.
         Woke::InVain
     }
 
     fn is_busy(&self, context: &Context) -> bool {
-        self.due(context).is_some()
+        link_due(context).is_some()
     }
 
     fn pause(&self) -> Duration {

@@ -15,8 +15,11 @@ pub type Envelope = (Request, Option<mpsc::SyncSender<()>>);
 
 #[derive(Default)]
 pub struct Shared {
-    /// The thread is inside a call to Slurm, or stuck, so hooks must not wait for it.
+    /// The thread has not answered, so hooks must not wait for it.
     pub is_away: AtomicBool,
+    /// It is inside a call to slurmctld, which only the last exit waits for.
+    pub is_calling: AtomicBool,
+    pub is_ending_step: AtomicBool,
     /// How many tasks' exit hooks have returned to Slurm.
     pub exits: AtomicU32,
 }

@@ -26,6 +26,12 @@ impl Schedule {
         Duration::from_secs(next) - wall
     }
 
+    /// Whether so long without progress is worth a word at a time limit.
+    pub fn is_long(self, still: Duration, age: Duration) -> bool {
+        let least = if self.is_fast { 3 } else { 30 };
+        still.as_secs() >= 600 || still.as_secs() >= least && still >= age / 2
+    }
+
     /// The age at which a job should have used all its nodes.
     pub fn idle_after(self) -> Duration {
         Duration::from_secs(if self.is_fast { 8 } else { 600 })

@@ -1,12 +1,12 @@
 //! Ties a task's failure to a full /dev/shm.
 
 use super::context::Context;
+use super::directories::Room;
 use super::gifts::Gift;
 use super::sources::{Notice, Source, Woke};
 use super::step::Exit;
-use crate::files::Access;
-use crate::finding::{Bytes, EXIT_REFUSED, Finding, Id, Limit, MIB, Owner, When};
-use crate::probe::shm::{PATH, Shm};
+use crate::finding::{Bytes, Finding, Id, MIB, Owner, When};
+use crate::probe::shm::PATH;
 use crate::report::StepId;
 use nix::poll::PollFlags;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
@@ -26,47 +26,32 @@ pub fn listen_for_closes() -> Option<Inotify> {
 
 #[derive(Default)]
 pub struct ShmWatch {
-    dir: Option<OwnedFd>,
     closes: Option<OwnedFd>,
+    last_close: Option<Instant>,
     last_full: Option<(Instant, Room)>,
+    has_told: bool,
 }
 
-#[derive(Clone, Copy)]
-struct Room {
-    size: u64,
-    free: u64,
-    has_inodes: bool,
-}
-
-impl Room {
-    fn is_used_up(&self) -> bool {
-        !self.has_inodes || self.free <= (self.size / 16).min(16 * MIB)
-    }
+fn is_used_up(room: Room) -> bool {
+    !room.has_inodes || room.free <= (room.size / 16).min(16 * MIB)
 }
 
 impl ShmWatch {
-    fn room(&self) -> Option<Room> {
-        let shm = Shm::from_statvfs(&nix::sys::statvfs::fstatvfs(self.dir.as_ref()?).ok()?, Access::Granted);
-        let (Limit::Bytes(size), Limit::Bytes(free)) = (shm.size, shm.free) else { return None };
-        Some(Room { size, free, has_inodes: shm.free_inodes != Some(0) })
+    /// The events hold other users' file names, and are only thrown away.
+    fn drain(&mut self) {
+        if self.closes.as_ref().is_some_and(|closes| nix::unistd::read(closes, &mut [0; 4096]).is_ok()) {
+            self.last_close = Some(Instant::now());
+        }
     }
 
-    fn explain_exit(&self, Exit { status, rank, .. }: Exit, step: StepId) -> Option<Finding> {
-        // A shell passes its child's signal on as 128 plus its number.
-        let is_bus_error = libc::WIFSIGNALED(status) && libc::WTERMSIG(status) == libc::SIGBUS
-            || libc::WIFEXITED(status) && libc::WEXITSTATUS(status) == 128 + libc::SIGBUS;
-        let has_failed = libc::WIFEXITED(status)
-            && ![0, EXIT_REFUSED.into()].contains(&libc::WEXITSTATUS(status))
-            || libc::WIFSIGNALED(status) && [libc::SIGABRT, libc::SIGSEGV].contains(&libc::WTERMSIG(status));
-        if !is_bus_error && !has_failed {
-            return None;
-        }
-        let now = self.room()?;
+    fn explain_exit(&self, exit: Exit, now: Room, step: StepId) -> Option<Finding> {
+        let (rank, is_bus_error) = (exit.rank, exit.signal() == Some(libc::SIGBUS));
+        let was_in_use = self.last_close.is_some_and(|at| at.elapsed() < AFTERMATH);
         let (room, when) = match self.last_full {
-            _ if now.is_used_up() => (now, "with /dev/shm"),
+            _ if is_used_up(now) => (now, "with /dev/shm"),
             Some((at, room)) if at.elapsed() < AFTERMATH => (room, "just after /dev/shm was"),
             // The task's unlinked files are gone by now, so a bus error needs less evidence.
-            _ if is_bus_error && now.free <= 128 * MIB => (now, "with /dev/shm"),
+            _ if is_bus_error && was_in_use && now.free <= 128 * MIB => (now, "with /dev/shm"),
             _ => return None,
         };
         let state = match room.has_inodes {
@@ -91,33 +76,33 @@ impl Source for ShmWatch {
     }
 
     /// A file was closed, and the kernel is still freeing it.
-    fn wake(&mut self, _: PollFlags, _: &mut Context) -> Woke {
+    fn wake(&mut self, _: PollFlags, context: &mut Context) -> Woke {
         // A program may well fill nearly all of it and come to no harm.
-        if let Some(room) = self.room().filter(|room| room.free == 0 || !room.has_inodes) {
+        if let Some(room) =
+            context.directories.room_in_shm().filter(|room| room.free == 0 || !room.has_inodes)
+        {
             self.last_full = Some((Instant::now(), room));
         }
-        // The events hold other users' file names, and are only thrown away.
-        self.closes.take_if(|closes| nix::unistd::read(&*closes, &mut [0; 4096]).is_err());
+        self.drain();
         Woke::InVain
     }
 
     fn hear(&mut self, notice: Notice, context: &mut Context) {
-        match notice {
-            Notice::TaskExited(exit) if !context.is_ending => {
-                if let Some(report) = self.explain_exit(exit, context.step.origin.step) {
-                    *self = Self::default();
-                    context.publish("finding", When::End, report);
-                }
-            }
-            _ => *self = Self::default(),
+        let Notice::TaskExited(exit) = notice else { return self.closes = None };
+        if !exit.is_a_failure() || self.has_told || context.is_ending {
+            return;
+        }
+        self.drain();
+        let room = context.directories.room_in_shm();
+        if let Some(report) = room.and_then(|room| self.explain_exit(exit, room, context.step.origin.step)) {
+            (self.has_told, self.closes, context.has_a_cause) = (true, None, true);
+            context.publish("finding", When::End, report);
         }
     }
 
     fn receive(&mut self, gift: Gift, fd: &mut Option<OwnedFd>) {
-        match gift {
-            Gift::Shm => self.dir = fd.take(),
-            Gift::ShmCloses => self.closes = fd.take(),
-            Gift::Terminal | Gift::Srun => {}
+        if gift == Gift::ShmCloses {
+            self.closes = fd.take();
         }
     }
 

@@ -1,19 +1,23 @@
 //! What the watcher knows of its step, and what it needs of Slurm.
 
 use crate::finding::EXIT_REFUSED;
+use crate::gate::ending::JobFate;
 use crate::gate::wire::Token;
 use crate::policy::Policy;
 use crate::report::logfmt::Origin;
 use crate::sys::Identity;
+use nix::sys::resource::{Resource, getrlimit};
 use std::io;
 use std::path::PathBuf;
 
 /// All that the watcher needs of Slurm.
-pub trait Slurm: Send {
+pub trait Slurm: Send + Sync {
     /// To slurmd's log only.
     fn log(&self, line: &str);
     /// On every node. Can block for a minute when memory is short.
     fn end_step(&self) -> io::Result<()>;
+    fn comment_once(&self, line: &str) -> io::Result<()>;
+    fn fate(&self) -> JobFate;
     /// A place at which a test build can be made to fail. Returns whether it was asked to.
     fn fault(&self, place: &str) -> bool;
 }
@@ -23,6 +27,25 @@ pub trait Slurm: Send {
 pub struct MemoryRequest {
     pub option: &'static str,
     pub bytes: u64,
+}
+
+impl MemoryRequest {
+    pub const OPTIONS: [&'static str; 3] = ["--mem-per-gpu", "--mem-per-cpu", "--mem"];
+
+    /// `stated` has each option's variable, or 0. sbatch passes them on from the job that calls it, so
+    /// only one that fits what the job got is the job's own.
+    pub fn explaining(allocated: u64, stated: [u64; 3]) -> Option<Self> {
+        let [per_gpu, per_cpu, per_node] =
+            std::array::from_fn(|index| Self { option: Self::OPTIONS[index], bytes: stated[index] });
+        let divides = |request: &Self| request.bytes > 0 && allocated.is_multiple_of(request.bytes);
+        let whole = Self { bytes: allocated, ..per_node };
+        if allocated == per_node.bytes {
+            Some(whole)
+        } else {
+            [per_gpu, per_cpu, whole].into_iter().find(divides)
+        }
+        .filter(|_| allocated > 0)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -48,8 +71,21 @@ pub struct Step {
     pub slurm_has_option: bool,
     /// Slurm lacks it, and we were asked to stand in for it.
     pub sets_oom_group: bool,
+    /// What Slurm gave the job on this node. 0 if that is not known.
+    pub job_memory: u64,
+    /// From the shell that submitted the step.
+    pub copied_stack_limit: Option<u64>,
     pub job_request: Option<MemoryRequest>,
     pub step_request: Option<MemoryRequest>,
+}
+
+impl Step {
+    /// `None` if there is none.
+    pub fn stack_limit(&self) -> Option<u64> {
+        let (soft, hard) = getrlimit(Resource::RLIMIT_STACK).ok()?;
+        Some(self.copied_stack_limit.map_or(soft, |copied| copied.min(hard)))
+            .filter(|limit| *limit != libc::RLIM_INFINITY)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -120,6 +156,8 @@ impl Step {
             token: None,
             slurm_has_option: false,
             sets_oom_group: false,
+            job_memory: 0,
+            copied_stack_limit: None,
             job_request: None,
             step_request: None,
         }

@@ -23,7 +23,7 @@ pub struct Throttle {
 
 impl Throttle {
     /// `None` unless the step can be throttled before it is killed.
-    pub fn arm(memory: &Memory) -> Option<Self> {
+    pub fn arm(memory: &Memory, context: &Context) -> Option<Self> {
         let lowest = |limit_of: fn(&Level) -> Option<u64>| {
             [JOB, STEP]
                 .into_iter()
@@ -35,11 +35,12 @@ impl Throttle {
         if max.is_some_and(|max| max <= high) {
             return None;
         }
-        let file = memory.levels[STEP].dir.dir.file_with("memory.pressure", OFlag::O_RDWR);
+        let name = if context.slurm.fault("no-psi") { "absent" } else { "memory.pressure" };
+        let file = memory.levels[STEP].dir.dir.file_with(name, OFlag::O_RDWR);
         match file.and_then(|mut trigger| trigger.write_all(TRIGGER).map(|()| trigger)) {
             Ok(trigger) => Some(Self { trigger, level, high, max }),
             Err(error) => {
-                log::debug!("a stall at memory.high will not be seen: memory.pressure: {error}");
+                context.complain(&format!("the watch for memory-throttled is off, since the kernel gives no pressure information (PSI): {error}"));
                 None
             }
         }

@@ -1,26 +1,25 @@
 //! Counts how much a batch job's steps have used its other nodes. A short step falls between two
 //! looks, so each srun says how many nodes its step has, and a step that also runs here says that.
+//!
+//! It has a thread of its own. Anyone can send to its socket, also a descriptor that blocks whoever drops it.
 
-use super::context::Context;
-use super::sources::{Source, Woke};
 use crate::look::protocol::Usage;
-use nix::poll::PollFlags;
+use crate::sys::spawn_deaf;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, UnixCredentials, recvmsg, setsockopt, sockopt};
-use std::cell::Cell;
 use std::io::{self, IoSliceMut};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
-/// `None` if it is not known, or no longer wanted.
-pub type UsedNodes = Rc<Cell<Option<Usage>>>;
+/// A job with more steps than this is left alone.
+const MOST_NOTES: u32 = 16;
 
 pub enum StepNote {
     /// From srun.
     HasNodes(u32),
-    /// From the step's first task on a node.
+    /// From the step's first task on its first node.
     RunsHere,
 }
 
@@ -44,57 +43,50 @@ pub fn tell_batch_step(job: u32, note: StepNote) {
     }
 }
 
-pub struct StepListener {
-    socket: UnixDatagram,
-    used: UsedNodes,
-    closes_at: Instant,
-    notes: u32,
-}
+#[derive(Clone, Default)]
+pub struct UsedNodes(Arc<Mutex<Option<Usage>>>);
 
-impl StepListener {
-    /// A job with more steps than this is left alone, so that its launches never wait for us.
-    const MOST_NOTES: u32 = 16;
-
-    pub fn open(job: u32, used: UsedNodes, closes_at: Instant) -> io::Result<Self> {
+impl UsedNodes {
+    /// It gives up after `longest_wait` without a note.
+    pub fn listen(job: u32, uid: u32, longest_wait: Duration) -> io::Result<Self> {
         let socket = UnixDatagram::bind_addr(&address(job)?)?;
         setsockopt(&socket, sockopt::PassCred, &true)?;
-        used.set(Some(Usage::default()));
-        Ok(Self { socket, used, closes_at, notes: 0 })
+        socket.set_read_timeout(Some(longest_wait))?;
+        let used = Self(Arc::new(Mutex::new(Some(Usage::default()))));
+        let its_copy = used.clone();
+        spawn_deaf("preflight-steps", move || its_copy.count(&socket, uid))?;
+        Ok(used)
     }
 
-    /// There is room for credentials alone, so the kernel passes no descriptor.
-    fn next_note(&self, uid: u32) -> Option<u32> {
-        let (mut number, mut control) = ([0; 4], nix::cmsg_space!(UnixCredentials));
-        let mut data = [IoSliceMut::new(&mut number)];
-        let message =
-            recvmsg::<()>(self.socket.as_raw_fd(), &mut data, Some(&mut control), MsgFlags::MSG_DONTWAIT)
-                .ok()?;
-        let Some(ControlMessageOwned::ScmCredentials(sender)) = message.cmsgs().ok()?.next() else {
-            return None;
-        };
-        (sender.uid() == uid).then_some(u32::from_ne_bytes(number))
+    /// `None` if it is not known. The counting ends with this.
+    pub fn take(&self) -> Option<Usage> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+
+    fn count(&self, socket: &UnixDatagram, uid: u32) {
+        for _ in 0..MOST_NOTES {
+            let Some(nodes) = next_note(socket, uid) else { break };
+            match self.0.lock().unwrap_or_else(PoisonError::into_inner).as_mut() {
+                Some(usage) if nodes == 0 => usage.here += 1,
+                Some(usage) => usage.everywhere = usage.everywhere.saturating_add(nodes),
+                None => break,
+            }
+        }
+        self.take();
     }
 }
 
-impl Source for StepListener {
-    fn interest<'a>(&'a self, _: &'a Context) -> Option<(BorrowedFd<'a>, PollFlags)> {
-        Some((self.socket.as_fd(), PollFlags::POLLIN))
-    }
-
-    fn due(&self, _: &Context) -> Option<Instant> {
-        Some(self.closes_at)
-    }
-
-    fn wake(&mut self, _: PollFlags, context: &mut Context) -> Woke {
-        let is_open = Instant::now() < self.closes_at && self.notes < Self::MOST_NOTES;
-        let Some(mut usage) = self.used.take().filter(|_| is_open) else { return Woke::ForTheLastTime };
-        match self.next_note(context.step.origin.uid) {
-            Some(0) => usage.here += 1,
-            Some(nodes) => usage.everywhere = usage.everywhere.saturating_add(nodes),
-            None => {}
+/// There is room for credentials alone, so the kernel passes no descriptor.
+fn next_note(socket: &UnixDatagram, uid: u32) -> Option<u32> {
+    let (mut number, mut control) = ([0; 4], nix::cmsg_space!(UnixCredentials));
+    let mut data = [IoSliceMut::new(&mut number)];
+    let sender = loop {
+        match recvmsg::<()>(socket.as_raw_fd(), &mut data, Some(&mut control), MsgFlags::empty()) {
+            // slurmstepd changes its ids, and libc has every thread follow.
+            Err(nix::Error::EINTR) => {}
+            message => break message.ok()?.cmsgs().ok()?.next()?,
         }
-        self.notes += 1;
-        self.used.set(Some(usage));
-        Woke::Usefully
-    }
+    };
+    let is_the_users = matches!(sender, ControlMessageOwned::ScmCredentials(sender) if sender.uid() == uid);
+    is_the_users.then_some(u32::from_ne_bytes(number))
 }

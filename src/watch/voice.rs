@@ -2,14 +2,18 @@
 
 use super::link::Link;
 use crate::gate::account::Account;
+use crate::gate::ending::AskFate;
 use crate::gate::wire::News;
 use crate::report::{self, logfmt::Origin};
+use crate::sys::within;
+use nix::fcntl::{FcntlArg, fcntl};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 /// The user's pipe may be full, and the step must still be ended.
 const OUTPUT_PATIENCE: Duration = Duration::from_millis(500);
+const MOST_LATE_WRITES: u32 = 4;
 
 pub struct Voice {
     node: String,
@@ -17,12 +21,14 @@ pub struct Voice {
     pub terminal: Option<OwnedFd>,
     /// For when this node speaks for itself.
     account: Account,
+    /// Each may have left a thread behind.
+    late_writes: u32,
 }
 
 impl Voice {
-    pub fn new(origin: &Origin) -> Self {
-        let account = Account::new(&format!("step {}", origin.step), Duration::ZERO);
-        Self { node: origin.node.clone(), link: None, terminal: None, account }
+    pub fn new(origin: &Origin, ask_fate: AskFate) -> Self {
+        let account = Account::new(&format!("step {}", origin.step), Duration::ZERO, ask_fate);
+        Self { node: origin.node.clone(), link: None, terminal: None, account, late_writes: 0 }
     }
 
     pub fn say(&mut self, news: News) {
@@ -33,10 +39,17 @@ impl Voice {
     }
 
     pub fn say_here(&mut self, news: News) {
-        let now = Instant::now();
-        self.account.add(&self.node, news, now);
-        let text = self.account.take_due(now);
-        self.print(&text);
+        self.account.add(&self.node, news, Instant::now());
+        self.print_what_is_due();
+    }
+
+    pub fn due(&self) -> Option<Instant> {
+        self.account.due()
+    }
+
+    pub fn print_what_is_due(&mut self) {
+        let text = self.account.take_due(Instant::now());
+        self.print(text);
     }
 
     /// Whatever srun has not confirmed is said here.
@@ -53,12 +66,28 @@ impl Voice {
     pub fn close(&mut self) {
         self.hang_up();
         let text = self.account.close();
-        self.print(&text);
+        self.print(text);
         self.terminal = None;
     }
 
-    pub fn print(&self, text: &str) {
-        let stderr = io::stderr();
-        report::tell(self.terminal.as_ref().map_or(stderr.as_fd(), AsFd::as_fd), text, OUTPUT_PATIENCE);
+    fn print(&mut self, text: String) {
+        if text.is_empty() || self.late_writes >= MOST_LATE_WRITES {
+            return;
+        }
+        let to_stderr = |text: &str| report::tell(io::stderr().as_fd(), text, OUTPUT_PATIENCE);
+        if let Some(terminal) = &self.terminal {
+            report::tell(terminal.as_fd(), &text, OUTPUT_PATIENCE);
+        } else if fcntl(io::stderr(), FcntlArg::F_GETPIPE_SZ).is_ok() {
+            to_stderr(&text);
+        } else {
+            // A file is always ready to be written, and then blocks if its server does not answer.
+            let its_copy = text.clone();
+            match within(OUTPUT_PATIENCE, move || to_stderr(&its_copy)) {
+                Ok(()) => {}
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => self.late_writes += 1,
+                // With memory at its worst, there may be none for a thread.
+                Err(_) => to_stderr(&text),
+            }
+        }
     }
 }

@@ -2,7 +2,10 @@
 
 use super::cgroup::Memory;
 use super::context::Context;
+use super::errands::{Errand, Setback};
+use super::failures::Failures;
 use super::gifts::Gift;
+use super::kernel_news::KernelNews;
 use super::link::Link;
 use super::looks::Looks;
 use super::oom_kills::Kills;
@@ -12,10 +15,14 @@ use super::schedule::Schedule;
 use super::shm::ShmWatch;
 use super::sources::{Notice, Sources};
 use super::step::Exit;
+use super::stragglers::Stragglers;
 use super::throttle::Throttle;
-use super::used_nodes::{StepListener, UsedNodes};
+use super::used_nodes::UsedNodes;
+use crate::finding::Finding;
+use crate::gate::wire::News;
 use crate::gate::{Board, NodeVerdict};
 use crate::kernel_log::KernelLog;
+use crate::policy::Mode;
 use crate::sys::Doorbell;
 use nix::poll::PollFlags;
 use std::os::fd::{AsFd, OwnedFd};
@@ -43,7 +50,7 @@ impl Watcher {
 
     pub fn run(mut self, doorbell: &Doorbell, inbox: &Receiver<Envelope>) {
         loop {
-            match self.sources.sleep(doorbell.as_fd(), self.context.ends_at, &self.context) {
+            match self.sources.sleep(doorbell.as_fd(), self.context.errands.due(), &self.context) {
                 Ok(bell) if (bell - PollFlags::POLLIN).is_empty() => {}
                 Ok(_) => {
                     return self
@@ -66,15 +73,48 @@ impl Watcher {
                 }
             }
             self.sources.wake(&mut self.context);
+            // After the user has been told why, since a call can block for a minute.
+            self.run_errands();
             if self.last_hook.is_some() && !self.sources.are_busy(&self.context) {
                 self.context.voice.close();
+                self.context.directories = Default::default();
                 let hook = self.last_hook.take();
                 self.release(hook);
             }
-            // After the user has heard why, since the call can block for a minute.
-            if self.context.ends_at.is_some_and(|at| at <= Instant::now()) && self.last_hook.is_none() {
-                self.end_step();
+        }
+    }
+
+    fn run_errands(&mut self) {
+        let context = &mut self.context;
+        for Setback { errand, words } in
+            context.errands.run_due(&*context.slurm, &context.shared, Instant::now())
+        {
+            context.complain(&words);
+            if errand == Errand::EndStep {
+                context
+                    .voice
+                    .say(News::Setback(format!("{words}; if the step runs on, cancel it with scancel")));
+                context.kill_here();
             }
+        }
+    }
+
+    /// While slurmctld is down, slurmstepd cannot end either, so there is time to try again.
+    fn stop(&mut self, hook: Option<SyncSender<()>>) {
+        self.context.step.policy.mode = self.context.step.policy.mode.min(Mode::Log);
+        self.sources.tell(Notice::Stop, &mut self.context);
+        self.call_to_end_now();
+        self.run_errands();
+        self.release(hook);
+        while let Some(due) = self.context.errands.due() {
+            std::thread::sleep(due.saturating_duration_since(Instant::now()));
+            self.run_errands();
+        }
+    }
+
+    fn call_to_end_now(&mut self) {
+        if self.context.errands.first_try_of(&Errand::EndStep).is_some() {
+            self.context.errands.plan(Errand::EndStep, Instant::now());
         }
     }
 
@@ -85,7 +125,8 @@ impl Watcher {
             }
             (Gift::Terminal, _) => self.context.voice.terminal = Some(fd),
             (Gift::Srun, Some(token)) => self.context.voice.link = Link::new(fd, token).ok(),
-            _ => self.sources.offer(gift, fd),
+            (Gift::Srun | Gift::ShmCloses, _) => self.sources.offer(gift, fd),
+            _ => self.context.directories.add(gift, fd),
         }
     }
 
@@ -103,12 +144,7 @@ impl Watcher {
                 }
             }
             Request::Stop => {
-                self.context.step.policy.mode = self.context.step.policy.mode.min(crate::policy::Mode::Log);
-                self.sources.tell(Notice::Stop, &mut self.context);
-                if self.context.ends_at.is_some() {
-                    self.end_step();
-                }
-                self.release(done);
+                self.stop(done);
                 return false;
             }
         }
@@ -117,8 +153,7 @@ impl Watcher {
     }
 
     fn release(&self, hook: Option<SyncSender<()>>) {
-        let will_call_slurm = self.context.ends_at.is_some_and(|at| at <= Instant::now());
-        self.context.shared.is_away.store(will_call_slurm, Ordering::Release);
+        self.context.shared.is_away.store(false, Ordering::Release);
         if let Some(hook) = hook {
             let _ = hook.try_send(());
         }
@@ -127,28 +162,34 @@ impl Watcher {
     fn arm(&mut self) {
         let context = &mut self.context;
         context.slurm.fault("watcher");
-        let memory = match Memory::open(context.step.sets_oom_group) {
+        let mut memory = match Memory::open(context.step.sets_oom_group) {
             Ok(memory) => memory,
-            Err(why) => {
-                context.board.note_unwatched();
-                let step = context.step.origin.step;
-                return context
-                    .slurm
-                    .log(&format!("preflight: the OOM watcher is off for step {step}: {why}"));
-            }
+            Err(why) => return context.go_unwatched(&why),
         };
         // The kernel makes a file's buffer at the first read, which must not wait for a kill.
         memory.await_room(Duration::ZERO);
+        memory.shares_the_kernels_pids &= !context.slurm.fault("own-pids");
         if !context.slurm.fault("no-kmsg") {
-            let pids = context.tasks.iter().map(|task| task.pid).collect();
+            let pids = context
+                .tasks
+                .iter()
+                .map(|task| task.pid)
+                .filter(|_| memory.shares_the_kernels_pids)
+                .collect();
             context.kernel_log = KernelLog::open(memory.step_cgroup(), pids)
                 .inspect_err(|error| {
                     log::debug!("reports will name no process: the kernel's log cannot be opened: {error}")
                 })
                 .ok();
         }
-        self.sources.add(Kills::new(&memory, &context.tasks));
-        if let Some(throttle) = Throttle::arm(&memory) {
+        if memory.counts_the_tasks_kills() && !context.slurm.fault("old-kernel") {
+            self.sources.add(Kills::new(&memory, &context.tasks));
+        } else {
+            context
+                .go_unwatched("before Linux 5.2, the kernel does not count a task's OOM kills for its step");
+        }
+        self.sources.add(Failures::new());
+        if let Some(throttle) = Throttle::arm(&memory, context) {
             self.sources.add(throttle);
         }
         context.memory = Some(memory);
@@ -161,17 +202,18 @@ impl Watcher {
     }
 
     fn arm_looks(&mut self) {
-        let (context, used_nodes) = (&self.context, UsedNodes::default());
+        let (context, mut used_nodes) = (&self.context, UsedNodes::default());
         let (step, is_fast) = (&context.step, context.slurm.fault("fast"));
         let schedule = Schedule { stall: step.policy.stall, is_fast };
         if step.origin.step.is_batch() && step.job_nodes.contains([',', '[']) && !step.in_heterogeneous_job {
-            let closes_at = Instant::now() + 4 * schedule.idle_after();
-            match StepListener::open(step.origin.step.job, used_nodes.clone(), closes_at) {
-                Ok(listener) => self.sources.add(listener),
+            match UsedNodes::listen(step.origin.step.job, step.origin.uid, 4 * schedule.idle_after()) {
+                Ok(listening) => used_nodes = listening,
                 Err(error) => context.complain(&format!("idle nodes will not be noticed: {error}")),
             }
         }
+        self.sources.add(KernelNews::default());
         self.sources.add(Looks::new(schedule, used_nodes));
+        self.sources.add(Stragglers::default());
     }
 
     fn task_exited(&mut self, local_id: u32, status: i32) {
@@ -183,6 +225,12 @@ impl Watcher {
         if let Some(task) = context.tasks.iter().find(|task| task.local_id == local_id).copied() {
             let rank = task.rank.wrapping_add(context.board.rank_offset());
             self.sources.tell(Notice::TaskExited(Exit { task, rank, status }), context);
+            // A stranger may get its pid.
+            context
+                .tasks
+                .iter_mut()
+                .filter(|known| known.local_id == local_id)
+                .for_each(|known| known.pid = 0);
         }
         // Slurm takes the terminal's closing for the end of the output.
         if local_id == Board::LEADER && self.exited < context.step.local_tasks {
@@ -193,30 +241,22 @@ impl Watcher {
     fn all_exited(&mut self) {
         let context = &mut self.context;
         self.sources.tell(Notice::AllExited, context);
-        let now = Instant::now();
         let refused_alone =
             context.board.verdict() == Some(NodeVerdict::RefusedAlone) && context.step.nodes > 1;
-        let awaits_its_turn = refused_alone || context.ends_at.is_some_and(|at| at > now);
-        if awaits_its_turn && self.leader_was_killed {
+        let awaits_its_turn =
+            context.errands.first_try_of(&Errand::EndStep).is_some_and(|at| at > Instant::now());
+        if (refused_alone || awaits_its_turn) && self.leader_was_killed && !context.has_killed {
             log::debug!("the step is already being ended, so slurmctld is not called");
-            context.ends_at = None;
-        } else if awaits_its_turn {
-            context.ends_at = Some(now);
+            return context.errands.cancel(&Errand::EndStep);
         }
-    }
-
-    fn end_step(&mut self) {
-        let context = &mut self.context;
-        context.ends_at = None;
-        context.shared.is_away.store(true, Ordering::Release);
-        if let Err(error) = context.slurm.end_step() {
-            let step = context.step.origin.step;
-            context
-                .slurm
-                .log(&format!("preflight: Slurm did not end step {step} on its other nodes: {error}"));
-            context.kill_here();
+        if let Some((id, owner)) = context.board.refusal() {
+            context.voice.hang_up();
+            context.note_cause("refused", &Finding::fail(id, owner, ""));
         }
-        context.shared.is_away.store(false, Ordering::Release);
+        if refused_alone {
+            context.errands.plan(Errand::EndStep, Instant::now());
+        }
+        context.errands.hurry_comment();
     }
 }
 

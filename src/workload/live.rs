@@ -74,6 +74,8 @@ pub struct Live {
     libraries: Vec<PathBuf>,
     has_started_mpi: bool,
     has_started_nccl: bool,
+    /// PyTorch starts its threads for NCCL earlier than this.
+    pub has_nccl_communicator: bool,
     has_verbs_device: bool,
     has_torch: bool,
     pub runs_gloo: bool,
@@ -130,7 +132,8 @@ impl Live {
         let name = base_name(path.as_os_str());
         self.has_started_mpi |=
             MPI_HAS_STARTED.iter().any(|mark| name.contains(mark)) && !name.starts_with("libmca_");
-        self.has_started_nccl |= starts_with_any(name, NCCL_HAS_STARTED);
+        self.has_nccl_communicator |= starts_with_any(name, NCCL_HAS_STARTED);
+        self.has_started_nccl |= self.has_nccl_communicator;
         self.has_verbs_device |= name.starts_with("uverbs");
         self.has_torch |= name.starts_with("libtorch_cpu.");
         let is_known = mpi::is_mpi_name(name)
@@ -186,6 +189,10 @@ impl Live {
         }
         if let Some((all, local)) = by_torchrun.or(by_mpirun) {
             launch.nodes = all.div_ceil(local.max(1)).max(1);
+        }
+        // setproctitle overwrites them, so nothing is known of how it was launched.
+        if bytes.ends_with(b"\0\0") || !bytes.is_empty() && !bytes.contains(&b'=') {
+            (launch.tasks, launch.local_tasks) = (1, 1);
         }
         launch.lost_its_environment =
             launch.tasks > 1 && !launch.has_own_launcher && !launch.env.places_a_task();

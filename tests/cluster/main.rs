@@ -11,6 +11,7 @@ mod lab;
 mod binds;
 mod cgroups;
 mod containers;
+mod endings;
 mod evidence;
 mod faults;
 mod gate;
@@ -29,6 +30,7 @@ mod running;
 mod shm;
 
 // These need other guests or much time, and have targets of their own in the Makefile.
+mod accounting;
 mod apptainer_binds;
 mod apptainer_flags;
 mod cgroup_v1;

@@ -48,7 +48,8 @@ fn files_in_shm_are_named_as_the_cause() {
     let run = lab
         .run("salloc -Q --mem=200M srun --mem=64M dd if=/dev/zero of=/dev/shm/secret-name bs=1M count=200");
     run.says_once("FAIL oom-kill").says("files in /dev/shm count against").never_says("secret-name");
-    let files: f64 = run.between("in use: ", " MiB /dev/shm").rsplit(' ').next().unwrap().parse().unwrap();
+    let files: f64 =
+        run.between("in use: ", " MiB files in /dev/shm").rsplit(' ').next().unwrap().parse().unwrap();
     run.expect((55.0..=64.0).contains(&files), "the files to fill the limit");
 }
 
@@ -63,12 +64,11 @@ fn an_earlier_steps_files_are_counted_against_the_jobs_limit() {
 }
 
 #[test]
-fn a_storm_gives_a_few_reports_and_a_total() {
+fn a_storm_gives_one_report_and_a_total() {
     let lab = Lab::take();
     let run =
         lab.run("srun -w n1 --mem=30M sh -c 'for i in $(seq 200); do /lab/hog 40; done >/dev/null 2>&1'");
-    run.says("200 OOM kills in step")
-        .expect(run.text.matches("killed: ").count() <= 3, "at most three reports");
+    run.says("200 OOM kills in step").says_once("killed: ");
     let totals =
         lab.as_root("n1", "gzip < /var/log/slurm/slurmd.log | slurm-preflight log --format json").json();
     assert_eq!(totals["users"]["1000"]["oom_kills"], 200);
@@ -130,6 +130,8 @@ fn a_stall_at_memory_high_is_reported_and_file_cache_is_not() {
         await 'grep -qs fix: /tmp/alice.err'; kill -KILL $(cat /tmp/alice.pid); wait; cat /tmp/alice.err",
     );
     run.says_once("WARN memory-throttled").says("above 40 MiB (memory.high)");
+    lab.run("PREFLIGHT_FAULT=no-psi srun -w n1 true").is_left_alone();
+    lab.log("n1").says("the watch for memory-throttled is off");
 }
 
 #[test]

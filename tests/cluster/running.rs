@@ -44,7 +44,7 @@ fn singletons_from_another_mpis_mpiexec_are_told_once() {
     let lab = Lab::take();
     let script = opaque(&lab, &format!("mpiexec.mpich -n 2 -ppn 1 /lab/ping-openmpi {STOP}"));
     lab.watch(BOTH, &lab.batch("-N2", &script))
-        .says("rank 0 of 1\nrank 0 of 1\n")
+        .says("singletons will be started")
         .says_once("FAIL mpi-bootstrap")
         .says("cannot talk to the mpirun or mpiexec that started it");
 }
@@ -159,7 +159,7 @@ fn a_link_that_stays_down_is_told_while_the_step_runs() {
 #[test]
 fn suspended_time_is_no_stall() {
     let lab = Lab::take();
-    let looks = "$(grep -c 'a look has answered' /var/log/slurm/slurmd.log)";
+    let looks = "$(grep -c look.has.answered /var/log/slurm/slurmd.log)";
     let suspend = format!(
         "job=$(squeue -h -o %i); scontrol suspend $job; before={looks}; await '[ {looks} -ge $((before + 12)) ]'
         grep -c step-stalled /var/log/slurm/slurmd.log > /tmp/alice.stalls; scontrol resume $job"
@@ -178,7 +178,7 @@ fn a_node_on_which_nothing_has_run_is_named() {
     let after_12_looks = "[ $(grep -c 'batch: a look has answered' /var/log/slurm/slurmd.log) -ge 12 ]";
     let job =
         |first: &str| lab.watch_until(N1, &lab.batch("-N2", &format!("{first}; {waits}")), after_12_looks);
-    job("srun -N1 -n1 -w n1 true").says_once("WARN launch-shape").says("nothing has run on n2");
+    job("srun -N1 -n1 -w n1 true").says_once("WARN launch-shape").says("has run nothing on n2");
     lab.admin(N1, ": > /var/log/slurm/slurmd.log");
     job("srun -N1 -n1 -w n2 true").is_left_alone();
 }

@@ -17,6 +17,7 @@ fn lines_are_totalled_and_others_counted() {
         serde_json::json!({"findings": 1, "refusals": 1, "oom_kills": 0})
     );
     assert_eq!([&json["nodes"]["n2"]["oom_kills"], &json["users"]["1001"]["findings"]], [198, 1]);
+    assert_eq!([&json["owners"]["job"]["oom_kills"], &json["owners"]["site"]["findings"]], [198, 1]);
     let piped = Run::of(command("log").stdin(std::fs::File::open(file).unwrap()), "log");
     piped
         .succeeds()
@@ -42,7 +43,13 @@ fn rotated_gzipped_and_journal_files_read_alike() {
         messages().map(|line| format!("{}\n", serde_json::json!({"MESSAGE": line}))).collect::<String>(),
     );
     let read = |name: &str| preflight(&format!("log {}", tree.path(name).display())).succeeds().text.clone();
-    for name in ["log.2.gz", "windows", "journal", "json"] {
+    tree.file("pdsh", LOG.lines().map(|line| format!("n2: {line}\n")).collect::<String>());
+    tree.file(
+        "monotonic",
+        messages().map(|line| format!("[  81.250000] n2 slurmstepd[577]: {line}\n")).collect::<String>(),
+    );
+    tree.file("stepmgr", LOG.replace("batch]", "extern stepmgr]"));
+    for name in ["log.2.gz", "windows", "journal", "json", "pdsh", "monotonic", "stepmgr"] {
         assert_eq!(read(name), read("plain"), "{name}");
     }
 }
@@ -57,7 +64,8 @@ fn one_jobs_story_is_told_in_order() {
         .says("comm hog, pid 580, rank 3, held 62.4 MiB")
         .never_says("memlock");
     story(3).says("cause: srun copied").says("3.0 refused for memlock-low");
-    story(9).succeeds().says("nothing about job 9");
+    story(9).succeeds().says("nothing about job 9, not even from Slurm");
+    story(8).says("the plugin logged nothing about job 8").says("1 skipped line had `preflight: event=`");
 }
 
 #[test]

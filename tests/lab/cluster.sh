@@ -14,7 +14,8 @@ shift
 here=$(cd "$(dirname "$0")" && pwd)
 image=$("$here/image.sh" "$release")
 lab=$(mktemp -d)
-export PREFLIGHT_LAB=$lab PREFLIGHT_LAB_RELEASE=${release/torch/24.11} PREFLIGHT_LAB_IMAGE=$image
+case $release in torch | accounting) release=24.11 ;; esac
+export PREFLIGHT_LAB=$lab PREFLIGHT_LAB_RELEASE=$release PREFLIGHT_LAB_IMAGE=$image
 
 guests=()
 finish() {

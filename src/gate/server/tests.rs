@@ -1,5 +1,6 @@
 use super::*;
 use crate::finding::{Finding, Id, Owner};
+use crate::gate::ending::JobFate;
 use crate::gate::wire::Invitation;
 use crate::gate::{client, port};
 use std::net::Ipv4Addr;
@@ -14,9 +15,9 @@ struct Step {
 }
 
 const START: Option<Reply> =
-    Some(Reply::Verdict { refused: false, is_unanimous: true, differences: Vec::new() });
+    Some(Reply::Verdict { refused: false, is_unanimous: true, differences: Vec::new(), is_chosen: false });
 const REFUSED: Option<Reply> =
-    Some(Reply::Verdict { refused: true, is_unanimous: true, differences: Vec::new() });
+    Some(Reply::Verdict { refused: true, is_unanimous: true, differences: Vec::new(), is_chosen: false });
 
 impl Step {
     fn new(nodes: u32, descriptors: usize) -> Self {
@@ -32,6 +33,7 @@ impl Step {
             descriptors,
             print,
             has_a_twin: false,
+            ask_fate: Box::new(JobFate::default),
         };
         Self { gate: Gate::start(listener, settings, || ()).unwrap(), invitation, printed, nodes }
     }
@@ -83,7 +85,12 @@ fn one_fault_on_many_nodes_is_printed_once_and_refuses_all() {
         step.node(3, LONG, None),
         step.node(4, LONG, Some("has 1 MiB free")),
     ];
-    assert_eq!(nodes.map(|node| node.join().unwrap()), [REFUSED; 4]);
+    let replies = nodes.map(|node| node.join().unwrap());
+    assert!(matches!(
+        replies[0],
+        Some(Reply::Verdict { refused: true, is_unanimous: true, is_chosen: true, .. })
+    ));
+    assert_eq!(replies[1..], [REFUSED; 3]);
     let printed = step.printed();
     assert_eq!(printed.lines().count(), 2, "{printed}");
     assert!(
@@ -122,7 +129,12 @@ fn a_node_that_never_reports_is_given_up_and_a_late_fault_is_still_printed() {
     let step = Step::new(2, 100);
     assert_eq!(
         step.node(1, Some(1), None).join().unwrap(),
-        Some(Reply::Verdict { refused: false, is_unanimous: false, differences: Vec::new() })
+        Some(Reply::Verdict {
+            refused: false,
+            is_unanimous: false,
+            differences: Vec::new(),
+            is_chosen: false
+        })
     );
     assert_eq!(step.node(2, LONG, Some("late")).join().unwrap(), Some(Reply::Noted));
     let printed = step.printed();

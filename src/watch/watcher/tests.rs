@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::finding::{Audience, Finding, Id, Owner, When};
+use crate::gate::ending::JobFate;
 use crate::gate::wire::{self, Frame, News, Reply, Token};
 use crate::policy::{Options, Policy, Site};
 use crate::watch::sources::{Source, Woke};
@@ -25,6 +26,15 @@ impl Slurm for Fake {
         Ok(())
     }
 
+    fn comment_once(&self, line: &str) -> io::Result<()> {
+        self.log(&format!("comment {line}"));
+        Err(io::Error::other("it is down"))
+    }
+
+    fn fate(&self) -> JobFate {
+        JobFate::Other
+    }
+
     fn fault(&self, _: &str) -> bool {
         false
     }
@@ -41,7 +51,7 @@ fn watcher(settings: &str) -> (Watcher, Fake, File) {
     let policy = Policy::resolve(&Site::parse(settings.split_whitespace(), None).0, &Options::default());
     let (step, fake) = (Step { token: Token::random().ok(), ..Step::made_up(2, policy) }, Fake::default());
     let mut watcher =
-        Watcher::new(Context::new(step, Board::new().unwrap(), Box::new(fake.clone()), Arc::default()));
+        Watcher::new(Context::new(step, Board::new().unwrap(), Arc::new(fake.clone()), Arc::default()));
     let (screen, terminal) = nix::unistd::pipe().unwrap();
     watcher.context.voice.terminal = Some(terminal);
     (watcher, fake, screen.into())
@@ -96,7 +106,7 @@ fn what_was_told_before_the_start_is_not_repeated_unless_it_is_worse() {
     watcher.context.publish("finding", When::Run, warning);
     watcher.context.publish("finding", When::Run, fault());
     assert_eq!(fake.count("when=run"), 1);
-    assert_eq!(printed(watcher, screen), "preflight: FAIL memlock-low on gpu07: low\n");
+    assert_eq!(printed(watcher, screen), "\npreflight: FAIL memlock-low on gpu07: low\n");
 }
 
 #[test]
@@ -111,7 +121,7 @@ fn only_a_named_and_certain_finding_ends_the_step() {
         let (mut watcher, fake, _screen) = watcher(settings);
         watcher.context.publish("finding", When::Run, fault().audience(audience));
         assert_eq!(
-            (watcher.context.ends_at.is_some(), fake.count("event=ended") == 1),
+            (watcher.context.errands.due().is_some(), fake.count("event=ended") == 1),
             (ends, ends),
             "{settings}"
         );
@@ -177,4 +187,25 @@ fn an_end_that_is_still_due_is_made_before_the_thread_stops() {
     outside.ring(0, None);
     watcher.run(&doorbell, &inbox);
     assert_eq!(fake.count("end_step"), 1);
+}
+
+#[test]
+fn a_comment_is_offered_once_and_a_call_that_fails_is_tried_a_few_times() {
+    let (mut watcher, fake, _screen) = watcher("comment=1");
+    let context = &mut watcher.context;
+    context.publish("finding", When::End, fault());
+    context.publish("finding", When::End, Finding::fail(Id::DiskFull, Owner::Job, "full"));
+    let mut setbacks = Vec::new();
+    while let Some(due) = context.errands.due() {
+        setbacks.extend(
+            context.errands.run_due(&fake, &context.shared, due).into_iter().map(|setback| setback.words),
+        );
+    }
+    assert_eq!(
+        (fake.count("comment preflight: event=finding id=memlock-low"), fake.count("comment ")),
+        (6, 6)
+    );
+    assert!(
+        matches!(&setbacks[..], [first, last] if first.contains("trying again") && last.contains("giving up"))
+    );
 }

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Runs in the image's root.
 set -eu
+cc -O0 -D_GNU_SOURCE -o crash crash.c
 cc -O1 -o hog hog.c
 cc -O1 -o register register.c -libverbs
 cc -O1 -o hold hold.c -libverbs

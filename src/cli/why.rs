@@ -1,0 +1,105 @@
+//! `why`: what happened to a job, from Slurm's own record and the plugin's line in it.
+
+use super::common::{Done, Failure, print};
+use crate::finding::text::{count, excerpt, printable};
+use crate::report::story::{self, Record};
+use std::process::{Command, Stdio};
+
+const MOST_TOLD: usize = 10;
+/// AdminComment is last, since it may hold the separator.
+const SACCT_FIELDS: &str = "JobID,State,ExitCode,Timelimit,NodeList,AdminComment";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A job (4182), a task of an array (4182_7), a component (4182+1), or a step of one (4182.0, 4182_7.batch)
+    #[arg(value_name = "JOB", value_parser = parse_id)]
+    id: JobId,
+}
+
+#[derive(Clone)]
+struct JobId {
+    job: String,
+    step: Option<String>,
+}
+
+fn parse_id(text: &str) -> Result<JobId, String> {
+    let lower = text.trim().to_ascii_lowercase();
+    // As it is pasted from Slurm's messages.
+    let id =
+        ["jobid=", "stepid=", "slurm-"].iter().find_map(|start| lower.strip_prefix(start)).unwrap_or(&lower);
+    let id = id.strip_suffix(".out").unwrap_or(id).trim_end_matches('.');
+    let (job, step) = id.split_once('.').map_or((id, None), |(job, step)| (job, Some(step)));
+    let is_number =
+        |text: &str| text.bytes().all(|byte| byte.is_ascii_digit()) && text.parse::<u32>().is_ok();
+    let is_step = |step: &str| is_number(step) || ["batch", "extern", "interactive"].contains(&step);
+    if job.splitn(2, ['_', '+']).all(is_number) && step.is_none_or(is_step) {
+        return Ok(JobId { job: job.into(), step: step.map(String::from) });
+    }
+    Err(format!("'{}' is not a job's id; write it like 4182, 4182_7 or 4182.0", excerpt(text)))
+}
+
+pub fn run(Arguments { id }: Arguments) -> Done {
+    let from_scontrol = || ask("scontrol", &["show", "job", &id.job]).map(|text| story::from_scontrol(&text));
+    let from_sacct =
+        || ask("sacct", &["-nP", "-j", &id.job, "-o", SACCT_FIELDS]).map(|text| story::from_sacct(&text));
+    let (current, mut looked) = (from_scontrol(), Vec::new());
+    // Only sacct knows steps, and the tasks of an array that slurmctld has forgotten.
+    let is_enough = id.step.is_none() && matches!(current.as_deref(), Ok([only]) if only.id == id.job);
+    let past = if is_enough { Ok(Vec::new()) } else { from_sacct() };
+    let mut records: Vec<Record> = Vec::new();
+    for (command, answer) in [("scontrol", current), ("sacct", past)] {
+        looked.push(format!(
+            "{command}: {}",
+            answer.as_ref().err().map_or("it has no such job", String::as_str)
+        ));
+        let known = records.len();
+        for record in answer.unwrap_or_default() {
+            if !records[..known].iter().any(|known| known.id == record.id) {
+                records.push(record);
+            }
+        }
+    }
+    let (jobs, steps): (Vec<_>, Vec<_>) = records.iter().partition(|record| !record.id.contains('.'));
+    if jobs.is_empty() {
+        return Err(Failure::from(format!("nothing is known of job {} ({})", id.job, looked.join("; "))));
+    }
+    let told: Vec<_> = jobs.iter().filter(|job| jobs.len() == 1 || job.has_a_story()).collect();
+    let mut text = String::new();
+    for job in told.iter().take(MOST_TOLD) {
+        let step = id.step.as_deref().map(|step| {
+            (step, steps.iter().copied().find(|record| record.id == format!("{}.{step}", job.id)))
+        });
+        text += &story::tell(job, step);
+    }
+    if jobs.len() > 1 {
+        let shown =
+            if told.len() > MOST_TOLD { format!("; the first {MOST_TOLD} are shown") } else { String::new() };
+        text += &format!(
+            "job {} has {}, and {} ended badly{shown}\n",
+            id.job,
+            count(jobs.len(), "part"),
+            told.len()
+        );
+    }
+    print(&text).map(|()| 0)
+}
+
+/// The command's output, or why there is none.
+fn ask(command: &str, arguments: &[&str]) -> Result<String, String> {
+    let mut process = Command::new(command);
+    // These would hide records, or change their form.
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SACCT_")) {
+        process.env_remove(name);
+    }
+    let output =
+        process.args(arguments).stdin(Stdio::null()).output().map_err(|error| match error.kind() {
+            std::io::ErrorKind::NotFound => "it is not on PATH".into(),
+            _ => error.to_string(),
+        })?;
+    if !output.status.success() {
+        return Err(printable(
+            String::from_utf8_lossy(&output.stderr).lines().last().unwrap_or("it failed").trim(),
+        ));
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
