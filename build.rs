@@ -30,7 +30,11 @@ mod plugin {
             .allowlist_var("SLURM_VERSION_NUMBER")
             .allowlist_type("slurm_conf_t")
             .allowlist_function("slurm_kill_job_step|slurm_load_job|slurm_free_job_info_msg|slurm_strerror")
-            .allowlist_function("slurm_init_job_desc_msg|slurm_update_job")
+            .allowlist_function(
+                "slurm_init_job_desc_msg|slurm_update_job|slurm_requeue2|slurm_free_job_array_resp",
+            )
+            .allowlist_function("slurm_job_will_run2|slurm_load_ctl_conf|slurm_free_ctl_conf")
+            .allowlist_function("slurm_load_partitions|slurm_free_partition_info_msg")
             .layout_tests(false)
             .generate_comments(false)
             .rust_edition(bindgen::RustEdition::Edition2021)

@@ -32,6 +32,16 @@ for size in 32M 256M; do
   awk "BEGIN { printf \"from a kill at $size to the step's end: %d ms, and %d ms bare: %.2f times\n\", $ours, $slurms, $ours / $slurms }"
 done
 
+plugin on
+launch() { on n1 -n "cd /tmp; start=\$(date +%s%N); runuser -u alice -- srun -N2 --preflight --preflight-require=$1 true &>/dev/null; echo \$(((\$(date +%s%N) - start) / 1000000))"; }
+for _ in $(seq "${ROUNDS:-21}"); do
+  for need in rdma ping; do launch $need >> "$PREFLIGHT_LAB/$need"; done
+done
+on n2 -n 'tc qdisc add dev eth1 ingress; tc filter add dev eth1 ingress protocol ip u32 match ip dport 4791 0xffff action drop'
+dead=$(for _ in 1 2 3 4 5; do launch ping; done | median)
+on n2 -n 'tc qdisc delete dev eth1 ingress'
+echo "a launch on two nodes: $(median < "$PREFLIGHT_LAB/rdma") ms, with a ping $(median < "$PREFLIGHT_LAB/ping") ms, and on a dead path $dead ms"
+
 # usage: beside TASK <<< SCRIPT     (the script finds slurmstepd's /proc folder in $stepd)
 beside() {
   on n1 bash <<GUEST

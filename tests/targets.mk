@@ -1,11 +1,12 @@
 # The demo, the tests and the benchmark. docs/architecture.md says what each covers.
-.PHONY: tools lint unit demo test test-all test-v1 test-packages test-torch test-apptainer test-accounting tools-extras soak fuzz bench
+.PHONY: tools lint unit demo test test-all test-v1 test-packages test-torch test-apptainer test-accounting test-three tools-extras soak fuzz bench
 
 CLUSTER := tests/lab/cluster.sh
 SUITE := $(CARGO) test --locked --test cluster -- --test-threads=1 --nocapture
 # What differs between Slurm's releases, and between the kernels and MPIs that come with them.
 BY_RELEASE := oom_kill_step:: oom_report::the_victim oom_report::files_in_shm memlock::the_predicted \
-	options::sbatch options::help gate::one_bad_node mpi::bootstrap containers::slurms_own
+	options::sbatch options::help gate::one_bad_node mpi::bootstrap containers::slurms_own \
+	requeue::under_the_sites endings::one_line
 
 tools:
 	@tests/lab/tools.sh
@@ -27,7 +28,7 @@ test: lint unit
 	$(CLUSTER) 24.11 $(SUITE)
 	$(CLUSTER) 22.05 $(SUITE) $(BY_RELEASE)
 
-test-all: lint unit test-v1 test-packages test-torch test-apptainer test-accounting
+test-all: lint unit test-v1 test-packages test-torch test-apptainer test-accounting test-three
 	for release in 22.05 24.11 26.05; do $(CLUSTER) $$release $(SUITE) || exit; done
 
 test-v1: tools
@@ -51,6 +52,9 @@ test-apptainer: tools-extras
 
 test-accounting: tools
 	$(CLUSTER) accounting $(SUITE) --ignored accounting::
+
+test-three: tools
+	PREFLIGHT_LAB_NODES=3 $(CLUSTER) 24.11 $(SUITE) --ignored three_nodes::
 
 soak: tools
 	$(CLUSTER) 24.11 $(SUITE) --ignored soak::

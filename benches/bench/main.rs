@@ -16,7 +16,7 @@ use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use tree::Tree;
 
 fn main() {
@@ -185,32 +185,61 @@ fn account(nodes: u32) {
 }
 
 /// The gate runs in a process of its own, so that its memory can be told from the nodes'.
-fn through_the_gate(nodes: u32) {
+/// `talk` gets the invitation and a way to connect a node, and returns the time that counts.
+fn with_srun(what: &str, nodes: u32, talk: impl Fn(&str, &dyn Fn(u32) -> TcpStream) -> Duration) {
     let rounds = (0..5).map(|_| {
         let mut srun = Command::new(std::env::current_exe().unwrap());
         let mut srun = srun.arg("srun").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let invitation = BufReader::new(srun.stdout.take().unwrap()).lines().next().unwrap().unwrap();
         let port = invitation.split(':').next().unwrap().parse::<u16>().unwrap();
-        let frames: Vec<_> = (0..nodes).map(|node| gate::frame(&invitation, node, nodes)).collect();
-        let start = Instant::now();
         // Several addresses, so that the search for a free local port does not count.
-        let connect = |(frame, node): (&Vec<u8>, u32)| {
-            let mut stream =
-                TcpStream::connect((Ipv4Addr::new(127, 0, 0, 1 + (node % 200) as u8), port)).unwrap();
-            stream.write_all(frame).unwrap();
-            stream
-        };
-        let mut streams: Vec<_> = frames.iter().zip(0..).map(connect).collect();
-        for stream in &mut streams {
-            let mut reply = Vec::new();
-            stream.read_to_end(&mut reply).unwrap();
-            assert!(gate::is_unanimous_refusal(&invitation, &reply));
-        }
-        let time = start.elapsed().as_secs_f64() * 1e3;
+        let connect =
+            |node: u32| TcpStream::connect((Ipv4Addr::new(127, 0, 0, 1 + (node % 200) as u8), port)).unwrap();
+        let time = talk(&invitation, &connect).as_secs_f64() * 1e3;
         let peak = peak_mib(srun.id());
         srun.wait().unwrap();
         (time, peak)
     });
     let (times, peaks) = rounds.unzip();
-    println!("gate with {nodes} nodes: {:.0} ms, {:.1} MiB", median(times), median(peaks));
+    println!("{what} with {nodes} nodes: {:.0} ms, {:.1} MiB", median(times), median(peaks));
+}
+
+fn send_each<'a>(
+    frames: impl Iterator<Item = &'a Vec<u8>>,
+    connect: &dyn Fn(u32) -> TcpStream,
+) -> Vec<TcpStream> {
+    let send = |(frame, node): (&Vec<u8>, u32)| {
+        let mut stream = connect(node);
+        stream.write_all(frame).unwrap();
+        stream
+    };
+    frames.zip(0..).map(send).collect()
+}
+
+fn through_the_gate(nodes: u32) {
+    with_srun("gate", nodes, |invitation, connect| {
+        let frames: Vec<_> = (0..nodes).map(|node| gate::frame(invitation, node, nodes)).collect();
+        let start = Instant::now();
+        for mut stream in &send_each(frames.iter(), connect) {
+            let mut reply = Vec::new();
+            stream.read_to_end(&mut reply).unwrap();
+            assert!(gate::is_unanimous_refusal(invitation, &reply));
+        }
+        start.elapsed()
+    });
+    with_srun("pairing for a ping", nodes, |invitation, connect| {
+        let frames: Vec<_> = (0..nodes).map(|node| gate::ping_frames(invitation, node, nodes)).collect();
+        let start = Instant::now();
+        let streams = send_each(frames.iter().map(|frames| &frames[0]), connect);
+        let failures = || streams.iter().filter(|stream| gate::is_ping_failure(invitation, stream)).count();
+        for round in [1, 2] {
+            assert_eq!(failures(), 0);
+            streams
+                .iter()
+                .zip(&frames)
+                .for_each(|(mut stream, frames)| stream.write_all(&frames[round]).unwrap());
+        }
+        assert_eq!(failures(), 1);
+        start.elapsed()
+    });
 }

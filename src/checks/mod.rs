@@ -27,6 +27,7 @@ mod weigh;
 
 use crate::finding::{Finding, Id, Level};
 use crate::forecast::Forecast;
+use crate::forecast::ping::{self, Target};
 use crate::forecast::summary::Summary;
 use crate::policy::Policy;
 use crate::probe::Facts;
@@ -56,6 +57,8 @@ pub struct Outcome {
     pub fabric: Option<Summary>,
     /// The numbers of the step's GPUs, for the watcher.
     pub gpus: Vec<u32>,
+    /// Empty unless a ping is to be sent.
+    pub ping: Vec<Target>,
 }
 
 pub fn judge(facts: &Facts, forecast: Option<&Forecast>, policy: &Policy) -> Outcome {
@@ -64,7 +67,14 @@ pub fn judge(facts: &Facts, forecast: Option<&Forecast>, policy: &Policy) -> Out
     if let Some(net) = case.net() {
         faults.extend(NETWORK_CHECKS.iter().flat_map(|check| check(&net)));
     }
+    let ping = policy.needs.ping.then(|| ping_targets(&case)).transpose().unwrap_or_else(|why| {
+        faults.push(
+            Finding::skip(Id::RdmaUnreachable, format!("no ping was sent: {why}")).concerning(Concern::Any),
+        );
+        None
+    });
     Outcome {
+        ping: ping.unwrap_or_default(),
         findings: weigh::weigh(faults, &case),
         fabric: summary(&case),
         gpus: facts.gpus.of_the_step(&facts.launch),
@@ -75,6 +85,20 @@ pub fn judge(facts: &Facts, forecast: Option<&Forecast>, policy: &Policy) -> Out
 pub fn judge_basics(facts: &Facts, policy: &Policy) -> Vec<Finding> {
     let case = Case { facts, forecast: None, policy };
     weigh::weigh(BASIC_CHECKS.iter().flat_map(|check| check(&case)).collect(), &case)
+}
+
+fn ping_targets(case: &Case) -> Result<Vec<Target>, String> {
+    let launch = &case.facts.launch;
+    match case.forecast {
+        _ if !launch.in_plugin() => Err("only the plugin can pair the nodes of a step".into()),
+        _ if launch.is_shell || launch.nodes < 2 => Err("this step has only one node".into()),
+        _ if case.policy.skips.contains(Id::RdmaUnreachable) => Err("it is skipped".into()),
+        Some(forecast) => {
+            let routes = forecast.routes_for_needs();
+            ping::targets(routes.into_iter().find(|route| !route.takes().is_empty()), forecast.network)
+        }
+        None => Err("the fabric was not read".into()),
+    }
 }
 
 fn summary(case: &Case) -> Option<Summary> {

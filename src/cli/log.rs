@@ -61,7 +61,7 @@ fn default_files() -> Result<Vec<PathBuf>, Failure> {
     let files: Vec<_> = pattern.iter().flat_map(|pattern| glob::glob(pattern)).flatten().flatten().collect();
     if files.is_empty() {
         return Err(Failure::usage(
-            "name a slurmd log, or pipe one in: journalctl -t slurmstepd | slurm-preflight log",
+            "name a slurmd log, or pipe one in: journalctl -u slurmd -u '*slurmstepd.scope' | slurm-preflight log",
         ));
     }
     if is_piped {

@@ -36,7 +36,7 @@ ids! {
     "rdma": RdmaMissing = "rdma-missing", RdmaDenied = "rdma-denied",
         RdmaPortDown = "rdma-port-down", RdmaSlow = "rdma-slow", RdmaMixed = "rdma-mixed",
         RdmaGid = "rdma-gid", RdmaLibrary = "rdma-library", RdmaProvider = "rdma-provider",
-        TcpFallback = "tcp-fallback", RdmaLinkLost = "rdma-link-lost";
+        TcpFallback = "tcp-fallback", RdmaLinkLost = "rdma-link-lost", RdmaUnreachable = "rdma-unreachable";
     "net": NetNamespace = "net-namespace", NetInterface = "net-interface", NcclEnv = "nccl-env",
         UcxEnv = "ucx-env", Rendezvous = "rendezvous";
     "mpi": MpiAbi = "mpi-abi", MpiBootstrap = "mpi-bootstrap", MpiTransport = "mpi-transport";

@@ -3,6 +3,7 @@
 mod libraries;
 mod mpi;
 pub mod nccl;
+pub mod ping;
 mod roles;
 mod route;
 pub mod summary;

@@ -1,8 +1,9 @@
 //! A node's side: the probing task, as the user, reports to srun.
 
-use super::wire::{self, Frame, Invitation, NodeReport, Reply};
+use super::wire::{self, Frame, Invitation, NodeReport, Reply, Token};
 use crate::sys::wait_for;
 use nix::poll::PollFlags;
+use serde::de::DeserializeOwned;
 use std::io::{self, Write};
 use std::net::{IpAddr, TcpStream};
 use std::os::fd::AsFd;
@@ -41,10 +42,19 @@ fn exchange(srun: IpAddr, invitation: Invitation, report: &NodeReport) -> io::Re
         return Ok((Reply::Noted, stream));
     }
     stream.set_nonblocking(true)?;
-    let (until, mut received) = (Instant::now() + waiting, Vec::new());
+    Ok((await_frame(&stream, invitation.token, waiting)?, stream))
+}
+
+/// `stream` does not block.
+pub fn await_frame<T: DeserializeOwned>(
+    stream: &TcpStream,
+    token: Token,
+    patience: Duration,
+) -> io::Result<T> {
+    let (until, mut received) = (Instant::now() + patience, Vec::new());
     while Instant::now() < until && wait_for(stream.as_fd(), PollFlags::POLLIN, until) {
-        match wire::receive(invitation.token, &stream, &mut received) {
-            Frame::Whole(reply) => return Ok((reply, stream)),
+        match wire::receive(token, stream, &mut received) {
+            Frame::Whole(reply) => return Ok(reply),
             Frame::Lacks(_) => {}
             Frame::Foreign => return Err(io::Error::other("the connection ended without a valid reply")),
         }

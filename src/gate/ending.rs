@@ -9,8 +9,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 /// Tasks that fail closer together than this have all failed, and none was first.
 const OUTLIVED: Duration = Duration::from_secs(3);
-/// After so long without another kill, the step has survived.
+/// After so long without another kill, the step has survived. Tasks that fight for memory die slowly.
 const RUNS_ON: Duration = Duration::from_secs(3);
+const RUNS_ON_AFTER_SEVERAL: Duration = Duration::from_secs(20);
 /// A batch script may run one program after another, so a much later kill gets a report of its own.
 const NEW_STORM: Duration = Duration::from_secs(600);
 
@@ -118,11 +119,13 @@ impl Ending {
 
     /// When to say that the step has survived.
     pub fn due(&self) -> Option<Instant> {
-        self.storm.outlook.as_ref().map(|(_, last_kill)| *last_kill + RUNS_ON)
+        let quiet = if self.storm.kills > 1 { RUNS_ON_AFTER_SEVERAL } else { RUNS_ON };
+        self.storm.outlook.as_ref().map(|(_, last_kill)| *last_kill + quiet)
     }
 
     pub fn take_outlook(&mut self, now: Instant) -> String {
-        let outlook = self.storm.outlook.take_if(|(_, last_kill)| *last_kill + RUNS_ON <= now);
+        let is_due = self.due().is_some_and(|due| due <= now);
+        let outlook = self.storm.outlook.take_if(|_| is_due);
         outlook.map_or(String::new(), |(words, _)| format!("preflight: {}\n", printable(&words)))
     }
 

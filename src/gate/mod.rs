@@ -7,6 +7,7 @@ mod compare;
 pub mod ending;
 mod links;
 mod merged;
+pub mod ping;
 pub mod port;
 pub mod server;
 pub mod tally;

@@ -3,15 +3,15 @@
 
 use super::ending::{AskFate, JobFate};
 use super::links::Links;
+use super::ping::pairing::Pairing;
 use super::tally::Tally;
-use super::wire::{self, Frame, NodeReport, Reply, Token};
-use crate::finding::Level;
+use super::wire::{self, Blame, Frame, NodeReport, Reply, Token};
 use crate::finding::text::count;
-use crate::report::{Refused, hostlist};
+use crate::report::Refused;
 use crate::sys::{Doorbell, poll_timeout, spawn_deaf};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::socket::{Shutdown, shutdown};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
@@ -84,6 +84,7 @@ struct Server {
     /// Closed as soon as every node has been heard.
     listener: Option<TcpListener>,
     links: Links,
+    pairing: Pairing,
     epoll: Epoll,
     settings: Settings,
     tally: Tally,
@@ -93,7 +94,6 @@ struct Server {
     waiting: Vec<Waiting>,
     /// A node was sent away for lack of descriptors, and may have started.
     has_dismissed: bool,
-    refusing_nodes: BTreeSet<String>,
     expiry: Option<Instant>,
     lull: Option<Instant>,
     /// Whether the step was refused, once that is decided.
@@ -106,6 +106,7 @@ impl Server {
         Self {
             listener: Some(listener),
             links: Links::new(settings.token, &settings.subject, settings.has_a_twin, ask_fate),
+            pairing: Pairing::new(settings.token),
             epoll,
             settings,
             tally: Tally::default(),
@@ -113,7 +114,6 @@ impl Server {
             next_key: DOORBELL + 1,
             waiting: Vec::new(),
             has_dismissed: false,
-            refusing_nodes: BTreeSet::new(),
             expiry: None,
             lull: None,
             refused: None,
@@ -125,7 +125,8 @@ impl Server {
         let mut events = [EpollEvent::empty(); 256];
         let mut is_over = false;
         while !is_over && (self.listener.is_some() || self.links.len() > 0) {
-            let due = [self.expiry.or(self.lull), self.links.due()].into_iter().flatten().min();
+            let due =
+                [self.expiry.or(self.lull), self.links.due(), self.pairing.due()].into_iter().flatten().min();
             let ready = match self.epoll.wait(&mut events, poll_timeout(due)) {
                 Err(nix::Error::EINTR) => continue,
                 Err(error) => {
@@ -140,6 +141,7 @@ impl Server {
                     DOORBELL => is_over = true,
                     LISTENER => is_complete |= self.accept(),
                     key if self.reading.contains_key(&key) => is_complete |= self.read(key),
+                    key if self.pairing.has(key) => self.pairing.read(key, &self.epoll),
                     key => self.links.read(key, &self.epoll),
                 }
             }
@@ -155,6 +157,7 @@ impl Server {
     }
 
     fn act_on_time(&mut self) {
+        self.pairing.advance(self.tally.tasks_heard(), &self.epoll);
         match self.expiry.or(self.lull) {
             Some(due) if due > Instant::now() => {}
             Some(_) if self.expiry.is_some() => self.decide(true),
@@ -211,7 +214,15 @@ impl Server {
         if matches!(frame, Frame::Lacks(_)) {
             return false;
         }
-        let Some((stream, _)) = self.reading.remove(&key) else { return false };
+        let Some((stream, received)) = self.reading.remove(&key) else { return false };
+        if frame == Frame::Foreign
+            && let Frame::Whole(offer) = wire::decode(self.settings.token, &received)
+            && self.pairing.takes_offers()
+            && self.has_room()
+        {
+            self.pairing.add(key, stream, offer);
+            return false;
+        }
         let _ = self.epoll.delete(&stream);
         let Frame::Whole(report) = frame else {
             log::debug!("the gate drops a connection that sent no valid report");
@@ -225,15 +236,11 @@ impl Server {
         let (node, wait) =
             (report.node.clone(), report.wait_ms.map(|wait| Duration::from_millis(wait).min(LONGEST_WAIT)));
         let (was_refused, now) = (self.tally.is_refused(), Instant::now());
-        if !report.refuses_for.is_empty() {
-            self.refusing_nodes.insert(node.clone());
-        }
         let stays = report.stays;
         self.links.lacks_a_node |= !stays;
         self.tally.add(report);
         self.lull = Some(now + LULL);
-        // Some descriptors stay free, for hearing the rest.
-        let has_room = self.held() < self.settings.descriptors - self.settings.descriptors / 8;
+        let has_room = self.has_room();
         match (wait, self.refused) {
             (Some(wait), None) if has_room => {
                 self.expiry = self.expiry.or(Some(now + wait));
@@ -245,7 +252,7 @@ impl Server {
                     refused: true,
                     is_unanimous: false,
                     differences: Vec::new(),
-                    is_chosen: false,
+                    blame: Some(Blame::LeftToAnother),
                 },
             ),
             _ => {
@@ -269,8 +276,13 @@ impl Server {
         }
     }
 
+    /// Some descriptors stay free, for hearing the rest.
+    fn has_room(&self) -> bool {
+        self.held() < self.settings.descriptors - self.settings.descriptors / 8
+    }
+
     fn held(&self) -> usize {
-        self.waiting.len() + self.links.len()
+        self.waiting.len() + self.links.len() + self.pairing.len()
     }
 
     fn keep(&mut self, stream: TcpStream, node: String) {
@@ -312,7 +324,7 @@ impl Server {
 
     /// A node that has not been heard, or did not wait, may have started its tasks.
     fn print_refusal(&self, is_unanimous: bool) {
-        let nodes = hostlist::compress(self.refusing_nodes.iter().map(String::as_str));
+        let nodes = self.tally.refusing_nodes();
         let refused = if is_unanimous { Refused::Everywhere } else { Refused::On(&nodes) };
         (self.settings.print)(&self.tally.refusal(&self.settings.subject, refused));
     }
@@ -334,11 +346,6 @@ impl Server {
         }
         let is_unanimous = missing == 0 && !self.has_dismissed;
         if refused {
-            for (node, findings) in &differences {
-                if findings.iter().any(|finding| finding.level == Level::Fail) {
-                    self.refusing_nodes.insert(node.clone());
-                }
-            }
             self.print_refusal(is_unanimous);
         }
         for Waiting { stream, node, stays } in std::mem::take(&mut self.waiting) {
@@ -348,7 +355,7 @@ impl Server {
                     refused,
                     is_unanimous,
                     differences: differences.remove(&node).unwrap_or_default(),
-                    is_chosen: refused && self.refusing_nodes.first() == Some(&node),
+                    blame: self.tally.blame_for(&node),
                 },
             );
             if stays && !refused {

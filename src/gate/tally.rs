@@ -2,10 +2,10 @@
 
 use super::compare;
 use super::merged::{Key, Merged};
-use super::wire::NodeReport;
-use crate::finding::{Finding, Id, Level};
+use super::wire::{Blame, NodeReport};
+use crate::finding::{Finding, Id, Level, Owner};
 use crate::forecast::summary::Summary;
-use crate::report;
+use crate::report::{self, hostlist};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 #[derive(Default)]
@@ -19,6 +19,9 @@ pub struct Tally {
     /// Nodes whose fabric has a FAIL of its own.
     with_own_fault: HashSet<String>,
     refuses_for: BTreeSet<Id>,
+    refusing_nodes: BTreeSet<String>,
+    /// A refusal is not certain to be a node's fault.
+    has_other_blame: bool,
     is_strict: bool,
     shows_differences: bool,
     user_may_skip: bool,
@@ -34,6 +37,10 @@ impl Tally {
         self.is_strict |= report.wait_ms.is_some();
         self.shows_differences |= report.shows_differences;
         self.user_may_skip = report.user_may_skip;
+        if !report.refuses_for.is_empty() {
+            self.refusing_nodes.insert(report.node.clone());
+            self.has_other_blame |= !report.is_at_fault;
+        }
         self.refuses_for.extend(report.refuses_for);
         let mut seen = Vec::new();
         for finding in report.findings {
@@ -50,6 +57,24 @@ impl Tally {
         if let Some(fabric) = report.fabric {
             self.fabrics.entry(report.component).or_default().entry(fabric).or_default().push(report.node);
         }
+    }
+
+    pub fn tasks_heard(&self) -> u64 {
+        self.tasks_heard
+    }
+
+    pub fn refusing_nodes(&self) -> String {
+        hostlist::compress(self.refusing_nodes.iter().map(String::as_str))
+    }
+
+    pub fn blame_for(&self, node: &str) -> Option<Blame> {
+        let first = self.refusing_nodes.first()?;
+        Some(match self.refusing_nodes.len() {
+            _ if first != node => Blame::LeftToAnother,
+            _ if self.has_other_blame => Blame::NotTheNodes,
+            refusing if refusing > 1 && refusing >= self.heard.len() => Blame::Shared,
+            _ => Blame::Nodes(self.refusing_nodes()),
+        })
     }
 
     pub fn missing_tasks(&self) -> u64 {
@@ -72,6 +97,8 @@ impl Tally {
             nodes.iter().for_each(|node| by_node.entry(node.clone()).or_default().push(finding.clone()));
             if self.is_strict && finding.level == Level::Fail {
                 self.refuses_for.insert(finding.id);
+                self.refusing_nodes.extend(nodes.iter().cloned());
+                self.has_other_blame |= finding.owner != Owner::Node;
             }
             if self.shows_differences || finding.level == Level::Fail {
                 self.findings.add(Key::of(&finding), finding, nodes);

@@ -75,6 +75,23 @@ pub struct NodeReport {
     /// It will send `News` for as long as its tasks run. An older srun hangs up all the same.
     #[serde(default)]
     pub stays: bool,
+    /// It refuses, and every FAIL is certainly its own fault.
+    #[serde(default)]
+    pub is_at_fault: bool,
+}
+
+/// Whose fault a refusal is.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Blame {
+    /// A host list.
+    Nodes(String),
+    /// That of all nodes of a step that has several.
+    Shared,
+    NotTheNodes,
+    /// This node is at fault, and has not heard of the others.
+    Unknown,
+    /// One of the refusing nodes acts for all.
+    LeftToAnother,
 }
 
 /// From a node's watcher. srun answers each with `Reply::Heard`.
@@ -134,9 +151,9 @@ pub enum Reply {
         is_unanimous: bool,
         /// For this node's log: how it differs from the others.
         differences: Vec<Finding>,
-        /// Of the refusing nodes, one notes the refusal in the job's record. An older srun chooses none.
+        /// An older srun sends none.
         #[serde(default)]
-        is_chosen: bool,
+        blame: Option<Blame>,
     },
     Heard,
     /// Every node has sent `News::Stalled`.

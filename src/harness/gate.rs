@@ -4,6 +4,7 @@ use crate::finding::{Finding, Id, Owner};
 use crate::forecast::summary::{PortSummary, Summary};
 use crate::gate::account::Account;
 use crate::gate::ending::JobFate;
+use crate::gate::ping::messages::{FromNode, FromSrun, Offer, Passage, Rail};
 use crate::gate::port;
 use crate::gate::server::{Gate, Settings};
 use crate::gate::wire::{self, Frame, Invitation, Kills, News, NodeReport, Over, Reply, Token};
@@ -47,6 +48,7 @@ pub(super) fn report(node: u32, nodes: u32) -> NodeReport {
         refuses_for: Vec::new(),
         fabric: Some(Summary { ports: (0..8).map(port).collect(), counts_on_all: true }),
         stays: false,
+        is_at_fault: false,
     }
 }
 
@@ -81,4 +83,34 @@ pub fn account_of_kills(nodes: u32) -> (String, Duration) {
         account.add(&format!("gpu{node:05}"), news, start);
     }
     (account.close(), start.elapsed())
+}
+
+/// The frames with which a made-up node of eight ports goes through a ping. On node 1 nothing passes.
+pub fn ping_frames(invitation: &str, node: u32, nodes: u32) -> [Vec<u8>; 3] {
+    let token = Invitation::parse(invitation).unwrap().token;
+    let rails = (0..8)
+        .map(|number| Rail { port: format!("mlx5_{number}:1"), addresses: Default::default() })
+        .collect();
+    let offer = Offer {
+        node: format!("gpu{node:05}"),
+        local_tasks: 8,
+        step_tasks: 8 * nodes,
+        wait_ms: 60_000,
+        rails,
+    };
+    let passage = if node == 1 { Passage::NoAnswer } else { Passage::Passes(4096) };
+    let later = [FromNode::Ready, FromNode::Results(vec![[passage; 2]; 8])]
+        .map(|message| wire::encode(token, &message).unwrap());
+    let [ready, results] = later;
+    [wire::encode(token, &offer).unwrap(), ready, results]
+}
+
+/// Reads one of srun's answers. Whether it has a FAIL.
+pub fn is_ping_failure(invitation: &str, stream: &std::net::TcpStream) -> bool {
+    let Frame::Whole(answer) =
+        wire::receive(Invitation::parse(invitation).unwrap().token, stream, &mut Vec::new())
+    else {
+        panic!("srun has not answered")
+    };
+    matches!(answer, FromSrun::Findings(findings) if findings.iter().any(|finding| finding.level.is_problem()))
 }

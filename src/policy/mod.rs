@@ -2,12 +2,14 @@
 
 mod decision;
 mod options;
+mod requeue;
 mod resolved;
 mod site;
 mod values;
 
 pub use decision::{Decision, decide, shows};
 pub use options::{Flag, GivenList, NeedsOrigin, Options, Source};
+pub use requeue::{NoRequeue, Requeue, Situation};
 pub use resolved::{Fix, Policy};
 pub use site::Site;
 pub use values::{BadValue, Mode, Needs, Skips, parse_duration, parse_size, parse_switch};

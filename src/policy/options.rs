@@ -1,7 +1,7 @@
 //! The options of srun, sbatch and salloc.
 
 use super::site::Site;
-use super::values::{BadValue, Mode, Needs, Skips, parse_switch, parse_time};
+use super::values::{BadValue, Mode, Needs, Skips, parse_switch, parse_time, parse_tries};
 use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,11 +13,20 @@ pub enum Flag {
     OomKillStep,
     End,
     Stall,
+    Requeue,
 }
 
 impl Flag {
-    pub const ALL: [Self; 7] =
-        [Self::Mode, Self::Require, Self::Skip, Self::Fix, Self::OomKillStep, Self::End, Self::Stall];
+    pub const ALL: [Self; 8] = [
+        Self::Mode,
+        Self::Require,
+        Self::Skip,
+        Self::Fix,
+        Self::OomKillStep,
+        Self::End,
+        Self::Stall,
+        Self::Requeue,
+    ];
 }
 
 /// Who stated the needs.
@@ -95,6 +104,7 @@ pub struct Options {
     pub ends_for: Skips,
     /// Zero turns the site's off.
     pub stall: Option<Duration>,
+    pub requeue: Option<u32>,
 }
 
 impl Options {
@@ -110,6 +120,7 @@ impl Options {
             Flag::Mode => self.mode = Some(value.map_or(Ok(Mode::Strict), Mode::parse_for_user)?),
             Flag::Require => self.needs = value.unwrap_or_default().parse()?,
             Flag::Skip => self.skips = value.unwrap_or_default().parse()?,
+            Flag::Requeue => self.requeue = Some(parse_tries(value.unwrap_or_default())?),
             Flag::Fix => self.fix = true,
             Flag::End => self.ends_for = value.unwrap_or_default().parse()?,
             Flag::Stall => self.stall = Some(value.map_or(Ok(Duration::ZERO), parse_time)?),

@@ -1,6 +1,7 @@
 //! The site's settings and the user's options, taken together.
 
 use super::options::Options;
+use super::requeue::Requeue;
 use super::site::Site;
 use super::values::{Mode, Needs, Skips};
 use serde::{Deserialize, Serialize};
@@ -29,6 +30,8 @@ pub struct Policy {
     pub looks: bool,
     /// Whether a bad ending goes into the job's AdminComment.
     pub comments: bool,
+    pub requeue: Option<Requeue>,
+    pub runs_health_check: bool,
     /// The findings after the start for which the step is ended.
     pub ends_for: Skips,
     pub stall: Option<Duration>,
@@ -55,12 +58,15 @@ impl Policy {
         let mut ends_for = site.ends_for.clone();
         ends_for.extend(&options.ends_for);
         let stall = Some(options.stall.unwrap_or(site.stall)).filter(|time| !time.is_zero());
+        let tries = options.requeue.unwrap_or(site.requeue);
         let user_wants_looks = !options.ends_for.is_empty() || options.stall.is_some() && stall.is_some();
         Self {
             looks: site.watch && (mode > Mode::Off || user_wants_looks),
             // With the checks off, nothing that the site set ends a step.
             ends_for: if mode > Mode::Off { ends_for } else { options.ends_for.clone() },
             stall,
+            requeue: (tries > 0).then_some(Requeue { tries, is_the_users: options.requeue.is_some() }),
+            runs_health_check: site.health_check,
             comments: site.comment,
             user_chose_stall: options.stall.is_some(),
             mode,

@@ -1,6 +1,6 @@
 //! The settings on the plugin's `plugstack.conf` line.
 
-use super::values::{BadValue, Mode, Needs, Skips, parse_duration, parse_switch, parse_time};
+use super::values::{BadValue, Mode, Needs, Skips, parse_duration, parse_switch, parse_time, parse_tries};
 use crate::finding::text::excerpt;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -19,6 +19,8 @@ pub struct Site {
     pub oom_kill_step: bool,
     pub watch: bool,
     pub comment: bool,
+    pub requeue: u32,
+    pub health_check: bool,
     pub ends_for: Skips,
     pub stall: Duration,
     /// Where `slurm-preflight` is, if not in one of the usual places.
@@ -46,6 +48,8 @@ impl Default for Site {
             oom_kill_step: false,
             watch: true,
             comment: false,
+            requeue: 0,
+            health_check: false,
             ends_for: Skips::default(),
             stall: Duration::ZERO,
             command: None,
@@ -103,6 +107,8 @@ impl Site {
             "oom_kill_step" => self.oom_kill_step = parse_switch(value)?,
             "watch" => self.watch = parse_switch(value)?,
             "comment" => self.comment = parse_switch(value)?,
+            "requeue" => self.requeue = parse_tries(value)?,
+            "health_check" => self.health_check = parse_switch(value)?,
             "end" => self.ends_for.extend(&value.parse()?),
             "stall" => self.stall = parse_time(value)?,
             "command" if value.starts_with('/') => self.command = Some(value.into()),

@@ -1,5 +1,6 @@
 //! Values as people type them: modes, needs, lists, sizes and durations.
 
+use super::requeue::{MOST_TRIES, USUAL_TRIES};
 use crate::finding::text::{excerpt, list};
 use crate::finding::{Bytes, Id, Limit};
 use serde::{Deserialize, Serialize};
@@ -15,7 +16,9 @@ pub enum BadValue {
     UserMode(String),
     #[error("'{0}' is not a mode; choose off, log, warn, report or strict")]
     SiteMode(String),
-    #[error("'{0}' is not a need; choose from rdma, ports=N, rate=GBPS, shm=SIZE, memlock=SIZE and gpus=N")]
+    #[error(
+        "'{0}' is not a need; choose from rdma, ping, ports=N, rate=GBPS, shm=SIZE, memlock=SIZE and gpus=N"
+    )]
     Need(String),
     #[error("'{1}' is not a whole number above 0, as in {0}=8")]
     Count(&'static str, String),
@@ -41,8 +44,10 @@ pub enum BadValue {
     Time(String),
     #[error("'{0}' is not a full path, such as /usr/bin/slurm-preflight")]
     Path(String),
+    #[error("'{0}' is not a number of tries from 0 to {MOST_TRIES}")]
+    Tries(String),
     #[error(
-        "'{0}' is not one of default, min, require, skip, end, stall, watch, command, comment, fix, deadline, gate, gate_wait and oom_kill_step"
+        "'{0}' is not one of default, min, require, skip, end, stall, watch, command, comment, requeue, health_check, fix, deadline, gate, gate_wait and oom_kill_step"
     )]
     Setting(String),
 }
@@ -80,6 +85,8 @@ impl Mode {
 #[serde(default)]
 pub struct Needs {
     pub rdma: bool,
+    /// Real packets must pass between the nodes.
+    pub ping: bool,
     pub ports: Option<u32>,
     /// In Gb/s.
     pub rate: Option<u32>,
@@ -90,12 +97,13 @@ pub struct Needs {
 
 impl Needs {
     pub fn fabric(&self) -> bool {
-        self.rdma || self.ports.is_some() || self.rate.is_some()
+        self.rdma || self.ping || self.ports.is_some() || self.rate.is_some()
     }
 
     pub fn or(&self, other: &Self) -> Self {
         Self {
             rdma: self.rdma || other.rdma,
+            ping: self.ping || other.ping,
             ports: self.ports.or(other.ports),
             rate: self.rate.or(other.rate),
             shm: self.shm.or(other.shm),
@@ -107,6 +115,7 @@ impl Needs {
     pub fn stricter(&self, other: &Self) -> Self {
         Self {
             rdma: self.rdma || other.rdma,
+            ping: self.ping || other.ping,
             ports: self.ports.max(other.ports),
             rate: self.rate.max(other.rate),
             shm: self.shm.max(other.shm),
@@ -119,6 +128,7 @@ impl Needs {
     pub(super) fn shared_with(&self, other: &Self) -> Self {
         Self {
             rdma: self.rdma && other.rdma,
+            ping: self.ping && other.ping,
             ports: self.ports.filter(|_| self.ports == other.ports),
             rate: self.rate.filter(|_| self.rate == other.rate),
             shm: self.shm.filter(|_| self.shm == other.shm),
@@ -131,6 +141,7 @@ impl Needs {
     pub(super) fn without(&self, other: &Self) -> Self {
         Self {
             rdma: self.rdma && !other.rdma,
+            ping: self.ping && !other.ping,
             ports: self.ports.filter(|_| self.ports != other.ports),
             rate: self.rate.filter(|_| self.rate != other.rate),
             shm: self.shm.filter(|_| self.shm != other.shm),
@@ -157,6 +168,7 @@ impl fmt::Display for Needs {
         let size = |bytes| Bytes(bytes).slurm_syntax();
         let items = [
             self.rdma.then(|| "rdma".to_owned()),
+            self.ping.then(|| "ping".to_owned()),
             self.ports.map(|ports| format!("ports={ports}")),
             self.rate.map(|rate| format!("rate={rate}")),
             self.shm.map(|shm| format!("shm={}", size(shm))),
@@ -176,6 +188,7 @@ impl FromStr for Needs {
             let (key, value) = item.split_once('=').unwrap_or((item, ""));
             match normal(key)?.as_str() {
                 "rdma" if !item.contains('=') => needs.rdma = true,
+                "ping" if !item.contains('=') => needs.ping = true,
                 "ports" => needs.ports = Some(parse_count("ports", value)?),
                 "gpus" => needs.gpus = Some(parse_count("gpus", value)?),
                 "rate" => needs.rate = Some(parse_rate(value)?),
@@ -305,6 +318,16 @@ fn time_with_units(text: &str) -> Option<f64> {
         number * unit
             + if rest.is_empty() { 0.0 } else { time_with_units(rest).filter(|_| rest.len() < 32)? },
     )
+}
+
+/// No value is the usual number, and 0 is off.
+pub fn parse_tries(text: &str) -> Result<u32, BadValue> {
+    let tries = match normal(text)?.as_str() {
+        "" | "on" | "yes" | "true" => Some(USUAL_TRIES),
+        "off" | "no" | "false" => Some(0),
+        number => number.parse().ok().filter(|tries| *tries <= MOST_TRIES),
+    };
+    tries.ok_or_else(|| BadValue::Tries(excerpt(text)))
 }
 
 pub fn parse_switch(text: &str) -> Result<bool, BadValue> {

@@ -149,6 +149,28 @@ pub fn read_gids(root: &Root, fabric: &mut Fabric, index: u32) {
     }
 }
 
+/// As NCCL and UCX choose on RoCE: version 2, and if possible an IPv4 address. On InfiniBand it is 0.
+pub fn usual_gid_index(root: &Root, device: &str, port: u32) -> u32 {
+    const MOST_GIDS: u32 = 32;
+    let Ok(dir) = root.attributes(format!("{DEVICES}/{device}/ports/{port}")) else { return 0 };
+    let merit = |index: u32| {
+        dir.text(&format!("gid_attrs/types/{index}")).ok().filter(|kind| kind == "RoCE v2")?;
+        let gid: std::net::Ipv6Addr = dir.text(&format!("gids/{index}")).ok()?.parse().ok()?;
+        Some((gid.to_ipv4_mapped().is_some(), !gid.is_unicast_link_local(), std::cmp::Reverse(index)))
+    };
+    (0..MOST_GIDS).filter_map(merit).max().map_or(0, |(.., index)| index.0)
+}
+
+/// The first partition of which the port is a full member. Two limited members cannot talk to each other.
+pub fn usual_key_index(root: &Root, device: &str, port: u32) -> u16 {
+    const FULL_MEMBER: u16 = 0x8000;
+    let Ok(dir) = root.attributes(format!("{DEVICES}/{device}/ports/{port}/pkeys")) else { return 0 };
+    let key = |index: u16| {
+        dir.parse(&index.to_string(), |text| u16::from_str_radix(text.strip_prefix("0x")?, 16).ok())
+    };
+    (0..16).find(|index| key(*index).is_ok_and(|key| key > FULL_MEMBER)).unwrap_or(0)
+}
+
 impl Reader<'_> {
     fn hide(&mut self, error: Unreadable, ports: usize) {
         self.fabric.unreadable.push(error);

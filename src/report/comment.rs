@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 const SEPARATOR: &str = "; ";
-const NUMBERS: [&str; 8] = ["rank", "signal", "exit", "stack", "xid", "limit", "shmem", "try"];
+const NUMBERS: [&str; 10] =
+    ["rank", "signal", "exit", "stack", "xid", "limit", "shmem", "try", "tries", "run"];
 /// Root chooses its value from a few words.
 const SCOPE: &str = "scope";
 
@@ -29,6 +30,10 @@ pub fn append(comment: &[u8], line: &str) -> Vec<u8> {
 }
 
 pub type Fields<'a> = BTreeMap<&'a str, &'a str>;
+
+pub fn is_a_requeue(line: &Fields) -> bool {
+    line.get("event") == Some(&"requeued")
+}
 
 /// Our lines, oldest first.
 pub fn parse(comment: &str) -> impl Iterator<Item = Fields<'_>> {

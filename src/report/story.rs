@@ -25,7 +25,7 @@ impl Record {
 
     pub fn has_a_story(&self) -> bool {
         let is_well = ["COMPLETED", "PENDING", "RUNNING", "COMPLETING", "SUSPENDED"].contains(&self.state());
-        !is_well || comment::parse(&self.admin_comment).next().is_some()
+        !is_well || comment::parse(&self.admin_comment).any(|line| !comment::is_a_requeue(&line))
     }
 }
 
@@ -93,7 +93,7 @@ pub fn tell(job: &Record, step: Option<(&str, Option<&Record>)>) -> String {
         .filter(is_wanted)
         .flat_map(|fields| from_our_line(&fields))
         .collect();
-    let has_a_note = !noted.is_empty();
+    let has_a_note = noted.iter().any(|line| line.starts_with("  cause"));
     lines.extend(noted);
     match from_the_state(record, job)
         .filter(|_| !has_a_note || !["OUT_OF_MEMORY", "FAILED", "CANCELLED"].contains(&record.state()))
@@ -164,6 +164,12 @@ fn from_our_line(fields: &Fields) -> Vec<String> {
         .map_or(String::new(), |rank| format!(", rank {rank}"));
     let what = match fields["event"] {
         "refused" => "was refused",
+        "requeued" => {
+            return vec![format!(
+                "  note: it was requeued (try {}), because {node} had the fault {name}",
+                field("tries")
+            )];
+        }
         "ended" => "was ended, as asked,",
         _ => "had a fault",
     };
@@ -190,7 +196,10 @@ fn from_our_line(fields: &Fields) -> Vec<String> {
     cause.extend(fields.get("signal").map(|number| format!(" It died of {}.", signal_name(number))));
     cause.extend(fields.get("xid").map(|xid| format!(" It was Xid {xid}.")));
     if let Some(more) = bytes("try") {
-        fix = format!("Use less memory, or request more. First try: --mem={}.", more.slurm_syntax());
+        fix = format!(
+            "Use less memory, or request more. First try: --mem={}, in place of the job's memory option.",
+            more.slurm_syntax()
+        );
     } else if fields.contains_key("stack") {
         fix = "It ran out of stack. Run `ulimit -s unlimited` before srun, or look for endless recursion."
             .into();

@@ -2,11 +2,13 @@
 
 use super::api::{self, Handle};
 use super::stepd::Prepared;
-use super::{equip, fault};
+use super::{bad_node, equip, fault};
 use crate::checks::Outcome;
 use crate::finding::{Audience, Finding, Id, Level, Owner, When};
+use crate::forecast::ping::Target;
 use crate::forecast::summary::Summary;
-use crate::gate::wire::{NodeReport, Reply};
+use crate::gate::ping::{self, messages::Offer};
+use crate::gate::wire::{Blame, Invitation, NodeReport, Reply};
 use crate::gate::{NodeVerdict, client};
 use crate::inspect::inspect;
 use crate::policy::{Decision, Mode, decide};
@@ -16,6 +18,7 @@ use crate::watch::Gift;
 use crate::workload::{Front, Launch};
 use nix::sys::resource::Resource;
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -26,18 +29,57 @@ pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> No
     fault::point("leader");
     let launch = describe_launch(handle, prepared);
     debug_to_user(prepared, &launch);
+    bad_node::say_why_requeued(prepared, &launch);
     equip::before_the_checks(handle, prepared, &launch);
 
-    let Outcome { mut findings, fabric, gpus } = check(prepared, &launch);
+    let Outcome { mut findings, fabric, gpus, ping } = check(prepared, &launch);
     findings.extend(repair.into_iter().chain(unwatched(prepared, &launch)));
+    findings.extend(send_ping(prepared, &launch, &ping));
     equip::after_the_checks(prepared, &launch, &findings, &gpus);
     log_findings(prepared, &findings);
+    bad_node::trigger_health_check(prepared, &findings);
 
     let mut decision = decide(&findings, &prepared.policy, launch.is_shell);
     decision.shown.iter().for_each(|finding| prepared.board.note_told(finding));
-    let verdict = agree_with_other_nodes(prepared, &launch, &mut decision, fabric);
+    let (verdict, blame) = agree_with_other_nodes(prepared, &launch, &mut decision, fabric);
     log_refusal(prepared, &decision);
+    if let Some((blame, first)) = blame.zip(decision.refuses_for.first()) {
+        if !bad_node::requeue(prepared, &decision.refuses_for, blame) {
+            prepared.board.note_refusal(first);
+        }
+    } else if prepared.step.origin.step.is_batch() && bad_node::is_at_fault(&findings) {
+        // `decide` has spared the script. If the job can move on, that is better still.
+        if bad_node::requeue(prepared, &findings, bad_node::own_blame(prepared, &findings)) {
+            return NodeVerdict::RefusedEverywhere;
+        }
+    }
     verdict
+}
+
+/// Where srun is, and how long to wait for the other nodes. `None` if there is no gate.
+fn find_srun(prepared: &Prepared, launch: &Launch) -> Option<(IpAddr, Invitation, Duration)> {
+    let (invitation, wait) = prepared.invitation.zip(prepared.policy.gate_wait)?;
+    let srun = launch.env.get("SLURM_LAUNCH_NODE_IPADDR").and_then(|address| address.parse().ok());
+    if srun.is_none() {
+        log::debug!("SLURM_LAUNCH_NODE_IPADDR does not say where srun is, so this node decides for itself");
+    }
+    Some((srun?, invitation, wait))
+}
+
+fn send_ping(prepared: &Prepared, launch: &Launch, targets: &[Target]) -> Vec<Finding> {
+    let step = &prepared.step;
+    match find_srun(prepared, launch) {
+        _ if targets.is_empty() => Vec::new(),
+        // A site that only logs has no gate, and its users hear nothing.
+        None if prepared.policy.mode < Mode::Warn => Vec::new(),
+        None => vec![ping::node::untried("srun has no gate through which to pair the nodes")],
+        Some((srun, invitation, wait)) => {
+            let (node, local_tasks, step_tasks) = (step.origin.node.clone(), step.local_tasks, step.tasks);
+            let offer =
+                Offer { node, local_tasks, step_tasks, wait_ms: wait.as_millis() as u64, rails: Vec::new() };
+            ping::node::ping(srun, invitation, offer, targets)
+        }
+    }
 }
 
 fn describe_launch(handle: &Handle, prepared: &Prepared) -> Launch {
@@ -125,36 +167,35 @@ fn log_refusal(prepared: &Prepared, decision: &Decision) {
 }
 
 /// Adds to `decision` what srun refuses this node for. Without an answer, the node speaks for itself.
+/// Only the node that acts on a refusal gets the blame.
 fn agree_with_other_nodes(
     prepared: &Prepared,
     launch: &Launch,
     decision: &mut Decision,
     fabric: Option<Summary>,
-) -> NodeVerdict {
+) -> (NodeVerdict, Option<Blame>) {
     let own = if decision.refuses_for.is_empty() { NodeVerdict::Start } else { NodeVerdict::RefusedAlone };
     match ask_srun(prepared, launch, decision, fabric) {
-        Some(Reply::Verdict { refused, is_unanimous, differences, is_chosen }) => {
+        Some(Reply::Verdict { refused, is_unanimous, differences, blame }) => {
             log_findings(prepared, &differences);
+            bad_node::trigger_health_check(prepared, &differences);
             if !refused {
-                return own;
+                return (own, None);
             }
             decision
                 .refuses_for
                 .extend(differences.into_iter().filter(|finding| finding.level == Level::Fail));
-            decision
-                .refuses_for
-                .first()
-                .filter(|_| is_chosen)
-                .iter()
-                .for_each(|first| prepared.board.note_refusal(first));
-            if is_unanimous { NodeVerdict::RefusedEverywhere } else { NodeVerdict::RefusedAlone }
+            let blame = blame.unwrap_or_else(|| bad_node::own_blame(prepared, &decision.refuses_for));
+            (
+                if is_unanimous { NodeVerdict::RefusedEverywhere } else { NodeVerdict::RefusedAlone },
+                Some(blame).filter(|blame| *blame != Blame::LeftToAnother),
+            )
         }
         reply => {
             if reply.is_none() {
                 tell_user(prepared, decision);
             }
-            decision.refuses_for.first().iter().for_each(|first| prepared.board.note_refusal(first));
-            own
+            (own, Some(bad_node::own_blame(prepared, &decision.refuses_for)))
         }
     }
 }
@@ -167,12 +208,7 @@ fn ask_srun(
     fabric: Option<Summary>,
 ) -> Option<Reply> {
     let (policy, step) = (&prepared.policy, &prepared.step);
-    let (invitation, wait) = prepared.invitation.zip(policy.gate_wait)?;
-    let Some(srun) = launch.env.get("SLURM_LAUNCH_NODE_IPADDR").and_then(|address| address.parse().ok())
-    else {
-        log::debug!("SLURM_LAUNCH_NODE_IPADDR does not say where srun is, so this node decides for itself");
-        return None;
-    };
+    let (srun, invitation, wait) = find_srun(prepared, launch)?;
     let watch =
         prepared.watch.as_ref().filter(|_| policy.mode >= Mode::Warn && !prepared.board.is_unwatched());
     let report = NodeReport {
@@ -187,6 +223,7 @@ fn ask_srun(
         refuses_for: decision.refused_ids(),
         fabric: fabric.filter(|_| policy.mode >= Mode::Warn),
         stays: watch.is_some(),
+        is_at_fault: bad_node::is_at_fault(&decision.refuses_for),
     };
     let (reply, connection) = client::report(srun, invitation, &report)?;
     if let Some(watch) = watch {

@@ -5,13 +5,16 @@
 //! later hook, which drains the node.
 
 mod api;
+mod bad_node;
 mod controller;
 mod equip;
 mod fault;
 mod guard;
+mod health;
 mod leader;
 mod mpirun;
 mod options;
+mod requeue;
 mod stepd;
 mod submit;
 mod task;

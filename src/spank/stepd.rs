@@ -1,7 +1,7 @@
 //! In slurmstepd, as root. Nothing here opens a path that the user chose.
 
 use super::api::{self, Handle};
-use super::{controller, fault, options, submit};
+use super::{controller, fault, health, options, requeue, submit};
 use crate::files::Root;
 use crate::finding::text::excerpt;
 use crate::finding::{Id, MIB};
@@ -12,11 +12,13 @@ use crate::policy::{Policy, Site, parse_size};
 use crate::probe::cgroup::StepCgroup;
 use crate::probe::surroundings::NodeMounts;
 use crate::report::logfmt::Origin;
-use crate::report::{self, Refused, StepId};
-use crate::sys::Identity;
+use crate::report::{self, Refused};
+use crate::sys::{Identity, Outside};
+use crate::watch::questions::{Answer, Question};
 use crate::watch::{self, MemoryRequest, Task, Watch};
 use std::io;
 use std::sync::{Mutex, OnceLock};
+use std::time::SystemTime;
 
 const LONGEST_NODE_LIST: usize = 32 << 10;
 
@@ -55,8 +57,8 @@ impl Prepared {
 pub static PREPARED: OnceLock<Prepared> = OnceLock::new();
 
 struct Stepd {
-    step: StepId,
-    in_heterogeneous_job: bool,
+    step: watch::Step,
+    started: SystemTime,
 }
 
 impl watch::Slurm for Stepd {
@@ -65,15 +67,26 @@ impl watch::Slurm for Stepd {
     }
 
     fn end_step(&self) -> io::Result<()> {
-        controller::end_step(self.step, self.in_heterogeneous_job)
+        controller::end_step(self.step.origin.step, self.step.in_heterogeneous_job)
     }
 
     fn comment_once(&self, line: &str) -> io::Result<()> {
-        controller::comment_once(self.step.job, line)
+        controller::comment_once(self.step.origin.step.job, line)
     }
 
     fn fate(&self) -> JobFate {
-        controller::fate(self.step.job)
+        controller::fate(self.step.origin.step.job)
+    }
+
+    fn answer(&self, question: Question) -> Answer {
+        match question {
+            Question::WhyRequeued => requeue::why_requeued(&self.step),
+            Question::Requeue(wish) => requeue::answer(&self.step, self.started, &wish),
+        }
+    }
+
+    fn run_health_check(&self, outside: &Outside) -> io::Result<Option<String>> {
+        health::run(&self.step.origin.node, outside)
     }
 
     fn fault(&self, place: &str) -> bool {
@@ -110,9 +123,8 @@ pub fn prepare(handle: &Handle) {
     let id = step.origin.step;
     let invitation = invitation.as_deref().and_then(Invitation::parse);
     step.token = invitation.map(|invitation| invitation.token);
-    let in_heterogeneous_job = step.in_heterogeneous_job;
     // Started here: under contain_spank, a thread from a later hook would die with that hook.
-    let watch = Watch::start(step.clone(), board, Stepd { step: id, in_heterogeneous_job });
+    let watch = Watch::start(step.clone(), board, Stepd { step: step.clone(), started: SystemTime::now() });
     if let Err(error) = &watch {
         api::log(&format!("preflight: the OOM watcher is off for step {id}: {error}"));
     }
@@ -148,7 +160,7 @@ fn describe_step(
         if id.is_shell() || id.is_extern() { 1 } else { number(name).unwrap_or(own).max(own) }
     };
     let uid = spank.job_uid().ok()?;
-    let own_tasks = spank.job_total_task_count().unwrap_or(1);
+    let own_tasks = spank.job_total_task_count().unwrap_or(1).max(1);
     let tasks = whole("SLURM_STEP_NUM_TASKS", own_tasks);
     let job_memory = spank.job_alloc_mem().unwrap_or(0).saturating_mul(MIB);
     let stated = ["SLURM_MEM_PER_GPU", "SLURM_MEM_PER_CPU", "SLURM_MEM_PER_NODE"]

@@ -4,11 +4,11 @@ use super::api::{self, Handle};
 use super::leader::lead;
 use super::stepd::{PREPARED, Prepared};
 use crate::finding::{Audience, EXIT_REFUSED, Finding, Id, Subject};
-use crate::gate::{Board, NodeVerdict, client};
+use crate::gate::{Board, NodeVerdict, client, ping};
 use crate::policy::{Fix, Mode};
 use crate::probe::memlock::{self, Memlock};
 use crate::sys::{cancellable, exit_at_once};
-use crate::watch::Gift;
+use crate::watch::{Gift, questions};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
@@ -36,8 +36,11 @@ fn start_or_refuse(handle: &Handle, prepared: &Prepared, local_id: u32) {
     }
     if policy.mode == Mode::Strict {
         // Longer than the leader can take. slurmstepd wakes us sooner if the leader dies.
+        let wait = policy.gate_wait.unwrap_or_default();
         let longest = policy.deadline
-            + policy.gate_wait.unwrap_or_default()
+            + wait
+            + ping::node::longest(wait)
+            + 2 * questions::PATIENCE
             + 2 * (client::PATIENT_CONNECT + client::GRACE);
         if board.await_verdict(Instant::now() + longest) != NodeVerdict::Start {
             prepared.await_turn_to_end(local_id);

@@ -74,7 +74,7 @@ impl Helper {
         let (output, its_output) = pipe2(OFlag::O_CLOEXEC)?;
         fcntl(&output, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         let (leash, its_leash) = UnixStream::pair()?;
-        let highest = RawFd::try_from(getrlimit(Resource::RLIMIT_NOFILE)?.0).unwrap_or(RawFd::MAX);
+        let highest = highest_descriptor()?;
         if let Some(keeper) = fork()? {
             return Ok(Self { keeper, leash, output: output.into() });
         }
@@ -133,6 +133,10 @@ impl Helper {
     }
 }
 
+pub(super) fn highest_descriptor() -> io::Result<RawFd> {
+    Ok(RawFd::try_from(getrlimit(Resource::RLIMIT_NOFILE)?.0).unwrap_or(RawFd::MAX))
+}
+
 fn fate(status: WaitStatus) -> Fate {
     match status {
         WaitStatus::Exited(_, code) => Fate(code as u8),
@@ -142,7 +146,7 @@ fn fate(status: WaitStatus) -> Fate {
 }
 
 /// A keeper that is stuck must not hold the step's output open.
-fn quiet_streams() -> nix::Result<()> {
+pub(super) fn quiet_streams() -> nix::Result<()> {
     let nowhere = open(c"/dev/null", OFlag::O_RDWR | OFlag::O_CLOEXEC, Mode::empty())?;
     dup2_stdin(&nowhere)?;
     dup2_stdout(&nowhere)?;

@@ -1,6 +1,7 @@
 //! The system calls that need `unsafe` or special care, behind safe interfaces.
 
 mod clock;
+mod detach;
 mod dir;
 mod doorbell;
 mod exit;
@@ -11,9 +12,11 @@ mod isolate;
 mod names;
 mod own_path;
 mod shared;
+pub mod verbs;
 mod wait;
 
 pub use clock::time_of_day;
+pub use detach::{Outside, start_detached};
 pub use dir::Dir;
 pub use doorbell::Doorbell;
 pub use exit::exit_at_once;

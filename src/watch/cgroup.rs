@@ -5,12 +5,13 @@ use super::step::Task;
 use crate::files::{Attributes, Root};
 use crate::probe::cgroup::StepCgroup;
 use crate::probe::surroundings::is_in_hosts_pid_namespace;
+use crate::sys::Outside;
 use nix::fcntl::OFlag;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -239,6 +240,15 @@ impl Memory {
         let is_a_step =
             |name: &String| name.strip_prefix("step_").is_some_and(|number| number.parse::<u32>().is_ok());
         self.levels[JOB].dir.dir.subdir_names().is_ok_and(|names| names.iter().any(is_a_step))
+    }
+
+    /// The cgroup in which slurmstepds start, beside all jobs, and the mounts of the one that always stays there.
+    pub fn open_outside(&self) -> io::Result<Outside> {
+        let open = |access| self.levels[JOB].dir.dir.file_with("../system/cgroup.procs", access);
+        let pids = io::read_to_string(open(OFlag::O_RDONLY)?)?;
+        let oldest = pids.lines().flat_map(str::parse::<u32>).find(|pid| *pid > 0);
+        let pid = oldest.ok_or(io::Error::other("slurmstepd is in the job's own pid namespace"))?;
+        Ok(Outside { cgroup: open(OFlag::O_WRONLY)?, mounts: File::open(format!("/proc/{pid}/ns/mnt"))? })
     }
 
     pub fn open_cgroup_events(&self) -> Option<File> {

@@ -2,12 +2,12 @@
 
 use super::cgroup::Memory;
 use super::directories::Directories;
-use super::errands::{Errand, Errands};
+use super::errands::{Errand, Errands, SIDE_CALL_PATIENCE};
 use super::growth::Growth;
 use super::requests::Shared;
 use super::step::{Slurm, Step, Task};
 use super::voice::Voice;
-use crate::finding::{Audience, Finding, Id, Level, When};
+use crate::finding::{Audience, Finding, Id, Level, Owner, When};
 use crate::gate::ending::CONTROLLER_PATIENCE;
 use crate::gate::wire::News;
 use crate::gate::{Board, turn_to_end};
@@ -16,6 +16,7 @@ use crate::kernel_log::crashes::Crash;
 use crate::policy::{Mode, shows};
 use crate::report::{comment, logfmt};
 use crate::sys::within;
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -50,6 +51,8 @@ pub struct Context {
     /// A kill or a full /dev/shm has been told, so a task's failure is no news.
     pub has_a_cause: bool,
     pub has_killed: bool,
+    /// The site's health check is to run.
+    pub node_is_at_fault: bool,
     /// We have killed the step's processes or will, so their deaths are no news.
     pub is_ending: bool,
 }
@@ -82,11 +85,12 @@ impl Context {
             runs_srun: false,
             has_a_cause: false,
             has_killed: false,
+            node_is_at_fault: false,
             is_ending: false,
         }
     }
 
-    /// For the admin: something of ours does not work.
+    /// For the admin, about the plugin itself.
     pub fn complain(&self, what: &str) {
         self.slurm.log(&format!("preflight: step {}: {what}", self.step.origin.step));
     }
@@ -107,6 +111,7 @@ impl Context {
         if finding.level.is_problem() && !was_told {
             self.log(event, when, &finding);
         }
+        self.node_is_at_fault |= finding.owner == Owner::Node && finding.level == Level::Fail;
         let ends_step = self.calls_for_the_end(&finding);
         if !was_told && (ends_step || self.is_for_the_user(&finding)) {
             self.voice.say(News::Finding(finding.clone()));
@@ -141,6 +146,21 @@ impl Context {
     pub fn comment_now(&mut self) {
         if let Some(line) = self.comment.take() {
             self.errands.plan(Errand::Comment(line), Instant::now());
+        }
+    }
+
+    pub fn check_health_if_due(&mut self) {
+        if !std::mem::take(&mut self.node_is_at_fault) || !self.step.policy.runs_health_check {
+            return;
+        }
+        let outside =
+            self.memory.as_ref().map_or(Err(io::Error::other("that needs cgroup v2")), Memory::open_outside);
+        let slurm = Arc::clone(&self.slurm);
+        match within(SIDE_CALL_PATIENCE, move || slurm.run_health_check(&outside?)).and_then(|result| result)
+        {
+            Ok(Some(program)) => self.complain(&format!("this node is at fault, so {program} was started")),
+            Ok(None) => log::debug!("the health check has run within the last minute"),
+            Err(error) => self.complain(&format!("the health check has not been started: {error}")),
         }
     }
 

@@ -2,9 +2,13 @@
 
 use super::requests::Shared;
 use super::step::Slurm;
+use crate::sys::within;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+/// For a call that can be done without. It must not keep the thread from an OOM kill for longer.
+pub const SIDE_CALL_PATIENCE: Duration = Duration::from_secs(3);
 /// Between one try and the next, in seconds.
 const PAUSES: [u64; 5] = [2, 10, 20, 40, 60];
 
@@ -35,6 +39,7 @@ impl Errands {
     pub fn plan(&mut self, errand: Errand, at: Instant) {
         self.cancel(&errand);
         self.0.push(Planned { errand, at, failures: 0 });
+        self.0.sort_by_key(|planned| planned.errand != Errand::EndStep);
     }
 
     pub fn cancel(&mut self, errand: &Errand) {
@@ -60,7 +65,7 @@ impl Errands {
         self.0.iter().map(|planned| planned.at).min()
     }
 
-    pub fn run_due(&mut self, slurm: &dyn Slurm, shared: &Shared, now: Instant) -> Vec<Setback> {
+    pub fn run_due(&mut self, slurm: &Arc<dyn Slurm>, shared: &Shared, now: Instant) -> Vec<Setback> {
         let mut setbacks = Vec::new();
         self.0.retain_mut(|planned| {
             if planned.at > now {
@@ -70,7 +75,14 @@ impl Errands {
             shared.is_calling.store(true, Ordering::Release);
             let (what, result) = match &planned.errand {
                 Errand::EndStep => ("end the step on its other nodes", slurm.end_step()),
-                Errand::Comment(line) => ("add to the job's AdminComment", slurm.comment_once(line)),
+                Errand::Comment(line) => {
+                    let (slurm, line) = (Arc::clone(slurm), line.clone());
+                    (
+                        "add to the job's AdminComment",
+                        within(SIDE_CALL_PATIENCE, move || slurm.comment_once(&line))
+                            .and_then(|result| result),
+                    )
+                }
             };
             shared.is_calling.store(false, Ordering::Release);
             let Err(error) = result else { return false };

@@ -38,10 +38,9 @@ impl Failures {
 
     fn first_failure(&self, exit: Exit, context: &mut Context) {
         let signal = exit.signal().and_then(|number| Signal::try_from(number).ok());
-        if matches!(signal, Some(Signal::SIGINT | Signal::SIGPIPE))
-            || context.has_a_cause
-            || context.is_ending
-        {
+        // One task that is killed may be news. A step that is told to stop, or loses its reader, is not.
+        let is_news = exit.is_a_failure() || signal == Some(Signal::SIGKILL);
+        if !is_news || context.has_a_cause || context.is_ending {
             return;
         }
         context.read_kernel_log();

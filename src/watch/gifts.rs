@@ -1,7 +1,7 @@
 //! The descriptors that a task hands to the watcher before it execs.
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::sys::socket::{SockType, SockaddrStorage, getsockname, getsockopt, sockopt};
+use nix::sys::socket::{SockType, SockaddrStorage, UnixAddr, getsockname, getsockopt, sockopt};
 use std::io::IsTerminal;
 use std::os::fd::{AsRawFd, OwnedFd};
 
@@ -22,12 +22,14 @@ pub enum Gift {
     /// The same, on a tmpfs.
     TmpdirInMemory,
     TmpInMemory,
+    /// What `questions::pose` returns.
+    Question,
 }
 
 impl Gift {
     pub fn from_tag(tag: u8) -> Option<Self> {
         use Gift::*;
-        [Terminal, Shm, ShmCloses, Srun, Cwd, Tmpdir, TmpdirInMemory, TmpInMemory]
+        [Terminal, Shm, ShmCloses, Srun, Cwd, Tmpdir, TmpdirInMemory, TmpInMemory, Question]
             .into_iter()
             .find(|gift| *gift as u8 == tag)
     }
@@ -47,6 +49,7 @@ impl Gift {
                 has_flags(OFlag::O_NONBLOCK)
                     && target.is_ok_and(|target| target.as_os_str() == "anon_inode:inotify")
             }
+            Self::Question => getsockname::<UnixAddr>(fd.as_raw_fd()).is_ok(),
             Self::Srun => {
                 let address = getsockname::<SockaddrStorage>(fd.as_raw_fd());
                 let is_ip = address

@@ -18,6 +18,7 @@ pub mod looker;
 mod looks;
 mod oom_kills;
 mod oom_words;
+pub mod questions;
 mod replies;
 mod requests;
 mod schedule;
@@ -32,7 +33,7 @@ mod watcher;
 
 use context::Context;
 pub use gifts::Gift;
-use requests::{Envelope, Request, Shared};
+use requests::{Envelope, NODE_IS_AT_FAULT, Request, Shared};
 pub use shm::listen_for_closes;
 pub use step::{MemoryRequest, Slurm, Step, Task};
 pub use used_nodes::{StepNote, tell_batch_step};
@@ -112,6 +113,10 @@ impl Watch {
 
     pub fn give(&self, gift: Gift, fd: BorrowedFd<'_>) {
         self.doorbell.ring(gift as u8, Some(fd));
+    }
+
+    pub fn node_is_at_fault(&self) {
+        self.doorbell.ring(NODE_IS_AT_FAULT, None);
     }
 
     fn ask(&self, request: Request, patience: Duration) -> bool {

@@ -115,6 +115,7 @@ impl Kills {
 
     /// Whether there was one.
     fn report_kills(&mut self, context: &mut Context) -> bool {
+        let unreported_before = self.unreported;
         let Some(accounts) = self.collect(context) else { return false };
         let ends_step = context.memory.as_ref().is_some_and(|memory| memory.is_group);
         context.has_a_cause = true;
@@ -128,6 +129,14 @@ impl Kills {
                 ends_step,
                 context,
             );
+        }
+        if let count @ 1.. = self.unreported - unreported_before {
+            context.voice.say(News::Kills(wire::Kills {
+                report: None,
+                count,
+                outlook: None,
+                ends_step: false,
+            }));
         }
         if ends_step {
             self.is_over = true;
@@ -148,7 +157,7 @@ impl Kills {
         self.total_due = None;
         if self.unreported > 0 {
             let unreported = std::mem::take(&mut self.unreported);
-            tell(oom_words::total(&context.step, unreported, self.total), None, false, context);
+            context.log("oom", When::End, &oom_words::total(&context.step, unreported, self.total));
             self.end_of_storm = self.end_of_storm.saturating_mul(2);
         }
     }
@@ -276,7 +285,7 @@ fn tell(report: Finding, outlook: Option<String>, ends_step: bool, context: &mut
     let is_told = context.is_for_the_user(&report) || (ends_step || is_asked_to_end) && !is_skipped;
     let kills = wire::Kills {
         count: report.number("kills").unwrap_or(1),
-        report: Some(report.clone()).filter(|report| is_told && report.number("total").is_none()),
+        report: Some(report.clone()).filter(|_| is_told),
         outlook: outlook.filter(|_| !is_asked_to_end),
         // As Slurm's own option does.
         ends_step: ends_step && !step.is_later_job_component,

@@ -4,6 +4,9 @@ use super::step::Task;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::mpsc;
 
+/// A task rings the doorbell with this. It is no `Gift`, since nothing comes with it.
+pub const NODE_IS_AT_FAULT: u8 = u8::MAX;
+
 pub enum Request {
     Forked(Task),
     Arm,

@@ -1,11 +1,12 @@
 //! What the watcher knows of its step, and what it needs of Slurm.
 
+use super::questions::{Answer, Question};
 use crate::finding::EXIT_REFUSED;
 use crate::gate::ending::JobFate;
 use crate::gate::wire::Token;
 use crate::policy::Policy;
 use crate::report::logfmt::Origin;
-use crate::sys::Identity;
+use crate::sys::{Identity, Outside};
 use nix::sys::resource::{Resource, getrlimit};
 use std::io;
 use std::path::PathBuf;
@@ -18,6 +19,10 @@ pub trait Slurm: Send + Sync {
     fn end_step(&self) -> io::Result<()>;
     fn comment_once(&self, line: &str) -> io::Result<()>;
     fn fate(&self) -> JobFate;
+    /// Makes several calls to slurmctld.
+    fn answer(&self, question: Question) -> Answer;
+    /// Returns the program, unless it has run within the last minute.
+    fn run_health_check(&self, outside: &Outside) -> io::Result<Option<String>>;
     /// A place at which a test build can be made to fail. Returns whether it was asked to.
     fn fault(&self, place: &str) -> bool;
 }

@@ -9,8 +9,9 @@ use super::kernel_news::KernelNews;
 use super::link::Link;
 use super::looks::Looks;
 use super::oom_kills::Kills;
+use super::questions;
 use super::replies::Replies;
-use super::requests::{Envelope, Request};
+use super::requests::{Envelope, NODE_IS_AT_FAULT, Request};
 use super::schedule::Schedule;
 use super::shm::ShmWatch;
 use super::sources::{Notice, Sources};
@@ -65,6 +66,7 @@ impl Watcher {
                 if let Some((gift, fd)) = Gift::from_tag(tag).zip(fd) {
                     self.receive(gift, fd);
                 }
+                self.context.node_is_at_fault |= tag == NODE_IS_AT_FAULT;
             }
             // First, so that the pid of a task that has long exited ties no kill to this step.
             for (request, done) in inbox.try_iter() {
@@ -87,7 +89,7 @@ impl Watcher {
     fn run_errands(&mut self) {
         let context = &mut self.context;
         for Setback { errand, words } in
-            context.errands.run_due(&*context.slurm, &context.shared, Instant::now())
+            context.errands.run_due(&context.slurm, &context.shared, Instant::now())
         {
             context.complain(&words);
             if errand == Errand::EndStep {
@@ -97,6 +99,7 @@ impl Watcher {
                 context.kill_here();
             }
         }
+        context.check_health_if_due();
     }
 
     /// While slurmctld is down, slurmstepd cannot end either, so there is time to try again.
@@ -125,6 +128,13 @@ impl Watcher {
             }
             (Gift::Terminal, _) => self.context.voice.terminal = Some(fd),
             (Gift::Srun, Some(token)) => self.context.voice.link = Link::new(fd, token).ok(),
+            (Gift::Question, _) => {
+                // First, since a requeue ends this process.
+                self.context.check_health_if_due();
+                if let Err(error) = questions::serve(fd, |question| self.context.slurm.answer(question)) {
+                    log::debug!("a task's question was not answered: {error}");
+                }
+            }
             (Gift::Srun | Gift::ShmCloses, _) => self.sources.offer(gift, fd),
             _ => self.context.directories.add(gift, fd),
         }

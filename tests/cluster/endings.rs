@@ -13,8 +13,7 @@ fn kills_of_all_ranks_on_two_nodes_are_one_report_with_the_true_total() {
         lab.as_root(node, "slurm-preflight log --format json /var/log/slurm/slurmd.log").json()["users"]["1000"]["oom_kills"].as_u64()
     };
     let total = count("n1").unwrap() + count("n2").unwrap();
-    run.says_once("step tasks have been OOM Killed")
-        .says_once(&format!("preflight: {total} OOM kills in step"));
+    run.says_once("FAIL oom-kill on n").says_once(&format!("preflight: {total} OOM kills in step"));
     run.says("in all, on n[1-2]")
         .never_says("runs on")
         .expect(run.text.matches("preflight:").count() <= 12 && total >= 32, "a dozen lines");
@@ -199,6 +198,7 @@ fn an_xid_reaches_the_step_whose_gpu_it_is_and_no_other() {
 fn at_the_time_limit_a_hung_step_says_for_how_long_nothing_moved() {
     let lab = Lab::take();
     let job = lab.batch("-N2 -t 5", &format!("srun sh -c 'touch {STOP}.ready; exec sleep 999'; echo never"));
+    let job = format!("({job}) > /dev/null; await '! squeue -h | grep -q .'; cat /tmp/alice.out");
     // slurmctld looks at the limits every 30 s.
     lab.watch_then(N1, &job, "scontrol update job=$(squeue -h -o %i) EndTime=now+2")
         .says("DUE TO TIME LIMIT")

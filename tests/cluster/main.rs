@@ -24,8 +24,10 @@ mod mpi;
 mod oom_kill_step;
 mod oom_report;
 mod options;
+mod ping;
 mod rdma;
 mod reporting_a_bug;
+mod requeue;
 mod running;
 mod shm;
 
@@ -36,4 +38,5 @@ mod apptainer_flags;
 mod cgroup_v1;
 mod packages;
 mod soak;
+mod three_nodes;
 mod torch;

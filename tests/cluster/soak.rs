@@ -112,3 +112,13 @@ fn two_hundred_healthy_steps_are_looked_at_and_hear_nothing() {
     }
     lab.admin(BOTH, "await '! pgrep -x slurm-preflight && ! pgrep -x preflight && ! ls -d /sys/fs/cgroup/system.slice/*slurmstepd.scope/*/step_*'");
 }
+
+#[test]
+#[ignore = "long: make soak"]
+fn a_healthy_ping_prints_nothing_100_times() {
+    let lab = Lab::take();
+    for _ in 0..5 {
+        lab.run(&format!("for _ in $(seq 20); do srun -N2 {} true || exit; done", crate::ping::PING))
+            .is_left_alone();
+    }
+}

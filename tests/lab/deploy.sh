@@ -22,7 +22,7 @@ case ${1:-} in
     ;;
   deb) make_for_image OUT="$built/release" deb ;;
   install)
-    for node in n1 n2; do
+    for node in $(seq -f n%g "${PREFLIGHT_LAB_NODES:-2}"); do
       tar -c -C "$built" spank_preflight.so slurm-preflight |
         ssh -F "$PREFLIGHT_LAB/ssh" "root@$node" 'set -e; cd /root; tar -x -m
           install -D -m 644 spank_preflight.so /usr/lib/slurm/spank_preflight.so

@@ -1,5 +1,6 @@
 #!/bin/sh
 # Runs in a guest after boot: the cluster's network, Soft-RoCE, made-up GPU nodes, and Slurm.
+# usage: node.sh NODES
 set -eu
 
 number=$(hostname | tr -d n)
@@ -21,6 +22,8 @@ printf '[Login]\nRemoveIPC=no\n' > /etc/systemd/logind.conf.d/lab.conf
 
 mkdir -p /etc/slurm/plugstack.conf.d
 cd /root/conf
+sed -i "s/n\[1-2\]/n[1-$1]/" slurm.conf
+echo '10.77.0.3 n3' >> /etc/hosts
 cp slurm.conf cgroup.conf gres.conf plugstack.conf /etc/slurm/
 # As before 25.11. Otherwise the kernel now and then kills slurmstepd along with a victim, plugin or not.
 echo SLURMSTEPD_OOM_ADJ=-1000 >> /etc/default/slurmd

@@ -1,7 +1,7 @@
 use super::*;
 use crate::finding::{Finding, Id, Owner};
 use crate::gate::ending::JobFate;
-use crate::gate::wire::Invitation;
+use crate::gate::wire::{Blame, Invitation};
 use crate::gate::{client, port};
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -15,9 +15,13 @@ struct Step {
 }
 
 const START: Option<Reply> =
-    Some(Reply::Verdict { refused: false, is_unanimous: true, differences: Vec::new(), is_chosen: false });
-const REFUSED: Option<Reply> =
-    Some(Reply::Verdict { refused: true, is_unanimous: true, differences: Vec::new(), is_chosen: false });
+    Some(Reply::Verdict { refused: false, is_unanimous: true, differences: Vec::new(), blame: None });
+const REFUSED: Option<Reply> = Some(Reply::Verdict {
+    refused: true,
+    is_unanimous: true,
+    differences: Vec::new(),
+    blame: Some(Blame::LeftToAnother),
+});
 
 impl Step {
     fn new(nodes: u32, descriptors: usize) -> Self {
@@ -54,6 +58,7 @@ impl Step {
             refuses_for: fault.and(wait_ms).map(|_| Id::ShmSmall).into_iter().collect(),
             fabric: None,
             stays: false,
+            is_at_fault: fault.is_some(),
         }
     }
 
@@ -88,8 +93,7 @@ fn one_fault_on_many_nodes_is_printed_once_and_refuses_all() {
     let replies = nodes.map(|node| node.join().unwrap());
     assert!(matches!(
         replies[0],
-        Some(Reply::Verdict { refused: true, is_unanimous: true, is_chosen: true, .. })
-    ));
+        Some(Reply::Verdict { refused: true, is_unanimous: true, blame: Some(Blame::Nodes(ref nodes)), .. }) if nodes == "gpu[01-02,04]"));
     assert_eq!(replies[1..], [REFUSED; 3]);
     let printed = step.printed();
     assert_eq!(printed.lines().count(), 2, "{printed}");
@@ -129,12 +133,7 @@ fn a_node_that_never_reports_is_given_up_and_a_late_fault_is_still_printed() {
     let step = Step::new(2, 100);
     assert_eq!(
         step.node(1, Some(1), None).join().unwrap(),
-        Some(Reply::Verdict {
-            refused: false,
-            is_unanimous: false,
-            differences: Vec::new(),
-            is_chosen: false
-        })
+        Some(Reply::Verdict { refused: false, is_unanimous: false, differences: Vec::new(), blame: None })
     );
     assert_eq!(step.node(2, LONG, Some("late")).join().unwrap(), Some(Reply::Noted));
     let printed = step.printed();

@@ -36,6 +36,16 @@ pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis
         let fix = "add OOMKillStep to TaskPluginParam in slurm.conf";
         found.push(diagnosis(TOPIC, Level::Warn, message).fix(fix));
     }
+    if site.health_check && conf.get("HealthCheckProgram").is_none() {
+        let message = "health_check=1 has no effect, since slurm.conf has no HealthCheckProgram";
+        found.push(
+            diagnosis(TOPIC, Level::Warn, message).fix("set it: the admins' guide has a program to use"),
+        );
+    }
+    if site.requeue > 0 && conf.number("JobRequeue") == Some(0.0) {
+        let message = "with JobRequeue=0, requeue= acts only on jobs that were submitted with --requeue";
+        found.push(diagnosis(TOPIC, Level::Warn, message).fix("remove JobRequeue=0 from slurm.conf"));
+    }
     if !strict.is_empty() && !has_health_check(conf) {
         let message = format!(
             "strict is the default for {}, and no health check takes a bad node out, \

@@ -5,6 +5,7 @@ use crate::finding::{Audience, Finding, Id, Owner, When};
 use crate::gate::ending::JobFate;
 use crate::gate::wire::{self, Frame, News, Reply, Token};
 use crate::policy::{Options, Policy, Site};
+use crate::watch::questions::{Answer, Question};
 use crate::watch::sources::{Source, Woke};
 use crate::watch::step::{Slurm, Step};
 use std::fs::File;
@@ -33,6 +34,14 @@ impl Slurm for Fake {
 
     fn fate(&self) -> JobFate {
         JobFate::Other
+    }
+
+    fn answer(&self, question: Question) -> Answer {
+        Answer { is_requeued: false, text: format!("{question:?}") }
+    }
+
+    fn run_health_check(&self, _: &crate::sys::Outside) -> io::Result<Option<String>> {
+        Err(io::ErrorKind::Unsupported.into())
     }
 
     fn fault(&self, _: &str) -> bool {
@@ -198,7 +207,11 @@ fn a_comment_is_offered_once_and_a_call_that_fails_is_tried_a_few_times() {
     let mut setbacks = Vec::new();
     while let Some(due) = context.errands.due() {
         setbacks.extend(
-            context.errands.run_due(&fake, &context.shared, due).into_iter().map(|setback| setback.words),
+            context
+                .errands
+                .run_due(&context.slurm, &context.shared, due)
+                .into_iter()
+                .map(|setback| setback.words),
         );
     }
     assert_eq!(
@@ -208,4 +221,15 @@ fn a_comment_is_offered_once_and_a_call_that_fails_is_tried_a_few_times() {
     assert!(
         matches!(&setbacks[..], [first, last] if first.contains("trying again") && last.contains("giving up"))
     );
+}
+
+#[test]
+fn a_question_is_answered_and_a_task_that_asks_nothing_is_not_waited_for() {
+    let (mut watcher, _, _screen) = watcher("");
+    let (own, watchers) = questions::pose(&Question::WhyRequeued).unwrap();
+    watcher.receive(Gift::Question, watchers.into());
+    assert_eq!(questions::await_answer(&own).unwrap().text, "WhyRequeued");
+    let (silent, watchers) = std::os::unix::net::UnixStream::pair().unwrap();
+    watcher.receive(Gift::Question, watchers.into());
+    assert!(questions::await_answer(&silent).is_err());
 }
