@@ -10,7 +10,7 @@ SLURM_INCLUDE ?= $(firstword $(patsubst %/slurm/spank.h,%,$(realpath \
 CARGO ?= cargo
 OUT := build
 PROFILE := release
-BUILT := $(or $(CARGO_TARGET_DIR),target)/$(PROFILE)
+BUILT := $(or $(CARGO_TARGET_DIR),target)$(CARGO_BUILD_TARGET:%=/%)/$(PROFILE)
 # SYSROOT links against another system's libc, for a guest that is older than the host.
 LINK_IN := $(if $(SYSROOT),-C link-arg=--sysroot=$(SYSROOT) -L $(SYSROOT)/usr/lib/x86_64-linux-gnu)
 

@@ -32,6 +32,39 @@ for size in 32M 256M; do
   awk "BEGIN { printf \"from a kill at $size to the step's end: %d ms, and %d ms bare: %.2f times\n\", $ours, $slurms, $ours / $slurms }"
 done
 
+# Prints the job's peak memory in KiB, and its page faults. They include those of the job's extern step.
+job_costs() {
+  on n1 bash -s "$1" <<'GUEST'
+cd /tmp
+runuser -u alice -- salloc -Q -w n1 --mem=500M sh -c "SLURM_PREFLIGHT=strict srun -O -n$1 /bin/true
+  cd /sys/fs/cgroup/system.slice/*slurmstepd.scope/job_\$SLURM_JOB_ID
+  echo \$((\$(cat memory.peak) / 1024)) \$(sed -n 's/^pgfault //p' memory.stat)" </dev/null
+GUEST
+}
+system_calls() {
+  on n1 bash -s "$1" <<'GUEST'
+cd /tmp
+strace -f -qq -o calls -p "$(pgrep -xo slurmd)" &
+until grep -q '^TracerPid:.[1-9]' "/proc/$(pgrep -xo slurmd)/status"; do sleep 0.2; done
+runuser -u alice -- env SLURM_PREFLIGHT=strict srun -w n1 -O -n"$1" /bin/true </dev/null
+until ! pgrep -f 'slurmstepd: .[0-9]' >/dev/null; do sleep 0.2; done
+kill $!; wait; grep -vcE 'resumed>|^[0-9]+ +(---|\+\+\+)' calls
+GUEST
+}
+for tasks in 1 32; do
+  for _ in $(seq 9); do
+    for state in on off; do
+      plugin $state
+      job_costs $tasks >> "$PREFLIGHT_LAB/costs-$tasks-$state"
+    done
+  done
+  for state in off on; do
+    plugin $state
+    cost() { cut -d ' ' -f "$1" "$PREFLIGHT_LAB/costs-$tasks-$state" | median; }
+    echo "a job of $tasks tasks, plugin $state: peak $(cost 1) KiB, $(cost 2) page faults, $(system_calls $tasks) system calls on the node"
+  done
+done
+
 plugin on
 launch() { on n1 -n "cd /tmp; start=\$(date +%s%N); runuser -u alice -- srun -N2 --preflight --preflight-require=$1 true &>/dev/null; echo \$(((\$(date +%s%N) - start) / 1000000))"; }
 for _ in $(seq "${ROUNDS:-21}"); do

@@ -29,6 +29,12 @@ mount --rbind /dev "$root/dev"
 for dir in sys/fs/cgroup dev/shm tmp; do mount -t tmpfs -o mode=1777 empty "$root/$dir"; done
 install "$3" "$root/tmp/bench"
 install "$4" "$root/tmp/spank_preflight.so"
+cc -shared -fPIC -O2 -isystem "$root/usr/include" -o "$root/tmp/empty.so" -x c - <<'PLUGIN'
+#include <slurm/slurm_version.h>
+const char plugin_name[] = "empty", plugin_type[] = "spank";
+const unsigned plugin_version = SLURM_VERSION_NUMBER;
+int slurm_spank_init(void) { return 0; }
+PLUGIN
 if [ -n "${5:-}" ]; then
   install "$5" "$root/tmp/peer"
   # A task prolog that fails would fail the task.
@@ -70,5 +76,5 @@ until [ "$(sinfo -h -o %t)" = idle ]; do
   sleep 0.2
 done
 # There is no cgroup to read here, which strict would say at every launch.
-/tmp/bench launch plugstack.conf 'optional /tmp/spank_preflight.so skip=cgroup' $(ls /tmp/prolog 2>/dev/null)
+/tmp/bench launch plugstack.conf 'optional /tmp/spank_preflight.so skip=cgroup' 'required /tmp/empty.so' $(ls /tmp/prolog 2>/dev/null)
 SLURM

@@ -1,9 +1,11 @@
 # Builds for the Slurm whose headers are installed. For one elsewhere, or in a package of another name:
-#   rpmbuild --rebuild --define 'slurm_include /opt/slurm/include' --define 'slurm_package slurm-ohpc' *.src.rpm
+#   rpmbuild --rebuild --define 'slurm_include /opt/slurm/include' *.src.rpm
+#   rpmbuild --rebuild --define 'slurm_package slurm-ohpc' --define 'slurm_devel slurm-devel-ohpc' *.src.rpm
 # With a Rust from rustup, add --without system_rust.
 %bcond_without system_rust
 %{!?slurm_include: %global slurm_include %{_includedir}}
 %{!?slurm_package: %global slurm_package slurm}
+%{!?slurm_devel: %global slurm_devel %{slurm_package}-devel}
 %global slurm_number %(sed -n 's/^#define SLURM_VERSION_NUMBER *//p' %{slurm_include}/slurm/slurm_version.h 2>/dev/null | grep . || echo 0)
 %global slurm_release %(printf '%%d.%%02d' $((%{slurm_number} >> 16)) $((%{slurm_number} >> 8 & 255)))
 %global slurm_next %(printf '%%d.%%02d' $((%{slurm_number} >> 16)) $(((%{slurm_number} >> 8 & 255) + 1)))
@@ -11,13 +13,13 @@
 %global debug_package %{nil}
 
 Name:           slurm-preflight
-Version:        0.1.0
+Version:        0.2.0
 Release:        1.slurm%{slurm_release}%{?dist}
 Summary:        Refuses doomed Slurm steps before they start, and explains OOM kills
 License:        GPL-3.0-or-later
 Source0:        %{name}-%{version}.tar.gz
 
-BuildRequires:  make gcc glibc-static clang-devel %{slurm_package}-devel
+BuildRequires:  make gcc glibc-static clang-devel %{slurm_devel}
 %if %{with system_rust}
 BuildRequires:  cargo >= 1.88
 %endif

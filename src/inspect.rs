@@ -71,6 +71,14 @@ pub fn inspect(
         Ok((lines, Ending::Killed)) => {
             (lines, format!("a file system or a driver did not answer within {:?}", policy.deadline))
         }
+        Ok((lines, Ending::Stuck)) => (
+            lines,
+            format!(
+                "a file system or a driver did not answer within {:?}, and the probe is stuck in the kernel. \
+                 If it is still there when the step ends, Slurm may drain this node",
+                policy.deadline
+            ),
+        ),
         Err(error) => (Vec::new(), format!("the probe could not be started: {error}")),
     };
     let (mut outcome, mut unchecked) = (Outcome::default(), "nothing was checked");

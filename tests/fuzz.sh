@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Fuzzes each parser with libFuzzer, on stable Rust. An input that breaks one lands in fuzz/artifacts.
+# Fuzzes each target of src/harness with libFuzzer, on stable Rust. An input that breaks one lands in fuzz/artifacts.
 # usage: fuzz.sh SECONDS [TARGET...]
 set -euo pipefail
 

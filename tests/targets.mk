@@ -1,5 +1,5 @@
 # The demo, the tests and the benchmark. docs/architecture.md says what each covers.
-.PHONY: tools lint unit demo test test-all test-v1 test-packages test-torch test-apptainer test-accounting test-three tools-extras soak fuzz bench
+.PHONY: tools lint unit demo test test-all test-v1 test-packages test-torch test-apptainer test-accounting test-three test-arm tools-extras soak fuzz bench
 
 CLUSTER := tests/lab/cluster.sh
 SUITE := $(CARGO) test --locked --test cluster -- --test-threads=1 --nocapture
@@ -28,7 +28,7 @@ test: lint unit
 	$(CLUSTER) 24.11 $(SUITE)
 	$(CLUSTER) 22.05 $(SUITE) $(BY_RELEASE)
 
-test-all: lint unit test-v1 test-packages test-torch test-apptainer test-accounting test-three
+test-all: lint unit test-v1 test-packages test-torch test-apptainer test-accounting test-three test-arm
 	for release in 22.05 24.11 26.05; do $(CLUSTER) $$release $(SUITE) || exit; done
 
 test-v1: tools
@@ -55,6 +55,10 @@ test-accounting: tools
 
 test-three: tools
 	PREFLIGHT_LAB_NODES=3 $(CLUSTER) 24.11 $(SUITE) --ignored three_nodes::
+
+test-arm:
+	@tests/lab/tools.sh qemu-user-static gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+	tests/arm.sh
 
 soak: tools
 	$(CLUSTER) 24.11 $(SUITE) --ignored soak::

@@ -24,7 +24,7 @@ fn main() {
     match &words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["check", command, empty, peer @ ..] => check(command, empty, peer.first().copied()),
         ["python", command] => python(command),
-        ["launch", stack, line, peer @ ..] => launch(stack, line, peer.first().copied()),
+        ["launch", stack, line, empty, peer @ ..] => launch(stack, line, empty, peer.first().copied()),
         ["looks", command] => looks::measure(command),
         ["gate"] => [1_000, 10_000].into_iter().for_each(through_the_gate),
         ["account"] => account(10_000),
@@ -147,20 +147,30 @@ fn python(ours: &str) {
 }
 
 /// Slurm reads `stack` at each launch, so the plugin can come and go between two of them.
-fn launch(stack: &str, line: &str, peer: Option<&str>) {
-    for tasks in ["-n1", "-n32"] {
+/// `empty` is the line of a plugin that does nothing.
+fn launch(stack: &str, line: &str, empty: &str, peer: Option<&str>) {
+    for (tasks, rounds) in [("-n1", 300), ("-n32", 120), ("-n256", 20)] {
         let srun = |plugins: &str, options: &[&str]| {
             fs::write(stack, plugins).unwrap();
             command(&[&["srun", "--quiet", "--overcommit", tasks], options, &["true"]].concat())
         };
-        let [bare, twin, ours] =
-            race(300, [&|| srun("", &[]), &|| srun("", &[]), &|| srun(line, &["--preflight=strict"])]);
-        println!(
-            "srun {tasks} true: {bare:.1} ms bare, {ours:.1} ms under strict: {:.3} times (bare against bare: {:.3})",
-            ours / bare,
-            twin / bare
+        let (strict, disabled) = (["--preflight=strict"], format!("{line} disable=1"));
+        let [bare, others @ ..] = race(
+            rounds,
+            [
+                &|| srun("", &[]),
+                &|| srun("", &[]),
+                &|| srun(empty, &[]),
+                &|| srun(&disabled, &strict),
+                &|| srun(line, &strict),
+            ],
         );
-        if let Some(peer) = peer {
+        let [twin, empty, disabled, strict] = others.map(|time| time / bare);
+        println!(
+            "srun {tasks} true: {bare:.1} ms bare. Times that: bare again {twin:.3}, an empty plugin {empty:.3}, \
+             disable=1 {disabled:.3}, strict {strict:.3}"
+        );
+        if let Some(peer) = peer.filter(|_| tasks != "-n256") {
             let [bare, script] = race(9, [&|| srun("", &[]), &|| srun("", &["--task-prolog", peer])]);
             println!("  with the script as a task prolog: {script:.0} ms: {:.1} times", script / bare);
         }

@@ -3,13 +3,16 @@
 pub mod gate;
 mod images;
 pub mod looks;
+mod messages;
 mod parsers;
 mod target;
 mod trees;
 
 pub use target::Target;
 pub fn targets() -> impl Iterator<Item = &'static Target> {
-    parsers::TARGETS.iter().chain(trees::TARGETS).chain(images::TARGETS).chain(looks::TARGETS)
+    [parsers::TARGETS, trees::TARGETS, images::TARGETS, looks::TARGETS, messages::TARGETS]
+        .into_iter()
+        .flatten()
 }
 
 #[cfg(test)]

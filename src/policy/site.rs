@@ -8,6 +8,8 @@ use std::time::Duration;
 
 #[derive(Clone, Debug)]
 pub struct Site {
+    /// Options are accepted, and nothing else is done.
+    pub is_disabled: bool,
     pub default: Mode,
     pub min: Mode,
     pub needs: Needs,
@@ -37,6 +39,7 @@ pub struct BadSetting {
 impl Default for Site {
     fn default() -> Self {
         Self {
+            is_disabled: false,
             default: Mode::Warn,
             min: Mode::Off,
             needs: Needs::default(),
@@ -86,6 +89,12 @@ impl Site {
         partitions.map(|partition| (partition, Self::parse(settings.iter().copied(), partition).0)).collect()
     }
 
+    /// Known before the partition is.
+    pub fn is_disabled_everywhere(settings: &[&str]) -> bool {
+        Self::parse(settings.iter().copied(), None).0.is_disabled
+            && Self::by_partition(settings).values().all(|site| site.is_disabled)
+    }
+
     fn split_partition(setting: &str) -> (Option<&str>, &str) {
         match setting.split_once(':') {
             Some((partition, rest)) if !partition.contains('=') => (Some(partition), rest),
@@ -96,6 +105,7 @@ impl Site {
     fn set(&mut self, assignment: &str) -> Result<(), BadValue> {
         let (key, value) = assignment.split_once('=').unwrap_or((assignment, ""));
         match key.to_ascii_lowercase().as_str() {
+            "disable" => self.is_disabled = parse_switch(value)?,
             "default" => self.default = Mode::parse_for_site(value)?,
             "min" => self.min = Mode::parse_for_site(value)?,
             "require" => self.needs = value.parse::<Needs>()?.or(&self.needs),
@@ -138,6 +148,13 @@ mod tests {
         assert_eq!((site.default, site.deadline), (Mode::Warn, Duration::from_millis(500)));
         assert_eq!(errors.len(), 2);
         assert!(errors[0].to_string().starts_with("the setting 'defualt=strict' is ignored"));
+    }
+
+    #[test]
+    fn one_enabled_partition_keeps_the_plugin_on() {
+        assert!(Site::is_disabled_everywhere(&["gpu:default=strict", "DISABLE=yes"]));
+        assert!(!Site::is_disabled_everywhere(&["disable=1", "test:disable=0"]));
+        assert!(!Site::is_disabled_everywhere(&["gpu:disable=1"]));
     }
 
     #[test]

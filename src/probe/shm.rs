@@ -94,7 +94,8 @@ pub fn try_writing(bytes: u64) -> Result<(), (u64, Why)> {
 
 /// Whether logind runs, and deletes a user's files in /dev/shm when their last session ends.
 pub fn logind_removes_ipc(root: &Root) -> bool {
-    if !root.exists("/run/systemd/seats") {
+    // Installing systemd leaves the first in a container's image. Only a running systemd makes the second.
+    if !root.exists("/run/systemd/seats") || !root.exists("/run/systemd/system") {
         return false;
     }
     let dirs = ["/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd"];

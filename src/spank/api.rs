@@ -2,6 +2,7 @@
 //! The only file that uses slurm-spank's hidden items, which we need
 //! because we export the hooks ourselves and have options whose value is optional.
 
+use crate::NEWEST_CHECKED_SLURM;
 use crate::report::StepId;
 use crate::workload::Env;
 pub use slurm_spank::Context;
@@ -16,6 +17,8 @@ pub mod slurm {
 }
 
 pub const VERSION: u32 = slurm::SLURM_VERSION_NUMBER;
+pub const IS_A_CHECKED_RELEASE: bool =
+    VERSION >> 8 <= (NEWEST_CHECKED_SLURM.0 as u32) << 8 | NEWEST_CHECKED_SLURM.1 as u32;
 pub const HAS_OOM_KILL_STEP: bool = VERSION >= (24 << 16 | 11 << 8);
 
 pub struct Handle<'a> {
@@ -184,7 +187,11 @@ pub fn filter_for(level: c_int) -> log::LevelFilter {
 }
 
 /// Slurm exports these without promising to, so their absence must not keep the plugin from loading.
+/// A newer release may keep a name and change what it means, so there none is used.
 fn internal(name: &CStr) -> Option<*mut c_void> {
+    if !IS_A_CHECKED_RELEASE || super::fault::point("newer-slurm") {
+        return None;
+    }
     // SAFETY: the name is a C string.
     let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
     if address.is_null() {

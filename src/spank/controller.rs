@@ -1,6 +1,6 @@
 //! The calls to slurmctld. Ids come from Slurm itself, never from the job's environment.
 
-use super::api::{VERSION, slurm};
+use super::api::{IS_A_CHECKED_RELEASE, VERSION, slurm};
 use crate::gate::ending::JobFate;
 use crate::report::{StepId, comment, hostlist};
 use std::collections::HashSet;
@@ -57,7 +57,7 @@ pub fn end_step(step: StepId, in_heterogeneous_job: bool) -> io::Result<()> {
     const KILL_IN_ONE_COMPONENT: u16 = 998;
     // slurmctld 25.11.0 to 26.05.3 takes a SIGKILL for a step of the first component as one for the
     // whole job. A node cannot see slurmctld's version, which may be three releases ahead of its own.
-    let may_cancel_job = in_heterogeneous_job && VERSION >= (24 << 16 | 5 << 8);
+    let may_cancel_job = in_heterogeneous_job && VERSION >= (24 << 16 | 5 << 8) && IS_A_CHECKED_RELEASE;
     if !may_cancel_job {
         return signal_step(step, libc::SIGKILL as u16);
     }

@@ -84,9 +84,11 @@ fn send_ping(prepared: &Prepared, launch: &Launch, targets: &[Target]) -> Vec<Fi
 
 fn describe_launch(handle: &Handle, prepared: &Prepared) -> Launch {
     let step = &prepared.step;
+    // These come from Slurm's private symbols, and only the checks need them.
+    let is_checked = prepared.policy.mode > Mode::Off;
     let front = Front::Plugin {
-        propagates_memlock: api::site_propagates(Resource::RLIMIT_MEMLOCK),
-        propagates_files: api::site_propagates(Resource::RLIMIT_NOFILE),
+        propagates_memlock: is_checked && api::site_propagates(Resource::RLIMIT_MEMLOCK),
+        propagates_files: is_checked && api::site_propagates(Resource::RLIMIT_NOFILE),
     };
     let launch = Launch::new(front, handle.command(), handle.environment());
     let is_shell = step.origin.step.is_shell();
@@ -97,7 +99,7 @@ fn describe_launch(handle: &Handle, prepared: &Prepared) -> Launch {
         local_tasks: step.local_tasks,
         is_shell,
         is_heterogeneous: step.is_heterogeneous,
-        has_task_prolog: prepared.has_task_prolog,
+        has_task_prolog: prepared.has_users_task_prolog || (is_checked && api::site_has_task_prolog()),
         ..launch
     }
 }

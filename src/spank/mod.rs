@@ -19,9 +19,11 @@ mod stepd;
 mod submit;
 mod task;
 
+use crate::policy::Site;
 use api::{Context, Handle};
 use guard::guard;
 use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 #[unsafe(no_mangle)]
 static plugin_name: [u8; 10] = *b"preflight\0";
@@ -33,12 +35,18 @@ static plugin_version: c_uint = api::VERSION;
 // slurm-spank exports this callback, which we do not use, and another Rust plugin might bind to our copy.
 std::arch::global_asm!(".hidden spank_option_callback");
 
+/// By `disable=1`. Every hook after the first then returns at once.
+static IS_DISABLED: AtomicBool = AtomicBool::new(false);
+
 macro_rules! hooks {
     ($($symbol:ident: $($context:pat => $function:path),+;)+) => {$(
         /// # Safety
         /// Slurm passes its handle, and `argc` strings in `argv`.
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $symbol(spank: *mut c_void, argc: c_int, argv: *const *const c_char) -> c_int {
+            if IS_DISABLED.load(Ordering::Relaxed) {
+                return 0;
+            }
             guard(stringify!($symbol), || {
                 // SAFETY: these are the hook's own arguments, and the handle does not outlive it.
                 unsafe {
@@ -76,6 +84,10 @@ fn start_debug_log() {
 }
 
 fn init(handle: &Handle) {
+    if Site::is_disabled_everywhere(&handle.settings()) {
+        IS_DISABLED.store(true, Ordering::Relaxed);
+        return options::accept_and_ignore(handle);
+    }
     // The plugin has a standard library of its own, so this hook is nobody else's.
     std::panic::set_hook(Box::new(|panic| {
         let text = crate::finding::text::printable(&panic.to_string());

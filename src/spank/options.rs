@@ -1,6 +1,6 @@
 //! Our options on the command lines of srun, sbatch and salloc.
 
-use super::api::{self, Context, Handle, OptionSpec, Value};
+use super::api::{self, Context, Handle, OptionCallback, OptionSpec, Value};
 use crate::policy::{BadValue, Flag, GivenList, NeedsOrigin, Options, Source};
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
@@ -50,9 +50,21 @@ fn spec(flag: Flag) -> OptionSpec {
 }
 
 pub fn register(handle: &Handle) {
+    register_with(handle, option_given);
+}
+
+/// Job scripts that use the options keep working while the plugin is disabled.
+pub fn accept_and_ignore(handle: &Handle) {
+    extern "C" fn ignore(_: c_int, _: *const c_char, _: c_int) -> c_int {
+        0
+    }
+    register_with(handle, ignore);
+}
+
+fn register_with(handle: &Handle, callback: OptionCallback) {
     for (key, flag) in (0..).zip(Flag::ALL) {
         if !(flag == Flag::OomKillStep && api::HAS_OOM_KILL_STEP) {
-            handle.register(&spec(flag), key, option_given);
+            handle.register(&spec(flag), key, callback);
         }
     }
 }

@@ -29,7 +29,7 @@ pub struct Prepared {
     pub board: Board,
     pub watch: Option<Watch>,
     pub invitation: Option<Invitation>,
-    pub has_task_prolog: bool,
+    pub has_users_task_prolog: bool,
     pub node_mounts: NodeMounts,
     /// Taken by the task that probes, in its own copy.
     pub cgroup: Mutex<Option<StepCgroup>>,
@@ -110,6 +110,9 @@ pub fn prepare(handle: &Handle) {
         submit::PRIVATE_VARIABLES.map(|name| handle.take_variable(name));
     options::take_over(handle);
     let site = read_settings(handle, handle.variable("SLURM_JOB_PARTITION").as_deref());
+    if site.is_disabled {
+        return;
+    }
     let policy = Policy::resolve(&site, &options::given(|name| handle.variable(name), true));
     let Some(mut step) = describe_step(handle, &site, &policy, step_memory.as_deref()) else {
         return log::debug!("nothing is checked or watched: Slurm does not tell the step's id or its user");
@@ -138,7 +141,7 @@ pub fn prepare(handle: &Handle) {
     let _ = PREPARED.set(Prepared {
         watch: watch.ok(),
         invitation,
-        has_task_prolog: task_prolog.is_some() || api::site_has_task_prolog(),
+        has_users_task_prolog: task_prolog.is_some(),
         node_mounts: NodeMounts::of(&Root::host()),
         cgroup: Mutex::new(cgroup.ok()),
         policy,

@@ -48,7 +48,7 @@ pub fn options_parsed(handle: &Handle) {
     if component == 0 {
         PRIVATE_VARIABLES.iter().for_each(|name| api::set_own_variable(name, None));
     }
-    if has_task_prolog() {
+    if possible_modes(handle).iter().any(|mode| *mode > Mode::Off) && has_task_prolog() {
         api::set_own_variable(TASK_PROLOG, Some("1"));
     }
     // Later components have their environment before `step_created`. Other steps wait until
@@ -146,7 +146,8 @@ fn invite(handle: &Handle, nodes: u32) {
 
 fn open_port(handle: &Handle, nodes: u32) -> Result<(TcpListener, Invitation), Box<dyn Error>> {
     let partition = std::env::var("SLURM_JOB_PARTITION").ok();
-    if !Site::parse(handle.settings(), partition.as_deref()).0.gate {
+    let (site, _) = Site::parse(handle.settings(), partition.as_deref());
+    if !site.gate || site.is_disabled {
         return Err("plugstack.conf turns it off".into());
     }
     if !possible_modes(handle).iter().any(|mode| *mode >= Mode::Warn) {
@@ -161,7 +162,8 @@ fn open_port(handle: &Handle, nodes: u32) -> Result<(TcpListener, Invitation), B
 /// srun may not know the partition yet.
 fn possible_modes(handle: &Handle) -> Vec<Mode> {
     let options = given_options();
-    Site::by_partition(&handle.settings()).values().map(|site| Policy::resolve(site, &options).mode).collect()
+    let sites = Site::by_partition(&handle.settings());
+    sites.values().filter(|site| !site.is_disabled).map(|site| Policy::resolve(site, &options).mode).collect()
 }
 
 /// As `--mem=32M`. The environment shows only how the job asked for memory, not how the step did.

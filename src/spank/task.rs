@@ -26,7 +26,7 @@ pub fn init(handle: &Handle) {
 
 fn start_or_refuse(handle: &Handle, prepared: &Prepared, local_id: u32) {
     let (policy, board) = (&prepared.policy, prepared.board);
-    let repair = (policy.fix != Fix::Off).then(|| raise_memlock(handle, policy.fix)).flatten();
+    let repair = (policy.fix != Fix::Off).then(|| raise_memlock(handle, prepared)).flatten();
     if local_id == Board::LEADER {
         if let Some(watch) = prepared.watch.as_ref().filter(|_| io::stderr().is_terminal()) {
             watch.give(Gift::Terminal, io::stderr().as_fd());
@@ -54,7 +54,7 @@ fn start_or_refuse(handle: &Handle, prepared: &Prepared, local_id: u32) {
 }
 
 /// Returns what to tell the user, if the limit was lower.
-fn raise_memlock(handle: &Handle, asked: Fix) -> Option<Finding> {
+fn raise_memlock(handle: &Handle, prepared: &Prepared) -> Option<Finding> {
     let before = Memlock::of_this_process().ok()?.after_slurm(
         handle.variable(memlock::VARIABLE).as_deref(),
         api::site_propagates(Resource::RLIMIT_MEMLOCK),
@@ -70,8 +70,9 @@ fn raise_memlock(handle: &Handle, asked: Fix) -> Option<Finding> {
         format!("raised the limit on locked memory from {} to {}", before.soft, before.hard),
     )
     .about(Subject::aspect("repair"));
-    // A site that repairs every job does not want that said in every job.
-    (before.soft < before.hard).then(|| {
-        finding.audience(if asked == Fix::ByUser { Audience::Everyone } else { Audience::ReportOnly })
-    })
+    // A site that repairs every job does not want that said in every job, nor a user in every step.
+    let step = prepared.step.origin.step;
+    let is_news = prepared.policy.fix == Fix::ByUser && (step.is_shell() || step.step == 0);
+    (before.soft < before.hard)
+        .then(|| finding.audience(if is_news { Audience::Everyone } else { Audience::ReportOnly }))
 }

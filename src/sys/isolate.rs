@@ -21,6 +21,8 @@ const TIME_TO_DIE: Duration = Duration::from_millis(100);
 pub enum Ending {
     Exited,
     Killed,
+    /// It was killed, and has not ended.
+    Stuck,
 }
 
 /// Returns what `work` wrote before it ended or was killed. The caller must have only one thread.
@@ -58,7 +60,7 @@ pub fn isolate(
     // A process that is stuck in the kernel may never end, and then its end of the pipe stays open.
     let has_ended = wait_for(reader.as_fd(), PollFlags::empty(), Instant::now() + TIME_TO_DIE);
     while has_ended && waitpid(helper, Some(WaitPidFlag::__WALL)) == Err(nix::Error::EINTR) {}
-    Ok((answer, ending))
+    Ok((answer, if has_ended { ending } else { Ending::Stuck }))
 }
 
 /// The child's pid in the parent, and `None` in the child.

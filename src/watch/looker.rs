@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 const MOST_FINDINGS: usize = 16;
 const MOST_LINES: usize = 4;
+const LONGEST_DEATH: Duration = Duration::from_secs(5);
 /// The only figures that reach the log. Any other name could pass for one of root's own fields.
 const FIGURES: [&str; 9] = ["bytes", "packets", "port", "memlock", "size", "free", "cpus", "value", "nodes"];
 
@@ -35,6 +36,7 @@ pub struct Looker {
     patience: Duration,
     /// `None` once it has been let go.
     deadline: Option<Instant>,
+    gone_by: Option<Instant>,
     is_late: bool,
 }
 
@@ -58,6 +60,7 @@ impl Looker {
             started: Instant::now(),
             patience,
             deadline: Some(Instant::now() + patience),
+            gone_by: None,
             is_late: false,
         })
     }
@@ -69,8 +72,8 @@ impl Looker {
         )
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
-        self.deadline
+    pub fn due(&self) -> Option<Instant> {
+        self.deadline.or(self.gone_by)
     }
 
     /// Far slower than any healthy look.
@@ -78,8 +81,15 @@ impl Looker {
         self.started.elapsed() > Duration::from_secs(1)
     }
 
+    /// True once, if it was killed long ago and is still there.
+    pub fn has_become_stuck(&mut self) -> bool {
+        self.gone_by.take_if(|time| *time <= Instant::now()).is_some()
+    }
+
     pub fn let_go(&mut self) {
-        self.deadline = None;
+        if self.deadline.take().is_some() {
+            self.gone_by = Some(Instant::now() + LONGEST_DEATH);
+        }
         self.helper.let_go();
     }
 

@@ -239,7 +239,7 @@ impl Source for Looks {
     /// No look starts while another is there, even one that is stuck in the kernel.
     fn due(&self, _: &Context) -> Option<Instant> {
         match &self.running {
-            Some(looker) => [looker.deadline(), self.awaited_until].into_iter().flatten().min(),
+            Some(looker) => [looker.due(), self.awaited_until].into_iter().flatten().min(),
             None if self.last_look == LastLook::Wanted => Some(self.started),
             None => self.next,
         }
@@ -251,6 +251,9 @@ impl Source for Looks {
         } else if let Some(looker) = &mut self.running {
             if self.awaited_until.take_if(|until| *until <= Instant::now()).is_some() {
                 looker.let_go();
+            }
+            if looker.has_become_stuck() {
+                context.complain("a look was killed, but is stuck in the kernel, so no further look starts. If it is still there when the step ends, Slurm may drain this node");
             }
             return Woke::InVain;
         } else if self.last_look == LastLook::Wanted {

@@ -13,7 +13,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-/// A job with more steps than this is left alone.
+/// A step sends one or two. A job that sends this many is left alone.
 const MOST_NOTES: u32 = 16;
 
 pub enum StepNote {

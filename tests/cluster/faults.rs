@@ -59,6 +59,46 @@ fn a_probe_that_crashes_or_hangs_gives_unknown_and_the_job_runs() {
 }
 
 #[test]
+fn a_probe_that_cannot_be_killed_is_logged_and_the_job_runs() {
+    let lab = Lab::take();
+    lab.site_settings("deadline=2s");
+    lab.change(N1, "mkdir -p /mnt/dead; /lab/stall /mnt/dead hard > /root/stall.pid", "umount -l /mnt/dead");
+    lab.run("srun -w n1 env NCCL_CONF_FILE=/mnt/dead/nccl.conf touch /tmp/alice.ran &>/dev/null & await '[ -e /tmp/alice.ran ]'");
+    let log = lab.log("n1");
+    // Before Slurm gives up on the step.
+    lab.admin(N1, "kill $(cat /root/stall.pid); rm /tmp/alice.ran");
+    log.says("id=probe-failed").says("stuck in the kernel").says("Slurm may drain this node");
+}
+
+#[test]
+fn disabled_it_accepts_every_option_and_does_nothing() {
+    let lab = Lab::take();
+    lab.small_shm(BOTH, "size=64M");
+    let step = "srun -N2 --preflight --preflight-require=shm=1G --preflight-fix --preflight-requeue \
+        sh -c 'cat /proc/$PPID/task/*/comm; echo job-ran'";
+    lab.site_settings("default=strict disable=1");
+    lab.run(step).succeeds().says_times(2, "job-ran").says("slurmstepd").never_says("preflight");
+    lab.run("srun -w n1 --mem=32M /lab/hog 64").fails().never_says("preflight");
+    lab.log("n1").never_says("preflight");
+    lab.as_root("n1", "slurm-preflight doctor").says("the plugin is disabled for the cluster");
+    lab.site_settings("gpu:disable=0");
+    lab.run(step).succeeds().never_says("preflight");
+    lab.run("srun -p gpu -N2 true").is_refused("shm-small");
+}
+
+#[test]
+fn without_slurms_private_symbols_each_node_decides_for_itself() {
+    let lab = Lab::take();
+    let step = "PREFLIGHT_FAULT=newer-slurm srun -N2 --preflight true";
+    lab.run(step).is_left_alone();
+    lab.small_shm(BOTH, "size=64M");
+    lab.run(&step.replace("true", "--preflight-require=shm=1G true"))
+        .fails()
+        .says("FAIL shm-small on n")
+        .never_says("n[1-2]: /dev/shm");
+}
+
+#[test]
 fn a_task_that_dies_while_it_probes_leaves_nobody_waiting() {
     let lab = Lab::take();
     lab.run("PREFLIGHT_FAULT=crash:leader srun -N1 -n2 --preflight echo job-ran")

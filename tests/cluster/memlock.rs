@@ -19,6 +19,9 @@ fn a_small_limit_from_the_login_node_refuses_the_step_and_can_be_repaired() {
         .succeeds()
         .says_times(2, "registered")
         .says_once("from 8 MiB to unlimited");
+    lab.run("ulimit -l 8192; salloc -Q --preflight-fix sh -c 'srun /lab/register 64; srun /lab/register 64'")
+        .says_times(2, "registered")
+        .says_once("from 8 MiB to unlimited");
     lab.log("n2").says("event=refused level=fail id=memlock-low");
 }
 

@@ -68,6 +68,14 @@ fn a_missing_line_or_include_is_named_with_its_fix() {
 }
 
 #[test]
+fn a_newer_slurm_and_a_disabled_plugin_are_named() {
+    let site = Site::new("gpu:disable=1");
+    site.doctor().succeeds().says("the plugin is disabled for gpu").never_says("private symbols");
+    site.0.compile("spank_preflight.so", "const unsigned plugin_version = 0x630500;", "");
+    site.slurm("99.05.0").doctor().succeeds().says("Slurm 99.05 is newer than").says("private symbols");
+}
+
+#[test]
 fn another_release_a_missing_file_and_the_wrong_order_fail() {
     let site = Site::new("");
     site.slurm("25.05.1").doctor().exits(78).says("built for Slurm 24.11, so Slurm 25.05 will not load it");

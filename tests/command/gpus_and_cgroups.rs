@@ -48,10 +48,10 @@ fn shm_has_two_thresholds_and_a_need_replaces_them() {
 #[test]
 fn logind_is_noted_only_where_it_would_remove_a_jobs_files() {
     let tree = Tree::node();
-    tree.file("run/systemd/system/.keep", "").file("run/systemd/seats/seat0", "");
-    tree.file("etc/systemd/logind.conf", "[Login]\nRemoveIPC=yes\n")
-        .check("", "")
-        .only_warns("shm-remove-ipc");
+    tree.file("run/systemd/seats/.keep", "").file("etc/systemd/logind.conf", "[Login]\nRemoveIPC=yes\n");
+    // As in a container that has systemd installed and does not run it.
+    tree.check("", "").is_healthy();
+    tree.file("run/systemd/system/.keep", "").check("", "").only_warns("shm-remove-ipc");
     tree.file("etc/systemd/logind.conf.d/site.conf", "[Login]\nRemoveIPC=no\n").check("", "").is_healthy();
 }
 

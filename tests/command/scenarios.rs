@@ -69,6 +69,7 @@ pub const SCENARIOS: &[Scenario] = &[
                     &[("memory.usage_in_bytes", "0"), ("memory.stat", "total_inactive_file 0")],
                 )
                 .file("run/systemd/seats/seat0", "")
+                .file("run/systemd/system/.keep", "")
         },
         launches: &[Launch(1, "", PYTHON)],
     },

@@ -129,7 +129,7 @@ impl Tree {
     /// arguments, in which `@` stands for the tree.
     pub fn compile(&self, path: &str, source: &str, links: &str) -> &Self {
         let (output, name) = (self.new_path(path), path.rsplit('/').next().unwrap());
-        let mut compiler = Command::new("cc");
+        let mut compiler = Command::new(option_env!("PREFLIGHT_TEST_CC").unwrap_or("cc"));
         compiler
             .args(["-w", "-x", "c", "-", "-x", "none", "-Wl,--no-as-needed,--allow-shlib-undefined", "-o"])
             .arg(output);

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds the plugin for the lab's image, and installs it and the command in the running guests.
-# usage: deploy.sh build|install|deb     (from within cluster.sh)
+# usage: deploy.sh build|install|deb|first-deb     (from within cluster.sh)
 set -euo pipefail
 
 cd "$(dirname "$0")/../.."
@@ -21,6 +21,12 @@ case ${1:-} in
     make_for_image OUT="$built" "${for_tests[@]}" all
     ;;
   deb) make_for_image OUT="$built/release" deb ;;
+  first-deb)
+    # To upgrade from. It needs the project's history.
+    mkdir -p "$built/first"
+    git archive 5eda7e1 | tar -x -C "$built/first"
+    echo "$built/first/$("$built/first/tests/lab/deploy.sh" deb | tail -n 1)"
+    ;;
   install)
     for node in $(seq -f n%g "${PREFLIGHT_LAB_NODES:-2}"); do
       tar -c -C "$built" spank_preflight.so slurm-preflight |
@@ -31,5 +37,5 @@ case ${1:-} in
           sed "/^optional/s/$/ deadline=30s/" conf/zz-preflight.conf > /etc/slurm/plugstack.conf.d/zz-preflight.conf'
     done
     ;;
-  *) echo "usage: deploy.sh build|install|deb" >&2; exit 2 ;;
+  *) echo "usage: deploy.sh build|install|deb|first-deb" >&2; exit 2 ;;
 esac

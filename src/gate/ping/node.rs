@@ -8,8 +8,8 @@ use crate::forecast::ping::Target;
 use crate::gate::client::{GRACE, PATIENT_CONNECT, await_frame};
 use crate::gate::wire::{self, Invitation};
 use crate::probe::rdma;
-use crate::sys::isolate;
 use crate::sys::verbs::{Address, QueuePair, Verbs};
+use crate::sys::{Ending, isolate};
 use serde::Serialize;
 use std::io::{self, Write};
 use std::net::{IpAddr, TcpStream};
@@ -36,8 +36,12 @@ pub fn ping(srun: IpAddr, invitation: Invitation, offer: Offer, targets: &[Targe
             exchange(srun, invitation, offer, targets).unwrap_or_else(|error| vec![untried(error)]);
         let _ = pipe.write_all(&serde_json::to_vec(&findings).unwrap_or_default());
     });
+    let why = match answer {
+        Ok((_, Ending::Stuck)) => "the ping process is stuck in the kernel, so Slurm may drain this node",
+        _ => "the ping process crashed or hung",
+    };
     let findings = answer.ok().and_then(|(answer, _)| serde_json::from_slice(&answer).ok());
-    findings.unwrap_or_else(|| vec![untried("the ping process crashed or hung")])
+    findings.unwrap_or_else(|| vec![untried(why)])
 }
 
 fn exchange(

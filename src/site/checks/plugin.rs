@@ -1,5 +1,6 @@
 //! Will Slurm load the plugin's file, and is that safe?
 
+use crate::NEWEST_CHECKED_SLURM;
 use crate::files::Unreadable;
 use crate::finding::Level;
 use crate::site::diagnosis::{Diagnosis, diagnosis};
@@ -22,16 +23,29 @@ pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis
         Ok(path) => path,
         Err(error) => return vec![unusable(error)],
     };
-    let mut found = vec![match plugin_file::built_for(&machine.root, &path) {
-        Ok(built) => compare_releases(&path, built, machine.slurm_release),
-        Err(error) => unusable(error),
-    }];
+    let mut found = match plugin_file::built_for(&machine.root, &path) {
+        Ok(built) => [compare_releases(&path, built, machine.slurm_release)]
+            .into_iter()
+            .chain(too_new(built))
+            .collect(),
+        Err(error) => vec![unusable(error)],
+    };
     if machine.root.metadata(&path).is_ok_and(|file| file.mode() & 0o022 != 0) {
         let path = path.display();
         let message = format!("others can write to {path}, which runs as root in every job");
         found.push(diagnosis(TOPIC, Level::Fail, message).fix(format!("chmod 644 {path}")));
     }
     found
+}
+
+fn too_new(built: Release) -> Option<Diagnosis> {
+    let newest = Release::new(NEWEST_CHECKED_SLURM.0, NEWEST_CHECKED_SLURM.1);
+    let message = format!(
+        "Slurm {built} is newer than {newest}, the last release that was checked, so the plugin does not use \
+         Slurm's private symbols. There is no gate, so each node decides and reports for itself. Limits that \
+         srun copies from the user's shell are not predicted, strict refuses less, and there is no debug log"
+    );
+    (built > newest).then(|| diagnosis(TOPIC, Level::Warn, message).fix("install a newer slurm-preflight"))
 }
 
 fn compare_releases(path: &Path, built: Release, slurm: Option<Release>) -> Diagnosis {

@@ -19,10 +19,12 @@ pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis
     for error in errors {
         found.push(diagnosis(TOPIC, Level::Fail, error).fix(format!("correct it in {}", ours.place)));
     }
-    let mut strict = Vec::new();
+    let (mut strict, mut disabled) = (Vec::new(), Vec::new());
     for (partition, site) in Site::by_partition(&settings) {
         if let Some(problem) = partition.and_then(|name| unknown_partition(conf, name, &ours.place)) {
             found.push(problem);
+        } else if site.is_disabled {
+            disabled.push(partition.unwrap_or("the cluster"));
         } else if site.default.max(site.min) == Mode::Strict {
             strict.push(partition.unwrap_or("the cluster"));
         }
@@ -31,8 +33,16 @@ pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis
         let shown = if settings.is_empty() { "the defaults".into() } else { settings.join(" ") };
         found.push(diagnosis(TOPIC, Level::Ok, shown));
     }
+    if !disabled.is_empty() {
+        let message =
+            format!("the plugin is disabled for {}: it accepts its options and does nothing", list(disabled));
+        found.push(
+            diagnosis(TOPIC, Level::Warn, message)
+                .fix(format!("to turn it on, remove disable=1 from {}", ours.place)),
+        );
+    }
     if site.oom_kill_step && machine.slurm_release >= Some(FIRST_WITH_OOM_KILL_STEP) {
-        let message = "oom_kill_step=1 has no effect, as this Slurm has the option itself";
+        let message = "oom_kill_step=1 has no effect, because this Slurm has its own --oom-kill-step";
         let fix = "add OOMKillStep to TaskPluginParam in slurm.conf";
         found.push(diagnosis(TOPIC, Level::Warn, message).fix(fix));
     }
@@ -48,8 +58,8 @@ pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis
     }
     if !strict.is_empty() && !has_health_check(conf) {
         let message = format!(
-            "strict is the default for {}, and no health check takes a bad node out, \
-             so it will refuse step after step",
+            "strict is the default for {}, and no health check drains a bad node, \
+             so every step that lands on such a node will be refused",
             list(strict)
         );
         let fix =
