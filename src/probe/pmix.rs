@@ -53,7 +53,7 @@ fn store(env: &Env) -> Option<PathBuf> {
     {
         return None;
     }
-    // PMIx 5 names no path. Slurm's depends on its release and on TmpFS, and a guess would warn in vain.
+    // PMIx 5 names no path. Slurm's depends on its release and on TmpFS, and a guess would warn for nothing.
     env.raw("PMIX_DSTORE_21_BASE_PATH").map(PathBuf::from)
 }
 

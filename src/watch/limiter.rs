@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-/// This many wake-ups in vain may come at once.
+/// This many useless wake-ups may come at once.
 const BURST: u32 = 20;
 
 /// After a burst, one wake-up in each `pause`.

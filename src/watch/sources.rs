@@ -52,7 +52,7 @@ pub trait Source {
         false
     }
 
-    /// Between two wake-ups in vain, once there have been many.
+    /// Between two useless wake-ups, once there have been many.
     fn pause(&self) -> Duration {
         USUAL_PAUSE
     }

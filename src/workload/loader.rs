@@ -80,7 +80,7 @@ pub fn is_in_system_dir(library: &Path) -> bool {
 }
 
 impl Closure {
-    /// `with_runtime` also resolves libc and its kin.
+    /// `with_runtime` also resolves libc and similar libraries.
     pub fn load(root: &Root, launch: &Launch, path: &Path, linkage: Linkage, with_runtime: bool) -> Self {
         let interpreter = linkage.interpreter.clone().unwrap_or_default();
         let mut closure = Self { with_runtime, cwd: launch.cwd.clone(), ..Self::default() };

@@ -1,4 +1,4 @@
-//! The two guests, for one test at a time. Whatever a test breaks is mended when it ends.
+//! The two guests, for one test at a time. Whatever a test breaks is repaired when it ends.
 
 pub use crate::run::Run;
 use std::cell::RefCell;

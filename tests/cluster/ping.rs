@@ -13,7 +13,7 @@ pub fn drop_roce(lab: &Lab, nodes: &'static [&'static str], which: &str) {
     lab.change(nodes, &drop, "tc qdisc delete dev eth1 ingress");
 }
 
-/// Whether libibverbs' own test program gets its messages from n1 to n2 and back, or keeps sending them in vain.
+/// Whether libibverbs' own test program gets its messages from n1 to n2 and back, or keeps sending them for nothing.
 pub fn verbs_program_works(lab: &Lab) -> bool {
     let ranks = format!(
         "[ $SLURM_PROCID = 1 ] && exec ibv_rc_pingpong -g 1 -n 2
