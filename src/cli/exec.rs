@@ -14,7 +14,7 @@ use std::os::unix::process::CommandExt;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// off, warn, report, or strict, under which a FAIL keeps the program from starting
+    /// off, warn, report or strict. In strict mode, a FAIL stops the program from starting
     #[arg(long, default_value = "strict", value_parser = Mode::parse_for_user)]
     mode: Mode,
     #[command(flatten)]

@@ -35,23 +35,23 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Check /dev/shm, limits, GPUs, RDMA, the network and MPI as this process finds them
+    /// Check /dev/shm, limits, GPUs, RDMA, the network and MPI as this process sees them
     Check(check::Arguments),
-    /// Check, then become the program: for use inside a container
+    /// Run the checks, then run the program. For use inside a container
     Exec(exec::Arguments),
-    /// Tell the symptom, the cause and the fixes of a finding
+    /// Explain the symptom, the cause and the fixes of a finding
     Explain(explain::Arguments),
-    /// Show how much CPU and memory this job can really use, and which cgroup says so
+    /// Show how much CPU and memory this job can really use, and which cgroup sets each limit
     Limits(limits::Arguments),
-    /// Compute the binds that give a container's MPI the fabric
+    /// Compute the bind mounts that let a container's MPI use the fabric
     Mpi(mpi::Arguments),
     /// Test the PMI bootstrap across all ranks: run it under srun or mpiexec
     Pmi(pmi::Arguments),
-    /// Tell what happened to one of your jobs, and what to do about it
+    /// Show what happened to one of your jobs, and what to do about it
     Why(why::Arguments),
     /// Summarise what the plugin refused and what was killed, from slurmd's logs
     Log(log::Arguments),
-    /// Tell whether the plugin is installed right on this machine
+    /// Check that the plugin is installed correctly on this machine
     Doctor(doctor::Arguments),
     /// Look at a running step, for the plugin
     #[command(hide = true)]

@@ -37,14 +37,14 @@ fn spec(flag: Flag) -> OptionSpec {
         Flag::Require => (
             c"preflight-require",
             Value::Required(c"LIST"),
-            c"what the job needs on each node, such as rdma, ping, ports=8, rate=400, shm=16G, memlock=unlimited, gpus=8. An unmet need is a FAIL",
+            c"what the job needs on each node, such as rdma, ping, ports=8, rate=400, shm=16G, memlock=unlimited, gpus=8. A requirement that is not met is a FAIL",
         ),
         Flag::Skip => (c"preflight-skip", Value::Required(c"LIST"), c"findings (memlock-low) or areas (rdma) to leave out; `slurm-preflight explain` lists them"),
-        Flag::Fix => (c"preflight-fix", Value::None, c"repair what is safe to repair: raise the soft memlock limit to the hard one"),
-        Flag::End => (c"preflight-end", Value::Required(c"LIST"), c"end the running step, on every node, for these findings (tcp-fallback) or areas (rdma)"),
+        Flag::Fix => (c"preflight-fix", Value::None, c"repair what is safe to repair: raise the soft memlock limit to the hard limit"),
+        Flag::End => (c"preflight-end", Value::Required(c"LIST"), c"end the running step, on every node, when one of these findings (tcp-fallback) or areas (rdma) is reported"),
         Flag::Stall => (c"preflight-stall", Value::Required(c"TIME"), c"report step-stalled after this long without output, file I/O or traffic, such as 20m"),
-        Flag::Requeue => (c"preflight-requeue", Value::Optional(c"N"), c"if strict refuses a batch job only for faults of its nodes, requeue it without those nodes, at most N times (3)"),
-        Flag::OomKillStep => (c"oom-kill-step", Value::Optional(c"0|1"), c"end the whole step, on every node, when the kernel kills one of its processes for memory"),
+        Flag::Requeue => (c"preflight-requeue", Value::Optional(c"N"), c"if strict refuses a batch job only for faults of its nodes, requeue it without those nodes, at most N times (default 3)"),
+        Flag::OomKillStep => (c"oom-kill-step", Value::Optional(c"0|1"), c"end the whole step, on every node, when the kernel kills one of its processes for lack of memory"),
     };
     OptionSpec { name, value, usage }
 }
