@@ -30,7 +30,7 @@ impl Stage {
         match self {
             Self::Basics => "only /dev/shm and the cgroup were checked",
             Self::Node => "the node was checked, but not the program",
-            Self::Program => "the host at which the ranks meet was not looked up",
+            Self::Program => "the name of the ranks' rendezvous host was not resolved",
         }
     }
 }

@@ -15,7 +15,9 @@ impl Runtime {
     pub fn caveat(self) -> Option<&'static str> {
         match self {
             Self::Apptainer | Self::Bwrap => None,
-            Self::Pyxis => Some("these flags were run only once with real pyxis, and no test runs them"),
+            Self::Pyxis => {
+                Some("these flags were tried only once with real pyxis, and no automatic test covers them")
+            }
             Self::Podman => Some("these flags were never run with real podman, so try a small job first"),
         }
     }
@@ -31,7 +33,7 @@ pub fn render(plan: &Plan, runtime: Runtime, launcher: Option<&str>) -> Result<S
     if matches!(runtime, Runtime::Apptainer | Runtime::Pyxis)
         && let Some(assignment) = assignments().find(|assignment| assignment.contains(','))
     {
-        return Err(format!("this runtime has no way to write {assignment:?}, which has a comma"));
+        return Err(format!("this runtime cannot accept {assignment:?}, because it contains a comma"));
     }
     match runtime {
         Runtime::Apptainer => {
@@ -104,7 +106,9 @@ fn text(path: &std::path::Path) -> Result<&str, String> {
 fn spec(bind: &Bind) -> Result<String, String> {
     let (source, target) = (text(&bind.source)?, text(&bind.target)?);
     match [source, target].iter().find(|path| path.contains([':', ','])) {
-        Some(path) => Err(format!("this runtime has no way to write {path}, which has a colon or a comma")),
+        Some(path) => {
+            Err(format!("this runtime cannot accept {path}, because it contains a colon or a comma"))
+        }
         None => Ok(format!("{source}:{target}{}", if bind.is_device { "" } else { ":ro" })),
     }
 }

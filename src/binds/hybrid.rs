@@ -41,7 +41,7 @@ pub fn plan(planner: &Planner) -> Result<Plan, String> {
         replacements.push((found.ok_or_else(|| lacks(planner, &name))?, name));
     }
     let mpi = mpi::read(host, &outside, &closure, Caller::default(), Banner::Always)
-        .ok_or("the host's MPI is of no kind that we know")?;
+        .ok_or("the host's MPI is of an unknown kind")?;
     let mpi = mpi.map_err(|error| error.to_string())?;
     vet_abi(planner.program.workload.known_mpi(), &mpi)?;
 
@@ -85,9 +85,12 @@ fn lacks(planner: &Planner, name: &str) -> String {
         .filter(|_| CORE_LIBRARIES.contains(&name))
     {
         Some(other) => {
-            format!("the program needs {name}, and the host's MPI is {}, of another ABI", other.display())
+            format!(
+                "the program needs {name}, and the host's MPI is {}, which has a different ABI",
+                other.display()
+            )
         }
-        None => format!("the host has no {name}; load its MPI's module, or give --host-mpi"),
+        None => format!("the host has no {name}; load the module of the host's MPI, or give --host-mpi"),
     }
 }
 
@@ -95,9 +98,9 @@ fn vet_abi(image: Option<&Mpi>, host: &Mpi) -> Result<(), String> {
     let Some(image) = image.filter(|image| image.family != Some(Family::Standard)) else { return Ok(()) };
     let series = |mpi: &Mpi| Some(mpi.version_numbers().get(..2)?.to_vec());
     match series(image).zip(series(host)) {
-        _ if image.family != host.family => {
-            Err(format!("the image has {image} and the host {host}, whose handles and constants differ"))
-        }
+        _ if image.family != host.family => Err(format!(
+            "the image has {image} and the host has {host}, and their handles and constants differ"
+        )),
         Some((built, offered)) if built > offered => {
             Err(format!("the host's {host} is older than the image's {image}, and may lack functions"))
         }

@@ -92,17 +92,19 @@ impl Planner {
     fn vet_program(&self) -> Result<(), String> {
         let name = &self.program.workload.name;
         let hidden = |what| {
-            Err(format!("{name} is {what}, whose MPI cannot be seen; name a program that links it, or none"))
+            Err(format!(
+                "{name} is {what}, so its MPI cannot be seen; name a program that links MPI, or name no program"
+            ))
         };
         match &self.program.workload.blind {
             None if self.wanted_libraries().is_empty() => {
-                Err(format!("{name} links no MPI; name the program that does, or none"))
+                Err(format!("{name} links no MPI; name a program that links MPI, or name no program"))
             }
             None => Ok(()),
             Some(Blind::Static) => hidden("a static program"),
             Some(Blind::Script | Blind::Python) => hidden("a script"),
             Some(Blind::Unreadable(error)) => Err(error.to_string()),
-            Some(_) => Err(format!("{name} is not in the image; give its path there")),
+            Some(_) => Err(format!("{name} is not in the image; give its path inside the image")),
         }
     }
 

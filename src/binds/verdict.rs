@@ -110,7 +110,7 @@ fn describe_bootstrap(served: Option<Bootstrap>) -> Finding {
             Id::MpiBootstrap,
             Level::Unknown,
             Owner::Image,
-            "cannot tell from its files which --mpi= serves this MPI",
+            "the files of this MPI do not show which --mpi= value it needs",
         ),
     }
 }
@@ -123,8 +123,7 @@ fn reasons(mut findings: Vec<Finding>, transport: Transport) -> Vec<Finding> {
         _ => false,
     });
     if transport == Transport::Unknown {
-        let why =
-            "this MPI does not reach the fabric through UCX, so its choice cannot be told from its files";
+        let why = "this MPI does not reach the fabric through UCX, so its files do not show which transport it will choose";
         findings.push(Finding::unknown(MpiTransport, why));
     }
     findings

@@ -20,18 +20,18 @@ pub fn give(surroundings: &Surroundings, lack: Lack) -> &'static str {
         }
         (Some(Enroot), Lack::Shm) => "add --container-mounts=/dev/shm:/dev/shm to srun",
         (Some(Bundle), Lack::Shm) => {
-            "give /dev/shm a larger size= in the bundle's config.json, or bind the node's"
+            "give /dev/shm a larger size= in the bundle's config.json, or bind the node's /dev/shm"
         }
         (_, Lack::Shm) => "give the container --shm-size=16g or --ipc=host",
 
         (Some(Apptainer | Enroot), Lack::Memlock) => {
-            "the container inherits it, so raise it outside (admins: LimitMEMLOCK=infinity in slurmd.service)"
+            "the container inherits the limit, so raise it outside the container (admins: LimitMEMLOCK=infinity in slurmd.service)"
         }
         (Some(Bundle), Lack::Memlock) => "set RLIMIT_MEMLOCK in the bundle's config.json",
         (_, Lack::Memlock) => "give the container --ulimit memlock=-1",
 
         (Some(Apptainer), Lack::RdmaDevices) => {
-            "leave out --contain, --containall and --compat, or with them add --bind /dev/infiniband"
+            "leave out --contain, --containall and --compat, or keep them and add --bind /dev/infiniband"
         }
         (Some(Enroot), Lack::RdmaDevices) => "add --container-mounts=/dev/infiniband:/dev/infiniband to srun",
         (Some(Bundle), Lack::RdmaDevices) => "bind /dev/infiniband in the bundle's config.json",
@@ -39,7 +39,7 @@ pub fn give(surroundings: &Surroundings, lack: Lack) -> &'static str {
             "give the container the devices: --device=/dev/infiniband, or bind /dev/infiniband"
         }
 
-        (Some(Apptainer), Lack::Gpus) => "add --nv, or for AMD's GPUs --rocm",
+        (Some(Apptainer), Lack::Gpus) => "add --nv, or --rocm for AMD GPUs",
         (Some(Enroot), Lack::Gpus) => {
             "set NVIDIA_VISIBLE_DEVICES=all and NVIDIA_DRIVER_CAPABILITIES=compute,utility"
         }
@@ -47,7 +47,7 @@ pub fn give(surroundings: &Surroundings, lack: Lack) -> &'static str {
             "add the GPUs to the bundle's config.json, unless the runtime does that itself"
         }
         (Some(Podman), Lack::Gpus) => {
-            "give the container the GPUs: --device=nvidia.com/gpu=all, or for AMD's --device=/dev/kfd --device=/dev/dri"
+            "give the container the GPUs: --device=nvidia.com/gpu=all, or for AMD GPUs --device=/dev/kfd --device=/dev/dri"
         }
         (_, Lack::Gpus) => {
             "give the container the GPUs: --gpus all (Docker), NVIDIA_VISIBLE_DEVICES=all (enroot), --nv or --rocm (Apptainer)"

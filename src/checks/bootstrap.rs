@@ -102,9 +102,10 @@ fn judge(facts: &Facts, mpi: &Mpi) -> Finding {
     // Before version 5, an Open MPI that knows of Slurm aborts under srun even with one task.
     let aborts = mpi.major() < Some(5) && mpi.has("mca_schizo_slurm") && !launch.is_running();
     match served {
-        _ if is_served => {
-            Finding::ok(Id::MpiBootstrap, format!("--mpi={} serves {}", offered.name(), mpi.name_in_full()))
-        }
+        _ if is_served => Finding::ok(
+            Id::MpiBootstrap,
+            format!("--mpi={} works with {}", offered.name(), mpi.name_in_full()),
+        ),
         Some(_) if launch.has_own_launcher && launch.tasks > 1 => fail(singletons)
             .cause(format!("it uses {mpi}, which cannot talk to the mpirun or mpiexec that started it"))
             .fix(format!("start it with the mpirun or mpiexec of {mpi}, or with srun")),
@@ -115,10 +116,7 @@ fn judge(facts: &Facts, mpi: &Mpi) -> Finding {
                 .map_or("start it with mpirun".into(), |right| format!("use srun --mpi={}", right.name()));
             let mut cause = format!("{mpi} cannot use --mpi={}", offered.name());
             if let Some(library) = launch.env.get("I_MPI_PMI_LIBRARY").filter(|_| mpi.lacks_pmi_library) {
-                cause += &format!(
-                    " without {}, which I_MPI_PMI_LIBRARY names and which is missing",
-                    excerpt(library)
-                );
+                cause += &format!(" because {}, which I_MPI_PMI_LIBRARY names, is missing", excerpt(library));
             }
             fail(message).cause(cause).fix(fix)
         }
@@ -127,17 +125,20 @@ fn judge(facts: &Facts, mpi: &Mpi) -> Finding {
                 served.first().map_or("mpirun".into(), |right| format!("srun --mpi={}", right.name()));
             Finding::skip(
                 Id::MpiBootstrap,
-                format!("no step of several tasks to judge; for one, {} needs {advice}", mpi.name_in_full()),
+                format!(
+                    "this is not a step with several tasks; in such a step, {} needs {advice}",
+                    mpi.name_in_full()
+                ),
             )
         }
         None if in_step && launch.tasks > 1 => Finding::new(
             Id::MpiBootstrap,
             Level::Unknown,
             Owner::Job,
-            format!("cannot tell whether --mpi={} serves {mpi}", offered.name()),
+            format!("cannot tell whether --mpi={} works with {mpi}", offered.name()),
         )
         .audience(Audience::ReportOnly),
-        None => Finding::skip(Id::MpiBootstrap, format!("cannot tell which --mpi= serves {mpi}")),
+        None => Finding::skip(Id::MpiBootstrap, format!("cannot tell which --mpi= value works with {mpi}")),
     }
 }
 
@@ -147,12 +148,12 @@ fn out_of_reach(facts: &Facts, mpi: &Mpi, offered: Bootstrap) -> Option<Finding>
         (Bootstrap::Pmi2, _) if facts.basics.surroundings.runtime == Some(Runtime::Bundle) => (
             Level::Warn,
             "OCI runtimes close the descriptor that PMI_FD names, unless they are told to keep it".into(),
-            "use --mpi=pmix if the MPI can (admins: --preserve-fds in oci.conf)",
+            "use --mpi=pmix if the MPI supports it (admins: --preserve-fds in oci.conf)",
         ),
         (Bootstrap::Pmi2, _) if launch.env.has("PMI_FD") && !launch.pmi_fd_is_open => (
             Level::Fail,
             "PMI_FD is set, but that descriptor is closed".into(),
-            "have the wrapper or the container keep it open (podman: --preserve-fds)",
+            "make the wrapper or the container keep the descriptor open (podman: --preserve-fds)",
         ),
         (Bootstrap::Pmix, Some(obstacle @ Obstacle::NoStore(_))) => {
             (Level::Warn, obstacle.to_string(), "bind that directory, or set PMIX_MCA_gds=hash")

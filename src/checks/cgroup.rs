@@ -91,14 +91,14 @@ fn memory(cgroups: &Cgroups, launch: &Launch) -> Finding {
         Limit::Bytes(max) if headroom < max / 10 => Level::Warn,
         _ if cgroups.oom_kills > Some(0) => {
             return Finding::warn(Id::MemoryHeadroom, Owner::Job, message)
-                .fix("the kernel has already killed here for memory; raise the limit, or use less")
+                .fix("the kernel has already killed a process here for lack of memory; raise the limit, or use less memory")
                 .audience(Audience::ReportOnly);
         }
         _ => return Finding::ok(Id::MemoryHeadroom, message),
     };
     Finding::new(Id::MemoryHeadroom, severity, Owner::Job, message)
         .cause(format!(
-            "{} is in use and cannot be reclaimed, {} of it files in /dev/shm or tmpfs",
+            "{} is in use and cannot be reclaimed, including {} of files in /dev/shm or tmpfs",
             Bytes(level.pinned()),
             Bytes(level.tmpfs)
         ))
@@ -122,7 +122,7 @@ fn quota(cgroups: &Cgroups, allowed: usize, owner: Owner) -> Finding {
         owner,
         format!("{seen} will throttle a task that runs on {}", count(allowed.max(1), "CPU")),
     )
-    .cause(format!("once the quota is spent, every thread stops until the next period; {so_far}"))
+    .cause(format!("once the quota is used up, every thread stops until the next period; {so_far}"))
     .fix("raise the quota (--cpus, CPUQuota=), or limit CPUs with a cpuset instead")
 }
 

@@ -30,7 +30,7 @@ fn unmet_need(case: &Case, gpus: &Gpus) -> Option<Fault> {
     let need = case.policy.needs.gpus?;
     let have =
         if gpus.allocated > 0 || case.facts.launch.is_a_steps() { gpus.allocated } else { gpus.usable() };
-    let message = format!("{} required on this node, and there are {have}", count(need, "GPU"));
+    let message = format!("{} required on this node, but {have} can be used", count(need, "GPU"));
     let finding = match case.facts.launch.in_slurm() {
         true => {
             Finding::fail(Id::GpuMissing, Owner::Job, message).fix(format!("ask for --gpus-per-node={need}"))
@@ -107,7 +107,7 @@ fn missing(case: &Case, gpus: &Gpus) -> Option<Fault> {
     let may_be_added = surroundings.runtime == Some(Runtime::Bundle);
     if gpus.usable() < expected {
         let message =
-            format!("{} allocated, and the task can use {}", count(gpus.allocated, "GPU"), gpus.usable());
+            format!("{} allocated, but the task can use {}", count(gpus.allocated, "GPU"), gpus.usable());
         if gpus.vendor.is_none() && !surroundings.in_container() {
             let finding =
                 Finding::fail(Id::GpuMissing, Owner::Site, message).cause("this node has no GPU driver");
@@ -147,7 +147,7 @@ fn trouble(node: &Device) -> Option<String> {
     let why = match node.access {
         Access::Granted | Access::Unknown(_) => return None,
         Access::Missing => "is missing".into(),
-        Access::NoDev => "is on a nodev mount, as an Apptainer --bind makes one".into(),
+        Access::NoDev => "is on a nodev mount, such as Apptainer's --bind creates".into(),
         Access::Denied { mode } => format!("has mode {mode:o}"),
         Access::Filtered | Access::ReadOnly => "is denied by the device cgroup".into(),
     };
@@ -206,7 +206,7 @@ fn describe(case: &Case, gpus: &Gpus) -> Finding {
         Some(Vendor::Nvidia | Vendor::Amd)
             if case.facts.basics.surroundings.has_own_dev && !case.facts.launch.in_slurm() =>
         {
-            let message = format!("the host has a GPU driver, and this container has no GPU{variables}");
+            let message = format!("the host has a GPU driver, but this container has no GPU{variables}");
             return Finding::warn(Id::GpuMissing, Owner::Job, message)
                 .fix(give(&case.facts.basics.surroundings, Lack::Gpus));
         }
@@ -232,10 +232,10 @@ fn isolated(case: &Case, gpus: &Gpus) -> Option<Fault> {
         Finding::warn(
             Id::GpuIsolated,
             Owner::Job,
-            "each task is shut in with its own GPU, so NCCL's peer access between them can fail",
+            "each task can see only its own GPU, so NCCL's peer access between the GPUs can fail",
         )
         .cause("--gpus-per-task and --gpu-bind hide the other tasks' GPUs with the device cgroup")
-        .fix("add --gpu-bind=none, or ask with --gpus-per-node")
+        .fix("add --gpu-bind=none, or request the GPUs with --gpus-per-node")
         .concerning(Concern::Setting(Stack::Nccl))
     })
 }

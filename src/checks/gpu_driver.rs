@@ -38,7 +38,7 @@ fn absent(case: &Case, message: String, library: &str) -> Finding {
     match case.facts.basics.surroundings.in_container() {
         true => finding.cause("a container gets the driver's libraries only if its runtime is told to add them").fix(give(&case.facts.basics.surroundings, Lack::Gpus)),
         false => finding
-            .cause("it is on none of the loader's search paths")
+            .cause("it is not in any directory that the loader searches")
             .fix("load the module that provides it, or use a node with GPUs (admins: install the driver's libraries)"),
     }
 }
@@ -86,16 +86,16 @@ fn judge(case: &Case, Driver { module, libraries }: &Driver) -> Fault {
         false => (
             users,
             Concern::GpuLibrary,
-            "remove that library, or take its directory out of LD_LIBRARY_PATH, so that the node's own is used",
+            "remove that library, or take its directory out of LD_LIBRARY_PATH, so that the node's own library is used",
         ),
     };
     Finding::new(
         Id::GpuDriver,
         Level::Fail,
         owner,
-        format!("NVIDIA's libraries are version {version}, and the loaded kernel module is {module}"),
+        format!("NVIDIA's libraries are version {version}, but the loaded kernel module is {module}"),
     )
-    .cause(format!("{} must match the module; an upgrade without a reboot leaves them apart", excerpt(path)))
+    .cause(format!("{} must match the module; they differ after an upgrade without a reboot", excerpt(path)))
     .fix(fix)
     .figure("library", version.as_str())
     .figure("module", module.as_str())

@@ -75,7 +75,7 @@ fn missing_piece(net: &Net, route: &Route, obstacle: &Obstacle) -> Option<Fault>
             Finding::fail(Id::RdmaLibrary, users_or_images(net), message)
                 .about(Subject::Library(excerpt(plugin)))
                 .cause(format!(
-                    "{}, or a library that it needs, is on none of the loader's search paths",
+                    "{}, or a library that it needs, is not in any directory that the loader searches",
                     excerpt(plugin)
                 ))
                 .fix("install aws-ofi-nccl, and add its lib directory to LD_LIBRARY_PATH")
@@ -92,7 +92,11 @@ fn users_or_images(net: &Net) -> Owner {
 fn why_no_provider(name: &str, state: &Provider, layout: &Layout) -> String {
     match state {
         Provider::OtherAbi(file) => {
-            format!("it loads only lib{name}-rdmav{}.so, and there is {}", layout.abi, excerpt(file))
+            format!(
+                "it loads only lib{name}-rdmav{}.so, but the installed file is {}",
+                layout.abi,
+                excerpt(file)
+            )
         }
         Provider::Missing(file) => format!("{} is missing", excerpt(file)),
         _ => format!("no file in {} says `driver {name}`", layout.config_dir.display()),
@@ -105,16 +109,17 @@ fn mpi_on_tcp(net: &Net, route: &Route) -> Option<Fault> {
     let (cause, fix) = route.obstacles.iter().find_map(|obstacle| match obstacle {
         Obstacle::ChoseTcp(setting) if setting.name.starts_with("UCX_") => None,
         Obstacle::ChoseTcp(setting) if setting.name == "pml" => Some((
-            format!("{}{setting} rules UCX out", if setting.file.is_none() { "OMPI_MCA_" } else { "" }),
+            format!("{}{setting} turns UCX off", if setting.file.is_none() { "OMPI_MCA_" } else { "" }),
             "set OMPI_MCA_pml=ucx".into(),
         )),
         Obstacle::ChoseTcp(setting) => {
             let prefix = if setting.name.starts_with("mtl_") { "OMPI_MCA_" } else { "" };
             Some((setting.to_string(), format!("unset {prefix}{}", setting.name)))
         }
-        Obstacle::PassesOverUcx => {
-            Some(("it takes UCX by itself only on Mellanox's adapters".into(), "set OMPI_MCA_pml=ucx".into()))
-        }
+        Obstacle::PassesOverUcx => Some((
+            "it chooses UCX by default only on Mellanox adapters".into(),
+            "set OMPI_MCA_pml=ucx".into(),
+        )),
         Obstacle::BuiltForTcp => Some((
             "it was built without UCX or libfabric, or has them turned off".into(),
             "use an MPI that was built with UCX or libfabric".into(),

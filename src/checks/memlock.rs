@@ -22,12 +22,12 @@ pub fn check(case: &Case) -> Vec<Fault> {
     let fine = match case.policy.needs.memlock {
         _ if soft == Limit::Unlimited => "tasks may lock any amount of memory".into(),
         Some(need) if soft < need => {
-            let message = format!("{seen}, and {need} is required");
+            let message = format!("{seen}, but {need} is required");
             return vec![too_low(case, memlock, Level::Fail, need, message).concerning(Concern::Need)];
         }
         Some(_) => format!("{seen}, as required"),
         None if memlock.exempt => format!("{seen}, but CAP_IPC_LOCK lifts that limit"),
-        None if soft >= memory_limit => format!("{seen}, no less than their memory limit"),
+        None if soft >= memory_limit => format!("{seen}, which is at least their memory limit"),
         None => return for_each_stack(case, memlock, &seen),
     };
     vec![Finding::ok(Id::MemlockLow, fine).concerning(Concern::Any)]
@@ -55,7 +55,9 @@ fn for_each_stack(case: &Case, memlock: &Memlock, seen: &str) -> Vec<Fault> {
     });
     let mut faults: Vec<_> = faults.collect();
     if faults.is_empty() {
-        let message = format!("{seen}; RDMA could register no more (ibv_reg_mr), but nothing here uses RDMA");
+        let message = format!(
+            "{seen}; RDMA could not register more than that (ibv_reg_mr), but nothing here uses RDMA"
+        );
         faults.push(Finding::skip(Id::MemlockLow, message).concerning(Concern::Any));
     }
     faults
@@ -96,7 +98,7 @@ fn explain(case: &Case, memlock: &Memlock, can_be_raised: bool) -> (Owner, Strin
         (false, false) if memlock.was_lowered => (
             Owner::Job,
             "a script or a container lowered the limit after the step had started".into(),
-            "remove the `ulimit -l` or the container's setting that does so",
+            "remove the `ulimit -l` or the container's setting that lowers the limit",
         ),
         (false, true) if launch.is_a_steps() => (
             Owner::Job,

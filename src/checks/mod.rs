@@ -97,7 +97,7 @@ fn ping_targets(case: &Case) -> Result<Vec<Target>, String> {
             let routes = forecast.routes_for_needs();
             ping::targets(routes.into_iter().find(|route| !route.takes().is_empty()), forecast.network)
         }
-        None => Err("the fabric was not read".into()),
+        None => Err("the RDMA devices were not checked".into()),
     }
 }
 

@@ -39,7 +39,7 @@ fn without_mpi(case: &Case) -> Finding {
         return unknown(error.to_string());
     }
     if let Some(why) = &workload.unseen {
-        return skip(format!("{name} was not looked into: {why}"));
+        return skip(format!("{name} was not inspected: {why}"));
     }
     match &workload.blind {
         Some(Blind::MpiDaemon) => skip("the MPI of mpirun's daemon was not found".into()),
@@ -49,12 +49,12 @@ fn without_mpi(case: &Case) -> Finding {
         Some(Blind::NoProgram) => skip("no program given; name one after -- to have its MPI checked".into()),
         Some(Blind::Shell) => opaque("a shell"),
         Some(Blind::Script) => opaque("a script"),
-        Some(Blind::Python) => skip(format!("{name} shows no import of mpi4py's MPI")),
+        Some(Blind::Python) => skip(format!("{name} does not appear to import mpi4py's MPI")),
         Some(Blind::Static) => opaque("a static program"),
-        Some(Blind::MultiProg) => opaque("no program, but perhaps a file for --multi-prog"),
-        Some(Blind::Container { .. }) => skip("any MPI in the container cannot be seen from here".into()),
+        Some(Blind::MultiProg) => opaque("not a program (perhaps a file for --multi-prog)"),
+        Some(Blind::Container { .. }) => skip("an MPI inside the container cannot be seen from here".into()),
         Some(Blind::NotFound) if case.facts.launch.in_plugin() => {
-            skip(format!("{name} was not found, or not yet"))
+            skip(format!("{name} was not found, but it may exist when the task starts"))
         }
         Some(Blind::NotFound) => unknown(format!("{name} was not found")),
         Some(Blind::Unreadable(error)) => unknown(error.to_string()),
@@ -75,7 +75,7 @@ fn unresolved(case: &Case, missing: &[&Missing]) -> Fault {
     let cause = match &*first.name {
         "libmpi_cxx.so.40" => "Open MPI 5 dropped the C++ bindings that the program was linked with".into(),
         _ => format!(
-            "{} needs {}, which is on none of the loader's search paths",
+            "{} needs {}, which is not in any directory that the loader searches",
             excerpt(&first.needed_by),
             excerpt(&first.name)
         ),
@@ -95,9 +95,11 @@ fn family(case: &Case, mpi: &Mpi) -> Fault {
             Finding::fail(
                 Id::MpiAbi,
                 Owner::Job,
-                format!("{name} was built for {built_for} and would get {mpi}, so it will crash"),
+                format!("{name} was built for {built_for} but would load {mpi}, so it will crash"),
             )
-            .cause(format!("the loader finds {path}; the two families' handles and constants differ"))
+            .cause(format!(
+                "the loader finds {path}; the two MPI families have different handles and constants"
+            ))
             .fix(format!(
                 "put an MPI of the {built_for} family first in LD_LIBRARY_PATH, or rebuild the program"
             ))

@@ -54,7 +54,7 @@ fn no_network(net: &Net, setting: &Setting) -> Fault {
         Id::NcclEnv,
         Level::Fail,
         setting,
-        format!("{setting} leaves NCCL no network, so it will not start"),
+        format!("{setting} leaves NCCL without a network, so it will not start"),
     );
     if let Some(plugin) =
         network.libraries.nccl_plugin.as_ref().filter(|_| !setting.value.eq_ignore_ascii_case("ib"))
@@ -82,7 +82,7 @@ fn no_network(net: &Net, setting: &Setting) -> Fault {
 fn no_adapter(net: &Net, route: &Route, setting: &Setting) -> Fault {
     let consequence =
         if route.transport == Transport::Nothing { "will not start" } else { "would fall back to TCP" };
-    let rule = "NCCL matches the start of an adapter's name, with no wildcards; ib0 and eth0 are interfaces";
+    let rule = "NCCL matches the start of an adapter's name, with no wildcards; ib0 and eth0 are interfaces, not adapters";
     about(
         net,
         Id::NcclEnv,
@@ -108,7 +108,7 @@ fn switch_in_words(net: &Net) -> Option<Fault> {
         setting,
         format!("{setting} has no effect: NCCL reads only numbers"),
     );
-    Some(finding.fix("write 1, or unset it").concerning(SETTING))
+    Some(finding.fix("set it to 1, or unset it").concerning(SETTING))
 }
 
 fn interface(net: &Net) -> Option<Fault> {
@@ -143,7 +143,10 @@ fn describe(net: &Net, route: &Route) -> Vec<Finding> {
         (!ports.is_empty()).then(|| Finding::ok(Id::NcclEnv, format!("NCCL would use {}", list(ports))));
     let interfaces = net.network.interfaces.as_deref().unwrap_or_default();
     let interface = nccl::pick_interface(&net.network.nccl, interfaces).map(|interface| {
-        let finding = Finding::ok(Id::NetInterface, format!("NCCL's ranks would meet on {}", interface.name));
+        let finding = Finding::ok(
+            Id::NetInterface,
+            format!("NCCL's ranks would find each other over {}", interface.name),
+        );
         finding.about(Subject::Setting("NCCL_SOCKET_IFNAME".into()))
     });
     let library = net.workload.nccl_path.as_ref().map(|path| {

@@ -33,10 +33,10 @@ fn shortage(net: &Net, offered: &[&Port]) -> Vec<Finding> {
     let (needs, hidden) = (net.needs, net.network.fabric.hidden_ports);
     if offered.is_empty() && hidden == 0 {
         let finding =
-            Finding::fail(Id::RdmaMissing, Owner::Node, "RDMA is required, and there is no RDMA device");
+            Finding::fail(Id::RdmaMissing, Owner::Node, "RDMA is required, but there is no RDMA device");
         return vec![
             finding
-                .cause("/sys/class/infiniband lists none that this job could use")
+                .cause("/sys/class/infiniband lists no device that this job could use")
                 .fix("choose nodes that have one (admins: load its driver)"),
         ];
     }
@@ -53,11 +53,11 @@ fn shortage(net: &Net, offered: &[&Port]) -> Vec<Finding> {
     }
     let tally = match (needs.ports, needs.rate) {
         (Some(ports), Some(rate)) => {
-            format!("{} at {rate} Gb/s required, and {fast} can be used", count(ports, "RDMA port"))
+            format!("{} at {rate} Gb/s required, but {fast} can be used", count(ports, "RDMA port"))
         }
-        (Some(ports), None) => format!("{} required, and {fast} can be used", count(ports, "RDMA port")),
+        (Some(ports), None) => format!("{} required, but {fast} can be used", count(ports, "RDMA port")),
         (None, Some(rate)) if !usable.is_empty() => {
-            format!("{rate} Gb/s is required, and not every RDMA port runs that fast")
+            format!("{rate} Gb/s is required, but not every RDMA port runs that fast")
         }
         (None, _) => "no RDMA port can be used, so traffic would fall back to TCP".into(),
     };
@@ -73,7 +73,7 @@ fn shortage(net: &Net, offered: &[&Port]) -> Vec<Finding> {
         blame(net, tally, &unusable)
     } else if usable.len() >= wanted {
         Finding::fail(Id::RdmaMixed, Owner::Node, tally)
-            .cause(format!("they must share a link layer: {}", groups(&usable)))
+            .cause(format!("the ports must have the same link layer: {}", groups(&usable)))
     } else {
         let has_more = net.forecast.ports.with_role(Role::Fabric).any(|port| !offered.contains(&port));
         let (owner, fix) = match has_more {

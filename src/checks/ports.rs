@@ -52,7 +52,7 @@ fn not_active(net: &Net, message: String, ports: &[&Port]) -> Finding {
         }
         false => (
             Owner::Job,
-            "name only ports that are active, or use other nodes (admins: check the cable if it should have one)",
+            "name only ports that are active, or use other nodes (admins: check the cable if the port should have one)",
         ),
     };
     let alike = ports.chunk_by(|a, b| a.state_text == b.state_text);
@@ -96,7 +96,7 @@ pub fn blame_files(
         (Access::Denied { mode }, _) => (
             Id::RdmaDenied,
             Owner::Node,
-            format!("mode {mode:o} on {files} keeps users out"),
+            format!("mode {mode:o} on {files} denies access to users"),
             "admins: give the device files mode 666, as rdma-core's udev rules do",
         ),
         (Access::Filtered | Access::ReadOnly, true) => {

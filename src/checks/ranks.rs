@@ -37,7 +37,7 @@ fn wrong_node_count(launch: &Launch, ranks: &Ranks) -> Option<Finding> {
     let possible = started.max(launch.env.number("SLURM_JOB_NUM_NODES").unwrap_or(0));
     let finding = if least > possible && launch.in_slurm() {
         let message = format!(
-            "{name} waits for {}, and only {possible} will start, so it will hang",
+            "{name} waits for {}, but only {possible} will start, so it will hang",
             count(least, "node")
         );
         Finding::new(Id::Rendezvous, Level::fail_if(started > 1), Owner::Job, message)
@@ -48,7 +48,7 @@ fn wrong_node_count(launch: &Launch, ranks: &Ranks) -> Option<Finding> {
         Finding::fail(
             Id::LaunchShape,
             Owner::Job,
-            format!("{started} tasks each start {name}, and it expects only {most}"),
+            format!("{started} tasks each start {name}, but it expects only {most}"),
         )
         .cause(format!("{name} starts a node's workers itself, so each node needs only one task"))
         .fix("give srun --ntasks-per-node=1")
@@ -56,7 +56,7 @@ fn wrong_node_count(launch: &Launch, ranks: &Ranks) -> Option<Finding> {
         Finding::fail(
             Id::Rendezvous,
             Owner::Job,
-            format!("{name} expects {}, and the step has {started}", count(most, "node")),
+            format!("{name} expects {}, but the step has {started}", count(most, "node")),
         )
         .fix("give it the number of nodes that the job has: $SLURM_JOB_NUM_NODES")
     };
@@ -77,9 +77,9 @@ fn same_node_rank(launch: &Launch, ranks: &Ranks) -> Option<Finding> {
         ),
     )
     .cause(
-        "srun gives every node the same command line; a variable in it is filled in once, before the start",
+        "srun gives every node the same command line; a variable in it is expanded only once, before srun starts",
     )
-    .fix(format!("let each node fill it in: srun bash -c '... {option}=$SLURM_NODEID ...'"));
+    .fix(format!("let each node expand the variable: srun bash -c '... {option}=$SLURM_NODEID ...'"));
     (launch.nodes > 1 && !may_differ).then(|| finding.about(Subject::aspect("node rank")))
 }
 
@@ -126,12 +126,12 @@ fn address(launch: &Launch, meeting: &Meeting) -> Option<Finding> {
         .is_some_and(|size| size <= launch.local_tasks && launch.ranks.is_none());
     let consequence = match reach {
         Reach::NoSuchName if host.is_empty() => {
-            "is empty, perhaps from a variable that was not exported, so the ranks cannot meet"
+            "is empty, perhaps because a variable was not exported, so the ranks cannot find each other"
         }
-        Reach::NoSuchName => "is no host's name, so the ranks cannot meet",
+        Reach::NoSuchName => "is not a known host name, so the ranks cannot find each other",
         // The other nodes know this node by its real address.
         Reach::Loopback if launch.spans_nodes() && !is_own_name && !is_one_node => {
-            "leads each node to itself, so the ranks will never meet"
+            "is a loopback address, so each node connects to itself and the ranks never find each other"
         }
         _ => return None,
     };
@@ -161,7 +161,7 @@ fn own_name(case: &Case, meeting: &Meeting) -> Option<Finding> {
         return None;
     }
     let message = format!(
-        "this node's name, {}, leads to a loopback address here, so other nodes may be sent to themselves",
+        "this node's name, {}, resolves to a loopback address here, so other nodes may connect to themselves instead",
         excerpt(name)
     );
     let finding = Finding::new(Id::Rendezvous, Level::fail_if(uses_gloo), Owner::Job, message)
@@ -174,7 +174,7 @@ fn interface(case: &Case, meeting: &Meeting) -> Option<Finding> {
     let (launch, present) = (&case.facts.launch, meeting.interfaces.as_ref()?);
     let wanted = launch.env.get("GLOO_SOCKET_IFNAME").filter(|list| list.len() > 1)?;
     let consequence = match wanted.split(',').find(|name| !present.iter().any(|known| known == name)) {
-        Some(_) => "names an interface that is not here, so Gloo will not start",
+        Some(_) => "names an interface that does not exist here, so Gloo will not start",
         None if wanted == "lo" && launch.spans_nodes() => {
             "is the loopback interface, which other nodes cannot reach"
         }

@@ -57,7 +57,7 @@ fn stuck(net: &Net, route: &Route) -> Option<Fault> {
     let stuck: Vec<_> = route.counts_on.iter().copied().filter(|port| port.state == State::Stuck).collect();
     let finding = blame(
         net,
-        format!("{} has a cable and is not active, so the step gets less bandwidth", list(&stuck)),
+        format!("{} has a cable but is not active, so the step gets less bandwidth", list(&stuck)),
         &stuck,
     );
     (!stuck.is_empty() && net.needs.ports.is_none())
@@ -108,7 +108,7 @@ fn uneven(net: &Net, route: &Route) -> Option<Fault> {
         let finding = Finding::warn(
             Id::RdmaSlow,
             Owner::Node,
-            format!("{rates}, where other ports run at {} Gb/s", decimal(best)),
+            format!("{rates}, while other ports run at {} Gb/s", decimal(best)),
         )
         .fix(
             "leave it out with NCCL_IB_HCA or UCX_NET_DEVICES (admins: check the cable and the switch port)",
@@ -169,7 +169,7 @@ fn empty_gid(net: &Net, route: &Route) -> Option<Fault> {
         format!("{setting} is an empty entry in the GID table of {}", list(&empty)),
     )
     .cause("the entries follow the interface's addresses, and differ between nodes")
-    .fix(format!("unset {name}; NCCL 2.21 and later, and UCX, choose by themselves"));
+    .fix(format!("unset {name}; NCCL 2.21 and later, and UCX, choose the entry automatically"));
     let fault = finding
         .concerning(Concern::Steering(route.stack))
         .doubtful_if(settings::may_be_overridden(setting, all));
@@ -204,7 +204,7 @@ fn describe(net: &Net) -> Option<Finding> {
     parts.extend(
         (!usable.is_empty()).then(|| format!("{}, {}", count(usable.len(), "usable port"), groups(&usable))),
     );
-    parts.extend((!unusable.is_empty()).then(|| format!("down or out of reach: {}", list(&unusable))));
+    parts.extend((!unusable.is_empty()).then(|| format!("down or not accessible: {}", list(&unusable))));
     let is_only_fabric = ports.all().all(|port| ports.role(port) == Role::Fabric);
     for (role, what) in [
         (Role::Side, "storage or front end"),

@@ -21,7 +21,7 @@ fn open_files(case: &Case) -> Option<Fault> {
     let finding = Finding::warn(
         Id::FilesLow,
         Owner::Job,
-        format!("tasks may open {soft} files, which NCCL can run out of with {ranks} ranks"),
+        format!("tasks may open only {soft} files, which can be too few for NCCL with {ranks} ranks"),
     );
     let finding = match (limit.hard > limit.soft, limit.propagated) {
         (true, true) => finding
@@ -45,7 +45,7 @@ fn tmpdir(case: &Case) -> Option<Fault> {
         Owner::Job,
         format!("{}, where temporary files go, {state}", excerpt(&disk.path)),
     )
-    .fix("set TMPDIR to a directory with room, or remove files from this one")
+    .fix("set TMPDIR to a directory with free space, or remove files from this one")
     .about(crate::finding::Subject::Setting("TMPDIR".into()))
     .figure("free", disk.free);
     Some(finding.concerning(Concern::TemporaryFiles))

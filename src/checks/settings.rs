@@ -57,14 +57,14 @@ impl Slip {
 impl fmt::Display for Slip {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Export => "this is no shell script: the name is read with `export` in front, and ignored",
+            Self::Export => "this file is not a shell script: `export` becomes part of the name, so the setting is ignored",
             Self::ByteOrderMark => "the file starts with a byte-order mark, which becomes part of the name",
             Self::SpacedName => "spaces around the name become part of it, so it is ignored",
             Self::CarriageReturn => {
                 "the line ends in CRLF, and the carriage return becomes part of the value"
             }
             Self::Quotes => "the quotes become part of the value",
-            Self::Comment => "a comment after the value becomes part of it",
+            Self::Comment => "a comment after the value becomes part of the value",
             Self::SpacedList => "a space becomes part of the name beside it, which then matches nothing",
         })
     }
@@ -91,7 +91,7 @@ pub fn slips(net: &Net, id: Id, stack: Stack, all: &Settings, reported: &[Fault]
                 format!("{library} will not read {setting} as it was meant"),
             )
             .cause(slip.to_string())
-            .fix("write NAME=a,b with nothing around or between, and Unix line ends");
+            .fix("write only NAME=a,b, with no spaces, quotes or comments, and use Unix line ends");
             faults.push(finding.concerning(Concern::Setting(stack)));
         }
     }

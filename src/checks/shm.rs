@@ -18,7 +18,7 @@ pub fn check(case: &Case) -> Vec<Fault> {
         Ok(None) => blame(
             basics,
             Id::ShmMissing,
-            "there is no /dev/shm, which even a Python lock needs",
+            "there is no /dev/shm, so even a Python lock fails",
             "mount -t tmpfs tmpfs /dev/shm",
         )
         .concerning(concern(Concern::Shm)),
@@ -37,7 +37,7 @@ pub fn check(case: &Case) -> Vec<Fault> {
     );
     if basics.removes_ipc {
         faults.push(
-            Finding::warn(Id::ShmRemoveIpc, Owner::Site, "logind deletes a user's files in /dev/shm when their last login here ends, running jobs or not")
+            Finding::warn(Id::ShmRemoveIpc, Owner::Site, "logind deletes a user's files in /dev/shm when their last login here ends, even if their jobs are still running")
                 .fix("admins: set RemoveIPC=no in /etc/systemd/logind.conf")
                 .audience(Audience::ReportOnly)
                 .concerning(Concern::Any),
@@ -60,7 +60,7 @@ fn blame_size(basics: &Basics, message: String, size: u64) -> Finding {
     let cause = if size == 64 * MIB && is_containers {
         "64 MiB is the default of most container runtimes"
     } else {
-        "it is mounted that small"
+        "/dev/shm is mounted with that small size"
     };
     let finding = match surroundings.node_runtime {
         // Every node that the site starts will be the same, so draining this one helps nobody.
@@ -112,12 +112,14 @@ fn room(case: &Case, shm: &Shm) -> Finding {
     let seen = format!("/dev/shm has {} free of {}", Bytes(free), Bytes(size));
     let memory_limit = basics.cgroups.as_ref().map_or(Limit::Unlimited, |cgroups| cgroups.memory_limit());
     let (level, enough, consequence) = match need {
-        Some(need) if free < need => (Level::Fail, need, format!("and {} is required", Bytes(need))),
-        None if free <= TOO_SMALL => {
-            (Level::Fail, TOO_SMALL + 1, "so DataLoader workers, NCCL and MPI will run out".into())
-        }
+        Some(need) if free < need => (Level::Fail, need, format!("but {} is required", Bytes(need))),
+        None if free <= TOO_SMALL => (
+            Level::Fail,
+            TOO_SMALL + 1,
+            "so DataLoader workers, NCCL and MPI will run out of shared memory".into(),
+        ),
         None if free <= ROOMY && memory_limit > shm.free => {
-            (Level::Warn, ROOMY + 1, "which large batches with many workers can exceed".into())
+            (Level::Warn, ROOMY + 1, "which may be too little for large batches with many workers".into())
         }
         _ => return Finding::ok(Id::ShmSmall, seen),
     };
@@ -128,7 +130,7 @@ fn room(case: &Case, shm: &Shm) -> Finding {
     };
     if let (Some(fix), None) = (&mut finding.fix, need) {
         let (option, half) = (case.facts.launch.option("require"), Bytes((free / 2 / MIB) * MIB));
-        *fix += &format!("; if the job needs less, say so: {option}=shm={}", half.slurm_syntax());
+        *fix += &format!("; if the job needs less, add {option}=shm={}", half.slurm_syntax());
     }
     Finding { level, ..finding }.figure("size", size).figure("free", free)
 }
@@ -137,7 +139,7 @@ fn over_memory(basics: &Basics, need: u64) -> Option<Finding> {
     let (headroom, level) =
         basics.cgroups.as_ref().ok()?.headroom().filter(|(headroom, _)| *headroom < need)?;
     let message = format!(
-        "{} of /dev/shm is required, and only {} is left of the memory limit of {}",
+        "{} of /dev/shm is required, but only {} is left of the memory limit of {}",
         Bytes(need),
         Bytes(headroom),
         level.max

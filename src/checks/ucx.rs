@@ -42,7 +42,7 @@ fn explain(net: &Net, route: &Route, obstacle: &Obstacle) -> Option<Fault> {
         }
         // Open MPI does without UCX.
         Obstacle::LeavesNothing(setting) if route.layer == Layer::Sockets && is_wasted => {
-            let message = format!("{setting} leaves UCX no way to other nodes, so MPI will use TCP");
+            let message = format!("{setting} stops UCX from reaching other nodes, so MPI will use TCP");
             (setting, Finding { level: Level::Warn, message, ..nothing_left(net, setting) })
         }
         Obstacle::ChoseTcp(ref setting) if setting.name.starts_with("UCX_") && is_wasted => {
@@ -62,9 +62,11 @@ fn nothing_left(net: &Net, setting: &Setting) -> Finding {
     let fail = |what: &str| about(net, Id::UcxEnv, Level::Fail, setting, format!("{setting} {what}"));
     let transports = network.ucx.settings.get("UCX_TLS");
     if setting.name == "UCX_TLS" {
-        let finding = fail("leaves UCX no transport that reaches another node").fix("unset UCX_TLS");
+        let finding = fail("gives UCX no transport that can reach another node").fix("unset UCX_TLS");
         return match network.ucx.settings.get("UCX_NET_DEVICES") {
-            Some(devices) => finding.cause(format!("none of them runs on what {devices} selects")),
+            Some(devices) => {
+                finding.cause(format!("none of these transports works on the devices that {devices} selects"))
+            }
             None if network.fabric.ports.iter().any(ucx::can_drive) => finding,
             None => finding.cause("it leaves out tcp, and this node has no RDMA port that UCX can use"),
         };
@@ -73,12 +75,12 @@ fn nothing_left(net: &Net, setting: &Setting) -> Finding {
     finding.cause = Slip::of(setting).map(|slip| slip.to_string());
     if let Some(transports) = transports.filter(|_| ucx::selects_a_port(network)) {
         return finding
-            .cause(format!("{transports} allows no RDMA, and the list has no interface for TCP"))
+            .cause(format!("{transports} allows no RDMA, and the list of devices has no interface for TCP"))
             .fix("unset UCX_TLS");
     }
     if let (Some(spelled_out), Some((major, minor))) = (ucx::with_ports(network), network.ucx.version) {
         return finding
-            .cause(format!("UCX {major}.{minor} needs the port after the name"))
+            .cause(format!("UCX {major}.{minor} needs the port number after the device name"))
             .fix(format!("set UCX_NET_DEVICES={spelled_out}"));
     }
     let ports = network
@@ -99,7 +101,7 @@ fn needs_newer_ucx(net: &Net) -> Option<Finding> {
     let setting =
         net.network.ucx.settings.get("UCX_NET_DEVICES").filter(|_| net.network.ucx.version.is_none())?;
     let spelled_out = ucx::with_ports(net.network)?;
-    let message = format!("{setting} names no port, which selects nothing before UCX 1.21");
+    let message = format!("{setting} has no port number, so it selects no device before UCX 1.21");
     Some(
         about(net, Id::UcxEnv, Level::Warn, setting, message)
             .fix(format!("set UCX_NET_DEVICES={spelled_out}")),

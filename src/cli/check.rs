@@ -26,29 +26,30 @@ const TRIAL_WRITE: u64 = 192 * MIB;
 pub struct Arguments {
     #[command(flatten)]
     wishes: Wishes,
-    /// Judge and print as the plugin would in this mode: off, warn, report or strict
+    /// Check and print as the plugin would in this mode: off, warn, report or strict
     #[arg(long, value_parser = Mode::parse_for_user, conflicts_with = "node")]
     mode: Option<Mode>,
-    /// Judge for a job of this many nodes [default: the step's, or 1]
+    /// Check for a job with this many nodes [default: the step's, or 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     nodes: Option<u32>,
     /// How to print the findings
     #[arg(long, value_enum, default_value = "text", ignore_case = true)]
     format: Format,
-    /// Judge the /sys, /proc and /dev below DIR instead. A tree from --save also brings its program,
-    /// variables and needs
+    /// Check the /sys, /proc and /dev below DIR instead. A directory from --save also supplies the saved
+    /// program, variables and requirements
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
-    /// Also save what was read into DIR, for a bug report. Your files and other variables stay out
+    /// Also save what was read into DIR, for a bug report. Your own files and unrelated variables are
+    /// not saved
     #[arg(long, value_name = "DIR")]
     save: Option<PathBuf>,
-    /// Only what the node is at fault for, in one line: for NHC and HealthCheckProgram
+    /// Report only faults of the node, in one line, for NHC and HealthCheckProgram
     #[arg(long)]
     node: bool,
-    /// Also write to /dev/shm, within the memory headroom, and clean up
+    /// Also test writing to /dev/shm, within the free memory, and remove the test data
     #[arg(long, conflicts_with = "root")]
     active: bool,
-    /// Judge this running process instead, in its own root, variables and limits
+    /// Check this running process instead, with its own root directory, variables and limits
     #[arg(long, value_name = "PID", conflicts_with_all = ["root", "save", "node", "nodes", "active", "program"])]
     pid: Option<u32>,
     /// A program whose libraries and MPI are checked too. It is not run
@@ -114,7 +115,9 @@ fn choose_launch(arguments: &Arguments, root: &Root, saved: Option<&Saved>) -> R
         }
         Some(saved) => {
             if !arguments.program.is_empty() {
-                note("slurm-preflight: this tree was saved with its program, so that one is judged\n");
+                note(
+                    "slurm-preflight: this tree was saved with its program, so the saved program is checked\n",
+                );
             }
             saved.launch()
         }
@@ -150,7 +153,7 @@ fn judge(
     };
     let findings = inspect(&vantage, launch, policy, write).findings;
     if !Saved::is_in(dir) {
-        return Err(format!("{} is not complete; -v tells how far the checks came", dir.display()).into());
+        return Err(format!("{} is not complete; -v shows how far the checks got", dir.display()).into());
     }
     note(&format!(
         "slurm-preflight: saved; `slurm-preflight check --root {}` repeats this check anywhere\n",
@@ -171,7 +174,8 @@ fn judge_process(pid: u32, policy: &Policy) -> Result<Vec<Finding>, Failure> {
             Err(format!("no process {pid} is running on this machine").into())
         }
         Ok(Err(error)) if error.is_denied() => {
-            Err(format!("process {pid} is another user's, or hides from other processes").into())
+            Err(format!("process {pid} belongs to another user, or does not let other processes inspect it")
+                .into())
         }
         Ok(Err(error)) => Err(error.into()),
         Err(_) => {

@@ -121,8 +121,11 @@ impl Limits {
         });
         for Share { cgroup, weight, total_weight, rivals, cpus: amount } in &self.shares {
             let among = match rivals {
-                0 => "no rival".into(),
-                _ => format!("weight {weight} of {total_weight}, against {}", count(*rivals, "rival")),
+                0 => "no competing cgroup".into(),
+                _ => format!(
+                    "weight {weight} of {total_weight}, against {}",
+                    count(*rivals, "competing cgroup")
+                ),
             };
             lines.push(("", format!("  {}: {}; {among}", excerpt(cgroup), cpus(*amount))));
         }

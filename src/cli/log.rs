@@ -20,7 +20,7 @@ const LONGEST_LINE: u64 = 32 << 10;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Tell this job's story instead
+    /// Show what was logged about this job, instead of the summary
     #[arg(long, value_name = "ID")]
     job: Option<u32>,
     /// How to print the summary

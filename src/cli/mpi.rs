@@ -26,7 +26,7 @@ pub struct Arguments {
     /// Whose MPI to use [default: the one that works best]
     #[arg(long, value_enum, ignore_case = true)]
     model: Option<Model>,
-    /// Print only this runtime's flags, and the verdicts on standard error; or everything as JSON
+    /// Print only this runtime's flags (the verdicts go to standard error), or print everything as JSON
     #[arg(long, value_enum, ignore_case = true)]
     format: Option<Format>,
     /// The LD_LIBRARY_PATH inside the container [default: the one that the image sets]

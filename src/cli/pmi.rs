@@ -13,7 +13,7 @@ use std::time::Duration;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// How long to wait for each reply, and so for the slowest rank
+    /// How long to wait for each reply. This includes waiting for the slowest rank
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
     timeout: Duration,
 }
@@ -51,7 +51,7 @@ fn describe(Bootstrap { size, maxes, layout, took, .. }: &Bootstrap) -> String {
         format!("layout: {}", list(layout)),
         format!("the server's limits: key {key}, value {value} and KVS name {kvs_name} bytes"),
     ];
-    let message = format!("{ranks} on {nodes} put, met at the barrier and got, in {milliseconds} ms");
+    let message = format!("PMI works: {ranks} on {nodes} exchanged data in {milliseconds} ms");
     report::for_user(&Finding { details, ..Finding::ok(Id::MpiBootstrap, message) }, "")
 }
 
@@ -65,15 +65,21 @@ fn without_wire(launch: &Launch) -> Finding {
             Some(obstacle) => problem(Level::Fail, &obstacle.to_string()),
             None => {
                 let seen = format!(
-                    "PMIx is offered as {}, and its server and files are within reach",
+                    "PMIx is offered as {}, and its server and files are accessible",
                     excerpt(namespace)
                 );
-                Finding::ok(Id::MpiBootstrap, format!("{seen}; no exchange was tried, as that takes libpmix"))
+                Finding::ok(
+                    Id::MpiBootstrap,
+                    format!("{seen}; no exchange was tried, because that needs libpmix"),
+                )
             }
         };
     }
     if env.has("PMI_CONTROL_PORT") {
-        return Finding::unknown(Id::MpiBootstrap, "Cray's PMI is offered, which only Cray's library speaks");
+        return Finding::unknown(
+            Id::MpiBootstrap,
+            "Cray's PMI is offered, which only Cray's library can use",
+        );
     }
     let singleton = |level| {
         problem(level, "this is a singleton, rank 0 of 1: neither PMI_FD, PMI_PORT nor PMIx is offered")
@@ -81,7 +87,7 @@ fn without_wire(launch: &Launch) -> Finding {
     if process::lost_step_environment(&root, env) {
         singleton(Level::Fail)
             .cause("a container or a wrapper cleared the step's variables")
-            .fix("let it keep the environment")
+            .fix("make the container or the wrapper keep the environment")
     } else if env.has("SLURM_STEP_NUM_TASKS")
         && env.number("SLURM_STEP_ID").is_some_and(|step| step < 1 << 31)
     {

@@ -83,7 +83,7 @@ impl Saved {
         let value: serde_json::Value =
             serde_json::from_reader(BufReader::new(file.take(LARGEST))).map_err(damaged)?;
         if value["version"].as_u64() > Some(VERSION.into()) {
-            return Err(format!("{FILE} was saved by a newer slurm-preflight; use that one").into());
+            return Err(format!("{FILE} was saved by a newer slurm-preflight; use that version").into());
         }
         Ok(Some(serde_json::from_value(value).map_err(damaged)?))
     }

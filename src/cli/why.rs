@@ -35,7 +35,7 @@ fn parse_id(text: &str) -> Result<JobId, String> {
     if job.splitn(2, ['_', '+']).all(is_number) && step.is_none_or(is_step) {
         return Ok(JobId { job: job.into(), step: step.map(String::from) });
     }
-    Err(format!("'{}' is not a job's id; write it like 4182, 4182_7 or 4182.0", excerpt(text)))
+    Err(format!("'{}' is not a job id; write it like 4182, 4182_7 or 4182.0", excerpt(text)))
 }
 
 pub fn run(Arguments { id }: Arguments) -> Done {

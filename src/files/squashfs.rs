@@ -140,7 +140,7 @@ impl Squashfs {
             8 => 24,
             9 => 40,
             4..=14 => 0,
-            _ => return Err(damaged("a file is of no known type")),
+            _ => return Err(damaged("a file has an unknown type")),
         };
         let body = self.take(&mut at, length)?;
         let field = |at, width| number(&body, at, width);

@@ -187,7 +187,7 @@ impl fmt::Display for Transport<'_> {
             Self::SharedMemory => f.write_str("shared memory"),
             Self::Rdma(ports) => write!(f, "RDMA on {}", list(ports)),
             Self::Tcp => f.write_str("TCP"),
-            Self::Unknown => f.write_str("a transport that cannot be told"),
+            Self::Unknown => f.write_str("an unknown transport"),
             Self::Nothing => f.write_str("no network"),
         }
     }

@@ -77,7 +77,7 @@ fn difference(here: &Summary, norm: &Summary) -> Option<Finding> {
         let has_fewer = usable(here).count() < usable(norm).count();
         let consequence = if hangs { "may hang" } else { "may get less bandwidth" };
         let message = format!(
-            "{} cannot be used here, but can on the other nodes, so the step {consequence}",
+            "{} cannot be used here, but works on the other nodes, so the step {consequence}",
             list(&lost)
         );
         let owner = if has_fewer { Owner::Node } else { Owner::Site };

@@ -175,7 +175,7 @@ impl Ending {
             && matches!((self.ask_fate)(), JobFate::TimedOut(_))
         {
             text += &format!(
-                "preflight: at the time limit, {} had had no output, file I/O or network traffic for at least {}; \
+                "preflight: at the time limit, {} had shown no output, file I/O or network traffic for at least {}; \
                  --preflight-stall=TIME reports this sooner\n",
                 self.subject,
                 span(still)
@@ -188,15 +188,15 @@ impl Ending {
         let (storm, subject) = (std::mem::take(&mut self.storm), &self.subject);
         if storm.kills > storm.reported && storm.reported > 0 {
             let (kills, nodes) = (count(storm.kills, "OOM kill"), printable(&compress(&storm.nodes)));
-            return format!("preflight: {kills} in {subject} in all, on {nodes}\n");
+            return format!("preflight: {kills} in {subject} in total, on {nodes}\n");
         }
         let Some(first) = self.first.take().filter(|first| first.is_told) else { return String::new() };
-        let ran_on = format!("{subject} ran on for {}", span(outlived_by));
+        let ran_on = format!("{subject} kept running for {}", span(outlived_by));
         match (self.failed_tasks, outlived_by >= OUTLIVED) {
             (..=1, false) => String::new(),
             (..=1, true) => format!("preflight: after that, {ran_on}, and no other task failed\n"),
             (failed, was_outlived) => format!(
-                "preflight: after rank {}, {} failed; in all {failed} on {}{}\n",
+                "preflight: after rank {}, {} failed; in total {failed} failed on {}{}\n",
                 first.failed.finding.number("rank").unwrap_or(0),
                 count(failed - 1, "more task"),
                 printable(&compress(&self.failed_nodes)),
@@ -249,7 +249,7 @@ mod tests {
         assert_eq!(ending.take_cause() + &ending.take_outlook(start + 4 * SECOND), "");
         assert_eq!(
             ending.close(start + 4 * SECOND),
-            "preflight: 1900 OOM kills in step 7.0 in all, on n[0-999]\n"
+            "preflight: 1900 OOM kills in step 7.0 in total, on n[0-999]\n"
         );
     }
 
@@ -277,11 +277,11 @@ mod tests {
         assert_eq!(told(JobFate::Cancelled(SystemTime::now()), true, 20, 20), "");
         assert!(
             told(JobFate::Cancelled(SystemTime::now() + 20 * SECOND), false, 20, 20)
-                .contains("ran on for 20 s")
+                .contains("kept running for 20 s")
         );
         assert_eq!(
             told(JobFate::Other, true, 1, 1),
-            "preflight: FAIL task-failed on n2: rank 1\npreflight: after rank 1, 1 more task failed; in all 2 on n[1-2]\n"
+            "preflight: FAIL task-failed on n2: rank 1\npreflight: after rank 1, 1 more task failed; in total 2 failed on n[1-2]\n"
         );
     }
 

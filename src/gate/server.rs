@@ -292,7 +292,7 @@ impl Server {
         }
     }
 
-    /// A helper that srun has forked may hold a copy of the listener, on which nodes would wait in vain.
+    /// A helper that srun has forked may hold a copy of the listener, on which nodes would wait for nothing.
     fn close_port(&mut self) {
         if let Some(listener) = self.listener.take() {
             let _ = self.epoll.delete(&listener);
@@ -341,7 +341,7 @@ impl Server {
         if has_expired {
             let tasks = count(missing, "task");
             (self.settings.print)(&format!(
-                "preflight: no word from the nodes of {tasks} within gate_wait; deciding without them\n"
+                "preflight: no report came from the nodes of {tasks} within gate_wait; deciding without them\n"
             ));
         }
         let is_unanimous = missing == 0 && !self.has_dismissed;

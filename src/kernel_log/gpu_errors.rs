@@ -43,7 +43,7 @@ fn nvidia(text: &str) -> Option<GpuError> {
     let address = place.split(' ').next().filter(|address| is_address(address))?;
     let xid = number_at_start(rest)?;
     let (blame, meaning) = match xid {
-        13 => (Blame::Program, "an exception in a kernel, such as an index out of range"),
+        13 => (Blame::Program, "an exception in a GPU kernel, such as an index out of range"),
         31 => (Blame::Program, "an access to an invalid address"),
         48 | 94 | 95 => (Blame::Node, "a memory error that ECC could not correct"),
         62 => (Blame::Node, "an internal controller has halted"),

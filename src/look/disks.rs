@@ -9,7 +9,7 @@ use std::os::fd::RawFd;
 /// The watcher has left the task's own descriptors open for us.
 pub fn full([tmpdir, cwd]: [Option<RawFd>; 2]) -> Option<Finding> {
     let places = [
-        (tmpdir, "TMPDIR", "set TMPDIR to a directory with room, or remove files there"),
+        (tmpdir, "TMPDIR", "set TMPDIR to a directory with free space, or remove files there"),
         (cwd, "the working directory", "remove files there, or write to another file system"),
     ];
     places.into_iter().find_map(|(fd, name, fix)| {

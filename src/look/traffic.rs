@@ -75,7 +75,9 @@ pub fn carrier(ports: &Ports, tcp_bytes: u64) -> Finding {
     let (kind, message) = match (packets, tcp_bytes >= MIB) {
         (0, false) => (
             "little",
-            format!("little traffic between nodes was seen: TCP carried {over_tcp}, and RDMA nothing"),
+            format!(
+                "little traffic between nodes was seen: TCP carried {over_tcp}, and RDMA carried nothing"
+            ),
         ),
         (0, true) => {
             ("tcp", format!("TCP carried the step's traffic: at least {over_tcp}, and nothing over RDMA"))

@@ -36,7 +36,7 @@ pub fn bootstrap(env: &Env, node: &str, patience: Duration) -> Result<Bootstrap,
     let start = Instant::now();
     let (mut server, rank, size) = connect(env, patience)?;
     if rank >= size {
-        return Err(Error::Other(format!("this is rank {rank} of {size}, which cannot be")));
+        return Err(Error::Other(format!("this is rank {rank} of {size}, which is impossible")));
     }
     server.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
     let reply = server.ask("get_maxes", "maxes")?;

@@ -140,10 +140,10 @@ impl Options {
             _ if from_user == Needs::default() => {}
             NeedsOrigin::OwnOption => {}
             NeedsOrigin::OwnJob => parts.push(format!(
-                "the need {from_user} comes from this job's sbatch or salloc; to drop it for one step, add --preflight-require=\"\" to srun"
+                "the requirement {from_user} comes from this job's sbatch or salloc; to drop it for one step, add --preflight-require=\"\" to srun"
             )),
             NeedsOrigin::OtherJob(job) => parts.push(format!(
-                "this job inherited the need {from_user} from job {job}; to drop it, add --preflight-require=\"\" to sbatch or salloc"
+                "this job inherited the requirement {from_user} from job {job}; to drop it, add --preflight-require=\"\" to sbatch or salloc"
             )),
         }
         if from_site != Needs::default() {
@@ -151,7 +151,7 @@ impl Options {
                 true => "only the admins can drop it".into(),
                 false => format!("to leave out its checks, add --preflight-skip={}", from_site.areas()),
             };
-            parts.push(format!("the need {from_site} comes from the site's plugstack.conf; {remedy}"));
+            parts.push(format!("the requirement {from_site} comes from the site's plugstack.conf; {remedy}"));
         }
         (!parts.is_empty()).then(|| parts.join("; "))
     }
@@ -234,14 +234,19 @@ mod tests {
         assert_eq!(note("require=shm=8G", "shm=8G", NeedsOrigin::OwnOption), None);
         assert_eq!(note("", "", NeedsOrigin::OwnJob), None);
         for (site, needs, origin, expected) in [
-            ("", "shm=600M,rdma", NeedsOrigin::OtherJob(7), "the need rdma,shm=600M from job 7"),
+            ("", "shm=600M,rdma", NeedsOrigin::OtherJob(7), "the requirement rdma,shm=600M from job 7"),
             ("", "memlock=inf", NeedsOrigin::OwnJob, "memlock=unlimited comes from this job's sbatch"),
-            ("require=shm=8G,gpus=8", "shm=1G", NeedsOrigin::OwnOption, "need gpus=8 comes from the site's"),
+            (
+                "require=shm=8G,gpus=8",
+                "shm=1G",
+                NeedsOrigin::OwnOption,
+                "requirement gpus=8 comes from the site's",
+            ),
             ("require=ports=2,rate=400,gpus=8", "", NeedsOrigin::OwnOption, "--preflight-skip=rdma,gpu"),
             ("min=warn require=gpus=8", "gpus=1", NeedsOrigin::OwnJob, "only the admins"),
         ] {
             let note = note(site, needs, origin).unwrap();
-            assert!(note.contains(expected) && note.matches("the need").count() == 1, "{note}");
+            assert!(note.contains(expected) && note.matches("the requirement").count() == 1, "{note}");
         }
     }
 }

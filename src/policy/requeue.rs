@@ -50,11 +50,11 @@ pub enum NoRequeue {
     HasWorked,
     #[error("its --nodelist names a node that is at fault")]
     Required,
-    #[error("another node lacked the same, so the job may require more than the nodes have")]
+    #[error("another node failed the same requirement, so the job may require more than the nodes have")]
     RequiresTooMuch,
     #[error("too few of the other nodes could run it")]
     NoOtherNodes,
-    #[error("Slurm did not do it ({0})")]
+    #[error("Slurm did not requeue it ({0})")]
     Slurm(String),
 }
 

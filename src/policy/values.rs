@@ -17,7 +17,7 @@ pub enum BadValue {
     #[error("'{0}' is not a mode; choose off, log, warn, report or strict")]
     SiteMode(String),
     #[error(
-        "'{0}' is not a need; choose from rdma, ping, ports=N, rate=GBPS, shm=SIZE, memlock=SIZE and gpus=N"
+        "'{0}' is not a requirement; choose from rdma, ping, ports=N, rate=GBPS, shm=SIZE, memlock=SIZE and gpus=N"
     )]
     Need(String),
     #[error("'{1}' is not a whole number above 0, as in {0}=8")]

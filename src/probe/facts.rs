@@ -122,7 +122,7 @@ impl Facts {
         let (Program { mut workload, closure }, launch, gpus) = (program, &self.launch, &self.gpus);
         workload.add_hints(launch, gpus.are_the_jobs);
         log::debug!(
-            "{} uses {:?}, and what hides the rest is {:?}",
+            "{} uses {:?}, and the rest is hidden by {:?}",
             workload.name,
             workload.uses,
             workload.blind

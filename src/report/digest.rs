@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 const ROWS_SHOWN: usize = 20;
-const WHERE_TO_LOOK: &str = "`slurm-preflight doctor` tells whether Slurm keeps its lines, and where";
+const WHERE_TO_LOOK: &str =
+    "`slurm-preflight doctor` shows whether Slurm keeps the plugin's log lines, and where";
 
 /// A refusal is logged by each node that has the fault, and counted so.
 #[derive(Clone, Copy, Default, Serialize)]
@@ -135,7 +136,7 @@ impl Digest {
         };
         let mut text = match self.job {
             Some(job) => self.tell(job),
-            None if self.ours == 0 => format!("no line of the plugin's was found; {WHERE_TO_LOOK}\n"),
+            None if self.ours == 0 => format!("no line from the plugin was found; {WHERE_TO_LOOK}\n"),
             None => [
                 table("finding", &self.by_finding, str::to_owned),
                 table("owner", &self.by_owner, str::to_owned),
@@ -145,12 +146,12 @@ impl Digest {
             .concat(),
         };
         let (ours, foreign) = (count(self.ours, "line"), count(self.foreign, "other line"));
-        let _ = writeln!(text, "read {ours} of the plugin's; skipped {foreign} and {} cut off", self.cut_off);
+        let _ = writeln!(text, "read {ours} from the plugin; skipped {foreign} and {} cut off", self.cut_off);
         if self.not_understood > 0 {
             let lines = count(self.not_understood, "skipped line");
             let _ = writeln!(
                 text,
-                "{lines} had `{MARKER}` after text that is not known here, so the summary may be incomplete"
+                "{lines} had `{MARKER}` after a prefix in an unknown format, so the summary may be incomplete"
             );
         }
         text

@@ -48,7 +48,7 @@ pub fn table(findings: &[Finding], colour: bool) -> String {
         None => text + "\nno problems found\n",
         Some(worst) => {
             let tally = tally(problems().map(|finding| finding.level));
-            format!("{text}\n{tally}; `slurm-preflight explain {}` tells more\n", worst.id)
+            format!("{text}\n{tally}. For details, run `slurm-preflight explain {}`\n", worst.id)
         }
     }
 }

@@ -62,9 +62,9 @@ pub fn refusal(subject: &str, refused: Refused, ids: &[Id], skip_option: Option<
         ),
     };
     let names = list(ids).replace(' ', "");
-    let skip = skip_option.map_or(String::new(), |option| format!("{option}={names} overrides, "));
+    let skip = skip_option.map_or(String::new(), |option| format!("To start anyway, add {option}={names}. "));
     let first = ids.first().map_or("", |id| id.name());
-    format!("preflight: {subject} {fate}; {skip}`slurm-preflight explain {first}` tells more\n")
+    format!("preflight: {subject} {fate}. {skip}For details, run `slurm-preflight explain {first}`\n")
 }
 
 /// Writes to stderr, which may be a terminal in raw mode, or a pipe that nobody reads.

@@ -127,12 +127,13 @@ fn exit_words(exit: &str) -> String {
 
 fn from_the_state(record: &Record, job: &Record) -> Option<(String, &'static str)> {
     Some(match record.state() {
-        "OUT_OF_MEMORY" => {
-            ("the kernel killed a process for memory".into(), "use less memory, or request more with --mem")
-        }
+        "OUT_OF_MEMORY" => (
+            "the kernel killed a process for lack of memory".into(),
+            "use less memory, or request more with --mem",
+        ),
         "TIMEOUT" => (
             format!("it reached its time limit of {}", job.time_limit),
-            "request more with --time; if it may have hung, add --preflight-stall=20m to find out sooner",
+            "request more time with --time; if it may have hung, add --preflight-stall=20m to find out sooner",
         ),
         "NODE_FAIL" | "BOOT_FAIL" => {
             ("one of its nodes failed".into(), "submit it again, and tell the admins")
@@ -142,7 +143,7 @@ fn from_the_state(record: &Record, job: &Record) -> Option<(String, &'static str
             "submit it again, or choose a partition without preemption",
         ),
         "DEADLINE" => {
-            ("it could not finish before its --deadline".into(), "submit it again with a later one")
+            ("it could not finish before its --deadline".into(), "submit it again with a later deadline")
         }
         "CANCELLED" => ("it was cancelled".into(), "if you did not cancel it, ask the admins"),
         "FAILED" if record.exit.starts_with("78:") => (
@@ -181,19 +182,19 @@ fn from_our_line(fields: &Fields) -> Vec<String> {
     let (mut cause, mut fix) = (explain::headline(id).to_owned(), explain::first_fix(id));
     if let Some(limit) = bytes("limit") {
         let whose = match &*field("scope") {
-            "cap" => "a cap of the site's".into(),
+            "cap" => "a cap that the site has set".into(),
             "ancestor" => "shared by all jobs on the node".into(),
-            "inner" => "that of a container".into(),
-            scope => format!("that of the {scope}"),
+            "inner" => "set for a container".into(),
+            scope => format!("set for the {scope}"),
         };
         cause += &format!(" The limit was {limit}, {whose}.");
         cause.extend(
             bytes("shmem")
                 .filter(|files| files.0 >= limit.0 / 4)
-                .map(|files| format!(" Files in memory took {files} of it.")),
+                .map(|files| format!(" Files in memory used {files} of it.")),
         );
     }
-    cause.extend(fields.get("signal").map(|number| format!(" It died of {}.", signal_name(number))));
+    cause.extend(fields.get("signal").map(|number| format!(" It was killed by {}.", signal_name(number))));
     cause.extend(fields.get("xid").map(|xid| format!(" It was Xid {xid}.")));
     if let Some(more) = bytes("try") {
         fix = format!(
@@ -206,9 +207,10 @@ fn from_our_line(fields: &Fields) -> Vec<String> {
     } else if field("owner") == "node" {
         fix = format!("The node was at fault. Run the job again with --exclude={node}, and tell the admins.");
     } else if field("scope") == "numa" {
-        fix = "The NUMA nodes that the job was bound to ran out. Drop --membind or --mem-bind.".into();
+        fix = "The NUMA nodes that the job was bound to ran out of memory. Remove --membind or --mem-bind."
+            .into();
     } else if id == Id::OomKill && field("owner") == "site" {
-        fix = "The limit is the site's, so requesting more may not help. Use less memory, or ask the admins."
+        fix = "The site has set this limit, so requesting more may not help. Use less memory, or ask the admins."
             .into();
     }
     vec![

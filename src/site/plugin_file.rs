@@ -22,7 +22,7 @@ pub fn find(root: &Root, conf: &SlurmConf, name: &Path) -> Reading<PathBuf> {
     };
     dirs.iter().map(|dir| dir.join(name)).find(|path| root.exists(path)).ok_or_else(|| {
         let dirs = list(dirs.iter().map(|dir| dir.display()));
-        Unreadable::new(name, format!("it is in none of Slurm's plugin directories ({dirs})"))
+        Unreadable::new(name, format!("it is not in any of Slurm's plugin directories ({dirs})"))
     })
 }
 
@@ -47,7 +47,7 @@ pub fn is_ours(root: &Root, conf: &SlurmConf, name: &Path) -> bool {
     }
     find(root, conf, name)
         .and_then(|path| plugin_name(root, &path))
-        .inspect_err(|error| debug!("taking it for another plugin: {error}"))
+        .inspect_err(|error| debug!("assuming that it is another plugin: {error}"))
         .is_ok_and(|name| name == OUR_PLUGIN_NAME)
 }
 

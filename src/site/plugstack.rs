@@ -83,7 +83,7 @@ impl Stack {
 
     fn add(&mut self, file: &Path, depth: u32) -> Reading<()> {
         if depth > DEEPEST_INCLUDE || self.files.len() > MOST_FILES {
-            return Err(Unreadable::new(file, "the includes never end"));
+            return Err(Unreadable::new(file, "the includes form a loop, or there are too many"));
         }
         let text = Root::host().read(file)?;
         self.files.push(file.into());

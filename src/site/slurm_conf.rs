@@ -104,9 +104,11 @@ impl SlurmConf {
         let path = self.beside(&name.replace("%c", &cluster));
         self.files += 1;
         let text = match () {
-            () if name.contains('*') => Err(Unreadable::new(&path, "Slurm takes no pattern in this file")),
+            () if name.contains('*') => {
+                Err(Unreadable::new(&path, "Slurm does not accept wildcards in this file"))
+            }
             () if depth >= DEEPEST_INCLUDE || self.files > MOST_FILES => {
-                Err(Unreadable::new(&path, "the includes never end"))
+                Err(Unreadable::new(&path, "the includes form a loop, or there are too many"))
             }
             () => self.read_file(&path),
         };

@@ -79,9 +79,11 @@ impl Failures {
 fn describe(exit: Exit, signal: Option<Signal>, crash: Option<Crash>, context: &Context) -> Finding {
     let (step, rank, code) = (context.step.origin.step, exit.rank, libc::WEXITSTATUS(exit.status));
     let fate = match signal {
-        Some(signal) if libc::WIFSIGNALED(exit.status) => format!("died of {signal}"),
+        Some(signal) if libc::WIFSIGNALED(exit.status) => format!("was killed by {signal}"),
         Some(signal) => format!("exited with code {code}, which stands for {signal}"),
-        None if libc::WIFSIGNALED(exit.status) => format!("died of signal {}", libc::WTERMSIG(exit.status)),
+        None if libc::WIFSIGNALED(exit.status) => {
+            format!("was killed by signal {}", libc::WTERMSIG(exit.status))
+        }
         None => format!("exited with code {code}"),
     };
     let message = match context.step.tasks {
@@ -95,7 +97,7 @@ fn describe(exit: Exit, signal: Option<Signal>, crash: Option<Crash>, context: &
         None => finding.add_figure("exit", code.unsigned_abs()),
     }
     let Some(crash) = crash else {
-        return finding.fix(format!("read rank {rank}'s own output first, since later errors may only follow from it (srun --label marks it)"));
+        return finding.fix(format!("read rank {rank}'s own output first, since later errors may only be a result of its failure (srun --label shows each line's rank)"));
     };
     let place = crash.library.as_ref().map_or(String::new(), |library| format!(", in {}", excerpt(library)));
     finding.details.push(format!("crashed: {} (pid {}){place}", excerpt(&crash.name), crash.pid));

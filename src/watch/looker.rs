@@ -20,7 +20,7 @@ pub enum Failure {
     Start(#[from] io::Error),
     #[error("did not answer within {0:?}")]
     Late(Duration),
-    #[error("ended without an answer, so it may be of another version than the plugin")]
+    #[error("ended without an answer, so it may be a different version from the plugin")]
     OtherVersion,
     #[error("gave an answer that cannot be read")]
     Rubbish,

@@ -83,7 +83,7 @@ impl Looks {
         let (step, Some(memory)) = (&context.step, &context.memory) else { return Ok(()) };
         context.growth.add(self.started.elapsed(), memory.levels[STEP].stat().anon.unwrap_or(0));
         if memory.headroom().is_some_and(|headroom| headroom < LEAST_HEADROOM) {
-            log::debug!("a look is left out, since the job is near its memory limit");
+            log::debug!("the step is not inspected this time, since the job is near its memory limit");
             return Ok(());
         }
         let after_failure = self.last_look == LastLook::Running;
@@ -196,7 +196,7 @@ impl Looks {
             let programs = programs(context);
             let tried = list(programs.iter().map(|path| path.display()));
             context.complain(&format!(
-                "a look at the running step failed: the command {failure} (tried: {tried})"
+                "inspecting the running step failed: the command {failure} (tried: {tried})"
             ));
         }
     }
@@ -205,7 +205,7 @@ impl Looks {
         let unseen = || {
             let message = match self.notes.is_empty() {
                 true => {
-                    "what carried the step's traffic is not known: it ended before the first look, or had no memory to spare for one"
+                    "it is not known which network the step used: the step ended before it was inspected, or had too little free memory for that"
                 }
                 false => "no running program was seen to use MPI, NCCL, UCX or verbs between nodes",
             };

@@ -53,7 +53,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const PATIENCE_WITH_SLURM: Duration = Duration::from_secs(30);
 
 const NO_ANSWER: &str = "\npreflight: slurmctld has not answered the request to end this step on its other nodes. \
-    That is tried again for some minutes; if the step runs on, cancel it with scancel\n";
+    The request is repeated for some minutes; if the step keeps running, cancel it with scancel\n";
 
 pub struct Watch {
     requests: mpsc::Sender<Envelope>,

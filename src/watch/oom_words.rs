@@ -100,7 +100,7 @@ pub fn kill(step: &Step, details: &Details) -> Finding {
 /// For the kills of a storm that had no report of their own.
 pub fn total(step: &Step, unreported: u64, total: u64) -> Finding {
     let message = format!(
-        "{} in step {}, {unreported} of them without a line of their own",
+        "{} in step {}, {unreported} of them not reported separately",
         count(total, "OOM kill"),
         step.origin.step
     );
@@ -155,8 +155,8 @@ fn which_limit(step: &Step, details: &Details, report: &mut Finding) {
     let (name, whose) = match scope {
         Scope::Step => ("step", format!("the step's {option}")),
         Scope::Job => ("job", format!("the job's {option}")),
-        Scope::Inner => ("inner", "that of a cgroup inside the step, such as a container's".into()),
-        Scope::Ancestor => ("ancestor", "one that the site has set for all jobs on the node together".into()),
+        Scope::Inner => ("inner", "set on a cgroup inside the step, such as a container's".into()),
+        Scope::Ancestor => ("ancestor", "which the site has set for all jobs on the node together".into()),
         Scope::Cap => (
             "cap",
             format!(
@@ -164,10 +164,12 @@ fn which_limit(step: &Step, details: &Details, report: &mut Finding) {
                 Bytes(step.job_memory)
             ),
         ),
-        Scope::Numa => {
-            ("numa", "none of the job's; the NUMA nodes that it is bound to ran out of memory".into())
-        }
-        Scope::Node => ("node", "none of the job's; the node ran out of memory".into()),
+        Scope::Numa => (
+            "numa",
+            "the job did not reach its own limit; the NUMA nodes that it is bound to ran out of memory"
+                .into(),
+        ),
+        Scope::Node => ("node", "the job did not reach its own limit; the node ran out of memory".into()),
     };
     report.add_figure("scope", name);
     details.limit.iter().for_each(|limit| report.add_figure("limit", *limit));
@@ -233,7 +235,7 @@ fn ask_for_more(step: &Step, details: &Details) -> String {
     let (option, now) =
         request(step, details.scope).map_or(("--mem", limit), |request| (request.option, request.bytes));
     let Some(more) = first_try(details) else {
-        return "spread the work over more nodes or larger ones, since the limit is near all that this node has".into();
+        return "spread the work over more nodes or larger ones, since the limit is already close to this node's total memory".into();
     };
     let scaled = (u128::from(now) * u128::from(more) / u128::from(limit)) as u64 / MIB * MIB;
     let whose = match details.scope {
@@ -258,14 +260,14 @@ fn advice(step: &Step, details: &Details) -> String {
         _ => "remove them",
     };
     match details.scope {
-        Some(Scope::Node) => "the job stayed within its own limits; run it again, and tell the admins (MemSpecLimit keeps room for the system)".into(),
+        Some(Scope::Node) => "the job stayed within its own limits; run it again, and tell the admins (MemSpecLimit reserves memory for the system)".into(),
         Some(Scope::Ancestor) => "the job stayed within its own limits; run it again, and tell the admins".into(),
-        Some(Scope::Numa) => "let it use all NUMA nodes: leave out numactl's --membind or srun's --mem-bind, or use --preferred".into(),
+        Some(Scope::Numa) => "let the job use all NUMA nodes: leave out numactl's --membind or srun's --mem-bind, or use --preferred".into(),
         Some(Scope::Cap) => "use less memory on each node, or ask the admins about the cap; a larger request may not raise it".into(),
         Some(Scope::Inner) => "raise the container's own memory limit".into(),
         _ if is_large(details.leftover) => format!("files that a step leaves in {place} count against the job until they are removed; {remove}, or {more}"),
         _ if is_large(details.files()) => format!("files in {place} count against the memory limit; {remove}, or {more}"),
-        _ if details.usage.is_some_and(|usage| is_large(usage.kernel)) => format!("the kernel holds memory for the job's threads, sockets and page tables; use fewer, or {more}"),
+        _ if details.usage.is_some_and(|usage| is_large(usage.kernel)) => format!("the kernel holds memory for the job's threads, sockets and page tables; use fewer of them, or {more}"),
         _ => format!("use less memory, or {more}"),
     }
 }
@@ -273,7 +275,8 @@ fn advice(step: &Step, details: &Details) -> String {
 fn ending(step: &Step) -> String {
     match step.nodes {
         _ if step.is_later_job_component => {
-            "ending this component (--oom-kill-step); the job's others run on and may hang".into()
+            "ending this component (--oom-kill-step); the job's other components keep running and may hang"
+                .into()
         }
         1 => "ending the step (--oom-kill-step)".into(),
         2 => "ending the step on both nodes (--oom-kill-step)".into(),
@@ -285,8 +288,8 @@ fn ending(step: &Step) -> String {
 pub fn outlook(step: &Step, details: &Details) -> Option<String> {
     let id = step.origin.step;
     (!details.ends_step).then(|| match id.is_shell() {
-        true => format!("after that kill, the shell of job {} goes on, and what it started may hang; --oom-kill-step would end it", id.job),
-        false => format!("after that kill, step {id} runs on and may hang; --oom-kill-step would end it"),
+        true => format!("after that kill, the shell of job {} keeps running, and what it started may hang; --oom-kill-step would end it", id.job),
+        false => format!("after that kill, step {id} keeps running and may hang; --oom-kill-step would end it"),
     })
 }
 

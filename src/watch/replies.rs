@@ -34,7 +34,9 @@ impl Source for Replies {
             }
         }
         if link_due(context).is_some_and(|due| due <= Instant::now()) {
-            log::debug!("srun has hung up or does not answer, so this node speaks for itself");
+            log::debug!(
+                "srun has closed the connection or does not answer, so this node prints its own reports"
+            );
             context.lose_srun();
         }
         context.voice.print_what_is_due();

@@ -58,11 +58,11 @@ impl ShmWatch {
             true => format!("down to {} free of {}", Bytes(room.free), Bytes(room.size)),
             false => "out of inodes".into(),
         };
-        let fate = if is_bus_error { "died of a bus error" } else { "failed" };
+        let fate = if is_bus_error { "was killed by a bus error" } else { "failed" };
         let mut report =
             Finding::fail(Id::ShmExhausted, Owner::Job, format!("rank {rank} of step {step} {fate} {when} {state}"))
-                .cause("a write to shared memory that finds no room ends in a bus error or 'No space left on device'")
-                .fix("remove files from /dev/shm, use fewer workers or smaller batches, or enlarge it (containers: --shm-size)");
+                .cause("when shared memory is full, a write to it fails with a bus error or 'No space left on device'")
+                .fix("remove files from /dev/shm, use fewer workers or smaller batches, or make /dev/shm larger (containers: --shm-size)");
         report.add_figure("rank", rank);
         report.add_figure("size", room.size);
         report.add_figure("free", room.free);

@@ -53,13 +53,13 @@ impl Throttle {
         if pinned < self.high / 10 * 9 {
             return None;
         }
-        let kill = self.max.map_or(String::new(), |max| format!(", and kills only at {}", Bytes(max)));
+        let kill = self.max.map_or(String::new(), |max| format!(", and kills it only at {}", Bytes(max)));
         let mut report = Finding::warn(
             Id::MemoryThrottled,
             Owner::Job,
             format!("step {step} is stalled: it holds {} that cannot be reclaimed", Bytes(pinned)),
         )
-        .cause(format!("the kernel slows it to a crawl above {} (memory.high){kill}", Bytes(self.high)))
+        .cause(format!("the kernel makes the step very slow above {} (memory.high){kill}", Bytes(self.high)))
         .fix(format!(
             "use less memory, or ask for more than --mem={}",
             Bytes(pinned.max(self.high)).slurm_syntax()

@@ -39,7 +39,7 @@ pub fn tell_batch_step(job: u32, note: StepNote) {
         socket.send_to_addr(&nodes.to_ne_bytes(), &address(job)?)
     };
     if let Err(error) = send() {
-        log::trace!("no batch step here hears of this step: {error}");
+        log::trace!("no batch step on this node is told about this step: {error}");
     }
 }
 

@@ -93,9 +93,9 @@ impl Watcher {
         {
             context.complain(&words);
             if errand == Errand::EndStep {
-                context
-                    .voice
-                    .say(News::Setback(format!("{words}; if the step runs on, cancel it with scancel")));
+                context.voice.say(News::Setback(format!(
+                    "{words}; if the step keeps running, cancel it with scancel"
+                )));
                 context.kill_here();
             }
         }
@@ -124,7 +124,7 @@ impl Watcher {
     fn receive(&mut self, gift: Gift, fd: OwnedFd) {
         match (gift, self.context.step.token) {
             _ if !gift.is(&fd) => {
-                self.context.complain(&format!("a task's descriptor is ignored, since it is no {gift:?}"))
+                self.context.complain(&format!("a task's descriptor is ignored, since it is not a {gift:?}"))
             }
             (Gift::Terminal, _) => self.context.voice.terminal = Some(fd),
             (Gift::Srun, Some(token)) => self.context.voice.link = Link::new(fd, token).ok(),

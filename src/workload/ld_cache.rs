@@ -24,7 +24,7 @@ impl LdCache {
         let Some((file, metadata)) = optional(root.open(PATH))? else { return Ok(Self::default()) };
         let mut bytes = Vec::with_capacity(metadata.len().min(LARGEST) as usize + 1);
         file.take(LARGEST).read_to_end(&mut bytes).map_err(|error| Unreadable::io(PATH, &error))?;
-        Self::parse(bytes).ok_or_else(|| Unreadable::new(PATH, "it is not in a format that we know"))
+        Self::parse(bytes).ok_or_else(|| Unreadable::new(PATH, "its format is unknown"))
     }
 
     pub fn parse(mut bytes: Vec<u8>) -> Option<Self> {

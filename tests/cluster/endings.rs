@@ -14,8 +14,8 @@ fn kills_of_all_ranks_on_two_nodes_are_one_report_with_the_true_total() {
     };
     let total = count("n1").unwrap() + count("n2").unwrap();
     run.says_once("FAIL oom-kill on n").says_once(&format!("preflight: {total} OOM kills in step"));
-    run.says("in all, on n[1-2]")
-        .never_says("runs on")
+    run.says("in total, on n[1-2]")
+        .never_says("keeps running")
         .expect(run.text.matches("preflight:").count() <= 12 && total >= 32, "a dozen lines");
 }
 
@@ -124,7 +124,7 @@ fn the_first_rank_to_crash_is_named_with_its_library_or_its_stack_limit() {
         |command: &str| format!("srun -N2 -K sh -c '[ $SLURM_PROCID = 1 ] || exec sleep 999; {command}'");
     lab.run(&second("exec /lab/crash null"))
         .says_once("FAIL task-failed on n2: rank 1 was the first task")
-        .says("died of SIGSEGV")
+        .says("was killed by SIGSEGV")
         .says("), in libc.so.6")
         .says("after rank 1, 1 more task failed");
     lab.log("n2").says("id=task-failed").says("library=libc.so.6").says("when=end");
@@ -202,7 +202,7 @@ fn at_the_time_limit_a_hung_step_says_for_how_long_nothing_moved() {
     // slurmctld looks at the limits every 30 s.
     lab.watch_then(N1, &job, "scontrol update job=$(squeue -h -o %i) EndTime=now+2")
         .says("DUE TO TIME LIMIT")
-        .says_once("had had no output, file I/O or network traffic for at least");
+        .says_once("had shown no output, file I/O or network traffic for at least");
 }
 
 #[test]

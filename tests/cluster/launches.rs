@@ -176,7 +176,7 @@ fn a_meeting_place_that_cannot_work_is_refused() {
     let program = "raise SystemExit; import torch; torch.distributed.init_process_group()";
     let srun =
         |variable: &str| lab.run(&format!("{variable} srun -N2 --preflight python3 -S -c '{program}'"));
-    srun("MASTER_ADDR=localhost").is_refused("rendezvous").says("leads each node to itself");
-    srun("MASTER_ADDR='n[1-2]'").is_refused("rendezvous").says("is no host's name");
+    srun("MASTER_ADDR=localhost").is_refused("rendezvous").says("each node connects to itself");
+    srun("MASTER_ADDR='n[1-2]'").is_refused("rendezvous").says("is not a known host name");
     srun("MASTER_ADDR=n1 GLOO_SOCKET_IFNAME=eth1").is_left_alone();
 }

@@ -38,7 +38,7 @@ fn a_look_that_fails_is_logged_once_and_the_user_hears_nothing() {
     for (script, complaint) in [
         ("kill -SEGV $$", "was killed by signal 11"),
         ("exec yes", "gave an answer that cannot be read"),
-        ("exit 2", "may be of another version"),
+        ("exit 2", "may be a different version"),
         (&format!("echo '{forged}'"), "a look has answered"),
     ] {
         install(&lab, "look", &format!("#!/bin/sh\necho >> /tmp/alice.looks; {script}"));
@@ -56,9 +56,9 @@ fn a_look_that_fails_is_logged_once_and_the_user_hears_nothing() {
 fn a_missing_command_is_logged_and_doctor_names_it() {
     let lab = Lab::take();
     lab.as_root("n1", "slurm-preflight doctor")
-        .says("running steps are looked at with /usr/bin/slurm-preflight");
+        .says("running steps are inspected with /usr/bin/slurm-preflight");
     lab.site_settings("command=/opt/none");
-    lab.as_root("n1", "slurm-preflight doctor").says("cannot be looked at: the command is not at /opt/none");
+    lab.as_root("n1", "slurm-preflight doctor").says("cannot be inspected: the command is not at /opt/none");
     let complains = "grep -q 'the command was not found' /var/log/slurm/slurmd.log";
     lab.as_root("n1", &format!("cd /tmp; PREFLIGHT_FAULT=fast runuser -u alice -- srun -w n1 {} & await \"{complains}\"; touch {STOP}; wait $!", waits()))
         .is_left_alone();
@@ -116,5 +116,5 @@ fn check_judges_a_running_process() {
         crate::lab::OVER_RXE
     ));
     run.says("ping-mpich loads MPICH").says("tasks may lock 16 MiB").says(r#""when": "run""#);
-    run.says("process 1 is another user's").says("no process 4000000 is running");
+    run.says("process 1 belongs to another user").says("no process 4000000 is running");
 }

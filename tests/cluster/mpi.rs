@@ -119,7 +119,7 @@ fn the_pmi_client_bootstraps_under_srun_and_mpiexec() {
     let absent = "srun -N1 -n2 --mpi=pmi2 sh -c '[ $SLURM_PROCID = 1 ] || slurm-preflight pmi --timeout 3s'";
     lab.run(absent).fails().says("some rank never reached the barrier");
     if has_pmix() {
-        lab.run("srun -N1 -n2 --mpi=pmix slurm-preflight pmi").succeeds().says_once("within reach");
+        lab.run("srun -N1 -n2 --mpi=pmix slurm-preflight pmi").succeeds().says_once("are accessible");
         lab.run("srun --mpi=pmix unshare -rn slurm-preflight pmi")
             .exits(78)
             .says("another network namespace");

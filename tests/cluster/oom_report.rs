@@ -34,10 +34,10 @@ fn a_killed_pool_worker_is_reported_while_the_step_hangs() {
 import multiprocessing as mp
 def work(size): return len(b'x' * size)
 mp.get_context('fork').Pool(1).map(work, [200 << 20])""#;
-    let run = lab.run(&format!("srun --mem-per-cpu=100M {pool} 2>/tmp/alice.err & await 'grep -qs \"runs on\" /tmp/alice.err'; cat /tmp/alice.err; squeue -h -o %T; scancel --me; wait"));
+    let run = lab.run(&format!("srun --mem-per-cpu=100M {pool} 2>/tmp/alice.err & await 'grep -qs \"keeps running\" /tmp/alice.err'; cat /tmp/alice.err; squeue -h -o %T; scancel --me; wait"));
     run.says("killed: python3")
         .says("a child of rank 0")
-        .says("runs on and may hang")
+        .says("keeps running and may hang")
         .says("RUNNING")
         .says("more than --mem-per-cpu=100M");
 }

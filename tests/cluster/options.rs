@@ -64,7 +64,7 @@ fn a_minimum_cannot_be_escaped_and_refusal_works_under_required() {
     lab.edit_line(BOTH, "s/^optional\\(.*\\)/required\\1 min=strict require=gpus=1/");
     lab.run("srun --preflight=off --preflight-skip=gpu true")
         .is_refused("gpu-missing")
-        .never_says("overrides");
+        .never_says("To start anyway");
     lab.log("n1").says_once("event=refused");
 }
 
@@ -179,7 +179,7 @@ fn an_inherited_need_says_where_it_came_from_and_how_to_drop_it() {
         (run.between("parent=", "\n").to_owned(), lab.as_root("n2", "cat /tmp/alice.out"))
     };
     let (parent, job) = small_job("");
-    job.says("was not started").says(&format!("inherited the need shm=600M from job {parent};"));
+    job.says("was not started").says(&format!("inherited the requirement shm=600M from job {parent};"));
     small_job(job.between("to drop it, add ", " to sbatch")).1.says("job-ran").never_says("FAIL");
 
     let step = |options: &str| {
@@ -188,7 +188,7 @@ fn an_inherited_need_says_where_it_came_from_and_how_to_drop_it() {
     let refused = step("");
     refused.is_refused("gpu-missing").says("gpus=1 comes from this job's sbatch or salloc");
     step(refused.between("for one step, add ", " to srun")).succeeds().never_says("gpu-missing");
-    step("--preflight-require=gpus=1").is_refused("gpu-missing").never_says("the need");
+    step("--preflight-require=gpus=1").is_refused("gpu-missing").never_says("the requirement");
 
     lab.site_settings("require=gpus=1");
     let refused = lab.run("srun -w n1 --preflight true");

@@ -76,7 +76,7 @@ fn a_missing_provider_means_silent_tcp() {
     lab.admin(N1, &format!("touch {providers}/librxe-rdmav25.so"));
     lab.run("srun -w n1 --preflight /lab/register 1")
         .is_refused("rdma-provider")
-        .says("there is librxe-rdmav25.so");
+        .says("the installed file is librxe-rdmav25.so");
 }
 
 #[test]

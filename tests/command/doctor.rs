@@ -111,7 +111,7 @@ fn slurm_conf_is_read_however_it_was_saved() {
     ] {
         assert_eq!(site.with("slurm.conf", &saved).text, expected, "{saved}");
     }
-    site.with("slurm.conf", "include slurm.conf").says("the includes never end");
+    site.with("slurm.conf", "include slurm.conf").says("the includes form a loop");
 }
 
 #[test]
@@ -124,7 +124,7 @@ fn plugstack_lines_that_slurm_would_lose_are_named() {
     site.with("plugstack.conf", format!("{line}\r\n")).exits(78).says("CRLF");
     site.with("plugstack.conf", format!("\u{feff}{line}")).exits(78).says("byte-order mark");
     site.with("plugstack.conf", line.replace("optional", "Optional")).exits(78).says("in lower case");
-    site.with("plugstack.conf", "include plugstack.conf").says("the includes never end");
+    site.with("plugstack.conf", "include plugstack.conf").says("the includes form a loop");
 }
 
 #[test]
@@ -151,7 +151,7 @@ fn a_capped_memory_limit_and_disabled_cgroups_are_named() {
     with("MaxRAMPercent=97.5").succeeds().says("limits every job to 97.5%").says("MemSpecLimit");
     with("MaxRAMPercent=100.0").never_says("MaxRAMPercent");
     with("CgroupPlugin=disabled")
-        .says("no OOM watch")
+        .says("cannot watch for OOM kills")
         .says("CgroupPlugin=autodetect")
         .never_says("steps get");
     with("CgroupPlugin=autodetect").never_says("disabled");
@@ -167,7 +167,12 @@ fn a_scheduler_that_does_not_count_memory_is_named() {
         ("SelectTypeParameters=CR_Socket", "CR_Socket_Memory"),
         ("SelectType=select/linear", "CR_Memory"),
     ] {
-        site.with_lines(lines).succeeds().says(NAMED).says("no OOM watch").says(fix).never_says("steps get");
+        site.with_lines(lines)
+            .succeeds()
+            .says(NAMED)
+            .says("cannot watch for OOM kills")
+            .says(fix)
+            .never_says("steps get");
     }
     for lines in [
         "",
@@ -252,7 +257,7 @@ fn a_relative_plugin_name_is_looked_up_in_plugin_dir() {
     let site = Site::new("");
     site.0.file("plugstack.conf", "optional spank_preflight.so");
     site.with_lines(&format!("PluginDir=/gone:{}", site.0.root())).succeeds().says("built for this Slurm");
-    site.with_lines("PluginDir=/gone").exits(78).says("none of Slurm's plugin directories (/gone)");
+    site.with_lines("PluginDir=/gone").exits(78).says("not in any of Slurm's plugin directories (/gone)");
 }
 
 #[test]

@@ -68,7 +68,7 @@ fn file_cache_counts_as_headroom_and_tmpfs_does_not() {
     memory(&tree, "file 1073741824\nshmem 0\ninactive_file 1073741824\n");
     tree.check("", "").is_healthy().says("1 GiB left of 1 GiB (memory.max of /job)");
     memory(&tree, "file 1073741824\nshmem 1073741824\ninactive_file 0\n");
-    tree.check("", "").has_fail("memory-headroom").says("1 GiB of it files in /dev/shm");
+    tree.check("", "").has_fail("memory-headroom").says("including 1 GiB of files in /dev/shm");
     tree.file("proc/meminfo", "SwapFree: 1048576 kB\n").check("", "").is_healthy().says("with 1 GiB of swap");
 }
 
@@ -118,7 +118,7 @@ fn only_siblings_with_processes_on_the_same_cpus_are_rivals() {
     preflight(&format!("limits --root {}", tree.root()))
         .succeeds()
         .says("at least 3 CPUs")
-        .says("weight 300 of 400, against 1 rival");
+        .says("weight 300 of 400, against 1 competing cgroup");
 }
 
 #[test]

@@ -73,5 +73,5 @@ fn a_bad_file_is_named_and_the_others_are_still_read() {
     let tree = Tree::empty();
     tree.file("log", format!("{}\n{LOG}", "x".repeat(1 << 20))).file("cut.gz", b"\x1f\x8b\x08");
     let run = preflight(&format!("log {0}/absent {0}/cut.gz {0}/log", tree.root()));
-    run.exits(1).says("/absent").says("/cut.gz").says("read 5 lines of the plugin's; skipped 3 other");
+    run.exits(1).says("/absent").says("/cut.gz").says("read 5 lines from the plugin; skipped 3 other");
 }

@@ -87,7 +87,7 @@ fn a_script_or_a_static_program_is_skipped_and_not_passed() {
     );
     tree.check(STEP, "-- torchrun train.py")
         .is_healthy()
-        .says("mpi       SKIP    train.py was not looked into");
+        .says("mpi       SKIP    train.py was not inspected");
     tree.check(STEP, "-- /static").is_healthy().says("mpi       SKIP    static is a static program");
 }
 

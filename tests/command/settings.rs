@@ -8,7 +8,7 @@ fn an_interface_list_must_select_something_that_reaches_other_nodes() {
     tree.check("NCCL_SOCKET_IFNAME=eth2", "").has_fail("net-interface").says("choose from eth0");
     tree.check("NCCL_SOCKET_IFNAME=lo", "").has_fail("net-interface");
     tree.check_on(1, "NCCL_SOCKET_IFNAME=lo", "").is_healthy();
-    tree.check("NCCL_SOCKET_IFNAME=eno1,eth0", "").is_healthy().says("would meet on eth0");
+    tree.check("NCCL_SOCKET_IFNAME=eno1,eth0", "").is_healthy().says("would find each other over eth0");
 }
 
 #[test]
@@ -52,7 +52,7 @@ fn nccls_first_source_wins_and_ucxs_last() {
 fn what_nccl_takes_literally_is_pointed_out() {
     let tree = Tree::with_infiniband(1);
     for (line, cause) in [
-        ("export NCCL_IB_HCA=mlx5\n", "no shell script"),
+        ("export NCCL_IB_HCA=mlx5\n", "not a shell script"),
         ("NCCL_IB_HCA=\"mlx5\"\n", "quotes"),
         ("NCCL_IB_HCA=mlx5\r\n", "CRLF"),
         ("NCCL_IB_HCA = mlx5\n", "spaces around the name"),

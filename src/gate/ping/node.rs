@@ -85,7 +85,7 @@ fn exchange(
     // The queue pairs must live until the neighbours are done too.
     match srun.ask(&FromNode::Results(results), 2 * ROUND).map_err(no_srun)? {
         FromSrun::Findings(findings) => Ok(findings),
-        _ => Err(io::Error::other("srun's answer makes no sense")),
+        _ => Err(io::Error::other("srun's answer is not valid")),
     }
 }
 

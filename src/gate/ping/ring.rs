@@ -120,7 +120,7 @@ impl Ring {
         ends.sort();
         match passages[side] {
             Passage::Passes(_) => None,
-            Passage::Untried => Some(Finding::unknown(Id::RdmaUnreachable, format!("the path between {} and {} could not be tried", ends[0], ends[1]))),
+            Passage::Untried => Some(Finding::unknown(Id::RdmaUnreachable, format!("the path between {} and {} could not be tested", ends[0], ends[1]))),
             passage => Some(
                 unreachable(passage, &ends.join(" and "), Owner::Site)
                     .fix("admins: check both links and the switches between them; a ping on three or more nodes can tell which end is at fault"),

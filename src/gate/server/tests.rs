@@ -138,7 +138,7 @@ fn a_node_that_never_reports_is_given_up_and_a_late_fault_is_still_printed() {
     assert_eq!(step.node(2, LONG, Some("late")).join().unwrap(), Some(Reply::Noted));
     let printed = step.printed();
     assert!(
-        printed.contains("no word from the nodes of 8 tasks") && printed.contains("on gpu02: late"),
+        printed.contains("no report came from the nodes of 8 tasks") && printed.contains("on gpu02: late"),
         "{printed}"
     );
     assert_eq!(printed.matches("step 7.0 is refused on gpu02 and is being ended").count(), 1, "{printed}");

@@ -17,9 +17,9 @@ const TOPIC: &str = "looks";
 pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Diagnosis {
     let (site, _) = Site::parse(ours.settings.iter().map(String::as_str), None);
     let cannot =
-        |why: String| diagnosis(TOPIC, Level::Warn, format!("running steps cannot be looked at: {why}"));
+        |why: String| diagnosis(TOPIC, Level::Warn, format!("running steps cannot be inspected: {why}"));
     if !site.watch {
-        return diagnosis(TOPIC, Level::Skip, "watch=off, so running steps are not looked at");
+        return diagnosis(TOPIC, Level::Skip, "watch=off, so running steps are not inspected");
     }
     if machine.has_cgroup_v1 {
         return cannot("that needs cgroup v2".into());
@@ -41,8 +41,8 @@ pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Diagnosis {
     }
     let answer = Command::new(command).args(["look", "--protocol"]).stdin(Stdio::null()).output();
     if !answer.is_ok_and(|answer| answer.stdout == format!("{}\n", protocol::VERSION).as_bytes()) {
-        return cannot(format!("{shown} is of another version"))
+        return cannot(format!("{shown} is a different version from the plugin"))
             .fix("install the command that came with the plugin");
     }
-    diagnosis(TOPIC, Level::Ok, format!("running steps are looked at with {shown}"))
+    diagnosis(TOPIC, Level::Ok, format!("running steps are inspected with {shown}"))
 }

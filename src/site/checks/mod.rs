@@ -33,8 +33,7 @@ pub fn all(conf: &SlurmConf, machine: &Machine) -> Vec<Diagnosis> {
 }
 
 fn removed_ipc(machine: &Machine) -> Option<Diagnosis> {
-    let message =
-        "logind deletes a user's files in /dev/shm when their last login here ends, running jobs or not";
+    let message = "logind deletes a user's files in /dev/shm when their last login here ends, even if their jobs are still running";
     machine
         .removes_ipc
         .then(|| diagnosis("shm", Level::Warn, message).fix("set RemoveIPC=no in /etc/systemd/logind.conf"))

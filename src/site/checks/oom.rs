@@ -93,7 +93,7 @@ fn is_linear(conf: &SlurmConf, release: Option<Release>) -> bool {
         (Some(_), _) => conf.lists("SelectType", "linear"),
         (None, Some(release)) => release < FIRST_WITH_CONS_TRES_DEFAULT,
         (None, None) => {
-            debug!("Slurm's release is unknown, so assuming that SelectType is select/cons_tres");
+            debug!("Slurm's release is unknown, so SelectType is assumed to be select/cons_tres");
             false
         }
     }
@@ -111,7 +111,7 @@ fn uncounted_memory(conf: &SlurmConf, release: Option<Release>) -> Option<Diagno
     let cost = if release.is_some_and(|release| release < FIRST_TO_NEED_COUNTED_MEMORY) {
         "jobs can be given more memory than a node has"
     } else {
-        "jobs get no memory limit, and there is no OOM watch"
+        "jobs get no memory limit, and the plugin cannot watch for OOM kills"
     };
     let unit = ["CR_CPU", "CR_Socket"].into_iter().find(|unit| conf.lists("SelectTypeParameters", unit));
     let better = if is_linear { "CR" } else { unit.unwrap_or("CR_Core") };
@@ -148,7 +148,7 @@ fn partitions_with_uncounted_memory(conf: &SlurmConf, release: Option<Release>) 
 }
 
 fn no_watch(why: &str, fix: &str) -> Diagnosis {
-    warn(format!("{why}, so there is no OOM watch"), fix)
+    warn(format!("{why}, so the plugin cannot watch for OOM kills"), fix)
 }
 
 fn warn(message: impl ToString, fix: impl Into<String>) -> Diagnosis {

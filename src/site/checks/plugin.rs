@@ -46,7 +46,7 @@ fn compare_releases(path: &Path, built: Release, slurm: Option<Release>) -> Diag
         }
         None => {
             let message = format!(
-                "{path} was built for Slurm {built}; neither sinfo nor slurmd is on PATH to compare with"
+                "{path} was built for Slurm {built}; the installed release is unknown, since neither sinfo nor slurmd is on PATH"
             );
             diagnosis(TOPIC, Level::Unknown, message)
         }

@@ -29,7 +29,7 @@ pub fn check(conf: &SlurmConf, machine: &Machine, found: &mut Vec<Diagnosis>) ->
     let may_be_ours =
         |text: &str| position.is_none() && (text.contains(OUR_FILE_NAME) || text.contains("include"));
     for (place, text, why) in stack.lost.iter().take(MOST_LOST_LINES) {
-        let message = format!("Slurm loses the line {place}: {why}");
+        let message = format!("Slurm cannot use the line {place}: {why}");
         let fix = "save it as plain text with Unix line ends, and lines such as: optional /path/plugin.so";
         found.push(diagnosis(TOPIC, Level::fail_if(may_be_ours(text)), message).fix(fix));
     }
@@ -45,18 +45,18 @@ pub fn check(conf: &SlurmConf, machine: &Machine, found: &mut Vec<Diagnosis>) ->
     found.push(diagnosis(TOPIC, Level::Ok, format!("the plugin is listed in {}", ours.place)));
     if let Some(Entry { place, .. }) = later.iter().find(|entry| entry.is_named("pyxis")) {
         let message =
-            format!("it comes before pyxis ({place}), so it would judge the host and not the container");
+            format!("it comes before pyxis ({place}), so it would check the host and not the container");
         let fix = "move its line to the end, or name its file zz-preflight.conf";
         found.push(diagnosis(TOPIC, Level::Fail, message).fix(fix));
     }
     if let Some(Entry { place, .. }) = later.iter().find(|entry| is_ours(entry)) {
         let message = format!("it is listed again in {place}, which makes every srun print an error");
-        found.push(diagnosis(TOPIC, Level::Fail, message).fix("keep one of the lines"));
+        found.push(diagnosis(TOPIC, Level::Fail, message).fix("keep only one of the lines"));
     }
     if ours.is_required {
         let message =
             "it is `required`, so a plugin that cannot load, as after an upgrade of Slurm, stops every job";
-        let fix = "write `optional`; refusals work the same";
+        let fix = "write `optional`; the plugin can still refuse steps";
         found.push(diagnosis(TOPIC, Level::Warn, message).fix(fix));
     }
     Some(ours)
