@@ -32,13 +32,18 @@ for size in 32M 256M; do
   awk "BEGIN { printf \"from a kill at $size to the step's end: %d ms, and %d ms bare: %.2f times\n\", $ours, $slurms, $ours / $slurms }"
 done
 
-# Prints the job's peak memory in KiB, and its page faults. They include those of the job's extern step.
+# Prints the peak memory in KiB and the page faults of a job with one step.
 job_costs() {
   on n1 bash -s "$1" <<'GUEST'
 cd /tmp
-runuser -u alice -- salloc -Q -w n1 --mem=500M sh -c "SLURM_PREFLIGHT=strict srun -O -n$1 /bin/true
-  cd /sys/fs/cgroup/system.slice/*slurmstepd.scope/job_\$SLURM_JOB_ID
-  echo \$((\$(cat memory.peak) / 1024)) \$(sed -n 's/^pgfault //p' memory.stat)" </dev/null
+job=$(runuser -u alice -- salloc --no-shell -w n1 --mem=500M 2>&1 </dev/null | sed -n 's/.*Granted job allocation //p')
+cgroup=$(echo /sys/fs/cgroup/system.slice/*slurmstepd.scope)/job_$job
+# Slurm cannot remove the job's cgroup while this is in it.
+mkdir -p "$cgroup/keep"
+runuser -u alice -- env SLURM_PREFLIGHT=strict srun --jobid="$job" -O -n"$1" /bin/true </dev/null
+echo $(($(cat "$cgroup/memory.peak") / 1024)) "$(sed -n 's/^pgfault //p' "$cgroup/memory.stat")"
+scancel "$job"
+rmdir "$cgroup/keep"
 GUEST
 }
 system_calls() {

@@ -47,7 +47,7 @@ pub enum BadValue {
     #[error("'{0}' is not a number of tries from 0 to {MOST_TRIES}")]
     Tries(String),
     #[error(
-        "'{0}' is not one of default, min, require, skip, end, stall, watch, command, comment, requeue, health_check, fix, deadline, gate, gate_wait and oom_kill_step"
+        "'{0}' is not one of disable, default, min, require, skip, end, stall, watch, command, comment, requeue, health_check, fix, deadline, gate, gate_wait and oom_kill_step"
     )]
     Setting(String),
 }

@@ -145,7 +145,7 @@ fn unwatched(prepared: &Prepared, launch: &Launch) -> Option<Finding> {
         Finding::warn(
             Id::OomUnwatched,
             Owner::Site,
-            format!("OOM kills cannot be watched for here, so --oom-kill-step {consequence}"),
+            format!("the plugin cannot watch for OOM kills here, so --oom-kill-step {consequence}"),
         )
         .cause("that needs Linux 5.2, cgroup v2 with the memory controller, and Slurm's task/cgroup")
         .audience(Audience::Everyone)

@@ -115,7 +115,7 @@ pub fn prepare(handle: &Handle) {
     }
     let policy = Policy::resolve(&site, &options::given(|name| handle.variable(name), true));
     let Some(mut step) = describe_step(handle, &site, &policy, step_memory.as_deref()) else {
-        return log::debug!("nothing is checked or watched: Slurm does not tell the step's id or its user");
+        return log::debug!("nothing is checked or watched: Slurm does not give the step's id or its user");
     };
     let board = match Board::new() {
         Ok(board) => board,
@@ -241,7 +241,7 @@ pub fn exit(_: &Handle) {
     {
         let step = prepared.step.origin.step;
         api::log(&format!(
-            "preflight: the watcher of step {step} is still busy, so the step may run on elsewhere"
+            "preflight: the watcher of step {step} is still busy, so the step may keep running on other nodes"
         ));
     }
 }

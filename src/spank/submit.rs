@@ -96,7 +96,7 @@ pub fn step_created(handle: &Handle) {
         return;
     };
     let Some(step) = handle.step_id() else {
-        log::debug!("there is no gate: srun does not tell the step's id");
+        log::debug!("there is no gate: srun does not give the step's id");
         return api::set_own_variable(Invitation::VARIABLE, None);
     };
     let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft);
@@ -154,7 +154,7 @@ fn open_port(handle: &Handle, nodes: u32) -> Result<(TcpListener, Invitation), B
         return Err("this mode prints nothing".into());
     }
     let range = api::srun_port_range().ok_or("srun does not show its SrunPortRange")?;
-    let listener = port::open(range, port::reserve(nodes)).ok_or("no port can be spared")?;
+    let listener = port::open(range, port::reserve(nodes)).ok_or("no port is free")?;
     let invitation = Invitation { port: listener.local_addr()?.port(), token: Token::random()? };
     Ok((listener, invitation))
 }
