@@ -2,6 +2,7 @@
 
 use super::exit::exit_at_once;
 use super::wait::wait_for;
+use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::poll::PollFlags;
 use nix::sys::resource::{Resource, setrlimit};
@@ -59,7 +60,7 @@ pub fn isolate(
     };
     // A process that is stuck in the kernel may never end, and then its end of the pipe stays open.
     let has_ended = wait_for(reader.as_fd(), PollFlags::empty(), Instant::now() + TIME_TO_DIE);
-    while has_ended && waitpid(helper, Some(WaitPidFlag::__WALL)) == Err(nix::Error::EINTR) {}
+    while has_ended && waitpid(helper, Some(WaitPidFlag::__WALL)) == Err(Errno::EINTR) {}
     Ok((answer, if has_ended { ending } else { Ending::Stuck }))
 }
 
@@ -68,14 +69,18 @@ pub fn isolate(
 /// The child has no exit signal, so the user's program does not meet it in `wait` even if it is stuck.
 /// It must not be slurmstepd's child either: that sleeps for 100 ms after reaping a stranger.
 pub(super) fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: with no flags this is a fork. A caller that has other threads takes no lock in the child.
-    let pid =
-        unsafe { libc::syscall(libc::SYS_clone, 0usize, 0usize, 0usize, 0usize, 0usize) } as libc::pid_t;
-    match pid {
-        ..0 => Err(io::Error::last_os_error()),
-        0 => Ok(None),
-        pid => Ok(Some(Pid::from_raw(pid))),
-    }
+    let clone = |exit_signal: libc::c_int| {
+        // SAFETY: with no flags this is a fork. A caller that has other threads takes no lock in the child.
+        Errno::result(unsafe {
+            libc::syscall(libc::SYS_clone, exit_signal as usize, 0usize, 0usize, 0usize, 0usize)
+        })
+    };
+    let pid = match clone(0) {
+        // qemu-user, which runs containers of another architecture, accepts only the usual signal.
+        Err(Errno::EINVAL) => clone(libc::SIGCHLD),
+        result => result,
+    }?;
+    Ok((pid != 0).then(|| Pid::from_raw(pid as libc::pid_t)))
 }
 
 /// A helper that hangs must not hold the step's output or its PMI socket open.

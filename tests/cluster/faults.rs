@@ -63,7 +63,7 @@ fn a_probe_that_cannot_be_killed_is_logged_and_the_job_runs() {
     let lab = Lab::take();
     lab.site_settings("deadline=2s");
     lab.change(N1, "mkdir -p /mnt/dead; /lab/stall /mnt/dead hard > /root/stall.pid", "umount -l /mnt/dead");
-    lab.run("srun -w n1 env NCCL_CONF_FILE=/mnt/dead/nccl.conf touch /tmp/alice.ran &>/dev/null & await '[ -e /tmp/alice.ran ]'");
+    lab.run("srun -w n1 --preflight=report env NCCL_CONF_FILE=/mnt/dead/nccl.conf touch /tmp/alice.ran &>/dev/null & await '[ -e /tmp/alice.ran ]'");
     let log = lab.log("n1");
     // Before Slurm gives up on the step.
     lab.admin(N1, "kill $(cat /root/stall.pid); rm /tmp/alice.ran");
@@ -83,7 +83,7 @@ fn disabled_it_accepts_every_option_and_does_nothing() {
     lab.as_root("n1", "slurm-preflight doctor").says("the plugin is disabled for the cluster");
     lab.site_settings("gpu:disable=0");
     lab.run(step).succeeds().never_says("preflight");
-    lab.run("srun -p gpu -N2 true").is_refused("shm-small");
+    lab.run(&step.replace("srun", "srun -p gpu")).is_refused("shm-small");
 }
 
 #[test]

@@ -49,7 +49,8 @@ pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis
     if site.health_check && conf.get("HealthCheckProgram").is_none() {
         let message = "health_check=1 has no effect, since slurm.conf has no HealthCheckProgram";
         found.push(
-            diagnosis(TOPIC, Level::Warn, message).fix("set HealthCheckProgram; the admins' guide has a program that you can use"),
+            diagnosis(TOPIC, Level::Warn, message)
+                .fix("set HealthCheckProgram; the admins' guide has a program that you can use"),
         );
     }
     if site.requeue > 0 && conf.number("JobRequeue") == Some(0.0) {
