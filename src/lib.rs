@@ -35,9 +35,6 @@ mod pmi;
 #[cfg(feature = "cli")]
 mod site;
 
-/// Year and month. Up to this release, the private symbols that `spank::api` uses were compared with Slurm's source.
-const NEWEST_CHECKED_SLURM: (u8, u8) = (26, 5);
-
 #[cfg(any(feature = "harness", all(test, feature = "cli")))]
 #[doc(hidden)]
 pub mod harness;

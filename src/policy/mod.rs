@@ -11,5 +11,5 @@ pub use decision::{Decision, decide, shows};
 pub use options::{Flag, GivenList, NeedsOrigin, Options, Source};
 pub use requeue::{NoRequeue, Requeue, Situation};
 pub use resolved::{Fix, Policy};
-pub use site::Site;
+pub use site::{NEWEST_CHECKED_SLURM, Site};
 pub use values::{BadValue, Mode, Needs, Skips, parse_duration, parse_size, parse_switch};

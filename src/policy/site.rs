@@ -6,6 +6,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+/// Year and month. Up to this release, the private symbols that `spank::api` uses were compared with Slurm's source.
+pub const NEWEST_CHECKED_SLURM: (u8, u8) = (26, 5);
+
 #[derive(Clone, Debug)]
 pub struct Site {
     /// Options are accepted, and nothing else is done.

@@ -2,7 +2,7 @@
 //! The only file that uses slurm-spank's hidden items, which we need
 //! because we export the hooks ourselves and have options whose value is optional.
 
-use crate::NEWEST_CHECKED_SLURM;
+use crate::policy::NEWEST_CHECKED_SLURM;
 use crate::report::StepId;
 use crate::workload::Env;
 pub use slurm_spank::Context;

@@ -3,7 +3,8 @@
 use crate::lab::{Lab, N1};
 
 const START_DATABASE: &str = r#"systemctl start mariadb
-mariadb -e "CREATE USER slurm@localhost IDENTIFIED BY 'lab'; GRANT ALL ON slurm_acct_db.* TO slurm@localhost"
+# After it has created the database itself, slurmdbd fails with the client library of MariaDB 11.8.9.
+mariadb -e "CREATE DATABASE slurm_acct_db; CREATE USER slurm@localhost IDENTIFIED BY 'lab'; GRANT ALL ON slurm_acct_db.* TO slurm@localhost"
 printf '%s\n' DbdHost=n1 SlurmUser=slurm StorageType=accounting_storage/mysql StorageUser=slurm StoragePass=lab \
   LogFile=/var/log/slurm/slurmdbd.log | install -o slurm -m 600 /dev/stdin /etc/slurm/slurmdbd.conf
 systemctl start slurmdbd

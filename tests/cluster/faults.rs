@@ -63,7 +63,7 @@ fn a_probe_that_cannot_be_killed_is_logged_and_the_job_runs() {
     let lab = Lab::take();
     lab.site_settings("deadline=2s");
     lab.change(N1, "mkdir -p /mnt/dead; /lab/stall /mnt/dead hard > /root/stall.pid", "umount -l /mnt/dead");
-    lab.run("srun -w n1 --preflight=report env NCCL_CONF_FILE=/mnt/dead/nccl.conf touch /tmp/alice.ran &>/dev/null & await '[ -e /tmp/alice.ran ]'");
+    lab.run("srun -w n1 --preflight=report env NCCL_CONF_FILE=/mnt/dead/nccl.conf touch /tmp/alice.ran &>/dev/null & await '[ -e /tmp/alice.ran ]'").succeeds();
     let log = lab.log("n1");
     // Before Slurm gives up on the step.
     lab.admin(N1, "kill $(cat /root/stall.pid); rm /tmp/alice.ran");

@@ -130,7 +130,7 @@ fn only_sruns_own_arguments_can_name_a_task_prolog() {
     }
 }
 
-const TWO_NEEDS: &str = "--preflight-require=gpus=1 --preflight-req shm=8G";
+const TWO_NEEDS: &str = "--preflight-require=gpus=1 --preflight-requi shm=8G";
 
 #[test]
 fn a_list_that_is_given_twice_adds_up() {

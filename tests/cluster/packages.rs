@@ -43,7 +43,8 @@ fn the_deb_installs_works_upgrades_and_leaves_jobs_running() {
         "dpkg -i /root/first.deb; sed -i '/^optional/s/$/ deadline=30s/' /etc/slurm/plugstack.conf.d/*",
     );
     let waits = format!("touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done; exec /lab/hog 64");
-    lab.run(&format!("srun -w n1 --mem=32M sh -c '{waits}' &> /tmp/alice.old & await '[ -e {STOP}.ready ]'"));
+    lab.run(&format!("srun -w n1 --mem=32M sh -c '{waits}' &> /tmp/alice.old & await '[ -e {STOP}.ready ]'"))
+        .succeeds();
     lab.admin(BOTH, &format!("dpkg -i /root/preflight.deb; touch {STOP}"));
     lab.run("await '! squeue -h | grep -q .'; cat /tmp/alice.old").says("killed: hog");
     lab.as_root("n1", "slurm-preflight doctor").succeeds().says("deadline=30s");

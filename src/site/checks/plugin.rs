@@ -1,8 +1,8 @@
 //! Will Slurm load the plugin's file, and is that safe?
 
-use crate::NEWEST_CHECKED_SLURM;
 use crate::files::Unreadable;
 use crate::finding::Level;
+use crate::policy::NEWEST_CHECKED_SLURM;
 use crate::site::diagnosis::{Diagnosis, diagnosis};
 use crate::site::machine::Machine;
 use crate::site::plugin_file;
