@@ -3,7 +3,7 @@
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     println!(
-        "cargo::rustc-check-cfg=cfg(slurm_kill_takes_flags, slurm_takes_step_id, slurm_loads_by_step_id)"
+        "cargo::rustc-check-cfg=cfg(slurm_kill_takes_flags, slurm_takes_step_id, slurm_loads_by_step_id, slurm_has_free_conf)"
     );
     #[cfg(feature = "plugin")]
     plugin::bind();
@@ -33,7 +33,7 @@ mod plugin {
             .allowlist_function(
                 "slurm_init_job_desc_msg|slurm_update_job|slurm_requeue2|slurm_free_job_array_resp",
             )
-            .allowlist_function("slurm_job_will_run2|slurm_load_ctl_conf|slurm_free_ctl_conf")
+            .allowlist_function("slurm_job_will_run2|slurm_load_ctl_conf|slurm_free_ctl_conf|slurm_free_conf")
             .allowlist_function("slurm_load_partitions|slurm_free_partition_info_msg")
             .layout_tests(false)
             .generate_comments(false)
@@ -56,6 +56,7 @@ mod plugin {
         }
         if release >= (26, 5) {
             println!("cargo::rustc-cfg=slurm_loads_by_step_id");
+            println!("cargo::rustc-cfg=slurm_has_free_conf");
         }
 
         let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));

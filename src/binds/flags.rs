@@ -122,7 +122,7 @@ mod tests {
             Bind { source: path.into(), target: "/lib/x".into(), is_device: false },
             Bind { source: "/dev/infiniband".into(), target: "/dev/infiniband".into(), is_device: true },
         ];
-        Plan { binds, env: [("PMIX_MCA_gds", "hash".into())].into() }
+        Plan { binds, env: [("PMIX_MCA_gds", "hash".into())].into(), ..Plan::default() }
     }
 
     #[test]
@@ -151,7 +151,7 @@ mod tests {
         for (value, runtime) in
             [("/a,B=1", Runtime::Apptainer), ("/a,B=1", Runtime::Pyxis), ("\x1b[2J", Runtime::Bwrap)]
         {
-            let plan = Plan { binds: Vec::new(), env: [("LD_LIBRARY_PATH", value.into())].into() };
+            let plan = Plan { env: [("LD_LIBRARY_PATH", value.into())].into(), ..Plan::default() };
             assert!(render(&plan, runtime, None).is_err(), "{value}");
         }
     }

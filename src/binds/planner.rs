@@ -36,6 +36,9 @@ pub struct Bind {
 pub struct Plan {
     pub binds: Vec<Bind>,
     pub env: BTreeMap<&'static str, String>,
+    /// All that was asked for, also the libraries that need no bind since their folder has one.
+    #[serde(skip)]
+    pub sources: Vec<PathBuf>,
 }
 
 pub struct Planner {
@@ -126,8 +129,7 @@ impl Planner {
     /// A library that needs a newer glibc than the image's does not load.
     pub fn vet_glibc(&self, plan: &Plan) -> Result<(), String> {
         let newest = |root, path: &Path| elf::open_native(root, path).ok()?.symbols().ok()?.newest_glibc();
-        let needs =
-            plan.binds.iter().filter_map(|bind| Some((newest(&self.host, &bind.source)?, &bind.source)));
+        let needs = plan.sources.iter().filter_map(|source| Some((newest(&self.host, source)?, source)));
         let Some((needed, library)) = needs.max_by_key(|(needed, _)| *needed) else { return Ok(()) };
         let library = library.display();
         match self.libc.as_ref().and_then(|libc| newest(&self.image, &libc.path)) {
@@ -162,6 +164,7 @@ impl Plan {
     }
 
     pub fn bind(&mut self, source: &Path, target: &Path) {
+        self.sources.push(source.into());
         self.add(Bind { source: source.into(), target: target.into(), is_device: false });
     }
 

@@ -10,6 +10,7 @@ use slurm_spank::{LogLevel, OptionCache, SpankHandle, spank_sys};
 use std::ffi::{CStr, CString, OsStr, OsString, c_char, c_int, c_void};
 use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 pub mod slurm {
@@ -20,6 +21,8 @@ pub const VERSION: u32 = slurm::SLURM_VERSION_NUMBER;
 pub const IS_A_CHECKED_RELEASE: bool =
     VERSION >> 8 <= (NEWEST_CHECKED_SLURM.0 as u32) << 8 | NEWEST_CHECKED_SLURM.1 as u32;
 pub const HAS_OOM_KILL_STEP: bool = VERSION >= (24 << 16 | 11 << 8);
+
+pub static USES_PRIVATE_SYMBOLS: AtomicBool = AtomicBool::new(IS_A_CHECKED_RELEASE);
 
 pub struct Handle<'a> {
     pub spank: SpankHandle<'a>,
@@ -189,7 +192,7 @@ pub fn filter_for(level: c_int) -> log::LevelFilter {
 /// Slurm exports these without promising to, so their absence must not keep the plugin from loading.
 /// A newer release may keep a name and change what it means, so there none is used.
 fn internal(name: &CStr) -> Option<*mut c_void> {
-    if !IS_A_CHECKED_RELEASE || super::fault::point("newer-slurm") {
+    if !USES_PRIVATE_SYMBOLS.load(Ordering::Relaxed) {
         return None;
     }
     // SAFETY: the name is a C string.

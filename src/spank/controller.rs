@@ -186,6 +186,9 @@ pub fn health_check_program() -> io::Result<Option<String>> {
     unsafe {
         let program =
             configuration.as_ref().and_then(|configuration| copy(configuration.health_check_program));
+        #[cfg(slurm_has_free_conf)]
+        slurm::slurm_free_conf(configuration);
+        #[cfg(not(slurm_has_free_conf))]
         slurm::slurm_free_ctl_conf(configuration);
         Ok(program.map(|program| program.to_string_lossy().into_owned()))
     }

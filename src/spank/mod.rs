@@ -93,8 +93,11 @@ fn init(handle: &Handle) {
         let text = crate::finding::text::printable(&panic.to_string());
         api::log(&format!("preflight: internal error, ignored so that the job can run: {text}"));
     }));
-    start_debug_log();
     fault::choose(handle);
+    if fault::point("newer-slurm") {
+        api::USES_PRIVATE_SYMBOLS.store(false, Ordering::Relaxed);
+    }
+    start_debug_log();
     options::register(handle);
     fault::point("slurm_spank_init");
 }

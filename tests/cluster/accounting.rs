@@ -15,7 +15,8 @@ await 'ss -Hltn sport = :6819 | grep -q .'"#;
 fn a_job_that_slurmctld_has_forgotten_is_explained_from_sacct() {
     let lab = Lab::take();
     lab.admin(N1, START_DATABASE);
-    lab.reconfigure("printf '%s\\n' AccountingStorageType=accounting_storage/slurmdbd AccountingStorageHost=n1 MinJobAge=2 >> slurm.conf");
+    // The database gives the cluster another id than the one that slurmctld has saved.
+    lab.reconfigure("rm -f /var/lib/slurm/slurmctld/clustername; printf '%s\\n' AccountingStorageType=accounting_storage/slurmdbd AccountingStorageHost=n1 MinJobAge=2 >> slurm.conf");
     lab.site_settings("comment=1");
     let script = "srun true; [ $SLURM_ARRAY_TASK_ID = 1 ] || srun --mem=64M /lab/hog 100";
     let job = lab
@@ -30,4 +31,5 @@ fn a_job_that_slurmctld_has_forgotten_is_explained_from_sacct() {
     why(format!("{job}_2.1")).says(&format!("step {job}_2.1: OUT_OF_MEMORY")).says("First try: --mem=128M");
     why(format!("{job}_2.0")).says("COMPLETED").never_says("oom-kill");
     why("999999".into()).exits(1).says("sacct: it has no such job");
+    lab.admin(N1, "rm /var/lib/slurm/slurmctld/clustername");
 }

@@ -59,6 +59,11 @@ fn the_hybrid_model_is_refused_for_an_older_host_another_family_or_an_old_glibc(
     };
     refuses(&image("2.99", "4.3.0"), &host("4.2.0"), "is older than the image's");
     refuses(&image("2.1", "4.1.0"), &host("4.2.0"), "and the image has 2.1");
+    // Newer than any library of this machine, and inside a prefix that is bound whole.
+    let newest = Tree::empty();
+    newest.file("versions", "GLIBC_2.98 {};");
+    mpich(&newest, "mpi/lib/libmpi.so.12", "4.2.0", "-Wl,--version-script,@/versions");
+    refuses(&image("2.97", "4.1.0"), &newest, "libmpi.so.12 needs glibc 2.98");
     let other = Tree::empty();
     open_mpi(&other, "mpi/lib/libmpi.so.12", "1.10.7");
     refuses(&image("2.99", "4.1.0"), &other, "handles and constants differ");
