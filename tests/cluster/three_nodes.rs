@@ -27,10 +27,11 @@ fn the_node_that_drops_packets_is_named_and_a_real_program_fails_on_it() {
 fn a_job_on_two_nodes_is_requeued_once_without_the_bad_one() {
     let lab = Lab::take();
     lab.change(N2, "chmod 600 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0");
-    lab.sbatch(
-        "-N2 --preflight-requeue",
-        "srun --preflight true; echo ran on $SLURM_JOB_NODELIST after $SLURM_RESTART_COUNT",
-    )
+    let script = "srun --preflight true; echo ran on $SLURM_JOB_NODELIST after $SLURM_RESTART_COUNT";
+    lab.run(&format!(
+        "sbatch -Q -o /tmp/alice.out -N2 --preflight-requeue --wrap '{script}'
+        await '! squeue -h | grep -q .'; cat /tmp/alice.out"
+    ))
     .succeeds()
     .says("this job was requeued (try 1), because n2 had the fault rdma-denied")
     .says("ran on n[1,3] after 1");
