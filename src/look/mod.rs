@@ -20,6 +20,7 @@ mod sockets;
 #[cfg(feature = "cli")]
 mod survey;
 #[cfg(feature = "cli")]
+mod tcp_meter;
 mod traffic;
 
 #[cfg(feature = "cli")]

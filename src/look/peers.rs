@@ -27,22 +27,24 @@ pub struct Peers(BTreeMap<IpAddr, Peer>);
 impl Peers {
     /// Keeps the connections with the job's other nodes. Of many new peers, only the busiest are known at first.
     pub fn keep_the_jobs(&mut self, connections: &mut Vec<Connection>, request: &Request) {
-        connections.retain(|connection| !connection.peer.is_loopback() && connection.peer != connection.own);
+        connections.retain(|connection| {
+            !connection.ends.peer.ip().is_loopback() && connection.ends.peer.ip() != connection.ends.own.ip()
+        });
         connections.sort_by_key(|connection| std::cmp::Reverse(connection.bytes));
         let (mut nodes, most) = (None, MOST_REMEMBERED.min(self.0.len() + MOST_NEW_IN_A_LOOK));
         let started = Instant::now();
-        for address in connections.iter().map(|connection| connection.peer) {
+        for address in connections.iter().map(|connection| connection.ends.peer.ip()) {
             if self.0.len() < most && started.elapsed() < TIME_FOR_NAMES && !self.0.contains_key(&address) {
                 let nodes =
                     nodes.get_or_insert_with(|| hostlist::expand(&request.job_nodes).unwrap_or_default());
                 self.0.insert(address, place(name_of(address), nodes, &request.node));
             }
         }
-        connections.retain(|connection| match self.0.get(&connection.peer) {
+        connections.retain(|connection| match self.0.get(&connection.ends.peer.ip()) {
             Some(Peer::OtherNode) => true,
             // A fabric's addresses often have no names. No server dials a rank, but other ranks do.
             Some(Peer::Nameless) => {
-                connection.was_accepted && are_neighbours(connection.own, connection.peer)
+                connection.was_accepted && are_neighbours(connection.ends.own.ip(), connection.ends.peer.ip())
             }
             Some(Peer::Stranger) | None => false,
         });

@@ -29,6 +29,8 @@ pub struct Request {
     pub needs: Needs,
     pub skips: Skips,
     pub wants_carrier: bool,
+    /// A stall is reported and may end the step, so no connection may be missed.
+    pub watches_for_stall: bool,
     /// Given once, when all nodes should be in use.
     pub used_nodes: Option<Usage>,
     /// A task has failed, and only what may explain that is wanted.

@@ -7,8 +7,9 @@ use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags};
 use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage};
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
+use serde::{Deserialize, Serialize};
 use std::io;
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 
 const MOST_CONNECTIONS: usize = 8192;
@@ -16,11 +17,17 @@ const INET_DIAG_CGROUP_ID: u16 = 21;
 /// Where `tcp_info` has `bytes_acked` and `bytes_received`.
 const BYTES_AT: [usize; 2] = [120, 128];
 
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Ends {
+    pub own: SocketAddr,
+    pub peer: SocketAddr,
+    pub interface: u32,
+}
+
 #[derive(Clone, Debug)]
 pub struct Connection {
     pub inode: u32,
-    pub own: IpAddr,
-    pub peer: IpAddr,
+    pub ends: Ends,
     /// The peer dialled it.
     pub was_accepted: bool,
     /// In both directions.
@@ -40,7 +47,7 @@ pub fn of_cgroups(cgroup_ids: &[u64]) -> io::Result<Vec<Connection>> {
             socket_id,
         };
         // The kernel lists listening sockets first.
-        dump(request, |response| {
+        ask(request, NLM_F_DUMP, |response| {
             let (header, id) = (&response.header, &response.header.socket_id);
             let is_the_steps =
                 header.uid == uid && cgroup_of(&response).is_none_or(|id| cgroup_ids.contains(&id));
@@ -52,14 +59,44 @@ pub fn of_cgroups(cgroup_ids: &[u64]) -> io::Result<Vec<Connection>> {
             }
             connections.push(Connection {
                 inode: header.inode,
-                own: id.source_address.to_canonical(),
-                peer: id.destination_address.to_canonical(),
+                ends: Ends {
+                    own: SocketAddr::new(id.source_address.to_canonical(), id.source_port),
+                    peer: SocketAddr::new(id.destination_address.to_canonical(), id.destination_port),
+                    interface: id.interface_id,
+                },
                 was_accepted: listening.contains(&id.source_port),
                 bytes: bytes_of(&response),
             });
         })?;
     }
     Ok(connections)
+}
+
+/// A connection that has been closed counts as 0.
+pub fn bytes_between(connections: &[Ends]) -> io::Result<u64> {
+    const ANY_COOKIE: [u8; 8] = [0xff; 8];
+    let mut bytes = 0;
+    for Ends { own, peer, interface } in connections {
+        let request = InetRequest {
+            family: if own.is_ipv4() { AF_INET } else { AF_INET6 },
+            protocol: IPPROTO_TCP,
+            extensions: ExtensionFlags::INFO,
+            states: StateFlags::ESTABLISHED,
+            socket_id: SocketId {
+                source_address: own.ip(),
+                source_port: own.port(),
+                destination_address: peer.ip(),
+                destination_port: peer.port(),
+                interface_id: *interface,
+                cookie: ANY_COOKIE,
+            },
+        };
+        match ask(request, 0, |response| bytes += bytes_of(&response)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(bytes)
 }
 
 fn cgroup_of(response: &InetResponse) -> Option<u64> {
@@ -77,7 +114,8 @@ fn bytes_of(response: &InetResponse) -> u64 {
     counts.flatten().sum()
 }
 
-fn dump(request: InetRequest, mut each: impl FnMut(InetResponse)) -> io::Result<()> {
+/// Without `NLM_F_DUMP` in `flags`, there is one answer.
+fn ask(request: InetRequest, flags: u16, mut each: impl FnMut(InetResponse)) -> io::Result<()> {
     let kernel = socket(
         AddressFamily::Netlink,
         SockType::Datagram,
@@ -85,7 +123,7 @@ fn dump(request: InetRequest, mut each: impl FnMut(InetResponse)) -> io::Result<
         SockProtocol::NetlinkSockDiag,
     )?;
     let mut header = NetlinkHeader::default();
-    header.flags = NLM_F_REQUEST | NLM_F_DUMP;
+    header.flags = NLM_F_REQUEST | flags;
     let mut message = NetlinkMessage::new(header, SockDiagMessage::InetRequest(request).into());
     message.finalize();
     let mut buffer = vec![0; 32 << 10];
@@ -103,6 +141,9 @@ fn dump(request: InetRequest, mut each: impl FnMut(InetResponse)) -> io::Result<
                 NetlinkPayload::Error(error) => return Err(error.to_io()),
                 _ => return Ok(()),
             }
+        }
+        if flags & NLM_F_DUMP == 0 {
+            return Ok(());
         }
     }
 }

@@ -7,6 +7,7 @@ use super::program::{self, Judged, Talker};
 use super::progress::Progress;
 use super::protocol::{Answer, Request};
 use super::sockets::{self, Connection};
+use super::tcp_meter::TcpMeter;
 use super::traffic;
 use super::{disks, idle};
 use crate::finding::{Audience, Finding, Id, Level};
@@ -45,6 +46,9 @@ struct Notes {
     ports: Ports,
     peers: Peers,
     progress: Progress,
+    tcp_meter: TcpMeter,
+    /// At the first look that had to know.
+    rdma_works: Option<bool>,
     /// Once it has been told, or RDMA is known not to work.
     is_done_with_tcp: bool,
     most_tcp_bytes: u64,
@@ -78,7 +82,10 @@ pub fn look(request: &Request) -> Answer {
     let fabric_has_moved = survey.follow_ports(&mut notes, then);
     survey.follow_tcp(&mut notes);
     survey.find_idle_nodes(&mut notes);
-    let tcp_bytes = || Some(survey.connections()?.iter().map(|connection| connection.bytes).sum());
+    let tcp_bytes = || match request.watches_for_stall {
+        true => Some(survey.connections()?.iter().map(|connection| connection.bytes).sum()),
+        false => notes.tcp_meter.bytes(now, || survey.connections()),
+    };
     notes.progress.update(&survey.census, now.saturating_sub(then), fabric_has_moved, tcp_bytes);
     survey.findings.retain(|finding| !request.skips.contains(finding.id));
     Answer {
@@ -202,7 +209,9 @@ impl Survey<'_> {
             let is_suspect = matches!(talker.stack, Stack::Mpi | Stack::Nccl)
                 && (talker.is_bound_for_tcp || !known.has_a_device)
                 && !talker.has_other_tcp
-                && !notes.is_done_with_tcp;
+                && !notes.is_done_with_tcp
+                && (self.request.nodes > 1 || self.request.job_nodes.contains([',', '[']))
+                && *notes.rdma_works.get_or_insert_with(|| traffic::rdma_works(&self.request.needs));
             if !is_suspect && !self.request.wants_carrier {
                 continue;
             }

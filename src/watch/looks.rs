@@ -106,6 +106,7 @@ impl Looks {
             needs: step.policy.needs.clone(),
             skips: step.policy.skips.clone(),
             wants_carrier: step.policy.mode == Mode::Report,
+            watches_for_stall: step.policy.stall.is_some(),
             used_nodes: if is_time_for_idle_nodes { self.used_nodes.take() } else { None },
             after_failure,
             directories: directories.map(|dir| Some(dir?.as_raw_fd())),
