@@ -102,7 +102,7 @@ done
 cat "$PREFLIGHT_LAB"/memory-{off,on} | xargs |
   awk '{ printf "added to slurmstepd: %d KiB resident, of which %d KiB are not shared\n", $3 - $1, $4 - $2 }'
 # The cgroup that slurmstepd and the looks share, with MPICH's large library to judge.
-beside 'UCX_TLS=self,sm exec /lab/ping-mpich /nowhere idle' <<'GUEST'
+beside 'UCX_TLS=self,sm exec /lab/ping-mpich /tmp/never idle' <<'GUEST'
 cgroup=/sys/fs/cgroup$(sed -n 's/^0:://p' $stepd/cgroup)
 sleep 25; echo "memory of slurmstepd with its looks: peak $(($(cat $cgroup/memory.peak) / 1024)) KiB, now $(($(cat $cgroup/memory.current) / 1024)) KiB"
 GUEST

@@ -12,7 +12,7 @@ fn build_and_copy(lab: &Lab, which: &str, to: &str) {
 
 /// A fault that only a look can find, since the shell hides the program.
 fn looks_work(lab: &Lab) {
-    let hidden = r#"sh -c 'eval "$0"' '/lab/ping-mpich /nowhere idle'"#;
+    let hidden = r#"sh -c 'eval "$0"' '/lab/ping-mpich /tmp/alice.never idle'"#;
     lab.run(&format!("UCX_TLS=self,sm srun -w n1 -n2 --mpi=none --preflight-end=mpi {hidden}")).fails();
     lab.log("n1").says("event=ended").says("when=run").never_says("inspecting the running step failed");
 }
