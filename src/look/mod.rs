@@ -21,6 +21,7 @@ mod sockets;
 mod survey;
 #[cfg(feature = "cli")]
 mod tcp_meter;
+#[cfg(feature = "cli")]
 mod traffic;
 
 #[cfg(feature = "cli")]
