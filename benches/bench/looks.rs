@@ -15,6 +15,9 @@ use std::time::Instant;
 /// The most that the schedule gives in the first ten minutes, and the seconds between later ones.
 const EARLY_LOOKS: usize = 16;
 const LATER_PERIOD: f64 = 100.0;
+/// Of TCP connections. The looks here follow each other at once, so only the second one lists them.
+const FURTHER_EARLY_LISTINGS: f64 = 3.0;
+const LATER_LISTING_PERIOD: f64 = 1800.0;
 const RANK: &str = r#"#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -76,11 +79,15 @@ pub fn measure(command: &str) {
     };
     let early: Vec<_> = (0..EARLY_LOOKS).map(|_| timed()).collect();
     let later = median((0..50).map(|_| timed()).collect());
-    println!("looks at 128 processes: the first {:.1} ms, a later one {later:.1} ms", early[0]);
+    let listing = (early[1] - later).max(0.0);
+    println!(
+        "looks at 128 processes: the first {:.1} ms, a later one {later:.1} ms, a listing of TCP connections {listing:.1} ms",
+        early[0]
+    );
     println!(
         "  {:.4}% of a core in the first ten minutes, and {:.4}% after that",
-        early.iter().sum::<f64>() / 6e3,
-        later / LATER_PERIOD / 10.0
+        (early.iter().sum::<f64>() + FURTHER_EARLY_LISTINGS * listing) / 6e3,
+        (later / LATER_PERIOD + listing / LATER_LISTING_PERIOD) / 10.0
     );
     let mut first_cpu = CpuSet::new();
     first_cpu.set(0).unwrap();
