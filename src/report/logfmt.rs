@@ -97,7 +97,7 @@ fn is_log_prefix(prefix: &str) -> bool {
         {
             return false;
         }
-        rest = after.strip_prefix("slurmstepd: ").unwrap_or(after);
+        rest = after.split_once(": ").filter(|(tag, _)| is_repeated_tag(tag)).map_or(after, |(_, rest)| rest);
     } else if let Some((file, _)) =
         rest.split_once('[').filter(|(file, _)| file.ends_with(':') && !file.contains(' '))
     {
@@ -108,6 +108,13 @@ fn is_log_prefix(prefix: &str) -> bool {
         rest = field.filter(|(inside, _)| !inside.contains([']', '['])).map_or(rest, |(_, after)| after);
     }
     rest.is_empty() || rest.ends_with(':') && !rest.contains(' ')
+}
+
+/// Slurm 26.05 tags its lines `[7.0][812]`. The journal cannot parse that, and leaves it in the message.
+fn is_repeated_tag(tag: &str) -> bool {
+    let fields = tag.strip_prefix('[').and_then(|tag| tag.strip_suffix(']')?.split_once("]["));
+    tag == "slurmstepd"
+        || fields.is_some_and(|(step, pid)| !step.contains([']', '[']) && pid.parse::<u32>().is_ok())
 }
 
 /// pdsh and clush put `HOST: ` in front.
@@ -131,6 +138,7 @@ pub fn time_of(prefix: &str) -> &str {
             .trim(),
         None => prefix
             .split_once(" slurm")
+            .or_else(|| prefix.split_once(" ["))
             .and_then(|(start, _)| start.rsplit_once(' '))
             .map_or("", |(time, _)| time),
     }
@@ -196,6 +204,7 @@ mod tests {
             "[  812.123456] n1 slurmstepd[812]: [7.0] ",
             "slurmd.log.1:[2026-01-02T03:04:05.678] [7.0] ",
             "slurmstepd: ",
+            "Jan 02 03:04:05 n1 [812]: [7.0][812]: [7.0] ",
         ] {
             assert!(ours(prefix), "{prefix}");
         }
@@ -203,6 +212,7 @@ mod tests {
             "[2026-01-02T03:04:05.678] [7.0] error: execve(): ",
             "[2026-01-02T03:04:05.678] [7.0] error: x] ",
             "[t] [7.0] Could not open ] ",
+            "Jan 02 03:04:05 n1 [812]: [7.0][812]: [7.0] error: [1][2]: ",
             "n1: [t] [7.0] error: execve(): ",
             "Jan 02 03:04:05 n1 slurmstepd[812]: error: x: ",
         ] {
