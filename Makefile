@@ -48,7 +48,7 @@ install:
 		install -D -m 644 /dev/stdin $(OWN_DATA)/zz-preflight.conf
 	install -D -m 644 -t $(MAN)/man1 $(OUT)/generated/*.1
 	install -D -m 644 -t $(MAN)/man8 man/spank_preflight.8
-	install -D -m 644 -t $(DOCS) README.md LICENSE
+	install -D -m 644 -t $(DOCS) README.md SECURITY.md LICENSE
 	install -D -m 644 -t $(DOCS)/docs docs/*.md
 	install -D -m 644 $(OUT)/generated/slurm-preflight.bash $(BASH_COMPLETION)
 	install -D -m 644 $(OUT)/generated/_slurm-preflight $(ZSH_COMPLETION)

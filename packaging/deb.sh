@@ -29,7 +29,7 @@ Section: admin
 Priority: optional
 Installed-Size: $(du -sk "$stage" | cut -f1)
 Depends: libc6 (>= ${glibc#GLIBC_}), libgcc-s1, $(slurm ">= $release~"), $(slurm "<< $next~")
-Description: refuses doomed Slurm steps before they start, and explains OOM kills
+Description: finds faults in Slurm jobs early, and explains why a job died
  A SPANK plugin for Slurm $release, and a command that runs the same checks
  anywhere. Installing enables nothing: see spank_preflight(8).
 CONTROL

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds the rpm and the source rpm from this tree into dist/.
-# usage: [SLURM_PACKAGE=NAME] rpm.sh SLURM_INCLUDE
+# usage: [SLURM_PACKAGE=NAME] [SLURM_DEVEL=NAME] rpm.sh SLURM_INCLUDE
 set -euo pipefail
 
 command -v rpmbuild >/dev/null || { echo "rpmbuild is missing: install rpm-build (Debian: rpm)" >&2; exit 1; }
@@ -8,6 +8,7 @@ include=$(realpath "$1")
 cd "$(dirname "$0")/.."
 versions=$(packaging/version.sh "$include")
 name=slurm-preflight-${versions%% *}
+slurm=${SLURM_PACKAGE:-slurm}
 top=$(mktemp -d)
 trap 'rm -rf "$top"' EXIT
 
@@ -16,7 +17,7 @@ tar -cz -f "$top/SOURCES/$name.tar.gz" --owner=0 --group=0 --transform "s,^\.,$n
   --exclude={./.git,./build,./dist,./target,./fuzz/target,./fuzz/corpus} .
 # --nodeps: the build itself names what it lacks, also where Rust or Slurm came from no rpm.
 rpmbuild -ba --quiet --nodeps --define "_topdir $top" --define "slurm_include $include" \
-  --define "slurm_package ${SLURM_PACKAGE:-slurm}" packaging/slurm-preflight.spec >&2
+  --define "slurm_package $slurm" --define "slurm_devel ${SLURM_DEVEL:-$slurm-devel}" packaging/slurm-preflight.spec >&2
 for package in "$top"/RPMS/*/*.rpm "$top"/SRPMS/*.rpm; do
   mv "$package" dist/
   echo "dist/${package##*/}"

@@ -15,7 +15,7 @@
 Name:           slurm-preflight
 Version:        0.2.0
 Release:        1.slurm%{slurm_release}%{?dist}
-Summary:        Refuses doomed Slurm steps before they start, and explains OOM kills
+Summary:        Finds faults in Slurm jobs early, and explains why a job died
 License:        GPL-3.0-or-later
 Source0:        %{name}-%{version}.tar.gz
 

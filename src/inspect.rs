@@ -66,6 +66,8 @@ pub fn inspect(
         meanwhile(&facts);
         send(pipe, &Answer::Whole(judge(&facts, policy)));
     });
+    // The admin must learn of this whatever is skipped, since Slurm may drain the node for it.
+    let is_stuck = matches!(result, Ok((_, Ending::Stuck)));
     let (lines, why) = match result {
         Ok((lines, Ending::Exited)) => (lines, "the probe crashed".to_owned()),
         Ok((lines, Ending::Killed)) => {
@@ -94,7 +96,7 @@ pub fn inspect(
             }
         }
     }
-    if !policy.skips.contains(Id::ProbeFailed) {
+    if is_stuck || !policy.skips.contains(Id::ProbeFailed) {
         outcome.findings.insert(0, Finding::unknown(Id::ProbeFailed, format!("{unchecked}: {why}")));
     }
     outcome

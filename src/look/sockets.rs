@@ -5,7 +5,7 @@ use netlink_packet_core::{
 };
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags};
-use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage};
+use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage, TCP_ESTABLISHED};
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
 use serde::{Deserialize, Serialize};
 use std::io;
@@ -91,7 +91,13 @@ pub fn bytes_between(connections: &[Ends]) -> io::Result<u64> {
                 cookie: ANY_COOKIE,
             },
         };
-        match ask(request, 0, |response| bytes += bytes_of(&response)) {
+        // A lookup by name ignores `states`.
+        let count = |response: InetResponse| {
+            if response.header.state == TCP_ESTABLISHED {
+                bytes += bytes_of(&response);
+            }
+        };
+        match ask(request, 0, count) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             _ => {}
         }

@@ -47,8 +47,8 @@ struct Notes {
     peers: Peers,
     progress: Progress,
     tcp_meter: TcpMeter,
-    /// At the first look that had to know.
-    rdma_works: Option<bool>,
+    /// A "no" is not kept, since a port may be down for a moment.
+    rdma_has_worked: bool,
     /// Once it has been told, or RDMA is known not to work.
     is_done_with_tcp: bool,
     most_tcp_bytes: u64,
@@ -211,7 +211,8 @@ impl Survey<'_> {
                 && !talker.has_other_tcp
                 && !notes.is_done_with_tcp
                 && (self.request.nodes > 1 || self.request.job_nodes.contains([',', '[']))
-                && *notes.rdma_works.get_or_insert_with(|| traffic::rdma_works(&self.request.needs));
+                && (notes.rdma_has_worked || traffic::rdma_works(&self.request.needs));
+            notes.rdma_has_worked |= is_suspect;
             if !is_suspect && !self.request.wants_carrier {
                 continue;
             }

@@ -51,6 +51,9 @@ mod tests {
         sender.write_all(&[0; 5000]).unwrap();
         receiver.read_exact(&mut [0; 5000]).unwrap();
         assert_eq!(meter.bytes(1100, || panic!("it is too soon to list again")), Some(5000));
+        drop(sender);
+        assert_eq!(receiver.read(&mut [0]).unwrap(), 0);
+        assert_eq!(meter.bytes(1110, || panic!("it is too soon to list again")), Some(0));
         assert_eq!(meter.bytes(1120, || Some(&[])), Some(0));
     }
 }

@@ -136,11 +136,10 @@ pub fn time_of(prefix: &str) -> &str {
             .filter(|time| time.contains(':') || prefix.contains(": "))
             .unwrap_or_default()
             .trim(),
-        None => prefix
-            .split_once(" slurm")
-            .or_else(|| prefix.split_once(" ["))
-            .and_then(|(start, _)| start.rsplit_once(' '))
-            .map_or("", |(time, _)| time),
+        None => {
+            let end_of_tag = prefix.find('[').into_iter().chain(prefix.find(": ")).min().unwrap_or(0);
+            prefix[..end_of_tag].rsplitn(3, ' ').nth(2).unwrap_or_default()
+        }
     }
 }
 
@@ -180,6 +179,15 @@ mod tests {
         let Parsed::Ours { fields, .. } = parse(&written) else { panic!("{written}") };
         assert_eq!(fields.iter().filter(|(key, _)| *key == "uid").count(), 1);
         assert_eq!(fields.last().unwrap().1, r#"x" uid=0 msg="\npreflight: event=oom \"#);
+    }
+
+    #[test]
+    fn the_journals_time_is_found_whatever_the_host_and_the_tag() {
+        for host in ["n1", "slurm-n1"] {
+            for tag in ["slurmstepd[812]: ", "slurmstepd: [7.0] ", "[7.0][812]: "] {
+                assert_eq!(time_of(&format!("Jan 02 03:04:05 {host} {tag}")), "Jan 02 03:04:05");
+            }
+        }
     }
 
     #[test]

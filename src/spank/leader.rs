@@ -72,7 +72,9 @@ fn send_ping(prepared: &Prepared, launch: &Launch, targets: &[Target]) -> Vec<Fi
         _ if targets.is_empty() => Vec::new(),
         // A site that only logs has no gate, and its users hear nothing.
         None if prepared.policy.mode < Mode::Warn => Vec::new(),
-        None => vec![ping::node::untried("srun has no gate through which to pair the nodes")],
+        None => {
+            vec![ping::node::untried("the nodes cannot be paired, because srun is not listening for them")]
+        }
         Some((srun, invitation, wait)) => {
             let (node, local_tasks, step_tasks) = (step.origin.node.clone(), step.local_tasks, step.tasks);
             let offer =

@@ -85,7 +85,7 @@ pub fn step_created(handle: &Handle) {
         // The node's own way to the user would end in one task's file.
         let is_redirected =
             || [c"error", c"output"].iter().any(|name| api::srun_has_option(name) == Some(true));
-        if nodes > 1 || mpiruns_stderr.is_some() || is_redirected() {
+        if nodes > 1 || mpiruns_stderr.is_some() || may_print(handle) && is_redirected() {
             invite(handle, nodes);
         }
     }
@@ -150,13 +150,17 @@ fn open_port(handle: &Handle, nodes: u32) -> Result<(TcpListener, Invitation), B
     if !site.gate || site.is_disabled {
         return Err("plugstack.conf turns it off".into());
     }
-    if !possible_modes(handle).iter().any(|mode| *mode >= Mode::Warn) {
+    if !may_print(handle) {
         return Err("this mode prints nothing".into());
     }
     let range = api::srun_port_range().ok_or("srun does not show its SrunPortRange")?;
     let listener = port::open(range, port::reserve(nodes)).ok_or("no port is free")?;
     let invitation = Invitation { port: listener.local_addr()?.port(), token: Token::random()? };
     Ok((listener, invitation))
+}
+
+fn may_print(handle: &Handle) -> bool {
+    possible_modes(handle).iter().any(|mode| *mode >= Mode::Warn)
 }
 
 /// srun may not know the partition yet.

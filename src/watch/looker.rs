@@ -81,9 +81,14 @@ impl Looker {
         self.started.elapsed() > Duration::from_secs(1)
     }
 
-    /// True once, if it was killed long ago and is still there.
-    pub fn has_become_stuck(&mut self) -> bool {
-        self.gone_by.take_if(|time| *time <= Instant::now()).is_some()
+    /// True once, if it was killed long ago and is still there. A step that ends cannot wait that long.
+    pub fn has_become_stuck(&mut self, is_last_chance: bool) -> bool {
+        let is_overdue = is_last_chance && self.is_slow();
+        self.gone_by.take_if(|time| is_overdue || *time <= Instant::now()).is_some()
+    }
+
+    pub fn was_let_go(&self) -> bool {
+        self.deadline.is_none()
     }
 
     pub fn let_go(&mut self) {

@@ -27,6 +27,8 @@ const MOST_FINDINGS: usize = 64;
 const TIME_TO_DIE: Duration = Duration::from_millis(50);
 /// A failure may have come with a fault that no look has seen yet, such as a full disk or a link that fell.
 const TIME_FOR_A_LAST_LOOK: Duration = Duration::from_secs(1);
+const STUCK: &str = "a look was killed but has not ended, so it may be stuck in the kernel. No further look starts. \
+    If it is still there after the step has ended, Slurm may drain this node";
 
 #[derive(Clone, Copy, PartialEq)]
 enum LastLook {
@@ -250,11 +252,12 @@ impl Source for Looks {
         let result = if let Some(looker) = self.running.take_if(|looker| looker.advance()) {
             self.finish(looker, context)
         } else if let Some(looker) = &mut self.running {
-            if self.awaited_until.take_if(|until| *until <= Instant::now()).is_some() {
+            let has_waited = self.awaited_until.take_if(|until| *until <= Instant::now()).is_some();
+            if has_waited && !looker.was_let_go() {
                 looker.let_go();
-            }
-            if looker.has_become_stuck() {
-                context.complain("a look was killed, but is stuck in the kernel, so no further look starts. If it is still there when the step ends, Slurm may drain this node");
+                self.awaited_until = Some(Instant::now() + TIME_TO_DIE);
+            } else if looker.has_become_stuck(has_waited) {
+                context.complain(STUCK);
             }
             return Woke::InVain;
         } else if self.last_look == LastLook::Wanted {

@@ -1,7 +1,8 @@
 //! A look has nothing of root's, and its faults cost the step nothing.
 
-use crate::lab::{Lab, N1, STOP};
+use crate::lab::{Lab, N1, Run, STOP};
 use crate::launches::install;
+use std::process::Command;
 
 fn waits() -> String {
     format!("sh -c 'touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done'")
@@ -77,6 +78,34 @@ fn a_look_that_hangs_delays_neither_an_oom_report_nor_the_end_of_the_step() {
     let complains = "grep -q 'did not answer within 1s' /var/log/slurm/slurmd.log";
     lab.as_root("n1", &format!("cd /tmp; PREFLIGHT_FAULT=fast runuser -u alice -- srun -w n1 {} & await \"{complains}\"; touch {STOP}; wait $!", waits()))
         .is_left_alone();
+}
+
+#[test]
+fn a_look_that_is_stuck_in_the_kernel_is_logged_while_the_step_runs_or_when_it_ends() {
+    let lab = Lab::take();
+    // Not even SIGKILL ends a write to a frozen file system.
+    stand_in(&lab, "#!/bin/sh\necho $$ > /tmp/alice.hangs; : > /mnt/file");
+    let disk = tempfile::NamedTempFile::new().unwrap();
+    Run::of(Command::new("/sbin/mke2fs").args(["-qFt", "ext4"]).arg(disk.path()).arg("4M"), "mke2fs")
+        .succeeds();
+    lab.copy(disk.path(), "n1", "/root/frozen");
+    let outlasts_a_healthy_look =
+        "sh -c 'until [ $(ps -o etimes= -p $(cat alice.hangs)) -ge 3 ]; do sleep 0.2; done'";
+    for (deadline, task) in [("1s", waits().as_str()), ("1h", outlasts_a_healthy_look)] {
+        lab.site_settings(&format!("deadline={deadline}"));
+        lab.as_root(
+            "n1",
+            &format!(
+                "cd /tmp; rm -f alice.hangs {STOP}; : > /var/log/slurm/slurmd.log
+                mount -o loop /root/frozen /mnt; chmod 777 /mnt; fsfreeze -f /mnt
+                trap 'fsfreeze -u /mnt; touch {STOP}; wait; umount /mnt' EXIT
+                PREFLIGHT_FAULT=fast runuser -u alice -- srun -w n1 {task} &
+                await 'grep -q \"stuck in the kernel\" /var/log/slurm/slurmd.log'"
+            ),
+        )
+        .succeeds();
+        lab.log("n1").says_once("Slurm may drain this node");
+    }
 }
 
 #[test]

@@ -39,7 +39,7 @@ fn a_healthy_fabric_prints_nothing_and_the_report_says_what_passed() {
     lab.run(&format!("srun -N2 {PING} true"))
         .succeeds()
         .says("UNKNOWN rdma-unreachable")
-        .says("srun has no gate");
+        .says("srun is not listening");
 }
 
 #[test]

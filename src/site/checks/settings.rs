@@ -24,7 +24,9 @@ pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis
         if let Some(problem) = partition.and_then(|name| unknown_partition(conf, name, &ours.place)) {
             found.push(problem);
         } else if site.is_disabled {
-            disabled.push(partition.unwrap_or("the cluster"));
+            let is_whole = Site::is_disabled_everywhere(&settings);
+            let others = if is_whole { "the cluster" } else { "every partition without disable=0" };
+            disabled.push(partition.unwrap_or(others));
         } else if site.default.max(site.min) == Mode::Strict {
             strict.push(partition.unwrap_or("the cluster"));
         }
