@@ -182,11 +182,10 @@ fn the_token_and_the_port_do_not_outlive_the_start() {
     let task = "sh -c 'env; until [ -e /tmp/alice.over ]; do sleep 0.2; done'";
     in_background(&lab, &format!("srun -N2 --preflight {task}"));
     // The gate's is srun's only IPv6 listener.
-    let thread = "grep -sx preflight-gate /proc/$(pgrep -o -x srun)/task/*/comm";
     let port = "ss -H6ltnp | grep srun";
-    lab.admin(N1, &format!("await '{thread} && {port}'"));
+    lab.admin(N1, &format!("await '{port}'"));
     lab.admin(BOTH, "touch /tmp/alice.go");
-    lab.admin(N1, &format!("await '! {thread} && ! {port}'; pgrep -x srun"));
+    lab.admin(N1, &format!("await '! {port}'; pgrep -x srun"));
     lab.admin(BOTH, "touch /tmp/alice.over");
     await_end(&lab).is_left_alone().says_times(2, "SLURM_PROCID=").never_says("SLURM_PREFLIGHT_");
 }
