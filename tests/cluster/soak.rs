@@ -35,7 +35,8 @@ fn panics_are_survived_under_optional_too() {
 #[ignore = "long: make soak"]
 fn a_time_limit_ends_a_running_step_and_a_waiting_one() {
     let lab = Lab::take();
-    lab.run("srun -N2 -t 1 --preflight --oom-kill-step sleep infinity")
+    // It writes, since a step that is still at its time limit is told so.
+    lab.run("srun -N2 -t 1 --preflight --oom-kill-step sh -c 'while sleep 5; do date; done'")
         .fails()
         .says("TIME LIMIT")
         .never_says("preflight:");
