@@ -76,5 +76,6 @@ fn an_image_without_a_provider_is_seen_to_use_tcp() {
 fn singletons_in_an_image_are_seen_while_they_run() {
     let lab = Lab::take();
     let srun = format!("{OVER_ANY} srun -N1 -n2 -w n1 --mpi=none apptainer exec {SIF} /ping-mpich {STOP}");
-    lab.watch(N1, &srun).says("rank 0 of 1\nrank 0 of 1\n").says_once("FAIL mpi-bootstrap");
+    // Each task says so, and so does the finding, in any order.
+    lab.watch(N1, &srun).says_times(3, "rank 0 of 1").says_once("FAIL mpi-bootstrap");
 }

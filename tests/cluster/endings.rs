@@ -1,6 +1,7 @@
 //! One account of a step that ends badly, and silence where Slurm's own line says it all.
 
 use crate::lab::{Lab, N1, N2, Run, STOP};
+use crate::launches::install;
 use crate::oom_kill_step::KILL_AFTER_AN_EXIT;
 use std::process::Command;
 
@@ -58,8 +59,18 @@ fn the_advice_names_the_tmpfs_the_option_and_the_sites_cap() {
 #[test]
 fn steady_growth_suggests_a_leak() {
     let lab = Lab::take();
-    let leak = "python3 -S -c 'import time\nheld = []\nwhile True: held.append(b\"x\" * (1 << 20)); time.sleep(0.1)'";
-    lab.run(&format!("PREFLIGHT_FAULT=fast srun --mem=100M {leak}")).says("which suggests a leak");
+    lab.admin(N1, "chmod 644 /var/log/slurm/slurmd.log");
+    // Memory is sampled at each look, so it grows in step with them, however slow they are.
+    let leak = "import time
+looks = lambda: open('/var/log/slurm/slurmd.log').read().count('a look has answered')
+held = []
+for look in range(looks() + 1, looks() + 16):
+    while looks() < look: time.sleep(0.2)
+    held.append(b'x' * (6 << 20))
+held.append(b'x' * (100 << 20))";
+    let leak = install(&lab, "leak.py", leak);
+    lab.run(&format!("PREFLIGHT_FAULT=fast srun -w n1 --mem=150M python3 -S {leak}"))
+        .says("which suggests a leak");
 }
 
 #[test]
@@ -78,13 +89,18 @@ fn the_other_node_is_ended_although_slurmctld_is_down() {
     lab.change(N1, "true", "pkill -CONT -x slurmctld");
     let tasks = KILL_AFTER_AN_EXIT
         .replace("0) echo", &format!("0) touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done; echo"));
-    let run = lab.as_root("n1", &format!(
-        "cd /tmp; runuser -u alice -- srun -N2 -n4 --mem=64M --oom-kill-step {tasks} &> /tmp/alice.err &
-        await '[ -e {STOP}.ready ]'; pkill -STOP -x slurmctld; touch {STOP}
-        await 'grep -q \"n2: tasks 2-3: Killed\\|n2: task 3: Killed\" /tmp/alice.err && grep -q \"has not answered\" /tmp/alice.err'
-        pkill -CONT -x slurmctld; wait; cat /tmp/alice.err"
+    lab.admin(N1, &format!(
+        "cd /tmp; runuser -u alice -- srun -N2 -n4 --mem=64M --oom-kill-step {tasks} < /dev/null &> /tmp/alice.err &
+        await '[ -e {STOP}.ready ]'"
     ));
-    run.succeeds()
+    lab.admin(N2, "await '[ $(pgrep -cfx \"sleep infinity\") = 2 ]'");
+    lab.admin(N1, &format!("pkill -STOP -x slurmctld; touch {STOP}"));
+    // srun 26.05 names no killed task until slurmctld is back, so ask the node itself.
+    lab.admin(N2, "await '! pgrep -fx \"sleep infinity\"'");
+    let resume = "await 'grep -q \"has not answered\" /tmp/alice.err'
+        pkill -CONT -x slurmctld; await '! pgrep -x srun'; cat /tmp/alice.err";
+    lab.as_root("n1", resume)
+        .succeeds()
         .says_once("FAIL oom-kill")
         .says_once("slurmctld has not answered the request to end this step");
 }

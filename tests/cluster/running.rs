@@ -18,10 +18,8 @@ fn singletons_behind_a_script_are_told_once_and_logged_on_each_node() {
     let lab = Lab::take();
     let script = opaque(&lab, &format!("/lab/ping-mpich {STOP}"));
     let run = lab.watch(BOTH, &format!("{OVER_RXE} srun -N2 --mpi=none --preflight {script}"));
-    run.succeeds()
-        .says("rank 0 of 1\nrank 0 of 1\n")
-        .says_once("preflight: FAIL")
-        .says("FAIL mpi-bootstrap on n");
+    // Each task says so, and so does the finding, in any order.
+    run.succeeds().says_times(3, "rank 0 of 1").says_once("preflight: FAIL").says("FAIL mpi-bootstrap on n");
     run.says("use srun --mpi=pmi2").never_says("ending step");
     for node in BOTH {
         lab.log(node).says_once("id=mpi-bootstrap").says("when=run");
