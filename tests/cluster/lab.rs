@@ -51,15 +51,28 @@ pub fn release() -> String {
     setting("PREFLIGHT_LAB_RELEASE")
 }
 
-/// Debian builds its newest Slurm without PMIx, and its newest UCX without verbs.
-fn has_library(file: &str, what: &str) -> bool {
-    let pattern = format!("{}/root{LIBRARIES}/{file}", setting("PREFLIGHT_LAB_IMAGE"));
-    let has = glob::glob(&pattern).unwrap().next().is_some();
+fn in_image(path: &str) -> String {
+    format!("{}/root{path}", setting("PREFLIGHT_LAB_IMAGE"))
+}
+
+fn skip_loudly_unless(has: bool, what: &str) -> bool {
     if !has {
         assert!(std::env::var_os("CI").is_none(), "this release's guests have no {what}");
         eprintln!("SKIPPED, in part or whole: this release's guests have no {what}");
     }
     has
+}
+
+/// Debian builds its newest Slurm without PMIx, and its newest UCX without verbs.
+fn has_library(file: &str, what: &str) -> bool {
+    let mut found = glob::glob(&in_image(&format!("{LIBRARIES}/{file}"))).unwrap();
+    skip_loudly_unless(found.next().is_some(), what)
+}
+
+/// Debian's newest Open MPI no longer comes with that setting.
+pub fn open_mpi_excludes_ucx() -> bool {
+    let settings = std::fs::read_to_string(in_image("/etc/openmpi/openmpi-mca-params.conf")).unwrap();
+    skip_loudly_unless(settings.replace(' ', "").contains("\npml=^ucx"), "Open MPI that is set to avoid UCX")
 }
 
 pub fn has_pmix() -> bool {

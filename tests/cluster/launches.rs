@@ -1,6 +1,6 @@
 //! Programs behind Python, a shell, a batch script or mpirun.
 
-use crate::lab::{BOTH, Lab, N1, N2, OVER_RXE, Run, has_pmix};
+use crate::lab::{BOTH, Lab, N1, N2, OVER_RXE, Run, has_pmix, has_ucx_verbs};
 use crate::shm::WORKER;
 
 /// Says its rank, and then which libraries it has loaded.
@@ -110,8 +110,10 @@ fn python_in_a_batch_script_is_told_of_a_small_shm() {
 
 #[test]
 fn the_daemons_of_mpirun_are_judged_as_the_jobs_nodes() {
+    if !has_ucx_verbs() {
+        return;
+    }
     let lab = Lab::take();
-
     let open_mpi = format!(
         "{OVER_RXE} OMPI_MCA_pml=ucx OMPI_MCA_pml_ucx_tls=any OMPI_MCA_pml_ucx_devices=any mpirun.openmpi -n 2 /lab/ping-openmpi"
     );

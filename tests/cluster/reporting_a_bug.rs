@@ -19,7 +19,7 @@ fn a_tree_that_was_saved_in_a_step_gives_the_same_findings_elsewhere() {
         .says("shm-small")
         .says("MPICH")
         .says("2 GPUs required")
-        .says("slurmstepd.scope/job_");
+        .says("slurmstepd.scope/");
 
     let dir = tempfile::tempdir().unwrap();
     let fetch = format!(

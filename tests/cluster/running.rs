@@ -1,6 +1,8 @@
 //! What the looks find in a running step, and the healthy twins in which they find nothing.
 
-use crate::lab::{BOTH, LIBRARIES, Lab, N1, N2, OVER_ANY, OVER_RXE, STOP, has_pmix, has_ucx_verbs};
+use crate::lab::{
+    BOTH, LIBRARIES, Lab, N1, N2, OVER_ANY, OVER_RXE, STOP, has_pmix, has_ucx_verbs, open_mpi_excludes_ucx,
+};
 use crate::launches::install;
 
 /// The checks before the start cannot see through this, since the command is in a file that it reads.
@@ -19,7 +21,10 @@ fn singletons_behind_a_script_are_told_once_and_logged_on_each_node() {
     let script = opaque(&lab, &format!("/lab/ping-mpich {STOP}"));
     let run = lab.watch(BOTH, &format!("{OVER_RXE} srun -N2 --mpi=none --preflight {script}"));
     // Each task says so, and so does the finding, in any order.
-    run.succeeds().says_times(3, "rank 0 of 1").says_once("preflight: FAIL").says("FAIL mpi-bootstrap on n");
+    run.succeeds().says_times(3, "rank 0 of 1").says_once("FAIL mpi-bootstrap on n");
+    if has_ucx_verbs() {
+        run.says_once("preflight: FAIL");
+    }
     run.says("use srun --mpi=pmi2").never_says("ending step");
     for node in BOTH {
         lab.log(node).says_once("id=mpi-bootstrap").says("when=run");
@@ -89,6 +94,9 @@ fn a_missing_provider_is_the_cause_of_the_tcp_that_was_seen() {
 
 #[test]
 fn debians_open_mpi_under_mpirun_is_told_once_that_it_uses_tcp() {
+    if !open_mpi_excludes_ucx() {
+        return;
+    }
     let lab = Lab::take();
     let script = opaque(&lab, &format!("mpirun.openmpi -n 2 --map-by node /lab/ping-openmpi {STOP}"));
     let (run, packets) = lab.watch_counting(&lab.batch("-N2", &script), Some(&logged("tcp-fallback")));
@@ -105,6 +113,9 @@ fn a_wrappers_own_limit_and_variable_get_the_usual_findings() {
     lab.watch(BOTH, &format!("srun -N2 --mpi=pmi2 {script}"))
         .says_once("WARN ucx-env")
         .says("makes UCX use TCP");
+    if !has_ucx_verbs() {
+        return;
+    }
     let script = opaque(&lab, &format!("ulimit -l 16384; /lab/ping-mpich {STOP}"));
     lab.watch(BOTH, &format!("{OVER_RXE} srun -N2 --mpi=pmi2 {script}"))
         .says_once("memlock-low")
@@ -185,11 +196,13 @@ fn a_node_on_which_nothing_has_run_is_named() {
 fn ranks_that_spin_are_stalled_but_a_step_in_which_one_node_works_is_not() {
     let lab = Lab::take();
     let srun = "PREFLIGHT_FAULT=fast srun -N2 --mpi=pmi2 --preflight-stall=10s --preflight-end=step-stalled";
-    lab.run(&format!("{OVER_RXE} {srun} /lab/ping-mpich {STOP} hang"))
-        .fails()
-        .says("rank 1 of 2")
-        .says_once("WARN step-stalled on n[1-2]")
-        .says_once("ending step");
+    if has_ucx_verbs() {
+        lab.run(&format!("{OVER_RXE} {srun} /lab/ping-mpich {STOP} hang"))
+            .fails()
+            .says("rank 1 of 2")
+            .says_once("WARN step-stalled on n[1-2]")
+            .says_once("ending step");
+    }
     lab.admin(BOTH, ": > /var/log/slurm/slurmd.log");
     let one_writes = format!(
         "sh -c '[ $SLURM_PROCID = 1 ] && exec tail -f /dev/null --pid $$ -s 999; touch {STOP}.ready; until [ -e {STOP} ]; do echo; sleep 1; done; scancel $SLURM_JOB_ID'"
