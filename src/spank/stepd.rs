@@ -197,7 +197,7 @@ fn describe_step(
         token: None,
         slurm_has_option: api::HAS_OOM_KILL_STEP,
         sets_oom_group: policy.oom_kill_step && !api::HAS_OOM_KILL_STEP && !id.is_extern(),
-        job_request: MemoryRequest::explaining(job_memory, stated),
+        job_request: MemoryRequest::explaining(job_memory, stated, step_request.as_ref()),
         job_memory,
         copied_stack_limit: handle
             .variable("SLURM_RLIMIT_STACK")

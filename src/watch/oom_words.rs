@@ -354,12 +354,20 @@ mod tests {
     #[test]
     fn an_inherited_variable_does_not_explain_the_limit() {
         let option = |mib: u64, stated: [u64; 3]| {
-            MemoryRequest::explaining(mib, stated).map(|request| (request.option, request.bytes))
+            MemoryRequest::explaining(mib, stated, None).map(|request| (request.option, request.bytes))
         };
         assert_eq!(option(40, [0, 20, 40]), Some(("--mem", 40)));
         assert_eq!(option(1200, [0, 600, 40]), Some(("--mem-per-cpu", 600)));
         assert_eq!(option(2600, [0, 600, 0]), Some(("--mem", 2600)));
         assert_eq!(option(0, [0, 0, 0]), None);
+    }
+
+    #[test]
+    fn sruns_own_option_explains_the_limit_only_if_no_variable_is_set() {
+        let of_step = MemoryRequest { option: "--mem-per-cpu", bytes: 100 };
+        let option = |stated| MemoryRequest::explaining(200, stated, Some(&of_step)).unwrap().option;
+        assert_eq!(option([0, 0, 0]), "--mem-per-cpu");
+        assert_eq!(option([0, 0, 200]), "--mem");
     }
 
     #[test]

@@ -39,7 +39,11 @@ impl MemoryRequest {
 
     /// `stated` has each option's variable, or 0. sbatch passes them on from the job that calls it, so
     /// only one that fits what the job got is the job's own.
-    pub fn explaining(allocated: u64, stated: [u64; 3]) -> Option<Self> {
+    pub fn explaining(allocated: u64, mut stated: [u64; 3], of_step: Option<&Self>) -> Option<Self> {
+        // When srun 22.05 makes the job itself, it sets none of them.
+        if let Some(request) = of_step.filter(|_| stated == [0; 3]) {
+            stated = Self::OPTIONS.map(|option| if option == request.option { request.bytes } else { 0 });
+        }
         let [per_gpu, per_cpu, per_node] =
             std::array::from_fn(|index| Self { option: Self::OPTIONS[index], bytes: stated[index] });
         let divides = |request: &Self| request.bytes > 0 && allocated.is_multiple_of(request.bytes);
