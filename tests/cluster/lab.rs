@@ -75,6 +75,11 @@ pub fn open_mpi_excludes_ucx() -> bool {
     skip_loudly_unless(settings.replace(' ', "").contains("\npml=^ucx"), "Open MPI that is set to avoid UCX")
 }
 
+/// Without its bootstrap, Open MPI 4 aborts instead.
+pub fn open_mpi_runs_alone() -> bool {
+    skip_loudly_unless(release() != "22.05", "Open MPI that falls back to a singleton")
+}
+
 pub fn has_pmix() -> bool {
     has_library("slurm-wlm/mpi_pmix*.so", "--mpi=pmix")
 }

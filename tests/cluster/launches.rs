@@ -1,6 +1,6 @@
 //! Programs behind Python, a shell, a batch script or mpirun.
 
-use crate::lab::{BOTH, Lab, N1, N2, OVER_RXE, Run, has_pmix, has_ucx_verbs};
+use crate::lab::{BOTH, Lab, N1, N2, OVER_RXE, Run, has_pmix, has_ucx_verbs, open_mpi_runs_alone};
 use crate::shm::WORKER;
 
 /// Says its rank, and then which libraries it has loaded.
@@ -45,10 +45,13 @@ fn mpi4py_without_its_bootstrap_is_refused() {
     }
     let lab = Lab::take();
     let script = install(&lab, "x.py", MPI4PY);
-    lab.run(&format!("srun -N2 --mpi=none python3 {script}"))
-        .says_times(2, "\nrank 0 of 1")
-        .says_once("FAIL mpi-bootstrap")
-        .says("use srun --mpi=pmix");
+    let run = lab.run(&format!("srun -N2 --mpi=none python3 {script}"));
+    run.says_once("FAIL mpi-bootstrap").says("use srun --mpi=pmix");
+    if run.text.contains("would abort in MPI_Init") {
+        run.fails().says("An error occurred in MPI_Init");
+    } else {
+        run.says_times(2, "\nrank 0 of 1");
+    }
     lab.run(&format!("srun -N2 --mpi=none --preflight python3 {script}")).is_refused("mpi-bootstrap");
     lab.run(&format!("srun -N1 -n2 --mpi=pmix --preflight python3 {script}"))
         .is_left_alone()
@@ -60,6 +63,9 @@ fn mpi4py_without_its_bootstrap_is_refused() {
 
 #[test]
 fn debians_mpi4py_loads_what_was_predicted() {
+    if !open_mpi_runs_alone() {
+        return;
+    }
     let lab = Lab::take();
     let script = install(&lab, "x.py", MPI4PY);
     assert_predicted_libraries_are_mapped(&lab, "python3", &script).says("loads Open MPI");

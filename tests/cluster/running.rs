@@ -2,6 +2,7 @@
 
 use crate::lab::{
     BOTH, LIBRARIES, Lab, N1, N2, OVER_ANY, OVER_RXE, STOP, has_pmix, has_ucx_verbs, open_mpi_excludes_ucx,
+    open_mpi_runs_alone,
 };
 use crate::launches::install;
 
@@ -33,6 +34,9 @@ fn singletons_behind_a_script_are_told_once_and_logged_on_each_node() {
 
 #[test]
 fn singletons_behind_a_late_import_end_the_step_if_that_is_asked() {
+    if !open_mpi_runs_alone() {
+        return;
+    }
     let lab = Lab::take();
     let late = "python3 -c 'import time; __import__(\"mpi\" + \"4py.MPI\"); time.sleep(999)'";
     lab.run(&format!("PREFLIGHT_FAULT=fast srun -N2 --mpi=none --preflight-end=mpi-bootstrap {late}"))
@@ -44,6 +48,9 @@ fn singletons_behind_a_late_import_end_the_step_if_that_is_asked() {
 
 #[test]
 fn singletons_from_another_mpis_mpiexec_are_told_once() {
+    if !open_mpi_runs_alone() {
+        return;
+    }
     let lab = Lab::take();
     let script = opaque(&lab, &format!("mpiexec.mpich -n 2 -ppn 1 /lab/ping-openmpi {STOP}"));
     lab.watch(BOTH, &lab.batch("-N2", &script))
