@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds the plugin and the command for aarch64, and runs the unit and command tests under qemu-user.
-# usage: arm.sh [ARGUMENTS OF cargo test]
+# usage: arm.sh [NAMES OF TESTS]
 set -euo pipefail
 
 cd "$(dirname "$0")/.."
@@ -31,7 +31,8 @@ export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 export BINDGEN_EXTRA_CLANG_ARGS=-I/usr/aarch64-linux-gnu/include
 # The tests compile the programs that the command then reads.
 export PREFLIGHT_TEST_CC=aarch64-linux-gnu-gcc
-cargo test --locked --no-fail-fast "${@:2}"
+echo "arm.sh: SKIPPED: the tcp_meter test, since qemu-user has no sock_diag sockets" >&2
+cargo test --locked --no-fail-fast -- --skip look::tcp_meter:: "${@:2}"
 make --silent OUT="$work"
 readelf -h "$work/spank_preflight.so" "$work/slurm-preflight" | grep -c AArch64 | grep -qx 2
 echo "arm.sh: ok"
