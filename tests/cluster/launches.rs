@@ -1,6 +1,6 @@
 //! Programs behind Python, a shell, a batch script or mpirun.
 
-use crate::lab::{BOTH, Lab, N1, N2, OVER_RXE, Run, has_pmix, has_ucx_verbs, open_mpi_runs_alone};
+use crate::lab::{BOTH, Lab, N1, N2, OVER_RXE, Run, has_pmix, has_ucx_verbs, open_mpi_runs_alone, release};
 use crate::shm::WORKER;
 
 /// Says its rank, and then which libraries it has loaded.
@@ -47,8 +47,9 @@ fn mpi4py_without_its_bootstrap_is_refused() {
     let script = install(&lab, "x.py", MPI4PY);
     let run = lab.run(&format!("srun -N2 --mpi=none python3 {script}"));
     run.says_once("FAIL mpi-bootstrap").says("use srun --mpi=pmix");
-    if run.text.contains("would abort in MPI_Init") {
-        run.fails().says("An error occurred in MPI_Init");
+    // Its guests have Open MPI 4.
+    if release() == "22.05" {
+        run.fails().says("would abort in MPI_Init").says("An error occurred in MPI_Init");
     } else {
         run.says_times(2, "\nrank 0 of 1");
     }

@@ -1,6 +1,6 @@
 //! What an admin can find out, and send, when a verdict looks wrong.
 
-use crate::lab::{Lab, N1, Run, setting};
+use crate::lab::{Lab, N1, Run, release, setting};
 use assert_cmd::cargo::CommandCargoExt;
 use std::process::Command;
 
@@ -13,13 +13,15 @@ fn a_tree_that_was_saved_in_a_step_gives_the_same_findings_elsewhere() {
     let there = lab.run(&format!(
         "ulimit -l 8192; TOKEN=private-word NCCL_DEBUG=INFO UCX_NET_DEVICES=rxe1:1 srun -w n1 --gres=gpu:1 --preflight=off {check} 2>/dev/null"
     ));
+    // Slurm 26.05 names the cgroup after the job's SLUID.
+    let jobs_cgroup = if release() == "26.05" { "slurmstepd.scope/s" } else { "slurmstepd.scope/job_" };
     there
         .says("memlock-low")
         .says("rdma-port-down")
         .says("shm-small")
         .says("MPICH")
         .says("2 GPUs required")
-        .says("slurmstepd.scope/");
+        .says(jobs_cgroup);
 
     let dir = tempfile::tempdir().unwrap();
     let fetch = format!(
