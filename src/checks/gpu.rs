@@ -27,7 +27,9 @@ pub fn check(case: &Case) -> Vec<Fault> {
 }
 
 fn unmet_need(case: &Case, gpus: &Gpus) -> Option<Fault> {
-    let need = case.policy.needs.gpus?;
+    // A container or a process title may have cleared Slurm's count. The task had it before the start.
+    let is_unknown = case.facts.launch.is_running() && case.facts.launch.is_a_steps() && gpus.allocated == 0;
+    let need = case.policy.needs.gpus.filter(|_| !is_unknown)?;
     let have =
         if gpus.allocated > 0 || case.facts.launch.is_a_steps() { gpus.allocated } else { gpus.usable() };
     let message = format!("{} required on this node, but {have} can be used", count(need, "GPU"));
@@ -177,7 +179,9 @@ fn disagreement(case: &Case, gpus: &Gpus, (name, value): (&str, &str), offered: 
         value.split(',').filter(|entry| !entry.is_empty()).count(),
     );
     let hides_on_purpose = matches!(value, "" | "-1" | "NoDevFiles");
-    if valid == listed && valid > 0 || hides_on_purpose && gpus.allocated == 0 {
+    // One process of a GPU job, such as TensorBoard, may well be kept off the GPUs.
+    let needs_none = gpus.allocated == 0 || case.facts.launch.is_running();
+    if valid == listed && valid > 0 || hides_on_purpose && needs_none {
         return None;
     }
     let message = format!(

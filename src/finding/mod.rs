@@ -77,8 +77,6 @@ pub enum Audience {
     StrictAndReport,
     /// A standing note about the site, which would be the same in every job.
     ReportOnly,
-    /// A fault only if another node has it too, which only srun can tell.
-    IfShared,
 }
 
 /// The moment of a step at which a finding was made.

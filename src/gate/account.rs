@@ -70,7 +70,7 @@ impl Account {
             News::Setback(words) if !self.has_had_a_setback => {
                 (self.setback, self.has_had_a_setback) = (Some(words), true)
             }
-            News::Moving | News::HasComment | News::Setback(_) => return,
+            News::Moving | News::LoneRank(_) | News::HasComment | News::Setback(_) => return,
         }
         self.due = self.due.or(Some(now + self.gathers));
     }
@@ -116,34 +116,24 @@ fn on_a_new_line(text: String) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::finding::{Audience, Finding, Owner};
+    use crate::finding::{Finding, Owner};
 
     const SECOND: Duration = Duration::from_secs(1);
 
-    fn fault(audience: Audience) -> News {
-        News::Finding(Finding::fail(Id::MpiBootstrap, Owner::Job, "alone").audience(audience))
+    fn fault() -> News {
+        News::Finding(Finding::fail(Id::MpiBootstrap, Owner::Job, "alone"))
     }
 
     #[test]
     fn a_finding_waits_for_other_nodes_and_is_told_once() {
         let (mut account, start) =
             (Account::new("step 7.0", SECOND, Box::new(Default::default)), Instant::now());
-        account.add("n1", fault(Audience::ByLevel), start);
+        account.add("n1", fault(), start);
         assert_eq!(account.take_due(start), "");
-        account.add("n2", fault(Audience::ByLevel), start + SECOND / 2);
+        account.add("n2", fault(), start + SECOND / 2);
         assert_eq!(account.take_due(start + SECOND), "\npreflight: FAIL mpi-bootstrap on n[1-2]: alone\n");
-        account.add("n3", fault(Audience::ByLevel), start + 2 * SECOND);
+        account.add("n3", fault(), start + 2 * SECOND);
         assert_eq!((account.due(), account.close()), (None, String::new()));
-    }
-
-    #[test]
-    fn one_copy_of_rank_0_is_a_fault_only_once_there_is_another() {
-        let (mut account, start) =
-            (Account::new("step 7.0", SECOND, Box::new(Default::default)), Instant::now());
-        account.add("n1", fault(Audience::IfShared), start);
-        assert_eq!(account.take_due(start + SECOND), "");
-        account.add("n2", fault(Audience::ByLevel), start + 9 * SECOND);
-        assert_eq!(account.close(), "\npreflight: FAIL mpi-bootstrap on n[1-2]: alone\n");
     }
 
     #[test]

@@ -1,9 +1,11 @@
 //! srun's side of the connections that stay for as long as the nodes' tasks run.
 
 use super::account::Account;
+use super::copies::Copies;
 use super::ending::AskFate;
+use super::twin::Twin;
 use super::wire::{self, Frame, News, Over, Reply, Token};
-use crate::finding::Finding;
+use crate::finding::{Finding, Id};
 use nix::sys::epoll::Epoll;
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -33,7 +35,8 @@ pub struct Links {
     /// The step made progress until a node's tasks ended, so the others' stall counts from then.
     last_left: Option<Instant>,
     opened: Instant,
-    has_a_twin: bool,
+    copies: Copies,
+    twin: Option<Twin>,
     /// The findings that are left to the twin, with their nodes.
     held: Vec<(String, Finding)>,
     /// A node runs without a connection, so we cannot speak for the whole step.
@@ -46,7 +49,7 @@ pub struct Links {
 }
 
 impl Links {
-    pub fn new(token: Token, subject: &str, has_a_twin: bool, ask_fate: AskFate) -> Self {
+    pub fn new(token: Token, subject: &str, twin: Option<Twin>, ask_fate: AskFate) -> Self {
         let account = Account::new(subject, GATHERING, ask_fate);
         Self {
             token,
@@ -54,9 +57,10 @@ impl Links {
             stalled: BTreeMap::new(),
             last_left: None,
             opened: Instant::now(),
-            has_a_twin,
+            copies: Copies::default(),
             held: Vec::new(),
-            lacks_a_node: has_a_twin,
+            lacks_a_node: twin.is_some(),
+            twin,
             has_a_commenter: false,
             ends_at: None,
             has_ended: false,
@@ -120,10 +124,11 @@ impl Links {
                 self.account.add(&node, News::Finding(finding), now);
             }
         }
+        self.look_for_copies(key, &news);
         match news {
             News::Stalled(finding) => _ = self.stalled.insert(key, finding),
             News::Moving => _ = self.stalled.remove(&key),
-            News::Finding(finding) if self.has_a_twin && is_the_same_everywhere(&finding) => {
+            News::Finding(finding) if self.twin.is_some() && is_the_same_everywhere(&finding) => {
                 self.held.push((node, finding));
                 self.held.truncate(MOST_HELD);
             }
@@ -131,8 +136,22 @@ impl Links {
         }
     }
 
+    fn look_for_copies(&mut self, key: u64, news: &News) {
+        let at_fault = match news {
+            News::LoneRank(work) => self.copies.add(key, *work),
+            News::Finding(finding) if finding.id == Id::MpiBootstrap => self.copies.confirm(),
+            _ => return,
+        };
+        for link in at_fault.iter().filter_map(|key| self.links.get(key)) {
+            send(self.token, link, &Reply::RankHasCopies);
+        }
+    }
+
     pub fn due(&self) -> Option<Instant> {
-        [self.ends_at, self.stall_due(), self.account.due()].into_iter().flatten().min()
+        [self.ends_at, self.stall_due(), self.twin.as_ref().and_then(Twin::due), self.account.due()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// What there is to print by now.
@@ -141,7 +160,12 @@ impl Links {
             self.has_ended = true;
             self.links.values().for_each(|link| send(self.token, link, &Reply::End));
         }
-        if self.stall_due().is_some_and(|due| due <= Instant::now()) {
+        let has_come = |due: Option<Instant>| due.is_some_and(|due| due <= Instant::now());
+        let seems_stalled = has_come(self.stall_due());
+        if let Some(twin) = self.twin.as_mut().filter(|twin| seems_stalled || has_come(twin.due())) {
+            twin.sample();
+        }
+        if seems_stalled && has_come(self.stall_due()) {
             self.confirm_stall();
         }
         self.account.take_due(Instant::now())
@@ -153,7 +177,8 @@ impl Links {
             return None;
         }
         let time = Duration::from_secs(stall.number("seconds").unwrap_or(0));
-        self.last_left.map_or(Some(self.opened), |left| left.checked_add(time))
+        let moved_at = self.last_left.max(self.twin.as_ref().map(|twin| twin.moved_at));
+        moved_at.map_or(Some(self.opened), |at| at.checked_add(time))
     }
 
     fn confirm_stall(&mut self) {

@@ -1,6 +1,6 @@
 //! Findings that wait to be printed. Each is kept once, however many nodes have it.
 
-use crate::finding::{Audience, Finding, Id, Level, Owner, Subject};
+use crate::finding::{Finding, Id, Level, Owner, Subject};
 use crate::report::{self, hostlist};
 use std::collections::BTreeMap;
 
@@ -55,19 +55,14 @@ impl Merged {
         }
     }
 
-    /// One that counts only if it is shared stays until another node has it too.
     pub fn take(&mut self) -> Vec<(Key, String)> {
-        let (alone, ready): (BTreeMap<_, _>, _) = std::mem::take(&mut self.0)
-            .into_iter()
-            .partition(|(_, entry)| entry.finding.audience == Audience::IfShared && entry.nodes.len() < 2);
-        self.0 = alone;
         let text = |Entry { mut finding, nodes, figures_differ }| {
             if figures_differ {
                 finding.message += &format!(" (figures from {})", nodes[0]);
             }
             report::for_user(&finding, &hostlist::compress(nodes.iter().map(String::as_str)))
         };
-        ready.into_iter().map(|(key, entry)| (key, text(entry))).collect()
+        std::mem::take(&mut self.0).into_iter().map(|(key, entry)| (key, text(entry))).collect()
     }
 
     pub fn take_text(&mut self) -> String {

@@ -4,6 +4,7 @@ pub mod account;
 mod board;
 pub mod client;
 mod compare;
+mod copies;
 pub mod ending;
 mod links;
 mod merged;
@@ -11,6 +12,7 @@ pub mod ping;
 pub mod port;
 pub mod server;
 pub mod tally;
+pub mod twin;
 pub mod wire;
 
 pub use board::{Board, NodeVerdict, turn_to_end};

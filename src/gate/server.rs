@@ -5,6 +5,7 @@ use super::ending::{AskFate, JobFate};
 use super::links::Links;
 use super::ping::pairing::Pairing;
 use super::tally::Tally;
+use super::twin::Twin;
 use super::wire::{self, Blame, Frame, NodeReport, Reply, Token};
 use crate::finding::text::count;
 use crate::report::Refused;
@@ -35,7 +36,7 @@ pub struct Settings {
     pub descriptors: usize,
     pub print: Box<dyn Fn(&str) + Send>,
     /// Open MPI's mpirun runs its own node's ranks in another step, which tells of the job's own faults.
-    pub has_a_twin: bool,
+    pub twin: Option<Twin>,
     pub ask_fate: AskFate,
 }
 
@@ -105,7 +106,7 @@ impl Server {
         let ask_fate = std::mem::replace(&mut settings.ask_fate, Box::new(JobFate::default));
         Self {
             listener: Some(listener),
-            links: Links::new(settings.token, &settings.subject, settings.has_a_twin, ask_fate),
+            links: Links::new(settings.token, &settings.subject, settings.twin.take(), ask_fate),
             pairing: Pairing::new(settings.token),
             epoll,
             settings,

@@ -101,6 +101,8 @@ pub enum News {
     /// Nothing moves on this node. The step has stalled only if that is so on all.
     Stalled(Finding),
     Moving,
+    /// The node's one rank runs alone. The number stands for its arguments and its directory.
+    LoneRank(u64),
     /// The node is about to end the step for this finding.
     Ends(Id),
     Kills(Kills),
@@ -158,6 +160,8 @@ pub enum Reply {
     Heard,
     /// Every node has sent `News::Stalled`.
     AllStalled,
+    /// The step runs copies of one rank, so this node's `News::LoneRank` is a fault.
+    RankHasCopies,
     /// Another node ends the step. This reaches the rest even while slurmctld is down.
     End,
     MayComment,

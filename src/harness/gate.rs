@@ -20,7 +20,7 @@ pub fn serve(descriptors: usize, meanwhile: impl FnOnce(&str)) {
         subject: "step 1.0".into(),
         descriptors,
         print: Box::new(|_| ()),
-        has_a_twin: false,
+        twin: None,
         ask_fate: Box::new(JobFate::default),
     };
     let gate = Gate::start(listener, settings, || ()).unwrap();

@@ -25,7 +25,8 @@ pub struct Process {
     pub parent: u32,
     pub name: String,
     pub code: Code,
-    pub is_stopped: bool,
+    /// The kernel's letter for it.
+    state: char,
 }
 
 #[derive(Debug, Default)]
@@ -79,8 +80,10 @@ impl Census {
         }
     }
 
+    /// Also while a debugger holds a process. One stopped rank, for which the others wait, is a stall.
     pub fn is_suspended(&self) -> bool {
-        self.is_frozen || self.processes.iter().any(|process| process.is_stopped)
+        let has = |states: &str| self.processes.iter().any(|process| states.contains(process.state));
+        self.is_frozen || has("t") || has("T") && !has("RS")
     }
 
     pub fn has_one_named(&self, names: &[&str]) -> bool {
@@ -96,7 +99,7 @@ fn parse_status(pid: u32, status: &str) -> Option<Process> {
         pid,
         parent: field("PPid:")?.parse().ok()?,
         name: field("Name:")?.into(),
-        is_stopped: field("State:")?.starts_with(['T', 't']),
+        state: field("State:")?.chars().next()?,
         code: Code {
             libraries_kib: number("VmLib:")?,
             own_kib: number("VmExe:")?,
@@ -110,4 +113,23 @@ pub fn open_files(pid: u32) -> impl Iterator<Item = String> {
     let entries =
         fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().take(MOST_DESCRIPTORS);
     entries.filter_map(|entry| fs::read_link(entry.path()).ok()?.into_os_string().into_string().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_is_suspended_if_all_are_stopped_or_one_is_debugged() {
+        let is_suspended = |states: &str| {
+            let status =
+                |state| format!("Name: a\nState: {state} (x)\nPPid: 1\nVmLib: 1 kB\nVmExe: 1 kB\nThreads: 1");
+            let processes = states.chars().map(|state| parse_status(9, &status(state)).unwrap()).collect();
+            Census { processes, ..Census::default() }.is_suspended()
+        };
+        assert_eq!(
+            ["TT", "TD", "tR", "TR", "TS", "RS"].map(is_suspended),
+            [true, true, true, false, false, false]
+        );
+    }
 }

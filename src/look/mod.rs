@@ -1,9 +1,9 @@
-//! A look at a running step, as the job's user. The plugin has only `protocol`.
+//! A look at a running step, as the job's user. The plugin has only what srun and the watcher share with it.
 
-#[cfg(feature = "cli")]
-mod census;
+pub mod census;
 #[cfg(feature = "cli")]
 mod disks;
+pub mod file_io;
 #[cfg(feature = "cli")]
 mod idle;
 #[cfg(feature = "cli")]

@@ -84,6 +84,8 @@ pub struct Ports {
     pub packets: BTreeMap<String, u64>,
     /// Since the last look. Also if that cannot be told.
     pub have_moved: bool,
+    /// The step cannot do without the fabric, so its only port counts even before it has carried anything.
+    pub are_needed: bool,
 }
 
 impl Ports {
@@ -98,7 +100,7 @@ impl Ports {
         (then, now): (u64, u64),
         read: impl Fn(&str) -> Counters,
     ) -> Vec<Finding> {
-        let (mut findings, is_the_only_one) = (Vec::new(), self.watched.len() == 1);
+        let (mut findings, is_the_only_one) = (Vec::new(), self.are_needed && self.watched.len() == 1);
         self.have_moved = false;
         for (port, watched) in &mut self.watched {
             let counters = read(port);

@@ -19,6 +19,8 @@ use std::collections::BTreeSet;
 pub struct Talker {
     pub name: String,
     pub stack: Stack,
+    /// Its launch does. Otherwise it may still talk to other steps, or to a server.
+    pub spans_nodes: bool,
     /// The checks expect TCP, although it may hold an RDMA device.
     pub is_bound_for_tcp: bool,
     /// It also runs Gloo, whose connections look like any other.
@@ -72,11 +74,12 @@ pub fn judge(pid: u32, step: Option<&Request>, policy: &Policy) -> Reading<Judge
 fn talker(facts: &Facts, forecast: Option<&Forecast>, process: &Live) -> Option<Talker> {
     let is_started = |stack: &Stack| facts.workload.evidence(*stack) >= Some(Evidence::Called);
     // Beside NCCL, MPI mostly just starts the ranks.
-    let stack = Stack::NETWORK.into_iter().find(is_started).filter(|_| facts.launch.spans_nodes())?;
+    let stack = Stack::NETWORK.into_iter().find(is_started)?;
     let route = forecast.and_then(|forecast| forecast.route(stack));
     Some(Talker {
         name: facts.workload.name.clone(),
         stack,
+        spans_nodes: facts.launch.spans_nodes(),
         is_bound_for_tcp: route.is_some_and(|route| route.transport == Transport::Tcp),
         has_other_tcp: process.runs_gloo && !process.has_nccl_communicator,
         ports: route.iter().flat_map(|route| route.takes()).map(ToString::to_string).collect(),

@@ -1,29 +1,19 @@
 //! For how long nothing has moved. A hung MPI spins, so CPU time does not count.
 
-use super::census::{Census, read};
-use crate::finding::{KIB, MIB};
-use crate::probe::cgroup::counter;
+use super::census::Census;
+use super::file_io::FileIo;
+use crate::finding::KIB;
 use serde::{Deserialize, Serialize};
 
-/// A monitoring thread reads /proc for ever, and a heartbeat sends a few bytes.
-const IDLE_READING: u64 = MIB;
+/// A heartbeat sends a few bytes.
 const IDLE_TCP: u64 = 2 * KIB;
 const IDLE_TCP_IN_A_SECOND: u64 = 64;
 /// These wait while the work is done elsewhere, where it is watched if it is a step.
 const LAUNCHERS: [&str; 4] = ["srun", "ssh", "sbatch", "salloc"];
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct Io {
-    /// It changes when a process starts or ends.
-    sum_of_pids: u64,
-    /// Also to pipes and terminals, and what a disk did for mapped files.
-    written: u64,
-    read: u64,
-}
-
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Progress {
-    io: Option<Io>,
+    io: Option<FileIo>,
     tcp_bytes: Option<u64>,
     was_suspended: bool,
     pub still_seconds: u64,
@@ -43,29 +33,16 @@ impl Progress {
             return;
         }
         let is_busy = fabric_has_moved || census.is_partial || census.has_one_named(&LAUNCHERS);
-        let io = if is_busy { None } else { io_of(census) };
-        let files_are_still = std::mem::replace(&mut self.io, io).zip(io).is_some_and(|(before, after)| {
-            after.read.abs_diff(before.read) < IDLE_READING && Io { read: before.read, ..after } == before
-        });
+        let io = if is_busy { None } else { FileIo::of(census) };
+        let files_are_still = std::mem::replace(&mut self.io, io)
+            .zip(io)
+            .is_some_and(|(before, after)| after.is_still_since(before));
         let tcp = if files_are_still { tcp_bytes() } else { None };
         let is_still = std::mem::replace(&mut self.tcp_bytes, tcp).zip(tcp).is_some_and(|(before, after)| {
             after.abs_diff(before) <= IDLE_TCP + IDLE_TCP_IN_A_SECOND * seconds
         });
         self.still_seconds = if is_still { self.still_seconds + seconds } else { 0 };
     }
-}
-
-/// `None` if a process hides from us or has just exited.
-fn io_of(census: &Census) -> Option<Io> {
-    let mut io = Io::default();
-    for process in &census.processes {
-        let text = read(format!("/proc/{}/io", process.pid))?;
-        io.sum_of_pids += u64::from(process.pid);
-        io.read += counter(&text, "rchar:")?;
-        io.written +=
-            counter(&text, "wchar:")? + counter(&text, "read_bytes:")? + counter(&text, "write_bytes:")?;
-    }
-    Some(io)
 }
 
 #[cfg(test)]

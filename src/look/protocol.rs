@@ -24,7 +24,6 @@ pub struct Request {
     pub nodes: u32,
     pub tasks: u32,
     pub local_tasks: u32,
-    pub first_rank: u32,
     pub is_shell: bool,
     pub needs: Needs,
     pub skips: Skips,
@@ -55,9 +54,19 @@ impl Usage {
     }
 }
 
+/// A node's only rank, which runs alone. That is a fault only if another node runs the same work.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LoneRank {
+    /// A hash of its arguments and its directory.
+    pub work: u64,
+    pub finding: Finding,
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Answer {
     pub findings: Vec<Finding>,
+    #[serde(default)]
+    pub lone_rank: Option<LoneRank>,
     /// What has carried the step's traffic so far.
     pub carried: Option<Finding>,
     /// For how long nothing has moved.

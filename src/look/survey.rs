@@ -1,11 +1,11 @@
 //! One whole look: new programs are judged, and what goes on is compared with the last look's notes.
 
-use super::census::{Census, Code, open_files};
+use super::census::{Census, Code, Process, open_files};
 use super::peers::Peers;
 use super::ports::{Opened, Ports};
 use super::program::{self, Judged, Talker};
 use super::progress::Progress;
-use super::protocol::{Answer, Request};
+use super::protocol::{Answer, LoneRank, Request};
 use super::sockets::{self, Connection};
 use super::tcp_meter::TcpMeter;
 use super::traffic;
@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashSet};
 use std::fs;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::SystemTime;
 
 /// Reading a process's mappings is the costly part. The largest programs come first, and the rest next time.
@@ -64,6 +65,7 @@ struct Survey<'a> {
     census: Census,
     connections: OnceCell<Option<Vec<Connection>>>,
     findings: Vec<Finding>,
+    lone_rank: Option<LoneRank>,
 }
 
 pub fn look(request: &Request) -> Answer {
@@ -77,7 +79,8 @@ pub fn look(request: &Request) -> Answer {
         return Answer { findings, ..Answer::default() };
     }
     let census = Census::of(&request.cgroup);
-    let mut survey = Survey { request, now, census, connections: OnceCell::new(), findings: Vec::new() };
+    let mut survey =
+        Survey { request, now, census, connections: OnceCell::new(), findings: Vec::new(), lone_rank: None };
     survey.judge_new_programs(&mut notes);
     let fabric_has_moved = survey.follow_ports(&mut notes, then);
     survey.follow_tcp(&mut notes);
@@ -90,13 +93,24 @@ pub fn look(request: &Request) -> Answer {
     survey.findings.retain(|finding| !request.skips.contains(finding.id));
     Answer {
         findings: survey.findings,
+        lone_rank: survey.lone_rank.filter(|lone| !request.skips.contains(lone.finding.id)),
         carried: (request.wants_carrier && notes.has_talked)
             .then(|| traffic::carrier(&notes.ports, notes.most_tcp_bytes)),
-        is_coupled: notes.programs.iter().any(|known| known.talker.is_some()),
+        is_coupled: notes
+            .programs
+            .iter()
+            .any(|known| known.talker.as_ref().is_some_and(|talker| talker.spans_nodes)),
         runs_srun: survey.census.has_one_named(&["srun"]),
         still_seconds: notes.progress.still_seconds,
         notes: serde_json::to_string(&notes).unwrap_or_default(),
     }
+}
+
+/// The same on every node for the same arguments and directory.
+fn work_of(pid: u32) -> u64 {
+    let work =
+        (fs::read(format!("/proc/{pid}/cmdline")).ok(), fs::read_link(format!("/proc/{pid}/cwd")).ok());
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(work)
 }
 
 impl Survey<'_> {
@@ -156,39 +170,46 @@ impl Survey<'_> {
     }
 
     /// A rank that runs alone is a fault only if others run the same. Whether that is settled.
-    fn count_singletons(&self, pid: u32, launch: &Launch, findings: &mut Vec<Finding>) -> bool {
+    fn count_singletons(&mut self, pid: u32, launch: &Launch, findings: &mut Vec<Finding>) -> bool {
         let Some(at) = findings.iter().position(|finding| finding.id == Id::MpiBootstrap) else {
             return true;
         };
-        let work = |pid: u32| {
-            (fs::read(format!("/proc/{pid}/cmdline")).ok(), fs::read_link(format!("/proc/{pid}/cwd")).ok())
-        };
-        let own = work(pid);
-        if self
-            .census
-            .processes
-            .iter()
-            .any(|other| other.pid != pid && other.parent != pid && work(other.pid) == own)
-        {
+        let work = work_of(pid);
+        // A forked worker looks just like its parent.
+        let is_a_rank = |other: &&Process| work_of(other.pid) == work && work_of(other.parent) != work;
+        if self.census.processes.iter().filter(is_a_rank).nth(1).is_some() {
             return true;
         }
         if launch.local_tasks > 1 {
             findings.remove(at);
             return false;
         }
-        let own_rank = ["OMPI_COMM_WORLD_RANK", "PMI_RANK"].iter().find_map(|name| launch.env.number(name));
-        if own_rank.unwrap_or(self.request.first_rank) == 0 && findings[at].audience == Audience::ByLevel {
-            findings[at].audience = Audience::IfShared;
+        // mpirun's ranks may be in two steps, where no srun can compare them.
+        if !launch.has_own_launcher {
+            self.lone_rank = Some(LoneRank { work, finding: findings.remove(at) });
         }
         true
+    }
+
+    /// MPI and NCCL open the node's ports even if they will not use them.
+    fn may_leave_the_node(&self, talker: &Talker) -> bool {
+        match talker.stack {
+            _ if talker.spans_nodes => true,
+            Stack::Mpi => false,
+            Stack::Nccl => self.request.job_nodes.contains([',', '[']),
+            _ => true,
+        }
     }
 
     /// Whether the fabric has moved anything, or may have.
     fn follow_ports(&mut self, notes: &mut Notes, then: u64) -> bool {
         let (mut open, mut cannot_tell) = (BTreeSet::new(), false);
         for known in &mut notes.programs {
-            let Some(talker) = &known.talker else { continue };
-            notes.has_talked = true;
+            let Some(talker) = known.talker.as_ref().filter(|talker| self.may_leave_the_node(talker)) else {
+                continue;
+            };
+            notes.has_talked |= talker.spans_nodes;
+            notes.ports.are_needed |= talker.spans_nodes;
             if !known.has_a_device {
                 let Opened { mut ports, has_a_device } = Opened::by(known.pid);
                 ports.retain(|port| talker.ports.is_empty() || talker.ports.contains(port));
@@ -205,7 +226,7 @@ impl Survey<'_> {
 
     fn follow_tcp(&mut self, notes: &mut Notes) {
         for known in &notes.programs {
-            let Some(talker) = &known.talker else { continue };
+            let Some(talker) = known.talker.as_ref().filter(|talker| talker.spans_nodes) else { continue };
             let is_suspect = matches!(talker.stack, Stack::Mpi | Stack::Nccl)
                 && (talker.is_bound_for_tcp || !known.has_a_device)
                 && !talker.has_other_tcp

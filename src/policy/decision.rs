@@ -38,7 +38,7 @@ pub fn shows(mode: Mode, finding: &Finding) -> bool {
         (Mode::Off | Mode::Log, _) | (_, Audience::ReportOnly) => false,
         (Mode::Strict, _) => finding.level.is_problem(),
         (Mode::Warn, Audience::StrictAndReport) => false,
-        (Mode::Warn, Audience::ByLevel | Audience::IfShared) => {
+        (Mode::Warn, Audience::ByLevel) => {
             finding.level == Level::Fail || finding.level == Level::Warn && finding.owner.is_user()
         }
     }

@@ -6,6 +6,7 @@ use super::{controller, fault, mpirun};
 use crate::gate::ending::CONTROLLER_PATIENCE;
 use crate::gate::port;
 use crate::gate::server::{Gate, Settings};
+use crate::gate::twin::Twin;
 use crate::gate::wire::{Invitation, Token};
 use crate::policy::{Mode, Options, Policy, Site};
 use crate::report;
@@ -114,7 +115,8 @@ pub fn step_created(handle: &Handle) {
         subject: format!("step {step}"),
         descriptors: spare as usize,
         print,
-        has_a_twin,
+        twin: has_a_twin
+            .then(|| Twin::new(possible_policies(handle).iter().filter_map(|policy| policy.stall).min())),
         ask_fate,
     };
     match Gate::start(listener, settings, || _ = fault::point("gate")) {
@@ -163,11 +165,15 @@ fn may_print(handle: &Handle) -> bool {
     possible_modes(handle).iter().any(|mode| *mode >= Mode::Warn)
 }
 
-/// srun may not know the partition yet.
 fn possible_modes(handle: &Handle) -> Vec<Mode> {
+    possible_policies(handle).iter().map(|policy| policy.mode).collect()
+}
+
+/// srun may not know the partition yet.
+fn possible_policies(handle: &Handle) -> Vec<Policy> {
     let options = given_options();
     let sites = Site::by_partition(&handle.settings());
-    sites.values().filter(|site| !site.is_disabled).map(|site| Policy::resolve(site, &options).mode).collect()
+    sites.values().filter(|site| !site.is_disabled).map(|site| Policy::resolve(site, &options)).collect()
 }
 
 /// As `--mem=32M`. The environment shows only how the job asked for memory, not how the step did.

@@ -13,6 +13,7 @@ use crate::gate::wire::News;
 use crate::gate::{Board, turn_to_end};
 use crate::kernel_log::KernelLog;
 use crate::kernel_log::crashes::Crash;
+use crate::look::protocol::LoneRank;
 use crate::policy::{Mode, shows};
 use crate::report::{comment, logfmt};
 use crate::sys::within;
@@ -36,6 +37,9 @@ pub struct Context {
     pub voice: Voice,
     /// This node's stall, while srun asks the others.
     pub stall: Option<Finding>,
+    /// While srun looks for its copies on other nodes.
+    lone_rank: Option<LoneRank>,
+    has_told_of_copies: bool,
     pub errands: Errands,
     /// This node's line for the job's AdminComment, while srun chooses the node that writes.
     comment: Option<String>,
@@ -74,6 +78,8 @@ impl Context {
             memory: None,
             kernel_log: None,
             stall: None,
+            lone_rank: None,
+            has_told_of_copies: false,
             errands: Errands::default(),
             comment: None,
             has_offered_a_comment: false,
@@ -165,12 +171,44 @@ impl Context {
     }
 
     pub fn lose_srun(&mut self) {
-        let was_unheard = self.voice.link.as_ref().is_some_and(|link| link.awaits(&News::HasComment));
+        let is_unheard = |news| self.voice.link.as_ref().is_some_and(|link| link.awaits(&news));
+        let comment_is_unheard = is_unheard(News::HasComment);
+        let rank_is_unheard =
+            self.lone_rank.as_ref().is_some_and(|lone| is_unheard(News::LoneRank(lone.work)));
         self.voice.hang_up();
-        if was_unheard {
+        if comment_is_unheard {
             self.comment_in_turn();
         }
+        if rank_is_unheard {
+            self.judge_lone_rank_here();
+        }
         self.confirm_stall();
+    }
+
+    pub fn ask_about(&mut self, lone_rank: LoneRank) {
+        if self.has_told_of_copies {
+            return;
+        }
+        let news = News::LoneRank(lone_rank.work);
+        self.lone_rank = Some(lone_rank);
+        match &mut self.voice.link {
+            Some(link) => link.send(news),
+            None => self.judge_lone_rank_here(),
+        }
+    }
+
+    /// Without srun to compare the nodes, only the first rank may be a program of its own.
+    fn judge_lone_rank_here(&mut self) {
+        if self.step.node_index > 0 || self.board.rank_offset() > 0 {
+            self.confirm_copies();
+        }
+    }
+
+    pub fn confirm_copies(&mut self) {
+        if let Some(LoneRank { finding, .. }) = self.lone_rank.take() {
+            self.has_told_of_copies = true;
+            self.publish("finding", When::Run, finding);
+        }
     }
 
     /// Of the node's crashes, only the step's own are kept.

@@ -1,6 +1,6 @@
 //! One look, from its start until its process is gone. Its answer is the user's word, and is distrusted.
 
-use crate::finding::{Figure, Finding};
+use crate::finding::{Figure, Finding, Id};
 use crate::look::protocol::{self, Answer, Request};
 use crate::sys::{Fate, Helper, Identity};
 use nix::poll::PollFlags;
@@ -126,7 +126,9 @@ impl Looker {
 pub fn vet(received: &[u8]) -> Option<Answer> {
     let mut answer: Answer = serde_json::from_slice(received).ok()?;
     answer.findings.truncate(MOST_FINDINGS);
-    answer.findings.iter_mut().chain(&mut answer.carried).for_each(trim);
+    answer.lone_rank.take_if(|lone| lone.finding.id != Id::MpiBootstrap);
+    let lone = answer.lone_rank.iter_mut().map(|lone| &mut lone.finding);
+    answer.findings.iter_mut().chain(&mut answer.carried).chain(lone).for_each(trim);
     // Only the kernel's own word counts for these.
     answer.findings.retain(|finding| finding.id.area() != "oom" && finding.level.is_problem());
     answer.carried.take_if(|carried| carried.level.is_problem());

@@ -94,7 +94,6 @@ impl Looks {
             context.threads = memory.threads();
         }
         let is_time_for_idle_nodes = self.started.elapsed() >= self.schedule.idle_after();
-        let first_rank = context.tasks.first().map_or(0, |task| task.rank);
         let request = Request {
             version: protocol::VERSION,
             cgroup: memory.step_dir().into(),
@@ -103,7 +102,6 @@ impl Looks {
             nodes: step.nodes,
             tasks: step.tasks,
             local_tasks: step.local_tasks,
-            first_rank: first_rank.wrapping_add(context.board.rank_offset()),
             is_shell: step.origin.step.is_shell(),
             needs: step.policy.needs.clone(),
             skips: step.policy.skips.clone(),
@@ -135,6 +133,9 @@ impl Looks {
     fn take_answer(&mut self, answer: Answer, context: &mut Context) {
         (self.notes, self.carried) = (answer.notes, answer.carried);
         self.take_findings(answer.findings, When::Run, context);
+        if let Some(lone_rank) = answer.lone_rank {
+            context.ask_about(lone_rank);
+        }
         let still = Duration::from_secs(answer.still_seconds);
         context.long_stillness =
             if self.schedule.is_long(still, self.started.elapsed()) { still } else { Duration::ZERO };

@@ -27,6 +27,7 @@ impl Source for Replies {
         for reply in context.voice.link.as_mut().map(Link::listen).unwrap_or_default() {
             match reply {
                 Reply::AllStalled => context.confirm_stall(),
+                Reply::RankHasCopies => context.confirm_copies(),
                 Reply::End if !context.has_killed => context.kill_here(),
                 Reply::MayComment => context.comment_now(),
                 // The task may not have waited for the answer to its own report.

@@ -36,21 +36,10 @@ const NETWORK: &[&str] = &[
     "libopen_mpi.",
 ];
 /// Parts of the names of files that an MPI maps only in MPI_Init.
-const MPI_HAS_STARTED: &[&str] = &[
-    "mca_",
-    "hwloc_",
-    "libuct_",
-    "_segment.",
-    "ucx_shm_",
-    "mpich_sh",
-    "Intel_MPI",
-    "-fi.so",
-    "psm2_shm",
-    "psm3_shm",
-    "pmix-gds",
-    "ib_shmem",
-    "uverbs",
-];
+const MPI_HAS_STARTED: &[&str] = &["mca_", "_segment.", "mpich_sh", "Intel_MPI", "pmix-gds", "ib_shmem"];
+/// The same, but NCCL and its network plugins map these too.
+const A_STACK_HAS_STARTED: &[&str] =
+    &["hwloc_", "libuct_", "ucx_shm_", "-fi.so", "psm2_shm", "psm3_shm", "uverbs"];
 /// The start of those that NCCL maps for its first communicator, and the names of the threads that come with one.
 const NCCL_HAS_STARTED: &[&str] = &["nccl-", "libnccl-net", "librccl-net"];
 const NCCL_THREADS: &[&str] = &["NCCL ", "pt_nccl_"];
@@ -72,7 +61,10 @@ pub struct Live {
     executable: PathBuf,
     /// Only those of the stacks that we know, as the process's own root has them.
     libraries: Vec<PathBuf>,
-    has_started_mpi: bool,
+    maps_mpis_own_files: bool,
+    has_started_a_stack: bool,
+    /// Importing it starts MPI.
+    has_mpi4py: bool,
     has_started_nccl: bool,
     /// PyTorch starts its threads for NCCL earlier than this.
     pub has_nccl_communicator: bool,
@@ -130,8 +122,10 @@ impl Live {
 
     fn note_mapping(&mut self, path: &Path) {
         let name = base_name(path.as_os_str());
-        self.has_started_mpi |=
-            MPI_HAS_STARTED.iter().any(|mark| name.contains(mark)) && !name.starts_with("libmca_");
+        let has_one_of = |marks: &[&str]| marks.iter().any(|mark| name.contains(mark));
+        self.maps_mpis_own_files |= has_one_of(MPI_HAS_STARTED) && !name.starts_with("libmca_");
+        self.has_started_a_stack |= has_one_of(A_STACK_HAS_STARTED);
+        self.has_mpi4py |= name.starts_with("MPI.") && name.ends_with(".so");
         self.has_nccl_communicator |= starts_with_any(name, NCCL_HAS_STARTED);
         self.has_started_nccl |= self.has_nccl_communicator;
         self.has_verbs_device |= name.starts_with("uverbs");
@@ -148,6 +142,12 @@ impl Live {
 
     fn loads(&self, prefixes: &[&str]) -> bool {
         self.libraries.iter().any(|path| starts_with_any(base_name(path.as_os_str()), prefixes))
+    }
+
+    /// Many builds of PyTorch link MPI and never start it.
+    fn has_started_mpi(&self) -> bool {
+        let may_be_nccls = (self.has_started_nccl || self.loads(NCCL)) && !self.has_mpi4py;
+        self.maps_mpis_own_files || self.has_started_a_stack && !may_be_nccls
     }
 
     fn is_python(&self) -> bool {
@@ -223,11 +223,11 @@ impl Live {
         let has_mpi = self.libraries.iter().any(|path| mpi::is_mpi_name(base_name(path.as_os_str())));
         if has_mpi {
             let caller = mpi::read_caller(root, &self.executable);
-            if self.has_started_mpi || caller.calls_init {
+            if self.has_started_mpi() || caller.calls_init {
                 workload.mpi = mpi::read(root, launch, &closure, caller, Banner::IfNeeded);
                 workload.note(
                     Stack::Mpi,
-                    if self.has_started_mpi { Evidence::Observed } else { Evidence::Called },
+                    if self.has_started_mpi() { Evidence::Observed } else { Evidence::Called },
                 );
             }
         }
@@ -252,5 +252,28 @@ impl Live {
         }
         (workload.uses_gloo, workload.holds_rdma_device) = (self.runs_gloo, self.has_verbs_device);
         Program { workload, closure: Some(closure) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn has_started_mpi(files: &str) -> bool {
+        let maps: String =
+            files.split(' ').map(|file| format!("7f0-7f1 r-xp 0 08:01 12 /x/{file}\n")).collect();
+        let mut live = Live::default();
+        live.read_maps(maps.as_bytes()).unwrap();
+        live.has_started_mpi()
+    }
+
+    #[test]
+    fn what_nccl_maps_of_the_fabric_is_no_sign_of_mpi() {
+        let torch = "libmpi.so.40 libtorch_cpu.so libnccl.so.2 uverbs0 libuct_ib.so.0 libefa-fi.so";
+        assert!(!has_started_mpi(torch));
+        assert!(!has_started_mpi("libmpi.so.40 libtorch_cpu.so nccl-a1 uverbs0"));
+        assert!(has_started_mpi(&format!("{torch} mca_pml_ucx.so")));
+        assert!(has_started_mpi(&format!("{torch} MPI.cpython-313-x86_64-linux-gnu.so")));
+        assert!(has_started_mpi("libmpich.so.12 uverbs0"));
     }
 }

@@ -22,13 +22,30 @@ fn singletons_behind_a_script_are_told_once_and_logged_on_each_node() {
     let script = opaque(&lab, &format!("/lab/ping-mpich {STOP}"));
     let run = lab.watch(BOTH, &format!("{OVER_RXE} srun -N2 --mpi=none --preflight {script}"));
     // Each task says so, and so does the finding, in any order.
-    run.succeeds().says_times(3, "rank 0 of 1").says_once("FAIL mpi-bootstrap on n");
+    run.succeeds().says_times(3, "rank 0 of 1").says_once("FAIL mpi-bootstrap on n[1-2]");
     if has_ucx_verbs() {
         run.says_once("preflight: FAIL");
     }
     run.says("use srun --mpi=pmi2").never_says("ending step");
     for node in BOTH {
         lab.log(node).says_once("id=mpi-bootstrap").says("when=run");
+    }
+}
+
+#[test]
+fn a_separate_program_on_each_node_is_a_farm_and_no_fault() {
+    let lab = Lab::take();
+    let script = opaque(
+        &lab,
+        &format!("mkdir /tmp/alice.$SLURM_PROCID; cd /tmp/alice.$SLURM_PROCID; /lab/ping-mpich {STOP}"),
+    );
+    let srun = "srun -N2 --mpi=none --preflight-end=mpi-bootstrap";
+    lab.watch(BOTH, &format!("UCX_TLS=self,sm {srun} {script}"))
+        .succeeds()
+        .says_times(2, "rank 0 of 1")
+        .never_says("mpi-bootstrap");
+    for node in BOTH {
+        lab.log(node).never_says("mpi-bootstrap");
     }
 }
 

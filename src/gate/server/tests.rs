@@ -36,7 +36,7 @@ impl Step {
             subject: "step 7.0".into(),
             descriptors,
             print,
-            has_a_twin: false,
+            twin: None,
             ask_fate: Box::new(JobFate::default),
         };
         Self { gate: Gate::start(listener, settings, || ()).unwrap(), invitation, printed, nodes }
