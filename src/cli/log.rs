@@ -2,7 +2,7 @@
 
 use super::common::{Done, Failure, TextOrJson, print, print_json};
 use crate::files::Unreadable;
-use crate::report::digest::Digest;
+use crate::report::digest::{Digest, Job};
 use crate::site::slurm_conf::SlurmConf;
 use crate::sys::wait_for;
 use flate2::bufread::MultiGzDecoder;
@@ -20,9 +20,9 @@ const LONGEST_LINE: u64 = 32 << 10;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Show what was logged about this job, instead of the summary
-    #[arg(long, value_name = "ID")]
-    job: Option<u32>,
+    /// Show what was logged about this job (4182) or task of an array (4182_7), instead of the summary
+    #[arg(long, value_name = "ID", value_parser = parse_job)]
+    job: Option<Job>,
     /// How to print the summary
     #[arg(long, value_enum, default_value = "text", ignore_case = true)]
     format: TextOrJson,
@@ -30,6 +30,14 @@ pub struct Arguments {
     /// piped in, or else SlurmdLogFile]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
+}
+
+fn parse_job(text: &str) -> Result<Job, String> {
+    let number = |digits: &str| digits.parse().map_err(|_| "write a job id like 4182 or 4182_7".to_owned());
+    match text.trim().split_once('_') {
+        Some((id, task)) => Ok(Job { id: number(id)?, task: Some(number(task)?) }),
+        None => Ok(Job { id: number(text.trim())?, task: None }),
+    }
 }
 
 pub fn run(arguments: Arguments) -> Done {

@@ -2,7 +2,8 @@
 
 use super::common::{Done, Failure, print};
 use crate::finding::text::{count, excerpt, printable};
-use crate::report::story::{self, Record};
+use crate::report::story::{self, Focus, Record};
+use std::collections::HashMap;
 use std::process::{Command, Stdio};
 
 const MOST_TOLD: usize = 10;
@@ -39,14 +40,10 @@ fn parse_id(text: &str) -> Result<JobId, String> {
 }
 
 pub fn run(Arguments { id }: Arguments) -> Done {
-    let from_scontrol = || ask("scontrol", &["show", "job", &id.job]).map(|text| story::from_scontrol(&text));
-    let from_sacct =
-        || ask("sacct", &["-nP", "-j", &id.job, "-o", SACCT_FIELDS]).map(|text| story::from_sacct(&text));
-    let (current, mut looked) = (from_scontrol(), Vec::new());
-    // Only sacct knows steps, and the tasks of an array that slurmctld has forgotten.
-    let is_enough = id.step.is_none() && matches!(current.as_deref(), Ok([only]) if only.id == id.job);
-    let past = if is_enough { Ok(Vec::new()) } else { from_sacct() };
-    let mut records: Vec<Record> = Vec::new();
+    let current = ask("scontrol", &["show", "job", &id.job]).map(|text| story::from_scontrol(&text));
+    // Only sacct knows steps, and the jobs that slurmctld has forgotten.
+    let past = ask("sacct", &["-nP", "-j", &id.job, "-o", SACCT_FIELDS]).map(|text| story::from_sacct(&text));
+    let (mut records, mut looked) = (Vec::<Record>::new(), Vec::new());
     for (command, answer) in [("scontrol", current), ("sacct", past)] {
         looked.push(format!(
             "{command}: {}",
@@ -63,13 +60,21 @@ pub fn run(Arguments { id }: Arguments) -> Done {
     if jobs.is_empty() {
         return Err(Failure::from(format!("nothing is known of job {} ({})", id.job, looked.join("; "))));
     }
-    let told: Vec<_> = jobs.iter().filter(|job| jobs.len() == 1 || job.has_a_story()).collect();
+    let mut bad_steps = HashMap::new();
+    for step in steps.iter().copied().filter(|step| step.is_a_bad_step()) {
+        bad_steps.entry(step.id.split('.').next().unwrap_or_default()).or_insert(step);
+    }
+    let has_a_story = |job: &Record| job.has_a_story() || bad_steps.contains_key(&*job.id);
+    let told: Vec<_> = jobs.iter().filter(|job| jobs.len() == 1 || has_a_story(job)).collect();
     let mut text = String::new();
     for job in told.iter().take(MOST_TOLD) {
-        let step = id.step.as_deref().map(|step| {
-            (step, steps.iter().copied().find(|record| record.id == format!("{}.{step}", job.id)))
-        });
-        text += &story::tell(job, step);
+        let focus = match id.step.as_deref() {
+            Some(name) => {
+                Focus::Step(name, steps.iter().copied().find(|step| step.id == format!("{}.{name}", job.id)))
+            }
+            None => Focus::Job { first_bad_step: bad_steps.get(&*job.id).copied() },
+        };
+        text += &story::tell(job, focus);
     }
     if jobs.len() > 1 {
         let shown =

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant, SystemTime};
 
 /// Tasks that fail closer together than this have all failed, and none was first.
-const OUTLIVED: Duration = Duration::from_secs(3);
+pub const OUTLIVED: Duration = Duration::from_secs(3);
 /// After so long without another kill, the step has survived. Tasks that fight for memory die slowly.
 const RUNS_ON: Duration = Duration::from_secs(3);
 const RUNS_ON_AFTER_SEVERAL: Duration = Duration::from_secs(20);
@@ -61,8 +61,9 @@ pub struct Ending {
     /// Of the node that ended last, and the longest that a node's tasks ran.
     last_end: Option<Instant>,
     longest_life: Duration,
-    /// The least of all nodes that have ended.
+    /// The least of the nodes that ended after a long stillness, and when the last of the others ended.
     stillness: Option<Duration>,
+    moved_until: Option<Instant>,
 }
 
 impl Ending {
@@ -78,6 +79,7 @@ impl Ending {
             last_end: None,
             longest_life: Duration::ZERO,
             stillness: None,
+            moved_until: None,
         }
     }
 
@@ -114,7 +116,18 @@ impl Ending {
             self.failed_nodes.insert(node.into());
         }
         (self.last_end, self.longest_life) = (Some(now), self.longest_life.max(over.life));
-        self.stillness = Some(self.stillness.map_or(over.stillness, |least| least.min(over.stillness)));
+        if over.stillness.is_zero() {
+            self.moved_until = Some(now);
+        } else {
+            self.stillness = Some(self.stillness.map_or(over.stillness, |least| least.min(over.stillness)));
+        }
+    }
+
+    /// Of the whole step. A node whose tasks ended long ago has not moved since.
+    fn take_stillness(&mut self) -> Option<Duration> {
+        let (reported, last_end) = self.stillness.take().zip(self.last_end)?;
+        let still = self.moved_until.map_or(reported, |until| reported.min(last_end - until));
+        (still >= reported / 2).then_some(still)
     }
 
     /// When to say that the step has survived.
@@ -171,7 +184,7 @@ impl Ending {
             text += &self.take_first();
         }
         text += &self.what_followed(outlived_by);
-        if let Some(still) = self.stillness.take().filter(|still| !still.is_zero())
+        if let Some(still) = self.take_stillness()
             && matches!((self.ask_fate)(), JobFate::TimedOut(_))
         {
             text += &format!(
@@ -300,5 +313,14 @@ mod tests {
             [told(JobFate::TimedOut(now), [50, 0]), told(JobFate::Cancelled(now), [50, 40])],
             ["", ""]
         );
+    }
+
+    #[test]
+    fn a_node_that_finished_long_ago_does_not_hide_the_others_stillness() {
+        let (mut ending, start) = ending(JobFate::TimedOut(SystemTime::now()));
+        let limit = start + 45 * 60 * SECOND;
+        ending.add_end("n1", over(0, 5), start);
+        ending.add_end("n2", Over { stillness: 50 * 60 * SECOND, ..over(1, 3600) }, limit);
+        assert!(ending.close(limit).contains("for at least 45 min"));
     }
 }

@@ -35,7 +35,9 @@ pub(super) const TARGETS: &[Target] = &[
         run: |input| {
             let text = String::from_utf8_lossy(input);
             for record in story::from_scontrol(&text).iter().chain(&story::from_sacct(&text)) {
-                story::tell(record, None).lines().for_each(assert_is_text);
+                story::tell(record, story::Focus::Job { first_bad_step: Some(record) })
+                    .lines()
+                    .for_each(assert_is_text);
             }
         },
         seed: || {
@@ -51,7 +53,7 @@ pub(super) const TARGETS: &[Target] = &[
 
 /// Whatever a look says, root's own fields stay as root wrote them.
 fn answer(input: &[u8]) {
-    let origin = Origin { step: StepId { job: 5, step: 0 }, uid: 1000, node: "n1".into() };
+    let origin = Origin { step: StepId { job: 5, step: 0 }, array_task: None, uid: 1000, node: "n1".into() };
     for finding in looker::vet(input).into_iter().flat_map(|answer| answer.findings) {
         report::for_user(&finding, "n1").lines().for_each(assert_is_text);
         let line = logfmt::line("finding", When::Run, &origin, &finding);

@@ -9,7 +9,11 @@ use crate::gate::wire::{self, Frame, Invitation, NodeReport, Reply};
 use crate::kernel_log::{crashes, gpu_errors, kills, record};
 use crate::policy::{Flag, Options, Site};
 use crate::report::logfmt::{self, Origin, Parsed};
-use crate::report::{StepId, digest::Digest, hostlist};
+use crate::report::{
+    StepId,
+    digest::{Digest, Job},
+    hostlist,
+};
 use crate::site::{plugstack, slurm_conf};
 use crate::workload::ld_cache::LdCache;
 use crate::workload::mpi::Banner;
@@ -117,12 +121,12 @@ fn kernel_log(input: &[u8]) {
 fn slurmd_log(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     for job in [None, Some(5)] {
-        let mut digest = Digest::new(job);
+        let mut digest = Digest::new(job.map(|id| Job { id, task: None }));
         text.split('\n').for_each(|line| digest.add(line));
         assert_is_text(&digest.text("alice:x:1000:1000::/:/bin/sh"));
         assert!(serde_json::to_value(digest.json()).unwrap().is_object());
     }
-    let origin = Origin { step: StepId { job: 1, step: 0 }, uid: 1000, node: "n1".into() };
+    let origin = Origin { step: StepId { job: 1, step: 0 }, array_task: None, uid: 1000, node: "n1".into() };
     let finding = Finding::fail(Id::OomKill, Owner::Job, &*text);
     let line = logfmt::line("oom", crate::finding::When::End, &origin, &finding.figure("comm", &*text));
     let Parsed::Ours { fields, .. } = logfmt::parse(&line) else { panic!("cannot read back {line}") };

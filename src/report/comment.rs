@@ -52,7 +52,8 @@ mod tests {
 
     #[test]
     fn it_has_no_name_and_reads_back_beside_the_sites_text() {
-        let origin = Origin { step: StepId { job: 7, step: 2 }, uid: 1000, node: "n2".into() };
+        let origin =
+            Origin { step: StepId { job: 7, step: 2 }, array_task: None, uid: 1000, node: "n2".into() };
         let finding =
             Finding::fail(Id::OomKill, Owner::Job, "secret").figure("comm", "secret").figure("rank", 3u32);
         let line = line("oom", &origin, &finding.figure("scope", "job"));

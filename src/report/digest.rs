@@ -6,7 +6,7 @@ use crate::finding::text::{count, excerpt, printable};
 use serde::Serialize;
 use serde_json::Value;
 use std::collections::BTreeMap;
-use std::fmt::Write;
+use std::fmt::{self, Write};
 
 const ROWS_SHOWN: usize = 20;
 const WHERE_TO_LOOK: &str =
@@ -36,6 +36,8 @@ enum Json<'a> {
         job: u32,
         lines: Lines,
         schema: u32,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        task: Option<u32>,
     },
     Totals {
         findings: &'a Table,
@@ -51,9 +53,37 @@ type Table = BTreeMap<String, Counts>;
 
 type Fields = BTreeMap<String, String>;
 
+/// A job, a whole array, or one task of an array.
+#[derive(Clone, Copy)]
+pub struct Job {
+    pub id: u32,
+    pub task: Option<u32>,
+}
+
+impl Job {
+    fn has_line(self, fields: &Fields) -> bool {
+        let array = field(fields, "array");
+        match self.task {
+            Some(_) => array == self.to_string(),
+            None => [field(fields, "job"), array.split('_').next().unwrap_or_default()]
+                .iter()
+                .any(|id| id.parse() == Ok(self.id)),
+        }
+    }
+}
+
+impl fmt::Display for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.task {
+            Some(task) => write!(f, "{}_{task}", self.id),
+            None => write!(f, "{}", self.id),
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Digest {
-    job: Option<u32>,
+    job: Option<Job>,
     story: Vec<Fields>,
     by_finding: Table,
     by_owner: Table,
@@ -68,7 +98,7 @@ pub struct Digest {
 }
 
 impl Digest {
-    pub fn new(job: Option<u32>) -> Self {
+    pub fn new(job: Option<Job>) -> Self {
         Self { job, ..Self::default() }
     }
 
@@ -86,7 +116,7 @@ impl Digest {
             Parsed::Foreign => {
                 self.foreign += 1;
                 self.not_understood += u64::from(line.contains(MARKER));
-                self.naming_the_job += u64::from(self.job.is_some_and(|job| names_job(line, job)));
+                self.naming_the_job += u64::from(self.job.is_some_and(|job| names_job(line, job.id)));
             }
             Parsed::CutOff => self.cut_off += 1,
             Parsed::Ours { prefix, fields } => {
@@ -95,7 +125,7 @@ impl Digest {
                 self.ours += 1;
                 match self.job {
                     None => self.total(&fields),
-                    Some(job) if field(&fields, "job").parse() == Ok(job) => self.story.push(fields),
+                    Some(job) if job.has_line(&fields) => self.story.push(fields),
                     Some(_) => {}
                 }
             }
@@ -166,7 +196,7 @@ impl Digest {
         story
     }
 
-    fn tell(&self, job: u32) -> String {
+    fn tell(&self, job: Job) -> String {
         let mut text = String::new();
         for fields in self.in_order() {
             let [time, node, step, id, message] =
@@ -176,15 +206,17 @@ impl Digest {
                 "ended" | "requeued" => format!("{} for {id}", field(fields, "event")),
                 _ => format!("{} {id}: {message}", field(fields, "level").to_ascii_uppercase()),
             };
-            let _ =
-                writeln!(text, "{}", printable(format!("{time} {node} {job}.{step} {what}").trim_start()));
+            let in_array = fields.get("array").map_or(String::new(), |task| format!(" (array task {task})"));
+            let line = format!("{time} {node} {}.{step}{in_array} {what}", field(fields, "job"));
+            let _ = writeln!(text, "{}", printable(line.trim_start()));
             if field(fields, "event") != "refused" {
                 details(fields).iter().for_each(|line| _ = writeln!(text, "    {}", printable(line)));
             }
         }
         match (text.is_empty(), self.naming_the_job) {
             (false, _) => text + "\n",
-            (true, 0) => format!(
+            // Slurm's own lines have the task's job id, which we do not know.
+            (true, 0) if job.task.is_none() => format!(
                 "these logs have nothing about job {job}, not even from Slurm; it may have run on other nodes, or be in an older log\n"
             ),
             (true, _) => {
@@ -198,7 +230,7 @@ impl Digest {
             (Lines { cut_off: self.cut_off, foreign: self.foreign, ours: self.ours }, JSON_SCHEMA);
         let Self { by_finding: findings, by_node: nodes, by_owner: owners, by_user: users, .. } = self;
         match self.job {
-            Some(job) => Json::Story { events: self.in_order(), job, lines, schema },
+            Some(Job { id, task }) => Json::Story { events: self.in_order(), job: id, lines, schema, task },
             None => Json::Totals { findings, lines, nodes, owners, schema, users },
         }
     }

@@ -11,13 +11,15 @@ pub const MARKER: &str = "preflight: event=";
 #[derive(Clone, Debug)]
 pub struct Origin {
     pub step: StepId,
+    /// As `4182_7`, for a task of an array. Its user can forge that, so it is only for finding lines.
+    pub array_task: Option<String>,
     pub uid: u32,
     pub node: String,
 }
 
 /// `msg` comes last and is always quoted, so that a reader can tell a line that was cut off.
 pub fn line(event: &str, when: When, origin: &Origin, finding: &Finding) -> String {
-    let Origin { step, uid, node } = origin;
+    let Origin { step, array_task, uid, node } = origin;
     let mut line = format!(
         "{MARKER}{event} level={} id={} job={} step={} uid={uid} owner={}",
         finding.level.name(),
@@ -27,6 +29,9 @@ pub fn line(event: &str, when: When, origin: &Origin, finding: &Finding) -> Stri
         finding.owner.name(),
     );
     add_field(&mut line, "node", node);
+    if let Some(task) = array_task {
+        add_field(&mut line, "array", task);
+    }
     for (key, figure) in &finding.figures {
         match figure {
             Figure::Number(number) => _ = write!(line, " {key}={number}"),
@@ -160,7 +165,8 @@ mod tests {
     use crate::finding::{Id, Owner};
 
     fn sample(message: &str) -> String {
-        let origin = Origin { step: StepId { job: 4182, step: 0 }, uid: 1000, node: "gpu07".into() };
+        let origin =
+            Origin { step: StepId { job: 4182, step: 0 }, array_task: None, uid: 1000, node: "gpu07".into() };
         line("finding", When::Start, &origin, &Finding::fail(Id::MemlockLow, Owner::Site, message))
     }
 

@@ -27,6 +27,33 @@ impl Record {
         let is_well = ["COMPLETED", "PENDING", "RUNNING", "COMPLETING", "SUSPENDED"].contains(&self.state());
         !is_well || comment::parse(&self.admin_comment).any(|line| !comment::is_a_requeue(&line))
     }
+
+    /// The batch step only repeats its job, and a step that is cancelled was often just left running.
+    pub fn is_a_bad_step(&self) -> bool {
+        let is_sruns =
+            self.id.split_once('.').is_some_and(|(_, step)| step.starts_with(|c: char| c.is_ascii_digit()));
+        self.state() == "OUT_OF_MEMORY"
+            || is_sruns && ["FAILED", "TIMEOUT", "NODE_FAIL"].contains(&self.state())
+    }
+
+    fn headline(&self) -> String {
+        let kind = if self.id.contains('.') { "step" } else { "job" };
+        let on = if ["", "(null)", "None assigned"].contains(&&*self.nodes) {
+            String::new()
+        } else {
+            format!(" on {}", self.nodes)
+        };
+        format!("{kind} {}: {}{}{on}", self.id, self.state, exit_words(&self.exit))
+    }
+}
+
+/// What was asked for.
+#[derive(Clone, Copy)]
+pub enum Focus<'a> {
+    /// A script that goes on after a bad step may end as COMPLETED.
+    Job { first_bad_step: Option<&'a Record> },
+    /// Its name, and its own record if there is one.
+    Step(&'a str, Option<&'a Record>),
 }
 
 pub fn from_scontrol(text: &str) -> Vec<Record> {
@@ -75,29 +102,33 @@ pub fn from_sacct(text: &str) -> Vec<Record> {
     records
 }
 
-/// `step` is the name of the one that was asked for, and its own record if there is one.
-pub fn tell(job: &Record, step: Option<(&str, Option<&Record>)>) -> String {
-    let record = step.and_then(|(_, record)| record).unwrap_or(job);
-    let kind = if record.id.contains('.') { "step" } else { "job" };
-    let on = if ["", "(null)", "None assigned"].contains(&&*record.nodes) {
-        String::new()
-    } else {
-        format!(" on {}", record.nodes)
+pub fn tell(job: &Record, focus: Focus) -> String {
+    let (mut lines, record) = match focus {
+        Focus::Step(_, Some(step)) => (vec![step.headline()], step),
+        Focus::Step(name, None) => {
+            let excuse = format!("  sacct has no record of step {name}, so this is the state of its job");
+            (vec![job.headline(), excuse], job)
+        }
+        Focus::Job { first_bad_step: None } => (vec![job.headline()], job),
+        Focus::Job { first_bad_step: Some(step) } => {
+            let says_more = ["COMPLETED", "RUNNING", "FAILED"].contains(&job.state());
+            let lines = vec![job.headline(), format!("  the first to end badly was {}", step.headline())];
+            (lines, if says_more { step } else { job })
+        }
     };
-    let mut lines = vec![format!("{kind} {}: {}{}{on}", record.id, record.state, exit_words(&record.exit))];
-    if let Some((name, None)) = step {
-        lines.push(format!("  sacct has no record of step {name}, so this is the state of its job"));
-    }
-    let is_wanted = |fields: &Fields| step.is_none_or(|(name, _)| fields.get("step") == Some(&name));
-    let noted: Vec<_> = comment::parse(&job.admin_comment)
-        .filter(is_wanted)
-        .flat_map(|fields| from_our_line(&fields))
-        .collect();
-    let has_a_note = noted.iter().any(|line| line.starts_with("  cause"));
-    lines.extend(noted);
-    match from_the_state(record, job)
-        .filter(|_| !has_a_note || !["OUT_OF_MEMORY", "FAILED", "CANCELLED"].contains(&record.state()))
-    {
+    let is_wanted = |fields: &Fields| match focus {
+        Focus::Step(name, _) => fields.get("step") == Some(&name),
+        Focus::Job { .. } => true,
+    };
+    let notes: Vec<_> = comment::parse(&job.admin_comment).filter(is_wanted).collect();
+    lines.extend(notes.iter().flat_map(from_our_line));
+    let has_a_note = !notes.iter().all(comment::is_a_requeue);
+    let state_is_explained = match record.state() {
+        "OUT_OF_MEMORY" => notes.iter().any(|note| note.get("id") == Some(&Id::OomKill.name())),
+        "FAILED" | "CANCELLED" => has_a_note,
+        _ => false,
+    };
+    match from_the_state(record, job).filter(|_| !state_is_explained) {
         Some((cause, fix)) => lines.extend([format!("  cause: {cause}"), format!("  fix: {fix}")]),
         None if has_a_note => {}
         None => lines.push("  nothing is known to have gone wrong".into()),
@@ -197,10 +228,12 @@ fn from_our_line(fields: &Fields) -> Vec<String> {
     cause.extend(fields.get("signal").map(|number| format!(" It was killed by {}.", signal_name(number))));
     cause.extend(fields.get("xid").map(|xid| format!(" It was Xid {xid}.")));
     if let Some(more) = bytes("try") {
-        fix = format!(
-            "Use less memory, or request more. First try: --mem={}, in place of the job's memory option.",
-            more.slurm_syntax()
-        );
+        let place = if field("scope") == "step" {
+            "for that srun, and for the job if it has less"
+        } else {
+            "in place of the job's memory option"
+        };
+        fix = format!("Use less memory, or request more. First try: --mem={}, {place}.", more.slurm_syntax());
     } else if fields.contains_key("stack") {
         fix = "It ran out of stack. Run `ulimit -s unlimited` before srun, or look for endless recursion."
             .into();
@@ -218,4 +251,41 @@ fn from_our_line(fields: &Fields) -> Vec<String> {
         format!("  fix: {fix}"),
         format!("  for details, run `slurm-preflight explain {id}`"),
     ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn told(sacct: &str) -> String {
+        let records = from_sacct(sacct);
+        tell(&records[0], Focus::Job { first_bad_step: records.iter().find(|record| record.is_a_bad_step()) })
+    }
+
+    #[test]
+    fn a_job_that_went_on_after_a_bad_step_gets_no_all_clear() {
+        let job = "7|COMPLETED|0:0|1:00|n1|\n7.batch|COMPLETED|0:0||n1|\n7.0|CANCELLED|0:15||n1|";
+        assert!(told(job).contains("nothing is known to have gone wrong"));
+        let text = told(&format!("{job}\n7.1|OUT_OF_MEMORY|0:125||n1|\n7.2|FAILED|1:0||n1|"));
+        assert!(
+            text.contains(
+                "the first to end badly was step 7.1: OUT_OF_MEMORY on n1\n  cause: the kernel killed"
+            ),
+            "{text}"
+        );
+    }
+
+    #[test]
+    fn a_note_about_another_fault_does_not_hide_an_oom() {
+        let noted =
+            |id| told(&format!("7|OUT_OF_MEMORY|0:125|1:00|n1|preflight: event=finding id={id} step=0"));
+        assert_eq!(["oom-kill", "task-failed"].map(|id| noted(id).matches("  cause: ").count()), [1, 2]);
+    }
+
+    #[test]
+    fn a_steps_own_limit_is_raised_for_that_step() {
+        let text =
+            told("7|FAILED|1:0|1:00|n1|preflight: event=oom id=oom-kill step=0 scope=step try=134217728");
+        assert!(text.contains("--mem=128M, for that srun"), "{text}");
+    }
 }

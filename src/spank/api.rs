@@ -139,6 +139,13 @@ impl Handle<'_> {
         words.map(|word| OsStr::from_bytes(word.to_bytes()).into()).collect()
     }
 
+    /// As `4182_7`.
+    pub fn array_task(&self) -> Option<String> {
+        const NO_VAL: u32 = 0xffff_fffe;
+        let task = self.spank.job_array_task_id().ok().filter(|task| *task != NO_VAL)?;
+        Some(format!("{}_{task}", self.spank.job_array_id().ok()?))
+    }
+
     /// The user's supplementary groups. Not through slurm-spank, which trusts that there is a list.
     pub fn groups(&self) -> Vec<libc::gid_t> {
         let (mut groups, mut count): (*const libc::gid_t, c_int) = (std::ptr::null(), 0);

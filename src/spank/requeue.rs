@@ -97,7 +97,12 @@ fn situation(step: &Step, job: &Job, started: SystemTime, bad: &[String]) -> Sit
         is_heterogeneous: job.leader != 0,
         earlier_tries: comment::parse(&comment).filter(comment::is_a_requeue).count() as u32,
         had_an_earlier_step: !id.is_shell() && id.step > 0,
-        ran_before_this_step: started.duration_since(job.start).unwrap_or_default(),
+        // Before the script itself there was only the Prolog, however slow.
+        ran_before_this_step: if id.is_batch() {
+            Duration::ZERO
+        } else {
+            started.duration_since(job.start).unwrap_or_default()
+        },
         requires_a_bad_node: hostlist::expand(&job.required)
             .is_none_or(|required| required.iter().any(|node| bad.contains(node))),
     }

@@ -177,7 +177,7 @@ fn describe_step(
         })
     });
     Some(watch::Step {
-        origin: Origin { step: id, uid, node: node_name() },
+        origin: Origin { step: id, array_task: handle.array_task(), uid, node: node_name() },
         nodes: whole("SLURM_STEP_NUM_NODES", spank.job_nnodes().unwrap_or(1)),
         tasks,
         local_tasks: spank.job_local_task_count().unwrap_or(1),

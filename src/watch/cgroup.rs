@@ -221,6 +221,13 @@ impl Memory {
         Some(Path::new(&cgroup_of(pid)?).starts_with(self.step_cgroup()))
     }
 
+    pub fn is_another_steps(&self, pid: i32) -> bool {
+        self.shares_the_kernels_pids
+            && cgroup_of(pid).is_some_and(|cgroup| {
+                cgroup.contains("/step_") && !Path::new(&cgroup).starts_with(self.step_cgroup())
+            })
+    }
+
     /// Nothing for a step with more tasks than a look has time for.
     pub fn threads(&self) -> Vec<i32> {
         let step = &self.levels[STEP].dir;

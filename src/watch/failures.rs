@@ -6,6 +6,7 @@ use super::step::Exit;
 use crate::finding::text::excerpt;
 use crate::finding::{Bytes, Finding, Id, Owner, When};
 use crate::gate::NodeVerdict;
+use crate::gate::ending::OUTLIVED;
 use crate::gate::wire::{Failed, News, Over};
 use crate::kernel_log::crashes::Crash;
 use nix::poll::PollFlags;
@@ -29,14 +30,16 @@ const AFTERMATH: Duration = Duration::from_secs(30);
 pub struct Failures {
     started: Instant,
     failed_tasks: u32,
+    /// A plain failure is recorded only if the node's other tasks still run at this time.
+    unrecorded: Option<(Finding, Instant)>,
 }
 
 impl Failures {
     pub fn new() -> Self {
-        Self { started: Instant::now(), failed_tasks: 0 }
+        Self { started: Instant::now(), failed_tasks: 0, unrecorded: None }
     }
 
-    fn first_failure(&self, exit: Exit, context: &mut Context) {
+    fn first_failure(&mut self, exit: Exit, context: &mut Context) {
         let signal = exit.signal().and_then(|number| Signal::try_from(number).ok());
         // One task that is killed may be news. A step that is told to stop, or loses its reader, is not.
         let is_news = exit.is_a_failure() || signal == Some(Signal::SIGKILL);
@@ -60,8 +63,9 @@ impl Failures {
         let has_crashed = crash.is_some() || signal.is_some_and(|signal| CRASHES.contains(&signal));
         let finding = describe(exit, signal, crash, context);
         if has_crashed {
-            context.log("finding", When::End, &finding);
-            context.note_cause("finding", &finding);
+            record(&finding, context);
+        } else {
+            self.unrecorded = Some((finding.clone(), Instant::now() + OUTLIVED));
         }
         if context.is_for_the_user(&finding) {
             context.voice.say(News::Failed(Failed {
@@ -74,6 +78,11 @@ impl Failures {
             context.end_for(When::End, &finding);
         }
     }
+}
+
+fn record(finding: &Finding, context: &mut Context) {
+    context.log("finding", When::End, finding);
+    context.note_cause("finding", finding);
 }
 
 fn describe(exit: Exit, signal: Option<Signal>, crash: Option<Crash>, context: &Context) -> Finding {
@@ -116,8 +125,15 @@ fn describe(exit: Exit, signal: Option<Signal>, crash: Option<Crash>, context: &
 }
 
 impl Source for Failures {
-    fn wake(&mut self, _: PollFlags, _: &mut Context) -> Woke {
-        Woke::InVain
+    fn due(&self, _: &Context) -> Option<Instant> {
+        self.unrecorded.as_ref().map(|(_, due)| *due)
+    }
+
+    fn wake(&mut self, _: PollFlags, context: &mut Context) -> Woke {
+        if let Some((finding, _)) = self.unrecorded.take().filter(|_| !context.has_a_cause) {
+            record(&finding, context);
+        }
+        Woke::Usefully
     }
 
     fn hear(&mut self, notice: Notice, context: &mut Context) {
@@ -133,6 +149,7 @@ impl Source for Failures {
             }
             // srun learns the rest from the connection's end, so a healthy node sends nothing.
             Notice::AllExited if self.failed_tasks > 0 || !context.long_stillness.is_zero() => {
+                self.unrecorded = None;
                 let (failed_tasks, life) = (self.failed_tasks, self.started.elapsed());
                 context.voice.say(News::Over(Over { failed_tasks, life, stillness: context.long_stillness }));
             }

@@ -13,7 +13,8 @@ use std::time::Duration;
 
 /// A driver whose GPU is lost may never answer.
 const DRIVER_PATIENCE: Duration = Duration::from_millis(500);
-const MOST_ERRORS: usize = 16;
+/// Other jobs' errors count too, over all the days of a step.
+const MOST_ERRORS: usize = 256;
 
 #[derive(Default)]
 pub struct KernelNews {
@@ -45,7 +46,11 @@ fn may_be_ours(error: &GpuError, context: &Context) -> bool {
     // A batch script has all the job's GPUs, and each of its steps speaks for its own.
     let leaves_it_to_a_step = context.step.origin.step.is_shell()
         && context.memory.as_ref().is_some_and(|memory| memory.job_has_a_step());
-    context.board.has_gpus() && (is_known || !error.is_of_a_slice && !leaves_it_to_a_step)
+    // Steps may share a GPU, and one program's fault does not touch the others.
+    let is_another_programs = error.blame == Blame::Program
+        && error.pid.zip(context.memory.as_ref()).is_some_and(|(pid, memory)| memory.is_another_steps(pid));
+    context.board.has_gpus()
+        && (is_known || !error.is_of_a_slice && !leaves_it_to_a_step && !is_another_programs)
 }
 
 /// The task has said which are the step's. The job's device filter, which holds for this thread too, must agree.

@@ -7,7 +7,7 @@ use super::errands::Errand;
 use super::oom_words::{self, Details, Scope, Victim};
 use super::sources::{Notice, Source, Woke};
 use super::step::Task;
-use crate::finding::{Finding, When};
+use crate::finding::{Finding, Owner, When};
 use crate::gate::wire::{self, News};
 use crate::kernel_log::KernelLog;
 use crate::kernel_log::kills::{Constraint, Kill, Usage};
@@ -52,6 +52,8 @@ pub struct Kills {
     storm: (u32, Instant),
     total: u64,
     unreported: u64,
+    /// Of the last report, which stands for the kills that get none.
+    owner: Owner,
     total_due: Option<Instant>,
     /// Doubles with each total, so that a slow storm stays short too.
     end_of_storm: Duration,
@@ -107,6 +109,7 @@ impl Kills {
             storm: (0, Instant::now()),
             total: 0,
             unreported: 0,
+            owner: Owner::Job,
             total_due: None,
             end_of_storm: END_OF_STORM,
             is_over: false,
@@ -123,12 +126,9 @@ impl Kills {
             details.growth = context.growth.steady();
             let own_files = details.files().saturating_sub(details.leftover);
             details.holder = context.directories.holder_of(own_files, details.leftover);
-            tell(
-                oom_words::kill(&context.step, &details),
-                oom_words::outlook(&context.step, &details),
-                ends_step,
-                context,
-            );
+            let report = oom_words::kill(&context.step, &details);
+            self.owner = report.owner;
+            tell(report, oom_words::outlook(&context.step, &details), ends_step, context);
         }
         if let count @ 1.. = self.unreported - unreported_before {
             context.voice.say(News::Kills(wire::Kills {
@@ -157,7 +157,11 @@ impl Kills {
         self.total_due = None;
         if self.unreported > 0 {
             let unreported = std::mem::take(&mut self.unreported);
-            context.log("oom", When::End, &oom_words::total(&context.step, unreported, self.total));
+            context.log(
+                "oom",
+                When::End,
+                &oom_words::total(&context.step, self.owner, unreported, self.total),
+            );
             self.end_of_storm = self.end_of_storm.saturating_mul(2);
         }
     }

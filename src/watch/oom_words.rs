@@ -98,13 +98,13 @@ pub fn kill(step: &Step, details: &Details) -> Finding {
 }
 
 /// For the kills of a storm that had no report of their own.
-pub fn total(step: &Step, unreported: u64, total: u64) -> Finding {
+pub fn total(step: &Step, owner: Owner, unreported: u64, total: u64) -> Finding {
     let message = format!(
         "{} in step {}, {unreported} of them not reported separately",
         count(total, "OOM kill"),
         step.origin.step
     );
-    let mut report = Finding::fail(Id::OomKill, Owner::Job, message);
+    let mut report = Finding::fail(Id::OomKill, owner, message);
     report.add_figure("kills", unreported);
     report.add_figure("total", total);
     report

@@ -148,6 +148,7 @@ impl Step {
         Self {
             origin: Origin {
                 step: crate::report::StepId { job: 4182, step: 0 },
+                array_task: None,
                 uid: 1000,
                 node: "gpu07".into(),
             },

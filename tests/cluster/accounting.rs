@@ -30,6 +30,14 @@ fn a_job_that_slurmctld_has_forgotten_is_explained_from_sacct() {
     why(format!("{job}_1")).says("COMPLETED").says("nothing is known to have gone wrong");
     why(format!("{job}_2.1")).says(&format!("step {job}_2.1: OUT_OF_MEMORY")).says("First try: --mem=128M");
     why(format!("{job}_2.0")).says("COMPLETED").never_says("oom-kill");
+    lab.site_settings("");
+    let goes_on = lab
+        .run("sbatch --parsable -o /dev/null --wrap 'srun --mem=64M /lab/hog 100; true'")
+        .text
+        .trim()
+        .to_owned();
+    lab.run(&format!("await 'sacct -nX -j {goes_on} | grep -qE \"COMPLETED|OUT_OF\"'")).succeeds();
+    why(goes_on.clone()).says(&format!("step {goes_on}.0: OUT_OF_MEMORY")).says("request more with --mem");
     why("999999".into()).exits(1).says("sacct: it has no such job");
     lab.admin(N1, "rm /var/lib/slurm/slurmctld/clustername");
 }

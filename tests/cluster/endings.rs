@@ -157,7 +157,14 @@ fn a_failure_is_told_only_if_the_others_outlive_it() {
     lab.run("srun -N2 sh -c '[ $SLURM_PROCID = 1 ] && exit 3; sleep 5; exit 1'")
         .says_once("FAIL task-failed on n2: rank 1 was the first task")
         .says("exited with code 3");
-    lab.run("srun -N2 false").fails().never_says("preflight:");
+    lab.run("srun -N2 -n4 false").fails().never_says("preflight:");
+    lab.log("n2").never_says("task-failed");
+    let until_logged = format!(
+        "[ $SLURM_PROCID = 1 ] && exit 3; touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done"
+    );
+    let logged = "grep -q 'id=task-failed .* rank=1 exit=3' /var/log/slurm/slurmd.log";
+    lab.watch_until(N1, &format!("srun -w n1 -n2 sh -c '{until_logged}'"), logged)
+        .says_once("FAIL task-failed");
     // One rank crashes as it is cancelled, and the other holds out until it is killed.
     let stubborn = "sh -c 'trap \"kill -ABRT $$\" TERM; [ $SLURM_PROCID = 1 ] || trap \"\" TERM; echo up; while :; do sleep 1; done'";
     for interruption in [
@@ -194,13 +201,13 @@ fn an_xid_reaches_the_step_whose_gpu_it_is_and_no_other() {
     lab.change(N1, gpus, "umount /proc/driver; nft delete table inet xid || true");
     // Only a record that the kernel writes itself counts, and it writes a firewall rule's text.
     let xid = "xid() { nft add table inet xid; nft add chain inet xid out '{ type filter hook output priority 0; }'
-        nft add rule inet xid out udp dport 9 log prefix \"\\\"NVRM: Xid (PCI:0000:3$1:00): $2, pid=1, name=secret \\\"\"
+        nft add rule inet xid out udp dport 9 log prefix \"\\\"NVRM: Xid (PCI:0000:3$1:00): $2, pid=${3:-1}, name=secret \\\"\"
         echo > /dev/udp/127.0.0.1/9; nft delete table inet xid; }";
-    let waits = format!("sh -c 'touch {STOP}.$0; until [ -e {STOP} ]; do sleep 0.2; done'");
+    let waits = format!("sh -c 'echo $$ > {STOP}.$0; until [ -e {STOP} ]; do sleep 0.2; done'");
     let run = lab.as_root("n1", &format!(
         "cd /tmp; {xid}
-        for job in a b; do runuser -u alice -- srun -w n1 --gres=gpu:1 --preflight-skip=gpu-missing,gpu-driver {waits} $job &> alice.$job & await \"[ -e {STOP}.$job ]\"; done
-        echo 'NVRM: Xid (PCI:0000:30:00): 48, forged' > /dev/kmsg; xid 1 79; xid 0 31; await 'grep -q fix: alice.a && grep -q fix: alice.b'
+        for job in a b; do runuser -u alice -- srun -w n1 --gres=gpu:1 --preflight-skip=gpu-missing,gpu-driver {waits} $job &> alice.$job & await \"[ -s {STOP}.$job ]\"; done
+        echo 'NVRM: Xid (PCI:0000:30:00): 48, forged' > /dev/kmsg; xid 0 13 $(cat {STOP}.b); xid 1 79; xid 0 31; await 'grep -q fix: alice.a && grep -q fix: alice.b'
         touch {STOP}; wait; sed s/^/a:/ alice.a; sed s/^/b:/ alice.b"
     ));
     run.says_once("a:preflight: FAIL gpu-error on n1: the driver reports Xid 31 for /dev/nvidia0")
@@ -240,6 +247,8 @@ fn one_line_goes_into_the_jobs_record_and_why_explains_it() {
         .says("cause: step 0 had a fault on n")
         .says("The limit was 64 MiB")
         .says("First try: --mem=128M");
+    lab.as_root("n1", &format!("slurm-preflight log --job {job}_7 /var/log/slurm/slurmd.log"))
+        .says("FAIL task-failed");
     lab.run(&format!("slurm-preflight why {job}_7.1")).succeeds().never_says("oom-kill");
     let refused = lab.run("srun -N2 --preflight --preflight-require=gpus=9 true; slurm-preflight why $(squeue -h -t all -S -i -o %A | head -n 1)");
     refused.says("step 0 was refused on n1: gpu-missing");

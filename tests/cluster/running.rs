@@ -237,6 +237,18 @@ fn ranks_that_spin_are_stalled_but_a_step_in_which_one_node_works_is_not() {
 }
 
 #[test]
+fn under_open_mpis_mpirun_the_ranks_on_its_own_node_count_as_progress() {
+    let lab = Lab::take();
+    let rank = format!(
+        "touch {STOP}.ready; [ $OMPI_COMM_WORLD_RANK = 1 ] || {{ until [ -e {STOP} ]; do echo; sleep 1; done; echo last words; }}; exec sleep 999"
+    );
+    let script = format!("mpirun.openmpi -n 2 --map-by node sh {}", install(&lab, "rank", &rank));
+    let job = lab.batch("-N2 --preflight-stall=10s --preflight-end=step-stalled", &script);
+    let after_16_looks = "[ $(grep -c 'a look has answered' /var/log/slurm/slurmd.log) -ge 16 ]";
+    lab.watch_until(N2, &job, after_16_looks).says("last words").says_once("WARN step-stalled on n2");
+}
+
+#[test]
 fn healthy_programs_of_every_kind_hear_nothing() {
     let lab = Lab::take();
     let copies = install(&lab, "copy.py", COPIES_OVER_TCP);

@@ -69,6 +69,23 @@ fn one_jobs_story_is_told_in_order() {
 }
 
 #[test]
+fn an_arrays_tasks_are_found_by_the_ids_that_users_know() {
+    let line = |job: u32, task: u32| {
+        format!(
+            "preflight: event=oom level=fail id=oom-kill job={job} step=0 array=40_{task} msg=\"killed\"\n"
+        )
+    };
+    let tree = Tree::empty();
+    let file = tree.file("log", line(41, 1) + &line(47, 17)).path("log");
+    let story = |job: &str| preflight(&format!("log --job {job} {}", file.display()));
+    story("40").says("41.0 (array task 40_1) FAIL").says("47.0 (array task 40_17)");
+    story("40_1").says_once("FAIL").says("41.0");
+    story("47").says_once("FAIL");
+    story("40_2").says("the plugin logged nothing about job 40_2");
+    story("40_").fails().says("like 4182 or 4182_7");
+}
+
+#[test]
 fn a_bad_file_is_named_and_the_others_are_still_read() {
     let tree = Tree::empty();
     tree.file("log", format!("{}\n{LOG}", "x".repeat(1 << 20))).file("cut.gz", b"\x1f\x8b\x08");
