@@ -61,7 +61,10 @@ pub fn run(Arguments { id }: Arguments) -> Done {
         return Err(Failure::from(format!("nothing is known of job {} ({})", id.job, looked.join("; "))));
     }
     let mut bad_steps = HashMap::new();
-    for step in steps.iter().copied().filter(|step| step.is_a_bad_step()) {
+    // sacct lists the batch step first, although it ends last.
+    let (scripts, others): (Vec<&Record>, Vec<_>) =
+        steps.iter().copied().partition(|step| step.id.ends_with(".batch"));
+    for step in others.into_iter().chain(scripts).filter(|step| step.is_a_bad_step()) {
         bad_steps.entry(step.id.split('.').next().unwrap_or_default()).or_insert(step);
     }
     let has_a_story = |job: &Record| job.has_a_story() || bad_steps.contains_key(&*job.id);

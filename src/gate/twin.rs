@@ -35,9 +35,11 @@ impl Twin {
 
     /// In doubt they have moved.
     pub fn sample(&mut self) {
+        // srun is suspended with its job, so a sample that comes very late spans a suspension.
+        let is_late = self.pause.is_some_and(|pause| self.sampled_at.elapsed() > pause.saturating_mul(2));
         let (before, now) = (self.io, io_beside_srun());
         (self.io, self.sampled_at) = (now, Instant::now());
-        if !now.zip(before).is_some_and(|(now, before)| now.is_still_since(before)) {
+        if is_late || !now.zip(before).is_some_and(|(now, before)| now.is_still_since(before)) {
             self.moved_at = self.sampled_at;
         }
     }

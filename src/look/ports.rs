@@ -101,6 +101,8 @@ impl Ports {
         read: impl Fn(&str) -> Counters,
     ) -> Vec<Finding> {
         let (mut findings, is_the_only_one) = (Vec::new(), self.are_needed && self.watched.len() == 1);
+        // The counters are the whole node's, so beside a step that may not need the fabric they may be another job's.
+        let audience = if self.are_needed { Audience::Everyone } else { Audience::StrictAndReport };
         self.have_moved = false;
         for (port, watched) in &mut self.watched {
             let counters = read(port);
@@ -113,7 +115,9 @@ impl Ports {
                 None => self.have_moved = true,
             }
             if watched.is_used || is_the_only_one {
-                findings.extend(trouble(port, watched, &counters, (then, now)));
+                findings.extend(
+                    trouble(port, watched, &counters, (then, now)).map(|found| found.audience(audience)),
+                );
             }
             watched.last = counters;
         }
@@ -159,9 +163,7 @@ fn trouble(port: &str, watched: &Watched, counters: &Counters, (then, now): (u64
         return None;
     };
     let fix = "if the step hangs or fails, run it again without this node (admins: check the cable and the switch port)";
-    Some(
-        finding.fix(fix).about(Subject::devices([&name])).figure("port", &*name).audience(Audience::Everyone),
-    )
+    Some(finding.fix(fix).about(Subject::devices([&name])).figure("port", &*name))
 }
 
 #[cfg(test)]
@@ -177,6 +179,19 @@ mod tests {
         assert_eq!(ports.update_with(&open, (0, 10), |_| UP), []);
         let findings = ports.update_with(&open, (10, 20), |port| if port == "a:1" { a } else { b });
         findings.into_iter().map(|finding| finding.message).collect()
+    }
+
+    #[test]
+    fn a_lost_link_is_certain_news_only_for_a_step_that_needs_the_fabric() {
+        let audience = |are_needed| {
+            let (mut ports, open) =
+                (Ports { are_needed, ..Ports::default() }, BTreeSet::from(["a:1".into()]));
+            ports.update_with(&open, (0, 10), |_| UP);
+            ports.update_with(&open, (10, 20), |_| Counters { is_active: false, packets: Some(9000), ..UP })
+                [0]
+            .audience
+        };
+        assert_eq!([true, false].map(audience), [Audience::Everyone, Audience::StrictAndReport]);
     }
 
     #[test]

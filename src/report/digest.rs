@@ -219,6 +219,10 @@ impl Digest {
             (true, 0) if job.task.is_none() => format!(
                 "these logs have nothing about job {job}, not even from Slurm; it may have run on other nodes, or be in an older log\n"
             ),
+            (true, _) if job.task.is_some() => format!(
+                "the plugin logged nothing about job {job} in these logs; it may have run on other nodes, or be in an older log. \
+                 Also try the task's own job id, which `sacct -j {job} -o JobIDRaw` shows\n"
+            ),
             (true, _) => {
                 format!("the plugin logged nothing about job {job} in these logs; {WHERE_TO_LOOK}\n")
             }

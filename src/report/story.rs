@@ -163,7 +163,11 @@ fn from_the_state(record: &Record, job: &Record) -> Option<(String, &'static str
             "use less memory, or request more with --mem",
         ),
         "TIMEOUT" => (
-            format!("it reached its time limit of {}", job.time_limit),
+            match job.state() {
+                "TIMEOUT" => format!("it reached its time limit of {}", job.time_limit),
+                // Slurm does not record a step's own limit.
+                _ => "the step reached the time limit that its srun had set".into(),
+            },
             "request more time with --time; if it may have hung, add --preflight-stall=20m to find out sooner",
         ),
         "NODE_FAIL" | "BOOT_FAIL" => {
@@ -273,6 +277,12 @@ mod tests {
             ),
             "{text}"
         );
+    }
+
+    #[test]
+    fn a_steps_time_limit_is_not_taken_for_its_jobs() {
+        let text = told("7|COMPLETED|0:0|1:00:00|n1|\n7.0|TIMEOUT|0:15||n1|");
+        assert!(text.contains("that its srun had set") && !text.contains("1:00:00"), "{text}");
     }
 
     #[test]

@@ -61,12 +61,15 @@ impl Failures {
             return;
         }
         let has_crashed = crash.is_some() || signal.is_some_and(|signal| CRASHES.contains(&signal));
-        let finding = describe(exit, signal, crash, context);
+        // Only srun knows which node was first.
+        let among = if context.step.nodes > 1 { " on this node" } else { "" };
+        let for_the_log = describe(exit, signal, crash.clone(), among, context);
         if has_crashed {
-            record(&finding, context);
+            record(&for_the_log, context);
         } else {
-            self.unrecorded = Some((finding.clone(), Instant::now() + OUTLIVED));
+            self.unrecorded = Some((for_the_log, Instant::now() + OUTLIVED));
         }
+        let finding = describe(exit, signal, crash, "", context);
         if context.is_for_the_user(&finding) {
             context.voice.say(News::Failed(Failed {
                 finding: finding.clone(),
@@ -85,7 +88,13 @@ fn record(finding: &Finding, context: &mut Context) {
     context.note_cause("finding", finding);
 }
 
-fn describe(exit: Exit, signal: Option<Signal>, crash: Option<Crash>, context: &Context) -> Finding {
+fn describe(
+    exit: Exit,
+    signal: Option<Signal>,
+    crash: Option<Crash>,
+    among: &str,
+    context: &Context,
+) -> Finding {
     let (step, rank, code) = (context.step.origin.step, exit.rank, libc::WEXITSTATUS(exit.status));
     let fate = match signal {
         Some(signal) if libc::WIFSIGNALED(exit.status) => format!("was killed by {signal}"),
@@ -98,7 +107,7 @@ fn describe(exit: Exit, signal: Option<Signal>, crash: Option<Crash>, context: &
     let message = match context.step.tasks {
         _ if step.is_shell() => format!("the {} shell of job {} {fate}", step.step_name(), step.job),
         1 => format!("the task of step {step} {fate}"),
-        _ => format!("rank {rank} was the first task of step {step} to fail: it {fate}"),
+        _ => format!("rank {rank} was the first task of step {step} to fail{among}: it {fate}"),
     };
     let mut finding = Finding::fail(Id::TaskFailed, Owner::Job, message).figure("rank", rank);
     match exit.signal() {
@@ -130,7 +139,9 @@ impl Source for Failures {
     }
 
     fn wake(&mut self, _: PollFlags, context: &mut Context) -> Woke {
-        if let Some((finding, _)) = self.unrecorded.take().filter(|_| !context.has_a_cause) {
+        if let Some((finding, _)) =
+            self.unrecorded.take().filter(|_| !context.has_a_cause && !context.is_ending)
+        {
             record(&finding, context);
         }
         Woke::Usefully
