@@ -239,8 +239,9 @@ fn ranks_that_spin_are_stalled_but_a_step_in_which_one_node_works_is_not() {
 #[test]
 fn under_open_mpis_mpirun_the_ranks_on_its_own_node_count_as_progress() {
     let lab = Lab::take();
+    // srun cannot see the traffic of mpirun's node, so it judges only ranks that talk to each other.
     let rank = format!(
-        "touch {STOP}.ready; [ $OMPI_COMM_WORLD_RANK = 1 ] || {{ until [ -e {STOP} ]; do echo; sleep 1; done; echo last words; }}; exec sleep 999"
+        "touch {STOP}.ready; [ $OMPI_COMM_WORLD_RANK = 1 ] || {{ until [ -e {STOP} ]; do echo; sleep 1; done; echo last words; }} & exec /lab/ping-openmpi {STOP}.never hang"
     );
     let script = format!("mpirun.openmpi -n 2 --map-by node sh {}", install(&lab, "rank", &rank));
     let job = lab.batch("-N2 --preflight-stall=10s --preflight-end=step-stalled", &script);
