@@ -75,6 +75,10 @@ impl Account {
         self.due = self.due.or(Some(now + self.gathers));
     }
 
+    pub fn stop_gathering(&mut self, now: Instant) {
+        self.due = self.due.map(|due| due.min(now));
+    }
+
     pub fn due(&self) -> Option<Instant> {
         [self.due, self.ending.due()].into_iter().flatten().min()
     }

@@ -125,6 +125,8 @@ impl Links {
             }
         }
         self.look_for_copies(key, &news);
+        // A step of one node ends at once.
+        let is_the_last_word = matches!(news, News::Ends(_)) && self.links.len() <= 1;
         match news {
             News::Stalled(finding) => _ = self.stalled.insert(key, finding),
             News::Moving => _ = self.stalled.remove(&key),
@@ -133,6 +135,16 @@ impl Links {
                 self.held.truncate(MOST_HELD);
             }
             news => self.account.add(&node, news, now),
+        }
+        if is_the_last_word {
+            self.speak_before_mpirun_ends();
+        }
+    }
+
+    /// Open MPI's mpirun kills srun as soon as it loses a daemon.
+    fn speak_before_mpirun_ends(&mut self) {
+        if self.twin.is_some() {
+            self.account.stop_gathering(Instant::now());
         }
     }
 
@@ -188,6 +200,7 @@ impl Links {
                 send(self.token, link, &Reply::AllStalled);
             }
         }
+        self.speak_before_mpirun_ends();
     }
 }
 
