@@ -41,6 +41,8 @@ pub struct Links {
     held: Vec<(String, Finding)>,
     /// A node runs without a connection, so we cannot speak for the whole step.
     pub lacks_a_node: bool,
+    /// Open MPI's mpirun kills srun as soon as it loses a rank or a daemon.
+    pub is_under_open_mpi: bool,
     has_a_commenter: bool,
     /// When to tell all nodes that the step ends.
     ends_at: Option<Instant>,
@@ -61,6 +63,7 @@ impl Links {
             held: Vec::new(),
             lacks_a_node: twin.is_some(),
             twin,
+            is_under_open_mpi: false,
             has_a_commenter: false,
             ends_at: None,
             has_ended: false,
@@ -125,8 +128,12 @@ impl Links {
             }
         }
         self.look_for_copies(key, &news);
-        // A step of one node ends at once.
-        let is_the_last_word = matches!(news, News::Ends(_)) && self.links.len() <= 1;
+        let may_be_the_last_word = match news {
+            News::Kills(_) | News::Failed(_) => true,
+            // Several nodes wait for our word, but a single one ends at once.
+            News::Ends(_) => self.links.len() <= 1,
+            _ => false,
+        };
         match news {
             News::Stalled(finding) => _ = self.stalled.insert(key, finding),
             News::Moving => _ = self.stalled.remove(&key),
@@ -136,14 +143,13 @@ impl Links {
             }
             news => self.account.add(&node, news, now),
         }
-        if is_the_last_word {
+        if may_be_the_last_word {
             self.speak_before_mpirun_ends();
         }
     }
 
-    /// Open MPI's mpirun kills srun as soon as it loses a daemon.
     fn speak_before_mpirun_ends(&mut self) {
-        if self.twin.is_some() {
+        if self.is_under_open_mpi {
             self.account.stop_gathering(Instant::now());
         }
     }
@@ -213,5 +219,39 @@ fn is_the_same_everywhere(finding: &Finding) -> bool {
 fn send(token: Token, link: &Link, reply: &Reply) {
     if let Err(error) = (&link.stream).write_all(&wire::encode(token, reply).unwrap_or_default()) {
         log::debug!("the gate cannot answer {}: {error}", link.node);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::finding::Owner;
+
+    fn links(is_under_open_mpi: bool) -> Links {
+        let links = Links::new(Token::random().unwrap(), "step 7.0", None, Box::new(Default::default));
+        Links { is_under_open_mpi, ..links }
+    }
+
+    fn kills() -> News {
+        let report = Some(Finding::fail(Id::OomKill, Owner::Job, "killed"));
+        News::Kills(wire::Kills { report, count: 1, outlook: None, ends_step: false })
+    }
+
+    #[test]
+    fn under_open_mpi_what_ends_the_step_is_not_held_back() {
+        for (news, words) in
+            [(kills(), "FAIL oom-kill on n2"), (News::Ends(Id::TcpFallback), "ending step 7.0")]
+        {
+            let mut links = links(true);
+            links.hear(0, "n2".into(), news);
+            assert!(links.take_due().contains(words), "{words}");
+        }
+    }
+
+    #[test]
+    fn otherwise_a_kill_waits_for_the_other_nodes() {
+        let (mut links, start) = (links(false), Instant::now());
+        links.hear(0, "n2".into(), kills());
+        assert!(links.due() >= Some(start + GATHERING));
     }
 }

@@ -37,6 +37,7 @@ pub struct Settings {
     pub print: Box<dyn Fn(&str) + Send>,
     /// Open MPI's mpirun runs its own node's ranks in another step, which tells of the job's own faults.
     pub twin: Option<Twin>,
+    pub is_under_open_mpi: bool,
     pub ask_fate: AskFate,
 }
 
@@ -104,9 +105,11 @@ struct Server {
 impl Server {
     fn new(listener: TcpListener, epoll: Epoll, mut settings: Settings) -> Self {
         let ask_fate = std::mem::replace(&mut settings.ask_fate, Box::new(JobFate::default));
+        let mut links = Links::new(settings.token, &settings.subject, settings.twin.take(), ask_fate);
+        links.is_under_open_mpi = settings.is_under_open_mpi;
         Self {
             listener: Some(listener),
-            links: Links::new(settings.token, &settings.subject, settings.twin.take(), ask_fate),
+            links,
             pairing: Pairing::new(settings.token),
             epoll,
             settings,

@@ -21,6 +21,7 @@ pub fn serve(descriptors: usize, meanwhile: impl FnOnce(&str)) {
         descriptors,
         print: Box::new(|_| ()),
         twin: None,
+        is_under_open_mpi: false,
         ask_fate: Box::new(JobFate::default),
     };
     let gate = Gate::start(listener, settings, || ()).unwrap();

@@ -77,7 +77,8 @@ pub fn step_created(handle: &Handle) {
     let command = handle.command();
     let mpiruns_stderr = mpirun::stderr_of_open_mpi(&command);
     let job_nodes = std::env::var("SLURM_JOB_NUM_NODES").ok().and_then(|number| number.parse().ok());
-    let has_a_twin = mpiruns_stderr.is_some() && job_nodes > Some(nodes);
+    let is_under_open_mpi = mpiruns_stderr.is_some();
+    let has_a_twin = is_under_open_mpi && job_nodes > Some(nodes);
     if let Some(step) = handle.step_id().filter(|_| job_nodes > Some(1)) {
         watch::tell_batch_step(step.job, StepNote::HasNodes(nodes));
     }
@@ -86,7 +87,7 @@ pub fn step_created(handle: &Handle) {
         // The node's own way to the user would end in one task's file.
         let is_redirected =
             || [c"error", c"output"].iter().any(|name| api::srun_has_option(name) == Some(true));
-        if nodes > 1 || mpiruns_stderr.is_some() || may_print(handle) && is_redirected() {
+        if nodes > 1 || is_under_open_mpi || may_print(handle) && is_redirected() {
             invite(handle, nodes);
         }
     }
@@ -117,6 +118,7 @@ pub fn step_created(handle: &Handle) {
         print,
         twin: has_a_twin
             .then(|| Twin::new(possible_policies(handle).iter().filter_map(|policy| policy.stall).min())),
+        is_under_open_mpi,
         ask_fate,
     };
     match Gate::start(listener, settings, || _ = fault::point("gate")) {

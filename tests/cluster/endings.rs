@@ -152,6 +152,19 @@ fn the_first_rank_to_crash_is_named_with_its_library_or_its_stack_limit() {
 }
 
 #[test]
+fn a_death_on_another_node_is_told_before_open_mpis_mpirun_kills_srun() {
+    let lab = Lab::take();
+    let mpirun = |command: &str| {
+        let rank = format!("[ $OMPI_COMM_WORLD_RANK = 1 ] || exec sleep 999; exec {command}");
+        format!("mpirun.openmpi -n 2 --map-by node sh {}", install(&lab, "rank", &rank))
+    };
+    for option in ["", "--oom-kill-step"] {
+        lab.sbatch(&format!("-N2 --mem=128M {option}"), &mpirun("/lab/hog 300"))
+            .says_once("FAIL oom-kill on n2");
+    }
+}
+
+#[test]
 fn a_failure_is_told_only_if_the_others_outlive_it() {
     let lab = Lab::take();
     lab.run("srun -N2 sh -c '[ $SLURM_PROCID = 1 ] && exit 3; sleep 5; exit 1'")

@@ -37,6 +37,7 @@ impl Step {
             descriptors,
             print,
             twin: None,
+            is_under_open_mpi: false,
             ask_fate: Box::new(JobFate::default),
         };
         Self { gate: Gate::start(listener, settings, || ()).unwrap(), invitation, printed, nodes }
