@@ -60,13 +60,7 @@ pub fn run(Arguments { id }: Arguments) -> Done {
     if jobs.is_empty() {
         return Err(Failure::from(format!("nothing is known of job {} ({})", id.job, looked.join("; "))));
     }
-    let mut bad_steps = HashMap::new();
-    // sacct lists the batch step first, although it ends last.
-    let (scripts, others): (Vec<&Record>, Vec<_>) =
-        steps.iter().copied().partition(|step| step.id.ends_with(".batch"));
-    for step in others.into_iter().chain(scripts).filter(|step| step.is_a_bad_step()) {
-        bad_steps.entry(step.id.split('.').next().unwrap_or_default()).or_insert(step);
-    }
+    let bad_steps = first_bad_steps(&steps);
     let has_a_story = |job: &Record| job.has_a_story() || bad_steps.contains_key(&*job.id);
     let told: Vec<_> = jobs.iter().filter(|job| jobs.len() == 1 || has_a_story(job)).collect();
     let mut text = String::new();
@@ -110,4 +104,30 @@ fn ask(command: &str, arguments: &[&str]) -> Result<String, String> {
         ));
     }
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// By the id of their job.
+fn first_bad_steps<'a>(steps: &[&'a Record]) -> HashMap<&'a str, &'a Record> {
+    // sacct lists the batch and extern steps first, although they end last.
+    let (sruns, others): (Vec<&Record>, Vec<_>) =
+        steps.iter().copied().partition(|step| step.is_sruns_step());
+    let mut firsts = HashMap::new();
+    for step in sruns.into_iter().chain(others).filter(|step| step.is_a_bad_step()) {
+        firsts.entry(step.id.split('.').next().unwrap_or_default()).or_insert(step);
+    }
+    firsts
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sruns_steps_end_before_the_batch_and_extern_steps() {
+        let lines = ["7.batch", "7.extern", "7.0", "7.1", "8.batch"]
+            .map(|id| format!("{id}|OUT_OF_MEMORY|0:125||n1|"));
+        let records = story::from_sacct(&lines.join("\n"));
+        let firsts = first_bad_steps(&Vec::from_iter(&records));
+        assert_eq!((&*firsts["7"].id, &*firsts["8"].id), ("7.0", "8.batch"));
+    }
 }

@@ -30,10 +30,12 @@ impl Record {
 
     /// The batch step only repeats its job, and a step that is cancelled was often just left running.
     pub fn is_a_bad_step(&self) -> bool {
-        let is_sruns =
-            self.id.split_once('.').is_some_and(|(_, step)| step.starts_with(|c: char| c.is_ascii_digit()));
         self.state() == "OUT_OF_MEMORY"
-            || is_sruns && ["FAILED", "TIMEOUT", "NODE_FAIL"].contains(&self.state())
+            || self.is_sruns_step() && ["FAILED", "TIMEOUT", "NODE_FAIL"].contains(&self.state())
+    }
+
+    pub fn is_sruns_step(&self) -> bool {
+        self.id.split_once('.').is_some_and(|(_, step)| step.starts_with(|c: char| c.is_ascii_digit()))
     }
 
     fn headline(&self) -> String {
