@@ -204,12 +204,16 @@ impl Survey<'_> {
     /// Whether the fabric has moved anything, or may have.
     fn follow_ports(&mut self, notes: &mut Notes, then: u64) -> bool {
         let (mut open, mut cannot_tell) = (BTreeSet::new(), false);
+        // Without any talker the last answer stands, since a lost link may be what ended it.
+        let talkers = notes.programs.iter().filter_map(|known| known.talker.as_ref());
+        if let Some(spans_nodes) = talkers.map(|talker| talker.spans_nodes).max() {
+            notes.ports.are_needed = spans_nodes;
+        }
         for known in &mut notes.programs {
             let Some(talker) = known.talker.as_ref().filter(|talker| self.may_leave_the_node(talker)) else {
                 continue;
             };
             notes.has_talked |= talker.spans_nodes;
-            notes.ports.are_needed |= talker.spans_nodes;
             if !known.has_a_device {
                 let Opened { mut ports, has_a_device } = Opened::by(known.pid);
                 ports.retain(|port| talker.ports.is_empty() || talker.ports.contains(port));
