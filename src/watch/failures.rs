@@ -67,7 +67,7 @@ impl Failures {
         if has_crashed {
             record(&for_the_log, context);
         } else {
-            self.unrecorded = Some((for_the_log, Instant::now() + OUTLIVED));
+            self.unrecorded = Some((for_the_log.clone(), Instant::now() + OUTLIVED));
         }
         let finding = describe(exit, signal, crash, "", context);
         if context.is_for_the_user(&finding) {
@@ -78,7 +78,7 @@ impl Failures {
             }));
         }
         if exit.is_a_failure() && context.calls_for_the_end(&finding) {
-            context.end_for(When::End, &finding);
+            context.end_for(When::End, &for_the_log);
         }
     }
 }

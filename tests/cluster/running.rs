@@ -245,8 +245,12 @@ fn under_open_mpis_mpirun_the_ranks_on_its_own_node_count_as_progress() {
     );
     let script = format!("mpirun.openmpi -n 2 --map-by node sh {}", install(&lab, "rank", &rank));
     let job = lab.batch("-N2 --preflight-stall=10s --preflight-end=step-stalled", &script);
-    let after_16_looks = "[ $(grep -c 'a look has answered' /var/log/slurm/slurmd.log) -ge 16 ]";
-    lab.watch_until(N2, &job, after_16_looks).says("last words").says_once("WARN step-stalled on n2");
+    // Rank 1 falls still only once MPI has started, so the looks count from then.
+    let after_16_looks = format!(
+        "looks=$(grep -c 'a look has answered' /var/log/slurm/slurmd.log)
+        [ -e {STOP}.never.ready ] && [ $((looks - ${{start:=$looks}})) -ge 16 ]"
+    );
+    lab.watch_until(N2, &job, &after_16_looks).says("last words").says_once("WARN step-stalled on n2");
 }
 
 #[test]
