@@ -21,12 +21,15 @@ pub const JOB: usize = 2;
 const MOST_TASKS_LISTED: usize = 33;
 const MOST_THREADS: usize = 8192;
 const ROOM_TO_REPORT: u64 = 1 << 20;
+/// A kill frees nothing if files in /dev/shm fill the limit.
+pub const ROOM_PATIENCE: Duration = Duration::from_millis(200);
 
 pub struct Level {
     pub cgroup: String,
     pub dir: Attributes,
     local_events: Option<File>,
     max: Option<File>,
+    high: Option<File>,
     current: Option<File>,
     stat: Option<File>,
     /// How often this level's own limit had been hit when we last looked.
@@ -61,7 +64,7 @@ impl Level {
     }
 
     pub fn high(&self) -> Option<u64> {
-        read_bytes(&self.dir.dir.file("memory.high").ok()?)
+        read_bytes(self.high.as_ref()?)
     }
 
     pub fn stat(&self) -> Stat {
@@ -87,8 +90,8 @@ impl Memory {
         for level in location.levels() {
             let (cgroup, dir) = level.map_err(|error| error.to_string())?;
             // Now, since opening a file takes memory, which the job may have none of later.
-            let [local_events, max, current, stat] =
-                ["memory.events.local", "memory.max", "memory.current", "memory.stat"]
+            let [local_events, max, high, current, stat] =
+                ["memory.events.local", "memory.max", "memory.high", "memory.current", "memory.stat"]
                     .map(|name| dir.dir.file(name).ok());
             let hits = local_events.as_ref().and_then(|file| Events::read(file).oom).unwrap_or(0);
             levels.extend((cgroup != "/").then(|| Level {
@@ -96,6 +99,7 @@ impl Memory {
                 dir,
                 local_events,
                 max,
+                high,
                 current,
                 stat,
                 hits,
@@ -181,6 +185,7 @@ impl Memory {
     }
 
     /// What slurmstepd and its children can still get. They are outside the step's own limit.
+    /// Only the first call allocates.
     pub fn headroom(&self) -> Option<u64> {
         self.levels[JOB..].iter().filter_map(Level::headroom).min()
     }

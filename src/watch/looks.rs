@@ -1,6 +1,6 @@
 //! The source that has the running step looked at. Root itself reads none of the user's processes.
 
-use super::cgroup::STEP;
+use super::cgroup::{ROOM_PATIENCE, STEP};
 use super::context::Context;
 use super::looker::{Failure, Looker};
 use super::schedule::Schedule;
@@ -52,6 +52,7 @@ pub struct Looks {
     notes: String,
     carried: Option<Finding>,
     made: Vec<(Id, Level, Subject)>,
+    has_read_the_counters: bool,
     is_stalled: bool,
     has_complained: bool,
 }
@@ -69,6 +70,7 @@ impl Looks {
             notes: String::new(),
             carried: None,
             made: Vec::new(),
+            has_read_the_counters: false,
             is_stalled: false,
             has_complained: false,
         };
@@ -83,6 +85,10 @@ impl Looks {
 
     fn start(&mut self, context: &mut Context) -> Result<(), Failure> {
         let (step, Some(memory)) = (&context.step, &context.memory) else { return Ok(()) };
+        // The kernel makes a file's buffer at the first read, and a kill may be under way right now.
+        if !std::mem::replace(&mut self.has_read_the_counters, true) {
+            memory.await_room(ROOM_PATIENCE);
+        }
         context.growth.add(self.started.elapsed(), memory.levels[STEP].stat().anon.unwrap_or(0));
         if memory.headroom().is_some_and(|headroom| headroom < LEAST_HEADROOM) {
             log::debug!("the step is not inspected this time, since the job is near its memory limit");

@@ -1,6 +1,6 @@
 //! The source for `memory.events`. It turns the kill counter and the kernel's log into reports.
 
-use super::cgroup::{Hit, JOB, Memory, STEP};
+use super::cgroup::{Hit, JOB, Memory, ROOM_PATIENCE, STEP};
 use super::context::Context;
 use super::counters::read_bytes;
 use super::errands::Errand;
@@ -26,8 +26,6 @@ const MOST_PEAKS: usize = 512;
 const STORM: Duration = Duration::from_secs(600);
 /// The kernel counts a kill a moment before it logs the victim's figures.
 const LAST_LINE_PATIENCE: Duration = Duration::from_millis(100);
-/// A kill frees nothing if files in /dev/shm fill the limit.
-const ROOM_PATIENCE: Duration = Duration::from_millis(200);
 
 /// How Slurm numbers `task_N`, which differs by release.
 #[derive(Clone, Copy)]

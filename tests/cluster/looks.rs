@@ -135,6 +135,20 @@ fn there_is_no_look_near_the_memory_limit_or_with_watch_off() {
     run.says("No such file").never_says("preflight:");
 }
 
+/// An open file is charged to the job. During an OOM kill, that can get a second process killed.
+#[test]
+fn near_the_memory_limit_the_watcher_opens_no_file() {
+    let lab = Lab::take();
+    let step = format!("PREFLIGHT_FAULT=fast runuser -u alice -- srun -w n1 --mem=30M {}", waits());
+    let trace = "watcher=$(ps -eLo tid=,comm= | awk '$2 == \"preflight\" { print $1 }')
+        : > /root/calls; strace -qy -e trace=openat,pread64 -o /root/calls -p $watcher &
+        await '[ $(grep -c user/memory.stat /root/calls) -ge 3 ]'; kill $!
+        sed -n '/user.memory.stat/,$p' /root/calls";
+    lab.as_root("n1", &format!("cd /tmp; {step} & await '[ -e {STOP}.ready ]'; {trace}; touch {STOP}; wait"))
+        .says("memory.high")
+        .never_says("openat");
+}
+
 #[test]
 fn check_judges_a_running_process() {
     let lab = Lab::take();
