@@ -1,5 +1,5 @@
 # The demo, the tests and the benchmark. docs/architecture.md says what each covers.
-.PHONY: tools lint unit demo test test-all test-v1 test-packages test-torch test-apptainer test-accounting test-three test-arm tools-extras soak fuzz bench
+.PHONY: tools lint unit demo test test-slow test-all test-v1 test-packages test-torch test-apptainer test-accounting test-three test-arm tools-extras soak fuzz bench
 
 CLUSTER := tests/lab/cluster.sh
 SUITE := $(CARGO) test --locked --test cluster -- --test-threads=1 --nocapture
@@ -7,6 +7,12 @@ SUITE := $(CARGO) test --locked --test cluster -- --test-threads=1 --nocapture
 BY_RELEASE := oom_kill_step:: oom_report::the_victim oom_report::files_in_shm memlock::the_predicted \
 	options::sbatch options::help gate::one_bad_node mpi::bootstrap containers::slurms_own \
 	requeue::under_the_sites endings::one_line
+# Left out of `make test`, to keep it under 25 minutes. Each feature keeps its main tests there.
+SLOW := running::a_node_on_which running::under_open_mpis running::tcp_is_no_finding running::suspended_time \
+	running::debians_open_mpi running::a_wrappers_own running::a_missing_provider launches::the_daemons_of_mpirun \
+	looks::a_look_that_fails looks::a_look_that_is_stuck endings::a_death_on_another endings::steady_growth \
+	endings::at_the_time_limit requeue::queued_jobs gate::the_others_wait gate::nodes_that_refuse \
+	oom_report::a_limit_above binds::the_hybrid_model_brings faults::a_step_that_waits
 
 tools:
 	@tests/lab/tools.sh
@@ -25,8 +31,12 @@ demo: tools
 	@$(CLUSTER) 24.11 tests/lab/demo.sh
 
 test: lint unit
-	$(CLUSTER) 24.11 $(SUITE)
+	$(CLUSTER) 24.11 $(SUITE) $(addprefix --skip ,$(SLOW))
 	$(CLUSTER) 22.05 $(SUITE) $(BY_RELEASE)
+	@echo 'The $(words $(SLOW)) slow cluster tests were SKIPPED. `make test-slow` runs them.'
+
+test-slow: tools
+	$(CLUSTER) 24.11 $(SUITE) $(SLOW)
 
 test-all: lint unit test-v1 test-packages test-torch test-apptainer test-accounting test-three test-arm
 	for release in 22.05 24.11 26.05; do $(CLUSTER) $$release $(SUITE) || exit; done
