@@ -30,7 +30,8 @@ fn a_job_that_slurmctld_has_forgotten_is_explained_from_sacct() {
     why(format!("{job}_1")).says("COMPLETED").says("nothing is known to have gone wrong");
     why(format!("{job}_2.1")).says(&format!("step {job}_2.1: OUT_OF_MEMORY")).says("First try: --mem=128M");
     why(format!("{job}_2.0")).says("COMPLETED").never_says("oom-kill");
-    lab.site_settings("");
+    // Without comment=1, only sacct knows.
+    lab.mend();
     let goes_on = lab
         .run("sbatch --parsable -o /dev/null --wrap 'srun --mem=64M /lab/hog 100; true'")
         .text
