@@ -3,6 +3,12 @@
 # usage: node.sh NODES
 set -eu
 
+# What follows would damage any other machine. cluster.sh names each guest on its kernel's command line.
+if ! grep -q 'systemd\.hostname=n[0-9]$' /proc/cmdline; then
+  echo "node.sh runs only inside a guest of the test cluster. Use tests/lab/cluster.sh." >&2
+  exit 1
+fi
+
 number=$(hostname | tr -d n)
 ip address add "10.77.0.$number/24" dev eth1
 ip link set eth1 up
