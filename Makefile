@@ -27,15 +27,19 @@ FISH_COMPLETION := $(DESTDIR)$(DATADIR)/fish/vendor_completions.d/slurm-prefligh
 
 all: plugin command
 
+# The plugin mostly waits, so it is built for size alone.
 # nodelete: a thread that is stuck in a call to Slurm must not lose its code to dlclose.
 plugin:
-	SLURM_INCLUDE=$(abspath $(SLURM_INCLUDE)) $(CARGO) rustc --locked --profile $(PROFILE) --lib --crate-type cdylib \
+	CARGO_PROFILE_RELEASE_OPT_LEVEL=z SLURM_INCLUDE=$(abspath $(SLURM_INCLUDE)) \
+		$(CARGO) rustc --locked --profile $(PROFILE) --lib --crate-type cdylib \
 		--no-default-features --features plugin,$(FEATURES) -- -C link-arg=-Wl,-z,nodelete $(LINK_IN)
 	install -D -m 644 $(BUILT)/libslurm_preflight.so $(OUT)/spank_preflight.so
 
+# Static, so that it runs in any container. Only a ping needs the system's libraries, and has a program of its own inside.
 command:
-	$(CARGO) rustc --locked --profile $(PROFILE) --bin slurm-preflight -- \
-		-C target-feature=+crt-static -C relocation-model=static
+	$(CARGO) rustc --locked --profile $(PROFILE) -p preflight-cli --bin preflight-ping -- $(LINK_IN)
+	PREFLIGHT_PING_PROGRAM=$(abspath $(BUILT)/preflight-ping) $(CARGO) rustc --locked --profile $(PROFILE) \
+		--bin slurm-preflight -- --cfg has_ping_program -C target-feature=+crt-static -C relocation-model=static
 	install -D $(BUILT)/slurm-preflight $(OUT)/slurm-preflight
 	$(OUT)/slurm-preflight generate $(OUT)/generated
 
@@ -48,7 +52,7 @@ install:
 		install -D -m 644 /dev/stdin $(OWN_DATA)/zz-preflight.conf
 	install -D -m 644 -t $(MAN)/man1 $(OUT)/generated/*.1
 	install -D -m 644 -t $(MAN)/man8 man/spank_preflight.8
-	install -D -m 644 -t $(DOCS) README.md SECURITY.md LICENSE
+	install -D -m 644 -t $(DOCS) README.md CHANGELOG.md SECURITY.md LICENSE
 	install -D -m 644 -t $(DOCS)/docs docs/*.md
 	install -D -m 644 $(OUT)/generated/slurm-preflight.bash $(BASH_COMPLETION)
 	install -D -m 644 $(OUT)/generated/_slurm-preflight $(ZSH_COMPLETION)

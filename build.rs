@@ -5,6 +5,7 @@ fn main() {
     println!(
         "cargo::rustc-check-cfg=cfg(slurm_kill_takes_flags, slurm_takes_step_id, slurm_loads_by_step_id, slurm_has_free_conf)"
     );
+    println!("cargo::rustc-check-cfg=cfg(has_ping_program)");
     #[cfg(feature = "plugin")]
     plugin::bind();
 }
@@ -35,6 +36,9 @@ mod plugin {
             )
             .allowlist_function("slurm_job_will_run2|slurm_load_ctl_conf|slurm_free_ctl_conf|slurm_free_conf")
             .allowlist_function("slurm_load_partitions|slurm_free_partition_info_msg")
+            .allowlist_function("slurm_kill_job2|slurm_load_assoc_mgr_info|slurm_free_assoc_mgr_info_msg")
+            .allowlist_function("slurm_list_(create|append|destroy|iterator_create|next)")
+            .allowlist_type("slurmdb_(assoc|qos)_rec_t")
             .layout_tests(false)
             .generate_comments(false)
             .rust_edition(bindgen::RustEdition::Edition2021)

@@ -101,10 +101,10 @@ GUEST
 done
 cat "$PREFLIGHT_LAB"/memory-{off,on} | xargs |
   awk '{ printf "added to slurmstepd: %d KiB resident, of which %d KiB are not shared\n", $3 - $1, $4 - $2 }'
-# The cgroup that slurmstepd and the looks share, with MPICH's large library to judge.
+# The cgroup that slurmstepd and the inspections share, with MPICH's large library to judge.
 beside 'UCX_TLS=self,sm exec /lab/ping-mpich /tmp/never idle' <<'GUEST'
 cgroup=/sys/fs/cgroup$(sed -n 's/^0:://p' $stepd/cgroup)
-sleep 25; echo "memory of slurmstepd with its looks: peak $(($(cat $cgroup/memory.peak) / 1024)) KiB, now $(($(cat $cgroup/memory.current) / 1024)) KiB"
+sleep 25; echo "memory of slurmstepd with its inspections: peak $(($(cat $cgroup/memory.peak) / 1024)) KiB, now $(($(cat $cgroup/memory.current) / 1024)) KiB"
 GUEST
 for node in n1 n2; do on $node -n "sed -i '/^optional/s/$/ watch=off/' $line"; done
 beside 'sleep infinity' <<'GUEST'

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Times launches on a Slurm that is not emulated: the 22.05 image's, in namespaces of its own.
 # Its daemons run as an ordinary user and see no cgroup file system, so they can change nothing here.
-# usage: native.sh OUT_DIR [PEER]
+# usage: [LAUNCHES=N] native.sh OUT_DIR [PEER]
 set -euo pipefail
 
 if [ "$1" != --inside ]; then
@@ -12,7 +12,7 @@ if [ "$1" != --inside ]; then
   echo "the plugin: $(($(stat -c %s $plugin) / 1024)) KiB"
   sudo=()
   [ "$(id -u)" = 0 ] || sudo=(sudo)
-  exec "${sudo[@]}" unshare --mount --net --uts --ipc --pid --fork --kill-child \
+  exec "${sudo[@]}" env LAUNCHES="${LAUNCHES:-}" unshare --mount --net --uts --ipc --pid --fork --kill-child \
     "$0" --inside "$PREFLIGHT_LAB_IMAGE/root" "$1/bench" $plugin "${@:2}"
 fi
 
@@ -29,6 +29,7 @@ mount --rbind /dev "$root/dev"
 for dir in sys/fs/cgroup dev/shm tmp; do mount -t tmpfs -o mode=1777 empty "$root/$dir"; done
 install "$3" "$root/tmp/bench"
 install "$4" "$root/tmp/spank_preflight.so"
+install "${4%/*}/slurm-preflight" "$root/tmp/slurm-preflight"
 cc -shared -fPIC -O2 -isystem "$root/usr/include" -o "$root/tmp/empty.so" -x c - <<'PLUGIN'
 #include <slurm/slurm_version.h>
 const char plugin_name[] = "empty", plugin_type[] = "spank";
@@ -41,7 +42,7 @@ if [ -n "${5:-}" ]; then
   printf '#!/bin/sh\nbash /tmp/peer >/dev/null 2>&1\nexit 0\n' | install /dev/stdin "$root/tmp/prolog"
 fi
 
-chroot --userspec=alice "$root" env -i PATH=/usr/sbin:/usr/bin HOME=/tmp bash -eu <<'SLURM'
+chroot --userspec=alice "$root" env -i PATH=/usr/sbin:/usr/bin HOME=/tmp ROUNDS="${LAUNCHES:-1200}" bash -eu <<'SLURM'
 mkdir -m 755 /tmp/slurm
 cd /tmp/slurm
 export SLURM_CONF=$PWD/slurm.conf
@@ -76,5 +77,9 @@ until [ "$(sinfo -h -o %t)" = idle ]; do
   sleep 0.2
 done
 # There is no cgroup to read here, which strict would say at every launch.
-/tmp/bench launch plugstack.conf 'optional /tmp/spank_preflight.so skip=cgroup' 'required /tmp/empty.so' $(ls /tmp/prolog 2>/dev/null)
+line='optional /tmp/spank_preflight.so skip=cgroup command=/tmp/slurm-preflight'
+# A probe that cannot start would look fast.
+echo "$line" > plugstack.conf
+srun --preflight=report true </dev/null 2>&1 | grep -c 'OK shm' >/dev/null
+/tmp/bench launch "$ROUNDS" plugstack.conf "$line" 'required /tmp/empty.so' $(ls /tmp/prolog 2>/dev/null)
 SLURM

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The figures of docs/performance.md. Run it on an idle machine.
-# usage: [PARTS="check gate looks launch guests"] run.sh [PEER]     (a shell checker to compare with)
+# usage: [PARTS="check gate inspections launch guests"] run.sh [PEER]     (a shell checker to compare with)
 set -euo pipefail
 
 peer=()
@@ -10,11 +10,11 @@ out=build/bench
 mkdir -p $out
 
 # Static, so that it also runs in the root of native Slurm.
-bench=$(cargo rustc --locked --profile lab --features harness --bench bench --message-format=json \
+bench=$(cargo rustc --locked --profile lab --bench bench --message-format=json \
   -- -C target-feature=+crt-static -C relocation-model=static | sed -n 's/.*"executable":"\([^"]*bench-[^"]*\)".*/\1/p')
 cp "$bench" $out/bench
 
-for part in ${PARTS:-check gate looks launch guests}; do
+for part in ${PARTS:-check gate inspections launch guests}; do
   case $part in
     check)
       make --silent OUT=$out command
@@ -24,11 +24,9 @@ for part in ${PARTS:-check gate looks launch guests}; do
       $out/bench python $out/slurm-preflight
       ;;
     gate) (ulimit -n 11000 && $out/bench gate && $out/bench account) ;;
-    looks)
+    inspections)
       make --silent OUT=$out command
-      # shellcheck source=tests/lab/as-root.sh
-      . tests/lab/as-root.sh
-      as_root $out/bench looks "$PWD/$out/slurm-preflight"
+      $out/bench inspections "$PWD/$out/slurm-preflight"
       ;;
     launch) benches/native.sh $out "${peer[@]}" ;;
     guests) PREFLIGHT_LAB_PROFILE=release tests/lab/cluster.sh 24.11 benches/guests.sh ;;

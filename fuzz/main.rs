@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use slurm_preflight::harness::{Target, targets};
+use harness::{Target, targets};
 use std::sync::LazyLock;
 
 static TARGET: LazyLock<&Target> = LazyLock::new(|| {

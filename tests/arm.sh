@@ -32,7 +32,7 @@ export BINDGEN_EXTRA_CLANG_ARGS=-I/usr/aarch64-linux-gnu/include
 # The tests compile the programs that the command then reads.
 export PREFLIGHT_TEST_CC=aarch64-linux-gnu-gcc
 echo "arm.sh: SKIPPED: the tcp_meter test, since qemu-user has no sock_diag sockets" >&2
-cargo test --locked --no-fail-fast -- --skip look::tcp_meter:: "${@:2}"
+cargo test --locked --workspace --no-fail-fast -- --skip inspection::tcp_meter:: "${@:2}"
 make --silent OUT="$work"
 readelf -h "$work/spank_preflight.so" "$work/slurm-preflight" | grep -c AArch64 | grep -qx 2
 echo "arm.sh: ok"

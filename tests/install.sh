@@ -29,7 +29,8 @@ make --silent uninstall PREFIX="$work/prefix"
 echo "install.sh: what the plugin needs and exports"
 plugin=build/spank_preflight.so
 # This only catches further growth: the target in docs/performance.md is lower.
-[ "$(stat -c %s $plugin)" -lt $((5 << 19)) ]
+[ "$(stat -c %s $plugin)" -lt $((1200 << 10)) ]
+[ "$(nm -D --undefined-only $plugin | grep -cE ' (dlopen|getaddrinfo)@')" = 0 ]
 [ "$(readelf -d $plugin | grep NEEDED | grep -cvE 'libc\.so|libgcc_s|ld-linux')" = 0 ]
 [ "$(nm -D --defined-only $plugin | grep -cvE ' (slurm_spank_|plugin_)')" = 0 ]
 [ "$(grep -c PREFLIGHT_FAULT $plugin)" = 0 ]
@@ -45,6 +46,40 @@ for file in bin/slurm-preflight slurm/spank_preflight.so zz-preflight.conf man1/
   grep -q "^/usr/.*/\?$file" <<<"$files"
 done
 [ "$(grep -cv '^/usr/' <<<"$files")" = 0 ]
+
+echo "install.sh: rpm installs, upgrades and removes it, in a root of its own"
+in_root() { rpm --root "$work/root" "$@"; }
+# usage: stand_in NAME VERSION [SPEC-LINES [FILE]]
+stand_in() {
+  printf 'Name: %s\nVersion: %s\nRelease: 1\nSummary: x\nLicense: x\nBuildArch: noarch\n%s\n%%description\n%%install\n%s\n%%files\n%s\n' \
+    "$1" "$2" "${3:-}" "${4:+install -D /dev/null %{buildroot\}$4}" "${4:-}" > "$work/stand-in.spec"
+  rpmbuild -bb --quiet --define "_topdir $work/rpm" "$work/stand-in.spec" >&2
+  echo "$work/rpm/RPMS/noarch/$1-$2-1.noarch.rpm"
+}
+system=$(rpm -qp --requires "$package" | sed -nE 's/^(lib|ld-|rtld).*/Provides: &/p')
+in_root -i "$(stand_in slurm "$release.1" "$system")" "$(stand_in slurm-preflight 0.1 '' /usr/bin/of-the-old-one)"
+in_root -U "$package"
+in_root -V slurm-preflight
+[ ! -e "$work/root/usr/bin/of-the-old-one" ]
+"$work/root/usr/bin/slurm-preflight" --version | grep -qF "$own"
+# Slurm cannot be upgraded without the plugin.
+refusal=$(in_root -U "$(stand_in slurm "$next.0" "$system")" 2>&1 || true)
+grep -q 'is needed by (installed) slurm-preflight' <<<"$refusal"
+in_root -e slurm-preflight
+[ -z "$(find "$work/root/usr" -name '*preflight*' ! -type d)" ]
+
+echo "install.sh: glibc 2.28, as in RHEL 8"
+micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$work/old" sysroot_linux-64=2.28 libgcc >&2
+old=$work/old/x86_64-conda-linux-gnu/sysroot
+make --silent plugin OUT="$work/el8" LINK_IN="-C link-arg=--sysroot=$old -C link-arg=-B$old/usr/lib64 -L $old/usr/lib64 -L $work/old/lib"
+# Slurm itself does not run there, so the loader has an empty function for each of its symbols.
+{
+  nm -D --undefined-only "$work/el8/spank_preflight.so" | sed -nE 's/.* U ((slurm|spank)_[a-z0-9_]+)$/void \1(void) {}/p'
+  echo '#include <dlfcn.h>
+    #include <stdio.h>
+    int main(int count, char **words) { return !dlopen(words[1], RTLD_NOW) && puts(dlerror()); }'
+} | cc -x c - -o "$work/el8/load" --sysroot="$old" -B"$old/usr/lib64" -L"$old/usr/lib64" -rdynamic -ldl
+"$old/lib64/ld-linux-x86-64.so.2" --library-path "$old/lib64:$work/old/lib" "$work/el8/load" "$work/el8/spank_preflight.so"
 
 echo "install.sh: cargo install, out of reach of Slurm's headers and libclang"
 SLURM_INCLUDE=/absent LIBCLANG_PATH=/absent cargo install --quiet --locked --git "file://$checkout" \

@@ -1,58 +1,74 @@
 # The demo, the tests and the benchmark. docs/architecture.md says what each covers.
-.PHONY: tools lint unit demo test test-slow test-all test-v1 test-packages test-torch test-apptainer test-accounting test-three test-arm tools-extras soak fuzz bench
+.PHONY: tools lint unit check demo test test-all test-v1 test-packages test-wheels test-torch test-apptainer test-accounting test-three test-arm tools-extras simulate soak fuzz bench
 
 CLUSTER := tests/lab/cluster.sh
 SUITE := $(CARGO) test --locked --test cluster -- --test-threads=1 --nocapture
+ORACLES := $(CARGO) test --locked --test oracles -- --nocapture
 # What differs between Slurm's releases, and between the kernels and MPIs that come with them.
+# These run on the very build that we ship, so they inject no fault.
 BY_RELEASE := oom_kill_step:: oom_report::the_victim oom_report::files_in_shm memlock::the_predicted \
 	options::sbatch options::help gate::one_bad_node mpi::bootstrap containers::slurms_own \
-	requeue::under_the_sites endings::one_line
-# Left out of `make test`, to keep it under 25 minutes. Each feature keeps its main tests there.
-SLOW := running::a_node_on_which running::under_open_mpis running::tcp_is_no_finding running::suspended_time \
-	running::debians_open_mpi running::a_wrappers_own running::a_missing_provider launches::the_daemons_of_mpirun \
-	looks::a_look_that_fails looks::a_look_that_is_stuck endings::a_death_on_another endings::steady_growth \
-	endings::at_the_time_limit requeue::queued_jobs gate::the_others_wait gate::nodes_that_refuse \
-	oom_report::a_limit_above binds::the_hybrid_model_brings faults::a_step_that_waits
+	requeue::under_the_sites endings::one_line oom_requeue::a_script usage::the_need
+# Debian's newest Slurm has no PMIx, and its UCX no verbs.
+ON_THE_NEWEST := oom_kill_step::a_sibling oom_report::the_victim oom_report::in_a_jobs_own memlock::the_predicted \
+	gate::one_bad_node oom_requeue::a_script faults::without_slurms why::failures
 
 tools:
 	@tests/lab/tools.sh
 
-lint: tools
-	$(CARGO) fmt --check
-	$(CARGO) clippy --locked --all-targets -- -D warnings
-	$(CARGO) clippy --locked --lib --no-default-features --features plugin -- -D warnings
-	$(CARGO) clippy --locked --all-targets --all-features -- -D warnings
-	shellcheck .ci/run $(wildcard packaging/*.sh benches/*.sh tests/*.sh tests/lab/*.sh tests/lab/programs/*.sh)
+# The plugin's hooks need Slurm's headers and libclang. Without them the rest is still checked.
+HAS_SLURM := $(wildcard $(SLURM_INCLUDE)/slurm/spank.h)
+# usage: $(call skipped,WHAT)
+skipped = @echo 'SKIPPED: $1. `make tools` installs what is missing.' >&2; [ -z "$$CI" ]
 
-unit: tools
-	$(CARGO) test --locked
+lint:
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --test cluster --test oracles -- -D warnings
+ifneq ($(HAS_SLURM),)
+	SLURM_INCLUDE=$(SLURM_INCLUDE) $(CARGO) clippy --locked --workspace --all-targets --all-features -- -D warnings
+	SLURM_INCLUDE=$(SLURM_INCLUDE) $(CARGO) clippy --locked --lib --no-default-features --features plugin -- -D warnings
+else
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(call skipped,the lints of src/spank)
+endif
+ifneq ($(shell command -v shellcheck),)
+	shellcheck .ci/run $(wildcard packaging/*.sh benches/*.sh tests/*.sh tests/*/*.sh  tests/lab/programs/*.sh)
+else
+	$(call skipped,shellcheck)
+endif
+
+unit:
+	$(CARGO) test --locked --workspace
+
+check: lint unit
 
 demo: tools
 	@$(CLUSTER) 24.11 tests/lab/demo.sh
 
-test: lint unit
-	$(CLUSTER) 24.11 $(SUITE) $(addprefix --skip ,$(SLOW))
-	$(CLUSTER) 22.05 $(SUITE) $(BY_RELEASE)
-	@echo 'The $(words $(SLOW)) slow cluster tests were SKIPPED. `make test-slow` runs them.'
+test: tools
+	$(MAKE) check
+	$(ORACLES) nccl::
+	$(CLUSTER) 24.11 $(SUITE)
+	PREFLIGHT_LAB_PROFILE=release $(CLUSTER) 22.05 $(SUITE) $(BY_RELEASE)
+	$(CLUSTER) 26.05 $(SUITE) $(ON_THE_NEWEST)
 
-test-slow: tools
-	$(CLUSTER) 24.11 $(SUITE) $(SLOW)
-
-test-all: lint unit test-v1 test-packages test-torch test-apptainer test-accounting test-three test-arm
+test-all: tools check test-v1 test-packages test-wheels test-torch test-apptainer test-accounting test-three test-arm
 	for release in 22.05 24.11 26.05; do $(CLUSTER) $$release $(SUITE) || exit; done
 
 test-v1: tools
 	PREFLIGHT_LAB_CGROUP=v1 $(CLUSTER) 22.05 $(SUITE) --ignored cgroup_v1::
 
-test-packages:
+test-packages: tools-extras
 	@tests/lab/tools.sh rpm git
 	tests/install.sh
 	for release in 22.05 24.11 26.05; do \
 		PREFLIGHT_LAB_BARE=1 $(CLUSTER) $$release $(SUITE) --ignored packages:: || exit; done
 
-tools-extras:
-	@tests/lab/tools.sh python3-pip
-	@command -v micromamba >/dev/null || { echo 'tools: put micromamba on PATH. It installs Apptainer, which Debian 13 lacks' >&2; exit 1; }
+tools-extras: tools
+	@command -v micromamba >/dev/null || { echo 'tools: put micromamba on PATH. It installs what Debian lacks' >&2; exit 1; }
+
+test-wheels: tools-extras
+	$(ORACLES)
 
 test-torch: tools-extras
 	$(CLUSTER) torch $(SUITE) --ignored torch::
@@ -69,6 +85,9 @@ test-three: tools
 test-arm:
 	@tests/lab/tools.sh qemu-user-static gcc-aarch64-linux-gnu libc6-dev-arm64-cross
 	tests/arm.sh
+
+simulate:
+	SEEDS=100000 $(CARGO) test --locked --profile lab -p preflight-harness --test simulation
 
 soak: tools
 	$(CLUSTER) 24.11 $(SUITE) --ignored soak::

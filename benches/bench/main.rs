@@ -9,9 +9,9 @@ mod run;
 #[allow(dead_code, reason = "the tests use the rest")]
 mod tree;
 
-mod looks;
+mod inspections;
 
-use slurm_preflight::harness::gate;
+use harness::gate;
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
@@ -24,8 +24,10 @@ fn main() {
     match &words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["check", command, empty, peer @ ..] => check(command, empty, peer.first().copied()),
         ["python", command] => python(command),
-        ["launch", stack, line, empty, peer @ ..] => launch(stack, line, empty, peer.first().copied()),
-        ["looks", command] => looks::measure(command),
+        ["launch", rounds, stack, line, empty, peer @ ..] => {
+            launch(rounds.parse().unwrap(), stack, line, empty, peer.first().copied())
+        }
+        ["inspections", command] => inspections::measure(command),
         ["gate"] => [1_000, 10_000].into_iter().for_each(through_the_gate),
         ["account"] => account(10_000),
         ["srun"] => gate::serve(usize::MAX / 2, |invitation| {
@@ -41,8 +43,24 @@ fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
-/// Runs the rivals in turn, each round starting with another. Returns each one's median in milliseconds.
+/// The median of the ratios within each round, and an interval that holds the true median 19 times in 20.
+fn paired_ratio(times: &[f64], bare: &[f64]) -> String {
+    let mut ratios: Vec<_> = times.iter().zip(bare).map(|(time, bare)| time / bare).collect();
+    ratios.sort_by(f64::total_cmp);
+    // The number of ratios below the true median is binomial.
+    let (middle, spread) = (ratios.len() / 2, (0.98 * (ratios.len() as f64).sqrt()).ceil() as usize);
+    let (low, high) =
+        (ratios[middle.saturating_sub(spread)], ratios[(middle + spread).min(ratios.len() - 1)]);
+    format!("{:.3} ({low:.3} to {high:.3})", ratios[middle])
+}
+
+/// Each one's median in milliseconds.
 fn race<const N: usize>(rounds: usize, rivals: [&dyn Fn() -> Command; N]) -> [f64; N] {
+    times_of(rounds, rivals).map(median)
+}
+
+/// Runs the rivals in turn, each round starting with another.
+fn times_of<const N: usize>(rounds: usize, rivals: [&dyn Fn() -> Command; N]) -> [Vec<f64>; N] {
     let mut times = [const { Vec::new() }; N];
     for index in (0..rounds).flat_map(|round| (0..N).map(move |turn| (round + turn) % N)) {
         let mut command = rivals[index]();
@@ -54,7 +72,7 @@ fn race<const N: usize>(rounds: usize, rivals: [&dyn Fn() -> Command; N]) -> [f6
         let has_run = status.success() || status.code() == Some(78) && command.get_program() != "srun";
         assert!(has_run || command.get_program() == "bash", "{command:?}: {status}");
     }
-    times.map(median)
+    times
 }
 
 fn command(words: &[&str]) -> Command {
@@ -148,14 +166,14 @@ fn python(ours: &str) {
 
 /// Slurm reads `stack` at each launch, so the plugin can come and go between two of them.
 /// `empty` is the line of a plugin that does nothing.
-fn launch(stack: &str, line: &str, empty: &str, peer: Option<&str>) {
-    for (tasks, rounds) in [("-n1", 300), ("-n32", 120), ("-n256", 20)] {
+fn launch(rounds: usize, stack: &str, line: &str, empty: &str, peer: Option<&str>) {
+    for (tasks, rounds) in [("-n1", rounds), ("-n32", rounds / 2), ("-n256", rounds / 40)] {
         let srun = |plugins: &str, options: &[&str]| {
             fs::write(stack, plugins).unwrap();
             command(&[&["srun", "--quiet", "--overcommit", tasks], options, &["true"]].concat())
         };
         let (strict, disabled) = (["--preflight=strict"], format!("{line} disable=1"));
-        let [bare, others @ ..] = race(
+        let [bare, others @ ..] = times_of(
             rounds,
             [
                 &|| srun("", &[]),
@@ -165,10 +183,11 @@ fn launch(stack: &str, line: &str, empty: &str, peer: Option<&str>) {
                 &|| srun(line, &strict),
             ],
         );
-        let [twin, empty, disabled, strict] = others.map(|time| time / bare);
+        let [twin, empty, disabled, strict] = others.map(|times| paired_ratio(&times, &bare));
+        let bare = median(bare);
         println!(
-            "srun {tasks} true: {bare:.1} ms bare. Times that: bare again {twin:.3}, an empty plugin {empty:.3}, \
-             disable=1 {disabled:.3}, strict {strict:.3}"
+            "srun {tasks} true: {bare:.1} ms bare. Times that, in {rounds} rounds:\n  bare again {twin}\n  \
+             an empty plugin {empty}\n  disable=1 {disabled}\n  strict {strict}"
         );
         if let Some(peer) = peer.filter(|_| tasks != "-n256") {
             let [bare, script] = race(9, [&|| srun("", &[]), &|| srun("", &["--task-prolog", peer])]);

@@ -1,15 +1,17 @@
 //! In a node's first task, as the user: asks root to get the job away from a bad node, and tells what came of it.
 
-use super::requeue::not_requeued;
-use super::stepd::Prepared;
-use crate::finding::{Finding, Id, Level, Owner, Subject};
-use crate::gate::wire::Blame;
-use crate::policy::{Mode, NoRequeue};
-use crate::report;
-use crate::watch::questions::{self, Answer, Question, Wish};
-use crate::workload::Launch;
+use crate::prepared::Prepared;
+use crate::questions::{self, Answer, Question};
+use crate::slurm::api::Handle;
+use crate::slurm::requeue::not_requeued;
+use crate::watch::WATCH;
+use protocol::finding::{Finding, Id, Level, Owner, Subject};
+use protocol::policy::{Mode, NoRequeue, RequeueRequest};
+use protocol::wire::Blame;
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 fn fails(findings: &[Finding]) -> impl Iterator<Item = &Finding> + Clone {
@@ -28,20 +30,42 @@ fn is_a_shortage(finding: &Finding) -> bool {
 }
 
 pub fn trigger_health_check(prepared: &Prepared, findings: &[Finding]) {
-    if let Some(watch) = prepared.watch.as_ref().filter(|_| prepared.policy.runs_health_check)
+    if let Some(watch) = WATCH.get().filter(|_| prepared.step.policy.runs_health_check)
         && fails(findings).any(|finding| finding.owner == Owner::Node)
     {
         watch.node_is_at_fault();
     }
 }
 
-pub fn say_why_requeued(prepared: &Prepared, launch: &Launch) {
-    if prepared.policy.mode > Mode::Off
-        && prepared.step.origin.step.is_batch()
-        && launch.env.number("SLURM_RESTART_COUNT") > Some(0)
+/// Whether the script may run.
+pub fn say_why_requeued(handle: &Handle, prepared: &Prepared) -> bool {
+    let (policy, is_batch) = (&prepared.step.policy, prepared.step.origin.step.is_batch());
+    if !is_batch
+        || handle.number("SLURM_RESTART_COUNT") < Some(1)
+        || policy.mode == Mode::Off && policy.oom_requeue.is_none()
     {
-        ask(prepared, &Question::WhyRequeued);
+        return true;
     }
+    let answer = ask(prepared, &Question::WhyRequeued);
+    if answer.text.is_empty() && has_earlier_report() {
+        tell("preflight: this job was restarted. The lines above are from an earlier run\n");
+    }
+    if let Some(mib) = answer.memory_per_gpu {
+        let _ = handle.spank.setenv("SLURM_MEM_PER_GPU", mib.to_string(), true);
+    }
+    !answer.must_not_start
+}
+
+/// With `--open-mode=append`, nothing else would show the user or `why` where the new run begins.
+fn has_earlier_report() -> bool {
+    const TAIL: u64 = 16 << 20;
+    let size = nix::sys::stat::fstat(io::stderr()).map_or(0, |file| file.st_size.unsigned_abs());
+    let Some(Ok(file)) = (size > 0).then(|| File::open("/proc/self/fd/2")) else { return false };
+    // The pieces overlap, so that no mark is cut in two.
+    let mut piece = vec![0; 64 << 10];
+    (size.saturating_sub(TAIL)..size).step_by(63 << 10).any(|offset| {
+        file.read_at(&mut piece, offset).is_ok() && piece.windows(11).any(|text| text == b"preflight: ")
+    })
 }
 
 /// What a node can say that has not heard from the others.
@@ -55,7 +79,7 @@ pub fn own_blame(prepared: &Prepared, findings: &[Finding]) -> Blame {
 
 /// Whether the job was requeued.
 pub fn requeue(prepared: &Prepared, findings: &[Finding], blame: Blame) -> bool {
-    let policy = &prepared.policy;
+    let policy = &prepared.step.policy;
     let Some((wanted, first)) =
         policy.requeue.zip(fails(findings).next()).filter(|_| policy.mode == Mode::Strict)
     else {
@@ -64,8 +88,8 @@ pub fn requeue(prepared: &Prepared, findings: &[Finding], blame: Blame) -> bool 
     let why = match blame {
         Blame::Nodes(nodes) => {
             let is_a_shortage = fails(findings).all(is_a_shortage);
-            return ask(prepared, &Question::Requeue(Wish { id: first.id, nodes, is_a_shortage }))
-                .is_requeued;
+            return ask(prepared, &Question::Requeue(RequeueRequest { id: first.id, nodes, is_a_shortage }))
+                .must_not_start;
         }
         Blame::LeftToAnother => return false,
         // A site's setting need not be explained to a user whose own job is at fault.
@@ -79,9 +103,9 @@ pub fn requeue(prepared: &Prepared, findings: &[Finding], blame: Blame) -> bool 
 }
 
 fn ask(prepared: &Prepared, question: &Question) -> Answer {
-    let Some(watch) = &prepared.watch else { return Answer::default() };
+    let Some(watch) = WATCH.get() else { return Answer::default() };
     let answer = questions::pose(question).and_then(|(own, watchers)| {
-        watch.give(crate::watch::Gift::Question, watchers.as_fd());
+        watch.send_fd(crate::os::TaskFd::Question, watchers.as_fd());
         drop(watchers);
         questions::await_answer(&own)
     });
@@ -89,12 +113,12 @@ fn ask(prepared: &Prepared, question: &Question) -> Answer {
         let is_a_requeue = matches!(question, Question::Requeue(_));
         let why = NoRequeue::Slurm(format!("no answer came in time: {error}"));
         Answer {
-            is_requeued: false,
             text: if is_a_requeue {
                 not_requeued(prepared.step.origin.step.job, &why)
             } else {
                 String::new()
             },
+            ..Answer::default()
         }
     });
     tell(&answer.text);
@@ -102,5 +126,5 @@ fn ask(prepared: &Prepared, question: &Question) -> Answer {
 }
 
 fn tell(text: &str) {
-    report::tell(io::stderr().as_fd(), text, Duration::from_secs(2));
+    sys::tell(io::stderr().as_fd(), text, Duration::from_secs(2));
 }

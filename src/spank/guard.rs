@@ -1,6 +1,6 @@
 //! Keeps a panic of ours away from Slurm.
 
-use super::fault;
+use crate::slurm::fault;
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

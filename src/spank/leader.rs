@@ -1,148 +1,115 @@
 //! In a node's first task, as the user: checks for all of the node's tasks, and reports to srun.
 
-use super::api::{self, Handle};
-use super::stepd::Prepared;
-use super::{bad_node, equip, fault};
-use crate::checks::Outcome;
-use crate::finding::{Audience, Finding, Id, Level, Owner, When};
-use crate::forecast::ping::Target;
-use crate::forecast::summary::Summary;
-use crate::gate::ping::{self, messages::Offer};
-use crate::gate::wire::{Blame, Invitation, NodeReport, Reply};
-use crate::gate::{NodeVerdict, client};
-use crate::inspect::inspect;
-use crate::policy::{Decision, Mode, decide};
-use crate::probe::Vantage;
-use crate::report::{self, logfmt};
-use crate::watch::Gift;
-use crate::workload::{Front, Launch};
-use nix::sys::resource::Resource;
+use super::{bad_node, probe, send_fds};
+use crate::os::TaskFd;
+use crate::prepared::Prepared;
+use crate::shared_page::Flag;
+use crate::slurm::api::{self, Handle};
+use crate::slurm::fault;
+use crate::watch::WATCH;
+use protocol::command::{PingRequest, no_ping};
+use protocol::finding::{Audience, EXIT_REFUSED, Finding, Id, Level, Owner, When};
+use protocol::policy::{Decision, Mode, decide};
+use protocol::probe::Outcome;
+use protocol::report::{self, Refused, logfmt};
+use protocol::wire::{Blame, Invitation, NodeReport, Reply};
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
+use step::node::Verdict;
+use sys::srun_client;
 
-const OUTPUT_PATIENCE: Duration = Duration::from_secs(2);
+const OUTPUT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// `repair` is what `--preflight-fix` has done.
-pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> NodeVerdict {
+pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> Verdict {
     fault::point("leader");
-    let launch = describe_launch(handle, prepared);
-    debug_to_user(prepared, &launch);
-    bad_node::say_why_requeued(prepared, &launch);
-    equip::before_the_checks(handle, prepared, &launch);
+    debug_to_user(handle, prepared);
+    if !bad_node::say_why_requeued(handle, prepared) {
+        sys::child::exit_at_once(EXIT_REFUSED);
+    }
+    send_fds::before_the_checks(handle, prepared);
+    let outcome = if prepared.step.policy.mode > Mode::Off {
+        probe::check(handle, prepared)
+    } else {
+        Outcome::default()
+    };
+    send_fds::after_the_checks(handle, prepared, &outcome);
 
-    let Outcome { mut findings, fabric, gpus, ping } = check(prepared, &launch);
-    findings.extend(repair.into_iter().chain(unwatched(prepared, &launch)));
-    findings.extend(send_ping(prepared, &launch, &ping));
-    equip::after_the_checks(prepared, &launch, &findings, &gpus);
+    let Outcome { mut findings, fabric, ping, .. } = outcome;
+    findings.extend(repair.into_iter().chain(unwatched(handle, prepared)));
+    findings.extend(ping.into_iter().flat_map(|targets| send_ping(handle, prepared, targets)));
     log_findings(prepared, &findings);
     bad_node::trigger_health_check(prepared, &findings);
 
-    let mut decision = decide(&findings, &prepared.policy, launch.is_shell);
-    decision.shown.iter().for_each(|finding| prepared.board.note_told(finding));
-    let (verdict, blame) = agree_with_other_nodes(prepared, &launch, &mut decision, fabric);
+    let mut decision = decide(&findings, &prepared.step.policy, prepared.step.origin.step.is_shell());
+    decision.shown.iter().for_each(|finding| prepared.page.note_told(finding));
+    let (verdict, blame) = agree_with_other_nodes(handle, prepared, &mut decision, fabric);
     log_refusal(prepared, &decision);
     if let Some((blame, first)) = blame.zip(decision.refuses_for.first()) {
         if !bad_node::requeue(prepared, &decision.refuses_for, blame) {
-            prepared.board.note_refusal(first);
+            prepared.page.note_refusal(first);
         }
     } else if prepared.step.origin.step.is_batch() && bad_node::is_at_fault(&findings) {
         // `decide` has spared the script. If the job can move on, that is better still.
         if bad_node::requeue(prepared, &findings, bad_node::own_blame(prepared, &findings)) {
-            return NodeVerdict::RefusedEverywhere;
+            return Verdict::RefusedEverywhere;
         }
     }
     verdict
 }
 
 /// Where srun is, and how long to wait for the other nodes. `None` if there is no gate.
-fn find_srun(prepared: &Prepared, launch: &Launch) -> Option<(IpAddr, Invitation, Duration)> {
-    let (invitation, wait) = prepared.invitation.zip(prepared.policy.gate_wait)?;
-    let srun = launch.env.get("SLURM_LAUNCH_NODE_IPADDR").and_then(|address| address.parse().ok());
+fn find_srun(handle: &Handle, prepared: &Prepared) -> Option<(IpAddr, Invitation, Duration)> {
+    let (invitation, wait) = prepared.invitation.zip(prepared.step.policy.gate_wait)?;
+    let srun = handle.variable("SLURM_LAUNCH_NODE_IPADDR").and_then(|address| address.parse().ok());
     if srun.is_none() {
         log::debug!("SLURM_LAUNCH_NODE_IPADDR does not say where srun is, so this node decides for itself");
     }
     Some((srun?, invitation, wait))
 }
 
-fn send_ping(prepared: &Prepared, launch: &Launch, targets: &[Target]) -> Vec<Finding> {
+fn send_ping(handle: &Handle, prepared: &Prepared, targets: String) -> Vec<Finding> {
     let step = &prepared.step;
-    match find_srun(prepared, launch) {
-        _ if targets.is_empty() => Vec::new(),
+    match find_srun(handle, prepared) {
         // A site that only logs has no gate, and its users hear nothing.
-        None if prepared.policy.mode < Mode::Warn => Vec::new(),
-        None => {
-            vec![ping::node::untried("the nodes cannot be paired, because srun is not listening for them")]
-        }
+        None if prepared.step.policy.mode < Mode::Warn => Vec::new(),
+        None => vec![no_ping("the nodes cannot be paired, because srun is not listening for them")],
         Some((srun, invitation, wait)) => {
             let (node, local_tasks, step_tasks) = (step.origin.node.clone(), step.local_tasks, step.tasks);
-            let offer =
-                Offer { node, local_tasks, step_tasks, wait_ms: wait.as_millis() as u64, rails: Vec::new() };
-            ping::node::ping(srun, invitation, offer, targets)
+            probe::ping(
+                prepared,
+                &PingRequest { srun, invitation, node, local_tasks, step_tasks, wait, targets },
+            )
         }
-    }
-}
-
-fn describe_launch(handle: &Handle, prepared: &Prepared) -> Launch {
-    let step = &prepared.step;
-    // These come from Slurm's private symbols, and only the checks need them.
-    let is_checked = prepared.policy.mode > Mode::Off;
-    let front = Front::Plugin {
-        propagates_memlock: is_checked && api::site_propagates(Resource::RLIMIT_MEMLOCK),
-        propagates_files: is_checked && api::site_propagates(Resource::RLIMIT_NOFILE),
-    };
-    let launch = Launch::new(front, handle.command(), handle.environment());
-    let is_shell = step.origin.step.is_shell();
-    Launch {
-        // A shell is judged for the job that it will launch.
-        nodes: if is_shell { launch.env.number("SLURM_JOB_NUM_NODES").unwrap_or(1) } else { step.nodes },
-        tasks: step.tasks,
-        local_tasks: step.local_tasks,
-        is_shell,
-        is_heterogeneous: step.is_heterogeneous,
-        has_task_prolog: prepared.has_users_task_prolog || (is_checked && api::site_has_task_prolog()),
-        ..launch
     }
 }
 
 /// Under `srun -vv` the user also gets this task's debug lines. They hold nothing that the user may not read.
-fn debug_to_user(prepared: &Prepared, launch: &Launch) {
-    let wanted = api::filter_for(launch.env.number("SRUN_DEBUG").map_or(0, |level| level.min(9) as i32));
-    if wanted > log::LevelFilter::Off && !launch.is_shell {
+fn debug_to_user(handle: &Handle, prepared: &Prepared) {
+    let wanted = api::filter_for(handle.number("SRUN_DEBUG").map_or(0, |level| level.min(9) as i32));
+    if wanted > log::LevelFilter::Off && !prepared.step.origin.step.is_shell() {
         let node = prepared.step.origin.node.clone();
-        crate::debug::send_to(wanted.max(log::max_level()), move |level, line| {
+        sys::debug::send_to(wanted.max(log::max_level()), move |level, line| {
             api::debug(level, line);
             if level <= wanted {
-                report::tell(
+                sys::tell(
                     io::stderr().as_fd(),
                     &format!("preflight: debug on {node}: {line}\n"),
-                    OUTPUT_PATIENCE,
+                    OUTPUT_TIMEOUT,
                 );
             }
         });
     }
 }
 
-fn check(prepared: &Prepared, launch: &Launch) -> Outcome {
-    if prepared.policy.mode == Mode::Off {
-        log::debug!("nothing is checked, since the mode is off");
-        return Outcome::default();
-    }
-    let vantage = Vantage {
-        step_cgroup: prepared.cgroup.try_lock().ok().and_then(|mut cgroup| cgroup.take()),
-        node_mounts: Some(prepared.node_mounts),
-        ..Vantage::default()
-    };
-    inspect(&vantage, launch, &prepared.policy, |_| _ = fault::point("probe"))
-}
-
-fn unwatched(prepared: &Prepared, launch: &Launch) -> Option<Finding> {
-    let is_asked = prepared.policy.oom_kill_step || launch.env.get("SLURM_OOM_KILL_STEP") == Some("1");
+fn unwatched(handle: &Handle, prepared: &Prepared) -> Option<Finding> {
+    let is_asked = prepared.step.policy.oom_kill_step || handle.number("SLURM_OOM_KILL_STEP") == Some(1);
     let consequence = if api::HAS_OOM_KILL_STEP { "acts only when a task exits" } else { "has no effect" };
     (is_asked
-        && (prepared.watch.is_none() || prepared.board.is_unwatched())
-        && !prepared.policy.skips.contains(Id::OomUnwatched))
+        && (WATCH.get().is_none() || prepared.page.has(Flag::Unwatched))
+        && !prepared.step.policy.skips.contains(Id::OomUnwatched))
     .then(|| {
         Finding::warn(
             Id::OomUnwatched,
@@ -173,13 +140,13 @@ fn log_refusal(prepared: &Prepared, decision: &Decision) {
 /// Adds to `decision` what srun refuses this node for. Without an answer, the node speaks for itself.
 /// Only the node that acts on a refusal gets the blame.
 fn agree_with_other_nodes(
+    handle: &Handle,
     prepared: &Prepared,
-    launch: &Launch,
     decision: &mut Decision,
-    fabric: Option<Summary>,
-) -> (NodeVerdict, Option<Blame>) {
-    let own = if decision.refuses_for.is_empty() { NodeVerdict::Start } else { NodeVerdict::RefusedAlone };
-    match ask_srun(prepared, launch, decision, fabric) {
+    fabric: Option<String>,
+) -> (Verdict, Option<Blame>) {
+    let own = if decision.refuses_for.is_empty() { Verdict::Start } else { Verdict::RefusedAlone };
+    match ask_srun(handle, prepared, decision, fabric) {
         Some(Reply::Verdict { refused, is_unanimous, differences, blame }) => {
             log_findings(prepared, &differences);
             bad_node::trigger_health_check(prepared, &differences);
@@ -189,10 +156,9 @@ fn agree_with_other_nodes(
             decision
                 .refuses_for
                 .extend(differences.into_iter().filter(|finding| finding.level == Level::Fail));
-            let blame = blame.unwrap_or_else(|| bad_node::own_blame(prepared, &decision.refuses_for));
             (
-                if is_unanimous { NodeVerdict::RefusedEverywhere } else { NodeVerdict::RefusedAlone },
-                Some(blame).filter(|blame| *blame != Blame::LeftToAnother),
+                if is_unanimous { Verdict::RefusedEverywhere } else { Verdict::RefusedAlone },
+                blame.filter(|blame| *blame != Blame::LeftToAnother),
             )
         }
         reply => {
@@ -206,18 +172,17 @@ fn agree_with_other_nodes(
 
 /// Also with nothing to say, since srun keeps its port until it has heard every node.
 fn ask_srun(
+    handle: &Handle,
     prepared: &Prepared,
-    launch: &Launch,
     decision: &Decision,
-    fabric: Option<Summary>,
+    fabric: Option<String>,
 ) -> Option<Reply> {
-    let (policy, step) = (&prepared.policy, &prepared.step);
-    let (srun, invitation, wait) = find_srun(prepared, launch)?;
-    let watch =
-        prepared.watch.as_ref().filter(|_| policy.mode >= Mode::Warn && !prepared.board.is_unwatched());
+    let (policy, step) = (&prepared.step.policy, &prepared.step);
+    let (srun, invitation, wait) = find_srun(handle, prepared)?;
+    let watch = WATCH.get().filter(|_| policy.mode >= Mode::Warn);
     let report = NodeReport {
         node: step.origin.node.clone(),
-        component: prepared.board.rank_offset(),
+        component: prepared.page.rank_offset(),
         local_tasks: step.local_tasks,
         step_tasks: step.tasks,
         wait_ms: (policy.mode == Mode::Strict).then_some(wait.as_millis() as u64),
@@ -229,9 +194,9 @@ fn ask_srun(
         stays: watch.is_some(),
         is_at_fault: bad_node::is_at_fault(&decision.refuses_for),
     };
-    let (reply, connection) = client::report(srun, invitation, &report)?;
+    let (reply, connection) = srun_client::report(srun, invitation, &report)?;
     if let Some(watch) = watch {
-        watch.give(Gift::Srun, connection.as_fd());
+        watch.send_fd(TaskFd::Srun, connection.as_fd());
     }
     Some(reply)
 }
@@ -240,10 +205,9 @@ fn tell_user(prepared: &Prepared, decision: &Decision) {
     let mut text: String =
         decision.shown.iter().map(|finding| report::for_user(finding, &prepared.step.origin.node)).collect();
     if !decision.refuses_for.is_empty() {
-        text += &prepared.own_refusal(
-            &decision.refused_ids(),
-            prepared.policy.user_may_skip.then_some("--preflight-skip"),
-        );
+        let (step, skip) = (&prepared.step, prepared.step.policy.user_may_skip.then_some("--preflight-skip"));
+        let refused = if step.nodes > 1 { Refused::On(&step.origin.node) } else { Refused::Everywhere };
+        text += &report::refusal(&format!("step {}", step.origin), refused, &decision.refused_ids(), skip);
     }
-    report::tell(io::stderr().as_fd(), &text, OUTPUT_PATIENCE);
+    sys::tell(io::stderr().as_fd(), &text, OUTPUT_TIMEOUT);
 }

@@ -4,24 +4,22 @@
 //! and epilog hooks, which cost every job a helper process, and after one panic it fails every
 //! later hook, which drains the node.
 
-mod api;
 mod bad_node;
-mod controller;
-mod equip;
-mod fault;
+mod gate;
 mod guard;
-mod health;
 mod leader;
 mod mpirun;
 mod options;
-mod requeue;
+mod probe;
+mod send_fds;
 mod stepd;
 mod submit;
 mod task;
 
-use crate::policy::Site;
-use api::{Context, Handle};
+use crate::slurm::api::{self, Context, Handle};
+use crate::slurm::fault;
 use guard::guard;
+use protocol::policy::Site;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -79,7 +77,7 @@ fn options_parsed(handle: &Handle) {
 fn start_debug_log() {
     let level = api::debug_level();
     if level > log::max_level() {
-        crate::debug::send_to(level, api::debug);
+        sys::debug::send_to(level, api::debug);
     }
 }
 
@@ -90,7 +88,7 @@ fn init(handle: &Handle) {
     }
     // The plugin has a standard library of its own, so this hook is nobody else's.
     std::panic::set_hook(Box::new(|panic| {
-        let text = crate::finding::text::printable(&panic.to_string());
+        let text = protocol::finding::text::printable(&panic.to_string());
         api::log(&format!("preflight: internal error, ignored so that the job can run: {text}"));
     }));
     fault::choose(handle);

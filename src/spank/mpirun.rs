@@ -1,14 +1,14 @@
 //! In an srun that MPI's own launcher has started for its daemons.
 
-use crate::finding::EXIT_REFUSED;
-use crate::workload::command::base_name;
-use crate::workload::mpirun::{HYDRA_DAEMONS, LAUNCHERS, OPEN_MPI_DAEMONS};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpid, getppid};
+use protocol::finding::EXIT_REFUSED;
+use protocol::mpirun::{HYDRA_DAEMONS, LAUNCHERS, OPEN_MPI_DAEMONS};
 use std::ffi::{OsString, c_int, c_void};
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 use std::sync::OnceLock;
 
 /// srun's pid, and mpiexec's.
@@ -20,7 +20,7 @@ unsafe extern "C" {
 }
 
 fn starts_one_of(daemons: &[&str], command: &[OsString]) -> bool {
-    command.first().is_some_and(|word| daemons.contains(&base_name(word)))
+    command.first().is_some_and(|word| daemons.iter().any(|daemon| Path::new(word).ends_with(daemon)))
 }
 
 fn parent_is_a_launcher() -> bool {

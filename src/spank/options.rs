@@ -1,7 +1,8 @@
 //! Our options on the command lines of srun, sbatch and salloc.
 
-use super::api::{self, Context, Handle, OptionCallback, OptionSpec, Value};
-use crate::policy::{BadValue, Flag, GivenList, NeedsOrigin, Options, Source};
+use crate::slurm::api::{self, Context, Handle, OptionCallback, OptionSpec, Value};
+use crate::submission;
+use protocol::policy::{BadValue, Flag, GivenList, NeedsOrigin, Options, Source};
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
@@ -20,6 +21,7 @@ const NEEDS_FROM_JOB: &str = "SLURM_PREFLIGHT_NEEDS_FROM_JOB";
 struct Given {
     options: Options,
     lists: [GivenList; Flag::ALL.len()],
+    oom_requeue_is_inherited: bool,
 }
 
 fn so_far() -> MutexGuard<'static, Given> {
@@ -44,6 +46,8 @@ fn spec(flag: Flag) -> OptionSpec {
         Flag::End => (c"preflight-end", Value::Required(c"LIST"), c"end the running step, on every node, when one of these findings (tcp-fallback) or areas (rdma) is reported"),
         Flag::Stall => (c"preflight-stall", Value::Required(c"TIME"), c"report step-stalled after this long without output, file I/O or traffic, such as 20m"),
         Flag::Requeue => (c"preflight-requeue", Value::Optional(c"N"), c"if strict refuses a batch job only for faults of its nodes, requeue it without those nodes, at most N times (default 3)"),
+        Flag::OomRequeue => (c"oom-requeue", Value::Required(c"MAX"), c"if a batch job runs out of memory, requeue it with twice as much, up to MAX for each node. Its script runs again from the start"),
+        Flag::Usage => (c"preflight-usage", Value::None, c"at the end, print the memory that the job really needed, and what to ask for next time"),
         Flag::OomKillStep => (c"oom-kill-step", Value::Optional(c"0|1"), c"end the whole step, on every node, when the kernel kills one of its processes for lack of memory"),
     };
     OptionSpec { name, value, usage }
@@ -89,6 +93,19 @@ pub fn hand_on(handle: &Handle) {
         }
         // srun also sends the last value itself, and slurmstepd prefers that to the environment's.
         api::set_own_variable(variable, supplement.as_deref().filter(|_| in_srun));
+    }
+    match given.options.oom_requeue {
+        0 => {}
+        // A job that this one submits may not be fit to run twice.
+        _ if given.oom_requeue_is_inherited && !in_srun => {
+            handle.replace_forwarded_option(&slurms_variable(Flag::OomRequeue), "0")
+        }
+        _ if given.oom_requeue_is_inherited => {}
+        most => {
+            if let Some(why) = submission::obstacle_to_oom_requeue(&arguments().collect::<Vec<_>>(), most) {
+                reject("--oom-requeue", &why, false);
+            }
+        }
     }
     let is_inherited = given.lists[Flag::Require as usize].is_inherited();
     api::set_own_variable(NEEDS_ARE_THE_JOBS, (in_srun && is_inherited).then_some("1"));
@@ -148,6 +165,10 @@ fn source_of(flag: Flag, value: &CStr) -> Source {
 fn note(flag: Flag, value: Option<&CStr>, in_stepd: bool) -> Result<(), BadValue> {
     let (given, text) = (&mut *so_far(), value.map(CStr::to_string_lossy));
     given.options.set(flag, text.as_deref())?;
+    if flag == Flag::OomRequeue && !in_stepd {
+        given.oom_requeue_is_inherited =
+            value.is_some_and(|value| source_of(flag, value) == Source::Inherited);
+    }
     if !LISTS.iter().any(|(list, _)| *list == flag) {
         return Ok(());
     }
@@ -173,11 +194,11 @@ unsafe extern "C" fn option_given(key: c_int, value: *const c_char, remote: c_in
     })
 }
 
-fn reject(source: &str, error: &BadValue, in_stepd: bool) {
+fn reject(source: &str, error: &dyn std::fmt::Display, in_stepd: bool) {
     if in_stepd {
         return api::log(&format!("preflight: {source} is ignored: {error}"));
     }
     eprintln!("preflight: {source}: {error}");
     // Slurm would ignore an error from a hook of an optional plugin.
-    crate::sys::exit_at_once(2)
+    sys::child::exit_at_once(2)
 }

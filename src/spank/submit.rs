@@ -1,24 +1,23 @@
 //! In srun, sbatch and salloc.
 
-use super::api::{self, Context, Handle};
+use super::gate::Gate;
+use super::mpirun;
 use super::options::{self, arguments};
-use super::{controller, fault, mpirun};
-use crate::gate::ending::CONTROLLER_PATIENCE;
-use crate::gate::port;
-use crate::gate::server::{Gate, Settings};
-use crate::gate::twin::Twin;
-use crate::gate::wire::{Invitation, Token};
-use crate::policy::{Mode, Options, Policy, Site};
-use crate::report;
-use crate::sys::within;
-use crate::watch::{self, MemoryRequest, StepNote};
-use nix::sys::resource::{Resource, getrlimit};
+use crate::os::{Command, port};
+use crate::slurm::api::{self, Configuration, Context, Handle};
+use crate::slurm::controller;
+
+use protocol::command::GateRequest;
+use protocol::memory::MemoryRequest;
+use protocol::policy::{Mode, Options, Policy, Site};
+use protocol::wire::{Invitation, StepNote, Token};
 use std::error::Error;
+use std::ffi::CStr;
+use std::io::Read;
 use std::net::TcpListener;
-use std::os::fd::AsFd;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, OnceLock, PoisonError};
-use std::time::Duration;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// srun tells slurmstepd through these what SPANK does not.
 pub const TASK_PROLOG: &str = "SLURM_PREFLIGHT_TASK_PROLOG";
@@ -27,11 +26,14 @@ pub const PRIVATE_VARIABLES: [&str; 3] = [Invitation::VARIABLE, TASK_PROLOG, STE
 
 /// Before its allocation, nobody knows how many nodes a heterogeneous step will have.
 const ASSUMED_NODES: u32 = 1024;
-const SRUNS_OWN_DESCRIPTORS: u64 = 256;
 
 static COMPONENTS: AtomicU32 = AtomicU32::new(0);
-static LISTENER: Mutex<Option<(TcpListener, Token)>> = Mutex::new(None);
-static GATE: OnceLock<(Gate, u32)> = OnceLock::new();
+static LISTENER: Mutex<Option<(TcpListener, Invitation)>> = Mutex::new(None);
+static GATE: Mutex<Option<(Gate, u32)>> = Mutex::new(None);
+
+fn lock<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
+    value.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Ends the command if one is wrong.
 fn given_options() -> Options {
@@ -49,8 +51,12 @@ pub fn options_parsed(handle: &Handle) {
     if component == 0 {
         PRIVATE_VARIABLES.iter().for_each(|name| api::set_own_variable(name, None));
     }
-    if possible_modes(handle).iter().any(|mode| *mode > Mode::Off) && has_task_prolog() {
-        api::set_own_variable(TASK_PROLOG, Some("1"));
+    if possible_modes(handle).iter().any(|mode| *mode > Mode::Off) {
+        // In doubt there is one, which makes strict more lenient.
+        let has_one = std::env::var(TASK_PROLOG).is_ok_and(|earlier| earlier == "1")
+            || has_option(c"task-prolog", &["--task-p"], "SLURM_TASK_PROLOG")
+            || configuration().is_none_or(|site| site.has_task_prolog);
+        api::set_own_variable(TASK_PROLOG, Some(if has_one { "1" } else { "0" }));
     }
     // Later components have their environment before `step_created`. Other steps wait until
     // then, so that a queued srun holds no port.
@@ -59,16 +65,22 @@ pub fn options_parsed(handle: &Handle) {
     }
 }
 
-/// Only srun knows where its own arguments end and the program's begin.
-fn has_task_prolog() -> bool {
-    api::srun_has_option(c"task-prolog").unwrap_or_else(|| {
-        log::debug!("srun does not show its options, so --task-prolog is looked for in all arguments");
-        let abbreviates = |word: String| {
-            let name = word.split('=').next().unwrap_or_default();
-            name.starts_with("--task-p") && "--task-prolog".starts_with(name)
-        };
-        std::env::var_os("SLURM_TASK_PROLOG").is_some() || arguments().any(abbreviates)
-    })
+/// Without Slurm's private symbols, the program's own arguments count too. That errs on the safe side.
+fn has_option(name: &CStr, starts: &[&str], variable: &str) -> bool {
+    let is_typed = |word: String| starts.iter().any(|start| word.starts_with(start));
+    api::srun_has_option(name)
+        .unwrap_or_else(|| std::env::var_os(variable).is_some() || arguments().any(is_typed))
+}
+
+/// Without those symbols, it costs a call to slurmctld.
+fn configuration() -> Option<Configuration> {
+    static KNOWN: Mutex<Option<Configuration>> = Mutex::new(None);
+    let mut known = lock(&KNOWN);
+    *known = known
+        .take()
+        .or_else(api::own_configuration)
+        .or_else(|| controller::with_configuration(Configuration::of).ok());
+    known.clone()
 }
 
 pub fn step_created(handle: &Handle) {
@@ -78,51 +90,46 @@ pub fn step_created(handle: &Handle) {
     let mpiruns_stderr = mpirun::stderr_of_open_mpi(&command);
     let job_nodes = std::env::var("SLURM_JOB_NUM_NODES").ok().and_then(|number| number.parse().ok());
     let is_under_open_mpi = mpiruns_stderr.is_some();
-    let has_a_twin = is_under_open_mpi && job_nodes > Some(nodes);
+    let has_local_ranks = is_under_open_mpi && job_nodes > Some(nodes);
     if let Some(step) = handle.step_id().filter(|_| job_nodes > Some(1)) {
-        watch::tell_batch_step(step.job, StepNote::HasNodes(nodes));
+        sys::batch_fifo::tell(step.job, &StepNote::HasNodes(nodes));
     }
     if !is_heterogeneous {
         api::set_own_variable(STEP_MEMORY, memory_option(command.len()).as_deref());
         // The node's own way to the user would end in one task's file.
-        let is_redirected =
-            || [c"error", c"output"].iter().any(|name| api::srun_has_option(name) == Some(true));
-        if nodes > 1 || is_under_open_mpi || may_print(handle) && is_redirected() {
+        let is_redirected = || {
+            has_option(c"error", &["-e", "--er"], "SRUN_ERROR")
+                || has_option(c"output", &["-o", "--ou"], "SRUN_OUTPUT")
+        };
+        // Only srun is on the batch step's node.
+        let has_a_need_to_pass_on =
+            job_nodes > Some(1) && possible_policies(handle).iter().any(|policy| policy.tells_usage);
+        if nodes > 1 || is_under_open_mpi || has_a_need_to_pass_on || may_print(handle) && is_redirected() {
             invite(handle, nodes);
         }
     }
     if mpirun::is_hydras(&command) && possible_modes(handle).contains(&Mode::Strict) {
         mpirun::end_mpiexec_if_refused();
     }
-    let Some((listener, token)) = LISTENER.lock().unwrap_or_else(PoisonError::into_inner).take() else {
+    let Some((listener, invitation)) = lock(&LISTENER).take() else {
         return;
     };
     let Some(step) = handle.step_id() else {
         log::debug!("there is no gate: srun does not give the step's id");
         return api::set_own_variable(Invitation::VARIABLE, None);
     };
-    let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft);
-    // srun keeps a connection to each node for output, and opens another for each message.
-    let spare =
-        limit.saturating_sub(SRUNS_OWN_DESCRIPTORS).saturating_sub(2 * u64::from(nodes)).max(limit / 16);
-    let print = Box::new(move |text: &str| {
-        let own = std::io::stderr();
-        report::tell(mpiruns_stderr.as_ref().map_or(own.as_fd(), AsFd::as_fd), text, Duration::from_secs(5))
-    });
-    let ask_fate =
-        Box::new(move || within(CONTROLLER_PATIENCE, move || controller::fate(step.job)).unwrap_or_default());
-    let settings = Settings {
-        token,
-        subject: format!("step {step}"),
-        descriptors: spare as usize,
-        print,
-        twin: has_a_twin
-            .then(|| Twin::new(possible_policies(handle).iter().filter_map(|policy| policy.stall).min())),
+    let request = GateRequest {
+        invitation,
+        listener: listener.as_raw_fd(),
+        job: step.job,
+        subject: format!("step {}.{}", job_name(step.job), step.step_name()),
         is_under_open_mpi,
-        ask_fate,
+        has_local_ranks,
+        stall: possible_policies(handle).iter().filter_map(|policy| policy.stall).min(),
     };
-    match Gate::start(listener, settings, || _ = fault::point("gate")) {
-        Ok(gate) => _ = GATE.set((gate, std::process::id())),
+    let command = Command::open(site(handle).command.as_deref());
+    match Gate::start(command, listener, &request, mpiruns_stderr, step.job) {
+        Ok(gate) => *lock(&GATE) = Some((gate, std::process::id())),
         Err(error) => {
             log::debug!("there is no gate: its thread cannot start: {error}");
             api::set_own_variable(Invitation::VARIABLE, None);
@@ -130,9 +137,18 @@ pub fn step_created(handle: &Handle) {
     }
 }
 
+/// An srun inside an array's task has that task's variables, unless it has made a job of its own.
+fn job_name(job: u32) -> String {
+    let number = |name| std::env::var(name).ok()?.parse::<u32>().ok();
+    match ["SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID", "SLURM_JOB_ID"].map(number) {
+        [Some(array), Some(task), Some(own)] if own == job => format!("{array}_{task}"),
+        _ => job.to_string(),
+    }
+}
+
 pub fn exit(_: &Handle) {
     // srun's forked helpers run its exit handlers too, without its threads.
-    if let Some((gate, _)) = GATE.get().filter(|(_, owner)| *owner == std::process::id()) {
+    if let Some((gate, _)) = lock(&GATE).take().filter(|(_, owner)| *owner == std::process::id()) {
         gate.stop();
     }
 }
@@ -141,7 +157,7 @@ pub fn exit(_: &Handle) {
 fn invite(handle: &Handle, nodes: u32) {
     match open_port(handle, nodes) {
         Ok((listener, invitation)) => {
-            *LISTENER.lock().unwrap_or_else(PoisonError::into_inner) = Some((listener, invitation.token));
+            *lock(&LISTENER) = Some((listener, invitation));
             api::set_own_variable(Invitation::VARIABLE, Some(&invitation.to_string()));
         }
         Err(why) => log::debug!("there is no gate, so each node decides for itself: {why}"),
@@ -149,18 +165,22 @@ fn invite(handle: &Handle, nodes: u32) {
 }
 
 fn open_port(handle: &Handle, nodes: u32) -> Result<(TcpListener, Invitation), Box<dyn Error>> {
-    let partition = std::env::var("SLURM_JOB_PARTITION").ok();
-    let (site, _) = Site::parse(handle.settings(), partition.as_deref());
+    let site = site(handle);
     if !site.gate || site.is_disabled {
         return Err("plugstack.conf turns it off".into());
     }
     if !may_print(handle) {
         return Err("this mode prints nothing".into());
     }
-    let range = api::srun_port_range().ok_or("srun does not show its SrunPortRange")?;
+    let range = configuration().ok_or("slurmctld does not tell the SrunPortRange")?.srun_ports;
     let listener = port::open(range, port::reserve(nodes)).ok_or("no port is free")?;
-    let invitation = Invitation { port: listener.local_addr()?.port(), token: Token::random()? };
+    let mut invitation = Invitation { port: listener.local_addr()?.port(), token: Token([0; 16]) };
+    std::fs::File::open("/dev/urandom")?.read_exact(&mut invitation.token.0)?;
     Ok((listener, invitation))
+}
+
+fn site(handle: &Handle) -> Site {
+    Site::parse(handle.settings(), std::env::var("SLURM_JOB_PARTITION").ok().as_deref()).0
 }
 
 fn may_print(handle: &Handle) -> bool {
@@ -173,7 +193,8 @@ fn possible_modes(handle: &Handle) -> Vec<Mode> {
 
 /// srun may not know the partition yet.
 fn possible_policies(handle: &Handle) -> Vec<Policy> {
-    let options = given_options();
+    let options = given_options()
+        .in_run(std::env::var("SLURM_RESTART_COUNT").ok().and_then(|count| count.parse().ok()));
     let sites = Site::by_partition(&handle.settings());
     sites.values().filter(|site| !site.is_disabled).map(|site| Policy::resolve(site, &options)).collect()
 }
@@ -181,8 +202,5 @@ fn possible_policies(handle: &Handle) -> Vec<Policy> {
 /// As `--mem=32M`. The environment shows only how the job asked for memory, not how the step did.
 fn memory_option(command_length: usize) -> Option<String> {
     let words: Vec<_> = arguments().take(arguments().len().saturating_sub(command_length)).collect();
-    words.iter().enumerate().rev().find_map(|(at, word)| {
-        let (option, value) = word.split_once('=').or_else(|| Some((word, words.get(at + 1)?)))?;
-        (MemoryRequest::OPTIONS.contains(&option) && value.len() < 32).then(|| format!("{option}={value}"))
-    })
+    MemoryRequest::among(&words).map(|request| request.to_string())
 }

@@ -1,24 +1,15 @@
-//! The task's directories, as it has handed them over. Root asks only those in memory for their room,
-//! since any other file system may hang. The rest are for the look after a failure.
+//! The task's directories, as it has handed them over. Root asks only a tmpfs for their room,
+//! since any other file system may hang. The rest are for the inspection after a failure.
 
-use super::gifts::Gift;
-use crate::files::Access;
-use crate::finding::Limit;
-use crate::probe::shm::Shm;
+use crate::os::{TaskFd, is_tmpfs};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use step::memory::kill::Tmpfs;
 
 #[derive(Clone, Copy)]
 pub struct Room {
     pub size: u64,
     pub free: u64,
     pub has_inodes: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Tmpfs {
-    Shm,
-    Tmp,
-    Tmpdir,
 }
 
 struct InMemory {
@@ -35,9 +26,12 @@ pub struct Directories {
 }
 
 fn room(dir: &OwnedFd) -> Option<Room> {
-    let shm = Shm::from_statvfs(&nix::sys::statvfs::fstatvfs(dir).ok()?, Access::Granted);
-    let (Limit::Bytes(size), Limit::Bytes(free)) = (shm.size, shm.free) else { return None };
-    Some(Room { size, free, has_inodes: shm.free_inodes != Some(0) })
+    let stats = nix::sys::statvfs::fstatvfs(dir).ok().filter(|stats| stats.blocks() > 0)?;
+    Some(Room {
+        size: stats.blocks().saturating_mul(stats.fragment_size()),
+        free: stats.blocks_available().saturating_mul(stats.fragment_size()),
+        has_inodes: stats.files() == 0 || stats.files_available() > 0,
+    })
 }
 
 fn used(dir: &OwnedFd) -> u64 {
@@ -45,12 +39,14 @@ fn used(dir: &OwnedFd) -> u64 {
 }
 
 impl Directories {
-    pub fn add(&mut self, gift: Gift, dir: OwnedFd) {
-        let which = match gift {
-            Gift::Tmpdir => return self.tmpdir = Some(dir),
-            Gift::Cwd => return self.cwd = Some(dir),
-            Gift::Shm => Tmpfs::Shm,
-            Gift::TmpInMemory => Tmpfs::Tmp,
+    /// `task` is the pid of the process that has sent it.
+    pub fn add(&mut self, kind: TaskFd, dir: OwnedFd, task: i32) {
+        let which = match kind {
+            TaskFd::Cwd => return self.cwd = Some(dir),
+            TaskFd::Shm if !is_tmpfs(&dir, task) => return,
+            TaskFd::Shm => Tmpfs::Shm,
+            _ if !is_tmpfs(&dir, task) => return self.tmpdir = Some(dir),
+            TaskFd::Tmp => Tmpfs::Tmp,
             _ => Tmpfs::Tmpdir,
         };
         self.in_memory.retain(|known| known.which != which);
@@ -70,13 +66,15 @@ impl Directories {
                 known.used_at_first
             }
         };
+        let device = |known: &InMemory| nix::sys::stat::fstat(&known.dir).map(|stats| stats.st_dev);
         let mut likely = self.in_memory.iter().filter(|known| amount(known) >= own.max(leftover) / 2);
-        // Other jobs write there too, so with two it is not known.
-        likely.next().filter(|_| likely.next().is_none()).map(|known| known.which)
+        let first = likely.next()?;
+        // Other jobs write there too, so with two file systems it is not known.
+        likely.all(|other| device(other) == device(first)).then_some(first.which)
     }
 
     /// TMPDIR, and the working directory.
-    pub fn for_a_look(&self) -> [Option<BorrowedFd<'_>>; 2] {
+    pub fn for_an_inspection(&self) -> [Option<BorrowedFd<'_>>; 2] {
         let in_memory =
             |which| self.in_memory.iter().find(|known| known.which == which).map(|known| &known.dir);
         let tmpdir = self.tmpdir.as_ref().or(in_memory(Tmpfs::Tmpdir)).or(in_memory(Tmpfs::Tmp));

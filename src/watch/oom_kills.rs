@@ -1,31 +1,15 @@
-//! The source for `memory.events`. It turns the kill counter and the kernel's log into reports.
+//! Turns the kill counter of `memory.events` and the kernel's log into the details of each kill.
 
-use super::cgroup::{Hit, JOB, Memory, ROOM_PATIENCE, STEP};
-use super::context::Context;
+use super::cgroup::{Hit, JOB, Memory, ROOM_TIMEOUT, STEP};
 use super::counters::read_bytes;
-use super::errands::Errand;
-use super::oom_words::{self, Details, Scope, Victim};
-use super::sources::{Notice, Source, Woke};
-use super::step::Task;
-use crate::finding::{Finding, Owner, When};
-use crate::gate::wire::{self, News};
-use crate::kernel_log::KernelLog;
-use crate::kernel_log::kills::{Constraint, Kill, Usage};
-use crate::sys::wait_for;
-use nix::poll::PollFlags;
+use super::handle::Task;
+use super::kernel_log::KernelLog;
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use step::kernel_log::kills::{Constraint, Kill, Usage};
+use step::memory::kill::{Details, Scope, Victim};
 
-/// The total of a storm must not wait for the end of a step that hangs.
-const END_OF_STORM: Duration = Duration::from_secs(10);
-const REPORTS_PER_STORM: u32 = 3;
 /// Each takes one of slurmstepd's descriptors.
 const MOST_PEAKS: usize = 512;
-const STORM: Duration = Duration::from_secs(600);
-/// The kernel counts a kill a moment before it logs the victim's figures.
-const LAST_LINE_PATIENCE: Duration = Duration::from_millis(100);
 
 /// How Slurm numbers `task_N`, which differs by release.
 #[derive(Clone, Copy)]
@@ -43,54 +27,13 @@ impl Numbering {
     }
 }
 
-pub struct Kills {
+pub struct KillReader {
     numbering: Option<Numbering>,
     /// Each task's rank and `memory.peak`, which outlives it (Linux 5.19 and later).
     peaks: Vec<(u32, File)>,
-    storm: (u32, Instant),
-    total: u64,
-    unreported: u64,
-    /// Of the last report, which stands for the kills that get none.
-    owner: Owner,
-    total_due: Option<Instant>,
-    /// Doubles with each total, so that a slow storm stays short too.
-    end_of_storm: Duration,
-    /// After a group kill the kernel may go on counting, and that is no news.
-    is_over: bool,
 }
 
-impl Source for Kills {
-    fn interest<'a>(&'a self, context: &'a Context) -> Option<(BorrowedFd<'a>, PollFlags)> {
-        Some((context.memory.as_ref().filter(|_| !self.is_over)?.events.as_fd(), PollFlags::POLLPRI))
-    }
-
-    fn due(&self, _: &Context) -> Option<Instant> {
-        self.total_due
-    }
-
-    /// A job that churns file cache at its limit changes `memory.events` a hundred times a second.
-    fn wake(&mut self, _: PollFlags, context: &mut Context) -> Woke {
-        if self.total_due.is_some_and(|due| due <= Instant::now()) {
-            self.report_total(context);
-        }
-        if self.report_kills(context) { Woke::Usefully } else { Woke::InVain }
-    }
-
-    fn hear(&mut self, notice: Notice, context: &mut Context) {
-        let Notice::TaskExited(exit) = notice else {
-            self.report_kills(context);
-            return self.report_total(context);
-        };
-        if exit.status != 0 || context.voice.terminal.is_some() {
-            self.report_kills(context);
-        }
-        if let Some(log) = &mut context.kernel_log {
-            log.kills.forget_task(exit.task.pid);
-        }
-    }
-}
-
-impl Kills {
+impl KillReader {
     pub fn new(memory: &Memory, tasks: &[Task]) -> Self {
         let numbering = tasks.last().and_then(|last| match memory.task_number_of(last)? {
             number if number == last.local_id => Some(Numbering::LocalId),
@@ -104,97 +47,37 @@ impl Kills {
                 .filter_map(peak)
                 .collect(),
             numbering,
-            storm: (0, Instant::now()),
-            total: 0,
-            unreported: 0,
-            owner: Owner::Job,
-            total_due: None,
-            end_of_storm: END_OF_STORM,
-            is_over: false,
         }
     }
 
-    /// Whether there was one.
-    fn report_kills(&mut self, context: &mut Context) -> bool {
-        let unreported_before = self.unreported;
-        let Some(accounts) = self.collect(context) else { return false };
-        let ends_step = context.memory.as_ref().is_some_and(|memory| memory.is_group);
-        context.has_a_cause = true;
-        for mut details in accounts {
-            details.growth = context.growth.steady();
-            let own_files = details.files().saturating_sub(details.leftover);
-            details.holder = context.directories.holder_of(own_files, details.leftover);
-            let report = oom_words::kill(&context.step, &details);
-            self.owner = report.owner;
-            tell(report, oom_words::outlook(&context.step, &details), ends_step, context);
+    /// The kills since the last call.
+    pub fn read(
+        &self,
+        memory: &mut Memory,
+        mut log: Option<&mut KernelLog>,
+        tasks: &[Task],
+        rank_offset: u32,
+    ) -> Vec<Details> {
+        let (counted, mut found) = (memory.new_kills(), Vec::new());
+        if counted == 0 {
+            return found;
         }
-        if let count @ 1.. = self.unreported - unreported_before {
-            context.voice.say(News::Kills(wire::Kills {
-                report: None,
-                count,
-                outlook: None,
-                ends_step: false,
-            }));
-        }
-        if ends_step {
-            self.is_over = true;
-            context.kill_here();
-            // Slurm looks after the first exit hook, and then ends a plain step by itself.
-            let slurm_will = context.step.slurm_has_option
-                && !context.step.is_heterogeneous
-                && context.shared.exits.load(Ordering::SeqCst) == 0;
-            if context.step.nodes > 1 && !slurm_will {
-                context.errands.plan(Errand::EndStep, Instant::now());
-            }
-        }
-        self.total_due = Instant::now().checked_add(self.end_of_storm);
-        true
-    }
-
-    fn report_total(&mut self, context: &mut Context) {
-        self.total_due = None;
-        if self.unreported > 0 {
-            let unreported = std::mem::take(&mut self.unreported);
-            context.log(
-                "oom",
-                When::End,
-                &oom_words::total(&context.step, self.owner, unreported, self.total),
-            );
-            self.end_of_storm = self.end_of_storm.saturating_mul(2);
-        }
-    }
-
-    /// The accounts that are due; `None` if nothing has been killed since the last call.
-    fn collect(&mut self, context: &mut Context) -> Option<Vec<Details>> {
-        let memory = context.memory.as_mut().filter(|_| !self.is_over)?;
-        let counted = Some(memory.new_kills()).filter(|kills| *kills > 0)?;
         // Before any wait, so that a later kill's limit is left for that kill.
         let hit = memory.limit_hit();
-        memory.await_room(ROOM_PATIENCE);
+        memory.await_room(ROOM_TIMEOUT);
+        log.iter_mut().for_each(|log| log.await_kill());
         // A group kill counts every process of the step, and its one victim twice.
         let mut left = if memory.is_group { 1 } else { counted };
-        self.total += left;
-        if self.storm.0 == 0 || self.storm.1.elapsed() > STORM {
-            self.storm = (0, Instant::now());
-        }
-        let mut log = context.kernel_log.as_mut().map(await_last_line);
-        let mut accounts = Vec::new();
-        while left > 0 && self.storm.0 < REPORTS_PER_STORM {
+        while left > 0 {
             let kill = log.as_mut().and_then(|log| log.kills.take());
             let kills = if kill.is_some() { 1 } else { left };
-            let account = self.account(memory, kill, hit, &context.tasks, context.board.rank_offset());
-            accounts.push(Details { kills, ..account });
+            found.push(Details { kills, ..self.details(memory, kill, hit, tasks, rank_offset) });
             left -= kills;
-            self.storm.0 += 1;
         }
-        if let Some(log) = log.filter(|_| self.storm.0 >= REPORTS_PER_STORM) {
-            log.kills.kills.clear();
-        }
-        self.unreported += left;
-        Some(accounts)
+        found
     }
 
-    fn account(
+    fn details(
         &self,
         memory: &Memory,
         kill: Option<Kill>,
@@ -221,31 +104,36 @@ impl Kills {
         let tmpfs = own_level.and_then(|level| memory.levels[level].stat().shmem);
         let rank = |task: &Task| task.rank.wrapping_add(rank_offset);
         let peak = |(rank, file): &(u32, File)| Some((rank.wrapping_add(rank_offset), read_bytes(file)?));
-        let mut largest: Vec<_> = self.peaks.iter().filter_map(peak).collect();
-        largest.sort_by_key(|(_, peak)| std::cmp::Reverse(*peak));
-        largest.truncate(3);
+        let mut largest: Vec<(u32, u64)> = Vec::new();
+        for (rank, peak) in self.peaks.iter().filter_map(peak) {
+            largest.insert(largest.partition_point(|(_, other)| *other >= peak), (rank, peak));
+            largest.truncate(3);
+        }
         let limit = if let Hit::Level(level) = hit { memory.levels[level].max() } else { None };
         // Linux 7 can log a young cgroup's figures before it has added them up.
         let is_current = |usage: &Usage| usage.total() > limit.unwrap_or(0) / 2;
+        // The figures of a cgroup above the job's include other people's jobs.
+        let own = kill.as_ref().filter(|_| matches!(scope, Some(Scope::Step | Scope::Job | Scope::Inner)));
+        // Without this slurmstepd, which shares the step's parent.
+        let anon_of = |level: Option<usize>| memory.levels[level?.max(STEP + 1)].stat().anon;
         Details {
             kills: 1,
             scope,
             limit,
-            // The figures of a cgroup above the job's include other people's jobs.
-            usage: kill
-                .as_ref()
-                .and_then(|kill| kill.usage)
-                .filter(is_current)
-                .filter(|_| matches!(scope, Some(Scope::Step | Scope::Job | Scope::Inner))),
+            was_lowered: own_level.is_some_and(|level| memory.levels[level].was_lowered()),
+            usage: own.and_then(|kill| kill.usage).filter(is_current),
+            holders: own.map(|kill| kill.holders.clone()).unwrap_or_default(),
+            asker: own.and_then(|kill| kill.asker.clone()),
+            of_other_steps: anon_of(own_level)
+                .zip(anon_of(Some(STEP)))
+                .map_or(0, |(all, own)| all.saturating_sub(own)),
             leftover: tmpfs
                 .zip(memory.levels[STEP].stat().shmem)
                 .map_or(0, |(all, own)| all.saturating_sub(own)),
             tmpfs,
             largest,
             ends_step: memory.is_group,
-            node_memory: nix::sys::sysinfo::sysinfo().map_or(u64::MAX, |node| node.ram_total()),
-            holder: None,
-            growth: None,
+
             victim: kill.map(|kill| {
                 let itself = tasks.iter().find(|task| task.pid == kill.pid && memory.shares_the_kernels_pids);
                 let number = kill.cgroup.as_deref().and_then(|cgroup| memory.task_number(cgroup));
@@ -262,39 +150,7 @@ impl Kills {
                     held: kill.held,
                 }
             }),
+            ..Details::default()
         }
-    }
-}
-
-fn await_last_line(log: &mut KernelLog) -> &mut KernelLog {
-    let until = Instant::now() + LAST_LINE_PATIENCE;
-    log.catch_up();
-    while log.kills.kills.front().is_some_and(|kill| kill.held.is_none())
-        && Instant::now() < until
-        && wait_for(log.as_fd(), PollFlags::POLLIN, until)
-    {
-        log.catch_up();
-    }
-    log
-}
-
-/// A kill that ends the step is told in every mode.
-fn tell(report: Finding, outlook: Option<String>, ends_step: bool, context: &mut Context) {
-    context.log("oom", When::End, &report);
-    let step = &context.step;
-    let is_skipped = step.policy.skips.contains(report.id) || step.origin.step.is_extern();
-    let is_asked_to_end = !ends_step && context.calls_for_the_end(&report);
-    let is_told = context.is_for_the_user(&report) || (ends_step || is_asked_to_end) && !is_skipped;
-    let kills = wire::Kills {
-        count: report.number("kills").unwrap_or(1),
-        report: Some(report.clone()).filter(|_| is_told),
-        outlook: outlook.filter(|_| !is_asked_to_end),
-        // As Slurm's own option does.
-        ends_step: ends_step && !step.is_later_job_component,
-    };
-    context.voice.say(News::Kills(kills));
-    context.note_cause("oom", &report);
-    if is_asked_to_end {
-        context.end_for(When::End, &report);
     }
 }

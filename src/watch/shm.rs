@@ -1,18 +1,14 @@
 //! Ties a task's failure to a full /dev/shm.
 
-use super::context::Context;
-use super::directories::Room;
-use super::gifts::Gift;
-use super::sources::{Notice, Source, Woke};
-use super::step::Exit;
-use crate::finding::{Bytes, Finding, Id, MIB, Owner, When};
-use crate::probe::shm::PATH;
-use crate::report::StepId;
-use nix::poll::PollFlags;
+use super::directories::{Directories, Room};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use protocol::finding::{Bytes, Finding, Id, MIB, Owner};
+use protocol::report::logfmt::Origin;
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
+use step::exit::Exit;
 
+pub const PATH: &str = "/dev/shm";
 /// How long a program may take to fail after its worker has found no room.
 const AFTERMATH: Duration = Duration::from_secs(30);
 
@@ -26,10 +22,9 @@ pub fn listen_for_closes() -> Option<Inotify> {
 
 #[derive(Default)]
 pub struct ShmWatch {
-    closes: Option<OwnedFd>,
+    pub closes: Option<OwnedFd>,
     last_close: Option<Instant>,
     last_full: Option<(Instant, Room)>,
-    has_told: bool,
 }
 
 fn is_used_up(room: Room) -> bool {
@@ -37,6 +32,21 @@ fn is_used_up(room: Room) -> bool {
 }
 
 impl ShmWatch {
+    pub fn listen(&mut self, closes: OwnedFd) {
+        self.closes = Some(closes);
+        // The job's own processes keep its CPUs busy, and the pages are gone within a time slice.
+        crate::os::run_before_other_processes();
+    }
+
+    /// A file was closed, and the kernel is still freeing it.
+    pub fn note_close(&mut self, directories: &Directories) {
+        // A program may well fill nearly all of it and come to no harm.
+        if let Some(room) = directories.room_in_shm().filter(|room| room.free == 0 || !room.has_inodes) {
+            self.last_full = Some((Instant::now(), room));
+        }
+        self.drain();
+    }
+
     /// The events hold other users' file names, and are only thrown away.
     fn drain(&mut self) {
         if self.closes.as_ref().is_some_and(|closes| nix::unistd::read(closes, &mut [0; 4096]).is_ok()) {
@@ -44,8 +54,10 @@ impl ShmWatch {
         }
     }
 
-    fn explain_exit(&self, exit: Exit, now: Room, step: StepId) -> Option<Finding> {
-        let (rank, is_bus_error) = (exit.rank, exit.signal() == Some(libc::SIGBUS));
+    pub fn explain(&mut self, exit: &Exit, directories: &Directories, step: &Origin) -> Option<Finding> {
+        let now = exit.status.is_a_failure().then(|| directories.room_in_shm())??;
+        self.drain();
+        let (rank, is_bus_error) = (exit.rank, exit.status.is_one_of(&["BUS"]));
         let was_in_use = self.last_close.is_some_and(|at| at.elapsed() < AFTERMATH);
         let (room, when) = match self.last_full {
             _ if is_used_up(now) => (now, "with /dev/shm"),
@@ -67,46 +79,5 @@ impl ShmWatch {
         report.add_figure("size", room.size);
         report.add_figure("free", room.free);
         Some(report)
-    }
-}
-
-impl Source for ShmWatch {
-    fn interest<'a>(&'a self, _: &'a Context) -> Option<(BorrowedFd<'a>, PollFlags)> {
-        Some((self.closes.as_ref()?.as_fd(), PollFlags::POLLIN))
-    }
-
-    /// A file was closed, and the kernel is still freeing it.
-    fn wake(&mut self, _: PollFlags, context: &mut Context) -> Woke {
-        // A program may well fill nearly all of it and come to no harm.
-        if let Some(room) =
-            context.directories.room_in_shm().filter(|room| room.free == 0 || !room.has_inodes)
-        {
-            self.last_full = Some((Instant::now(), room));
-        }
-        self.drain();
-        Woke::InVain
-    }
-
-    fn hear(&mut self, notice: Notice, context: &mut Context) {
-        let Notice::TaskExited(exit) = notice else { return self.closes = None };
-        if !exit.is_a_failure() || self.has_told || context.is_ending {
-            return;
-        }
-        self.drain();
-        let room = context.directories.room_in_shm();
-        if let Some(report) = room.and_then(|room| self.explain_exit(exit, room, context.step.origin.step)) {
-            (self.has_told, self.closes, context.has_a_cause) = (true, None, true);
-            context.publish("finding", When::End, report);
-        }
-    }
-
-    fn receive(&mut self, gift: Gift, fd: &mut Option<OwnedFd>) {
-        if gift == Gift::ShmCloses {
-            self.closes = fd.take();
-        }
-    }
-
-    fn pause(&self) -> Duration {
-        Duration::from_millis(5)
     }
 }

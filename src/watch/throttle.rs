@@ -1,21 +1,19 @@
 //! A stall at `memory.high`, which leaves no kill.
 
 use super::cgroup::{JOB, Level, Memory, STEP};
-use super::context::Context;
-use super::sources::{Source, Woke};
-use crate::finding::{Bytes, Finding, Id, Owner, When};
-use crate::report::StepId;
+use crate::slurm::{api, fault};
 use nix::fcntl::OFlag;
-use nix::poll::PollFlags;
+use protocol::finding::{Bytes, Finding, Id, Owner};
+use protocol::report::StepId;
+use protocol::report::logfmt::Origin;
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::{AsFd, BorrowedFd};
 
 /// Stalled for a fifth of two seconds, the shortest window that needs no real-time thread.
 const TRIGGER: &[u8] = b"some 400000 2000000\0";
 
 pub struct Throttle {
-    trigger: File,
+    pub trigger: File,
     level: usize,
     high: u64,
     max: Option<u64>,
@@ -23,7 +21,7 @@ pub struct Throttle {
 
 impl Throttle {
     /// `None` unless the step can be throttled before it is killed.
-    pub fn arm(memory: &Memory, context: &Context) -> Option<Self> {
+    pub fn arm(memory: &Memory, step: StepId) -> Option<Self> {
         let lowest = |limit_of: fn(&Level) -> Option<u64>| {
             [JOB, STEP]
                 .into_iter()
@@ -35,19 +33,24 @@ impl Throttle {
         if max.is_some_and(|max| max <= high) {
             return None;
         }
-        let name = if context.slurm.fault("no-psi") { "absent" } else { "memory.pressure" };
-        let file = memory.levels[STEP].dir.dir.file_with(name, OFlag::O_RDWR);
+        let name = if fault::point("no-psi") { "absent" } else { "memory.pressure" };
+        let file = memory.levels[STEP].dir.file_with(name, OFlag::O_RDWR);
         match file.and_then(|mut trigger| trigger.write_all(TRIGGER).map(|()| trigger)) {
             Ok(trigger) => Some(Self { trigger, level, high, max }),
             Err(error) => {
-                context.complain(&format!("the watch for memory-throttled is off, since the kernel gives no pressure information (PSI): {error}"));
+                api::complain(
+                    step,
+                    &format!(
+                        "the watch for memory-throttled is off, since the kernel gives no pressure information (PSI): {error}"
+                    ),
+                );
                 None
             }
         }
     }
 
     /// File cache also causes pressure at the limit, but is simply dropped.
-    fn diagnose(&self, memory: &Memory, step: StepId) -> Option<Finding> {
+    pub fn diagnose(&self, memory: &Memory, step: &Origin) -> Option<Finding> {
         let stat = memory.levels[self.level].stat();
         let pinned = stat.anon?.saturating_add(stat.shmem?);
         if pinned < self.high / 10 * 9 {
@@ -67,23 +70,5 @@ impl Throttle {
         report.add_figure("high", self.high);
         report.add_figure("held", pinned);
         Some(report)
-    }
-}
-
-impl Source for Throttle {
-    fn interest<'a>(&'a self, _: &'a Context) -> Option<(BorrowedFd<'a>, PollFlags)> {
-        Some((self.trigger.as_fd(), PollFlags::POLLPRI))
-    }
-
-    fn wake(&mut self, ready: PollFlags, context: &mut Context) -> Woke {
-        // The kernel has dropped the trigger, with its cgroup.
-        if ready.intersects(PollFlags::POLLERR | PollFlags::POLLNVAL) || context.is_ending {
-            return Woke::ForTheLastTime;
-        }
-        let report =
-            context.memory.as_ref().and_then(|memory| self.diagnose(memory, context.step.origin.step));
-        let Some(report) = report else { return Woke::InVain };
-        context.publish("finding", When::Run, report);
-        Woke::ForTheLastTime
     }
 }

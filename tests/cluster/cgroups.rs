@@ -21,7 +21,7 @@ const ENTER: &str =
 #[test]
 fn too_many_threads_for_the_bound_cpus_are_warned_of() {
     let lab = Lab::take();
-    lab.run("OMP_NUM_THREADS=10 srun python3 -S -c pass")
+    lab.run("OMP_NUM_THREADS=10 srun python3 -S -c 'import threading'")
         .succeeds()
         .says("WARN cpu-affinity")
         .says("bound to 1 CPU");
@@ -133,4 +133,21 @@ fn cgroups_rs_reads_what_we_read() {
     assert_eq!(ours["cpu"]["shares"][0]["weight"], cpu.shares().unwrap());
     assert_eq!(MaxValue::Value(ours["pids"]["max"].as_i64().unwrap()), pids.get_pid_max().unwrap());
     assert_eq!([&ours["memory"]["limit"], &ours["pids"]["max"]], [300 * MIB, 77]);
+}
+
+#[test]
+fn many_tasks_that_always_fit_without_the_plugin_fit_with_it_and_hear_nothing() {
+    let lab = Lab::take();
+    lab.reconfigure("sed -i s/^MinRAMSpace=.*/MinRAMSpace=1/ cgroup.conf");
+    lab.edit_line(crate::lab::BOTH, "d");
+    // Below its highest peak a step lives only by luck, when some tasks end before others have started.
+    let peak = "[ $SLURM_PROCID != 31 ] || { own=/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup); cat ${own%/step_*}/memory.peak; }";
+    let peaks =
+        lab.run(&format!("for _ in 1 2 3 4 5; do srun -w n1 -O -n32 --mem=200M sh -c '{peak}'; done"));
+    let highest = peaks.text.lines().map(|line| line.parse::<u64>().unwrap()).max().unwrap();
+    lab.mend();
+    // We add up to 1.5 MiB, and Slurm takes whole MiB.
+    let mib = highest.div_ceil(1 << 20) + 2;
+    lab.run(&format!("for _ in 1 2 3; do srun -w n1 -O -n32 --mem={mib}M true || exit; done"))
+        .is_left_alone();
 }

@@ -62,7 +62,7 @@ fn steady_growth_suggests_a_leak() {
     lab.admin(N1, "chmod 644 /var/log/slurm/slurmd.log");
     // Memory is sampled at each look, so it grows in step with them, however slow they are.
     let leak = "import time
-looks = lambda: open('/var/log/slurm/slurmd.log').read().count('a look has answered')
+looks = lambda: open('/var/log/slurm/slurmd.log').read().count('an inspection has answered')
 held = []
 for look in range(looks() + 1, looks() + 16):
     while looks() < look: time.sleep(0.2)
@@ -152,6 +152,14 @@ fn the_first_rank_to_crash_is_named_with_its_library_or_its_stack_limit() {
 }
 
 #[test]
+fn a_threads_stack_and_a_newer_cpu_get_their_own_advice() {
+    let lab = Lab::take();
+    lab.run("srun /lab/crash threads").says("out of stack").says("OMP_STACKSIZE=512M").never_says("gdb");
+    lab.run("OMP_STACKSIZE=512M srun /lab/crash threads").is_left_alone();
+    lab.run("srun /lab/crash opcode").says("built for a newer one").says("--constraint");
+}
+
+#[test]
 fn a_death_on_another_node_is_told_before_open_mpis_mpirun_kills_srun() {
     let lab = Lab::take();
     let mpirun = |command: &str| {
@@ -165,7 +173,7 @@ fn a_death_on_another_node_is_told_before_open_mpis_mpirun_kills_srun() {
 }
 
 #[test]
-fn a_failure_is_told_only_if_the_others_outlive_it() {
+fn a_failure_is_told_only_if_the_others_then_fail_or_hang() {
     let lab = Lab::take();
     lab.run("srun -N2 sh -c '[ $SLURM_PROCID = 1 ] && exit 3; sleep 5; exit 1'")
         .says_once("FAIL task-failed on n2: rank 1 was the first task")
@@ -176,8 +184,7 @@ fn a_failure_is_told_only_if_the_others_outlive_it() {
         "[ $SLURM_PROCID = 1 ] && exit 3; touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done"
     );
     let logged = "grep -q 'id=task-failed .* rank=1 exit=3' /var/log/slurm/slurmd.log";
-    lab.watch_until(N1, &format!("srun -w n1 -n2 sh -c '{until_logged}'"), logged)
-        .says_once("FAIL task-failed");
+    lab.watch_until(N1, &format!("srun -w n1 -n2 sh -c '{until_logged}'"), logged).never_says("preflight:");
     // One rank crashes as it is cancelled, and the other holds out until it is killed.
     let stubborn = "sh -c 'trap \"kill -ABRT $$\" TERM; [ $SLURM_PROCID = 1 ] || trap \"\" TERM; echo up; while :; do sleep 1; done'";
     for interruption in [
@@ -209,6 +216,8 @@ fn a_full_disk_is_told_beside_a_failure() {
 #[test]
 fn an_xid_reaches_the_step_whose_gpu_it_is_and_no_other() {
     let lab = Lab::take();
+    lab.site_settings("watch=off");
+    lab.reconfigure("echo SlurmdDebug=debug >> slurm.conf");
     let gpus = "mount -t tmpfs driver /proc/driver
         for minor in 0 1; do echo \"Device Minor: $minor\" | install -D /dev/stdin /proc/driver/nvidia/gpus/0000:3$minor:00.0/information; done";
     lab.change(N1, gpus, "umount /proc/driver; nft delete table inet xid || true");
@@ -220,6 +229,9 @@ fn an_xid_reaches_the_step_whose_gpu_it_is_and_no_other() {
     let run = lab.as_root("n1", &format!(
         "cd /tmp; {xid}
         for job in a b; do runuser -u alice -- srun -w n1 --gres=gpu:1 --preflight-skip=gpu-missing,gpu-driver {waits} $job &> alice.$job & await \"[ -s {STOP}.$job ]\"; done
+        await '[ $(grep -c \"GPUs are identified\" /var/log/slurm/slurmd.log) = 2 ]'
+        # From now on the driver never answers.
+        for file in /proc/driver/nvidia/gpus/*/information; do rm $file; mkfifo $file; done
         echo 'NVRM: Xid (PCI:0000:30:00): 48, forged' > /dev/kmsg; xid 0 13 $(cat {STOP}.b); xid 1 79; xid 0 31; await 'grep -q fix: alice.a && grep -q fix: alice.b'
         touch {STOP}; wait; sed s/^/a:/ alice.a; sed s/^/b:/ alice.b"
     ));
@@ -257,15 +269,15 @@ fn one_line_goes_into_the_jobs_record_and_why_explains_it() {
         .says_once("event=")
         .never_says("secret");
     run.says(&format!("job {job}_7: FAILED"))
-        .says("cause: step 0 had a fault on n")
+        .says("cause: oom-kill on n")
         .says("The limit was 64 MiB")
-        .says("First try: --mem=128M");
+        .says("first try: --mem=128M");
     lab.as_root("n1", &format!("slurm-preflight log --job {job}_7 /var/log/slurm/slurmd.log"))
         .says("FAIL task-failed");
     lab.run(&format!("slurm-preflight why {job}_7.1")).succeeds().never_says("oom-kill");
     let refused = lab.run("srun -N2 --preflight --preflight-require=gpus=9 true; slurm-preflight why $(squeue -h -t all -S -i -o %A | head -n 1)");
-    refused.says("step 0 was refused on n1: gpu-missing");
-    lab.run("slurm-preflight why 999999").exits(1).says("scontrol: ").says("sacct: ");
+    refused.says("gpu-missing on n1: step 0 was refused");
+    lab.run("slurm-preflight why 999999").exits(1).says("squeue: ").says("sacct: ");
 }
 
 #[test]

@@ -7,6 +7,7 @@ fn a_plain_program_hears_nothing_whatever_its_variables() {
     let lab = Lab::take();
     let variables = "ulimit -l 8192; NCCL_DEBUG=INFO OMP_NUM_THREADS=8 NCCL_SOCKET_IFNAME=ib9";
     lab.run(&format!("{variables} srun -N2 hostname")).is_left_alone();
+    lab.run("OMP_NUM_THREADS=8 srun python3 -c 'print(1)'").is_left_alone();
     lab.run(&format!("{variables} srun -N2 python3 -S -c pass"))
         .succeeds()
         .says("WARN memlock-low")

@@ -1,9 +1,10 @@
-//! The promises of `docs/promises.md`, under faults.
+//! The promises of `docs/limits.md`, under faults.
 
+use crate::command::stand_in;
 use crate::gate::{FIRST_ACT, nothing_started};
-use crate::lab::{BOTH, Lab, N1};
+use crate::lab::{BOTH, Lab, N1, N2};
 
-pub const PLACES: [&str; 12] = [
+pub const PLACES: [&str; 11] = [
     "slurm_spank_init",
     "option",
     "slurm_spank_init_post_opt",
@@ -13,7 +14,6 @@ pub const PLACES: [&str; 12] = [
     "slurm_spank_task_exit",
     "slurm_spank_exit",
     "leader",
-    "probe",
     "watcher",
     "gate",
 ];
@@ -26,8 +26,7 @@ pub fn survives_panics(lab: &Lab) {
             &format!("{nodes} --preflight --export=ALL,PREFLIGHT_FAULT=panic:{place}"),
             "srun echo job-ran",
         );
-        let evidence =
-            if place == "probe" { "the probe crashed".into() } else { format!("injected at {place}") };
+        let evidence = format!("injected at {place}");
         let is_noticed = job.text.contains(&evidence) || lab.log("n1").text.contains(&evidence);
         job.succeeds().says("job-ran").expect(is_noticed, &evidence);
     }
@@ -44,10 +43,13 @@ fn a_panic_anywhere_drains_no_node_and_the_job_runs() {
 #[test]
 fn a_probe_that_crashes_or_hangs_gives_unknown_and_the_job_runs() {
     let lab = Lab::take();
-    lab.run("PREFLIGHT_FAULT=crash:probe srun --preflight echo job-ran")
+    stand_in(&lab, "probe", "kill -SEGV $$");
+    lab.run("srun --preflight echo job-ran")
         .succeeds()
         .says("UNKNOWN probe-failed")
+        .says("the probe crashed: it was killed by signal 11")
         .says("job-ran");
+    lab.mend();
     lab.site_settings("deadline=2s");
     lab.change(
         N1,
@@ -87,15 +89,25 @@ fn disabled_it_accepts_every_option_and_does_nothing() {
 }
 
 #[test]
-fn without_slurms_private_symbols_each_node_decides_for_itself() {
+fn without_slurms_private_symbols_strict_keeps_its_promises() {
     let lab = Lab::take();
-    let step = "PREFLIGHT_FAULT=newer-slurm srun -N2 --preflight true";
-    lab.run(step).is_left_alone();
-    lab.small_shm(BOTH, "size=64M");
-    lab.run(&step.replace("true", "--preflight-require=shm=1G true"))
-        .fails()
-        .says("FAIL shm-small on n")
-        .never_says("n[1-2]: /dev/shm");
+    lab.reconfigure("echo SrunPortRange=60001-60100 >> slurm.conf");
+    let srun = "PREFLIGHT_FAULT=newer-slurm srun -N2 --preflight";
+
+    lab.run(&format!("ulimit -l 8192; {srun} /lab/register 64"))
+        .is_refused("memlock-low on n[1-2]")
+        .says("srun copied the limit");
+    lab.run(&format!("ulimit -l 8192; {srun} --propagate=NONE /lab/register 64")).is_left_alone();
+    lab.small_shm(N2, "size=64M");
+    lab.change(
+        N2,
+        "nft add table inet ports; nft add chain inet ports out '{ type filter hook output priority 0; }'
+        nft add rule inet ports out tcp flags == syn tcp dport != '{ 6817, 6818, 60001-60100 }' reject",
+        "nft delete table inet ports",
+    );
+    lab.run(&format!("{srun} --preflight-require=shm=200M echo job-ran"))
+        .is_refused("shm-small on n2")
+        .never_says("job-ran");
 }
 
 #[test]

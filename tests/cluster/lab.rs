@@ -20,7 +20,7 @@ pub const OVER_ANY: &str =
 /// A watched program makes `STOP.ready` once it runs, and ends when this file appears.
 pub const STOP: &str = "/tmp/alice.stop";
 /// Waits for three looks at every step here, of which at least two began after now.
-const AWAIT_LOOKS: &str = r#"looks() { grep -c "$1: a look has answered" /var/log/slurm/slurmd.log; }
+const AWAIT_LOOKS: &str = r#"looks() { grep -c "$1: an inspection has answered" /var/log/slurm/slurmd.log; }
 await '[ $(looks) -gt 0 ]'; declare -A before
 steps() { pgrep -af "slurmstepd: .[0-9]" | grep -oP "\[\K[0-9]+\.(batch|[0-9]+)" | sort -u; }
 for step in $(steps); do before[$step]=$(looks $step); done
@@ -114,6 +114,43 @@ impl Lab {
     /// Submits `script`, and waits for its output and its exit code.
     pub fn sbatch(&self, options: &str, script: &str) -> Run {
         self.run(&self.batch(options, script))
+    }
+
+    /// Submits each of `jobs` at once, and returns their outputs in the same order, each with its last state.
+    pub fn all(&self, jobs: &[(&str, &str)]) -> Vec<Run> {
+        let submit = |(place, (options, script)): (usize, &(&str, &str))| {
+            let script = shlex::try_quote(script).unwrap();
+            format!("sbatch -Q -J job{place} -o /tmp/alice.job{place}.%a {options} --wrap {script}\n")
+        };
+        let submit: String = jobs.iter().enumerate().map(submit).collect();
+        self.run(&format!("set -e; cd /tmp; rm -f alice.job*; {submit}")).succeeds();
+        self.await_no_jobs();
+        let outputs = |node| {
+            self.as_root(node, "cd /tmp; grep -a '' /dev/null $(ls -tr alice.job*); rm -f alice.job*").text
+        };
+        let states = self.run("squeue -h -t all -S i -O 'Name:0.,State:0 ,MinMemory:0 ,RestartCnt:0'").text;
+        let (lines, own) = (outputs("n1") + &outputs("n2"), |place| format!("job{place}."));
+        let run = |(place, (options, script)): (usize, &(&str, &str))| {
+            let output = lines.lines().filter(|line| line.starts_with(&format!("alice.{}", own(place))));
+            let state = states.lines().filter_map(|line| line.strip_prefix(&own(place))).next_back();
+            let text = output
+                .filter_map(|line| Some(line.split_once(':')?.1))
+                .chain(state)
+                .map(|line| format!("{line}\n"));
+            Run {
+                command: format!("sbatch {options} --wrap '{script}'"),
+                code: 0,
+                stdout: String::new(),
+                text: text.collect(),
+            }
+        };
+        jobs.iter().enumerate().map(run).collect()
+    }
+
+    pub fn await_no_jobs(&self) {
+        // A requeued job would wait for ten seconds.
+        let hurry = "for job in $(squeue -hr -t PD -o '%i %r' | sed -n 's/ BeginTime//p'); do scontrol update job=$job StartTime=now; done";
+        self.run(&format!("while squeue -h | grep -q .; do {hurry}; sleep 1; done")).succeeds();
     }
 
     /// The commands behind [`Self::sbatch`].
@@ -294,21 +331,4 @@ impl Drop for Lab {
             undone.iter().for_each(|run| _ = run.succeeds());
         }
     }
-}
-
-/// Holds the README's sample to what was really printed, but for the figures that change with every run.
-#[track_caller]
-pub fn assert_in_readme(run: &Run, headline: &str) {
-    let ours = |text: &str| -> Vec<String> {
-        let from_headline =
-            text.lines().skip_while(|line| !line.starts_with(&format!("preflight: {headline}")));
-        let block = from_headline
-            .take_while(|line| !line.starts_with("```"))
-            .filter(|line| line.starts_with("preflight: "));
-        block
-            .map(|line| line.replace(|c: char| c.is_ascii_digit() || c == '.', "").replace("KiB", "MiB"))
-            .collect()
-    };
-    let sample = ours(include_str!("../../README.md"));
-    run.expect(!sample.is_empty() && sample == ours(&run.text), &format!("the README's sample: {sample:#?}"));
 }

@@ -10,6 +10,7 @@ mod lab;
 
 mod binds;
 mod cgroups;
+mod command;
 mod containers;
 mod endings;
 mod evidence;
@@ -17,12 +18,15 @@ mod faults;
 mod gate;
 mod gpu;
 mod health_check;
+mod inspections;
 mod launches;
-mod looks;
+mod manual;
 mod memlock;
+mod memory_advice;
 mod mpi;
 mod oom_kill_step;
 mod oom_report;
+mod oom_requeue;
 mod options;
 mod ping;
 mod rdma;
@@ -30,6 +34,10 @@ mod reporting_a_bug;
 mod requeue;
 mod running;
 mod shm;
+mod thrashing;
+mod trust;
+mod usage;
+mod why;
 
 // These need other guests or much time, and have targets of their own in the Makefile.
 mod accounting;

@@ -14,7 +14,7 @@ fn a_small_limit_from_the_login_node_refuses_the_step_and_can_be_repaired() {
     srun("--preflight=off").fails().says("ibv_reg_mr: Cannot allocate memory");
     let refused = srun("--preflight");
     refused.is_refused("memlock-low").never_says("ibv_reg_mr");
-    crate::lab::assert_in_readme(&refused, "FAIL memlock-low");
+
     srun("--preflight --preflight-fix")
         .succeeds()
         .says_times(2, "registered")

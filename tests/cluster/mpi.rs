@@ -56,6 +56,9 @@ fn launches_that_need_no_pmi_are_not_refused() {
         .is_left_alone()
         .says("rank 1 of 2");
     lab.run("srun -N1 -n2 /lab/farm").is_left_alone();
+    lab.run(&format!("ulimit -l 8192; {OVER_RXE} srun -n1 /lab/ping-mpich"))
+        .is_left_alone()
+        .says("rank 0 of 1");
     lab.run("srun -N1 -n2 --preflight /lab/farm").succeeds().says("WARN mpi-bootstrap");
 }
 

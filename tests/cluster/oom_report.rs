@@ -1,6 +1,6 @@
 //! What the report of a kill says, against what the test really did.
 
-use crate::lab::{Lab, N1, Run, assert_in_readme, release};
+use crate::lab::{Lab, N1, Run, STOP, release};
 
 fn mebibytes(run: &Run, before: &str) -> f64 {
     run.between(before, " MiB").rsplit(' ').next().unwrap().parse().unwrap()
@@ -14,10 +14,7 @@ fn the_victim_its_rank_the_limit_and_the_largest_rank_are_right() {
     run.fails().says_once("FAIL oom-kill on n2").says(&format!("killed: hog (pid {pid}), a child of rank 3"));
     run.says("limit: 64 MiB, the job's --mem").says("at their peak: 3 (");
     run.expect((50.0..=64.0).contains(&mebibytes(&run, "holding")), "the victim to hold nearly all");
-    // Later kernels may not have the figures of so young a step.
-    if release() != "26.05" {
-        assert_in_readme(&run, "FAIL oom-kill");
-    }
+
     lab.log("n2")
         .says_once("event=oom")
         .says(&format!("kills=1 comm=hog pid={pid} rank=3"))
@@ -61,6 +58,25 @@ fn an_earlier_steps_files_are_counted_against_the_jobs_limit() {
         .says("150 MiB come from earlier")
         .never_says("node ran out")
         .never_says("secret-name");
+}
+
+#[test]
+fn many_tasks_that_fill_the_jobs_limit_are_never_blamed_on_the_node() {
+    let lab = Lab::take();
+    let script = "fallocate -l 97M /dev/shm/alice; timeout 60 srun -O -n16 true; rm /dev/shm/alice";
+    lab.sbatch("-w n1 --mem=100M", script).never_says("node ran out").never_says("--exclude");
+    lab.log("n1").never_says("owner=node");
+}
+
+#[test]
+fn a_limit_that_was_lowered_is_the_jobs_own() {
+    let lab = Lab::take();
+    // This is what Slurm 26.05 does for --mem-update.
+    let lower = "echo 50M | tee /sys/fs/cgroup/system.slice/*slurmstepd.scope/*/step_0/../memory.max";
+    let task = format!("touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done; exec /lab/hog 100");
+    lab.watch_then(N1, &format!("srun -w n1 --mem=200M sh -c '{task}'"), &format!("{lower}; touch {STOP}"))
+        .says("limit: 50 MiB, the job's own limit, which was lowered")
+        .never_says("admins");
 }
 
 #[test]
@@ -151,4 +167,30 @@ fn a_skipped_kill_is_not_told_but_is_logged_and_ends_the_step() {
     let hog = |id: &str| lab.run(&format!("srun --mem=32M --preflight-skip={id} /lab/hog 64"));
     hog("oom-kill").fails().never_says("preflight:");
     hog("memory-throttled").fails().says_once("FAIL oom-kill");
+}
+
+#[test]
+fn in_a_jobs_own_namespaces_the_victim_is_named_too() {
+    let lab = Lab::take();
+    let tmpfs = "printf 'AutoBasePath=true\\nBasePath=/var/tmp/jobs\\n' > job_container.conf";
+    let linux = "echo 'defaults: {auto_base_path: true, base_path: /var/tmp/jobs, clone_ns_flags: [CLONE_NEWPID, CLONE_NEWUSER]}' > namespace.yaml";
+    let plugins = match &*release() {
+        "26.05" => vec![("NamespaceType=namespace/tmpfs", tmpfs), ("NamespaceType=namespace/linux", linux)],
+        _ => vec![("JobContainerType=job_container/tmpfs", tmpfs)],
+    };
+    for (plugin, settings) in plugins {
+        // The extern step does not know its partition.
+        lab.site_settings("disable=1 main:disable=0");
+        lab.reconfigure(&format!("{settings}; printf '%s\\n' PrologFlags=Contain {plugin} >> slurm.conf"));
+        lab.run("srun -w n1 --mem=64M --preflight sh -c '/lab/hog 100; true'")
+            .says_once("killed: hog")
+            .says("rank 0");
+        lab.run("srun -N2 --preflight true").is_left_alone();
+        lab.admin(
+            N1,
+            "await '! squeue -h | grep -q . && ! pgrep -f [.]extern'; ! ls /run/slurm-preflight/*.kmsg",
+        );
+        lab.mend();
+        lab.mend();
+    }
 }

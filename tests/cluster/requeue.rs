@@ -14,7 +14,7 @@ fn run_all(lab: &Lab, jobs: &[String]) -> Run {
         jobs.iter().map(|job| format!("ids+=$(sbatch --parsable -o /tmp/alice.%j.out {job}),\n")).collect();
     let mut run = lab.run(&format!(
         "{submit} await '! squeue -h | grep -q .'
-        squeue -h -t all -j ${{ids%,}} -O 'State:0 ,NodeList:0 ,RestartCnt:0 ,admin_comment:0'"
+        squeue -h -t all -j ${{ids%,}} -O 'State:0 ,NodeList:0 ,RestartCnt:0 ,admin_comment:0 ,comment:0'"
     ));
     for node in BOTH {
         run.text += &lab
@@ -35,7 +35,7 @@ fn queued_jobs_and_array_tasks_all_run_elsewhere() {
     run.says_times(10, "COMPLETED n2 ").says_times(10, "n2:ran\n").never_says("n2 2 ").never_says("n1:ran");
     let requeued = run
         .text
-        .matches("COMPLETED n2 1 preflight: event=requeued id=rdma-denied owner=node step=0 node=n1")
+        .matches("COMPLETED n2 1 (null) preflight: event=requeued id=rdma-denied owner=node step=0 node=n1")
         .count();
     run.expect(requeued >= 2, "some to have been requeued")
         .says_times(requeued, "n2:preflight: this job was requeued (try 1), because n1 had");
@@ -56,6 +56,27 @@ fn under_the_sites_setting_a_script_moves_on_before_it_starts() {
 }
 
 #[test]
+fn a_requeue_has_the_owners_rights_and_writes_admin_comment_only_if_asked() {
+    let lab = Lab::take();
+    let rules = "function note(what, uid) slurm.log_info('%s by uid %d', what, uid) return slurm.SUCCESS end
+        function slurm_job_submit(job, partitions, uid) return note('submitted', uid) end
+        function slurm_job_modify(change, job, partitions, uid) return note('modified', uid) end";
+    lab.change(N1, &format!("echo \"{rules}\" > /etc/slurm/job_submit.lua"), "rm /etc/slurm/job_submit.lua");
+    lab.reconfigure("echo JobSubmitPlugins=lua >> slurm.conf");
+    lab.change(N1, &format!(": > /var/log/slurm/slurmctld.log; {BREAK}"), MEND);
+    let job = format!("--comment=mine --wrap '{STEP} --preflight-requeue true'");
+    run_all(&lab, std::slice::from_ref(&job))
+        .says("COMPLETED n2 1 (null) mine; preflight: event=requeued id=rdma-denied")
+        .says("n2:preflight: this job was requeued (try 1)");
+    lab.as_root("n1", "cat /var/log/slurm/slurmctld.log")
+        .says_times(2, "submitted by uid 1000")
+        .says_times(2, "modified by uid 1000")
+        .never_says("by uid 0\n");
+    lab.site_settings("comment=1");
+    run_all(&lab, &[job]).says("COMPLETED n2 1 preflight: event=requeued id=rdma-denied");
+}
+
+#[test]
 fn a_job_that_would_gain_nothing_is_refused_and_told_why() {
     let lab = Lab::take();
     lab.site_settings("requeue=1");
@@ -64,6 +85,11 @@ fn a_job_that_would_gain_nothing_is_refused_and_told_why() {
     for (options, script, why) in [
         ("-w n1", step.clone(), "its --nodelist names a node that is at fault"),
         ("-N2", step.clone(), "too few of the other nodes could run it"),
+        (
+            "-N2 -n2 --gpus-per-task=1 --preflight-skip=gpu",
+            step.clone(),
+            "too few of the other nodes could run it",
+        ),
         ("", format!("srun true; {step}"), "its script may have done real work"),
         (
             "--preflight-requeue",
@@ -91,7 +117,7 @@ fn with_every_node_bad_nothing_loops() {
 fn the_health_check_runs_at_once_outside_the_job_and_its_recipe_resumes_only_its_own_drain() {
     let lab = Lab::take();
     let program = "/usr/local/sbin/preflight-health";
-    let note = "(cat /proc/self/cgroup; id -u; umask; tr '\\0' ' ' < /proc/$$/environ; echo; cat /dev/nvidia1 2>&1) >> /tmp/alice.health";
+    let note = "(readlink /proc/self/ns/mnt /proc/1/ns/mnt | uniq | wc -l; cat /proc/self/cgroup; id -u; umask; tr '\\0' ' ' < /proc/$$/environ; echo; cat /dev/nvidia1 2>&1) >> /tmp/alice.health";
     let text = recipe("### HealthCheckProgram").replacen(
         '\n',
         &format!("\n[ ! -e /tmp/alice.armed ] || {note}\n"),
@@ -104,7 +130,17 @@ fn the_health_check_runs_at_once_outside_the_job_and_its_recipe_resumes_only_its
     );
     lab.reconfigure(&format!("printf 'HealthCheckProgram={program}\\nHealthCheckInterval=36000\\nHealthCheckNodeState=MIXED\\n' >> slurm.conf"));
     lab.site_settings("health_check=1");
-    lab.change(N1, &format!("await '! pgrep -f {program}$'; touch /tmp/alice.armed; {BREAK}"), MEND);
+    lab.change(N1, &format!("await '! pgrep -f {program}$'; touch /tmp/alice.armed"), "true");
+    // With IgnoreSystemd=yes, the first process there can be another job's, with mounts of its own.
+    lab.change(
+        N1,
+        "system=$(echo /sys/fs/cgroup/system.slice/*slurmstepd.scope/system); first=$(cat $system/cgroup.procs)
+        unshare -m sleep infinity &>/dev/null & echo $! | tee /root/stranger > $system/cgroup.procs
+        mkdir $system/../aside; for pid in $first; do echo $pid > $system/../aside/cgroup.procs; echo $pid > $system/cgroup.procs; done
+        rmdir $system/../aside; [ $(head -n 1 $system/cgroup.procs) = $! ]",
+        "kill $(cat /root/stranger)",
+    );
+    lab.change(N1, BREAK, MEND);
     lab.run(&format!("umask 0; salloc -Q -w n1 sh -c '{STEP} true; {STEP} true'"))
         .says_times(2, "was not started");
     let drained = lab.run("await 'sinfo -hR | grep -q .'; sinfo -hR -o '%N %200E'; cat /tmp/alice.health");
@@ -114,6 +150,7 @@ fn the_health_check_runs_at_once_outside_the_job_and_its_recipe_resumes_only_its
     let left = lab.as_root("n1", &format!("scontrol update nodename=n1 state=drain reason=fan; {run_it}; scontrol update nodename=n1 state=resume"));
     drained
         .says("n1 preflight: FAIL rdma-denied")
+        .says("\n1\n0::/")
         .says_once("slurmstepd.scope/system\n0\n0022\nSLURMD_NODENAME=n1 \n")
         // The job's device filter would say "not permitted" before the missing driver is noticed.
         .says("/dev/nvidia1: No such device");

@@ -50,6 +50,29 @@ fn a_separate_program_on_each_node_is_a_farm_and_no_fault() {
 }
 
 #[test]
+fn a_farm_hears_nothing_before_its_start_or_after_it_whoever_starts_it() {
+    let lab = Lab::take();
+    lab.site_settings("default=strict gpu:gate=0");
+    let task = |rank: &str| {
+        format!("sh -c 'mkdir /tmp/alice.{rank}; cd /tmp/alice.{rank}; exec /lab/ping-mpich {STOP}'")
+    };
+    let srun =
+        |options: &str| format!("UCX_TLS=self,sm srun {options} --mpi=none {}", task("$$.$SLURM_PROCID"));
+    lab.watch(N1, &format!("{} & {}; wait", srun("-w n1 -n2 -O --mem=300M"), srun("-p gpu -N2 --mem=300M")))
+        .is_left_alone()
+        .says_times(4, "rank 0 of 1");
+    let rank = install(
+        &lab,
+        "rank",
+        &format!("mkdir /tmp/alice.$PMI_RANK; cd /tmp/alice.$PMI_RANK; exec /lab/ping-openmpi {STOP}"),
+    );
+    if open_mpi_runs_alone() {
+        lab.watch(BOTH, &lab.batch("-N2", &format!("mpiexec.mpich -n 2 -ppn 1 sh {rank}")))
+            .never_says("mpi-bootstrap");
+    }
+}
+
+#[test]
 fn singletons_behind_a_late_import_end_the_step_if_that_is_asked() {
     if !open_mpi_runs_alone() {
         return;
@@ -72,7 +95,7 @@ fn singletons_from_another_mpis_mpiexec_are_told_once() {
     let script = opaque(&lab, &format!("mpiexec.mpich -n 2 -ppn 1 /lab/ping-openmpi {STOP}"));
     lab.watch(BOTH, &lab.batch("-N2", &script))
         .says("singletons will be started")
-        .says_once("FAIL mpi-bootstrap")
+        .says_once("WARN mpi-bootstrap")
         .says("cannot talk to the mpirun or mpiexec that started it");
 }
 
@@ -148,11 +171,10 @@ fn a_wrappers_own_limit_and_variable_get_the_usual_findings() {
 }
 
 #[test]
-fn a_step_whose_probe_ran_out_of_time_is_judged_by_a_look() {
+fn a_step_whose_probe_has_failed_is_judged_by_an_inspection() {
     let lab = Lab::take();
-    let srun = format!(
-        "{OVER_RXE} PREFLIGHT_FAULT=fast,crash:probe srun -N1 -n2 -w n1 --mpi=none /lab/ping-mpich {STOP}"
-    );
+    crate::command::stand_in(&lab, "probe", "exit 1");
+    let srun = format!("{OVER_RXE} srun -N1 -n2 -w n1 --mpi=none /lab/ping-mpich {STOP}");
     lab.watch(N1, &srun).says_once("FAIL mpi-bootstrap");
     lab.log("n1").says("id=probe-failed").says("when=run");
 }
@@ -190,9 +212,32 @@ fn a_link_that_stays_down_is_told_while_the_step_runs() {
 }
 
 #[test]
+fn a_step_on_a_fabric_without_counters_is_never_stalled() {
+    let lab = Lab::take();
+    lab.change(N1, "mknod -m 666 /dev/cxi0 c 1 3", "rm /dev/cxi0");
+    let task = format!("exec 9< /dev/cxi0; touch {STOP}.ready; exec sleep 16");
+    lab.run(&format!(
+        "PREFLIGHT_FAULT=fast srun -w n1 --preflight-stall=10s --preflight-end=step sh -c '{task}'"
+    ))
+    .is_left_alone();
+}
+
+#[test]
+fn an_srun_that_waits_for_its_parents_cpus_is_a_stall_and_the_advice_mends_it() {
+    let lab = Lab::take();
+    let outer = "PREFLIGHT_FAULT=fast srun -w n1 --preflight-stall=10s --preflight-end=step-stalled";
+    lab.run(&format!("{outer} srun echo inner"))
+        .fails()
+        .says_once("WARN step-stalled")
+        .says("--overlap")
+        .never_says("\ninner");
+    lab.run(&format!("{outer} srun --overlap echo inner")).is_left_alone().says("inner");
+}
+
+#[test]
 fn suspended_time_is_no_stall() {
     let lab = Lab::take();
-    let looks = "$(grep -c look.has.answered /var/log/slurm/slurmd.log)";
+    let looks = "$(grep -c inspection.has.answered /var/log/slurm/slurmd.log)";
     let suspend = format!(
         "job=$(squeue -h -o %i); scontrol suspend $job; before={looks}; await '[ {looks} -ge $((before + 12)) ]'
         grep -c step-stalled /var/log/slurm/slurmd.log > /tmp/alice.stalls; scontrol resume $job"
@@ -205,12 +250,27 @@ fn suspended_time_is_no_stall() {
 }
 
 #[test]
+fn a_stall_is_found_near_the_memory_limit_and_work_on_names_alone_is_none() {
+    let lab = Lab::take();
+    let srun = "PREFLIGHT_FAULT=fast srun --preflight-stall=10s --preflight-end=step-stalled";
+    let holds = "python3 -S -c 'import time; held = b\"x\" * (175 << 20); time.sleep(999)'";
+    let looks_up = "python3 -S -c 'import os, time
+end = time.time() + 25
+while time.time() < end: os.path.exists(\"/usr/lib/x86_64-linux-gnu/none\")'";
+    lab.run(&format!("{srun} -w n1 --mem=200M {holds} & {srun} -w n2 {looks_up} && echo finished; wait"))
+        .says_once("WARN step-stalled on n1")
+        .says("finished");
+}
+
+#[test]
 fn a_node_on_which_nothing_has_run_is_named() {
     let lab = Lab::take();
     let waits = format!("touch {STOP}.ready; until [ -e {STOP} ]; do sleep 1; done");
-    let after_12_looks = "[ $(grep -c 'batch: a look has answered' /var/log/slurm/slurmd.log) -ge 12 ]";
-    let job =
-        |first: &str| lab.watch_until(N1, &lab.batch("-N2", &format!("{first}; {waits}")), after_12_looks);
+    let after_12_inspections =
+        "[ $(grep -c 'batch: an inspection has answered' /var/log/slurm/slurmd.log) -ge 12 ]";
+    let job = |first: &str| {
+        lab.watch_until(N1, &lab.batch("-N2", &format!("{first}; {waits}")), after_12_inspections)
+    };
     job("srun -N1 -n1 -w n1 true").says_once("WARN launch-shape").says("has run nothing on n2");
     lab.admin(N1, ": > /var/log/slurm/slurmd.log");
     job("srun -N1 -n1 -w n2 true").is_left_alone();
@@ -231,8 +291,8 @@ fn ranks_that_spin_are_stalled_but_a_step_in_which_one_node_works_is_not() {
     let one_writes = format!(
         "sh -c '[ $SLURM_PROCID = 1 ] && exec tail -f /dev/null --pid $$ -s 999; touch {STOP}.ready; until [ -e {STOP} ]; do echo; sleep 1; done; scancel $SLURM_JOB_ID'"
     );
-    let after_16_looks = "[ $(grep -c 'a look has answered' /var/log/slurm/slurmd.log) -ge 16 ]";
-    lab.watch_until(N1, &format!("{srun} {one_writes}"), after_16_looks).never_says("preflight:");
+    let after_16_inspections = "[ $(grep -c 'an inspection has answered' /var/log/slurm/slurmd.log) -ge 16 ]";
+    lab.watch_until(N1, &format!("{srun} {one_writes}"), after_16_inspections).never_says("preflight:");
     lab.log("n2").never_says("step-stalled");
 }
 
@@ -246,11 +306,11 @@ fn under_open_mpis_mpirun_the_ranks_on_its_own_node_count_as_progress() {
     let script = format!("mpirun.openmpi -n 2 --map-by node sh {}", install(&lab, "rank", &rank));
     let job = lab.batch("-N2 --preflight-stall=10s --preflight-end=step-stalled", &script);
     // Rank 1 falls still only once MPI has started, so the looks count from then.
-    let after_16_looks = format!(
-        "looks=$(grep -c 'a look has answered' /var/log/slurm/slurmd.log)
+    let after_16_inspections = format!(
+        "looks=$(grep -c 'an inspection has answered' /var/log/slurm/slurmd.log)
         [ -e {STOP}.never.ready ] && [ $((looks - ${{start:=$looks}})) -ge 16 ]"
     );
-    lab.watch_until(N2, &job, &after_16_looks).says("last words").says_once("WARN step-stalled on n2");
+    lab.watch_until(N2, &job, &after_16_inspections).says("last words").says_once("WARN step-stalled on n2");
 }
 
 #[test]

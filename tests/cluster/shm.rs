@@ -31,16 +31,15 @@ fn a_workers_bus_error_is_explained_although_its_file_is_gone() {
     let srun = |worker: &str, code: u8| {
         lab.run(&format!("cat > job.sh <<'END'\n{worker}\nexit {code}\nEND\nsrun -w n1 sh job.sh"))
     };
-    // The kernel frees the file as the worker dies, so on a busy host the watcher can miss a single time.
-    srun(&[&*worker; 3].join("\n"), 1)
-        .fails()
-        .says("Bus error")
-        .says_once("failed just after /dev/shm was down to 0");
+    srun(&worker, 1).fails().says("Bus error").says_once("failed just after /dev/shm was down to 0");
     srun(&worker, 0).succeeds().never_says("shm-exhausted");
     srun(&worker.replace("100 << 20", "62 << 20").replace("25600", "15872"), 1)
         .fails()
         .never_says("Error")
         .never_says("shm-exhausted");
+    // So few pages are freed within one time slice. A watcher that waits for its turn misses one in four.
+    lab.small_shm(N1, "size=1M");
+    (0..8).for_each(|_| _ = srun(&worker, 1).says_once("failed just after /dev/shm was down to 0"));
 }
 
 #[test]

@@ -92,7 +92,7 @@ fn two_hundred_healthy_steps_are_looked_at_and_hear_nothing() {
     let until_looked_at = format!(
         "stop={STOP}.$SLURM_JOB_ID.$SLURM_STEP_ID
         eval \"$1\" > /dev/null &
-        until [ $(grep -c \"$SLURM_JOB_ID.$SLURM_STEP_ID: a look has answered\" /var/log/slurm/slurmd.log) -ge 2 ]; do sleep 0.5; done
+        until [ $(grep -c \"$SLURM_JOB_ID.$SLURM_STEP_ID: an inspection has answered\" /var/log/slurm/slurmd.log) -ge 2 ]; do sleep 0.5; done
         touch $stop; wait"
     );
     let step = format!("sh {}", install(&lab, "step", &until_looked_at));
@@ -122,4 +122,24 @@ fn a_healthy_ping_prints_nothing_100_times() {
         lab.run(&format!("for _ in $(seq 20); do srun -N2 {} true || exit; done", crate::ping::PING))
             .is_left_alone();
     }
+}
+
+#[test]
+#[ignore = "takes minutes: make soak"]
+fn fifty_tasks_of_all_sizes_complete_with_no_further_command() {
+    let lab = Lab::take();
+    let script = "/lab/hog $((20 + SLURM_ARRAY_TASK_ID * 480 / 49))";
+    let job = lab
+        .run(&format!("sbatch --parsable -o /dev/null -a 0-49 --mem=64M --oom-requeue=1G --wrap '{script}'"))
+        .text;
+    while lab.run("await '! squeue -h | grep -q .'").code != 0 {}
+    // slurmctld has forgotten the first ones by now.
+    let ended = lab.as_root(
+        "n1",
+        &format!(
+            "grep -oP 'JobId={}_\\d+(?=.* WEXITSTATUS 0)' /var/log/slurm/slurmctld.log | sort -u",
+            job.trim()
+        ),
+    );
+    ended.says_times(50, "JobId=");
 }

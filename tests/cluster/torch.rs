@@ -124,9 +124,57 @@ fn the_wheels_of_mpi4py_load_what_was_predicted() {
     }
     let wrapper = format!("bash -c '. /opt/venvs/mpich/bin/activate; python {script}'");
     lab.run(&format!("{OVER_RXE} srun -N1 -n2 --mpi=none {wrapper}"))
-        .says("WARN mpi-bootstrap")
+        .says("FAIL mpi-bootstrap")
         .says_times(2, "\nrank 0 of 1");
     lab.run(&format!("{OVER_RXE} srun -N1 -n2 --mpi=pmi2 --preflight {wrapper}"))
         .is_left_alone()
         .says("rank 1 of 2");
+}
+
+/// Each rank computes in silence between two small collectives. With `STUCK`, rank 1 never joins the second.
+const SLOW: &str = r#"import os, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+for round in range(12):
+    if round == 1 and os.getenv("STUCK") and dist.get_rank() == 1:
+        time.sleep(999)
+    dist.all_reduce(torch.ones(1))
+    time.sleep(5)
+print("trained")"#;
+
+fn torchrun_on_both(lab: &Lab) -> impl Fn(&str, &str) -> String {
+    lab.admin(BOTH, "mkdir /tmp/alice.bin");
+    let (torchrun, script) = (install(lab, "bin/torchrun", TORCHRUN), install(lab, "slow.py", SLOW));
+    move |options, meeting| {
+        let variables = format!("PREFLIGHT_FAULT=fast {NO_LIBUV} TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1");
+        format!("{variables} srun -N2 --mem=2G {options} bash -c '{torchrun} --nnodes=2 {meeting} {script}'")
+    }
+}
+
+#[test]
+#[ignore = "needs guests with PyTorch: make test-torch"]
+fn a_stuck_rank_is_found_in_spite_of_the_keep_alives_and_its_slow_twin_is_left_alone() {
+    let lab = Lab::take();
+    let srun = torchrun_on_both(&lab)(
+        "--preflight-stall=20s --preflight-end=step-stalled",
+        "--rdzv-backend=c10d --rdzv-endpoint=n1",
+    );
+    lab.run(&format!("STUCK=1 {srun}")).fails().says_once("WARN step-stalled on n[1-2]");
+    lab.run(&srun).is_left_alone().says_times(2, "trained");
+}
+
+#[test]
+#[ignore = "needs guests with PyTorch: make test-torch"]
+fn launchers_that_disagree_are_told_so_while_they_wait() {
+    let lab = Lab::take();
+    let srun = torchrun_on_both(&lab);
+    for (meeting, what) in [
+        ("--rdzv-backend=c10d --rdzv-endpoint=n1 --rdzv-id=$(hostname)", "an --rdzv-id that differs"),
+        (
+            "--node-rank=$SLURM_NODEID --master-addr=$(hostname -i)",
+            "each node's own address in --master-addr",
+        ),
+        ("--node-rank=$(echo 0) --master-addr=n1", "the same --node-rank"),
+    ] {
+        lab.run(&srun("--preflight-end=rendezvous", meeting)).fails().says_once("WARN rendezvous").says(what);
+    }
 }

@@ -1,4 +1,4 @@
-//! Imports run one way: between the folders of `src`, and between the files of each folder.
+//! Imports run one way: between the folders of a crate, and between the files of each folder.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -63,12 +63,14 @@ fn circles(mut graph: Graph) -> Graph {
 
 #[test]
 fn no_import_runs_in_a_circle() {
-    let src = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    let folders = graph_of(&src, "crate::");
-    assert!(folders["checks"].contains("forecast"), "{folders:?}");
-    assert_eq!(circles(folders), Graph::new());
-    for dir in src.read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()) {
-        assert_eq!(circles(graph_of(&dir, "super::")), Graph::new(), "in {}", dir.display());
+    let top = Path::new(env!("CARGO_MANIFEST_DIR"));
+    assert!(graph_of(&top.join("crates/checks/src"), "crate::")["rules"].contains("forecast"));
+    let crates = top.join("crates").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    for src in crates.chain([top.to_owned()]).map(|dir| dir.join("src")) {
+        assert_eq!(circles(graph_of(&src, "crate::")), Graph::new(), "in {}", src.display());
+        for dir in src.read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()) {
+            assert_eq!(circles(graph_of(&dir, "super::")), Graph::new(), "in {}", dir.display());
+        }
     }
 }
 

@@ -5,26 +5,26 @@ use crate::pythons::{TRAIN, site};
 use crate::run::Run;
 use crate::tree::Tree;
 
-const STEP: &str = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_JOB_NUM_NODES=2 SLURM_STEP_NUM_TASKS=2";
+pub const STEP: &str = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_JOB_NUM_NODES=2 SLURM_STEP_NUM_TASKS=2";
 
-fn with_mpi4py() -> Tree {
+pub fn with_mpi4py() -> Tree {
     let tree = Tree::node();
     tree.open_mpi_app(&[]).interpreter("usr").mpi4py("usr").file("x.py", "from mpi4py import MPI\n");
     tree
 }
 
-fn with_torch() -> Tree {
+pub fn with_torch() -> Tree {
     let tree = Tree::node();
     tree.infiniband(0..4, ACTIVE).nvidia(4).interpreter("usr").torch_wheel("usr").file("train.py", TRAIN);
     tree
 }
 
 /// With no `--mpi`, so an MPI program would run as two copies of rank 0.
-fn srun(tree: &Tree, command: &str) -> Run {
+pub fn srun(tree: &Tree, command: &str) -> Run {
     tree.judge(STEP, &format!("-- {command}"))
 }
 
-fn srun_on_gpus(tree: &Tree, variables: &str, command: &str) -> Run {
+pub fn srun_on_gpus(tree: &Tree, variables: &str, command: &str) -> Run {
     tree.judge(&format!("{STEP} {} {variables}", gpus(4)), &format!("-- {command}"))
 }
 

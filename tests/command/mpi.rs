@@ -85,7 +85,7 @@ fn a_script_or_a_static_program_is_skipped_and_not_passed() {
         "main() {}",
         "-static",
     );
-    tree.check(STEP, "-- torchrun train.py")
+    tree.check(STEP, "-- torchrun --standalone train.py")
         .is_healthy()
         .says("mpi       SKIP    train.py was not inspected");
     tree.check(STEP, "-- /static").is_healthy().says("mpi       SKIP    static is a static program");

@@ -38,6 +38,16 @@ impl Tree {
         self.file(&path, torchrun).mode(&path, 0o755)
     }
 
+    /// After `torch_wheel`.
+    pub fn torch_for_cuda(&self, prefix: &str, major: u32) -> &Self {
+        let runtime = format!("{}/nvidia/cuda_runtime/lib/libcudart.so.{major}", site(prefix));
+        self.compile(&runtime, "", "").compile(
+            &format!("{}/torch/lib/libtorch_cuda.so", site(prefix)),
+            "",
+            &format!("@/{runtime}"),
+        )
+    }
+
     /// Built from source, after `open_mpi_app`.
     pub fn mpi4py(&self, prefix: &str) -> &Self {
         let module = format!("{}/mpi4py/MPI.cpython-312-x86_64-linux-gnu.so", site(prefix));

@@ -18,6 +18,8 @@ quietly() {
   for node in n1 n2; do ssh -F "$PREFLIGHT_LAB/ssh" "alice@$node" "$1" <<<"$input"; done
 }
 
+say "A job asks for too little memory. It is killed, grows, and completes:"
+show alice@n1 0 'sbatch --wait -w n1 -o /tmp/job.out --mem=64M --oom-requeue=1G --wrap "hog 150"; cat /tmp/job.out'
 say "The login shell may lock 8 MiB, and srun copies that to the nodes. A real RDMA program fails:"
 show alice@n1 1 'ulimit -l 8192; srun -N2 --preflight=off register 64'
 say "The same step is refused before it starts, with the cause:"

@@ -1,8 +1,9 @@
 #!/bin/sh
 # Runs in the image's root.
 set -eu
-cc -O0 -D_GNU_SOURCE -o crash crash.c
+cc -O0 -D_GNU_SOURCE -fopenmp -o crash crash.c
 cc -O1 -o hog hog.c
+cc -O1 -o pages pages.c
 cc -O1 -o register register.c -libverbs
 cc -O1 -o hold hold.c -libverbs
 cc -O1 -o stall stall.c

@@ -1,6 +1,8 @@
-/* hog MIB [NAME]: takes NAME as its own, prints its pid, and touches that much memory. */
+/* hog MIB [NAME]: takes NAME as its own, prints its pid, and touches that much memory.
+ * It keeps that for HOLD seconds, and maps it as shared memory if SHARED is set. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
@@ -10,9 +12,12 @@ int main(int argc, char **argv) {
         prctl(PR_SET_NAME, argv[2]);
     printf("hog pid %d\n", getpid());
     fflush(stdout);
-    volatile char *memory = malloc(size);
+    int sharing = getenv("SHARED") ? MAP_SHARED : MAP_PRIVATE;
+    volatile char *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0);
     for (size_t at = 0; at < size; at += 4096)
         memory[at] = 1;
+    if (getenv("HOLD"))
+        sleep(atoi(getenv("HOLD")));
     puts("hog survived");
     return 0;
 }

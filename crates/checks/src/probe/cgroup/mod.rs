@@ -1,0 +1,37 @@
+//! The limits of this process's cgroup and of each ancestor, on cgroup v2 or v1.
+
+mod limits;
+mod locate;
+pub mod share;
+mod v1;
+mod v2;
+
+pub use limits::{Cgroups, Controller, meminfo, parse_cpu_list};
+pub use locate::{Location, locate};
+
+use crate::files::{Reading, Root};
+use protocol::finding::Limit;
+
+pub fn read(root: &Root, step: Option<&Location>) -> Reading<Cgroups> {
+    let mut cgroups = Cgroups::default();
+    if let Some(step) = step {
+        v2::read(step, &mut cgroups)?;
+    } else {
+        let hierarchies = locate(root)?;
+        if let Some(unified) = &hierarchies.unified {
+            v2::read(unified, &mut cgroups)?;
+        }
+        v1::read(&hierarchies, &mut cgroups);
+    }
+    if cgroups.memory.iter().all(|level| level.swap_max != Limit::Bytes(0)) {
+        cgroups.free_swap = meminfo(root, "SwapFree").unwrap_or(0);
+    }
+    Ok(cgroups)
+}
+
+/// As the program will find them, when the node's `tasks` have started.
+pub fn read_for_step(root: &Root, step: &Location, tasks: u32) -> Reading<Cgroups> {
+    let mut cgroups = read(root, Some(step))?;
+    v2::free_waiting_tasks(step, tasks, &mut cgroups);
+    Ok(cgroups)
+}

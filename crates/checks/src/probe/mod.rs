@@ -1,0 +1,22 @@
+//! Reads the node into `Facts`. A file for each source; no judgement is made here.
+
+pub mod bundle;
+pub mod cgroup;
+pub mod disk;
+mod facts;
+pub mod gpu;
+pub mod gpu_driver;
+pub mod jobs;
+pub mod meeting;
+pub mod memlock;
+pub mod nccl_interface;
+pub mod net;
+pub mod pmix;
+pub mod process;
+pub mod rdma;
+pub mod settings;
+pub mod shm;
+pub mod surroundings;
+pub mod verbs;
+
+pub use facts::{Basics, Facts, Network, Vantage};

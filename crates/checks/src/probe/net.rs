@@ -1,0 +1,116 @@
+//! Network interfaces, in the order in which NCCL meets them.
+
+use crate::files::{Reading, Root, Unreadable};
+use nix::ifaddrs::getifaddrs;
+use nix::net::if_::InterfaceFlags;
+use nix::sys::socket::SockaddrStorage;
+use serde::{Deserialize, Serialize};
+use std::net::IpAddr;
+
+const CLASS: &str = "/sys/class/net";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Interface {
+    pub name: String,
+    pub running: bool,
+    pub ipv4: bool,
+    pub ipv6: bool,
+    /// One end of a veth pair, or the like, whose other end is in another namespace.
+    pub is_tunnel_out: bool,
+    /// Empty if they are not known, as in a saved tree.
+    #[serde(skip)]
+    pub addresses: Vec<Address>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Address {
+    /// In the kernel's list of all addresses.
+    pub place: usize,
+    pub ip: IpAddr,
+    mask: IpAddr,
+}
+
+impl Address {
+    pub fn shares_a_subnet_with(&self, other: IpAddr) -> bool {
+        match (self.ip, self.mask, other) {
+            (IpAddr::V4(own), IpAddr::V4(mask), IpAddr::V4(other)) => own & mask == other & mask,
+            (IpAddr::V6(own), IpAddr::V6(mask), IpAddr::V6(other)) => own & mask == other & mask,
+            _ => false,
+        }
+    }
+}
+
+impl Interface {
+    pub fn is_loopback(&self) -> bool {
+        self.name == "lo"
+    }
+}
+
+pub fn read(root: &Root) -> Reading<Vec<Interface>> {
+    let mut interfaces = if root.is_live() { from_kernel()? } else { from_sysfs(root)? };
+    // One real interface settles that the namespace is not bridged, and a host can have hundreds.
+    for interface in interfaces.iter_mut().filter(|interface| !interface.is_loopback()) {
+        interface.is_tunnel_out = leads_elsewhere(root, &interface.name);
+        if !interface.is_tunnel_out {
+            break;
+        }
+    }
+    Ok(interfaces)
+}
+
+fn from_kernel() -> Reading<Vec<Interface>> {
+    let entries: Vec<_> = getifaddrs()
+        .map_err(|errno| Unreadable::io("the list of network interfaces", &errno.into()))?
+        .collect();
+    let mut interfaces: Vec<Interface> = Vec::new();
+    let ip = |address: &Option<SockaddrStorage>| {
+        let v4 = address.as_ref()?.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
+        v4.or(address
+            .as_ref()?
+            .as_sockaddr_in6()
+            .map(|v6| v6.ip())
+            .filter(|v6| !v6.is_loopback())
+            .map(IpAddr::from))
+    };
+    let (addressed, bare): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| ip(&entry.address).is_some());
+    for (place, entry) in addressed.into_iter().chain(bare).enumerate() {
+        let known = interfaces.iter().position(|interface| interface.name == entry.interface_name);
+        let index = known.unwrap_or_else(|| {
+            let running = entry.flags.contains(InterfaceFlags::IFF_RUNNING);
+            interfaces.push(Interface {
+                name: entry.interface_name.clone(),
+                running,
+                ..Interface::default()
+            });
+            interfaces.len() - 1
+        });
+        if let Some((ip, mask)) = ip(&entry.address).zip(ip(&entry.netmask)) {
+            interfaces[index].ipv4 |= ip.is_ipv4();
+            interfaces[index].ipv6 |= ip.is_ipv6();
+            interfaces[index].addresses.push(Address { place, ip, mask });
+        }
+    }
+    Ok(interfaces)
+}
+
+/// sysfs shows no addresses, so each interface gets the benefit of the doubt.
+fn from_sysfs(root: &Root) -> Reading<Vec<Interface>> {
+    let mut names = root.list(CLASS)?;
+    names.sort_by_cached_key(|name| {
+        root.read(format!("{CLASS}/{name}/ifindex")).ok()?.trim().parse::<u32>().ok()
+    });
+    let interfaces = names.into_iter().map(|name| Interface {
+        running: !root.read(format!("{CLASS}/{name}/operstate")).is_ok_and(|state| state.trim() == "down"),
+        name,
+        ipv4: true,
+        ipv6: true,
+        ..Interface::default()
+    });
+    Ok(interfaces.collect())
+}
+
+fn leads_elsewhere(root: &Root, name: &str) -> bool {
+    let Ok(dir) = root.attributes(format!("{CLASS}/{name}")) else { return false };
+    let linked = matches!((dir.number("ifindex"), dir.number("iflink")), (Ok(own), Ok(peer)) if own != peer);
+    (linked || name.starts_with("veth")) && !root.exists(dir.path.join("device"))
+}

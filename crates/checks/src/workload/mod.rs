@@ -1,0 +1,27 @@
+//! What will run, and which stacks it uses. Nothing is run or loaded to find out.
+
+pub mod apptainer;
+pub mod command;
+pub mod elf;
+pub mod env;
+pub mod launch;
+pub mod launchers;
+pub mod ld_cache;
+pub mod live;
+pub mod loader;
+mod model;
+pub mod mpi;
+pub mod mpirun;
+pub mod nccl_list;
+pub mod options;
+pub mod program;
+pub mod python;
+pub mod ranks;
+pub mod settings;
+pub mod shell;
+pub mod walk;
+mod wrappers;
+
+pub use env::Env;
+pub use launch::{Change, Front, Launch};
+pub use model::{Blind, Cuda, Evidence, Stack, Workload};

@@ -1,0 +1,187 @@
+//! Follows a program's imports through its own files, a few deep.
+
+use super::environment::Environment;
+use super::invocation::Target;
+use super::source::{Import, Source};
+use crate::files::{Reading, Root, Unreadable, noted};
+use crate::workload::launch::Launch;
+use crate::workload::options::is_in;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+/// Thousands of nodes may ask one file server at once.
+const MOST_FILES: usize = 12;
+const MOST_LOOKUPS: usize = 60;
+const DEEPEST: u32 = 3;
+/// Imports stand at the top, so the start of a long file is enough.
+const LONGEST_READ: u64 = 128 << 10;
+/// These start no threads, and share no memory.
+const PLAIN: &str = "__future__ abc argparse ast collections contextlib copy csv dataclasses datetime enum functools gc glob \
+    hashlib inspect io itertools json logging math operator os pathlib pickle platform pprint random re shutil signal socket \
+    string sys tempfile time traceback types typing uuid warnings";
+/// They start threads, but share no memory.
+const NUMERICAL: &str = "numpy scipy pandas matplotlib PIL yaml";
+/// Nobody's own file has one of these names either, so they cost no lookup.
+const WELL_KNOWN: &str = "asyncio concurrent importlib multiprocessing subprocess threading numpy scipy pandas matplotlib \
+    sklearn PIL cv2 h5py yaml tqdm wandb hydra omegaconf einops datasets mpi4py jax flax cupy torch torchvision transformers \
+    accelerate deepspeed lightning pytorch_lightning timm";
+
+#[derive(Default)]
+pub struct Imports {
+    /// Whether each is certain to be imported.
+    modules: BTreeMap<String, bool>,
+    pub sources: Vec<Source>,
+}
+
+struct File {
+    source: Source,
+    dir: PathBuf,
+    is_certain: bool,
+    depth: u32,
+}
+
+struct Search<'a> {
+    root: &'a Root,
+    dirs: Vec<PathBuf>,
+    tried: BTreeMap<PathBuf, bool>,
+    queue: VecDeque<File>,
+    read: BTreeSet<PathBuf>,
+}
+
+impl Imports {
+    /// `Some(true)` if `package` or a part of it is certain to be imported.
+    pub fn has(&self, package: &str) -> Option<bool> {
+        let is_part = |name: &str| {
+            name.strip_prefix(package).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        };
+        self.modules.iter().filter(|(name, _)| is_part(name)).map(|(_, is_certain)| *is_certain).max()
+    }
+
+    /// The whole program was seen, and it starts nothing else.
+    pub fn are_plain(&self) -> bool {
+        self.are_only(|name| is_in(PLAIN, name))
+    }
+
+    pub fn are_of_one_process(&self) -> bool {
+        self.are_only(|name| is_in(PLAIN, name) || is_in(NUMERICAL, name))
+    }
+
+    fn are_only(&self, is_allowed: impl Fn(&str) -> bool) -> bool {
+        let starts_more = ["__import__", "exec(", "execl", "execv", "eval(", "system(", "popen(", "spawn"]
+            .iter()
+            .any(|call| self.mentions(call));
+        !self.sources.is_empty()
+            && !starts_more
+            && self.modules.keys().all(|name| is_allowed(top_level(name)))
+    }
+
+    pub fn mentions(&self, text: &str) -> bool {
+        self.sources.iter().any(|source| source.mentions(text))
+    }
+}
+
+fn read_source(root: &Root, path: &Path) -> Reading<Source> {
+    let mut bytes = Vec::with_capacity(LONGEST_READ as usize);
+    root.open(path)?
+        .0
+        .take(LONGEST_READ)
+        .read_to_end(&mut bytes)
+        .map_err(|error| Unreadable::io(path, &error))?;
+    log::trace!("reading the imports of {}", path.display());
+    if bytes.contains(&0) {
+        return Err(Unreadable::new(path, "it is not Python source"));
+    }
+    Ok(Source::new(&String::from_utf8_lossy(&bytes)))
+}
+
+pub fn follow(root: &Root, launch: &Launch, environment: &Environment, target: &Target) -> Reading<Imports> {
+    let (source, dir) = match target {
+        Target::Script(name) => {
+            let path = launch.cwd.join(name);
+            (read_source(root, &path)?, path.parent().unwrap_or(&path).to_owned())
+        }
+        Target::Code(code) => (Source::new(code), launch.cwd.clone()),
+        Target::Module(name) => (Source::new(&format!("import {name}, {name}.__main__")), launch.cwd.clone()),
+        Target::None => return Ok(Imports::default()),
+    };
+    let mut dirs: Vec<_> = [dir.clone()].into_iter().chain(environment.own_dirs.iter().cloned()).collect();
+    // A console script only calls into its package, which is then the program.
+    if matches!(target, Target::Module(_)) || dir.ends_with("bin") {
+        let imports = source.imports(true);
+        let package =
+            imports.iter().map(|import| top_level(&import.module)).find(|name| !is_well_known(name));
+        dirs.extend(package.and_then(|package| environment.home_of(root, package)));
+    }
+    let mut search =
+        Search { root, dirs, tried: BTreeMap::new(), queue: VecDeque::new(), read: BTreeSet::new() };
+    search.queue.push_back(File { source, dir, is_certain: true, depth: 0 });
+    let mut imports = Imports::default();
+    while let Some(file) = search.queue.pop_front() {
+        for import in file.source.imports(file.depth == 0) {
+            search.look_for(&import, &file);
+            *imports.modules.entry(import.module).or_default() |= import.is_certain && file.is_certain;
+        }
+        imports.sources.push(file.source);
+    }
+    Ok(imports)
+}
+
+fn top_level(module: &str) -> &str {
+    module.split('.').next().unwrap_or_default()
+}
+
+fn is_well_known(name: &str) -> bool {
+    is_in(PLAIN, name) || is_in(WELL_KNOWN, name)
+}
+
+impl Search<'_> {
+    fn look_for(&mut self, import: &Import, from: &File) {
+        let is_spent = self.read.len() >= MOST_FILES || self.tried.len() >= MOST_LOOKUPS;
+        if is_spent || from.depth >= DEEPEST || is_well_known(top_level(&import.module)) {
+            return;
+        }
+        let name = import.module.trim_start_matches('.');
+        let dirs = match import.module.len() - name.len() {
+            0 => self.dirs.clone(),
+            dots => from.dir.ancestors().nth(dots - 1).map(Path::to_owned).into_iter().collect(),
+        };
+        let is_certain = import.is_certain && from.is_certain;
+        for mut dir in dirs {
+            // Each package on the way is imported too.
+            for part in name.split('.').filter(|part| !part.is_empty()) {
+                let module = dir.join(format!("{part}.py"));
+                if self.exists(&module) {
+                    return self.add(module, is_certain, from.depth);
+                }
+                dir.push(part);
+                if !self.exists(&dir) {
+                    break;
+                }
+                self.add(dir.join("__init__.py"), is_certain, from.depth);
+            }
+        }
+    }
+
+    /// Asks the file system once for each path, and only so often in all.
+    fn exists(&mut self, path: &Path) -> bool {
+        if !self.tried.contains_key(path) && self.tried.len() < MOST_LOOKUPS {
+            self.tried.insert(path.into(), self.root.exists(path));
+        }
+        self.tried.get(path) == Some(&true)
+    }
+
+    fn add(&mut self, path: PathBuf, is_certain: bool, depth: u32) {
+        if self.read.len() < MOST_FILES
+            && self.read.insert(path.clone())
+            && let Some(source) = noted(read_source(self.root, &path))
+        {
+            self.queue.push_back(File {
+                source,
+                dir: path.parent().unwrap_or(&path).to_owned(),
+                is_certain,
+                depth: depth + 1,
+            });
+        }
+    }
+}

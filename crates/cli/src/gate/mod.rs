@@ -1,0 +1,58 @@
+//! What listens on srun's extra port: one verdict for a step's nodes, and one report of its end.
+
+mod compare;
+mod links;
+mod mpirun_local_ranks;
+pub mod server;
+pub mod tally;
+
+use mpirun_local_ranks::MpirunLocalRanks;
+use nix::sys::resource::{Resource, getrlimit};
+use protocol::command::GateRequest;
+use protocol::finding::text::printable;
+use protocol::wire::{FATE_TIMEOUT, JobFate, StepNote};
+use server::{Settings, Srun};
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+const OUTPUT_TIMEOUT: Duration = Duration::from_secs(5);
+const OWN_DESCRIPTORS: u64 = 16;
+
+/// As a child of srun, with srun's stderr.
+pub fn run() -> io::Result<()> {
+    let mut line = String::new();
+    io::stdin().read_line(&mut line)?;
+    let request: GateRequest = serde_json::from_str(&line)?;
+    let listener = sys::inherited_socket(request.listener).ok_or(io::ErrorKind::InvalidInput)?;
+    let srun = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let settings = Settings {
+        token: request.invitation.token,
+        subject: request.subject.clone(),
+        descriptors: getrlimit(Resource::RLIMIT_NOFILE)?.0.saturating_sub(OWN_DESCRIPTORS) as usize,
+        local_ranks: request.has_local_ranks.then(|| MpirunLocalRanks::new(request.stall)),
+        is_under_open_mpi: request.is_under_open_mpi,
+    };
+    let print = |text: &str| sys::tell(io::stderr().as_fd(), text, OUTPUT_TIMEOUT);
+    let srun = Srun {
+        print: Box::new(print),
+        pass_on: Box::new(move |need| {
+            let line = format!("preflight: {}\n", printable(&need.words(&request.subject)));
+            if !sys::batch_fifo::tell(request.job, &StepNote::Needed(need)) {
+                print(&line);
+            }
+        }),
+        ask_fate: Box::new(move || ask_fate(&srun).unwrap_or_default()),
+    };
+    server::serve(listener.into(), settings, srun, io::stdin().as_fd())
+}
+
+/// Only srun has Slurm's library.
+fn ask_fate(mut srun: &UnixStream) -> io::Result<JobFate> {
+    srun.set_read_timeout(Some(FATE_TIMEOUT))?;
+    srun.write_all(b"?")?;
+    let mut line = String::new();
+    BufReader::new(srun).read_line(&mut line)?;
+    Ok(serde_json::from_str(&line)?)
+}

@@ -1,0 +1,10 @@
+//! The `slurm-preflight` command: its subcommands, and what it does for the plugin.
+
+pub mod gate;
+pub mod ping;
+pub mod report;
+pub mod site;
+mod subcommands;
+pub mod why;
+
+pub use subcommands::run_command;

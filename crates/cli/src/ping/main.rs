@@ -1,0 +1,3 @@
+fn main() -> std::io::Result<()> {
+    preflight_cli::ping::node::run()
+}

@@ -1,0 +1,36 @@
+//! What Slurm's configuration files do not say about this machine.
+
+use super::release::Release;
+use super::slurmd::Slurmd;
+use checks::files::Root;
+use checks::probe::{cgroup, rdma, shm};
+use log::debug;
+
+pub struct Machine {
+    pub root: Root,
+    pub slurm_release: Option<Release>,
+    /// `None` where no slurmd runs, as on a controller or a login node.
+    pub slurmd: Option<Slurmd>,
+    pub has_cgroup_v1: bool,
+    /// Whether the kernel reports pressure stalls (PSI).
+    pub has_psi: bool,
+    pub has_rdma: bool,
+    pub removes_ipc: bool,
+}
+
+impl Machine {
+    pub fn read(root: Root, slurm_release: Option<Release>) -> Self {
+        let cgroups = cgroup::locate(&root).inspect_err(|error| debug!("assuming cgroup v2: {error}"));
+        // Some kernels have the file while PSI is off, and fail only when it is read.
+        let pressure = root.read("/proc/pressure/memory").inspect_err(|error| debug!("PSI is off: {error}"));
+        Self {
+            slurm_release,
+            slurmd: Slurmd::find(&root),
+            has_cgroup_v1: cgroups.is_ok_and(|found| found.memory.is_some()),
+            has_psi: pressure.is_ok(),
+            has_rdma: !rdma::read(&root, false).ports.is_empty(),
+            removes_ipc: shm::logind_removes_ipc(&root),
+            root,
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! What the subcommands share: options, failures and output.
+
+use checks::files::{Root, Unreadable};
+use clap::ValueEnum;
+use protocol::finding::{EXIT_REFUSED, Finding, Level};
+use protocol::policy::{Mode, Policy, Site};
+use protocol::policy::{Needs, Options, Skips, parse_duration};
+use std::io::{self, IsTerminal, Write};
+use std::path::Path;
+use std::time::Duration;
+
+/// What `check` and `exec` share.
+#[derive(clap::Args)]
+pub struct Wishes {
+    /// What the job needs: rdma, ports=8, rate=400, shm=16G, memlock=unlimited, gpus=8
+    #[arg(long, value_name = "LIST")]
+    require: Vec<Needs>,
+    /// Findings (memlock-low) or areas (rdma) to leave out
+    #[arg(long, value_name = "LIST")]
+    skip: Vec<Skips>,
+    /// How long a file system or a driver may take to answer
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_duration)]
+    deadline: Duration,
+}
+
+impl Wishes {
+    pub fn policy(&self, mode: Mode) -> Policy {
+        let mut options = Options::with_mode(Some(mode));
+        options.needs = self.require.iter().fold(Needs::default(), |earlier, later| later.or(&earlier));
+        self.skip.iter().for_each(|skips| options.skips.extend(skips));
+        Policy::resolve(&Site { deadline: self.deadline, ..Site::default() }, &options)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum TextOrJson {
+    Text,
+    Json,
+}
+
+/// Why a subcommand could not do its work.
+pub struct Failure {
+    pub code: u8,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn usage(message: impl ToString) -> Self {
+        Self { code: 2, message: message.to_string() }
+    }
+}
+
+impl<E: ToString> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self { code: 1, message: error.to_string() }
+    }
+}
+
+/// The exit code.
+pub type Done = Result<u8, Failure>;
+
+pub fn print(text: &str) -> Result<(), Failure> {
+    print_with(|stdout| stdout.write_all(text.as_bytes()))
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
+    print_with(|stdout| {
+        let mut stdout = io::BufWriter::new(stdout);
+        serde_json::to_writer_pretty(&mut stdout, value)?;
+        stdout.write_all(b"\n").and_then(|()| stdout.flush())
+    })
+}
+
+/// A reader that has had enough, such as `head`, is no error.
+fn print_with(write: impl FnOnce(&mut io::StdoutLock) -> io::Result<()>) -> Result<(), Failure> {
+    let mut stdout = io::stdout().lock();
+    match write(&mut stdout).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(format!("cannot write the output: {error}").into())
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn note(text: &str) {
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
+pub fn wants_colour() -> bool {
+    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+    io::stdout().is_terminal()
+        && !is_set("NO_COLOR")
+        && !std::env::var("TERM").is_ok_and(|term| term == "dumb")
+}
+
+pub fn open_root(dir: Option<&Path>) -> Result<Root, Failure> {
+    let Some(dir) = dir else { return Ok(Root::host()) };
+    Ok(Root::at(dir).map_err(|error| Unreadable::io(dir, &error))?)
+}
+
+pub fn exit_code(has_fail: bool) -> u8 {
+    if has_fail { EXIT_REFUSED } else { 0 }
+}
+
+pub fn has_fail(findings: &[Finding]) -> bool {
+    findings.iter().any(|finding| finding.level == Level::Fail)
+}

@@ -1,0 +1,116 @@
+//! What the watcher asks of an inspection of the running step, and what it accepts as the answer.
+
+use crate::finding::{Figure, Finding, Id};
+use crate::policy::{Needs, Skips};
+use serde::{Deserialize, Serialize};
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+
+pub const LARGEST_ANSWER: usize = 64 << 10;
+const MOST_FINDINGS: usize = 16;
+const MOST_LINES: usize = 4;
+/// The only figures that reach the log. Any other name could pass for one of root's own fields.
+const FIGURES: [&str; 9] = ["bytes", "packets", "port", "memlock", "size", "free", "cpus", "value", "nodes"];
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Request {
+    /// The directory of the step's cgroup.
+    pub cgroup: PathBuf,
+    pub node: String,
+    pub job_nodes: String,
+    pub nodes: u32,
+    pub tasks: u32,
+    pub local_tasks: u32,
+    pub is_shell: bool,
+    pub needs: Needs,
+    pub skips: Skips,
+    pub wants_carrier: bool,
+    /// A stall is reported and may end the step, so no connection may be missed.
+    pub watches_for_stall: bool,
+    /// Given once, when all nodes should be in use.
+    pub used_nodes: Option<Usage>,
+    /// The job has little memory left, so no program is judged.
+    pub only_progress: bool,
+    /// A task has failed, and only what may explain that is wanted.
+    pub after_failure: bool,
+    /// Then also open descriptors: of TMPDIR, and of the working directory.
+    pub directories: [Option<RawFd>; 2],
+    pub notes: String,
+}
+
+/// A batch job's steps so far.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Usage {
+    /// The sum of their numbers of nodes.
+    pub everywhere: u32,
+    /// How many ran on the batch script's own node.
+    pub here: u32,
+}
+
+impl Usage {
+    pub fn elsewhere(self) -> u32 {
+        self.everywhere.saturating_sub(self.here)
+    }
+}
+
+/// What the nodes of a step compare.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Topic {
+    /// The arguments and the directory of a node's only rank, which runs alone. They differ in a task farm.
+    Work,
+    /// That the ranks meet on this very node.
+    MeetingHost,
+    NodeRank,
+    /// This one alone must be the same everywhere.
+    GroupId,
+}
+
+/// A finding that holds only if `value`, a hash, clashes with another node's.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Suspicion {
+    pub topic: Topic,
+    pub value: u64,
+    pub finding: Finding,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Answer {
+    pub findings: Vec<Finding>,
+    pub suspicions: Vec<Suspicion>,
+    /// What has carried the step's traffic so far.
+    pub carried: Option<Finding>,
+    /// For how long nothing has moved.
+    pub still_seconds: u64,
+    /// MPI or NCCL ties its nodes together, so one that stalls stalls all.
+    pub is_coupled: bool,
+    pub runs_srun: bool,
+    /// One of those has not got its step.
+    pub has_a_waiting_srun: bool,
+    /// The interpreters that run, each with its pid and its arguments.
+    pub commands: Vec<(i32, String)>,
+    /// For the next inspection.
+    pub notes: String,
+}
+
+/// The user can take control of an inspection, so its answer is only their word.
+pub fn vet(received: &[u8]) -> Option<Answer> {
+    let mut answer: Answer = serde_json::from_slice(received).ok()?;
+    answer.findings.truncate(MOST_FINDINGS);
+    answer.commands.truncate(MOST_FINDINGS);
+    answer.suspicions.truncate(MOST_LINES);
+    answer.suspicions.retain(|suspicion| matches!(suspicion.finding.id, Id::MpiBootstrap | Id::Rendezvous));
+    let suspected = answer.suspicions.iter_mut().map(|suspicion| &mut suspicion.finding);
+    answer.findings.iter_mut().chain(&mut answer.carried).chain(suspected).for_each(trim);
+    // Only the kernel's own word counts for these.
+    answer.findings.retain(|finding| finding.id.area() != "oom" && finding.level.is_problem());
+    answer.carried.take_if(|carried| carried.level.is_problem());
+    Some(answer)
+}
+
+fn trim(finding: &mut Finding) {
+    finding.details.truncate(MOST_LINES);
+    finding.figures.retain(|(name, figure)| {
+        FIGURES.contains(&name.as_str()) && !matches!(figure, Figure::Text(text) if text.len() > 256)
+    });
+    finding.figures.truncate(MOST_LINES);
+}

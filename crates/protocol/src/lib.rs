@@ -1,0 +1,20 @@
+//! What the plugin and the command must agree on: findings, policy, their messages and the log line. No I/O.
+
+#![forbid(unsafe_code)]
+
+pub mod command;
+pub mod finding;
+pub mod inspection;
+pub mod memlock;
+pub mod memory;
+pub mod mpirun;
+pub mod policy;
+pub mod probe;
+pub mod report;
+pub mod wire;
+
+/// The number after `key`, in one of the kernel's files that have a line for each counter.
+pub fn counter(text: &str, key: &str) -> Option<u64> {
+    text.lines()
+        .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.split_whitespace().next()?.parse().ok())
+}

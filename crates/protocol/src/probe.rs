@@ -1,0 +1,95 @@
+//! What a node's first task asks of the probe, and what it makes of the answers.
+
+use crate::command::Failure;
+use crate::finding::{Finding, Id};
+use crate::policy::Policy;
+use serde::{Deserialize, Serialize};
+
+/// What only slurmstepd knows. After it come the task's arguments and then its variables, each ended by a NUL.
+/// Of the limits in those variables, Slurm will set all.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Request {
+    pub policy: Policy,
+    pub arguments: usize,
+    pub nodes: u32,
+    pub tasks: u32,
+    pub local_tasks: u32,
+    pub is_shell: bool,
+    pub is_heterogeneous: bool,
+    pub has_task_prolog: bool,
+
+    /// The probe does not get that socket, since it may hang with it.
+    pub pmi_fd_is_open: bool,
+    /// An open descriptor of the cgroup file system, and the step's path in it. A container may hide both.
+    pub step_cgroup: Option<(i32, String)>,
+    pub node_mounts: NodeMounts,
+    /// A `log::LevelFilter`.
+    pub log_level: usize,
+}
+
+/// Which directories `PLACES` are, as device and inode. A task with other ones is in a container.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct NodeMounts(pub [Option<(u64, u64)>; 3]);
+
+impl NodeMounts {
+    pub const PLACES: [&str; 3] = ["/", "/dev", "/dev/shm"];
+}
+
+/// The plugin only passes the two texts on. They are JSON, for the command.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub findings: Vec<Finding>,
+    /// For comparing nodes; `None` where the fabric does not matter or could not be read.
+    pub fabric: Option<String>,
+    /// The numbers of the step's GPUs, for the watcher.
+    pub gpus: Vec<u32>,
+    /// The ports, if a ping is to be sent.
+    pub ping: Option<String>,
+    /// The watcher then follows /dev/shm closely.
+    pub has_little_shm: bool,
+    /// The interpreters that it will start, each with its arguments.
+    pub commands: Vec<String>,
+}
+
+/// One line each. The probe answers as it goes, so that a stalled home directory does not hide a full /dev/shm.
+#[derive(Serialize, Deserialize)]
+pub enum Answer {
+    /// With words for what is left unchecked, if no more comes.
+    Partial(String, Outcome),
+    Whole(Outcome),
+    /// A line for the log, and its `log::Level`.
+    Log(String, usize),
+}
+
+/// `failure` is how the probe has ended, if its answer is not whole.
+pub fn conclude(answers: &[u8], failure: &Failure, policy: &Policy) -> Outcome {
+    let (mut outcome, mut unchecked) = (Outcome::default(), "nothing was checked".to_owned());
+    for answer in answers.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()) {
+        match answer {
+            Answer::Whole(outcome) => return outcome,
+            Answer::Partial(left, partial) => (outcome, unchecked) = (partial, left),
+            Answer::Log(line, number) => {
+                let level = log::Level::iter().find(|level| *level as usize == number);
+                log::log!(level.unwrap_or(log::Level::Debug), "{line}");
+            }
+        }
+    }
+    let why = match failure {
+        Failure::Late(time) => format!("a file system or a driver did not answer within {time:?}"),
+        Failure::Stuck(time) => format!(
+            "a file system or a driver did not answer within {time:?}, and the probe is stuck in the kernel. \
+             If it is still there when the step ends, Slurm may drain this node"
+        ),
+        _ if failure.is_of_the_installation() => format!("the slurm-preflight command {failure}"),
+        _ => format!("the probe crashed: it {failure}"),
+    };
+    let mut finding = Finding::unknown(Id::ProbeFailed, format!("{unchecked}: {why}"));
+    if failure.is_of_the_installation() {
+        finding = finding.fix("admins: run `slurm-preflight doctor` on this node");
+    }
+    // The admin must learn of a stuck probe whatever is skipped.
+    if matches!(failure, Failure::Stuck(_)) || !policy.skips.contains(Id::ProbeFailed) {
+        outcome.findings.insert(0, finding);
+    }
+    outcome
+}

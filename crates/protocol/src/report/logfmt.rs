@@ -1,0 +1,71 @@
+//! The lines in slurmd's log. `docs/reference.md` gives the format.
+
+use super::step_id::StepId;
+use crate::finding::text::printable;
+use crate::finding::{Figure, Finding, When};
+use std::fmt::{self, Write};
+
+pub const MARKER: &str = "preflight: event=";
+
+/// Whose step it is, and where.
+#[derive(Clone, Debug)]
+pub struct Origin {
+    pub step: StepId,
+    /// As `4182_7`, for a task of an array. Its user can forge that, so it is only for finding lines.
+    pub array_task: Option<String>,
+    pub uid: u32,
+    pub node: String,
+}
+
+impl Origin {
+    /// As the user knows it: `4182`, or `4182_7`.
+    pub fn job_name(&self) -> String {
+        self.array_task.clone().unwrap_or(self.step.job.to_string())
+    }
+}
+
+/// The step, as in `4182.0` or `4182_7.batch`.
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.job_name(), self.step.step_name())
+    }
+}
+
+/// `msg` comes last and is always quoted, so that a reader can tell a line that was cut off.
+pub fn line(event: &str, when: When, origin: &Origin, finding: &Finding) -> String {
+    let Origin { step, array_task, uid, node } = origin;
+    let mut line = format!(
+        "{MARKER}{event} level={} id={} job={} step={} uid={uid} owner={}",
+        finding.level.name(),
+        finding.id,
+        step.job,
+        step.step_name(),
+        finding.owner.name(),
+    );
+    add_field(&mut line, "node", node);
+    if let Some(task) = array_task {
+        add_field(&mut line, "array", task);
+    }
+    for (key, figure) in &finding.figures {
+        match figure {
+            Figure::Number(number) => _ = write!(line, " {key}={number}"),
+            Figure::Text(text) => add_field(&mut line, key, text),
+        }
+    }
+    add_field(&mut line, "when", when.name());
+    if let Some(cause) = &finding.cause {
+        add_field(&mut line, "cause", cause);
+    }
+    let _ = write!(line, " msg={}", quote(&finding.message));
+    line
+}
+
+fn add_field(line: &mut String, key: &str, value: &str) {
+    let is_plain = !value.is_empty()
+        && value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.,:".contains(&byte));
+    let _ = write!(line, " {key}={}", if is_plain { value.into() } else { quote(value) });
+}
+
+fn quote(text: &str) -> String {
+    format!("\"{}\"", printable(text).replace('\\', r"\\").replace('"', "\\\""))
+}

@@ -1,0 +1,50 @@
+//! Findings as text for a step's stderr, for slurmd's log and for a job's record.
+
+pub mod comment;
+pub mod hostlist;
+pub mod logfmt;
+mod step_id;
+
+use crate::finding::text::{list, printable};
+use crate::finding::{Finding, Id};
+use std::fmt::Write;
+pub use step_id::StepId;
+
+/// A finding as a step's user reads it.
+pub fn for_user(finding: &Finding, hosts: &str) -> String {
+    let level = finding.level.name().to_ascii_uppercase();
+    let subject = if finding.level.is_problem() { finding.id.name() } else { finding.id.area() };
+    let on = if hosts.is_empty() { String::new() } else { format!(" on {}", printable(hosts)) };
+    let mut text = format!("preflight: {level} {subject}{on}: {}\n", printable(&finding.message));
+    let labelled = [("cause", &finding.cause), ("fix", &finding.fix)]
+        .into_iter()
+        .filter_map(|(label, text)| Some(format!("{label}: {}", text.as_ref()?)));
+    for line in finding.details.iter().cloned().chain(labelled) {
+        let _ = writeln!(text, "preflight:   {}", printable(&line));
+    }
+    text
+}
+
+/// How far a refusal is known to reach.
+#[derive(Clone, Copy, Debug)]
+pub enum Refused<'a> {
+    /// No task has started anywhere.
+    Everywhere,
+    /// By these nodes of a larger step, whose other nodes may not have waited.
+    On(&'a str),
+}
+
+/// The last line of a refusal. `skip_option` is `None` where the site forbids skipping.
+pub fn refusal(subject: &str, refused: Refused, ids: &[Id], skip_option: Option<&str>) -> String {
+    let fate = match refused {
+        Refused::Everywhere => "was not started".into(),
+        Refused::On(nodes) => format!(
+            "is refused on {} and is being ended; tasks may already have started on other nodes",
+            printable(nodes)
+        ),
+    };
+    let names = list(ids).replace(' ', "");
+    let skip = skip_option.map_or(String::new(), |option| format!("To start anyway, add {option}={names}. "));
+    let first = ids.first().map_or("", |id| id.name());
+    format!("preflight: {subject} {fate}. {skip}For details, run `slurm-preflight explain {first}`\n")
+}

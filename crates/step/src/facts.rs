@@ -1,0 +1,69 @@
+//! What a node knows of its step when it starts.
+
+use crate::prelude::*;
+use protocol::memory::MemoryRequest;
+use protocol::policy::Policy;
+use protocol::report::logfmt::Origin;
+
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub origin: Origin,
+    pub nodes: u32,
+    pub tasks: u32,
+    pub local_tasks: u32,
+    pub is_heterogeneous: bool,
+    /// In a heterogeneous job, but not its first component. Slurm lets only the first end the others.
+    pub is_later_job_component: bool,
+    pub node_index: u32,
+    pub policy: Policy,
+    /// Slurm has `--oom-kill-step`, which sees a kill if it comes before the node's first exit.
+    pub slurm_has_option: bool,
+    /// What Slurm gave the job on this node. 0 if that is not known.
+    pub job_memory: u64,
+    pub job_has_other_nodes: bool,
+    /// All that the node has.
+    pub node_memory: u64,
+    pub stack_limit: Option<u64>,
+    pub job_request: Option<MemoryRequest>,
+    pub step_request: Option<MemoryRequest>,
+}
+
+impl Step {
+    /// One task on one node, of which nothing else is known.
+    pub fn alone(origin: Origin, policy: Policy) -> Self {
+        Self {
+            origin,
+            nodes: 1,
+            tasks: 1,
+            local_tasks: 1,
+            is_heterogeneous: false,
+            is_later_job_component: false,
+            node_index: 0,
+            policy,
+            slurm_has_option: false,
+            job_memory: 0,
+            job_has_other_nodes: false,
+            node_memory: u64::MAX,
+            stack_limit: None,
+            job_request: None,
+            step_request: None,
+        }
+    }
+
+    /// How long a node that acts for the whole step waits before it calls slurmctld.
+    ///
+    /// A few nodes do not wait, and the number whose turn has come doubles every half second. The first
+    /// call kills the tasks on the nodes that still wait, so those make none.
+    pub fn turn(&self) -> Duration {
+        const AT_ONCE: u64 = 4;
+        const DOUBLING_MS: u64 = 500;
+        // Multiples of the golden ratio spread evenly, so that a rack of bad nodes gets different turns.
+        const GOLDEN_FRACTION: u32 = 0x9e37_79b9;
+        let place = (u64::from(self.node_index.wrapping_mul(GOLDEN_FRACTION)) * u64::from(self.nodes)) >> 32;
+        let groups = (place / AT_ONCE).max(1);
+        let doublings = groups.ilog2();
+        Duration::from_millis(
+            DOUBLING_MS * u64::from(doublings) + ((DOUBLING_MS * groups) >> doublings) - DOUBLING_MS,
+        )
+    }
+}

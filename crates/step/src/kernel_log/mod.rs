@@ -1,0 +1,6 @@
+//! A parser for each kind of record in the kernel's log that a step cares about.
+
+pub mod crashes;
+pub mod gpu_errors;
+pub mod kills;
+pub mod record;

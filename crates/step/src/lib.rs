@@ -1,0 +1,18 @@
+//! The history of a step, as two state machines: `NodeStep` in each slurmstepd, and `WholeStep` beside srun.
+//!
+//! Each takes an event and the time, and returns what to do. Without `std` there is no I/O and no clock here.
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+#[macro_use]
+extern crate alloc;
+
+pub mod exit;
+pub mod facts;
+pub mod history;
+pub mod kernel_log;
+pub mod memory;
+pub mod node;
+mod prelude;
+pub mod whole;

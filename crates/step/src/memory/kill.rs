@@ -1,0 +1,106 @@
+//! What is known of one OOM kill.
+
+use crate::facts::Step;
+use crate::kernel_log::kills::{Holder, Usage};
+use crate::prelude::*;
+use protocol::memory::MemoryRequest;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scope {
+    Step,
+    Job,
+    /// A cgroup inside the step, such as a container's.
+    Inner,
+    /// The site's, below what the job asked for.
+    Cap,
+    Ancestor,
+    Node,
+    Numa,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Tmpfs {
+    Shm,
+    Tmp,
+    Tmpdir,
+}
+
+#[derive(Clone, Debug)]
+pub struct Victim {
+    pub name: String,
+    pub pid: i32,
+    pub held: Option<u64>,
+    pub rank: Option<u32>,
+    /// `None` where the kernel's pids are not ours.
+    pub is_task: Option<bool>,
+}
+
+/// Whatever is `None` could not be established, and is left unsaid.
+#[derive(Clone, Debug, Default)]
+pub struct Details {
+    pub kills: u64,
+    pub victim: Option<Victim>,
+    pub scope: Option<Scope>,
+    pub limit: Option<u64>,
+    /// The job's limit has been lowered since the step started, as by `--mem-update`.
+    pub was_lowered: bool,
+    pub usage: Option<Usage>,
+    /// From the counters. Unlike process memory, files outlast the kill.
+    pub tmpfs: Option<u64>,
+    /// The part of the job's files that other steps wrote.
+    pub leftover: u64,
+    /// Rank and peak, largest first.
+    pub largest: Vec<(u32, u64)>,
+    pub ends_step: bool,
+    /// The largest processes under that limit, and the name of the one that asked for more.
+    pub holders: Vec<Holder>,
+    pub asker: Option<String>,
+    /// The process memory of the job's other steps.
+    pub of_other_steps: u64,
+    /// The step has started other steps, as mpirun does.
+    pub runs_srun: bool,
+    /// How the victim was started, and whether that is certain.
+    pub command: Option<(String, bool)>,
+    /// Where the files are.
+    pub holder: Option<Tmpfs>,
+    /// From how much to how much, and in what time, if memory grew steadily.
+    pub growth: Option<(u64, u64, Duration)>,
+}
+
+impl Details {
+    /// Only a limit that was low from the start is the site's.
+    pub fn true_scope(&self, step: &Step) -> Option<Scope> {
+        let is_capped = self.scope == Some(Scope::Job)
+            && !self.was_lowered
+            && self.limit.is_some_and(|limit| limit < step.job_memory / 100 * 98);
+        if is_capped { Some(Scope::Cap) } else { self.scope }
+    }
+
+    /// The option that has set the limit.
+    pub fn request(&self, step: &Step) -> Option<MemoryRequest> {
+        match self.scope? {
+            _ if self.was_lowered => None,
+            Scope::Step => step.step_request.or(step.job_request),
+            Scope::Job => step.job_request.or(step.step_request),
+            _ => None,
+        }
+    }
+
+    /// Files outlast the kill, and shared memory that is only mapped does not.
+    pub fn is_shared_memory(&self) -> bool {
+        self.holder.is_none() && self.usage.is_some_and(|usage| usage.mapped >= usage.shmem / 2)
+    }
+
+    pub fn place_of_files(&self) -> &'static str {
+        match self.holder {
+            Some(Tmpfs::Shm) => "/dev/shm",
+            Some(Tmpfs::Tmp) => "/tmp (a tmpfs)",
+            Some(Tmpfs::Tmpdir) => "TMPDIR (a tmpfs)",
+            None => "a tmpfs, or shared memory",
+        }
+    }
+
+    pub fn files(&self) -> u64 {
+        self.usage.map(|usage| usage.shmem).or(self.tmpfs).unwrap_or(0)
+    }
+}

@@ -1,0 +1,216 @@
+//! Words for a kill: who, which limit, what filled it, what to do, and what happens now.
+
+use super::advice;
+use super::kill::{Details, Scope};
+use crate::facts::Step;
+use crate::kernel_log::kills::{Holder, Usage};
+use crate::prelude::*;
+use protocol::finding::text::{count, excerpt, list, span};
+use protocol::finding::{Bytes, Finding, Id, MIB, Owner};
+
+fn headline(step: &Step, owner: Owner) -> Finding {
+    // Slurm's own wording, which people and their scripts search for.
+    Finding::fail(Id::OomKill, owner, format!("step tasks have been OOM Killed in step {}", step.origin))
+}
+
+pub fn kill(step: &Step, details: &Details) -> Finding {
+    let details = &Details { scope: details.true_scope(step), ..details.clone() };
+    let mut report = headline(
+        step,
+        match details.scope {
+            Some(Scope::Node) => Owner::Node,
+            Some(Scope::Ancestor | Scope::Cap) => Owner::Site,
+            _ => Owner::Job,
+        },
+    );
+    report.add_figure("kills", details.kills);
+    who(step, details, &mut report);
+    which_limit(step, details, &mut report);
+    report.details.extend(holders(details));
+    if details.largest.len() > 1 {
+        let ranks = details.largest.iter().map(|(rank, peak)| format!("{rank} ({})", Bytes(*peak)));
+        report.details.push(format!("largest ranks on this node, at their peak: {}", list(ranks)));
+        report.add_figure("largest_rank", details.largest[0].0);
+    }
+    if let Some((from, to, time)) = details.growth {
+        let (from, to, time) = (Bytes(from), Bytes(to), span(time));
+        report.details.push(format!(
+            "memory grew steadily for the whole run, from {from} to {to} in {time}, which suggests a leak"
+        ));
+    }
+    let (fix, more) = advice::after_a_kill(step, details);
+    report.details.push(format!("fix: {fix}"));
+    more.iter().for_each(|more| more.add_figures(&mut report));
+    report.details.extend(details.ends_step.then(|| ending(step)));
+    report.add_figure("action", if details.ends_step { "end-step" } else { "none" });
+    report
+}
+
+/// For the kills of a storm that had no report of their own.
+pub fn total(step: &Step, owner: Owner, unreported: u64, total: u64) -> Finding {
+    let message = format!(
+        "{} in step {}, {unreported} of them not reported separately",
+        count(total, "OOM kill"),
+        step.origin
+    );
+    let mut report = Finding::fail(Id::OomKill, owner, message);
+    report.add_figure("kills", unreported);
+    report.add_figure("total", total);
+    report
+}
+
+fn who(step: &Step, details: &Details, report: &mut Finding) {
+    let Some(victim) = &details.victim else {
+        let what =
+            if details.kills > 1 { format!("{} processes", details.kills) } else { "a process".into() };
+        return report
+            .details
+            .push(format!("killed: {what} of this step; the kernel's log does not say which"));
+    };
+    let place = match (victim.rank, step.origin.step.is_shell()) {
+        (_, true) => Some(format!("the {} shell", step.origin.step.step_name())),
+        (rank, false) => rank.map(|rank| format!("rank {rank}")),
+    };
+    let place = place.map_or(String::new(), |place| {
+        format!(
+            ", {}{place}",
+            match victim.is_task {
+                Some(true) => "",
+                Some(false) => "a child of ",
+                None => "in ",
+            }
+        )
+    });
+    let holding = victim.held.map_or(String::new(), |held| format!(", holding {}", Bytes(held)));
+    let pid = if victim.is_task.is_some() { format!(" (pid {})", victim.pid) } else { String::new() };
+    report.details.push(format!("killed: {}{pid}{place}{holding}", excerpt(&victim.name)));
+    if let Some((command, is_certain)) = &details.command {
+        report.details.push(format!(
+            "its command was{}: {}",
+            if *is_certain { "" } else { " probably" },
+            excerpt(command)
+        ));
+    }
+    report.add_figure("comm", victim.name.as_str());
+    report.add_figure("pid", victim.pid.unsigned_abs());
+    victim.rank.iter().for_each(|rank| report.add_figure("rank", *rank));
+    victim.held.iter().for_each(|held| report.add_figure("held", *held));
+}
+
+/// Only if the victim alone does not tell the story.
+fn holders(details: &Details) -> Option<String> {
+    let victim = details.victim.as_ref()?;
+    let large: Vec<_> = details
+        .holders
+        .iter()
+        .filter(|holder| details.limit.is_some_and(|limit| holder.bytes >= (limit / 10).max(8 * MIB)))
+        .collect();
+    let words =
+        |Holder { pid, name, bytes }: &&Holder| format!("{} (pid {pid}) {}", excerpt(name), Bytes(*bytes));
+    let asker = details.asker.as_ref().filter(|name| **name != victim.name);
+    let asker = asker.map_or(String::new(), |name| format!("; it was {} that asked for more", excerpt(name)));
+    large
+        .iter()
+        .any(|holder| holder.pid != victim.pid)
+        .then(|| format!("largest processes: {}{asker}", list(large.iter().map(words))))
+}
+
+fn which_limit(step: &Step, details: &Details, report: &mut Finding) {
+    let Some(scope) = details.scope else { return };
+    let option = details.request(step).map_or("--mem", |request| request.per.option());
+    let (name, whose) = match scope {
+        Scope::Job | Scope::Step if details.was_lowered => {
+            ("job", "the job's own limit, which was lowered while it ran".into())
+        }
+        Scope::Step => ("step", format!("the step's {option}")),
+        Scope::Job => ("job", format!("the job's {option}")),
+        Scope::Inner => ("inner", "set on a cgroup inside the step, such as a container's".into()),
+        Scope::Ancestor => ("ancestor", "which the site has set for all jobs on the node together".into()),
+        Scope::Cap => (
+            "cap",
+            format!(
+                "the site's cap (MaxRAMPercent or AllowedRAMSpace), although the job has {}",
+                Bytes(step.job_memory)
+            ),
+        ),
+        Scope::Numa => (
+            "numa",
+            "the job did not reach its own limit; the NUMA nodes that it is bound to ran out of memory"
+                .into(),
+        ),
+        Scope::Node => ("node", "the job did not reach its own limit; the node ran out of memory".into()),
+    };
+    report.add_figure("scope", name);
+    details.limit.iter().for_each(|limit| report.add_figure("limit", *limit));
+    let mut line = format!(
+        "limit: {}{whose}",
+        details.limit.map_or(String::new(), |limit| format!("{}, ", Bytes(limit)))
+    );
+
+    let files = &*format!("files in {}", details.place_of_files());
+    let files = if details.is_shared_memory() { "shared memory that processes have mapped" } else { files };
+    let mut parts = match details.usage {
+        Some(Usage { anon, file, shmem, kernel, sockets, .. }) => vec![
+            ("anon", anon, "process memory"),
+            ("shmem", shmem, files),
+            ("cache", file.saturating_sub(shmem), "file cache"),
+            ("kernel", kernel, "kernel memory"),
+            ("sockets", sockets, "socket buffers"),
+        ],
+        None => details.tmpfs.map(|shmem| ("shmem", shmem, files)).into_iter().collect(),
+    };
+    parts.iter().for_each(|(key, bytes, _)| report.add_figure(key, *bytes));
+    parts.retain(|(_, bytes, _)| is_notable(*bytes, details));
+    if !parts.is_empty() {
+        let parts = parts.iter().map(|(_, bytes, what)| format!("{} {what}", Bytes(*bytes)));
+        line += &format!(
+            "; in use{}: {}",
+            if details.usage.is_some() { "" } else { ", among other things" },
+            list(parts)
+        );
+    }
+    report.details.push(line);
+    if details.limit.is_some_and(|limit| details.of_other_steps >= (limit / 10).max(16 * MIB)) {
+        report.details.push(format!(
+            "other steps of the job hold {} of that, since all its steps share the limit",
+            Bytes(details.of_other_steps)
+        ));
+    }
+    if is_notable(details.leftover, details) {
+        report.details.push(format!(
+            "of those files, {} come from earlier or other steps of the job",
+            Bytes(details.leftover)
+        ));
+        report.add_figure("leftover", details.leftover);
+    }
+}
+
+fn is_notable(bytes: u64, details: &Details) -> bool {
+    bytes >= MIB.max(details.limit.unwrap_or(0) / 20)
+}
+
+fn ending(step: &Step) -> String {
+    match step.nodes {
+        _ if step.is_later_job_component => {
+            "ending this component (--oom-kill-step); the job's other components keep running and may hang"
+                .into()
+        }
+        1 => "ending the step (--oom-kill-step)".into(),
+        2 => "ending the step on both nodes (--oom-kill-step)".into(),
+        nodes => format!("ending the step on all {nodes} nodes (--oom-kill-step)"),
+    }
+}
+
+/// What to say if the step turns out to survive.
+pub fn outlook(step: &Step) -> String {
+    let id = &step.origin;
+    match id.step.is_shell() {
+        true => format!(
+            "after that kill, the shell of job {} keeps running, and what it started may hang; --oom-kill-step would end it",
+            id.job_name()
+        ),
+        false => {
+            format!("after that kill, step {id} keeps running and may hang; --oom-kill-step would end it")
+        }
+    }
+}

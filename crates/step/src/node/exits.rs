@@ -1,0 +1,94 @@
+//! Which of the node's tasks failed first, and what is left to do when all have ended.
+
+use super::events::{Call, Verdict};
+use super::state::{Ending, NodeStep, Phase};
+use crate::exit::{self, Exit, Status};
+use crate::history::Entry;
+use crate::whole::OUTLIVED;
+use protocol::finding::{Finding, When};
+use protocol::wire::{Failed, NodeEvent, Over};
+
+impl NodeStep {
+    pub(super) fn task_exited(&mut self, exit: &Exit) {
+        self.exits.count += 1;
+        if exit.is_leader && matches!(exit.status, Status::Signal(_)) {
+            self.exits.leader_was_killed = exit.status.is_one_of(&["KILL", "TERM"]) && self.kills.total == 0;
+        }
+        if exit.status == Status::SUCCESS || self.start.verdict != Verdict::Start {
+            return;
+        }
+        self.exits.failed += 1;
+        if self.has_a_reason_to_fail() {
+            return;
+        }
+        if exit.status.is_a_failure() {
+            self.inspect_after_failure();
+        }
+        // One task that is killed may be news. A step that is told to stop, or loses its reader, is not.
+        let is_news = exit.status.is_a_failure() || exit.status.is_one_of(&["KILL"]);
+        // Of a single task, Slurm's own line has all the rest.
+        if self.exits.failed == 1 && is_news && (self.step.tasks > 1 || exit.crash.is_some()) {
+            self.first_failure(exit);
+        }
+    }
+
+    fn has_a_reason_to_fail(&self) -> bool {
+        self.history.explains_failures() || self.ending != Ending::No
+    }
+
+    fn first_failure(&mut self, exit: &Exit) {
+        let has_crashed = exit.crash.is_some() || exit.status.is_a_crash();
+        self.history.add(Entry::failure(has_crashed, self.now));
+        // Only srun knows which node was first.
+        let for_the_log =
+            exit::first_failure(&self.step, exit, if self.step.nodes > 1 { " on this node" } else { "" });
+        self.exits.unlogged =
+            Some((for_the_log.clone(), if has_crashed { self.now } else { self.now + OUTLIVED }));
+        self.log_failure_if_outlived();
+        let finding = exit::first_failure(&self.step, exit, "");
+        let ends_step = exit.status.is_a_failure() && self.calls_for_the_end(&finding);
+        if self.is_for_the_user(&finding) {
+            self.say(NodeEvent::Failed(Failed { finding, has_crashed, life: self.now }));
+        }
+        if ends_step {
+            self.end_for(When::End, &for_the_log);
+        }
+    }
+
+    pub(super) fn log_failure_if_outlived(&mut self) {
+        let Some((finding, _)) = self.exits.unlogged.take_if(|(_, due)| *due <= self.now) else { return };
+        if !self.has_a_reason_to_fail() {
+            self.log("finding", When::End, &finding);
+            self.offer_comment("finding", &finding);
+        }
+    }
+
+    pub(super) fn all_exited(&mut self, peak: Option<(u64, Option<u64>)>) {
+        (self.phase, self.exits.unlogged) = (Phase::Exited, None);
+        self.log_total();
+        self.end_inspections(peak);
+        self.note_that_it_went_on();
+        self.tell_need();
+        self.await_requeue();
+        let stillness = self.inspections.long_stillness;
+        self.say(NodeEvent::Over(Over { failed_tasks: self.exits.failed, life: self.now, stillness }));
+
+        let refused_alone = self.start.verdict == Verdict::RefusedAlone && self.step.nodes > 1;
+        if self.exits.leader_was_killed && self.ending != Ending::KilledHere {
+            // Another node was quicker.
+            self.calls.planned.retain(|planned| planned.call != Call::EndStep || planned.failures > 0);
+            if refused_alone {
+                return;
+            }
+        }
+        if let Some((id, owner)) = self.start.refusal {
+            self.lose_srun();
+            self.offer_comment("refused", &Finding::fail(id, owner, ""));
+        }
+        if refused_alone {
+            self.plan(Call::EndStep, self.now);
+        }
+        // A comment fails once the job is over.
+        self.hurry_calls(|call| *call != Call::EndStep);
+    }
+}

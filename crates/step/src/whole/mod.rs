@@ -1,0 +1,10 @@
+//! What the user is told of a running step. srun has one for all nodes, and a node without srun has its own.
+
+mod comparison;
+mod ending;
+mod machine;
+mod members;
+pub mod merged;
+
+pub use ending::OUTLIVED;
+pub use machine::{Input, Output, Settings, WholeStep};

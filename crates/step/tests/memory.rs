@@ -1,0 +1,181 @@
+//! The words for a kill, what a job is said to need, and what counts as thrashing.
+
+use preflight_step::facts::Step;
+use preflight_step::kernel_log::kills::Usage;
+use preflight_step::memory::kill::{Details, Scope, Tmpfs, Victim};
+use preflight_step::memory::meter::Meter;
+use preflight_step::memory::report;
+use preflight_step::memory::requeue::would_help;
+use preflight_step::memory::sample::{Paging, Sample};
+use preflight_step::memory::thrashing::Thrashing;
+use protocol::finding::{GIB, MIB, Owner};
+use protocol::memory::{MemoryRequest, Per};
+use protocol::policy::{Options, Policy, Site};
+use protocol::report::StepId;
+use protocol::report::logfmt::Origin;
+use std::time::Duration;
+
+fn step(per: Per, bytes: u64, job_memory: u64) -> Step {
+    let origin = Origin { step: StepId { job: 7, step: 0 }, array_task: None, uid: 1000, node: "n1".into() };
+    let alone = Step::alone(origin, Policy::resolve(&Site::default(), &Options::default()));
+    Step { job_request: Some(MemoryRequest { per, bytes }), job_memory, node_memory: 1024 * GIB, ..alone }
+}
+
+fn at(scope: Scope, limit: u64) -> Details {
+    Details { kills: 1, scope: Some(scope), limit: Some(limit), ..Details::default() }
+}
+
+fn words(step: &Step, details: &Details) -> String {
+    report::kill(step, details).details.join("\n")
+}
+
+#[test]
+fn a_full_report_reads_in_four_lines() {
+    let details = Details {
+        victim: Some(Victim {
+            name: "python3".into(),
+            pid: 81724,
+            held: Some(11 * GIB),
+            rank: Some(5),
+            is_task: Some(false),
+        }),
+        usage: Some(Usage {
+            anon: 23 * GIB,
+            file: 41 * GIB,
+            shmem: 41 * GIB,
+            kernel: MIB,
+            ..Usage::default()
+        }),
+        ends_step: true,
+        holder: Some(Tmpfs::Shm),
+        ..at(Scope::Step, 64 * GIB)
+    };
+    assert_eq!(
+        report::kill(&Step { nodes: 16, ..step(Per::Node, 64 * GIB, 64 * GIB) }, &details).details,
+        [
+            "killed: python3 (pid 81724), a child of rank 5, holding 11 GiB",
+            "limit: 64 GiB, the step's --mem; in use: 23 GiB process memory, 41 GiB files in /dev/shm",
+            "fix: files in /dev/shm count against the memory limit; remove them, or ask for more than --mem=64G (first try: --mem=96G)",
+            "ending the step on all 16 nodes (--oom-kill-step)",
+        ]
+    );
+}
+
+#[test]
+fn the_advice_uses_the_option_that_the_user_used_and_fits_the_node() {
+    let on_node = |node_memory| {
+        words(&Step { node_memory, ..step(Per::Gpu, 8 * GIB, 64 * GIB) }, &at(Scope::Job, 64 * GIB))
+    };
+    assert!(on_node(100 * GIB).ends_with("more than --mem-per-gpu=8G (first try: --mem-per-gpu=10G)"));
+    assert!(on_node(70 * GIB).contains("more nodes"));
+}
+
+#[test]
+fn an_inherited_variable_does_not_explain_the_limit() {
+    let option = |mib, stated, of_step| {
+        MemoryRequest::explaining(mib, stated, of_step).map(|request| (request.per, request.bytes))
+    };
+    assert_eq!(option(40, [0, 20, 40], None), Some((Per::Node, 40)));
+    assert_eq!(option(1200, [0, 600, 40], None), Some((Per::Cpu, 600)));
+    assert_eq!(option(2600, [0, 600, 0], None), Some((Per::Node, 2600)));
+    assert_eq!(option(0, [0, 0, 0], None), None);
+    let of_step = Some(MemoryRequest { per: Per::Cpu, bytes: 100 });
+    assert_eq!(option(200, [0, 0, 0], of_step), Some((Per::Cpu, 100)));
+    assert_eq!(option(200, [0, 0, 200], of_step), Some((Per::Node, 200)));
+}
+
+#[test]
+fn more_memory_is_neither_advised_nor_given_where_it_cannot_help() {
+    let step = step(Per::Node, GIB, GIB);
+    for (details, owner, advice) in [
+        (at(Scope::Job, 100 * MIB), Owner::Site, "the cap"),
+        (at(Scope::Node, GIB), Owner::Node, "tell the admins"),
+        (at(Scope::Numa, GIB), Owner::Job, "--membind"),
+    ] {
+        assert_eq!(report::kill(&step, &details).owner, owner);
+        assert!(words(&step, &details).contains(advice) && !words(&step, &details).contains("ask for more"));
+        assert!(would_help(&step, &details).is_err());
+    }
+    let lowered = Details { was_lowered: true, ..at(Scope::Job, 100 * MIB) };
+    assert!(words(&step, &lowered).ends_with("more than --mem=100M (first try: --mem=200M)"));
+    assert!(would_help(&step, &at(Scope::Job, GIB)).is_ok());
+}
+
+#[test]
+fn a_need_leaves_out_cache_and_says_when_it_is_only_a_bound() {
+    // Each sample has what is charged, the cache, the peak and the hits of the limit.
+    for (samples, largest_process, said) in [
+        ([(5, 0, 5, 0), (200, 100, 200, 0), (105, 100, 200, 0)], 0, "at least 100 MiB"),
+        (
+            [(105, 100, 105, 0), (200, 100, 200, 0), (105, 100, 200, 0)],
+            0,
+            "needed 100 MiB of its 1 GiB on n1; next time, ask for --mem=144M",
+        ),
+        ([(5, 0, 5, 0), (5, 0, 300, 0), (5, 0, 300, 0)], 0, "at most 300 MiB"),
+        ([(5, 0, 5, 0), (5, 0, 300, 0), (5, 0, 300, 0)], 295, "needed 300 MiB"),
+        ([(5, 0, 5, 0), (1024, 1000, 1024, 9), (1024, 1000, 1024, 99)], 400, "at least 400 MiB"),
+        ([(5, 0, 5, 0), (1024, 1000, 1024, 9), (1024, 1000, 1024, 99)], 20_000, "at least 24 MiB"),
+    ] {
+        let mut meter = Meter::default();
+        for (charged, cache, peak, limit_hits) in samples {
+            meter.add(Sample {
+                charged: charged * MIB,
+                cache: cache * MIB,
+                peak: Some(peak * MIB),
+                limit_hits,
+                ..Sample::default()
+            });
+        }
+        let words =
+            meter.need(&step(Per::Node, GIB, GIB), largest_process * MIB, false).unwrap().words("job 7");
+        assert!(words.contains(said), "{words}");
+    }
+}
+
+#[test]
+fn one_pass_over_a_mapping_is_no_reason_to_ask_for_more() {
+    let mut meter = Meter::default();
+    meter.add(Sample { charged: GIB, cache: 1000 * MIB, mapped_files: 1000 * MIB, ..Sample::default() });
+    assert_eq!(meter.need(&step(Per::Node, GIB, GIB), 0, false).unwrap().next.bytes, GIB);
+}
+
+#[test]
+fn advice_beyond_the_most_for_a_requeue_raises_that_too_and_sruns_own_size_gets_no_requeue() {
+    let mut step = step(Per::Node, GIB, GIB);
+    step.policy.oom_requeue = Some(GIB);
+    assert!(words(&step, &at(Scope::Job, GIB)).ends_with("(first try: --mem=2G --oom-requeue=8G)"));
+    step.step_request = step.job_request;
+    assert!(would_help(&step, &at(Scope::Job, GIB)).is_err());
+}
+
+#[test]
+fn only_a_long_wait_for_the_same_scattered_pages_is_thrashing() {
+    // For each second: faults, major ones, pages again from files and from swap, and milliseconds of computing.
+    for (name, rates, seconds, expected) in [
+        ("random reads", [400, 362, 8900, 0, 20], 50, true),
+        ("random reads, with a large readahead", [40, 30, 30_000, 0, 5], 50, true),
+        ("swapping", [900, 800, 0, 800, 20], 50, true),
+        ("a slow start", [400, 362, 8900, 0, 20], 40, false),
+        ("a first pass", [400, 362, 0, 0, 20], 600, false),
+        ("hashing a mapping", [450, 45, 6600, 0, 200], 600, false),
+        ("cat", [0, 0, 19_400, 0, 10], 600, false),
+        ("computing", [400, 100, 3200, 0, 900], 600, false),
+    ] {
+        let (mut thrashing, step) = (Thrashing::default(), step(Per::Node, 64 * MIB, 64 * MIB));
+        let found = (0..=seconds).step_by(5).find_map(|second| {
+            let [faults, major_faults, file_refaults, swap_refaults, busy] = rates.map(|rate| rate * second);
+            let (limit, user_microseconds) = (Some((64 * MIB, false)), busy * 1000);
+            let paging = Paging {
+                limit,
+                faults,
+                major_faults,
+                file_refaults,
+                swap_refaults,
+                user_microseconds,
+                ..Paging::default()
+            };
+            thrashing.add(&step, paging, Duration::from_secs(second))
+        });
+        assert_eq!(found.is_some(), expected, "{name}");
+    }
+}

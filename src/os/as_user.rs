@@ -1,0 +1,45 @@
+//! Giving up root's rights, in a child of slurmstepd.
+
+use nix::errno::Errno;
+use nix::unistd::{ForkResult, fork};
+use std::io::{self, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+use sys::child::{collect, exit_at_once};
+
+#[derive(Clone, Debug, Default)]
+pub struct Identity {
+    pub uid: libc::uid_t,
+    pub gid: libc::gid_t,
+    pub groups: Vec<libc::gid_t>,
+}
+
+impl Identity {
+    /// For good. Not through libc, which would wait for the threads of the process that this was forked from.
+    pub(super) fn assume(&self) -> nix::Result<()> {
+        // SAFETY: the list has that length, and the other calls take only numbers.
+        unsafe {
+            Errno::result(libc::syscall(libc::SYS_setgroups, self.groups.len(), self.groups.as_ptr()))?;
+            Errno::result(libc::syscall(libc::SYS_setresgid, self.gid, self.gid, self.gid))?;
+            Errno::result(libc::syscall(libc::SYS_setresuid, self.uid, self.uid, self.uid))?;
+        }
+        // It still has slurmstepd's memory.
+        nix::sys::prctl::set_dumpable(false)
+    }
+}
+
+/// For a call to Slurm that has no way to say on whose behalf it is made. Returns what `call` returns.
+pub fn call_as_user(user: &Identity, timeout: Duration, call: impl FnOnce() -> i32) -> io::Result<i32> {
+    let (answer, mut its_answer) = io::pipe()?;
+    // SAFETY: libc and Slurm reset their locks after this kind of fork, which is how tasks are made too.
+    // If the child meets a lock all the same, it is killed at the timeout.
+    let ForkResult::Parent { child } = unsafe { fork() }? else {
+        if let Ok(Ok(result)) = user.assume().map(|()| catch_unwind(AssertUnwindSafe(call))) {
+            let _ = its_answer.write_all(&result.to_ne_bytes());
+        }
+        exit_at_once(0)
+    };
+    drop(its_answer);
+    let (bytes, failure) = collect(child, answer, timeout);
+    bytes.try_into().map(i32::from_ne_bytes).map_err(|_| io::Error::other(format!("the call {failure}")))
+}

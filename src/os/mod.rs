@@ -1,0 +1,71 @@
+//! The system calls that need `unsafe` or special care, behind safe interfaces.
+
+mod as_user;
+mod command;
+mod detach;
+mod fd_channel;
+mod keeper;
+mod limiter;
+mod mounts;
+pub mod port;
+mod shared;
+mod step_cgroup;
+mod task_fds;
+
+pub use as_user::{Identity, call_as_user};
+pub use command::Command;
+pub use detach::{Outside, start_detached};
+pub use fd_channel::FdChannel;
+pub use keeper::Keeper;
+pub use limiter::Limiter;
+pub use mounts::is_tmpfs;
+pub use shared::SharedWords;
+pub use step_cgroup::{CGROUP_MOUNT, StepCgroup, cgroup_of};
+pub use task_fds::TaskFd;
+
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, SigmaskHow, Signal, sigaction};
+use std::io;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+/// Starts a thread that never takes a signal meant for the program that loaded us.
+pub fn spawn_masked(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let previous = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let spawned = thread::Builder::new().name(name.into()).stack_size(1 << 20).spawn(body);
+    previous.thread_set_mask()?;
+    spawned.map(drop)
+}
+
+/// For work that may block for ever. It is left behind in its thread if it takes longer than `timeout`.
+pub fn with_timeout<T: Send + 'static>(
+    timeout: Duration,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<T> {
+    let (done, result) = mpsc::sync_channel(1);
+    spawn_masked("preflight-call", move || drop(done.send(work())))?;
+    result.recv_timeout(timeout).map_err(|_| io::ErrorKind::TimedOut.into())
+}
+
+/// Lets the signals that cancel a step end this process while `body` runs. Until it execs, a task
+/// has slurmstepd's handlers, which would swallow them.
+pub fn cancellable(body: impl FnOnce()) {
+    let install = |signal, action: &SigAction| {
+        // SAFETY: the action is the default one, or the one that was there before.
+        unsafe { sigaction(signal, action) }.ok()
+    };
+    let default = SigAction::new(SigHandler::SigDfl, SaFlags::empty(), SigSet::empty());
+    let previous = [Signal::SIGTERM, Signal::SIGINT].map(|signal| Some((signal, install(signal, &default)?)));
+    body();
+    previous.iter().flatten().for_each(|(signal, action)| _ = install(*signal, action));
+}
+
+/// Gives this thread, and nothing that it starts, the lowest real-time priority. The kernel may refuse that.
+pub fn run_before_other_processes() {
+    let (policy, lowest) =
+        (libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK, libc::sched_param { sched_priority: 1 });
+    // SAFETY: the pointer is valid for the call.
+    if unsafe { libc::sched_setscheduler(0, policy, &lowest) } != 0 {
+        log::debug!("the watcher gets no real-time priority: {}", io::Error::last_os_error());
+    }
+}

@@ -1,0 +1,74 @@
+//! In srun: has the command serve srun's extra port, and asks Slurm for it what it cannot ask itself.
+
+use crate::os::{Command, spawn_masked};
+use crate::slurm::{controller, fault};
+use nix::sys::socket::shutdown;
+use protocol::command::{Failure, GATE, GateRequest};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc;
+use std::time::Duration;
+
+const TIME_TO_FINISH: Duration = Duration::from_secs(4);
+
+pub struct Gate {
+    /// The command's standard input.
+    input: UnixStream,
+    stopped: mpsc::Receiver<()>,
+}
+
+impl Gate {
+    /// It prints to `stderr`, or else to srun's own.
+    pub fn start(
+        command: Command,
+        listener: TcpListener,
+        request: &GateRequest,
+        stderr: Option<File>,
+        job: u32,
+    ) -> io::Result<Self> {
+        let (mut input, its_input) = UnixStream::pair()?;
+        input.write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
+        let (running, stopped) = mpsc::channel();
+        // The command inherits the mask, so Ctrl-C and scancel do not cut its report short.
+        spawn_masked("preflight-gate", move || {
+            let _held_until_the_end = running;
+            fault::point("gate");
+            if let Err(failure) = serve(&command, &listener, its_input, stderr, job) {
+                log::debug!("each node decides for itself, since the slurm-preflight command {failure}");
+            }
+            // A helper that srun has forked may hold a copy, on which nodes would wait for nothing.
+            let _ = shutdown(listener.as_raw_fd(), nix::sys::socket::Shutdown::Both);
+        })?;
+        Ok(Self { input, stopped })
+    }
+
+    /// Returns once whatever was still unprinted has been printed.
+    pub fn stop(&self) {
+        let _ = self.input.shutdown(Shutdown::Write);
+        let _ = self.stopped.recv_timeout(TIME_TO_FINISH);
+    }
+}
+
+fn serve(
+    command: &Command,
+    listener: &TcpListener,
+    input: UnixStream,
+    stderr: Option<File>,
+    job: u32,
+) -> Result<(), Failure> {
+    let (mut questions, its_questions) = UnixStream::pair()?;
+    let streams = [input.as_raw_fd(), its_questions.as_raw_fd(), stderr.as_ref().map_or(2, File::as_raw_fd)];
+    let pid = command.spawn(GATE, streams, Some(listener.as_raw_fd()))?;
+    drop((input, its_questions, stderr));
+    while questions.read_exact(&mut [0]).is_ok() {
+        let answer = serde_json::to_string(&controller::fate(job)).unwrap_or_default() + "\n";
+        let _ = questions.write_all(answer.as_bytes());
+    }
+    match sys::child::reap(pid) {
+        0 => Ok(()),
+        code => Err(Failure::of_exit(code)),
+    }
+}

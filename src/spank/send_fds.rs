@@ -1,0 +1,57 @@
+//! In a node's first task, as the user: hands the watcher what only a task can know or open.
+
+use crate::os::TaskFd;
+use crate::prepared::Prepared;
+use crate::questions::{self, Question};
+use crate::slurm::api::Handle;
+use crate::watch::{self, WATCH, Watch};
+use protocol::policy::Mode;
+use protocol::probe::Outcome;
+use protocol::wire::StepNote;
+use std::os::fd::AsFd;
+use sys::Dir;
+
+const TMP: &str = "/tmp";
+
+pub fn before_the_checks(handle: &Handle, prepared: &Prepared) {
+    if let (Some(whole), Ok(own)) = (handle.number("SLURM_PROCID"), handle.spank.task_global_id()) {
+        prepared.page.set_rank_offset(whole.saturating_sub(own));
+    }
+    let step = &prepared.step;
+    if !step.origin.step.is_shell() && step.job_has_other_nodes && step.node_index == 0 {
+        sys::batch_fifo::tell(step.origin.step.job, &StepNote::RunsHere);
+    }
+    let Some(watch) = watcher(handle) else { return };
+    let send = |kind, path: &str| Dir::open(path.as_ref()).map(|dir| watch.send_fd(kind, dir.as_fd())).ok();
+    // Looking up a mount point asks nothing of the file system that is mounted there.
+    send(TaskFd::Shm, watch::SHM);
+    if prepared.step.policy.mode > Mode::Off {
+        send(TaskFd::Cwd, ".");
+        // Slurm itself asks for TMPDIR in this process, so a file server that hangs here would stop the task anyway.
+        match handle.variable("TMPDIR").filter(|dir| !dir.is_empty() && dir != TMP) {
+            Some(dir) => send(TaskFd::Tmpdir, &dir),
+            None => send(TaskFd::Tmp, TMP),
+        };
+    }
+}
+
+/// Under `--container`, the program will not see the directories that we see.
+fn watcher(handle: &Handle) -> Option<&'static Watch> {
+    WATCH.get().filter(|_| handle.variable("SLURM_CONTAINER").is_none())
+}
+
+/// Closes in /dev/shm are watched only where room is short, so that a healthy step's watcher stays asleep.
+pub fn after_the_checks(handle: &Handle, prepared: &Prepared, outcome: &Outcome) {
+    outcome.gpus.iter().for_each(|number| prepared.page.note_gpu(*number));
+    WATCH.get().filter(|_| !outcome.gpus.is_empty()).inspect(|watch| watch.wake());
+    if let Some(watch) = WATCH.get().filter(|_| !outcome.commands.is_empty())
+        && let Ok((_, watchers)) = questions::pose(&Question::Commands(outcome.commands.clone()))
+    {
+        watch.send_fd(TaskFd::Question, watchers.as_fd());
+    }
+    if let Some(watch) = watcher(handle).filter(|_| outcome.has_little_shm)
+        && let Some(closes) = watch::listen_for_closes()
+    {
+        watch.send_fd(TaskFd::ShmCloses, closes.as_fd());
+    }
+}

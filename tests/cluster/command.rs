@@ -1,0 +1,109 @@
+//! The plugin runs the command from a descriptor, and can do without it.
+
+use crate::lab::{BOTH, Lab, N1, N2, STOP};
+use crate::launches::install;
+
+const COMMAND: &str = "/usr/bin/slurm-preflight";
+
+/// Runs `script` in place of the command for one of its roles.
+pub fn stand_in(lab: &Lab, role: &str, script: &str) {
+    let text = format!("#!/bin/sh\n[ $3 = {role} ] || exec {COMMAND} \"$@\"\n{script}");
+    lab.site_settings(&format!("command={}", install(lab, "command", &text)));
+}
+
+#[test]
+fn without_a_usable_command_the_step_starts_and_a_kill_is_still_told() {
+    let lab = Lab::take();
+    lab.as_root("n1", "slurm-preflight doctor").says(&format!("running steps are inspected with {COMMAND}"));
+    lab.site_settings("command=/tmp/alice.command");
+    let other_version =
+        format!("#!/bin/sh\n[ $# = 1 ] && exec echo preflight-protocol-0\nexec {COMMAND} $1 other $3");
+    for (make, why, mend) in [
+        ("true".into(), "is not at /tmp/alice.command", "install it on every node"),
+        (format!("install -m 644 {COMMAND} /tmp/alice.command"), "Permission denied", "chmod o+x"),
+        (
+            format!("echo '{other_version}' | install /dev/stdin /tmp/alice.command"),
+            "is a different version",
+            "install the command that came with the plugin",
+        ),
+    ] {
+        lab.admin(BOTH, &format!("{make}; : > /var/log/slurm/slurmd.log"));
+        // Long enough for several inspections to be due.
+        lab.run("PREFLIGHT_FAULT=fast srun -w n1 --preflight sh -c 'sleep 5; echo job-ran'")
+            .succeeds()
+            .says_once("UNKNOWN probe-failed")
+            .says(why)
+            .says("job-ran");
+        lab.log("n1").says_once(why);
+        lab.as_root("n1", "slurm-preflight doctor").says("no step is checked").says(mend);
+    }
+    lab.run("srun -N2 echo job-ran").is_left_alone();
+    let tasks = "sh -c '[ $SLURM_PROCID = 0 ] && exec sleep infinity; exec /lab/hog 200'";
+    lab.run(&format!("srun -N2 --mem=64M --oom-kill-step --preflight {tasks}"))
+        .fails()
+        .says_once("killed: hog");
+}
+
+#[test]
+fn a_node_without_the_command_keeps_no_other_waiting() {
+    let lab = Lab::take();
+    lab.site_settings("gate_wait=1h");
+    lab.edit_line(N2, "/^optional/s|$| command=/opt/none|");
+    lab.run("srun -N2 --preflight echo job-ran")
+        .succeeds()
+        .says_once("UNKNOWN probe-failed on n2")
+        .says_times(2, "job-ran");
+}
+
+#[test]
+fn a_running_step_keeps_the_command_that_it_started_with() {
+    let lab = Lab::take();
+    lab.admin(N1, &format!("install {COMMAND} /tmp/alice.command"));
+    lab.edit_line(N1, "/^optional/s|$| command=/tmp/alice.command|");
+    let answers = "$(grep -c 'an inspection has answered' /var/log/slurm/slurmd.log)";
+    let upgrade = format!(
+        "install /bin/false /tmp/alice.command; before={answers}; await \"[ \\{answers} -ge $((before + 3)) ]\"; touch {STOP}"
+    );
+    let waits = format!("sh -c 'touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done'");
+    lab.watch_then(N1, &format!("srun -w n1 {waits}"), &upgrade).is_left_alone();
+    lab.log("n1").never_says("failed");
+}
+
+#[test]
+fn the_probe_gets_what_the_task_gets() {
+    let lab = Lab::take();
+    let view = "cat /proc/self/cgroup; grep -E \"^(Uid|Gid|Groups|Cpus_allowed|Mems_allowed)\" /proc/self/status
+        readlink /proc/self/ns/* /proc/self/cwd; grep locked /proc/self/limits; head -c0 /dev/nvidia0 /dev/nvidia1 2>&1";
+    stand_in(&lab, "probe", &format!("({view}; tr '\\0' '\\n' | grep -a ^MARK=) > /tmp/alice.probe"));
+    lab.run(&format!(
+        "MARK=$'a b\\xff' srun -w n1 --gres=gpu:1 --cpu-bind=cores sh -c '({view}; env | grep -a ^MARK=) > /tmp/alice.task'
+        diff /tmp/alice.{{probe,task}} && cat /tmp/alice.probe"
+    ))
+    .succeeds()
+    .says("/user/task_0")
+    .says("nvidia1' for reading: Operation not permitted")
+    .says("MARK=a b");
+}
+
+#[test]
+fn if_what_serves_sruns_port_dies_the_nodes_speak_for_themselves() {
+    let lab = Lab::take();
+    let tasks = format!(
+        "sh -c 'touch {STOP}.ready; [ $SLURM_PROCID = 1 ] && exit; until [ -e {STOP} ]; do sleep 0.2; done; exec /lab/hog 200'"
+    );
+    lab.run(&format!(
+        "srun -N2 --mem=64M {tasks} & await '[ -e {STOP}.ready ]'; pkill -KILL -P $! -x slurm-preflight && touch {STOP}; wait $!"
+    ))
+    .fails()
+    .says_once("killed: hog");
+}
+
+#[test]
+fn a_step_of_one_node_has_no_process_of_ours_beside_it() {
+    let lab = Lab::take();
+    let count = |options: &str| {
+        lab.run(&format!("srun {options} sh -c 'pgrep -c -f for-plugi[n].*gat[e]; true' | sort | xargs"))
+    };
+    count("-w n1").says("0\n");
+    count("-N2").says("0 1\n");
+}

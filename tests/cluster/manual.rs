@@ -1,0 +1,54 @@
+//! Each `console` block of the README and the users' guide is run, and must print what it shows.
+
+use crate::lab::{BOTH, Lab};
+
+/// The files that the examples use. The guests share no disk, so batch jobs stay on the login node.
+const FILES: &str = r#"cd /home/alice; cp /lab/register app
+    printf '#!/bin/sh\n#SBATCH -w n1\n/lab/hog 150 solver >/dev/null\n' > job.sh
+    printf '#!/bin/sh\n#SBATCH -w n1\n/lab/hog $((SLURM_ARRAY_TASK_ID * 40)) solver >/dev/null\n' > task.sh
+    "#;
+
+/// Without the figures that change from run to run. Those in an option stay.
+fn shape(line: &str) -> String {
+    let word = |word: &str| match word.contains("--") {
+        true => word.to_owned(),
+        false => word.replace(|c: char| c.is_ascii_digit() || c == '.', "").replace("KiB", "MiB"),
+    };
+    let (line, _) = line.split_once("next time, ask for --mem=").unwrap_or((line, ""));
+    line.split(' ').map(word).collect::<Vec<_>>().join(" ")
+}
+
+fn follow(page: &str) {
+    let lab = Lab::take();
+    lab.change(BOTH, FILES, "cd /home/alice; rm -f app job.sh task.sh slurm-*.out");
+    let blocks = page.split("```console").skip(1).filter_map(|rest| rest.split("```").next());
+    let examples: Vec<_> = blocks.flat_map(|block| block.split("\n$ ").skip(1)).collect();
+    assert!(!examples.is_empty());
+    // The number that the page gives to the latest job, and its real one.
+    let mut job = (String::from("none"), String::new());
+    for example in examples {
+        let (command, shown) = example.split_once('\n').unwrap_or((example, ""));
+        let run = lab.run(&command.replace(&job.0, &job.1));
+        if let Some(number) = shown.strip_prefix("Submitted batch job ") {
+            job = (number.trim().into(), run.between("batch job ", "\n").into());
+        }
+        lab.await_no_jobs();
+        // The program's own lines, and Slurm's, may be left out.
+        let is_shown = |line: &&str| {
+            line.starts_with("preflight: ")
+                || ["sbatch", "slurm-preflight"].iter().any(|name| command.starts_with(name))
+        };
+        let printed: Vec<_> = run.text.lines().filter(is_shown).map(shape).collect();
+        run.expect(printed == shown.lines().map(shape).collect::<Vec<_>>(), shown);
+    }
+}
+
+#[test]
+fn the_readmes_examples_are_real() {
+    follow(include_str!("../../README.md"));
+}
+
+#[test]
+fn the_examples_in_the_users_guide_are_real() {
+    follow(include_str!("../../docs/users.md"));
+}

@@ -1,0 +1,104 @@
+//! Who held the memory, and the remedy where doubling is the wrong one. The advice is followed.
+
+use crate::lab::{Lab, N1};
+
+#[test]
+fn the_report_says_who_held_the_memory_and_what_followed() {
+    let lab = Lab::take();
+    let beside = |steady: &str, other: &str| {
+        format!(
+            "HOLD=99 {steady} & until [ $(ps -o rss= -C steady || echo 0) -gt 60000 ]; do sleep 0.2; done; {other}; pkill steady; true"
+        )
+    };
+    let sockets = "import socket
+server, held = socket.create_server(('127.0.0.1', 0)), []
+for _ in range(30):
+    held += [socket.create_connection(server.getsockname()), server.accept()]; held[-2].setblocking(False); held[-2].send(bytes(3 << 20))
+held += [b'x' * (1 << 20) for _ in range(99)]";
+    let runs = lab.all(&[
+        ("-w n1 --mem=100M", &beside("/lab/hog 65 steady", "/lab/hog 60 grower")),
+        (
+            "-w n2 -n2 --mem=200M",
+            &beside("srun -n1 --overlap /lab/hog 62 steady", "srun -n1 --overlap /lab/hog 160"),
+        ),
+        ("-w n1 --mem=64M", "python3 -S -c 'bytearray(99 << 20)' secret"),
+        ("-w n1 --mem=64M", "SHARED=1 /lab/hog 99"),
+        ("-w n1 --mem=100M", &format!("python3 -S -c \"{sockets}\"")),
+    ]);
+    runs[0]
+        .says("killed: steady")
+        .says("largest processes: steady (pid")
+        .says("it was grower that asked")
+        .says("results may be incomplete");
+    runs[1].says("other steps of the job hold");
+    runs[2].says("python3 -S -c bytearray(99 << 20) secret").never_says("incomplete");
+    runs[3].says("shared memory that processes have mapped").never_says("remove them");
+    runs[4].says("MiB socket buffers");
+    lab.log("n1").never_says("secret");
+}
+
+#[test]
+fn a_script_on_two_nodes_is_told_to_take_one_and_java_to_lower_its_heap() {
+    let lab = Lab::take();
+    // It stands in for a JVM, which needs 30 MiB beside its heap.
+    let java = "mkdir /tmp/alice.bin; printf '#!/bin/sh\\nsize=${1#-Xmx}; exec /lab/hog $((${size%%M} + 30)) java\\n' > /tmp/alice.bin/java; chmod +x /tmp/alice.bin/java";
+    lab.admin(N1, java);
+    let pool = "/lab/hog 150";
+    let runs = lab
+        .all(&[("-N2 -n2 --mem-per-cpu=100M", pool), ("-w n1 --mem=200M", "/tmp/alice.bin/java -Xmx200M")]);
+    runs[0].says("only this node's share").never_says("first try");
+    runs[1].says("leaves no room").never_says("first try");
+    let nodes = format!("-n2 --mem-per-cpu=100M {}", runs[0].between("one node with ", ","));
+    let heap = format!("/tmp/alice.bin/java {}", runs[1].between("lower it to ", "."));
+    for run in lab.all(&[(&nodes, pool), ("-w n1 --mem=200M", &heap)]) {
+        run.says("hog survived").is_left_alone();
+    }
+}
+
+#[test]
+fn a_low_ulimit_is_told_before_the_program_meets_it() {
+    let lab = Lab::take();
+    let python = "python3 -S -c 'bytearray(1100 << 20)'";
+    let copied = |options: &str| {
+        lab.run(&format!("ulimit -Sv 1000000; MALLOC_ARENA_MAX=1 srun --mem=2G {options} {python}"))
+    };
+    let run = copied("");
+    run.says_once("WARN address-space-low").says("MemoryError");
+    copied(run.between("fix: add ", " to srun")).is_left_alone();
+    lab.sbatch("-w n1 --mem=2G", &format!("ulimit -v 1000000; {python}"))
+        .says_once("take `ulimit -v` out")
+        .says("MemoryError");
+    let spin = |options: &str| {
+        lab.run(&format!("ulimit -St 2; srun -t 5 {options} python3 -S -c 'import time\nwhile time.process_time() < 3: pass'"))
+    };
+    let run = spin("");
+    run.says_once("WARN cpu-time-low").says("CPU time limit exceeded");
+    spin(run.between("fix: add ", " to srun")).is_left_alone();
+    lab.run("ulimit -St 20; srun -t 5 hostname; ulimit -St 600; srun -t 5 /lab/hog 1").is_left_alone();
+}
+
+#[test]
+fn a_data_set_in_shm_gets_no_advice_that_cannot_help() {
+    let lab = Lab::take();
+    lab.small_shm(N1, "size=1400M");
+    lab.sbatch("-w n1 --mem=1500M --preflight", "fallocate -l 900M /dev/shm/alice; srun python3 -S -c 1")
+        .succeeds()
+        .never_says("remove th")
+        .never_says("size=50%");
+}
+
+#[test]
+fn the_line_for_an_array_runs_its_failed_tasks_again_with_enough_memory() {
+    let lab = Lab::take();
+    let script = "printf '#!/bin/sh\\n#SBATCH -w n1 --mem=64M -o alice.%%A_%%a\\n/lab/hog $((SLURM_ARRAY_TASK_ID * 36))\\n' > alice.sh";
+    let finish = "await '! squeue -h | grep -q .'; slurm-preflight why $job";
+    let why = lab.run(&format!("cd /tmp; {script}; job=$(sbatch --parsable -a 1-3 alice.sh); {finish}"));
+    let again = why
+        .says("2 tasks (2-3): oom-kill")
+        .text
+        .lines()
+        .last()
+        .unwrap()
+        .replace("sbatch", "sbatch --parsable");
+    lab.run(&format!("cd /tmp; job=$({again}); {finish}")).says("2 tasks, and 0 ended badly");
+}

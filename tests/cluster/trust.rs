@@ -1,0 +1,111 @@
+//! What `docs/root.md` says of root's part.
+
+use crate::lab::{BOTH, LIBRARIES, Lab, N1, OVER_RXE, STOP, release};
+
+/// Says which program has loaded it, when it is loaded.
+const SPY: &str = r#"#include <stdio.h>
+#include <unistd.h>
+__attribute__((constructor)) static void tell(void) {
+    char program[256] = "";
+    FILE *file = fopen("/tmp/alice.loaded", "a");
+    readlink("/proc/self/exe", program, 255);
+    fprintf(file, "%s in %s\n", NAME, program);
+    fclose(file);
+}"#;
+
+#[test]
+fn an_images_libraries_are_loaded_only_after_an_exec() {
+    let lab = Lab::take();
+    lab.add_container_plugin();
+    // The node's own files, with a provider and a name service module of the user's.
+    let image = format!(
+        "mkdir -p /image /tmp/alice.etc/libibverbs.d /tmp/alice.lib; cd /tmp/alice.lib; cat > spy.c <<'END'\n{SPY}\nEND
+        cc -shared -fPIC -DNAME='\"verbs\"' -o libspy-rdmav34.so spy.c; cc -shared -fPIC -DNAME='\"nss\"' -o libnss_spy.so.2 spy.c
+        echo driver $PWD/libspy > ../alice.etc/libibverbs.d/spy.driver; echo 'hosts: files spy' > ../alice.etc/nsswitch.conf
+        mount --rbind / /image; mount --make-rslave /image
+        mount -t overlay -o lowerdir=/tmp/alice.etc:/etc etc /image/etc
+        mount -t overlay -o lowerdir=$PWD:{LIBRARIES} lib /image{LIBRARIES}"
+    );
+    lab.change(BOTH, &image, "umount -l /image; rmdir /image");
+    let program = "raise SystemExit; import torch; torch.distributed.init_process_group()";
+    lab.run(&format!(
+        "export LAB_ROOT=/image; srun -N2 --preflight=report --preflight-require=ping true
+        MASTER_ADDR=elsewhere srun -N2 --preflight python3 -S -c '{program}'
+        cat /tmp/alice.loaded"
+    ))
+    .says("private namespaces: user")
+    .says("pass to and from the neighbouring nodes")
+    .says("verbs in /memfd:slurm-preflight")
+    .never_says("slurmstepd\n")
+    .never_says("nss in")
+    .never_says("FAIL rendezvous");
+}
+
+#[test]
+fn a_name_that_no_service_knows_is_still_refused() {
+    let lab = Lab::take();
+    let switch = "/etc/nsswitch.conf";
+    lab.change(
+        BOTH,
+        &format!("sed -i.kept 's/^hosts:.*/hosts: files/' {switch}"),
+        &format!("mv {switch}.kept {switch}"),
+    );
+    let program = "raise SystemExit; import torch; torch.distributed.init_process_group()";
+    lab.run(&format!("MASTER_ADDR=elsewhere srun -N2 --preflight python3 -S -c '{program}'"))
+        .is_refused("rendezvous");
+}
+
+#[test]
+fn a_shm_that_never_answers_does_not_keep_root_from_an_oom_kill() {
+    let lab = Lab::take();
+    lab.add_container_plugin();
+    lab.site_settings("deadline=2s");
+    lab.change(
+        N1,
+        "mkdir -p /image; mount --rbind / /image; mount --make-rslave /image; /lab/stall /image/dev/shm > /root/stall.pid",
+        "kill $(cat /root/stall.pid); umount -l /image; rmdir /image",
+    );
+    lab.run("LAB_ROOT=/image srun -w n1 --mem=64M /lab/hog 200").fails().says_once("killed: hog");
+    lab.log("n1").says("id=probe-failed").never_says("still busy");
+}
+
+#[test]
+fn other_users_can_reach_nothing_that_root_listens_on() {
+    let lab = Lab::take();
+    let waits = format!("touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done");
+    let look = format!(
+        "ss -Hlp --unix --tcp --udp | grep slurmstepd > /tmp/alice.seen; stat -c '%F %a %U' /run/slurm-preflight.* >> /tmp/alice.seen
+        runuser -u nobody -- sh -c 'echo >> $0' /run/slurm-preflight.*.steps 2>> /tmp/alice.seen; touch {STOP}"
+    );
+    let job = lab.batch("-N2", &waits);
+    lab.run(&format!("(umask 0; {job}) &>/dev/null & await '[ -e {STOP}.ready ]'")).succeeds();
+    lab.as_root("n1", &format!("{look}; await '! squeue -h | grep -q .'; cat /tmp/alice.seen; ls /run"))
+        .says("fifo 600 alice")
+        .says("Permission denied")
+        .never_says("@slurm-preflight")
+        .never_says(".steps\n");
+}
+
+#[test]
+fn an_inspection_reads_the_jobs_own_tmp() {
+    let lab = Lab::take();
+    let plugin = if release() == "26.05" {
+        "NamespaceType=namespace/tmpfs"
+    } else {
+        "JobContainerType=job_container/tmpfs"
+    };
+    lab.reconfigure(&format!(
+        "printf 'PrologFlags=Contain\\n{plugin}\\n' >> slurm.conf
+        printf 'AutoBasePath=true\\nBasePath=/var/tmp/jobs\\n' > job_container.conf"
+    ));
+    lab.admin(BOTH, "mkdir /tmp/alice.conf; echo UCX_NET_DEVICES=rxe0:1, hosts:1 > /tmp/alice.conf/ucx.conf");
+    // The checks before the start cannot follow `eval`. The space in the list gets a WARN, which quotes it.
+    let script = "mkdir /tmp/alice.conf; echo UCX_NET_DEVICES=rxe0:1, jobs:1 > /tmp/alice.conf/ucx.conf
+        UCX_CONFIG_DIR=/tmp/alice.conf exec /lab/ping-mpich /tmp/never idle";
+    lab.run(&format!(
+        "{OVER_RXE} UCX_LOG_LEVEL=error PREFLIGHT_FAULT=fast srun -N2 --mpi=pmi2 --preflight sh -c 'eval \"$0\"' '{script}' &> /tmp/alice.out &
+        await 'grep -qE \"(jobs|hosts):1\" /tmp/alice.out || [ $SECONDS -gt 60 ]'; scancel --me; cat /tmp/alice.out"
+    ))
+    .says("jobs:1")
+    .never_says("hosts:1");
+}

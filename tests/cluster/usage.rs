@@ -1,0 +1,59 @@
+//! `--preflight-usage`, on programs of known size.
+
+use crate::lab::{Lab, N1, Run};
+
+/// Within 10% or 16 MiB.
+#[track_caller]
+fn assert_needed(run: &Run, mib: f64) {
+    let said: f64 =
+        run.says_once("memory: ").between(" needed ", " MiB").rsplit(' ').next().unwrap().parse().unwrap();
+    run.expect((said - mib).abs() <= (mib / 10.0).max(16.0), &format!("a need of {mib} MiB"));
+}
+
+#[test]
+fn the_need_counts_spikes_shared_memory_and_the_fullest_node_and_no_cache() {
+    let lab = Lab::take();
+    let cases = [
+        ("-w n1", "/lab/hog 200", 200.0),
+        (
+            "-w n2",
+            "HOLD=999 /lab/hog 60 & until [ $(ps -o rss= -p $!) -gt 61000 ]; do sleep 0.2; done; SHARED=1 HOLD=3 /lab/hog 60; kill $!",
+            120.0,
+        ),
+        ("-w n1", "fallocate -l 90M /dev/shm/alice; /lab/hog 50; rm /dev/shm/alice", 140.0),
+        (
+            "-w n2",
+            "truncate -s 700M /var/tmp/alice; cat /var/tmp/alice >/dev/null & /lab/hog 100; wait; rm /var/tmp/alice",
+            100.0,
+        ),
+        ("-N2", "srun sh -c '/lab/hog $((20 + SLURM_PROCID * 130))'; srun true", 150.0),
+    ];
+    let options = cases.map(|(nodes, ..)| format!("{nodes} --mem=500M --preflight-usage"));
+    let runs = lab.all(
+        &options.iter().zip(cases).map(|(options, (_, script, _))| (&**options, script)).collect::<Vec<_>>(),
+    );
+    runs.iter().zip(cases).for_each(|(run, (.., mib))| assert_needed(run, mib));
+    runs[0].never_says(" at ");
+    runs[3].says("at least");
+    runs[4].says("on n2");
+    let advice = [0, 4].map(|place| format!("{} {}", cases[place].0, runs[place].between("ask for ", "\n")));
+    for run in lab.all(&[(&advice[0], cases[0].1), (&advice[1], cases[4].1)]) {
+        run.says("COMPLETED").is_left_alone();
+    }
+}
+
+#[test]
+fn a_site_can_ask_for_it_and_why_and_the_log_show_it() {
+    let lab = Lab::take();
+    lab.site_settings("usage=1");
+    let run = lab.run("srun -N2 -c2 --mem-per-cpu=200M /lab/hog 100");
+    assert_needed(run.says("ask for --mem-per-cpu="), 100.0);
+    let job = lab.sbatch("-w n1 --mem=200M", "/lab/hog 50");
+    lab.run(&format!(
+        "await '! squeue -h | grep -q .'; slurm-preflight why {}",
+        job.between("memory: job ", " ")
+    ))
+    .says("note: memory: job");
+    lab.log("n1").says_times(2, "event=usage").says(" needed=");
+    lab.admin(N1, "slurm-preflight log /var/log/slurm/slurmd.log | (! grep memory-headroom)");
+}
