@@ -22,6 +22,7 @@ for part in ${PARTS:-check gate inspections launch guests}; do
       $out/bench check $out/slurm-preflight $out/empty "${peer[@]}"
       tests/lab/tools.sh strace
       $out/bench python $out/slurm-preflight
+      $out/bench why $out/slurm-preflight
       ;;
     gate) (ulimit -n 11000 && $out/bench gate && $out/bench account) ;;
     inspections)

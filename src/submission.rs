@@ -66,7 +66,7 @@ fn obstacle(words: &[String], most: u64) -> Option<String> {
             Some(format!("{} 0 already asks for all the memory of each node", request.per.option()))
         }
         Some(request) if request.bytes >= most => Some(format!(
-            "{} is no more than {request}; give the most that the job may get, as in --oom-requeue={}",
+            "{} must be larger than {request}; give the most that the job may get, as in --oom-requeue={}",
             Bytes(most),
             Bytes(request.bytes.saturating_mul(4)).slurm_syntax()
         )),

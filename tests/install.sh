@@ -27,13 +27,7 @@ make --silent uninstall PREFIX="$work/prefix"
 [ -z "$(find "$work/prefix" -type f)" ]
 
 echo "install.sh: what the plugin needs and exports"
-plugin=build/spank_preflight.so
-# This only catches further growth: the target in docs/performance.md is lower.
-[ "$(stat -c %s $plugin)" -lt $((1200 << 10)) ]
-[ "$(nm -D --undefined-only $plugin | grep -cE ' (dlopen|getaddrinfo)@')" = 0 ]
-[ "$(readelf -d $plugin | grep NEEDED | grep -cvE 'libc\.so|libgcc_s|ld-linux')" = 0 ]
-[ "$(nm -D --defined-only $plugin | grep -cvE ' (slurm_spank_|plugin_)')" = 0 ]
-[ "$(grep -c PREFLIGHT_FAULT $plugin)" = 0 ]
+tests/plugin-file.sh build/spank_preflight.so
 
 echo "install.sh: the rpm"
 make --silent rpm

@@ -11,7 +11,7 @@ BY_RELEASE := oom_kill_step:: oom_report::the_victim oom_report::files_in_shm me
 	requeue::under_the_sites endings::one_line oom_requeue::a_script usage::the_need
 # Debian's newest Slurm has no PMIx, and its UCX no verbs.
 ON_THE_NEWEST := oom_kill_step::a_sibling oom_report::the_victim oom_report::in_a_jobs_own memlock::the_predicted \
-	gate::one_bad_node oom_requeue::a_script faults::without_slurms why::failures
+	gate::one_bad_node oom_requeue::a_script faults::without_slurms why::failures cgroups::many_tasks
 
 tools:
 	@tests/lab/tools.sh
@@ -50,6 +50,7 @@ test: tools
 	$(ORACLES) nccl::
 	$(CLUSTER) 24.11 $(SUITE)
 	PREFLIGHT_LAB_PROFILE=release $(CLUSTER) 22.05 $(SUITE) $(BY_RELEASE)
+	tests/plugin-file.sh build/lab-22.05/spank_preflight.so
 	$(CLUSTER) 26.05 $(SUITE) $(ON_THE_NEWEST)
 
 test-all: tools check test-v1 test-packages test-wheels test-torch test-apptainer test-accounting test-three test-arm

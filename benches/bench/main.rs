@@ -12,9 +12,11 @@ mod tree;
 mod inspections;
 
 use harness::gate;
+use nix::sys::resource::{UsageWho, getrusage};
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
+use std::os::unix::fs::FileExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use tree::Tree;
@@ -28,6 +30,7 @@ fn main() {
             launch(rounds.parse().unwrap(), stack, line, empty, peer.first().copied())
         }
         ["inspections", command] => inspections::measure(command),
+        ["why", command] => why(command),
         ["gate"] => [1_000, 10_000].into_iter().for_each(through_the_gate),
         ["account"] => account(10_000),
         ["srun"] => gate::serve(usize::MAX / 2, |invitation| {
@@ -162,6 +165,23 @@ fn python(ours: &str) {
     println!(
         "check of Python with torch: {torch:.2} ms, against {plain:.2} ms for `true`; {calls} calls on its files"
     );
+}
+
+/// The output is sparse between its two ends, so it costs no disk and is read as if it were cached.
+fn why(ours: &str) {
+    let (tree, report) =
+        (Tree::empty(), include_str!("../../tests/command/samples/outputs/hang-after-a-kill.out"));
+    let output = format!("{}/slurm-106.out", tree.root());
+    fs::File::create(&output).unwrap().write_all_at(report.as_bytes(), 10 << 30).unwrap();
+    let ask = || {
+        let mut why = command(&[ours, "why", "106", "--output", &output]);
+        why.env("PATH", "");
+        why
+    };
+    run::Run::of(&mut ask(), "why").says("cause: oom-kill");
+    let [time] = race(5, [&ask]);
+    let peak = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap().max_rss() as f64 / 1024.0;
+    println!("why with an output of 10 GiB: {time:.0} ms, {peak:.1} MiB");
 }
 
 /// Slurm reads `stack` at each launch, so the plugin can come and go between two of them.

@@ -179,7 +179,7 @@ fn ask_srun(
 ) -> Option<Reply> {
     let (policy, step) = (&prepared.step.policy, &prepared.step);
     let (srun, invitation, wait) = find_srun(handle, prepared)?;
-    let watch = WATCH.get().filter(|_| policy.mode >= Mode::Warn);
+    let watch = WATCH.get().filter(|_| policy.reports_to_srun());
     let report = NodeReport {
         node: step.origin.node.clone(),
         component: prepared.page.rank_offset(),

@@ -104,7 +104,11 @@ pub fn step_created(handle: &Handle) {
         // Only srun is on the batch step's node.
         let has_a_need_to_pass_on =
             job_nodes > Some(1) && possible_policies(handle).iter().any(|policy| policy.tells_usage);
-        if nodes > 1 || is_under_open_mpi || has_a_need_to_pass_on || may_print(handle) && is_redirected() {
+        if nodes > 1
+            || is_under_open_mpi
+            || has_a_need_to_pass_on
+            || nodes_may_report(handle) && is_redirected()
+        {
             invite(handle, nodes);
         }
     }
@@ -169,7 +173,7 @@ fn open_port(handle: &Handle, nodes: u32) -> Result<(TcpListener, Invitation), B
     if !site.gate || site.is_disabled {
         return Err("plugstack.conf turns it off".into());
     }
-    if !may_print(handle) {
+    if !nodes_may_report(handle) {
         return Err("this mode prints nothing".into());
     }
     let range = configuration().ok_or("slurmctld does not tell the SrunPortRange")?.srun_ports;
@@ -183,8 +187,8 @@ fn site(handle: &Handle) -> Site {
     Site::parse(handle.settings(), std::env::var("SLURM_JOB_PARTITION").ok().as_deref()).0
 }
 
-fn may_print(handle: &Handle) -> bool {
-    possible_modes(handle).iter().any(|mode| *mode >= Mode::Warn)
+fn nodes_may_report(handle: &Handle) -> bool {
+    possible_policies(handle).iter().any(Policy::reports_to_srun)
 }
 
 fn possible_modes(handle: &Handle) -> Vec<Mode> {

@@ -142,7 +142,7 @@ fn the_first_rank_to_crash_is_named_with_its_library_or_its_stack_limit() {
         .says_once("FAIL task-failed on n2: rank 1 was the first task")
         .says("was killed by SIGSEGV")
         .says("), in libc.so.6")
-        .says("after rank 1, 1 more task failed");
+        .says("after rank 1 failed, 1 more task failed");
     lab.log("n2").says("id=task-failed").says("library=libc.so.6").says("when=end");
     lab.run(&format!("ulimit -s 1024; {}", second("exec /lab/crash stack")))
         .says("the step started with a stack limit of 1 MiB");

@@ -30,11 +30,18 @@ held += [b'x' * (1 << 20) for _ in range(99)]";
         .says("largest processes: steady (pid")
         .says("it was grower that asked")
         .says("results may be incomplete");
-    runs[1].says("other steps of the job hold");
+    runs[1].says("other steps of the job hold").says("run fewer steps at once");
     runs[2].says("python3 -S -c bytearray(99 << 20) secret").never_says("incomplete");
     runs[3].says("shared memory that processes have mapped").never_says("remove them");
     runs[4].says("MiB socket buffers");
     lab.log("n1").never_says("secret");
+    let followed = lab.all(&[
+        ("-w n2 -n2 --mem=200M", "srun -n1 /lab/hog 62 && srun -n1 /lab/hog 160"),
+        (&format!("-w n1 {}", runs[4].between("(first try: ", ")")), &format!("python3 -S -c \"{sockets}\"")),
+    ]);
+    for run in followed {
+        run.says("COMPLETED").is_left_alone();
+    }
 }
 
 #[test]
@@ -65,9 +72,10 @@ fn a_low_ulimit_is_told_before_the_program_meets_it() {
     let run = copied("");
     run.says_once("WARN address-space-low").says("MemoryError");
     copied(run.between("fix: add ", " to srun")).is_left_alone();
-    lab.sbatch("-w n1 --mem=2G", &format!("ulimit -v 1000000; {python}"))
+    lab.sbatch("-w n1 --exclusive --mem=2G", &format!("ulimit -v 1000000; {python}"))
         .says_once("take `ulimit -v` out")
         .says("MemoryError");
+    lab.sbatch("-w n1 --exclusive --mem=2G", python).succeeds().is_left_alone();
     let spin = |options: &str| {
         lab.run(&format!("ulimit -St 2; srun -t 5 {options} python3 -S -c 'import time\nwhile time.process_time() < 3: pass'"))
     };
@@ -81,10 +89,14 @@ fn a_low_ulimit_is_told_before_the_program_meets_it() {
 fn a_data_set_in_shm_gets_no_advice_that_cannot_help() {
     let lab = Lab::take();
     lab.small_shm(N1, "size=1400M");
-    lab.sbatch("-w n1 --mem=1500M --preflight", "fallocate -l 900M /dev/shm/alice; srun python3 -S -c 1")
+    let script =
+        "fallocate -l 900M /dev/shm/alice; srun python3 -S -c 1; code=$?; rm /dev/shm/alice; exit $code";
+    lab.sbatch("-w n1 --mem=1500M --preflight", script).succeeds().is_left_alone();
+    lab.sbatch("-w n1 --mem=980M --preflight", script)
         .succeeds()
-        .never_says("remove th")
-        .never_says("size=50%");
+        .says("WARN memory-headroom")
+        .says("fix: ask for more memory, since those files count too")
+        .never_says("remount");
 }
 
 #[test]

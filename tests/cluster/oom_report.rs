@@ -64,7 +64,10 @@ fn an_earlier_steps_files_are_counted_against_the_jobs_limit() {
 fn many_tasks_that_fill_the_jobs_limit_are_never_blamed_on_the_node() {
     let lab = Lab::take();
     let script = "fallocate -l 97M /dev/shm/alice; timeout 60 srun -O -n16 true; rm /dev/shm/alice";
-    lab.sbatch("-w n1 --mem=100M", script).never_says("node ran out").never_says("--exclude");
+    lab.sbatch("-w n1 --mem=100M", script)
+        .says("limit: 100 MiB, the job's")
+        .never_says("node ran out")
+        .never_says("--exclude");
     lab.log("n1").never_says("owner=node");
 }
 

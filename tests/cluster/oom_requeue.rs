@@ -81,7 +81,7 @@ fn what_cannot_work_is_rejected_at_submission() {
     let lab = Lab::take();
     lab.run("printf '#!/bin/sh\\n#SBATCH --mem=2G --oom-requeue=1G\\n' > /tmp/alice.sh").succeeds();
     for (command, why) in [
-        ("sbatch /tmp/alice.sh", "1 GiB is no more than --mem=2G"),
+        ("sbatch /tmp/alice.sh", "1 GiB must be larger than --mem=2G"),
         ("sbatch --mem=9M --no-requeue /tmp/alice.sh", "--no-requeue"),
         ("sbatch --oom-requeue=lots --wrap true", "'lots' is not a size"),
         ("salloc --oom-requeue=1G true", "only a batch job"),

@@ -214,12 +214,29 @@ fn a_link_that_stays_down_is_told_while_the_step_runs() {
 #[test]
 fn a_step_on_a_fabric_without_counters_is_never_stalled() {
     let lab = Lab::take();
-    lab.change(N1, "mknod -m 666 /dev/cxi0 c 1 3", "rm /dev/cxi0");
-    let task = format!("exec 9< /dev/cxi0; touch {STOP}.ready; exec sleep 16");
-    lab.run(&format!(
-        "PREFLIGHT_FAULT=fast srun -w n1 --preflight-stall=10s --preflight-end=step sh -c '{task}'"
-    ))
+    lab.change(
+        BOTH,
+        "mknod -m 666 /dev/cxi0 c 1 3; mknod -m 666 /dev/hfi1_0 c 1 3",
+        "rm /dev/cxi0 /dev/hfi1_0",
+    );
+    // The last stands for a static MPI, whose libraries cannot be seen.
+    lab.run(
+        "for device in cxi0 hfi1_0 infiniband/uverbs0; do
+            PREFLIGHT_FAULT=fast srun -Q --mem=100M --preflight-stall=10s --preflight-end=step \
+                sh -c \"exec 9< /dev/$device; sleep 16; echo finished\" &
+        done; wait",
+    )
+    .says_times(3, "finished")
     .is_left_alone();
+}
+
+#[test]
+fn a_stall_on_two_nodes_ends_the_step_even_with_the_checks_off() {
+    Lab::take()
+        .run("PREFLIGHT_FAULT=fast srun -N2 --preflight=off --preflight-stall=10s --preflight-end=step sleep 999")
+        .fails()
+        .says_once("WARN step-stalled on n[1-2]")
+        .says_once("ending step");
 }
 
 #[test]

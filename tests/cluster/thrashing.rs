@@ -32,9 +32,9 @@ fn real_programs_that_work_through_large_files_hear_nothing() {
 db = sqlite3.connect('db'); db.execute('create table if not exists t as with recursive n(i) as (select 1 union all select i + 1 from n limit 20000) select zeroblob(4000) b from n')
 [db.execute('select length(b), b from t where rowid = abs(random()) % 20000').fetchall() for _ in range(30)]; db.execute('select max(b) from t').fetchall()";
     let scripts = [
-        "seq 3000000 | sort -S 20M -T . -o sorted; tar -c sorted big | cksum".into(),
+        "seq 3000000 | sort -S 20M -T . -o sorted && tar -c sorted big | cksum".into(),
         format!("python3 -c \"{sqlite}\""),
-        "cc -O2 -I/usr/include -c /lab/stall.c; cat big > copy".into(),
+        "cc -O2 -I/usr/include -c /lab/stall.c && cat big > copy".into(),
         "python3 -c \"import mmap, zlib; f = open('big'); zlib.adler32(mmap.mmap(f.fileno(), 0, prot=1))\""
             .into(),
     ];

@@ -1,6 +1,6 @@
 //! What `docs/root.md` says of root's part.
 
-use crate::lab::{BOTH, LIBRARIES, Lab, N1, OVER_RXE, STOP, release};
+use crate::lab::{BOTH, LIBRARIES, Lab, N1, OVER_ANY, OVER_RXE, STOP, release};
 
 /// Says which program has loaded it, when it is loaded.
 const SPY: &str = r#"#include <stdio.h>
@@ -108,4 +108,18 @@ fn an_inspection_reads_the_jobs_own_tmp() {
     ))
     .says("jobs:1")
     .never_says("hosts:1");
+
+    // A private /tmp is no image, so a device that is denied is still the node's fault.
+    lab.change(BOTH, "chmod 600 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0");
+    lab.watch(
+        BOTH,
+        &format!("{OVER_ANY} srun -N2 --mpi=pmi2 sh -c 'eval \"$0\"' '/lab/ping-mpich {STOP} idle'"),
+    )
+    .says("rdma-denied");
+    let log = lab.log("n1");
+    let is_the_finding = |line: &&str| line.contains("id=rdma-denied") && line.contains("when=run");
+    log.expect(
+        log.text.lines().find(is_the_finding).is_some_and(|line| line.contains("owner=node")),
+        "owner=node",
+    );
 }

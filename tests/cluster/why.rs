@@ -50,7 +50,7 @@ impl Asker<'_> {
 
     pub fn jobs_that_fail(&self) {
         let farm = self.submit("-w n1 -n2 --mem-per-cpu=100M --array=3", "/lab/hog 300");
-        let crash = self.submit("-w n1", "exec /lab/crash null");
+        let crash = self.submit("-w n1", "/lab/crash null; exit 1");
         let illegal = self.submit("-w n1", "exit 132");
         let plain = self.submit("-w n1", "exit 1");
         self.why(&farm).says(&format!("step {farm}_3.batch")).says("(first try: --mem-per-cpu=200M)");
@@ -63,10 +63,10 @@ impl Asker<'_> {
         let path = format!("/tmp/alice.wrap.{plain:0>5}.out");
         self.why(&plain).says(&format!("read the end of {path}")).never_says("comment=");
         self.why("").says_once("oom-kill").says_once("SIGILL").says(&format!("\n{plain} "));
-        let answer = self.why(&format!("{farm}_3 --format json -M lab"));
-        if self.waits_for_sacct {
-            assert_eq!(answer.json()["jobs"][0]["cause"]["id"], "oom-kill");
-        }
+        // Slurm itself takes a cluster's name only with slurmdbd.
+        let cluster = if self.waits_for_sacct { "-M lab" } else { "" };
+        let answer = self.why(&format!("{farm}_3 --format json {cluster}"));
+        assert_eq!(answer.json()["jobs"][0]["cause"]["id"], "oom-kill");
         self.lab.admin(
             N1,
             &format!(
@@ -91,10 +91,22 @@ impl Asker<'_> {
 
     pub fn a_second_run(&self) {
         let script = "[ -n \"$SLURM_RESTART_COUNT\" ] || { /lab/hog 100; sleep 999; }";
-        let job = self.submit("-w n1 --mem=50M --open-mode=append", script);
-        self.await_output(&job, "oom-kill");
-        self.lab.run(&format!("scontrol requeue {job}; await 'squeue -h -t PD | grep -q .'; scontrol update job={job} StartTime=now")).succeeds();
-        self.why(&job).says("COMPLETED").never_says("cause:").says("Of run 1: it had oom-kill");
+        // Each run's cause is then in AdminComment too, where the first one stays.
+        self.lab.site_settings("comment=1");
+        let completes = self.submit("-w n1 --mem=50M --open-mode=append", script);
+        let crashes = self.submit("-w n1 --mem=50M", &format!("{script}; /lab/crash null"));
+        for job in [&completes, &crashes] {
+            self.await_output(job, "oom-kill");
+            self.lab
+                .run(&format!(
+                    "await 'scontrol show job {job} | grep -q AdminComment'; scontrol requeue {job}"
+                ))
+                .succeeds();
+        }
+        self.lab.await_no_jobs();
+        self.lab.mend();
+        self.why(&completes).says("COMPLETED").never_says("cause:").says("In run 1, it had oom-kill");
+        self.why(&crashes).says("SIGSEGV").never_says("cause: oom-kill").says("In run 1, it had oom-kill");
     }
 
     pub fn cancelled_jobs(&self) {

@@ -95,6 +95,18 @@ fn wrong_settings_and_strict_without_a_health_check_are_named() {
 }
 
 #[test]
+fn a_comment_is_warned_of_where_jobstats_may_need_it() {
+    let with_epilog = |settings| Site::new(settings).with_lines("EpilogSlurmctld=/etc/slurm/jobstats.sh");
+    let level_of = |run: Run| {
+        let line = run.text.lines().find(|line| line.contains("comment=1 writes to AdminComment"))?;
+        line.split_whitespace().next().map(String::from)
+    };
+    assert_eq!(level_of(with_epilog("gpu:comment=1")).as_deref(), Some("WARN"));
+    assert_eq!(level_of(Site::new("comment=1").doctor()).as_deref(), Some("OK"));
+    assert_eq!(level_of(with_epilog("")), None);
+}
+
+#[test]
 fn what_keeps_the_oom_watch_off_and_memlock_low_is_named() {
     let site = Site::new("");
     site.doctor().never_says("MEMLOCK is propagated").never_says("ConstrainRAMSpace");

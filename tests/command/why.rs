@@ -69,6 +69,16 @@ fn a_time_limit_gets_advice_only_if_the_output_can_tell() {
 }
 
 #[test]
+fn a_steps_report_is_found_although_the_error_file_has_other_lines_of_ours() {
+    let tree = Tree::empty();
+    tree.file("106.out", KILL).file("106.err", "preflight: memory: job 106 needed 90 MiB\n");
+    let output = ["%j.out".into(), "%j.err".into()];
+    let job = Record { work_dir: tree.root().into(), output, ..job("106", "TIMEOUT") };
+    let evidence = Evidence::read(&job, None, Instant::now() + Duration::from_secs(60));
+    as_run(explain(&job, None, evidence).text()).says("cause: oom-kill").never_says("more time");
+}
+
+#[test]
 fn exit_codes_that_stand_for_signals_get_their_names() {
     for (code, name) in [(132, "SIGILL"), (139, "SIGSEGV"), (152, "SIGXCPU")] {
         let mut job = job("9", "FAILED");
@@ -84,7 +94,7 @@ fn another_jobs_lines_and_an_earlier_runs_are_not_the_cause() {
         format!("{KILL}preflight: this job was restarted. The lines above are from an earlier run\n");
     why(&Record { restarts: 1, ..job("106", "COMPLETED") }, restarted)
         .never_says("cause:")
-        .says_once("Of run 1: it had oom-kill");
+        .says_once("In run 1, it had oom-kill");
 }
 
 #[test]
@@ -154,7 +164,7 @@ fn scattered_failures_get_lists_that_slurm_takes_and_a_size_that_is_not_known_is
     let jobs: Vec<_> = (1..4000).step_by(2).map(task).collect();
     let parts: Vec<_> = jobs.iter().map(|job| (job, explain(job, None, Evidence::default()))).collect();
     let summary = as_run(array::summary("9", &parts, None));
-    summary.says("with the fix above for their memory").says(",3999 run.sh");
+    summary.says("add the fix above for their memory").says(",3999 run.sh");
     summary
         .expect(summary.text.split(' ').all(|word| word.len() < 4096), "no list longer than Slurm's limit");
 }

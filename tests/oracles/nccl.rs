@@ -4,6 +4,7 @@ use crate::{file_in, installed, isolated};
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use std::fmt::Write;
+use std::path::Path;
 
 const SETUPS_FOR_EACH_RELEASE: u8 = 120;
 const NAMES: [&str; 9] = ["eth0", "eth1", "eno1", "ib0", "ib1", "docker0", "virbr0", "usb0", "bond0"];
@@ -85,17 +86,19 @@ fn setup(seed: u8) -> String {
     script
 }
 
-fn agrees_with(release: &str) {
+/// Builds a program that has NCCL choose its interface.
+fn build(release: &str, built: &Path) -> String {
     let library = file_in(&installed(release), "lib/*/site-packages/nvidia/nccl/lib/libnccl.so.2");
-    let built = tempfile::tempdir().unwrap();
-    let (dir, program) =
-        (library.parent().unwrap().display(), built.path().join("meet").display().to_string());
+    let dir = library.parent().unwrap().display();
     let source = "int ncclGetUniqueId(char *); int main(void) { char id[128]; return ncclGetUniqueId(id); }";
-    isolated(
-        built.path(),
-        &format!("echo '{source}' | cc -x c - -o meet -L{dir} -l:libnccl.so.2 -Wl,-rpath,{dir}"),
-    )
-    .succeeds();
+    isolated(built, &format!("echo '{source}' | cc -x c - -o meet -L{dir} -l:libnccl.so.2 -Wl,-rpath,{dir}"))
+        .succeeds();
+    built.join("meet").display().to_string()
+}
+
+fn agrees_with(release: &str) {
+    let built = tempfile::tempdir().unwrap();
+    let program = build(release, built.path());
     let mut unknown = 0;
     for seed in 0..SETUPS_FOR_EACH_RELEASE {
         let both = format!(
@@ -122,4 +125,22 @@ fn an_old_release_takes_the_interface_that_we_predict() {
 #[test]
 fn a_new_release_takes_the_interface_that_we_predict() {
     agrees_with("nccl-new");
+}
+
+#[test]
+fn a_link_to_a_management_controller_is_warned_of_and_the_advice_avoids_it() {
+    let built = tempfile::tempdir().unwrap();
+    let program = build("nccl-old", built.path());
+    let run = |setting: &str| {
+        let script = format!(
+            "ip link add usb0 type veth peer eth0; ip link set usb0 up; ip link set eth0 up
+            ip address add 169.254.3.1/24 dev usb0; ip address add 10.1.0.1/24 dev eth0
+            until [ $(ip -o link show | grep -c 'state UP') = 2 ]; do sleep 0.02; done
+            export {setting}; NCCL_DEBUG=INFO {program}; $preflight check --nodes 2 -- {program}"
+        );
+        isolated(built.path(), &script)
+    };
+    let warned = run("NCCL_SOCKET_IFNAME=^lo,eth");
+    warned.says("Using usb0").says("over usb0 (169.254.3.1), which other nodes probably cannot reach");
+    run(warned.between("fix: set ", "\n")).says("Using eth0").never_says("cannot reach");
 }

@@ -4,11 +4,11 @@ use super::case::{Case, Concern, Concerning, Fault};
 use crate::probe::cgroup::{Cgroups, Controller};
 use crate::workload::Launch;
 use protocol::finding::text::{count, cpus, decimal, excerpt, ranges};
-use protocol::finding::{Audience, Bytes, Finding, Id, KIB, Level, Limit, MIB, Owner, Subject};
+use protocol::finding::{Audience, Bytes, Finding, Id, Level, Limit, MIB, Owner, Subject};
 
 const THREAD_VARIABLES: [&str; 3] = ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"];
-/// Below the needs of the smallest program, so that falling short of it is evidence.
-const LEAST_PER_TASK: u64 = 128 * KIB;
+/// Below the needs of the smallest program. The step's tasks are already counted, and their exec frees memory.
+const LEAST_HEADROOM: u64 = MIB;
 /// Threads count as pids, and PyTorch with its workers and NCCL starts hundreds.
 const COMFORTABLE_PIDS: u64 = 512;
 
@@ -38,7 +38,7 @@ fn limits(case: &Case, cgroups: &Cgroups) -> Vec<Finding> {
     let owner = if basics.surroundings.in_container() { Owner::Job } else { Owner::Site };
     let allowed = basics.allowed_cpus.as_ref().map_or(0, Vec::len);
     for (controller, finding) in [
-        (Controller::Memory, memory(cgroups, launch)),
+        (Controller::Memory, memory(cgroups)),
         (Controller::Cpu, quota(cgroups, allowed, owner)),
         (Controller::Pids, pids(cgroups, launch, owner)),
     ] {
@@ -60,7 +60,7 @@ fn limits(case: &Case, cgroups: &Cgroups) -> Vec<Finding> {
     findings
 }
 
-fn memory(cgroups: &Cgroups, launch: &Launch) -> Finding {
+fn memory(cgroups: &Cgroups) -> Finding {
     let mut notes = String::new();
     if let Some(level) = cgroups
         .memory
@@ -87,7 +87,7 @@ fn memory(cgroups: &Cgroups, launch: &Launch) -> Finding {
         excerpt(&level.cgroup)
     );
     let severity = match level.max {
-        _ if headroom < MIB + LEAST_PER_TASK * u64::from(launch.local_tasks) => Level::Fail,
+        _ if headroom < LEAST_HEADROOM => Level::Fail,
         Limit::Bytes(max) if headroom < max / 10 => Level::Warn,
         _ if cgroups.oom_kills > Some(0) => {
             return Finding::warn(Id::MemoryHeadroom, Owner::Job, message)

@@ -48,7 +48,9 @@ fn address_space(case: &Case, place: usize, letter: char) -> Option<Finding> {
     // The limit is for each process, and the memory is for all tasks together.
     let planned =
         launch.env.get("SLURM_TASKS_PER_NODE").and_then(|list| list.split([',', '(']).next()?.parse().ok());
-    let tasks = planned.filter(|_| launch.is_shell).unwrap_or(launch.local_tasks).max(1);
+    // Without -n, Slurm plans a task for each CPU that the job happens to get.
+    let has_asked_for_tasks = launch.is_shell && launch.env.has("SLURM_NTASKS");
+    let tasks = planned.filter(|_| has_asked_for_tasks).unwrap_or(launch.local_tasks).max(1);
     let share = case.facts.basics.cgroups.as_ref().ok()?.memory_limit().bytes()? / u64::from(tasks);
     let message = format!(
         "`ulimit -{letter}` lets a process have only {}, although the job has {} for each task",

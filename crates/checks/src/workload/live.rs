@@ -275,12 +275,25 @@ impl Live {
 mod tests {
     use super::*;
 
-    fn has_started_mpi(files: &str) -> bool {
+    fn mapping(dir: &str, files: &str) -> Live {
         let maps: String =
-            files.split(' ').map(|file| format!("7f0-7f1 r-xp 0 08:01 12 /x/{file}\n")).collect();
-        let mut live = Live::default();
+            files.split(' ').map(|file| format!("7f0-7f1 r-xp 0 08:01 12 {dir}/{file}\n")).collect();
+        let mut live = Live { executable: "/x/python3".into(), ..Live::default() };
         live.read_maps(maps.as_bytes()).unwrap();
-        live.has_started_mpi()
+        live
+    }
+
+    fn has_started_mpi(files: &str) -> bool {
+        mapping("/x", files).has_started_mpi()
+    }
+
+    #[test]
+    fn python_that_has_loaded_nccl_may_use_it_only_with_a_gpu_open() {
+        let evidence = |files| {
+            mapping("", files).program(&Root::host(), &Launch::default()).workload.evidence(Stack::Nccl)
+        };
+        assert_eq!(evidence("x/xla_extension.so x/libnccl.so.2"), None);
+        assert_eq!(evidence("x/xla_extension.so x/libnccl.so.2 dev/nvidiactl"), Some(Evidence::Loadable));
     }
 
     #[test]

@@ -86,7 +86,8 @@ pub fn summary(array: &str, parts: &[(&Record, Explanation)], wanted: Option<&Ta
     }));
     let mut text: String = lines.iter().map(|line| printable(line) + "\n").collect();
     if let Some(Rerun { command, lacks }) = rerun(parts, wanted) {
-        let rest = if lacks.is_empty() { String::new() } else { format!(", with {}", lacks.join(", and ")) };
+        let rest =
+            if lacks.is_empty() { String::new() } else { format!(", add {} to this", lacks.join(" and ")) };
         text += &format!("To run them again{rest}:\n{command}\n");
     }
     text
@@ -132,7 +133,7 @@ pub fn rerun(parts: &[(&Record, Explanation)], wanted: Option<&Tasks>) -> Option
         (!bad_nodes.is_empty()).then(|| format!("--exclude={}", Vec::from_iter(bad_nodes).join(","))),
     );
     let rest = first_arguments(job, &mut options);
-    lacks.extend(rest.is_none().then_some("the other options that you gave to sbatch"));
+    lacks.extend(rest.is_none().then_some("your other sbatch options"));
     let script = if job.script.is_empty() { "SCRIPT" } else { &job.script };
     let at_once = options.remove(0).replace("--array=", "");
     let words: Vec<_> =

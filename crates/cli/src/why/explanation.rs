@@ -4,7 +4,7 @@ use super::job_history::{self, Cause, History};
 use super::output_file::{self, Output};
 use super::record::Record;
 use super::{from_comment, from_state};
-use protocol::finding::text::{count, printable};
+use protocol::finding::text::printable;
 use protocol::finding::{Bytes, Id};
 use protocol::report::comment;
 use serde::Serialize;
@@ -48,9 +48,16 @@ impl Evidence {
             None => return Self::missing("it was no batch job, so Slurm has kept no output"),
         };
         let mut outputs: Vec<_> = paths.iter().map(|path| output_file::read(path, job, until)).collect();
-        let has_lines =
-            outputs.iter().position(|output| output.as_ref().is_ok_and(|output| !output.lines.is_empty()));
-        match outputs.swap_remove(has_lines.unwrap_or(0)) {
+        let first_with = |is_wanted: fn(&String) -> bool| {
+            outputs
+                .iter()
+                .position(|output| output.as_ref().is_ok_and(|output| output.lines.iter().any(is_wanted)))
+        };
+        // After `srun app 2>&1`, the step's findings are in another file than the script's last lines.
+        let best = first_with(|line| line.starts_with("FAIL "))
+            .or_else(|| first_with(|line| line.starts_with("WARN ")))
+            .or_else(|| first_with(|_| true));
+        match outputs.swap_remove(best.unwrap_or(0)) {
             Ok(output) => Self::of(job, output, chosen.is_some()),
             Err(error) if paths.iter().all(|path| path == Path::new("/dev/null")) => {
                 Self::missing(&format!("its output went to {}", error.path.display()))
@@ -197,7 +204,7 @@ fn choose(run: &History, by_state: Option<Cause>, state: &str, notes: &mut Vec<S
         run.remark("at the time limit, ").filter(|_| ["TIMEOUT", Record::FORGOTTEN].contains(&state));
     let Some(first) = run.first_cause() else {
         let Some((step, line)) = stillness else { return by_state };
-        let fix = "it was stuck, or it was only computing; to find out, add --preflight-stall=20m, and look at it with gdb or py-spy when that reports. If it was computing, raise --time";
+        let fix = "it may have hung, or only computed. Run it again with --preflight-stall=20m, and use gdb or py-spy when the warning appears. If it was computing, raise --time";
         return Some(Cause {
             step: step.clone(),
             ..Cause::plain(line.split(';').next().unwrap_or_default(), fix.to_owned())
@@ -278,13 +285,8 @@ fn earlier_run(job: &Record, in_output: Option<&History>, commented: &[(u32, Cau
         .map(|line| format!("it was requeued, because {}", comment::reason(&line)))
         .or(told.map(|cause| format!("it had {}", cause.summary())))
         .or_else(by_state)
-        .unwrap_or("nothing is left of how it ended".into());
-    Some(format!(
-        "this is run {}, after {}. Of run {}: {what}",
-        job.restarts + 1,
-        count(job.restarts, "restart"),
-        job.restarts
-    ))
+        .unwrap_or("it ended in a way that is no longer known".into());
+    Some(format!("this is run {}. In run {}, {what}", job.restarts + 1, job.restarts))
 }
 
 impl Cause {

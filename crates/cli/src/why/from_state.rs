@@ -83,10 +83,10 @@ fn failed(outcome: &Outcome, output: Option<&str>) -> Cause {
             Some("run it under gdb or valgrind, or with `ulimit -c unlimited` for a core file".into()),
         ),
         (_, Status::Code(EXIT_REFUSED)) if output.is_none() => {
-            (", as a step does that the checks refuse", None)
+            (", which may mean that the checks refused a step", None)
         }
-        (_, Status::Code(126)) => (", as a shell does for a command that it may not run", read),
-        (_, Status::Code(127)) => (", as a shell does for a command that it cannot find", read),
+        (_, Status::Code(126)) => (", which usually means: permission denied", read),
+        (_, Status::Code(127)) => (", which usually means: command not found", read),
         _ => ("", read),
     };
     let doubt = other_reading(status).filter(|_| outcome.may_lack_128).unwrap_or_default();
@@ -97,5 +97,5 @@ fn failed(outcome: &Outcome, output: Option<&str>) -> Cause {
 fn other_reading(status: Status) -> Option<String> {
     let Status::Code(code @ (4 | 6..=9 | 11 | 15 | 24 | 25 | 127)) = status else { return None };
     let larger = Status::Code(code + 128).words();
-    Some(format!("; or it {larger}, since sacct before Slurm 25.11 shows that as {code} too"))
+    Some(format!(". Or it {larger}: before Slurm 25.11, sacct shows that as {code} too"))
 }

@@ -98,6 +98,11 @@ impl Policy {
             oom_kill_step: options.oom_kill_step.unwrap_or(site.oom_kill_step),
         }
     }
+
+    /// Whether the nodes have use for srun's extra port. Only srun can know that all of them are stalled.
+    pub fn reports_to_srun(&self) -> bool {
+        self.mode >= Mode::Warn || self.inspects && self.stall.is_some()
+    }
 }
 
 #[cfg(test)]

@@ -120,7 +120,7 @@ fn java_heap(details: &Details) -> Option<String> {
     let fits = (limit / 4 * 3).min(limit.saturating_sub(64 * MIB)).max(limit / 4) / MIB * MIB;
     (heap >= limit / 10 * 9).then(|| {
         let (heap, fits) = (Bytes(heap), Bytes(fits).slurm_syntax());
-        format!("a heap of {heap} leaves no room for Java itself; lower it to -Xmx{fits}. If it needs more, raise both")
+        format!("a heap of {heap} leaves no room for Java itself; lower it to -Xmx{fits}. If it needs more, raise both -Xmx and the job's memory")
     })
 }
 

@@ -63,7 +63,7 @@ fn describe(step: &Step, first: &Paging, now: &Paging, time: Duration) -> Option
     let swaps = now.swap_refaults.saturating_sub(first.swap_refaults)
         > now.file_refaults.saturating_sub(first.file_refaults);
     let (source, wanted) = match swaps {
-        true => (format!("swap, which holds {} of it", Bytes(now.swapped)), now.pinned + now.swapped),
+        true => (format!("swap, where {} of its memory is", Bytes(now.swapped)), now.pinned + now.swapped),
         false => ("the files that it has mapped".into(), now.pinned + now.mappings),
     };
     let request = step.step_request.filter(|_| is_the_steps).or(step.job_request);
@@ -73,7 +73,7 @@ fn describe(step: &Step, first: &Paging, now: &Paging, time: Duration) -> Option
         format!("step {} is very slow, since its memory limit of {} is too small", step.origin, Bytes(limit));
     let mut finding = Finding::warn(Id::MemoryThrashing, Owner::Job, message)
         .cause(format!(
-            "for {}, it has waited {rate} times a second to fetch the same pages again from {source}",
+            "for {}, {rate} times a second, it has read the same pages again from {source}",
             span(time)
         ))
         .fix(more.as_ref().map_or(LARGER_NODES, |more| &more.words))

@@ -138,7 +138,7 @@ impl Ends {
             (..=1, None) => String::new(),
             (..=1, Some(ran_on)) => format!("preflight: after that, {ran_on}, and no other task failed\n"),
             (failed, ran_on) => format!(
-                "preflight: after rank {}, {} failed; in total {failed} failed on {}{}\n",
+                "preflight: after rank {} failed, {} failed; in total {failed} failed on {}{}\n",
                 first.failed.finding.number("rank").unwrap_or(0),
                 count(failed - 1, "more task"),
                 compress(&self.failed_nodes),
