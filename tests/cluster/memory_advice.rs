@@ -88,7 +88,6 @@ fn a_low_ulimit_is_told_before_the_program_meets_it() {
 #[test]
 fn a_data_set_in_shm_gets_no_advice_that_cannot_help() {
     let lab = Lab::take();
-    lab.small_shm(N1, "size=1400M");
     let script =
         "fallocate -l 900M /dev/shm/alice; srun python3 -S -c 1; code=$?; rm /dev/shm/alice; exit $code";
     lab.sbatch("-w n1 --mem=1500M --preflight", script).succeeds().is_left_alone();
@@ -97,6 +96,11 @@ fn a_data_set_in_shm_gets_no_advice_that_cannot_help() {
         .says("WARN memory-headroom")
         .says("fix: ask for more memory, since those files count too")
         .never_says("remount");
+    lab.small_shm(N1, "size=1400M");
+    lab.sbatch("-w n1 --mem=1500M --preflight", script)
+        .succeeds()
+        .says("remount,size=4G")
+        .never_says("remove");
 }
 
 #[test]

@@ -111,15 +111,11 @@ fn an_inspection_reads_the_jobs_own_tmp() {
 
     // A private /tmp is no image, so a device that is denied is still the node's fault.
     lab.change(BOTH, "chmod 600 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0");
-    lab.watch(
-        BOTH,
-        &format!("{OVER_ANY} srun -N2 --mpi=pmi2 sh -c 'eval \"$0\"' '/lab/ping-mpich {STOP} idle'"),
-    )
-    .says("rdma-denied");
-    let log = lab.log("n1");
-    let is_the_finding = |line: &&str| line.contains("id=rdma-denied") && line.contains("when=run");
-    log.expect(
-        log.text.lines().find(is_the_finding).is_some_and(|line| line.contains("owner=node")),
-        "owner=node",
-    );
+    lab.run(&format!(
+        "{OVER_ANY} PREFLIGHT_FAULT=fast srun -N2 --mpi=pmi2 sh -c 'eval \"$0\"' '/lab/ping-mpich /tmp/never idle' &> /tmp/alice.denied &
+        await 'grep -qs rdma-denied /tmp/alice.denied || [ $SECONDS -gt 60 ]'; scancel --me; cat /tmp/alice.denied"
+    ))
+    .says("FAIL rdma-denied");
+    let log = lab.as_root("n1", "await 'grep rdma-denied.*when=run /var/log/slurm/slurmd.log'");
+    log.says("owner=node");
 }

@@ -50,7 +50,7 @@ impl Asker<'_> {
 
     pub fn jobs_that_fail(&self) {
         let farm = self.submit("-w n1 -n2 --mem-per-cpu=100M --array=3", "/lab/hog 300");
-        let crash = self.submit("-w n1", "/lab/crash null; exit 1");
+        let crash = self.submit("-w n1", "/lab/crash null; exit $?");
         let illegal = self.submit("-w n1", "exit 132");
         let plain = self.submit("-w n1", "exit 1");
         self.why(&farm).says(&format!("step {farm}_3.batch")).says("(first try: --mem-per-cpu=200M)");
