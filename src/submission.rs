@@ -8,13 +8,14 @@ use std::io::Read;
 const LONGEST_HEADER: u64 = 64 << 10;
 
 /// What is missed here, as in a script on standard input, is told at the kill.
-pub fn obstacle_to_oom_requeue(arguments: &[String], most: u64) -> Option<String> {
+pub fn obstacle_to_oom_requeue(arguments: &[String], most: u64, requeues_by_default: bool) -> Option<String> {
     let (command, arguments) = arguments.split_first()?;
     if command.ends_with("salloc") || command.ends_with("srun") && std::env::var_os("SLURM_JOB_ID").is_none()
     {
         return Some("only a batch job can be requeued, so give this option to sbatch".into());
     }
     let script = arguments.iter().enumerate().find_map(|(at, word)| Some((at, header_of(word)?)));
+    let is_all_seen = script.is_some() || arguments.iter().any(|word| word.starts_with("--wrap"));
     let (end, header) = script.unwrap_or((arguments.len(), String::new()));
     let from_variable = |(name, option)| Some(format!("{option}={}", std::env::var(name).ok()?));
     let variables = [
@@ -25,8 +26,8 @@ pub fn obstacle_to_oom_requeue(arguments: &[String], most: u64) -> Option<String
         ("SBATCH_REQUEUE", "--requeue"),
     ];
     let words = options_in(&header).chain(variables.into_iter().filter_map(from_variable));
-    obstacle(&words.chain(arguments[..end].iter().cloned()).collect::<Vec<_>>(), most)
-        .filter(|_| command.ends_with("sbatch"))
+    let words: Vec<_> = words.chain(arguments[..end].iter().cloned()).collect();
+    obstacle(&words, most, is_all_seen && !requeues_by_default).filter(|_| command.ends_with("sbatch"))
 }
 
 fn header_of(path: &str) -> Option<String> {
@@ -52,12 +53,15 @@ fn options_in(script: &str) -> impl Iterator<Item = String> {
 }
 
 /// Later words win.
-fn obstacle(words: &[String], most: u64) -> Option<String> {
+fn obstacle(words: &[String], most: u64, needs_requeue: bool) -> Option<String> {
     let requeue =
         words.iter().rfind(|word| word.starts_with("--requeue") || word.starts_with("--no-requeue"));
     match MemoryRequest::among(words) {
         _ if requeue.is_some_and(|word| word.starts_with("--no-")) => {
             Some("it cannot work with --no-requeue".into())
+        }
+        _ if needs_requeue && requeue.is_none() => {
+            Some("add --requeue, since this site has JobRequeue=0".into())
         }
         _ if words.iter().any(|word| word == ":" || word == "hetjob") => {
             Some("a heterogeneous job cannot be requeued with more memory".into())
@@ -80,7 +84,8 @@ mod tests {
 
     #[test]
     fn only_what_sbatch_itself_will_read_is_an_obstacle() {
-        let is_rejected = |script: &str| obstacle(&options_in(script).collect::<Vec<_>>(), 1 << 30).is_some();
+        let is_rejected =
+            |script: &str| obstacle(&options_in(script).collect::<Vec<_>>(), 1 << 30, false).is_some();
         for lines in [
             "--mem=1G",
             "--mem 2g\r",

@@ -224,6 +224,7 @@ pub fn own_configuration() -> Option<Configuration> {
 #[derive(Clone)]
 pub struct Configuration {
     pub has_task_prolog: bool,
+    pub requeues_by_default: bool,
     pub srun_ports: Option<RangeInclusive<u16>>,
 }
 
@@ -233,6 +234,7 @@ impl Configuration {
         let ports = unsafe { slurms.srun_port_range.cast::<[u16; 2]>().as_ref() };
         Self {
             has_task_prolog: !slurms.task_prolog.is_null(),
+            requeues_by_default: slurms.job_requeue != 0,
             srun_ports: ports.filter(|[first, _]| *first != 0).map(|[first, last]| *first..=*last),
         }
     }

@@ -102,7 +102,9 @@ pub fn hand_on(handle: &Handle) {
         }
         _ if given.oom_requeue_is_inherited => {}
         most => {
-            if let Some(why) = submission::obstacle_to_oom_requeue(&arguments().collect::<Vec<_>>(), most) {
+            let requeues = super::submit::configuration().is_none_or(|site| site.requeues_by_default);
+            let arguments: Vec<_> = arguments().collect();
+            if let Some(why) = submission::obstacle_to_oom_requeue(&arguments, most, requeues) {
                 reject("--oom-requeue", &why, false);
             }
         }

@@ -73,7 +73,7 @@ fn has_option(name: &CStr, starts: &[&str], variable: &str) -> bool {
 }
 
 /// Without those symbols, it costs a call to slurmctld.
-fn configuration() -> Option<Configuration> {
+pub fn configuration() -> Option<Configuration> {
     static KNOWN: Mutex<Option<Configuration>> = Mutex::new(None);
     let mut known = lock(&KNOWN);
     *known = known
