@@ -15,7 +15,11 @@ pub fn obstacle_to_oom_requeue(arguments: &[String], most: u64, requeues_by_defa
         return Some("only a batch job can be requeued, so give this option to sbatch".into());
     }
     let script = arguments.iter().enumerate().find_map(|(at, word)| Some((at, header_of(word)?)));
-    let is_all_seen = script.is_some() || arguments.iter().any(|word| word.starts_with("--wrap"));
+    // A wrong guess at where the options end must not reject a job, and nor must another cluster's setting.
+    let has = |start: &str| arguments.iter().any(|word| word.starts_with(start));
+    let is_elsewhere = has("-M") || has("--cluster") || std::env::var_os("SBATCH_CLUSTERS").is_some();
+    let needs_requeue =
+        !requeues_by_default && (script.is_some() || has("--wrap")) && !has("--req") && !is_elsewhere;
     let (end, header) = script.unwrap_or((arguments.len(), String::new()));
     let from_variable = |(name, option)| Some(format!("{option}={}", std::env::var(name).ok()?));
     let variables = [
@@ -27,7 +31,7 @@ pub fn obstacle_to_oom_requeue(arguments: &[String], most: u64, requeues_by_defa
     ];
     let words = options_in(&header).chain(variables.into_iter().filter_map(from_variable));
     let words: Vec<_> = words.chain(arguments[..end].iter().cloned()).collect();
-    obstacle(&words, most, is_all_seen && !requeues_by_default).filter(|_| command.ends_with("sbatch"))
+    obstacle(&words, most, needs_requeue).filter(|_| command.ends_with("sbatch"))
 }
 
 fn header_of(path: &str) -> Option<String> {
@@ -54,8 +58,7 @@ fn options_in(script: &str) -> impl Iterator<Item = String> {
 
 /// Later words win.
 fn obstacle(words: &[String], most: u64, needs_requeue: bool) -> Option<String> {
-    let requeue =
-        words.iter().rfind(|word| word.starts_with("--requeue") || word.starts_with("--no-requeue"));
+    let requeue = words.iter().rfind(|word| word.starts_with("--req") || word.starts_with("--no-requeue"));
     match MemoryRequest::among(words) {
         _ if requeue.is_some_and(|word| word.starts_with("--no-")) => {
             Some("it cannot work with --no-requeue".into())

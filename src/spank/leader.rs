@@ -73,8 +73,8 @@ fn find_srun(handle: &Handle, prepared: &Prepared) -> Option<(IpAddr, Invitation
 fn send_ping(handle: &Handle, prepared: &Prepared, targets: String) -> Vec<Finding> {
     let step = &prepared.step;
     match find_srun(handle, prepared) {
-        // A site that only logs has no gate, and its users hear nothing.
-        None if prepared.step.policy.mode < Mode::Warn => Vec::new(),
+        // Where a site only logs, its users hear nothing and wait for nothing.
+        _ if prepared.step.policy.mode < Mode::Warn => Vec::new(),
         None => vec![no_ping("the nodes cannot be paired, because srun is not listening for them")],
         Some((srun, invitation, wait)) => {
             let (node, local_tasks, step_tasks) = (step.origin.node.clone(), step.local_tasks, step.tasks);

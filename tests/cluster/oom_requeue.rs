@@ -95,6 +95,7 @@ fn what_cannot_work_is_rejected_at_submission() {
     let run = lab.run("sbatch --mem=99M /tmp/alice.sh");
     let advised = run.exits(2).between("add ", ",");
     lab.all(&[(&format!("--mem=64M --oom-requeue=1G {advised}"), "/lab/hog 90")])[0].says("COMPLETED 128M 1");
+    lab.run("sbatch --test-only --oom-requeue=9G -J /tmp/alice.sh --requ --wrap true").succeeds();
     lab.run(r"printf '#!/bin/sh\n#SBATCH --requeue\n' | sbatch --test-only --oom-requeue=9G").succeeds();
 }
 

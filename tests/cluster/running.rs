@@ -231,12 +231,18 @@ fn a_step_on_a_fabric_without_counters_is_never_stalled() {
 }
 
 #[test]
-fn a_stall_on_two_nodes_ends_the_step_even_with_the_checks_off() {
-    Lab::take()
-        .run("PREFLIGHT_FAULT=fast srun -N2 --preflight=off --preflight-stall=10s --preflight-end=step sleep 999")
-        .fails()
-        .says_once("WARN step-stalled on n[1-2]")
-        .says_once("ending step");
+fn a_stall_on_two_nodes_ends_the_step_even_where_the_checks_are_off_or_only_logged() {
+    let lab = Lab::take();
+    lab.site_settings("default=log stall=10s end=step require=ping");
+    // A ping that could not be sent would say so.
+    lab.hide(BOTH, "/etc/libibverbs.d");
+    lab.run("srun -N2 true").is_left_alone();
+    for options in ["", "--preflight=off --preflight-stall=10s --preflight-end=step"] {
+        lab.run(&format!("PREFLIGHT_FAULT=fast srun -N2 {options} sleep 999"))
+            .fails()
+            .says_once("WARN step-stalled on n[1-2]")
+            .says_once("ending step");
+    }
 }
 
 #[test]

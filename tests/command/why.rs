@@ -69,13 +69,24 @@ fn a_time_limit_gets_advice_only_if_the_output_can_tell() {
 }
 
 #[test]
-fn a_steps_report_is_found_although_the_error_file_has_other_lines_of_ours() {
-    let tree = Tree::empty();
-    tree.file("106.out", KILL).file("106.err", "preflight: memory: job 106 needed 90 MiB\n");
-    let output = ["%j.out".into(), "%j.err".into()];
-    let job = Record { work_dir: tree.root().into(), output, ..job("106", "TIMEOUT") };
-    let evidence = Evidence::read(&job, None, Instant::now() + Duration::from_secs(60));
-    as_run(explain(&job, None, evidence).text()).says("cause: oom-kill").never_says("more time");
+fn both_output_files_count_unless_the_runs_cannot_be_told_apart() {
+    let why = |job: Record, out: &str, err: &str| {
+        let tree = Tree::empty();
+        tree.file("106.out", out).file("106.err", err);
+        let job = Record { work_dir: tree.root().into(), output: ["%j.out".into(), "%j.err".into()], ..job };
+        let evidence = Evidence::read(&job, None, Instant::now() + Duration::from_secs(60));
+        as_run(explain(&job, None, evidence).text())
+    };
+    why(job("106", "TIMEOUT"), KILL, "preflight: memory: job 106 needed 90 MiB\n")
+        .says("cause: oom-kill")
+        .says("106.out")
+        .says("needed 90 MiB")
+        .never_says("more time");
+    let predicted = "preflight: FAIL shm-unwritable on n1: it is read-only\n";
+    why(job("106", "TIMEOUT"), predicted, "preflight: WARN memory-thrashing on n1: step 106.batch is slow\n")
+        .says("cause: memory-thrashing");
+    let restarted = "preflight: this job was restarted. The lines above are from an earlier run\n";
+    why(Record { restarts: 1, ..job("106", "COMPLETED") }, KILL, restarted).never_says("cause:");
 }
 
 #[test]

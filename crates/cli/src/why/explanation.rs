@@ -48,17 +48,15 @@ impl Evidence {
             None => return Self::missing("it was no batch job, so Slurm has kept no output"),
         };
         let mut outputs: Vec<_> = paths.iter().map(|path| output_file::read(path, job, until)).collect();
-        let first_with = |is_wanted: fn(&String) -> bool| {
-            outputs
-                .iter()
-                .position(|output| output.as_ref().is_ok_and(|output| output.lines.iter().any(is_wanted)))
-        };
-        // After `srun app 2>&1`, the step's findings are in another file than the script's last lines.
-        let best = first_with(|line| line.starts_with("FAIL "))
-            .or_else(|| first_with(|line| line.starts_with("WARN ")))
-            .or_else(|| first_with(|_| true));
-        match outputs.swap_remove(best.unwrap_or(0)) {
-            Ok(output) => Self::of(job, output, chosen.is_some()),
+        let has_lines =
+            outputs.iter().position(|output| output.as_ref().is_ok_and(|output| !output.lines.is_empty()));
+        match outputs.swap_remove(has_lines.unwrap_or(0)) {
+            Ok(output) => {
+                // After `srun app 2>&1`, both files have lines of ours. But only the error file tells runs apart.
+                let other = outputs.into_iter().flatten().find(|other| !other.lines.is_empty());
+                let other = other.filter(|_| job.restarts == 0).map(|other| Self::of(job, other, false));
+                other.into_iter().fold(Self::of(job, output, chosen.is_some()), Self::with)
+            }
             Err(error) if paths.iter().all(|path| path == Path::new("/dev/null")) => {
                 Self::missing(&format!("its output went to {}", error.path.display()))
             }
@@ -68,6 +66,16 @@ impl Evidence {
                 error.why
             )),
         }
+    }
+
+    fn with(mut self, mut other: Self) -> Self {
+        if self.latest.findings.is_empty() && !other.latest.findings.is_empty() {
+            self.path = other.path;
+        }
+        self.latest.findings.append(&mut other.latest.findings);
+        self.latest.remarks.append(&mut other.latest.remarks);
+        self.notes.append(&mut other.notes);
+        Self { is_whole: self.is_whole && other.is_whole, ..self }
     }
 
     fn missing(why: &str) -> Self {

@@ -78,7 +78,9 @@ impl NodeStep {
             .audience(Audience::Everyone);
         self.inspections.stall =
             Some(finding.clone().figure("seconds", still.as_secs()).figure("coupled", u32::from(is_coupled)));
-        let is_told = self.step.policy.mode >= Mode::Warn || self.step.policy.user_chose_stall;
+        let is_told = self.step.policy.mode >= Mode::Warn
+            || self.step.policy.user_chose_stall
+            || self.calls_for_the_end(&finding);
         self.say(NodeEvent::Stalled(Stall { finding: is_told.then_some(finding), still, limit, is_coupled }));
     }
 
