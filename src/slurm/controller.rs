@@ -1,11 +1,12 @@
 //! The calls to slurmctld. Ids come from Slurm itself, never from the job's environment.
 
-use super::api::{VERSION, slurm};
+use super::api::{self, Configuration, VERSION, slurm};
 use crate::os::{Identity, call_as_user};
 use protocol::report::{StepId, comment};
 use protocol::wire::JobFate;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::io;
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -431,4 +432,13 @@ pub fn outcome(result: c_int) -> io::Result<()> {
             Err(io::Error::other(SlurmError { code, words: words.to_string_lossy().into_owned() }))
         }
     }
+}
+
+/// In srun, sbatch and salloc. Without Slurm's private symbols, it costs a call to slurmctld.
+pub fn configuration() -> Option<Configuration> {
+    static KNOWN: Mutex<Option<Configuration>> = Mutex::new(None);
+    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    *known =
+        known.take().or_else(api::own_configuration).or_else(|| with_configuration(Configuration::of).ok());
+    known.clone()
 }

@@ -1,6 +1,7 @@
 //! Our options on the command lines of srun, sbatch and salloc.
 
 use crate::slurm::api::{self, Context, Handle, OptionCallback, OptionSpec, Value};
+use crate::slurm::controller;
 use crate::submission;
 use protocol::policy::{BadValue, Flag, GivenList, NeedsOrigin, Options, Source};
 use std::ffi::{CStr, c_char, c_int};
@@ -102,7 +103,7 @@ pub fn hand_on(handle: &Handle) {
         }
         _ if given.oom_requeue_is_inherited => {}
         most => {
-            let requeues = super::submit::configuration().is_none_or(|site| site.requeues_by_default);
+            let requeues = controller::configuration().is_none_or(|site| site.requeues_by_default);
             let arguments: Vec<_> = arguments().collect();
             if let Some(why) = submission::obstacle_to_oom_requeue(&arguments, most, requeues) {
                 reject("--oom-requeue", &why, false);

@@ -4,7 +4,7 @@ use super::gate::Gate;
 use super::mpirun;
 use super::options::{self, arguments};
 use crate::os::{Command, port};
-use crate::slurm::api::{self, Configuration, Context, Handle};
+use crate::slurm::api::{self, Context, Handle};
 use crate::slurm::controller;
 
 use protocol::command::GateRequest;
@@ -55,7 +55,7 @@ pub fn options_parsed(handle: &Handle) {
         // In doubt there is one, which makes strict more lenient.
         let has_one = std::env::var(TASK_PROLOG).is_ok_and(|earlier| earlier == "1")
             || has_option(c"task-prolog", &["--task-p"], "SLURM_TASK_PROLOG")
-            || configuration().is_none_or(|site| site.has_task_prolog);
+            || controller::configuration().is_none_or(|site| site.has_task_prolog);
         api::set_own_variable(TASK_PROLOG, Some(if has_one { "1" } else { "0" }));
     }
     // Later components have their environment before `step_created`. Other steps wait until
@@ -70,17 +70,6 @@ fn has_option(name: &CStr, starts: &[&str], variable: &str) -> bool {
     let is_typed = |word: String| starts.iter().any(|start| word.starts_with(start));
     api::srun_has_option(name)
         .unwrap_or_else(|| std::env::var_os(variable).is_some() || arguments().any(is_typed))
-}
-
-/// Without those symbols, it costs a call to slurmctld.
-pub fn configuration() -> Option<Configuration> {
-    static KNOWN: Mutex<Option<Configuration>> = Mutex::new(None);
-    let mut known = lock(&KNOWN);
-    *known = known
-        .take()
-        .or_else(api::own_configuration)
-        .or_else(|| controller::with_configuration(Configuration::of).ok());
-    known.clone()
 }
 
 pub fn step_created(handle: &Handle) {
@@ -176,7 +165,7 @@ fn open_port(handle: &Handle, nodes: u32) -> Result<(TcpListener, Invitation), B
     if !nodes_may_report(handle) {
         return Err("this mode prints nothing".into());
     }
-    let range = configuration().ok_or("slurmctld does not tell the SrunPortRange")?.srun_ports;
+    let range = controller::configuration().ok_or("slurmctld does not tell the SrunPortRange")?.srun_ports;
     let listener = port::open(range, port::reserve(nodes)).ok_or("no port is free")?;
     let mut invitation = Invitation { port: listener.local_addr()?.port(), token: Token([0; 16]) };
     std::fs::File::open("/dev/urandom")?.read_exact(&mut invitation.token.0)?;
