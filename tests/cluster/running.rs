@@ -87,6 +87,21 @@ fn singletons_behind_a_late_import_end_the_step_if_that_is_asked() {
 }
 
 #[test]
+fn python_that_picks_its_own_work_is_a_farm_before_its_start_and_after_it() {
+    if !open_mpi_runs_alone() {
+        return;
+    }
+    let lab = Lab::take();
+    let source = format!(
+        "import os, time\nfrom mpi4py import MPI\nprint('case', os.environ['SLURM_PROCID'])\n\
+        open('{STOP}.ready', 'w')\nwhile not os.path.exists('{STOP}'): time.sleep(0.2)"
+    );
+    let script = install(&lab, "farm.py", &source);
+    let srun = "srun -N2 --mpi=none --preflight --preflight-end=mpi-bootstrap";
+    lab.watch(BOTH, &format!("{srun} python3 {script}")).is_left_alone().says("case 0").says("case 1");
+}
+
+#[test]
 fn singletons_from_another_mpis_mpiexec_are_told_once() {
     if !open_mpi_runs_alone() {
         return;

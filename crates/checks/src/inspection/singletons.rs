@@ -1,9 +1,12 @@
 //! Tells copies of one MPI rank, each of which runs alone, from a task farm.
 
-use super::census::{Census, Process, read};
+use super::census::{Census, Process, command_line, read};
 use super::launchers::hash;
+use crate::files::Root;
 use crate::workload::Launch;
 use crate::workload::env::only_places_a_rank;
+use crate::workload::python::invocation::{Invocation, is_interpreter};
+use crate::workload::python::main_source;
 use protocol::finding::{Finding, Level};
 use protocol::inspection::{Suspicion, Topic};
 use std::fs;
@@ -37,7 +40,19 @@ fn work_of(pid: u32) -> (String, Vec<String>) {
     (format!("{}\0{}", text("cmdline"), paths.join("\0")), parameters)
 }
 
+/// Such tasks look alike from outside.
+fn is_python_that_picks_its_own_work(pid: u32, launch: &Launch) -> Option<bool> {
+    let words = command_line(pid)?;
+    let (_, arguments) = words.split_first().filter(|(program, _)| is_interpreter(program))?;
+    let target = Invocation::parse(arguments).target;
+    let (main, _) = main_source(&Root::of_process(pid).ok()?, launch, &target).ok()??;
+    Some(main.picks_its_own_work())
+}
+
 pub fn judge(census: &Census, pid: u32, launch: &Launch, finding: Finding) -> Judgement {
+    if !launch.has_own_launcher && is_python_that_picks_its_own_work(pid, launch) == Some(true) {
+        return Judgement::Farm;
+    }
     let work = work_of(pid);
     // A forked worker looks just like its parent.
     let is_a_copy = |other: &&Process| work_of(other.pid) == work && work_of(other.parent) != work;

@@ -95,16 +95,21 @@ fn read_source(root: &Root, path: &Path) -> Reading<Source> {
     Ok(Source::new(&String::from_utf8_lossy(&bytes)))
 }
 
-pub fn follow(root: &Root, launch: &Launch, environment: &Environment, target: &Target) -> Reading<Imports> {
-    let (source, dir) = match target {
+/// What Python runs first, and the directory in which its imports are looked for.
+pub fn main_source(root: &Root, launch: &Launch, target: &Target) -> Reading<Option<(Source, PathBuf)>> {
+    Ok(Some(match target {
         Target::Script(name) => {
             let path = launch.cwd.join(name);
             (read_source(root, &path)?, path.parent().unwrap_or(&path).to_owned())
         }
         Target::Code(code) => (Source::new(code), launch.cwd.clone()),
         Target::Module(name) => (Source::new(&format!("import {name}, {name}.__main__")), launch.cwd.clone()),
-        Target::None => return Ok(Imports::default()),
-    };
+        Target::None => return Ok(None),
+    }))
+}
+
+pub fn follow(root: &Root, launch: &Launch, environment: &Environment, target: &Target) -> Reading<Imports> {
+    let Some((source, dir)) = main_source(root, launch, target)? else { return Ok(Imports::default()) };
     let mut dirs: Vec<_> = [dir.clone()].into_iter().chain(environment.own_dirs.iter().cloned()).collect();
     // A console script only calls into its package, which is then the program.
     if matches!(target, Target::Module(_)) || dir.ends_with("bin") {

@@ -46,6 +46,10 @@ pub fn read(
         .extend(imports.sources.iter().flat_map(|source| source.variables()).take(256).map(String::from));
     (workload.is_plain_python, workload.is_one_python_process) =
         (imports.are_plain(), imports.are_of_one_process());
+    // Under another launcher, Slurm's number is not the rank's.
+    launch.differs_by_task |= !launch.has_own_launcher
+        && launch.ranks.is_none()
+        && imports.sources.first().is_some_and(|main| main.picks_its_own_work());
     launch.sets_limits |= imports.mentions("setrlimit");
     if ["file://", "tcp://", "store="].iter().any(|meeting_place| imports.mentions(meeting_place)) {
         launch.overridden.insert("MASTER_ADDR".into());

@@ -6,4 +6,5 @@ pub mod invocation;
 mod libraries;
 pub mod source;
 
+pub use imports::main_source;
 pub use libraries::read;
