@@ -219,8 +219,18 @@ fn all_agree_on_the_first_cause(world: &World) -> Verdict {
     // The log and the output each tell of a plain exit only if they see that it did harm.
     let has_a_plain_exit = world.seen.faults.iter().any(|(.., fault)| *fault == Fault::Exit);
     let is_about_that = has_a_plain_exit && [output, log].contains(&Some(Id::TaskFailed));
+    // No node can know what srun has printed, if a bad link has lost each of its answers.
+    let is_unconfirmed = output == Some(Id::StepStalled)
+        && !world.seen.is_stall_confirmed
+        && world.nodes.iter().any(|node| node.plan.link != Link::Good);
+    // Slurm gives the time of a cancel in whole seconds, so a crash just before it may be its result.
+    let is_just_before_the_end = |(time, _, fault): &(Time, usize, Fault)| {
+        *fault == Fault::Crash && world.seen.interruption.is_some_and(|(at, _)| at <= time + SECOND)
+    };
+    let may_follow_a_cancel =
+        (output, log) == (None, Some(Id::TaskFailed)) && world.seen.faults.iter().any(is_just_before_the_end);
     holds(
-        output == log || has_lost_lines || is_about_that,
+        output == log || has_lost_lines || is_about_that || is_unconfirmed || may_follow_a_cancel,
         "the output and the log name different first causes",
     )?;
     let starts_with_a_kill = world.seen.faults.first().is_some_and(|(.., fault)| is_a_kill(*fault));

@@ -30,9 +30,10 @@ fn every_seed_keeps_the_invariants() {
     if let Some(seed) = number("SEED") {
         return println!("{}", run(seed, None).unwrap_or_else(|history| panic!("{history}")).history());
     }
-    for seed in 0..number("SEEDS").unwrap_or(4000) {
-        run(seed, None).unwrap_or_else(|history| panic!("{history}"));
-    }
+    let seeds = 0..number("SEEDS").unwrap_or(4000);
+    let histories: Vec<_> = seeds.filter_map(|seed| run(seed, None).err()).take(20).collect();
+    let verdicts: Vec<_> = histories.iter().filter_map(|history| history.lines().last()).collect();
+    assert!(histories.is_empty(), "{}\nAll that failed, up to 20:\n{}", histories[0], verdicts.join("\n"));
 }
 
 #[test]

@@ -49,6 +49,8 @@ pub struct Seen {
     /// When we killed a node's tasks, or asked Slurm to end the step.
     pub endings: Vec<Time>,
     pub interruption: Option<(Time, Interruption)>,
+    /// A node logs a stall when srun confirms it, and that answer has reached a node that still listened.
+    pub is_stall_confirmed: bool,
 }
 
 pub struct World {
@@ -161,7 +163,11 @@ impl World {
                 self.hang_up(index);
                 self.tell_node(index, Event::SrunLost);
             }
-            Happening::ToNode(index, event) => self.tell_node(index, event),
+            Happening::ToNode(index, event) => {
+                let confirms_a_stall = matches!(event, Event::Srun(Reply::Stalled { .. }));
+                self.seen.is_stall_confirmed |= confirms_a_stall && self.nodes[index].is_connected;
+                self.tell_node(index, event)
+            }
             Happening::NodeTimer(index) if self.nodes[index].timer == Some(self.now) => {
                 self.nodes[index].timer = None;
                 self.tell_node(index, Event::Timer);
