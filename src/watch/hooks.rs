@@ -140,7 +140,7 @@ impl Watcher {
                 self.tasks[place].pid,
                 self.tasks[place].rank.wrapping_add(self.prepared.page.rank_offset()),
             );
-            let mut exit = Exit { rank, is_leader, status, crash: None };
+            let mut exit = Exit { rank, is_leader, status, crash: None, may_lack_stack: false };
             if let Some(report) = self.shm.explain(&exit, &self.directories, &step.origin) {
                 self.feed(Event::Found(When::End, report));
             }
@@ -148,11 +148,10 @@ impl Watcher {
                 self.read_kills();
                 self.read_kernel_log(When::End);
             }
-            exit.crash = self
-                .kernel_log
-                .as_mut()
-                .and_then(|log| log.task_exited(pid))
-                .filter(|_| status.is_a_failure());
+            if let Some(log) = &mut self.kernel_log {
+                exit.crash = log.task_exited(pid).filter(|_| status.is_a_failure());
+                exit.may_lack_stack = status.is_one_of(&["SEGV"]) && log.has_a_fresh_unclaimed_overflow();
+            }
             // A stranger may get its pid.
             self.tasks[place].pid = 0;
             self.feed(Event::TaskExited(exit));

@@ -15,7 +15,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use std::time::{Duration, Instant};
-use step::kernel_log::crashes::{self, Crash};
+use step::kernel_log::crashes::{self, Crash, Kind};
 use step::kernel_log::gpu_errors::{self, Blame, GpuError};
 use step::kernel_log::{kills, record};
 
@@ -26,6 +26,8 @@ const MOST_RECORDS: usize = 1 << 20;
 const LAST_LINE_TIMEOUT: Duration = Duration::from_millis(100);
 /// How long a task may take to fail after its child has crashed.
 const AFTERMATH: Duration = Duration::from_secs(30);
+/// The same, for a crash that nothing else ties to the step.
+const SHORT_AFTERMATH: Duration = Duration::from_secs(2);
 /// Other jobs' errors count too, over all the days of a step.
 const MOST_GPU_ERRORS: usize = 256;
 
@@ -37,6 +39,8 @@ pub struct KernelLog {
     crashes: VecDeque<Crash>,
     gpu_errors: VecDeque<GpuError>,
     own_crashes: VecDeque<(Crash, Instant)>,
+    /// The latest of a process that was gone before it was seen. It may be another job's, so its names are not kept.
+    unclaimed_crash: Option<(Kind, Instant)>,
     /// Each GPU's error is looked into once, although a driver repeats it many times.
     seen: Vec<(String, &'static str)>,
 }
@@ -47,11 +51,11 @@ impl KernelLog {
         let mut file = log_lender::open(job)?;
         file.seek(SeekFrom::End(0))?;
         let pids = tasks.iter().map(|task| task.pid).filter(|_| memory.shares_the_kernels_pids).collect();
-        let (crashes, gpu_errors, own_crashes, seen) = Default::default();
+        let (crashes, gpu_errors, own_crashes, unclaimed_crash, seen) = Default::default();
         // Not zeros, so that the pages exist before memory runs out.
         let (buffer, kills) =
             (vec![b' '; LARGEST_RECORD], kills::Parser::new(memory.step_cgroup(), pids, page_size()));
-        Ok(Self { file, buffer, kills, crashes, gpu_errors, own_crashes, seen })
+        Ok(Self { file, buffer, kills, crashes, gpu_errors, own_crashes, unclaimed_crash, seen })
     }
 
     fn catch_up(&mut self) {
@@ -82,22 +86,29 @@ impl KernelLog {
         }
     }
 
-    /// Notes the step's crashes, and returns the errors of its GPUs.
+    /// Notes the step's crashes, and returns the errors of its GPUs. `is_the_steps` is `None` if that is not known.
     pub fn read(
         &mut self,
         prepared: &Prepared,
         memory: &Memory,
-        is_the_steps: &dyn Fn(i32) -> bool,
+        is_the_steps: &dyn Fn(i32) -> Option<bool>,
     ) -> Vec<Finding> {
         self.catch_up();
-        for crash in std::mem::take(&mut self.crashes).into_iter().filter(|crash| is_the_steps(crash.pid)) {
-            keep(&mut self.own_crashes, Some((crash, Instant::now())));
+        for crash in std::mem::take(&mut self.crashes) {
+            match is_the_steps(crash.pid) {
+                Some(true) => keep(&mut self.own_crashes, Some((crash, Instant::now()))),
+                // Otherwise the log is read only at the end, and the crash may be old.
+                None if prepared.step.policy.inspects => {
+                    self.unclaimed_crash = Some((crash.kind, Instant::now()))
+                }
+                _ => {}
+            }
         }
         let mut findings = Vec::new();
         for error in std::mem::take(&mut self.gpu_errors).into_iter().filter(|_| prepared.page.has_gpus()) {
             let key = (error.address.clone(), error.meaning);
-            let may_be_ours =
-                error.pid.is_some_and(is_the_steps) || !is_left_to_others(&error, prepared, memory);
+            let may_be_ours = error.pid.and_then(is_the_steps) == Some(true)
+                || !is_left_to_others(&error, prepared, memory);
             if may_be_ours && !self.seen.contains(&key) && self.seen.len() < MOST_GPU_ERRORS {
                 self.seen.push(key);
                 let node = &prepared.step.origin.node;
@@ -115,6 +126,12 @@ impl KernelLog {
         self.kills.forget_task(pid);
         let own = self.own_crashes.iter().rfind(|(crash, _)| crash.pid == pid).or(self.own_crashes.back());
         own.filter(|(_, at)| at.elapsed() < AFTERMATH).map(|(crash, _)| crash.clone())
+    }
+
+    pub fn has_a_fresh_unclaimed_overflow(&self) -> bool {
+        self.unclaimed_crash.is_some_and(|(kind, at)| {
+            matches!(kind, Kind::OutOfStack | Kind::AboveTheStackPointer) && at.elapsed() < SHORT_AFTERMATH
+        })
     }
 }
 

@@ -204,9 +204,11 @@ impl Watcher {
         let Some((log, memory)) = self.kernel_log.as_mut().zip(self.memory.as_ref()) else { return false };
         let (tasks, threads) = (&self.tasks, &self.inspector.threads);
         let was_known = |pid| threads.contains(&pid) || tasks.iter().any(|task| task.pid == pid);
-        // The process may be gone by now.
-        let is_the_steps =
-            |pid| memory.shares_the_kernels_pids && memory.has_process(pid).unwrap_or_else(|| was_known(pid));
+        // The kernel wakes the log's readers late, so the process is mostly gone by now.
+        let is_the_steps = |pid| match memory.shares_the_kernels_pids {
+            true => memory.has_process(pid).or_else(|| was_known(pid).then_some(true)),
+            false => Some(false),
+        };
         let findings = log.read(self.prepared, memory, &is_the_steps);
         let has_any = !findings.is_empty();
         findings.into_iter().for_each(|finding| self.feed(Event::Found(when, finding)));

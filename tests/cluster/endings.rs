@@ -151,6 +151,28 @@ fn the_first_rank_to_crash_is_named_with_its_library_or_its_stack_limit() {
         .says("crashed: crash (pid");
 }
 
+/// On real hardware, a thread or a child is gone before the kernel wakes its log's readers. Here slurmstepd is stopped for that.
+#[test]
+fn a_crash_of_a_thread_that_was_never_seen_gives_advice_and_no_names() {
+    let lab = Lab::take();
+    let stepd = "$(pgrep -f 'slurmstepd: .[0-9]*[.]0.$')";
+    let while_stopped = format!(
+        "stepd={stepd}; kill -STOP $stepd; touch {STOP}; await \"ps -o stat= --ppid $stepd | grep -q Z\"; kill -CONT $stepd"
+    );
+    let run = |rest: &str| {
+        let task = format!("sh -c 'touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done; {rest}'");
+        lab.watch_then(N1, &format!("srun -w n1 {task}"), &while_stopped)
+    };
+    run("exec /lab/crash threads")
+        .says("may have run out of stack")
+        .says("OMP_STACKSIZE")
+        .never_says("crashed:");
+    run("/lab/crash threads; exit $?").says("may have run out of stack");
+    // Without its own SIGSEGV, the step has no more to do with that crash than with another job's.
+    run("/lab/crash threads; exit 1").never_says("preflight:");
+    run("/lab/crash null; exit $?").never_says("preflight:");
+}
+
 #[test]
 fn a_threads_stack_and_a_newer_cpu_get_their_own_advice() {
     let lab = Lab::take();

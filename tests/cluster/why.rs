@@ -1,6 +1,6 @@
 //! `why` with the default settings, on jobs that have really failed. `accounting.rs` asks the same of slurmdbd.
 
-use crate::lab::{Lab, N1, Run};
+use crate::lab::{Lab, N1, Run, STOP};
 
 const POOL: &str = r#"python3 -S -c "
 import multiprocessing as mp
@@ -49,8 +49,11 @@ impl Asker<'_> {
     }
 
     pub fn jobs_that_fail(&self) {
+        // A crash is tied to the job by the pids that an inspection has seen.
+        let script = format!("touch {STOP}.ready; /lab/crash null {STOP}; exit $?");
+        let submit = format!("cd /tmp; sbatch --parsable -o alice.%j.out -w n1 --wrap '{script}'");
+        let crash = self.lab.watch(N1, &submit).succeeds().text.trim().to_owned();
         let farm = self.submit("-w n1 -n2 --mem-per-cpu=100M --array=3", "/lab/hog 300");
-        let crash = self.submit("-w n1", "/lab/crash null; exit $?");
         let illegal = self.submit("-w n1", "exit 132");
         let plain = self.submit("-w n1", "exit 1");
         self.why(&farm).says(&format!("step {farm}_3.batch")).says("(first try: --mem-per-cpu=200M)");

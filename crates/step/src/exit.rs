@@ -66,6 +66,8 @@ pub struct Exit {
     pub status: Status,
     /// Of the task, or of a process of the step just before.
     pub crash: Option<Crash>,
+    /// It died of SIGSEGV just after the kernel logged a stack overflow, of a process or thread that was never seen.
+    pub may_lack_stack: bool,
 }
 
 /// `among` says of which tasks it is known to be the first.
@@ -87,6 +89,9 @@ pub fn first_failure(step: &Step, exit: &Exit, among: &str) -> Finding {
         if exit.status.is_one_of(&["ILL"]) {
             return for_another_cpu(finding);
         }
+        if exit.may_lack_stack {
+            return out_of_stack(step, finding, "may have run");
+        }
         return finding.fix(format!(
             "read rank {rank}'s own output first, since later errors may only be a result of its failure \
              (srun --label shows each line's rank)"
@@ -96,15 +101,17 @@ pub fn first_failure(step: &Step, exit: &Exit, among: &str) -> Finding {
     finding.details.push(format!("crashed: {} (pid {}){place}", excerpt(&crash.name), crash.pid));
     finding = finding.figure("comm", &*crash.name).figure("pid", crash.pid.unsigned_abs());
     crash.library.iter().for_each(|library| finding.add_figure("library", &**library));
-    let certainty = match crash.kind {
-        Kind::OutOfStack => "ran",
-        Kind::AboveTheStackPointer => "may have run",
-        Kind::UnknownInstruction => return for_another_cpu(finding),
+    match crash.kind {
+        Kind::OutOfStack => out_of_stack(step, finding, "ran"),
+        Kind::AboveTheStackPointer => out_of_stack(step, finding, "may have run"),
+        Kind::UnknownInstruction => for_another_cpu(finding),
         Kind::Other => {
-            return finding
-                .fix("run it under gdb or valgrind, or with `ulimit -c unlimited` for a core file");
+            finding.fix("run it under gdb or valgrind, or with `ulimit -c unlimited` for a core file")
         }
-    };
+    }
+}
+
+fn out_of_stack(step: &Step, finding: Finding, certainty: &str) -> Finding {
     let started_with = step
         .stack_limit
         .map_or(String::new(), |limit| format!("; the step started with a stack limit of {}", Bytes(limit)));

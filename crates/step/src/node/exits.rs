@@ -27,7 +27,8 @@ impl NodeStep {
         // One task that is killed may be news. A step that is told to stop, or loses its reader, is not.
         let is_news = exit.status.is_a_failure() || exit.status.is_one_of(&["KILL"]);
         // Of a single task, Slurm's own line has all the rest.
-        if self.exits.failed == 1 && is_news && (self.step.tasks > 1 || exit.crash.is_some()) {
+        let adds_to_it = self.step.tasks > 1 || exit.crash.is_some() || exit.may_lack_stack;
+        if self.exits.failed == 1 && is_news && adds_to_it {
             self.first_failure(exit);
         }
     }

@@ -256,7 +256,13 @@ impl World {
             let rank = index as u32 * self.scenario.tasks_per_node + local;
             self.tell_node(
                 index,
-                Event::TaskExited(Exit { rank, is_leader: local == 0, status, crash: None }),
+                Event::TaskExited(Exit {
+                    rank,
+                    is_leader: local == 0,
+                    status,
+                    crash: None,
+                    may_lack_stack: false,
+                }),
             );
         }
         if self.nodes[index].running_tasks == 0 {
