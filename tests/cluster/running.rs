@@ -93,12 +93,15 @@ fn python_that_picks_its_own_work_is_a_farm_before_its_start_and_after_it() {
     }
     let lab = Lab::take();
     let source = format!(
-        "import os, time\nfrom mpi4py import MPI\nprint('case', os.environ['SLURM_PROCID'])\n\
+        "import os, time\nfrom mpi4py import MPI\nos.chdir('/')\nprint('case', os.environ['SLURM_PROCID'])\n\
         open('{STOP}.ready', 'w')\nwhile not os.path.exists('{STOP}'): time.sleep(0.2)"
     );
-    let script = install(&lab, "farm.py", &source);
+    install(&lab, "farm.py", &source);
     let srun = "srun -N2 --mpi=none --preflight --preflight-end=mpi-bootstrap";
-    lab.watch(BOTH, &format!("{srun} python3 {script}")).is_left_alone().says("case 0").says("case 1");
+    lab.watch(BOTH, &format!("cd /tmp; {srun} python3 -m mpi4py alice.farm.py"))
+        .is_left_alone()
+        .says("case 0")
+        .says("case 1");
 }
 
 #[test]

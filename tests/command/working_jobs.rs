@@ -36,6 +36,11 @@ fn python_that_takes_its_task_from_slurm_is_a_farm_unless_it_also_joins_the_othe
     }
     tree.file("x.py", "from mpi4py import MPI\nlog = os.getenv('SLURM_PROCID')");
     python("x.solve()").finds("FAIL mpi-bootstrap");
+    tree.file("x.py", "from mpi4py import MPI\nMPI.COMM_WORLD.barrier()");
+    python("open('out.' + os.environ['SLURM_PROCID'])").finds("FAIL mpi-bootstrap");
+    tree.file("main.py", "import os, mpi4py.MPI\nos.getenv('SLURM_PROCID', 0)");
+    srun(&tree, "python3 -m mpi4py /main.py").is_clean();
+    srun(&tree, "env -i /usr/bin/python3 /main.py").finds("FAIL mpi-bootstrap");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use crate::files::Root;
 use crate::workload::Launch;
 use crate::workload::env::only_places_a_rank;
 use crate::workload::python::invocation::{Invocation, is_interpreter};
-use crate::workload::python::main_source;
+use crate::workload::python::is_a_running_farm;
 use protocol::finding::{Finding, Level};
 use protocol::inspection::{Suspicion, Topic};
 use std::fs;
@@ -44,13 +44,11 @@ fn work_of(pid: u32) -> (String, Vec<String>) {
 fn is_python_that_picks_its_own_work(pid: u32, launch: &Launch) -> Option<bool> {
     let words = command_line(pid)?;
     let (_, arguments) = words.split_first().filter(|(program, _)| is_interpreter(program))?;
-    let target = Invocation::parse(arguments).target;
-    let (main, _) = main_source(&Root::of_process(pid).ok()?, launch, &target).ok()??;
-    Some(main.picks_its_own_work())
+    Some(is_a_running_farm(&Root::of_process(pid).ok()?, launch, &Invocation::parse(arguments)))
 }
 
 pub fn judge(census: &Census, pid: u32, launch: &Launch, finding: Finding) -> Judgement {
-    if !launch.has_own_launcher && is_python_that_picks_its_own_work(pid, launch) == Some(true) {
+    if is_python_that_picks_its_own_work(pid, launch) == Some(true) {
         return Judgement::Farm;
     }
     let work = work_of(pid);

@@ -289,17 +289,14 @@ impl Walker<'_> {
     ) -> Program {
         let mut invocation = Invocation::parse(words);
         let words = invocation.program_and_arguments();
-        let worker = match launchers::launcher_of(&words) {
+        invocation.target = match launchers::launcher_of(&words) {
             Some((launcher, words)) => {
                 let (ranks, worker) = launchers::parse(self.root, launch, launcher, words);
                 launch.ranks = Some(ranks);
-                Some(worker)
+                Invocation::parse(&worker).target
             }
-            None => (invocation.target == Target::Module("mpi4py".into())).then(|| words[1..].into()),
+            None => invocation.behind_mpi4py(),
         };
-        if let Some(worker) = worker {
-            invocation.target = Invocation::parse(&worker).target;
-        }
         let mut program = python::read(self.root, launch, interpreter, &invocation, self.banner);
         if launch.ranks.is_some() && invocation.target == Target::None {
             program.workload.unseen =

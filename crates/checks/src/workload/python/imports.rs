@@ -76,6 +76,17 @@ impl Imports {
             && self.modules.keys().all(|name| is_allowed(top_level(name)))
     }
 
+    /// It asks Slurm which task it is, and never joins the other tasks: a task farm.
+    pub fn pick_their_own_work(&self, launch: &Launch) -> bool {
+        // Under another launcher, Slurm's number is not the rank's.
+        let has_slurms_number =
+            launch.env.places_a_task() && !launch.has_own_launcher && launch.ranks.is_none();
+        has_slurms_number
+            && self.sources.first().is_some_and(|main| main.mentions("SLURM_PROCID"))
+            && !self.mentions("COMM_WORLD")
+            && !self.mentions("init_process_group")
+    }
+
     pub fn mentions(&self, text: &str) -> bool {
         self.sources.iter().any(|source| source.mentions(text))
     }
@@ -95,21 +106,16 @@ fn read_source(root: &Root, path: &Path) -> Reading<Source> {
     Ok(Source::new(&String::from_utf8_lossy(&bytes)))
 }
 
-/// What Python runs first, and the directory in which its imports are looked for.
-pub fn main_source(root: &Root, launch: &Launch, target: &Target) -> Reading<Option<(Source, PathBuf)>> {
-    Ok(Some(match target {
+pub fn follow(root: &Root, launch: &Launch, environment: &Environment, target: &Target) -> Reading<Imports> {
+    let (source, dir) = match target {
         Target::Script(name) => {
             let path = launch.cwd.join(name);
             (read_source(root, &path)?, path.parent().unwrap_or(&path).to_owned())
         }
         Target::Code(code) => (Source::new(code), launch.cwd.clone()),
         Target::Module(name) => (Source::new(&format!("import {name}, {name}.__main__")), launch.cwd.clone()),
-        Target::None => return Ok(None),
-    }))
-}
-
-pub fn follow(root: &Root, launch: &Launch, environment: &Environment, target: &Target) -> Reading<Imports> {
-    let Some((source, dir)) = main_source(root, launch, target)? else { return Ok(Imports::default()) };
+        Target::None => return Ok(Imports::default()),
+    };
     let mut dirs: Vec<_> = [dir.clone()].into_iter().chain(environment.own_dirs.iter().cloned()).collect();
     // A console script only calls into its package, which is then the program.
     if matches!(target, Target::Module(_)) || dir.ends_with("bin") {

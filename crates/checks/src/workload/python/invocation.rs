@@ -3,7 +3,7 @@
 use crate::workload::command::base_name;
 use std::ffi::{OsStr, OsString};
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Target {
     Script(OsString),
     Module(String),
@@ -37,6 +37,14 @@ impl Invocation {
             Target::Code(_) | Target::None => OsString::new(),
         };
         [&[first][..], &self.arguments].concat()
+    }
+
+    /// `-m mpi4py` only runs another program.
+    pub fn behind_mpi4py(&self) -> Target {
+        match &self.target {
+            Target::Module(name) if name == "mpi4py" => Self::parse(&self.arguments).target,
+            target => target.clone(),
+        }
     }
 
     /// `words` follow the interpreter's name.

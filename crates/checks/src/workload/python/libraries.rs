@@ -46,10 +46,7 @@ pub fn read(
         .extend(imports.sources.iter().flat_map(|source| source.variables()).take(256).map(String::from));
     (workload.is_plain_python, workload.is_one_python_process) =
         (imports.are_plain(), imports.are_of_one_process());
-    // Under another launcher, Slurm's number is not the rank's.
-    launch.differs_by_task |= !launch.has_own_launcher
-        && launch.ranks.is_none()
-        && imports.sources.first().is_some_and(|main| main.picks_its_own_work());
+    launch.differs_by_task |= imports.pick_their_own_work(launch);
     launch.sets_limits |= imports.mentions("setrlimit");
     if ["file://", "tcp://", "store="].iter().any(|meeting_place| imports.mentions(meeting_place)) {
         launch.overridden.insert("MASTER_ADDR".into());
@@ -74,6 +71,16 @@ pub fn read(
         .or(closure.library("librccl."))
         .map(|nccl| nccl.path.to_string_lossy().into_owned());
     Program { workload, closure: Some(closure) }
+}
+
+/// For a process that runs. It may have left the directory in which it was started.
+pub fn is_a_running_farm(root: &Root, launch: &Launch, invocation: &Invocation) -> bool {
+    let target = invocation.behind_mpi4py();
+    let dirs = launch.env.raw("PWD").map(PathBuf::from).into_iter().chain([launch.cwd.clone()]);
+    dirs.filter_map(|cwd| {
+        imports::follow(root, &Launch { cwd, ..launch.clone() }, &Environment::default(), &target).ok()
+    })
+    .any(|imports| imports.pick_their_own_work(launch))
 }
 
 impl Reader<'_> {

@@ -6,5 +6,4 @@ pub mod invocation;
 mod libraries;
 pub mod source;
 
-pub use imports::main_source;
-pub use libraries::read;
+pub use libraries::{is_a_running_farm, read};

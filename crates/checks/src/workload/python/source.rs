@@ -58,11 +58,6 @@ impl Source {
             .any(|at| !is_for_a_side_group(at))
     }
 
-    /// It asks Slurm which task it is, and not MPI or torch: the main file of a task farm.
-    pub fn picks_its_own_work(&self) -> bool {
-        self.mentions("SLURM_PROCID") && !self.mentions("COMM_WORLD") && !self.mentions("init_process_group")
-    }
-
     /// As `rc.initialize = False` or `rc(initialize=False)`.
     pub fn turns_off_mpi(&self) -> bool {
         let is_off = |(at, name): (usize, &str)| {
