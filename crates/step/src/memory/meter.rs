@@ -40,6 +40,8 @@ impl Meter {
         let largest_process = if largest_process <= limit { largest_process } else { 0 };
         let seen = self.seen.max(largest_process.saturating_sub(self.mapped).min(self.possible));
         let bytes = seen.max(self.likely);
+        // A file that was mapped only between two samples counts in the process's peak, and not in `likely`.
+        let seen = self.seen.max(seen.min(self.likely));
         let is_near = |more: u64, less: u64| more.saturating_sub(less) <= (less / 10).max(16 * MIB);
         let bound = match () {
             () if had_too_little => Bound::TooLittle,
