@@ -182,6 +182,7 @@ impl Watcher {
             details.holder = self
                 .directories
                 .holder_of(details.files().saturating_sub(details.leftover), details.leftover);
+            details.works_alone = self.step_notes.as_mut().is_some_and(|notes| notes.has_heard_no_step());
             // After a group kill the kernel may go on counting, and that is no news.
             self.kills.take_if(|_| details.ends_step);
             self.feed(Event::OomKill(details));

@@ -61,6 +61,11 @@ impl StepNotes {
         self.used_nodes.take().filter(|_| self.notes < MOST_NOTES)
     }
 
+    pub fn has_heard_no_step(&mut self) -> bool {
+        self.read();
+        self.notes == 0
+    }
+
     pub fn take_need(&mut self) -> Option<Need> {
         self.read();
         self.need.take()

@@ -55,6 +55,12 @@ fn a_script_on_two_nodes_is_told_to_take_one_and_java_to_lower_its_heap() {
         .all(&[("-N2 -n2 --mem-per-cpu=100M", pool), ("-w n1 --mem=200M", "/tmp/alice.bin/java -Xmx200M")]);
     runs[0].says("only this node's share").never_says("first try");
     runs[1].says("leaves no room").never_says("first try");
+    // With `watch=off` too, where no inspection sees that mpirun has ranks elsewhere.
+    let mpirun = "mpirun.openmpi -n 2 --map-by node sh -c '[ $OMPI_COMM_WORLD_RANK = 0 ] && exec /lab/hog 150; sleep 999'";
+    for settings in ["watch=off", ""] {
+        lab.site_settings(settings);
+        lab.sbatch("-N2 -n2 --mem-per-cpu=100M", mpirun).says("(first try: --mem-per-cpu=200M)");
+    }
     let nodes = format!("-n2 --mem-per-cpu=100M {}", runs[0].between("one node with ", ","));
     let heap = format!("/tmp/alice.bin/java {}", runs[1].between("lower it to ", "."));
     for run in lab.all(&[(&nodes, pool), ("-w n1 --mem=200M", &heap)]) {

@@ -126,9 +126,7 @@ fn java_heap(details: &Details) -> Option<String> {
 
 fn only_this_nodes_share(step: &Step, details: &Details) -> Option<String> {
     let is_spread = step.job_has_other_nodes && details.request(step)?.per != Per::Node;
-    // mpirun has its own ranks on the other nodes.
-    let works_alone = step.origin.step.is_shell() && !details.runs_srun;
-    (is_spread && works_alone).then(|| {
+    (is_spread && details.works_alone).then(|| {
         "the script itself can use only this node's share of the job's memory; ask for one node with -N1, or start the work with srun".into()
     })
 }

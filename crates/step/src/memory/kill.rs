@@ -57,8 +57,8 @@ pub struct Details {
     pub asker: Option<String>,
     /// The process memory of the job's other steps.
     pub of_other_steps: u64,
-    /// The step has started other steps, as mpirun does.
-    pub runs_srun: bool,
+    /// It is a batch script, and is known to have started no step, as srun or mpirun would.
+    pub works_alone: bool,
     /// How the victim was started, and whether that is certain.
     pub command: Option<(String, bool)>,
     /// Where the files are.

@@ -44,7 +44,6 @@ impl NodeStep {
             if schedule.is_long(still, self.now) { still } else { Duration::ZERO };
         (self.inspections.has_answered, self.inspections.carried) = (true, answer.carried);
         answer.findings.into_iter().for_each(|finding| self.publish(When::Run, finding));
-        self.kills.runs_srun |= answer.runs_srun;
         self.kills.commands.retain(|(pid, _)| pid.is_none());
         self.kills.commands.extend(answer.commands.into_iter().map(|(pid, command)| (Some(pid), command)));
         for Suspicion { topic, value, finding } in answer.suspicions {

@@ -26,9 +26,8 @@ impl NodeStep {
             self.kills.storm.filter(|(began, _)| now <= *began + STORM).unwrap_or((now, 0));
         self.kills.storm = Some((began, reports.saturating_add(1)));
         if reports < REPORTS_PER_STORM {
-            let (growth, command, runs_srun) =
-                (self.kills.growth.steady(), self.command_of(&details), self.kills.runs_srun);
-            self.report_kill(&Details { growth, command, runs_srun, ..details.clone() });
+            let (growth, command) = (self.kills.growth.steady(), self.command_of(&details));
+            self.report_kill(&Details { growth, command, ..details.clone() });
         } else {
             self.kills.unreported += count;
             self.say(NodeEvent::Kills(Kills { report: None, count, outlook: None, ends_step: false }));

@@ -93,7 +93,6 @@ pub struct Kills {
     pub growth: Growth,
     /// Interpreters with their arguments. Those that were only expected have no pid.
     pub commands: Vec<(Option<i32>, String)>,
-    pub runs_srun: bool,
     /// The user hears once why the job is not requeued, and it is tried once.
     pub has_declined_a_requeue: bool,
     pub has_wanted_a_requeue: bool,
