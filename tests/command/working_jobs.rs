@@ -28,8 +28,7 @@ fn a_task_farm_is_no_fault_but_copies_of_one_rank_are() {
 #[test]
 fn python_that_takes_its_task_from_slurm_is_a_farm_unless_it_also_joins_the_others() {
     let tree = with_mpi4py();
-    let python =
-        |rest: &str| srun(tree.file("main.py", &format!("import os, x\n{rest}")), "python3 /main.py");
+    let python = |rest: &str| srun(tree.file("main.py", format!("import os, x\n{rest}")), "python3 /main.py");
     python("x.solve(int(os.environ['SLURM_PROCID']))").is_clean();
     for copies in ["# SLURM_PROCID", "print(os.getenv('SLURM_PROCID'), x.MPI.COMM_WORLD.rank)"] {
         python(copies).finds("FAIL mpi-bootstrap");
