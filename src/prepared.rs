@@ -16,6 +16,8 @@ pub struct Prepared {
     pub user: Identity,
     pub command: Command,
     pub page: SharedPage,
+    /// Whether the node's other tasks wait for the first one's checks.
+    pub siblings_wait: bool,
     pub invitation: Option<Invitation>,
     /// As the job's environment has them, so only for the user's own inspections.
     pub job_nodes: String,

@@ -10,7 +10,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use protocol::finding::MIB;
 use protocol::finding::text::excerpt;
 use protocol::memory::MemoryRequest;
-use protocol::policy::{Policy, Site};
+use protocol::policy::{Mode, Policy, Site};
 use protocol::probe::NodeMounts;
 use protocol::report::logfmt::Origin;
 use protocol::wire::Invitation;
@@ -59,6 +59,7 @@ pub fn prepare(handle: &Handle) {
         user: Identity { uid: step.origin.uid, gid, groups: handle.groups() },
         command: Command::open(site.command.as_deref()),
         page,
+        siblings_wait: step.policy.mode == Mode::Strict || has_room_to_wait(handle, step.local_tasks),
         invitation: invitation.as_deref().and_then(Invitation::parse),
         job_nodes: handle
             .variable("SLURM_JOB_NODELIST")
@@ -85,6 +86,13 @@ pub fn prepare(handle: &Handle) {
             prepared.step.origin.step
         ));
     }
+}
+
+/// Until it execs, a task is a copy of slurmstepd. If all wait, a step may not fit that would with no plugin.
+fn has_room_to_wait(handle: &Handle, tasks: u32) -> bool {
+    const MIB_FOR_A_TASK: u64 = 8;
+    let limit = handle.spank.step_alloc_mem().unwrap_or(0);
+    limit == 0 || limit >= MIB_FOR_A_TASK * u64::from(tasks)
 }
 
 fn describe_step(handle: &Handle, policy: Policy, step_memory: Option<&str>) -> Option<Step> {

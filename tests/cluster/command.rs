@@ -107,3 +107,23 @@ fn a_step_of_one_node_has_no_process_of_ours_beside_it() {
     count("-w n1").says("0\n");
     count("-N2").says("0 1\n");
 }
+
+#[test]
+fn tasks_wait_for_the_checks_only_if_they_have_the_memory_for_it_or_may_be_refused() {
+    let lab = Lab::take();
+    let held = format!("touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done; exec {COMMAND} \"$@\"");
+    stand_in(&lab, "probe", &held);
+    let last_task = "$(cat /sys/fs/cgroup/system.slice/*/job_*/step_0/user/task_7/cgroup.procs)";
+    let look = format!(
+        "await '[ -e /tmp/alice.7 ] || grep -qs futex /proc/{last_task}/wchan'
+        {{ [ -e /tmp/alice.7 ] && echo started || echo waits; }} > /tmp/alice.seen; touch {STOP}"
+    );
+    for (options, seen) in
+        [("--mem=63M", "started"), ("--mem=64M", "waits"), ("--mem=63M --preflight=strict", "waits")]
+    {
+        let step = format!("srun -w n1 -O -n8 {options} sh -c ': > /tmp/alice.$SLURM_PROCID'");
+        lab.watch_then(N1, &format!("{step} && cat /tmp/alice.seen && rm -f /tmp/alice.7"), &look)
+            .succeeds()
+            .says(seen);
+    }
+}
