@@ -1,4 +1,4 @@
-//! What slurmstepd and its tasks share. One task probes for the node, and the others wait here.
+//! What slurmstepd and its tasks share. One task probes for the node, and the others can wait here.
 //!
 //! Tasks run as the user, so slurmstepd takes nothing from here but numbers to print, what
 //! the user has been told, which GPUs are the step's, and a request to end the user's own step.

@@ -38,6 +38,7 @@ pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> Ve
     send_fds::after_the_checks(handle, prepared, &outcome);
 
     let Outcome { mut findings, fabric, ping, .. } = outcome;
+    findings.retain(|finding| prepared.siblings_wait || !finding.is_about_used_room());
     findings.extend(repair.into_iter().chain(unwatched(handle, prepared)));
     findings.extend(ping.into_iter().flat_map(|targets| send_ping(handle, prepared, targets)));
     log_findings(prepared, &findings);

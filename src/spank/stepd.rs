@@ -90,7 +90,7 @@ pub fn prepare(handle: &Handle) {
 
 /// Until it execs, a task is a copy of slurmstepd. If all wait, a step may not fit that would with no plugin.
 fn has_room_to_wait(handle: &Handle, tasks: u32) -> bool {
-    const MIB_FOR_A_TASK: u64 = 8;
+    const MIB_FOR_A_TASK: u64 = 4;
     let limit = handle.spank.step_alloc_mem().unwrap_or(0);
     limit == 0 || limit >= MIB_FOR_A_TASK * u64::from(tasks)
 }

@@ -113,17 +113,41 @@ fn tasks_wait_for_the_checks_only_if_they_have_the_memory_for_it_or_may_be_refus
     let lab = Lab::take();
     let held = format!("touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done; exec {COMMAND} \"$@\"");
     stand_in(&lab, "probe", &held);
-    let last_task = "$(cat /sys/fs/cgroup/system.slice/*/job_*/step_0/user/task_7/cgroup.procs)";
+    let last_task = "$(cat /sys/fs/cgroup/system.slice/*slurmstepd.scope/*/step_0/user/task_7/cgroup.procs)";
     let look = format!(
         "await '[ -e /tmp/alice.7 ] || grep -qs futex /proc/{last_task}/wchan'
         {{ [ -e /tmp/alice.7 ] && echo started || echo waits; }} > /tmp/alice.seen; touch {STOP}"
     );
     for (options, seen) in
-        [("--mem=63M", "started"), ("--mem=64M", "waits"), ("--mem=63M --preflight=strict", "waits")]
+        [("--mem=31M", "started"), ("--mem=32M", "waits"), ("--mem=31M --preflight=strict", "waits")]
     {
         let step = format!("srun -w n1 -O -n8 {options} sh -c ': > /tmp/alice.$SLURM_PROCID'");
         lab.watch_then(N1, &format!("{step} && cat /tmp/alice.seen && rm -f /tmp/alice.7"), &look)
             .succeeds()
             .says(seen);
     }
+}
+
+#[test]
+fn tasks_that_did_not_wait_are_not_warned_of_the_memory_that_they_use() {
+    let lab = Lab::take();
+    stand_in(
+        &lab,
+        "probe",
+        &format!("until [ -e /tmp/alice.full ]; do sleep 0.2; done; exec {COMMAND} \"$@\""),
+    );
+    // The last task leaves 6 MiB of the limit free, and holds the rest until the first has started.
+    let task = install(
+        &lab,
+        "task",
+        r#"#!/bin/sh
+        [ $SLURM_PROCID != 0 ] || exec touch /tmp/alice.checked
+        : > /tmp/alice.started.$SLURM_PROCID; [ $SLURM_PROCID = 31 ] || exit 0
+        until [ $(ls /tmp/alice.started.* | wc -l) = 31 ]; do sleep 0.2; done
+        own=/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)
+        used=$(awk '/^(anon|kernel) / { sum += $2 } END { print sum }' ${own%/step_*}/memory.stat)
+        fallocate -l $((114 * 1048576 - used)) /dev/shm/alice.fill; touch /tmp/alice.full
+        until [ -e /tmp/alice.checked ]; do sleep 0.2; done; rm /dev/shm/alice.fill; echo job-ran"#,
+    );
+    lab.run(&format!("srun -w n1 -O -n32 --mem=120M {task}")).is_left_alone().says("job-ran");
 }

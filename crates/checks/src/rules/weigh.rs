@@ -119,14 +119,10 @@ fn is_about_a_library(concern: Concern) -> bool {
 
 /// Its limits and libraries are facts. Its variables are only those that it started with.
 fn while_running(finding: &Finding, concern: Concern, case: &Case) -> Weight {
-    let is_room_that_it_used = match finding.id {
-        Id::ShmSmall => finding.subject == Subject::aspect("files"),
-        id => matches!(id, Id::MemoryHeadroom | Id::PidsLow | Id::ShmOverMemory | Id::DiskFull),
-    };
     let is_a_setting = matches!(concern, Concern::Setting(_) | Concern::Steering(_) | Concern::Ranks)
         || matches!(finding.subject, Subject::Setting(_));
     let is_refuted = matches!(concern, Concern::Library(_)) && case.facts.workload.holds_rdma_device;
-    if is_room_that_it_used || is_refuted { IRRELEVANT } else { FULL.warn_if(is_a_setting) }
+    if finding.is_about_used_room() || is_refuted { IRRELEVANT } else { FULL.warn_if(is_a_setting) }
 }
 
 /// A FAIL if nothing between our look and the program can change the outcome, a WARN if something might,
