@@ -122,7 +122,7 @@ fn tasks_wait_for_the_checks_only_if_they_have_the_memory_for_it_or_may_be_refus
         [("--mem=31M", "started"), ("--mem=32M", "waits"), ("--mem=31M --preflight=strict", "waits")]
     {
         let step = format!("srun -w n1 -O -n8 {options} sh -c ': > /tmp/alice.$SLURM_PROCID'");
-        lab.watch_then(N1, &format!("{step} && cat /tmp/alice.seen && rm -f /tmp/alice.7"), &look)
+        lab.beside(N1, &format!("{step} && cat /tmp/alice.seen && rm -f /tmp/alice.7"), &look, || ())
             .succeeds()
             .says(seen);
     }
@@ -136,7 +136,7 @@ fn tasks_that_did_not_wait_are_not_warned_of_the_memory_that_they_use() {
         "probe",
         &format!("until [ -e /tmp/alice.full ]; do sleep 0.2; done; exec {COMMAND} \"$@\""),
     );
-    // The last task leaves 6 MiB of the limit free, and holds the rest until the first has started.
+    // The last task nearly fills the limit, and holds that until the first has started.
     let task = install(
         &lab,
         "task",

@@ -191,7 +191,7 @@ impl Lab {
         (run, packets() - before)
     }
 
-    fn beside(&self, nodes: &[&str], script: &str, as_root: &str, finally: impl FnOnce()) -> Run {
+    pub fn beside(&self, nodes: &[&str], script: &str, as_root: &str, finally: impl FnOnce()) -> Run {
         self.admin(BOTH, &format!("rm -f {STOP}*"));
         let as_root = &format!("await '[ -e {STOP}.ready ]'; {as_root}");
         let script = &format!("export PREFLIGHT_FAULT=fast; {script}");
