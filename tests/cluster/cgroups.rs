@@ -146,7 +146,7 @@ fn many_tasks_that_always_fit_without_the_plugin_fit_with_it_and_hear_nothing() 
         lab.run(&format!("for _ in 1 2 3 4 5; do srun -w n1 -O -n32 --mem=200M sh -c '{peak}'; done"));
     let highest = peaks.text.lines().map(|line| line.parse::<u64>().unwrap()).max().unwrap();
     lab.mend();
-    // We add up to 1.5 MiB, and Slurm takes whole MiB.
+    // We add some memory of our own, and Slurm takes whole MiB.
     let mib = highest.div_ceil(1 << 20) + 2;
     lab.run(&format!("for _ in 1 2 3; do srun -w n1 -O -n32 --mem={mib}M true || exit; done"))
         .is_left_alone();
