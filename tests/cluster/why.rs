@@ -53,7 +53,7 @@ impl Asker<'_> {
         let script = format!("touch {STOP}.ready; /lab/crash null {STOP}; exit $?");
         let submit = format!("cd /tmp; sbatch --parsable -o alice.%j.out -w n1 --wrap '{script}'");
         let crash = self.lab.watch(N1, &submit).succeeds().text.trim().to_owned();
-        let farm = self.submit("-w n1 -n2 --mem-per-cpu=100M --array=3", "/lab/hog 300");
+        let farm = self.submit("-w n1 -N1 -n2 --mem-per-cpu=100M --array=3", "/lab/hog 300");
         let illegal = self.submit("-w n1", "exit 132");
         let plain = self.submit("-w n1", "exit 1");
         self.why(&farm).says(&format!("step {farm}_3.batch")).says("(first try: --mem-per-cpu=200M)");
