@@ -148,9 +148,7 @@ impl Lab {
     }
 
     pub fn await_no_jobs(&self) {
-        // A requeued job would wait for ten seconds.
-        let hurry = "for job in $(squeue -hr -t PD -o '%i %r' | sed -n 's/ BeginTime//p'); do scontrol update job=$job StartTime=now; done";
-        self.run(&format!("while squeue -h | grep -q .; do {hurry}; sleep 1; done")).succeeds();
+        self.run(include_str!("../lab/await-no-jobs.sh")).succeeds();
     }
 
     /// The commands behind [`Self::sbatch`].
