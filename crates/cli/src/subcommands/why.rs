@@ -79,6 +79,9 @@ fn print_json<'a>(jobs: impl Iterator<Item = &'a Explanation>, rerun: Option<Str
 
 /// For good, since the paths of a job's output are its owner's choice.
 fn become_owner(uid: u32) -> Result<(), Failure> {
+    if uid == 0 {
+        return Ok(());
+    }
     // The first is the user's own group. A user who no longer exists gets none that could open anything.
     let listed = slurm::ask("id", ["-G", &uid.to_string()]).unwrap_or("65534".into());
     let groups: Vec<_> = listed.split_whitespace().flat_map(str::parse).map(Gid::from_raw).collect();
