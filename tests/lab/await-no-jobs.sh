@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # In a guest: waits until no job is left, and shortens the ten seconds that a requeued job waits.
-# It is seen twice first: slurmd refuses a run that starts in the second in which the last one was ended.
+# A job must first wait for one second: slurmd refuses a run that starts in the second in which the last one ended.
 waiting() { squeue -hr -t PD -O 'JobArrayID:0 ,RestartCnt:0 ,Reason:0' | grep BeginTime; }
 while squeue -h | grep -q .; do
   before=$(waiting)
