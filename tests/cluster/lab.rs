@@ -80,6 +80,10 @@ pub fn open_mpi_runs_alone() -> bool {
     skip_loudly_unless(release() != "22.05", "Open MPI that falls back to a singleton")
 }
 
+pub fn has_accounting() -> bool {
+    skip_loudly_unless(Path::new(&in_image("/usr/sbin/slurmdbd")).exists(), "slurmdbd")
+}
+
 pub fn has_pmix() -> bool {
     has_library("slurm-wlm/mpi_pmix*.so", "--mpi=pmix")
 }
@@ -271,9 +275,16 @@ impl Lab {
     /// Runs `edit` in /etc/slurm, and restarts Slurm.
     pub fn reconfigure(&self, edit: &str) {
         let restart = "[ $HOSTNAME = n2 ] || systemctl restart slurmctld; systemctl restart slurmd";
-        let restore = "cd /etc/slurm; rm -f *.conf; cp /root/conf/{slurm,cgroup,gres,plugstack}.conf .";
+        let restore = "cd /etc/slurm; rm -f $(ls *.conf | grep -vx slurmdbd.conf); cp /root/conf/{slurm,cgroup,gres,plugstack}.conf .";
         self.change(BOTH, &format!("cd /etc/slurm; {edit}\n{restart}"), &format!("{restore}; {restart}"));
         self.as_root("n1", AWAIT_IDLE).says("idle");
+    }
+
+    /// Gives slurmctld a job_submit plugin with these Lua functions, after `edit` has run as in `reconfigure`.
+    pub fn job_submit(&self, rules: &str, edit: &str) {
+        let write = format!("cat > /etc/slurm/job_submit.lua <<'END'\n{rules}\nEND");
+        self.change(N1, &write, "rm /etc/slurm/job_submit.lua");
+        self.reconfigure(&format!("echo JobSubmitPlugins=lua >> slurm.conf; {edit}"));
     }
 
     /// A further Soft-RoCE device, `rxeN`, on a link that leads nowhere.

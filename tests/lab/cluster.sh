@@ -15,7 +15,7 @@ shift
 here=$(cd "$(dirname "$0")" && pwd)
 image=$("$here/image.sh" "$release")
 lab=$(mktemp -d)
-case $release in torch | accounting) release=24.11 ;; esac
+[ "$release" != torch ] || release=24.11
 export PREFLIGHT_LAB=$lab PREFLIGHT_LAB_RELEASE=$release PREFLIGHT_LAB_IMAGE=$image
 
 export PREFLIGHT_LAB_NODES=${PREFLIGHT_LAB_NODES:-2}
@@ -164,7 +164,7 @@ echo "lab: starting ${#nodes[@]} guests with Slurm $PREFLIGHT_LAB_RELEASE" >&2
 start_guests resume
 setups=()
 for node in "${nodes[@]}"; do
-  tar -c -C "$here/../../slurm-conf" . -C "$here" node.sh |
+  tar -c -C "$here/../../slurm-conf" . -C "$here" node.sh accounting.sh |
     on "$node" "date -s @$(date +%s) >/dev/null; mkdir /root/conf; tar -x -m --no-same-owner -C /root/conf && sh /root/conf/node.sh ${#nodes[@]}" &
   setups+=($!)
 done

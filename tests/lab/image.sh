@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Builds the guest image for one Slurm release, unless it is cached, and prints its folder.
-# usage: image.sh 22.05|24.11|26.05|torch|accounting
+# usage: image.sh 22.05|24.11|26.05|torch
 set -euo pipefail
 
-release=${1:?usage: image.sh 22.05|24.11|26.05|torch|accounting}
+release=${1:?usage: image.sh 22.05|24.11|26.05|torch}
 here=$(cd "$(dirname "$0")" && pwd)
 cache=${PREFLIGHT_LAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/slurm-preflight}
 
@@ -16,11 +16,10 @@ packages=(
 )
 case $release in
   22.05) suite=bookworm ;;
-  24.11) suite=trixie ;;
+  24.11) suite=trixie packages+=(slurmdbd mariadb-server) ;;
   26.05) suite=forky ;;
   torch) suite=trixie packages+=(python3-torch python3-venv) ;;
-  accounting) suite=trixie packages+=(slurmdbd mariadb-server) ;;
-  *) echo "image.sh: no image for '$release'; choose 22.05, 24.11, 26.05, torch or accounting" >&2; exit 2 ;;
+  *) echo "image.sh: no image for '$release'; choose 22.05, 24.11, 26.05 or torch" >&2; exit 2 ;;
 esac
 
 # shellcheck source=tests/lab/as-root.sh
@@ -59,7 +58,7 @@ printf 'UsePAM no\nPasswordAuthentication no\nMaxSessions 64\n' > /etc/ssh/sshd_
 usermod -p '*' alice
 systemctl enable systemd-networkd
 systemctl disable slurmd slurmctld
-[ $release != accounting ] || systemctl disable slurmdbd mariadb
+[ $release != 24.11 ] || systemctl disable slurmdbd mariadb
 systemctl mask systemd-networkd-wait-online apt-daily.timer apt-daily-upgrade.timer \
   dpkg-db-backup.timer fstrim.timer e2scrub_all.timer e2scrub_reap getty@tty1 ldconfig
 SETUP

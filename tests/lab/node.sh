@@ -30,9 +30,17 @@ mkdir -p /etc/slurm/plugstack.conf.d
 cd /root/conf
 sed -i "s/n\[1-2\]/n[1-$1]/" slurm.conf
 echo '10.77.0.3 n3' >> /etc/hosts
+# Most sites keep accounts, so the main cluster does too. Only its image has slurmdbd.
+if command -v slurmdbd >/dev/null; then
+  printf '%s\n' AccountingStorageType=accounting_storage/slurmdbd AccountingStorageHost=n1 \
+    AccountingStorageEnforce=limits,qos >> slurm.conf
+fi
 cp slurm.conf cgroup.conf gres.conf plugstack.conf /etc/slurm/
 # As before 25.11. Otherwise the kernel now and then kills slurmstepd along with a victim, plugin or not.
 echo SLURMSTEPD_OOM_ADJ=-1000 >> /etc/default/slurmd
 udevadm settle
-[ "$number" != 1 ] || systemctl start slurmctld
+if [ "$number" = 1 ]; then
+  if command -v slurmdbd >/dev/null; then sh accounting.sh; fi
+  systemctl start slurmctld
+fi
 systemctl start slurmd
