@@ -304,6 +304,20 @@ while time.time() < end: os.path.exists(\"/usr/lib/x86_64-linux-gnu/none\")'";
 }
 
 #[test]
+fn a_rank_that_polls_with_short_sleeps_is_stalled_too() {
+    let lab = Lab::take();
+    let options = "--preflight-stall=10s --preflight-end=step-stalled";
+    let in_finalize = format!("{options} --mpi=pmix -w n1 -N1 -n2 /lab/ping-openmpi {STOP} finalize");
+    let in_python = format!("{options} -w n2 python3 -S -c 'import time\nwhile True: time.sleep(0.001)'");
+    if has_pmix() {
+        lab.run(&format!("export PREFLIGHT_FAULT=fast; srun {in_finalize} & srun {in_python}; wait"))
+            .says("rank 1 of 2")
+            .says_once("WARN step-stalled on n1")
+            .says_once("WARN step-stalled on n2");
+    }
+}
+
+#[test]
 fn a_node_on_which_nothing_has_run_is_named() {
     let lab = Lab::take();
     let waits = format!("touch {STOP}.ready; until [ -e {STOP} ]; do sleep 1; done");

@@ -1,6 +1,7 @@
-/* ping [STOP [hang|idle]]: says which rank it is, and bounces 128 KiB between ranks 0 and 1.
+/* ping [STOP [hang|finalize|idle]]: says which rank it is, and bounces 128 KiB between ranks 0 and 1.
  * With STOP it makes the file STOP.ready, and goes on until STOP exists. With `idle` it sends no more
- * meanwhile, and with `hang` the ranks wait for each other for ever. */
+ * meanwhile, and with `hang` the ranks wait for each other for ever. With `finalize` the first waits
+ * in MPI_Finalize, and the others in a barrier. */
 #include <mpi.h>
 #include <signal.h>
 #include <stdio.h>
@@ -34,6 +35,8 @@ int main(int argc, char **argv) {
     }
     if (argc > 2 && strcmp(argv[2], "hang") == 0)
         MPI_Recv(message, 1, MPI_CHAR, MPI_ANY_SOURCE, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    if (argc > 2 && strcmp(argv[2], "finalize") == 0)
+        return rank == 0 ? MPI_Finalize() : MPI_Barrier(MPI_COMM_WORLD);
     for (int goes_on = argc > 1; goes_on; usleep(20000)) {
         bounce(argc > 2 ? 0 : 16);
         goes_on = access(argv[1], F_OK) != 0;

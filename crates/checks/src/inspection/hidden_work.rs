@@ -5,42 +5,81 @@ use protocol::counter;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 
-/// A loop that only polls sleeps for longer than 5 ms. One that waits for a file server does not.
+/// Most loops that only poll sleep for longer than 5 ms. One that waits for a file server does not.
 const IDLE_SLEEPS_IN_A_SECOND: u64 = 200;
 /// Of a CPU's 100 ticks.
 const IDLE_KERNEL_TICKS_IN_A_SECOND: u64 = 10;
 const IDLE_CACHE_CHANGE: u64 = 256 << 10;
+/// How often a busy process is looked at, to learn what it sleeps for.
+const LOOKS: usize = 16;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct HiddenWork {
-    /// For each process, in the order of their pids: its sleeps, and its ticks in the kernel.
-    processes: Vec<(u64, u64)>,
+    /// In the order of their pids.
+    processes: Vec<Effort>,
     /// The kernel's cache of names and inodes, which follows the files that are looked up or removed.
     name_cache: u64,
+}
+
+/// What one process has done so far. The names are short in the notes, which must stay small.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Effort {
+    #[serde(skip)]
+    pid: u32,
+    #[serde(rename = "s")]
+    sleeps: u64,
+    #[serde(rename = "k")]
+    kernel_ticks: u64,
 }
 
 impl HiddenWork {
     /// A hung MPI spins in the kernel too, so the time of the programs in `spinners` says nothing.
     pub fn of(census: &Census, cgroup: &Path, spinners: &[Code]) -> Self {
-        let kernel_ticks = |pid: u32| {
-            let stat = read(format!("/proc/{pid}/stat"))?;
-            stat.rsplit_once(')')?.1.split_whitespace().nth(12)?.parse().ok()
-        };
-        let processes = census.processes.iter().map(|process| {
-            let ticks = (!spinners.contains(&process.code)).then(|| kernel_ticks(process.pid));
-            (process.sleeps, ticks.flatten().unwrap_or(0))
-        });
+        let mut processes = Vec::new();
+        for process in &census.processes {
+            let ticks = if spinners.contains(&process.code) { None } else { kernel_ticks(process.pid) };
+            processes.push(Effort {
+                pid: process.pid,
+                sleeps: process.sleeps,
+                kernel_ticks: ticks.unwrap_or(0),
+            });
+        }
         let stat = read(cgroup.join("memory.stat")).unwrap_or_default();
-        Self { processes: processes.collect(), name_cache: counter(&stat, "slab_reclaimable").unwrap_or(0) }
+        Self { processes, name_cache: counter(&stat, "slab_reclaimable").unwrap_or(0) }
     }
 
-    /// Of the same processes.
+    /// `before` is of the same processes.
     pub fn is_idle_since(&self, before: &Self, seconds: u64) -> bool {
-        let is_idle = |(now, before): (&(u64, u64), &(u64, u64))| {
-            now.0.saturating_sub(before.0) <= IDLE_SLEEPS_IN_A_SECOND * seconds.max(1)
-                && now.1.saturating_sub(before.1) <= IDLE_KERNEL_TICKS_IN_A_SECOND * seconds.max(1)
+        let seconds = seconds.max(1);
+        let is_idle = |(now, before): (&Effort, &Effort)| {
+            let sleeps_often = now.sleeps.saturating_sub(before.sleeps) > IDLE_SLEEPS_IN_A_SECOND * seconds;
+            if sleeps_often {
+                return sleeps_only_on_a_timer(now.pid);
+            }
+            now.kernel_ticks.saturating_sub(before.kernel_ticks) <= IDLE_KERNEL_TICKS_IN_A_SECOND * seconds
         };
-        self.processes.iter().zip(&before.processes).all(is_idle)
-            && self.name_cache.abs_diff(before.name_cache) <= IDLE_CACHE_CHANGE
+        self.name_cache.abs_diff(before.name_cache) <= IDLE_CACHE_CHANGE
+            && self.processes.iter().zip(&before.processes).all(is_idle)
     }
+}
+
+fn kernel_ticks(pid: u32) -> Option<u64> {
+    let stat = read(format!("/proc/{pid}/stat"))?;
+    stat.rsplit_once(')')?.1.split_whitespace().nth(12)?.parse().ok()
+}
+
+/// A loop that polls with short sleeps, as in MPI_Finalize, wakes as often as one that waits for a file server.
+/// But the kernel tells where a process sleeps.
+fn sleeps_only_on_a_timer(pid: u32) -> bool {
+    let mut was_seen_asleep = false;
+    for _ in 0..LOOKS {
+        let place = read(format!("/proc/{pid}/wchan")).unwrap_or_default();
+        let is_running = place == "0";
+        if !is_running && !place.contains("nanosleep") {
+            return false;
+        }
+        was_seen_asleep |= !is_running;
+        std::thread::sleep(std::time::Duration::from_micros(300));
+    }
+    was_seen_asleep
 }

@@ -134,19 +134,19 @@ pub fn inspect(request: &Request) -> Answer {
     }
 }
 
-/// For the report of a kill, when the process is gone.
+/// These are for the report of a kill, when the process is gone.
 fn commands_of(census: &Census) -> Vec<(i32, String)> {
+    const MOST_READ: usize = 16;
+    const MOST_KEPT: usize = 8;
+    let mut names = BTreeSet::new();
+    let mut wanted: Vec<&Process> = census.processes.iter().collect();
+    // Each of an interpreter's processes may run something else. Of other programs, one process is enough.
+    wanted.retain(|process| command::is_an_interpreter(&process.name) || names.insert(&process.name));
     let command = |process: &Process| {
         let words = command_line(process.pid)?;
-        Some((process.pid as i32, command::of_an_interpreter(&words)?))
+        Some((process.pid as i32, command::for_a_report(&words)?))
     };
-    census
-        .processes
-        .iter()
-        .filter(|process| command::is_an_interpreter(&process.name))
-        .take(8)
-        .filter_map(command)
-        .collect()
+    wanted.into_iter().take(MOST_READ).filter_map(command).take(MOST_KEPT).collect()
 }
 
 impl Survey<'_> {
