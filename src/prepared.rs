@@ -2,7 +2,7 @@
 
 use crate::os::{Command, Identity, StepCgroup};
 use crate::shared_page::SharedPage;
-use protocol::probe::NodeMounts;
+use protocol::probe::{InUse, NodeMounts};
 use protocol::wire::Invitation;
 use std::sync::OnceLock;
 use std::time::SystemTime;
@@ -16,8 +16,7 @@ pub struct Prepared {
     pub user: Identity,
     pub command: Command,
     pub page: SharedPage,
-    /// Whether the node's other tasks wait for the first one's checks.
-    pub siblings_wait: bool,
+    pub in_use: InUse,
     pub invitation: Option<Invitation>,
     /// As the job's environment has them, so only for the user's own inspections.
     pub job_nodes: String,

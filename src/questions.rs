@@ -1,5 +1,6 @@
 //! What a task asks of root before it starts, over a socket that it hands to the watcher.
 
+use nix::sys::socket::{MsgFlags, recv, send};
 use protocol::policy::RequeueRequest;
 use serde::{Deserialize, Serialize};
 use std::io::{self, Read, Write};
@@ -42,22 +43,31 @@ pub fn pose(question: &Question) -> io::Result<(UnixStream, UnixStream)> {
 
 pub fn await_answer(own: &UnixStream) -> io::Result<Answer> {
     own.set_read_timeout(Some(TIMEOUT))?;
-    read_whole(own)
+    let mut message = Vec::new();
+    own.take(LONGEST).read_to_end(&mut message)?;
+    Ok(serde_json::from_slice(&message)?)
 }
 
-/// Never waits for the task.
-pub fn serve(socket: OwnedFd, answer: impl FnOnce(Question) -> Answer) -> io::Result<()> {
+/// A task that waits for its answer. Root never waits for the task.
+pub struct Asker(UnixStream);
+
+pub fn receive(socket: OwnedFd) -> io::Result<(Question, Asker)> {
     let socket = UnixStream::from(socket);
-    socket.set_nonblocking(true)?;
-    let answer = serde_json::to_vec(&answer(read_whole(&socket)?))?;
-    nix::sys::socket::send(socket.as_raw_fd(), &answer, nix::sys::socket::MsgFlags::MSG_NOSIGNAL)?;
-    socket.shutdown(Shutdown::Both)
+    // The task has written the whole question before it handed the socket over.
+    let mut message = vec![0; LONGEST as usize];
+    let length = recv(socket.as_raw_fd(), &mut message, MsgFlags::MSG_DONTWAIT)?;
+    Ok((serde_json::from_slice(&message[..length])?, Asker(socket)))
 }
 
-fn read_whole<T: serde::de::DeserializeOwned>(socket: &UnixStream) -> io::Result<T> {
-    let mut bytes = Vec::new();
-    socket.take(LONGEST).read_to_end(&mut bytes)?;
-    Ok(serde_json::from_slice(&bytes)?)
+impl Asker {
+    pub fn answer(self, answer: &Answer) {
+        let message = serde_json::to_vec(answer).unwrap_or_default();
+        let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
+        if let Err(error) = send(self.0.as_raw_fd(), &message, flags) {
+            log::debug!("a task's question was not answered: {error}");
+        }
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
 }
 
 #[cfg(test)]
@@ -66,12 +76,11 @@ mod tests {
 
     #[test]
     fn a_question_is_answered_and_a_task_that_asks_nothing_is_not_waited_for() {
-        let echo =
-            |question| Answer { must_not_start: false, text: format!("{question:?}"), ..Answer::default() };
         let (own, watchers) = pose(&Question::WhyRequeued).unwrap();
-        serve(watchers.into(), echo).unwrap();
+        let (question, asker) = receive(watchers.into()).unwrap();
+        asker.answer(&Answer { text: format!("{question:?}"), ..Answer::default() });
         assert_eq!(await_answer(&own).unwrap().text, "WhyRequeued");
         let (_silent, watchers) = UnixStream::pair().unwrap();
-        assert!(serve(watchers.into(), echo).is_err());
+        assert!(receive(watchers.into()).is_err());
     }
 }

@@ -1,4 +1,4 @@
-//! In sbatch, as the user: what its arguments and its script say against `--oom-requeue`. SPANK shows neither.
+//! In sbatch, as the user: what its arguments and its script say that bears on a requeue. SPANK shows neither.
 
 use protocol::finding::Bytes;
 use protocol::memory::MemoryRequest;
@@ -7,31 +7,86 @@ use std::io::Read;
 
 const LONGEST_HEADER: u64 = 64 << 10;
 
-/// What is missed here, as in a script on standard input, is told at the kill.
-pub fn obstacle_to_oom_requeue(arguments: &[String], most: u64, requeues_by_default: bool) -> Option<String> {
-    let (command, arguments) = arguments.split_first()?;
-    if command.ends_with("salloc") || command.ends_with("srun") && std::env::var_os("SLURM_JOB_ID").is_none()
-    {
-        return Some("only a batch job can be requeued, so give this option to sbatch".into());
+/// A script on standard input is not seen here. What is missed is told at the kill.
+pub struct Submission<'a> {
+    arguments: &'a [String],
+    script: Option<String>,
+    /// sbatch's options from the script, from the variables and from the arguments. Later ones win.
+    options: Vec<String>,
+}
+
+impl<'a> Submission<'a> {
+    /// Returns `None` unless `command_line` is sbatch's.
+    pub fn of(command_line: &'a [String]) -> Option<Self> {
+        const VARIABLES: [(&str, &str); 6] = [
+            ("SBATCH_MEM_PER_NODE", "--mem"),
+            ("SBATCH_MEM_PER_CPU", "--mem-per-cpu"),
+            ("SBATCH_MEM_PER_GPU", "--mem-per-gpu"),
+            ("SBATCH_NO_REQUEUE", "--no-requeue"),
+            ("SBATCH_REQUEUE", "--requeue"),
+            ("SBATCH_PARTITION", "--partition"),
+        ];
+        let (command, arguments) = command_line.split_first()?;
+        if command.ends_with("srun") || command.ends_with("salloc") {
+            return None;
+        }
+        let mut script = None;
+        let mut own_arguments = arguments;
+        // The words after the script are the script's own.
+        for (place, word) in arguments.iter().enumerate() {
+            script = header_of(word);
+            if script.is_some() {
+                own_arguments = &arguments[..place];
+                break;
+            }
+        }
+        let mut options: Vec<String> = options_in(script.as_deref().unwrap_or_default()).collect();
+        for (variable, option) in VARIABLES {
+            if let Ok(value) = std::env::var(variable) {
+                options.push(format!("{option}={value}"));
+            }
+        }
+        options.extend_from_slice(own_arguments);
+        Some(Self { arguments, script, options })
     }
-    let script = arguments.iter().enumerate().find_map(|(at, word)| Some((at, header_of(word)?)));
-    // A wrong guess at where the options end must not reject a job, and nor must another cluster's setting.
-    let has = |start: &str| arguments.iter().any(|word| word.starts_with(start));
-    let is_elsewhere = has("-M") || has("--cluster") || std::env::var_os("SBATCH_CLUSTERS").is_some();
-    let needs_requeue =
-        !requeues_by_default && (script.is_some() || has("--wrap")) && !has("--req") && !is_elsewhere;
-    let (end, header) = script.unwrap_or((arguments.len(), String::new()));
-    let from_variable = |(name, option)| Some(format!("{option}={}", std::env::var(name).ok()?));
-    let variables = [
-        ("SBATCH_MEM_PER_NODE", "--mem"),
-        ("SBATCH_MEM_PER_CPU", "--mem-per-cpu"),
-        ("SBATCH_MEM_PER_GPU", "--mem-per-gpu"),
-        ("SBATCH_NO_REQUEUE", "--no-requeue"),
-        ("SBATCH_REQUEUE", "--requeue"),
-    ];
-    let words = options_in(&header).chain(variables.into_iter().filter_map(from_variable));
-    let words: Vec<_> = words.chain(arguments[..end].iter().cloned()).collect();
-    obstacle(&words, most, needs_requeue).filter(|_| command.ends_with("sbatch"))
+
+    pub fn obstacle_to_oom_requeue(&self, most: u64, requeues_by_default: bool) -> Option<String> {
+        // A wrong guess at where the options end must not reject a job, and nor must another cluster's setting.
+        let has = |start: &str| self.arguments.iter().any(|word| word.starts_with(start));
+        let is_elsewhere = has("-M") || has("--cluster") || std::env::var_os("SBATCH_CLUSTERS").is_some();
+        let has_seen_all_options = self.script.is_some() || has("--wrap");
+        let needs_requeue = !requeues_by_default && has_seen_all_options && !has("--req") && !is_elsewhere;
+        obstacle(&self.options, most, needs_requeue)
+    }
+
+    pub fn several_partitions(&self) -> Option<String> {
+        last_partition_option(&self.options).filter(|list| list.contains(',')).map(String::from)
+    }
+
+    pub fn has_an_srun_that_requeues(&self) -> bool {
+        let requeues = |text: &String| text.contains("--preflight-requeue") || text.contains("--oom-requeue");
+        self.arguments.iter().chain(&self.script).any(requeues)
+    }
+}
+
+/// For `--oom-requeue` as an option of srun or salloc.
+pub fn obstacle_outside_sbatch(in_srun: bool) -> Option<String> {
+    if in_srun && std::env::var_os("SLURM_JOB_ID").is_some() {
+        return None;
+    }
+    Some("only a batch job can be requeued, so give this option to sbatch".into())
+}
+
+fn last_partition_option(words: &[String]) -> Option<&str> {
+    let mut found = None;
+    for (place, word) in words.iter().enumerate() {
+        if word == "-p" || word == "--partition" {
+            found = words.get(place + 1).map(String::as_str);
+        } else if let Some(list) = word.strip_prefix("--partition=").or(word.strip_prefix("-p")) {
+            found = Some(list);
+        }
+    }
+    found
 }
 
 fn header_of(path: &str) -> Option<String> {
@@ -84,6 +139,14 @@ fn obstacle(words: &[String], most: u64, needs_requeue: bool) -> Option<String> 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_last_partition_option_counts_in_each_of_its_forms() {
+        for options in ["-p a,b", "-pa,b", "--partition a,b", "-p c --partition=a,b --parsable"] {
+            let words: Vec<_> = options.split(' ').map(String::from).collect();
+            assert_eq!(last_partition_option(&words), Some("a,b"), "{options}");
+        }
+    }
 
     #[test]
     fn only_what_sbatch_itself_will_read_is_an_obstacle() {

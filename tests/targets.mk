@@ -1,5 +1,5 @@
 # The demo, the tests and the benchmark. docs/architecture.md says what each covers.
-.PHONY: tools lint unit check demo test test-all test-v1 test-packages test-wheels test-torch test-apptainer test-accounting test-three test-arm tools-extras simulate soak fuzz bench
+.PHONY: tools lint unit check demo test test-all test-v1 test-packages test-wheels test-torch test-apptainer test-snakemake test-three test-arm tools-extras simulate soak fuzz bench
 
 CLUSTER := tests/lab/cluster.sh
 SUITE := $(CARGO) test --locked --test cluster -- --test-threads=1 --nocapture
@@ -8,10 +8,11 @@ ORACLES := $(CARGO) test --locked --test oracles -- --nocapture
 # These run on the very build that we ship, so they inject no fault.
 BY_RELEASE := oom_kill_step:: oom_report::the_victim oom_report::files_in_shm memlock::the_predicted \
 	options::sbatch options::help gate::one_bad_node mpi::bootstrap containers::slurms_own \
-	requeue::under_the_sites endings::one_line oom_requeue::a_script usage::the_need
+	requeue::under_the_sites endings::one_line oom_requeue::a_script oom_requeue::the_options \
+	usage::the_need why::failures
 # Debian's newest Slurm has no PMIx, and its UCX no verbs.
 ON_THE_NEWEST := oom_kill_step::a_sibling oom_report::the_victim oom_report::in_a_jobs_own memlock::the_predicted \
-	gate::one_bad_node oom_requeue::a_script faults::without_slurms why::failures cgroups::many_tasks
+	gate::one_bad_node oom_requeue::a_script oom_requeue::the_output faults::without_slurms why::failures cgroups::many_tasks
 
 tools:
 	@tests/lab/tools.sh
@@ -53,7 +54,7 @@ test: tools
 	tests/plugin-file.sh build/lab-22.05/spank_preflight.so
 	$(CLUSTER) 26.05 $(SUITE) $(ON_THE_NEWEST)
 
-test-all: tools check test-v1 test-packages test-wheels test-torch test-apptainer test-accounting test-three test-arm
+test-all: tools check test-v1 test-packages test-wheels test-torch test-apptainer test-snakemake test-three test-arm
 	for release in 22.05 24.11 26.05; do $(CLUSTER) $$release $(SUITE) || exit; done
 
 test-v1: tools
@@ -77,8 +78,8 @@ test-torch: tools-extras
 test-apptainer: tools-extras
 	$(CLUSTER) torch $(SUITE) --ignored apptainer
 
-test-accounting: tools
-	$(CLUSTER) accounting $(SUITE) --ignored accounting::
+test-snakemake: tools
+	$(CLUSTER) 24.11 $(SUITE) --ignored accounting::
 
 test-three: tools
 	PREFLIGHT_LAB_NODES=3 $(CLUSTER) 24.11 $(SUITE) --ignored three_nodes::

@@ -29,17 +29,20 @@ impl Identity {
 }
 
 /// For a call to Slurm that has no way to say on whose behalf it is made. Returns what `call` returns.
-pub fn call_as_user(user: &Identity, timeout: Duration, call: impl FnOnce() -> i32) -> io::Result<i32> {
+pub fn call_as_user(user: &Identity, timeout: Duration, call: impl FnOnce() -> String) -> io::Result<String> {
     let (answer, mut its_answer) = io::pipe()?;
     // SAFETY: libc and Slurm reset their locks after this kind of fork, which is how tasks are made too.
     // If the child meets a lock all the same, it is killed at the timeout.
     let ForkResult::Parent { child } = unsafe { fork() }? else {
         if let Ok(Ok(result)) = user.assume().map(|()| catch_unwind(AssertUnwindSafe(call))) {
-            let _ = its_answer.write_all(&result.to_ne_bytes());
+            let _ = its_answer.write_all(result.as_bytes());
         }
         exit_at_once(0)
     };
     drop(its_answer);
     let (bytes, failure) = collect(child, answer, timeout);
-    bytes.try_into().map(i32::from_ne_bytes).map_err(|_| io::Error::other(format!("the call {failure}")))
+    if bytes.is_empty() {
+        return Err(io::Error::other(format!("the call {failure}")));
+    }
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }

@@ -3,19 +3,19 @@
 //! It is opened once and run from that descriptor. So it can be reached from inside a container, and
 //! an upgrade does not change it under a running step. After the exec it has none of our memory.
 
+use super::light_process;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
-use nix::sched::{CloneFlags, clone};
+use nix::sched::CloneFlags;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::stat::Mode;
 use nix::unistd::Pid;
 use protocol::command::{self, Failure, SUBCOMMAND, VERSION};
 use protocol::finding::text::list;
-use std::cell::Cell;
-use std::ffi::{CStr, OsStr};
+use std::ffi::{CStr, CString, OsStr};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -26,12 +26,25 @@ use sys::child;
 pub struct Command(Result<OwnedFd, Failure>);
 
 impl Command {
-    /// `chosen` is the site's `command=`.
-    pub fn open(chosen: Option<&Path>) -> Self {
+    /// `chosen` is the site's `command=`. A file server that hangs costs no more than the deadline.
+    pub fn open(chosen: Option<&Path>, deadline: Duration) -> Self {
         let places = command::places(chosen, own_path().as_deref());
-        let found =
-            places.iter().find_map(|path| open(path, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).ok());
-        Self(found.ok_or_else(|| Failure::Missing(list(places.iter().map(|path| path.display())))))
+        let paths: Vec<CString> =
+            places.iter().flat_map(|path| CString::new(path.as_os_str().as_bytes())).collect();
+        let open_the_first = move || {
+            let flags = OFlag::O_PATH | OFlag::O_CLOEXEC;
+            paths
+                .iter()
+                .find_map(|path| open(path.as_c_str(), flags, Mode::empty()).ok())
+                .map(OwnedFd::into_raw_fd)
+        };
+        // SAFETY: it makes only system calls, on paths that are C strings already.
+        Self(match unsafe { light_process::within(deadline, open_the_first) } {
+            // SAFETY: the descriptor is new, and nothing else owns it.
+            Ok(Some(fd)) => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
+            Ok(None) => Err(Failure::Missing(list(places.iter().map(|path| path.display())))),
+            Err(failure) => Err(failure),
+        })
     }
 
     pub(super) fn fd(&self) -> Result<RawFd, Failure> {
@@ -41,7 +54,7 @@ impl Command {
     /// Runs it to its end. Returns its output, and what to say if that is not a whole answer.
     pub fn ask(
         &self,
-        role: &CStr,
+        role: &'static CStr,
         input: &[u8],
         keep: Option<RawFd>,
         deadline: Duration,
@@ -50,7 +63,7 @@ impl Command {
             let (input, (output, its_output)) = (file_with(input)?, io::pipe()?);
             // A container may have no /dev/null, and a command that hangs must not hold the step's stderr open.
             let streams = [input.as_raw_fd(), its_output.as_raw_fd(), its_output.as_raw_fd()];
-            Ok((self.spawn(role, streams, keep)?, output))
+            Ok((self.spawn(role, streams, keep, deadline)?, output))
         };
         match start() {
             Ok((pid, output)) => child::collect(pid, output, deadline),
@@ -58,18 +71,20 @@ impl Command {
         }
     }
 
-    /// As a child with this thread's ids, limits, cgroup, affinity, mounts and signal mask.
-    pub fn spawn(&self, role: &CStr, streams: [RawFd; 3], keep: Option<RawFd>) -> Result<Pid, Failure> {
-        let (command, error, mut stack) = (self.fd()?, Cell::new(None), [0; 16 << 10]);
-        let body = Box::new(|| {
-            error.set(Some(exec(command, role, streams, [keep, None])));
-            1
-        });
-        // SAFETY: as with vfork, this thread sleeps until the child has made its few system calls.
-        let started =
-            unsafe { clone(body, &mut stack, CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK, None) };
-        let pid = started.map_err(io::Error::from)?;
-        let Some(error) = error.get() else { return Ok(pid) };
+    /// Starts it as a child with this thread's ids, limits, cgroup, affinity, mounts and signal mask.
+    /// The exec reads the command's file, so it has a deadline too.
+    pub fn spawn(
+        &self,
+        role: &'static CStr,
+        streams: [RawFd; 3],
+        keep: Option<RawFd>,
+        deadline: Duration,
+    ) -> Result<Pid, Failure> {
+        let command = self.fd()?;
+        let become_the_command = move || exec(command, role, streams, [keep, None]);
+        // SAFETY: `exec` makes only system calls.
+        let (pid, error) = unsafe { light_process::run(CloneFlags::empty(), deadline, become_the_command) }?;
+        let Some(error) = error else { return Ok(pid) };
         child::reap(pid);
         Err(io::Error::from(error).into())
     }

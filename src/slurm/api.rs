@@ -18,8 +18,50 @@ pub mod slurm {
 
 pub const VERSION: u32 = slurm::SLURM_VERSION_NUMBER;
 const IS_A_CHECKED_RELEASE: bool =
-    VERSION >> 8 <= (NEWEST_CHECKED_SLURM.0 as u32) << 8 | NEWEST_CHECKED_SLURM.1 as u32;
-pub const HAS_OOM_KILL_STEP: bool = VERSION >= (24 << 16 | 11 << 8);
+    VERSION < release(NEWEST_CHECKED_SLURM.0 as u32, NEWEST_CHECKED_SLURM.1 as u32 + 1);
+pub const HAS_OOM_KILL_STEP: bool = VERSION >= release(24, 11);
+
+/// The first `VERSION` of a release, such as 24.11.
+pub const fn release(year: u32, month: u32) -> u32 {
+    year << 16 | month << 8
+}
+
+/// A string in one of Slurm's structs.
+pub type CText = *mut c_char;
+
+/// # Safety
+/// `text` must be null, or a C string that outlives the result.
+pub unsafe fn bytes_of<'a>(text: CText) -> &'a [u8] {
+    if text.is_null() {
+        return &[];
+    }
+    // SAFETY: see above.
+    unsafe { CStr::from_ptr(text) }.to_bytes()
+}
+
+/// # Safety
+/// `text` must be null or a C string.
+pub unsafe fn text_of(text: CText) -> String {
+    // SAFETY: see above.
+    String::from_utf8_lossy(unsafe { bytes_of(text) }).into_owned()
+}
+
+/// # Safety
+/// `first` must be null, or the first of `count` records that outlive the result.
+pub unsafe fn array<'a, T>(first: *const T, count: u32) -> &'a [T] {
+    if first.is_null() {
+        return &[];
+    }
+    // SAFETY: see above.
+    unsafe { std::slice::from_raw_parts(first, count as usize) }
+}
+
+#[cfg(slurm_takes_step_id)]
+pub fn slurms_id(step: StepId) -> slurm::slurm_step_id_t {
+    // SAFETY: it is a struct of integers.
+    let zeroed = unsafe { std::mem::zeroed() };
+    slurm::slurm_step_id_t { job_id: step.job, step_id: step.step, step_het_comp: slurm::C_NO_VAL, ..zeroed }
+}
 
 pub static USES_PRIVATE_SYMBOLS: AtomicBool = AtomicBool::new(IS_A_CHECKED_RELEASE);
 
@@ -140,8 +182,7 @@ impl Handle<'_> {
 
     /// As `4182_7`.
     pub fn array_task(&self) -> Option<String> {
-        const NO_VAL: u32 = 0xffff_fffe;
-        let task = self.spank.job_array_task_id().ok().filter(|task| *task != NO_VAL)?;
+        let task = self.spank.job_array_task_id().ok().filter(|task| *task != slurm::C_NO_VAL)?;
         Some(format!("{}_{task}", self.spank.job_array_id().ok()?))
     }
 
@@ -219,6 +260,29 @@ fn internal(name: &CStr) -> Option<*mut c_void> {
 pub fn own_configuration() -> Option<Configuration> {
     // SAFETY: the type is from this release's headers, and it is filled in before plugins are loaded.
     Some(Configuration::of(unsafe { &*internal(c"slurm_conf")?.cast::<slurm::slurm_conf_t>() }))
+}
+
+/// In slurmstepd, before it opens the step's output: has it append, unless the job has an `--open-mode`.
+///
+/// A job's open mode cannot be changed after its submission. So this sets `JobFileAppend` in this one
+/// process's copy of the configuration. Returns whether that copy was found.
+pub fn append_to_the_output() -> bool {
+    /// It makes `dladdr1` return the symbol's entry in its library's table.
+    const RTLD_DL_SYMENT: c_int = 1;
+    // SAFETY: the name is a C string, and the pointers are valid for the calls.
+    let (address, symbol) = unsafe {
+        let address = libc::dlsym(libc::RTLD_DEFAULT, c"slurm_conf".as_ptr());
+        let mut symbol = std::ptr::null_mut();
+        libc::dladdr1(address, &mut std::mem::zeroed(), &mut symbol, RTLD_DL_SYMENT);
+        (address, symbol.cast::<libc::Elf64_Sym>().as_ref())
+    };
+    // The size shows that it is the struct of Slurm's public header, also in a release that we have not read.
+    if symbol.is_none_or(|symbol| symbol.st_size != size_of::<slurm::slurm_conf_t>() as u64) {
+        return false;
+    }
+    // SAFETY: it has this type, and nothing reads this field before the hook has returned.
+    unsafe { (*address.cast::<slurm::slurm_conf_t>()).job_file_append = 1 };
+    true
 }
 
 #[derive(Clone)]

@@ -3,15 +3,15 @@
 use super::controller;
 use crate::os::{Outside, start_detached};
 use nix::fcntl::{Flock, FlockArg};
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-/// Its time is that of the last run, for all steps of the node.
-const STAMP: &str = "/run/slurm-preflight.health";
+/// An attribute with the time of the last run. It is on a file of slurmd's own cgroup, which all steps share.
+const STAMP: &CStr = c"trusted.slurm-preflight.health";
 const PAUSE: Duration = Duration::from_secs(60);
 /// As slurmd gives it.
 const TIME_LIMIT: &str = "60";
@@ -19,11 +19,13 @@ const TIMEOUT: [&str; 2] = ["/usr/bin/timeout", "/bin/timeout"];
 
 /// Returns the program, unless it is too soon.
 pub fn run(node: &str, outside: &Outside) -> io::Result<Option<String>> {
-    if !is_our_turn()? {
+    if !is_our_turn(&outside.cgroup)? {
         return Ok(None);
     }
-    let program = controller::health_check_program()?
-        .ok_or(io::Error::other("slurm.conf has no HealthCheckProgram"))?;
+    let program = controller::health_check_program()?;
+    if program.is_empty() {
+        return Err(io::Error::other("slurm.conf has no HealthCheckProgram"));
+    }
     let timeout = TIMEOUT
         .into_iter()
         .find(|path| Path::new(path).exists())
@@ -37,21 +39,22 @@ pub fn run(node: &str, outside: &Outside) -> io::Result<Option<String>> {
     Ok(Some(program))
 }
 
-fn is_our_turn() -> io::Result<bool> {
-    let file = File::options()
-        .write(true)
-        .create(true)
-        .truncate(false)
-        .mode(0o600)
-        .custom_flags(libc::O_NOFOLLOW)
-        .open(STAMP)?;
-    let Ok(stamp) = Flock::lock(file, FlockArg::LockExclusiveNonblock) else { return Ok(false) };
-    let metadata = stamp.metadata()?;
-    // A new file is empty.
-    if metadata.len() > 0 && metadata.modified()?.elapsed().is_ok_and(|since| since < PAUSE) {
+fn is_our_turn(shared_file: &File) -> io::Result<bool> {
+    let Ok(file) = Flock::lock(shared_file.try_clone()?, FlockArg::LockExclusiveNonblock) else {
+        return Ok(false);
+    };
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    // It stays zero if there has been no run.
+    let mut stamp = [0; 8];
+    // SAFETY: the name is a C string, and the buffer has that length.
+    unsafe { libc::fgetxattr(file.as_raw_fd(), STAMP.as_ptr(), stamp.as_mut_ptr().cast(), stamp.len()) };
+    if now.abs_diff(u64::from_ne_bytes(stamp)) < PAUSE.as_secs() {
         return Ok(false);
     }
-    stamp.set_len(1)?;
-    stamp.set_modified(SystemTime::now())?;
+    stamp = now.to_ne_bytes();
+    // SAFETY: as above.
+    let result =
+        unsafe { libc::fsetxattr(file.as_raw_fd(), STAMP.as_ptr(), stamp.as_ptr().cast(), stamp.len(), 0) };
+    nix::Error::result(result)?;
     Ok(true)
 }

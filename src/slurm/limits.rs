@@ -1,140 +1,221 @@
-//! How much memory a job's partition, QOS and association allow. By default, Slurm accepts more and never runs it.
+//! The limits of a job's partition, QOS and association.
+//!
+//! A test job cannot tell of these. Unless the site has set EnforcePartLimits and DenyOnLimit, Slurm accepts
+//! a job that is above them, and leaves it pending for ever.
 
-use super::api::slurm;
-use super::controller::{self, MEMORY_PER_CPU, Needs, copy, outcome};
+use super::api::{self, slurm};
+use super::cluster::{Partition, Settings};
+use super::error::SlurmError;
+use super::job::Job;
 use protocol::finding::MIB;
-use std::ffi::{CStr, CString, c_void};
-use std::io;
+use std::ffi::{CString, c_void};
+use step::controller::LateLimits;
 
-/// The place of memory in an array of limits.
+/// The places of two resources in Slurm's arrays of limits. They are the same in every database.
 const MEMORY: usize = 1;
+const BILLING: usize = 4;
 /// Slurm's "no limit" and "not set" are above this.
 const LARGEST: u64 = 1 << 56;
-const ASSOCIATIONS_AND_QOS: u32 = 1 | 4;
 const DEEPEST_ACCOUNT: usize = 8;
 
-/// In MiB: for each node, for the job, for all jobs together, and minutes of it for the job.
-#[derive(Clone, Copy, Default)]
-struct Limits([Option<u64>; 4]);
-
-impl Limits {
-    /// # Safety
-    /// Each must be null, or have a place for memory.
-    unsafe fn tighten(&mut self, arrays: [*mut u64; 4]) {
-        for (limit, array) in self.0.iter_mut().zip(arrays).filter(|(_, array)| !array.is_null()) {
-            // SAFETY: see above.
-            *limit = [*limit, Some(unsafe { *array.add(MEMORY) })]
-                .into_iter()
-                .flatten()
-                .filter(|mib| *mib < LARGEST)
-                .min();
+pub fn read(job: Job, partition: &Partition, settings: Settings) -> Result<LateLimits, SlurmError> {
+    let mut limits =
+        LateLimits { memory_per_node: u64::MAX, memory_per_cpu: None, memory_if_untested: u64::MAX };
+    let most = if partition.most_memory == 0 { settings.most_memory } else { partition.most_memory };
+    let mib = most & !slurm::C_MEM_PER_CPU;
+    if (1..LARGEST).contains(&mib) {
+        if most & slurm::C_MEM_PER_CPU == 0 {
+            limits.memory_per_node = mib.saturating_mul(MIB);
+        } else {
+            limits.memory_per_cpu = Some(mib.saturating_mul(MIB));
         }
     }
+    // Without accounting, a job has no account.
+    if !job.bytes(|record| record.account).is_empty() {
+        add_accounting(&mut limits, job, partition)?;
+    }
+    Ok(limits)
 }
 
-/// In bytes for each node.
-pub fn most_memory(needs: &Needs) -> io::Result<u64> {
-    let [name, account, _] = needs.partition_account_and_qos();
-    let partition = controller::partition(&name)?;
-    let mib = match partition.most_memory {
-        0 => controller::with_configuration(|configuration| configuration.max_mem_per_cpu)?,
-        own => own,
-    };
-    // Above a limit for each CPU, Slurm would add CPUs, which may fit no node or QOS.
-    let cpus = if mib & MEMORY_PER_CPU == 0 { 1 } else { needs.all_cpus / needs.nodes.max(1) };
-    let mib = Some(mib & !MEMORY_PER_CPU).filter(|mib| (1..LARGEST).contains(mib));
-    let for_a_node = mib.map_or(u64::MAX, |mib| mib.saturating_mul(u64::from(cpus) * MIB));
-    // Without accounting a job has no account.
-    Ok(if account.is_empty() { for_a_node } else { for_a_node.min(by_accounting(needs, &partition.qos)?) })
-}
+fn add_accounting(limits: &mut LateLimits, job: Job, partition: &Partition) -> Result<(), SlurmError> {
+    let mut memory = Resource::at(MEMORY);
+    let mut billing = Resource::at(BILLING);
+    let mut denies_on_limit = false;
 
-fn by_accounting(needs: &Needs, partitions_qos: &CString) -> io::Result<u64> {
-    let [partition, mut account, qos] = needs.partition_account_and_qos();
-    let [mut of_qos, mut of_association, mut of_user_or_account] = [Limits::default(); 3];
-
+    let mut account = job.text(|record| record.account);
     for _ in 0..DEEPEST_ACCOUNT {
-        let answer = load(&account, [&qos, partitions_qos])?;
-        // SAFETY: the lists have records of these types, whose strings are null or C strings, and whose
-        // arrays have a place for each resource. Nothing refers to them once they are freed.
-        account = unsafe {
-            for qos in records::<slurm::slurmdb_qos_rec_t>((*answer).qos_list.cast()) {
-                of_qos.tighten([
-                    qos.max_tres_pn_ctld,
-                    qos.max_tres_pj_ctld,
-                    qos.grp_tres_ctld,
-                    qos.max_tres_mins_pj_ctld,
-                ]);
-                for shared in [qos.max_tres_pu_ctld, qos.max_tres_pa_ctld] {
-                    of_user_or_account.tighten([
-                        std::ptr::null_mut(),
-                        std::ptr::null_mut(),
-                        shared,
-                        std::ptr::null_mut(),
-                    ]);
-                }
+        let answer = Accounts::load(&account, [&job.text(|record| record.qos), &partition.qos])?;
+        for qos in answer.qos() {
+            memory.add_qos(qos);
+            billing.add_qos(qos);
+            denies_on_limit |= qos.flags & slurm::C_QOS_FLAG_DENY_LIMIT != 0;
+        }
+        account.clear();
+        for association in answer.associations() {
+            // SAFETY: each is null or a C string.
+            let (parent, its_partition) =
+                unsafe { (api::text_of(association.parent_acct), api::text_of(association.partition)) };
+            let is_for_this_partition = its_partition.is_empty() || its_partition == partition.name;
+            if association.user.is_null() {
+                account = parent;
+            } else if association.uid != job.0.user_id || !is_for_this_partition {
+                continue;
             }
-            let mut parent = None;
-            for association in records::<slurm::slurmdb_assoc_rec_t>((*answer).assoc_list.cast()) {
-                let mut arrays = [
-                    association.max_tres_pn_ctld,
-                    association.max_tres_ctld,
-                    association.grp_tres_ctld,
-                    association.max_tres_mins_ctld,
-                ];
-                if association.user.is_null() {
-                    // A user's own limits replace an account's, except the one for all its jobs.
-                    (parent, arrays) = (
-                        copy(association.parent_acct),
-                        [0, 1, 2, 3].map(|kind| if kind == 2 { arrays[2] } else { std::ptr::null_mut() }),
-                    );
-                } else if association.uid != needs.user
-                    || copy(association.partition).is_some_and(|own| own != partition)
-                {
-                    continue;
-                }
-                of_association.tighten(arrays);
-            }
-            slurm::slurm_free_assoc_mgr_info_msg(answer);
-            parent.unwrap_or_default()
-        };
+            memory.add_association(association);
+            billing.add_association(association);
+        }
         if account.is_empty() {
             break;
         }
     }
-    let nodes = u64::from(needs.nodes.max(1));
-    let shares = [1, nodes, nodes, nodes * u64::from(needs.minutes.max(1))];
-    // A QOS's limit replaces the association's of the same kind.
-    let for_a_node = |kind: usize| {
-        let limits = [of_qos.0[kind].or(of_association.0[kind]), of_user_or_account.0[kind]];
-        Some((limits.into_iter().flatten().min()? / shares[kind]).saturating_mul(MIB))
-    };
-    Ok((0..4).filter_map(for_a_node).min().unwrap_or(u64::MAX))
+
+    limits.memory_per_node = limits.memory_per_node.min(memory.most_on_a_node(job).saturating_mul(MIB));
+    if partition.bills_for_memory {
+        // Whatever the weights are, the billing grows no faster than the memory does.
+        let memory_per_billing = job.allocated_memory() / job.most_billing();
+        limits.memory_if_untested = billing.most_on_a_node(job).saturating_mul(memory_per_billing);
+    }
+    if !denies_on_limit {
+        limits.memory_per_node = limits.memory_per_node.min(limits.memory_if_untested);
+    }
+    Ok(())
 }
 
-fn load(account: &CStr, qos: [&CString; 2]) -> io::Result<*mut slurm::assoc_mgr_info_msg_t> {
-    // SAFETY: the lists only borrow the names, and are destroyed before those.
-    unsafe {
-        let mut request: slurm::assoc_mgr_info_request_msg_t = std::mem::zeroed();
-        (request.acct_list, request.qos_list) =
-            (slurm::slurm_list_create(None), slurm::slurm_list_create(None));
-        for (list, name) in
-            [(request.acct_list, account), (request.qos_list, qos[0]), (request.qos_list, qos[1])]
-        {
-            slurm::slurm_list_append(list, name.as_ptr().cast_mut().cast());
+/// The limits on one resource, by where they come from.
+struct Resource {
+    place: usize,
+    of_qos: Limits,
+    of_association: Limits,
+    /// A QOS's limit for each user or account.
+    per_owner: Option<u64>,
+}
+
+#[derive(Default)]
+struct Limits {
+    per_node: Option<u64>,
+    per_job: Option<u64>,
+    minutes_per_job: Option<u64>,
+    for_all_jobs: Option<u64>,
+}
+
+impl Resource {
+    fn at(place: usize) -> Self {
+        Self { place, of_qos: Limits::default(), of_association: Limits::default(), per_owner: None }
+    }
+
+    fn add_qos(&mut self, qos: &slurm::slurmdb_qos_rec_t) {
+        // SAFETY: each array is null, or has a place for each resource.
+        unsafe {
+            tighten(&mut self.of_qos.per_node, qos.max_tres_pn_ctld, self.place);
+            tighten(&mut self.of_qos.per_job, qos.max_tres_pj_ctld, self.place);
+            tighten(&mut self.of_qos.minutes_per_job, qos.max_tres_mins_pj_ctld, self.place);
+            tighten(&mut self.of_qos.for_all_jobs, qos.grp_tres_ctld, self.place);
+            tighten(&mut self.per_owner, qos.max_tres_pu_ctld, self.place);
+            tighten(&mut self.per_owner, qos.max_tres_pa_ctld, self.place);
         }
-        request.flags = ASSOCIATIONS_AND_QOS;
+    }
+
+    fn add_association(&mut self, association: &slurm::slurmdb_assoc_rec_t) {
+        let limits = &mut self.of_association;
+        // SAFETY: each array is null, or has a place for each resource.
+        unsafe {
+            tighten(&mut limits.for_all_jobs, association.grp_tres_ctld, self.place);
+            // A user's association has inherited the account's other limits, or has replaced them.
+            if !association.user.is_null() {
+                tighten(&mut limits.per_node, association.max_tres_pn_ctld, self.place);
+                tighten(&mut limits.per_job, association.max_tres_ctld, self.place);
+                tighten(&mut limits.minutes_per_job, association.max_tres_mins_ctld, self.place);
+            }
+        }
+    }
+
+    fn most_on_a_node(&self, job: Job) -> u64 {
+        let nodes = u64::from(job.nodes());
+        let minutes = u64::from(job.0.time_limit.max(1));
+        let share = |limit: Option<u64>, parts: u64| limit.map_or(u64::MAX, |limit| limit / parts);
+        // A QOS's limit replaces the association's limit of the same kind.
+        let (qos, association) = (&self.of_qos, &self.of_association);
+        share(qos.per_node.or(association.per_node), 1)
+            .min(share(qos.per_job.or(association.per_job), nodes))
+            .min(share(qos.for_all_jobs.or(association.for_all_jobs), nodes))
+            .min(share(qos.minutes_per_job.or(association.minutes_per_job), nodes * minutes))
+            .min(share(self.per_owner, nodes))
+    }
+}
+
+/// # Safety
+/// `array` must be null, or longer than `place`.
+unsafe fn tighten(limit: &mut Option<u64>, array: *const u64, place: usize) {
+    if array.is_null() {
+        return;
+    }
+    // SAFETY: see above.
+    let value = unsafe { *array.add(place) };
+    if value < limit.unwrap_or(LARGEST) {
+        *limit = Some(value);
+    }
+}
+
+/// Slurm's answer about one account's associations and some QOS. It is never null.
+struct Accounts(*mut slurm::assoc_mgr_info_msg_t);
+
+impl Accounts {
+    fn load(account: &str, qos_names: [&str; 2]) -> Result<Self, SlurmError> {
+        let account = CString::new(account).unwrap_or_default();
+        let qos_names = qos_names.map(|name| CString::new(name).unwrap_or_default());
         let mut answer = std::ptr::null_mut();
-        let result = outcome(slurm::slurm_load_assoc_mgr_info(&mut request, &mut answer));
-        [request.acct_list, request.qos_list].into_iter().for_each(|list| slurm::slurm_list_destroy(list));
-        result.and(if answer.is_null() { Err(io::ErrorKind::InvalidData.into()) } else { Ok(answer) })
+        // SAFETY: the lists only borrow the names, and are destroyed before those.
+        unsafe {
+            let mut request: slurm::assoc_mgr_info_request_msg_t = std::mem::zeroed();
+            request.flags = slurm::C_ASSOC_MGR_INFO_FLAG_ASSOC | slurm::C_ASSOC_MGR_INFO_FLAG_QOS;
+            request.acct_list = slurm::slurm_list_create(None);
+            request.qos_list = slurm::slurm_list_create(None);
+            slurm::slurm_list_append(request.acct_list, account.as_ptr().cast_mut().cast());
+            for name in &qos_names {
+                slurm::slurm_list_append(request.qos_list, name.as_ptr().cast_mut().cast());
+            }
+            let result = SlurmError::check(slurm::slurm_load_assoc_mgr_info(&mut request, &mut answer));
+            slurm::slurm_list_destroy(request.acct_list);
+            slurm::slurm_list_destroy(request.qos_list);
+            result?;
+        }
+        if answer.is_null() {
+            return Err(SlurmError::EMPTY_ANSWER);
+        }
+        Ok(Self(answer))
+    }
+
+    fn qos(&self) -> Vec<&slurm::slurmdb_qos_rec_t> {
+        // SAFETY: the list has records of this type, and lives as long as `self`.
+        unsafe { records((*self.0).qos_list.cast()) }
+    }
+
+    fn associations(&self) -> Vec<&slurm::slurmdb_assoc_rec_t> {
+        // SAFETY: as above.
+        unsafe { records((*self.0).assoc_list.cast()) }
+    }
+}
+
+impl Drop for Accounts {
+    fn drop(&mut self) {
+        // SAFETY: it is Slurm's answer, and none of its records outlives it.
+        unsafe { slurm::slurm_free_assoc_mgr_info_msg(self.0) };
     }
 }
 
 /// # Safety
 /// `list` must be null, or a list of `T` that outlives the records. Its iterators are destroyed with it.
-unsafe fn records<'a, T: 'a>(list: *mut c_void) -> impl Iterator<Item = &'a T> {
+unsafe fn records<'a, T>(list: *mut c_void) -> Vec<&'a T> {
+    let mut records = Vec::new();
+    if list.is_null() {
+        return records;
+    }
     // SAFETY: see above.
-    let iterator = (!list.is_null()).then(|| unsafe { slurm::slurm_list_iterator_create(list.cast()) });
-    // SAFETY: see above.
-    std::iter::from_fn(move || unsafe { slurm::slurm_list_next(iterator?).cast::<T>().as_ref() })
+    unsafe {
+        let iterator = slurm::slurm_list_iterator_create(list.cast());
+        while let Some(record) = slurm::slurm_list_next(iterator).cast::<T>().as_ref() {
+            records.push(record);
+        }
+    }
+    records
 }

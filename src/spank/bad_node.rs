@@ -3,16 +3,16 @@
 use crate::prepared::Prepared;
 use crate::questions::{self, Answer, Question};
 use crate::slurm::api::Handle;
-use crate::slurm::requeue::not_requeued;
 use crate::watch::WATCH;
 use protocol::finding::{Finding, Id, Level, Owner, Subject};
-use protocol::policy::{Mode, NoRequeue, RequeueRequest};
+use protocol::policy::{Mode, RequeueRequest};
 use protocol::wire::Blame;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
+use step::requeue::NoRequeue;
 
 fn fails(findings: &[Finding]) -> impl Iterator<Item = &Finding> + Clone {
     findings.iter().filter(|finding| finding.level == Level::Fail)
@@ -46,9 +46,14 @@ pub fn say_why_requeued(handle: &Handle, prepared: &Prepared) -> bool {
     {
         return true;
     }
-    let answer = ask(prepared, &Question::WhyRequeued);
+    let answer = ask(&Question::WhyRequeued).unwrap_or_default();
+    tell(&answer.text);
     if answer.text.is_empty() && has_earlier_report() {
         tell("preflight: this job was restarted. The lines above are from an earlier run\n");
+    }
+    if !answer.text.is_empty() {
+        // The files of the script's sruns are kept too. Slurm has set this already if the user chose an open mode.
+        let _ = handle.spank.setenv("SLURM_OPEN_MODE", "a", false);
     }
     if let Some(mib) = answer.memory_per_gpu {
         let _ = handle.spank.setenv("SLURM_MEM_PER_GPU", mib.to_string(), true);
@@ -77,19 +82,26 @@ pub fn own_blame(prepared: &Prepared, findings: &[Finding]) -> Blame {
     }
 }
 
-/// Whether the job was requeued.
+/// Outside `strict` no step is refused, so the user's `--preflight-requeue` has nothing to act on.
+pub fn say_that_strict_is_needed(prepared: &Prepared, findings: &[Finding]) {
+    let is_asked_for = prepared.step.policy.requeue.is_some_and(|requeue| requeue.is_the_users);
+    if is_asked_for && is_at_fault(findings) {
+        say_not_requeued(prepared, &NoRequeue::NotStrict);
+    }
+}
+
+/// Returns whether the job was requeued. The watcher tells the user what it does, or why it does not.
 pub fn requeue(prepared: &Prepared, findings: &[Finding], blame: Blame) -> bool {
-    let policy = &prepared.step.policy;
-    let Some((wanted, first)) =
-        policy.requeue.zip(fails(findings).next()).filter(|_| policy.mode == Mode::Strict)
-    else {
+    let (Some(wanted), Some(first)) = (prepared.step.policy.requeue, fails(findings).next()) else {
         return false;
     };
     let why = match blame {
         Blame::Nodes(nodes) => {
             let is_a_shortage = fails(findings).all(is_a_shortage);
-            return ask(prepared, &Question::Requeue(RequeueRequest { id: first.id, nodes, is_a_shortage }))
-                .must_not_start;
+            match ask(&Question::Requeue(RequeueRequest { id: first.id, nodes, is_a_shortage })) {
+                Some(answer) => return answer.must_not_start,
+                None => NoRequeue::NoAnswer,
+            }
         }
         Blame::LeftToAnother => return false,
         // A site's setting need not be explained to a user whose own job is at fault.
@@ -98,31 +110,21 @@ pub fn requeue(prepared: &Prepared, findings: &[Finding], blame: Blame) -> bool 
         Blame::Shared => NoRequeue::Shared,
         Blame::Unknown => NoRequeue::NoGate,
     };
-    tell(&not_requeued(prepared.step.origin.step.job, &why));
+    say_not_requeued(prepared, &why);
     false
 }
 
-fn ask(prepared: &Prepared, question: &Question) -> Answer {
-    let Some(watch) = WATCH.get() else { return Answer::default() };
-    let answer = questions::pose(question).and_then(|(own, watchers)| {
-        watch.send_fd(crate::os::TaskFd::Question, watchers.as_fd());
-        drop(watchers);
-        questions::await_answer(&own)
-    });
-    let answer = answer.unwrap_or_else(|error| {
-        let is_a_requeue = matches!(question, Question::Requeue(_));
-        let why = NoRequeue::Slurm(format!("no answer came in time: {error}"));
-        Answer {
-            text: if is_a_requeue {
-                not_requeued(prepared.step.origin.step.job, &why)
-            } else {
-                String::new()
-            },
-            ..Answer::default()
-        }
-    });
-    tell(&answer.text);
-    answer
+fn say_not_requeued(prepared: &Prepared, why: &NoRequeue) {
+    tell(&format!("preflight: {}\n", why.line(&prepared.step.origin.job_name())));
+}
+
+fn ask(question: &Question) -> Option<Answer> {
+    let (own, watchers) = questions::pose(question).ok()?;
+    WATCH.get()?.send_fd(crate::os::TaskFd::Question, watchers.as_fd());
+    drop(watchers);
+    questions::await_answer(&own)
+        .inspect_err(|error| log::debug!("the watcher has not answered: {error}"))
+        .ok()
 }
 
 fn tell(text: &str) {

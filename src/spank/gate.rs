@@ -2,15 +2,17 @@
 
 use crate::os::{Command, spawn_masked};
 use crate::slurm::{controller, fault};
+use nix::poll::PollFlags;
+use nix::sys::signal::{Signal, kill};
 use nix::sys::socket::shutdown;
 use protocol::command::{Failure, GATE, GateRequest};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const TIME_TO_FINISH: Duration = Duration::from_secs(4);
 
@@ -27,8 +29,9 @@ impl Gate {
         listener: TcpListener,
         request: &GateRequest,
         stderr: Option<File>,
-        job: u32,
+        deadline: Duration,
     ) -> io::Result<Self> {
+        let job = request.job;
         let (mut input, its_input) = UnixStream::pair()?;
         input.write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
         let (running, stopped) = mpsc::channel();
@@ -36,7 +39,7 @@ impl Gate {
         spawn_masked("preflight-gate", move || {
             let _held_until_the_end = running;
             fault::point("gate");
-            if let Err(failure) = serve(&command, &listener, its_input, stderr, job) {
+            if let Err(failure) = serve(&command, &listener, its_input, stderr, job, deadline) {
                 log::debug!("each node decides for itself, since the slurm-preflight command {failure}");
             }
             // A helper that srun has forked may hold a copy, on which nodes would wait for nothing.
@@ -58,11 +61,18 @@ fn serve(
     input: UnixStream,
     stderr: Option<File>,
     job: u32,
+    deadline: Duration,
 ) -> Result<(), Failure> {
     let (mut questions, its_questions) = UnixStream::pair()?;
     let streams = [input.as_raw_fd(), its_questions.as_raw_fd(), stderr.as_ref().map_or(2, File::as_raw_fd)];
-    let pid = command.spawn(GATE, streams, Some(listener.as_raw_fd()))?;
+    let pid = command.spawn(GATE, streams, Some(listener.as_raw_fd()), deadline)?;
     drop((input, its_questions, stderr));
+    // The nodes wait on the port, so it must close if the command's file server hangs.
+    if !sys::wait_for(questions.as_fd(), PollFlags::POLLIN, Instant::now() + deadline) {
+        let _ = kill(pid, Signal::SIGKILL);
+        return Err(Failure::Late(deadline));
+    }
+    let _greeting = questions.read(&mut [0]);
     while questions.read_exact(&mut [0]).is_ok() {
         let answer = serde_json::to_string(&controller::fate(job)).unwrap_or_default() + "\n";
         let _ = questions.write_all(answer.as_bytes());

@@ -1,14 +1,13 @@
 //! In a node's first task, as the user: checks for all of the node's tasks, and reports to srun.
 
-use super::{bad_node, probe, send_fds};
+use super::{bad_node, idle_options, probe, send_fds};
 use crate::os::TaskFd;
 use crate::prepared::Prepared;
-use crate::shared_page::Flag;
 use crate::slurm::api::{self, Handle};
 use crate::slurm::fault;
 use crate::watch::WATCH;
 use protocol::command::{PingRequest, no_ping};
-use protocol::finding::{Audience, EXIT_REFUSED, Finding, Id, Level, Owner, When};
+use protocol::finding::{Audience, EXIT_REFUSED, Finding, Level, When};
 use protocol::policy::{Decision, Mode, decide};
 use protocol::probe::Outcome;
 use protocol::report::{self, Refused, logfmt};
@@ -38,8 +37,7 @@ pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> Ve
     send_fds::after_the_checks(handle, prepared, &outcome);
 
     let Outcome { mut findings, fabric, ping, .. } = outcome;
-    findings.retain(|finding| prepared.siblings_wait || !finding.is_about_used_room());
-    findings.extend(repair.into_iter().chain(unwatched(handle, prepared)));
+    findings.extend(repair.into_iter().chain(idle_options::finding(handle, prepared)));
     findings.extend(ping.into_iter().flat_map(|targets| send_ping(handle, prepared, targets)));
     log_findings(prepared, &findings);
     bad_node::trigger_health_check(prepared, &findings);
@@ -52,6 +50,8 @@ pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> Ve
         if !bad_node::requeue(prepared, &decision.refuses_for, blame) {
             prepared.page.note_refusal(first);
         }
+    } else if prepared.step.policy.mode != Mode::Strict {
+        bad_node::say_that_strict_is_needed(prepared, &findings);
     } else if prepared.step.origin.step.is_batch() && bad_node::is_at_fault(&findings) {
         // `decide` has spared the script. If the job can move on, that is better still.
         if bad_node::requeue(prepared, &findings, bad_node::own_blame(prepared, &findings)) {
@@ -103,23 +103,6 @@ fn debug_to_user(handle: &Handle, prepared: &Prepared) {
             }
         });
     }
-}
-
-fn unwatched(handle: &Handle, prepared: &Prepared) -> Option<Finding> {
-    let is_asked = prepared.step.policy.oom_kill_step || handle.number("SLURM_OOM_KILL_STEP") == Some(1);
-    let consequence = if api::HAS_OOM_KILL_STEP { "acts only when a task exits" } else { "has no effect" };
-    (is_asked
-        && (WATCH.get().is_none() || prepared.page.has(Flag::Unwatched))
-        && !prepared.step.policy.skips.contains(Id::OomUnwatched))
-    .then(|| {
-        Finding::warn(
-            Id::OomUnwatched,
-            Owner::Site,
-            format!("the plugin cannot watch for OOM kills here, so --oom-kill-step {consequence}"),
-        )
-        .cause("that needs Linux 5.2, cgroup v2 with the memory controller, and Slurm's task/cgroup")
-        .audience(Audience::Everyone)
-    })
 }
 
 fn log_findings(prepared: &Prepared, findings: &[Finding]) {

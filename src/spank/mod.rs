@@ -7,9 +7,11 @@
 mod bad_node;
 mod gate;
 mod guard;
+mod idle_options;
 mod leader;
 mod mpirun;
 mod options;
+mod output;
 mod probe;
 mod send_fds;
 mod stepd;

@@ -2,9 +2,9 @@
 
 use crate::slurm::api::{self, Context, Handle, OptionCallback, OptionSpec, Value};
 use crate::slurm::controller;
-use crate::submission;
+use crate::submission::{self, Submission};
 use protocol::policy::{BadValue, Flag, GivenList, NeedsOrigin, Options, Source};
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 /// Each list option, and the variable in which srun tells slurmstepd its sum.
@@ -18,9 +18,15 @@ const NEEDS_ARE_THE_JOBS: &str = "SLURM_PREFLIGHT_NEEDS_INHERITED";
 /// The job that this job's needs were stated for, if that is another. It stays in the job's environment.
 const NEEDS_FROM_JOB: &str = "SLURM_PREFLIGHT_NEEDS_FROM_JOB";
 
+/// sbatch sets this to the job's list of partitions, if it was given several.
+pub const PARTITIONS: &str = "SLURM_PREFLIGHT_PARTITIONS";
+/// sbatch sets this if an srun in the script may requeue the job.
+pub const SRUN_REQUEUES: &str = "SLURM_PREFLIGHT_SRUN_REQUEUES";
+
 #[derive(Default)]
 struct Given {
     options: Options,
+    flags: Vec<Flag>,
     lists: [GivenList; Flag::ALL.len()],
     oom_requeue_is_inherited: bool,
 }
@@ -95,6 +101,12 @@ pub fn hand_on(handle: &Handle) {
         // srun also sends the last value itself, and slurmstepd prefers that to the environment's.
         api::set_own_variable(variable, supplement.as_deref().filter(|_| in_srun));
     }
+    let arguments: Vec<_> = arguments().collect();
+    let submission = Submission::of(&arguments);
+    if let Some(submission) = &submission {
+        api::set_own_variable(PARTITIONS, submission.several_partitions().as_deref());
+        api::set_own_variable(SRUN_REQUEUES, submission.has_an_srun_that_requeues().then_some("1"));
+    }
     match given.options.oom_requeue {
         0 => {}
         // A job that this one submits may not be fit to run twice.
@@ -104,8 +116,11 @@ pub fn hand_on(handle: &Handle) {
         _ if given.oom_requeue_is_inherited => {}
         most => {
             let requeues = controller::configuration().is_none_or(|site| site.requeues_by_default);
-            let arguments: Vec<_> = arguments().collect();
-            if let Some(why) = submission::obstacle_to_oom_requeue(&arguments, most, requeues) {
+            let obstacle = match &submission {
+                Some(submission) => submission.obstacle_to_oom_requeue(most, requeues),
+                None => submission::obstacle_outside_sbatch(in_srun),
+            };
+            if let Some(why) = obstacle {
                 reject("--oom-requeue", &why, false);
             }
         }
@@ -120,6 +135,9 @@ pub fn hand_on(handle: &Handle) {
 
 /// In slurmstepd: takes what `hand_on` has passed on.
 pub fn take_over(handle: &Handle) {
+    if handle.step_id().is_some_and(|step| step.is_batch()) {
+        recover_dropped_options(handle);
+    }
     let given = &mut *so_far();
     for (flag, variable) in LISTS {
         let Some(supplement) = handle.take_variable(variable) else { continue };
@@ -141,6 +159,48 @@ pub fn take_over(handle: &Handle) {
     };
 }
 
+/// Under `--export`, sbatch before 24.05 drops the variables that carry options to the batch step.
+/// It keeps the copies that are meant for the job's sruns.
+fn recover_dropped_options(handle: &Handle) {
+    for flag in Flag::ALL {
+        let Some(value) = jobs_value(handle, flag) else { continue };
+        if so_far().flags.contains(&flag) {
+            continue;
+        }
+        let value = CString::new(value).unwrap_or_default();
+        if let Err(error) = note(flag, Some(&value), true) {
+            reject(&name(flag), &error, true);
+        }
+    }
+}
+
+/// In slurmstepd: the value that sbatch or salloc was given.
+fn jobs_value(handle: &Handle, flag: Flag) -> Option<String> {
+    handle.variable(&format!("SLURM_SPANK_{}", slurms_variable(flag)))
+}
+
+/// In slurmstepd: whether the user has turned this option on for this step, and not for an earlier one of its job.
+pub fn is_new_in_this_step(handle: &Handle, flag: Flag) -> bool {
+    let options = &so_far().options;
+    let is_on = match flag {
+        Flag::OomRequeue => options.oom_requeue > 0,
+        Flag::Usage => options.usage,
+        Flag::Stall => options.stall.is_some_and(|time| !time.is_zero()),
+        Flag::End => !options.ends_for.is_empty(),
+        _ => false,
+    };
+    let is_shell = handle.step_id().is_some_and(|step| step.is_shell());
+    // Only a batch job is sure to have had a step of its own before its sruns.
+    let was_told_before =
+        jobs_value(handle, flag).is_some() && handle.variable("ENVIRONMENT").as_deref() == Some("BATCH");
+    is_on && (is_shell || !was_told_before)
+}
+
+/// As in `--oom-requeue`.
+pub fn name(flag: Flag) -> String {
+    format!("--{}", spec(flag).name.to_string_lossy())
+}
+
 /// The variable in which Slurm forwards an option. A job's commands get it with `SLURM_SPANK_` in front.
 fn slurms_variable(flag: Flag) -> String {
     format!("_SLURM_SPANK_OPTION_preflight_{}", spec(flag).name.to_string_lossy().replace('-', "_"))
@@ -155,7 +215,7 @@ fn source_of(flag: Flag, value: &CStr) -> Source {
     if api::is_own_variable(&format!("SLURM_SPANK_{}", slurms_variable(flag)), value) {
         return Source::Inherited;
     }
-    let (option, value) = (format!("--{}", spec(flag).name.to_string_lossy()), value.to_string_lossy());
+    let (option, value) = (name(flag), value.to_string_lossy());
     let words: Vec<_> = arguments().collect();
     let is_typed = words.iter().enumerate().any(|(at, word)| {
         let next = words.get(at + 1).map_or("", String::as_str);
@@ -168,6 +228,7 @@ fn source_of(flag: Flag, value: &CStr) -> Source {
 fn note(flag: Flag, value: Option<&CStr>, in_stepd: bool) -> Result<(), BadValue> {
     let (given, text) = (&mut *so_far(), value.map(CStr::to_string_lossy));
     given.options.set(flag, text.as_deref())?;
+    given.flags.push(flag);
     if flag == Flag::OomRequeue && !in_stepd {
         given.oom_requeue_is_inherited =
             value.is_some_and(|value| source_of(flag, value) == Source::Inherited);
@@ -192,7 +253,7 @@ unsafe extern "C" fn option_given(key: c_int, value: *const c_char, remote: c_in
     super::guard::guard("option", || {
         let flag = Flag::ALL[key as usize];
         if let Err(error) = note(flag, value, remote != 0) {
-            reject(&format!("--{}", spec(flag).name.to_string_lossy()), &error, remote != 0);
+            reject(&name(flag), &error, remote != 0);
         }
     })
 }

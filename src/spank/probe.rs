@@ -29,6 +29,7 @@ pub fn check(handle: &Handle, prepared: &Prepared) -> Outcome {
         pmi_fd_is_open: pmi_fd.and_then(sys::inherited_socket).is_some(),
         step_cgroup: cgroup,
         node_mounts: prepared.node_mounts,
+        in_use: prepared.in_use.clone(),
         log_level: log::max_level() as usize,
     };
     let mut input = serde_json::to_vec(&request).unwrap_or_default();

@@ -18,8 +18,8 @@ pub fn before_the_checks(handle: &Handle, prepared: &Prepared) {
         prepared.page.set_rank_offset(whole.saturating_sub(own));
     }
     let step = &prepared.step;
-    if !step.origin.step.is_shell() && step.job_has_other_nodes && step.node_index == 0 {
-        sys::batch_fifo::tell(step.origin.step.job, &StepNote::RunsHere);
+    if !step.origin.step.is_shell() && step.job_has_other_nodes() && step.node_index == 0 {
+        sys::job_socket::tell_batch_step(step.origin.step.job, &StepNote::RunsHere);
     }
     let Some(watch) = watcher(handle) else { return };
     let send = |kind, path: &str| Dir::open(path.as_ref()).map(|dir| watch.send_fd(kind, dir.as_fd())).ok();

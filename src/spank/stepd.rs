@@ -1,7 +1,7 @@
 //! In slurmstepd, as root. Nothing here opens a path that the user chose.
 
-use super::{options, submit};
-use crate::os::{Command, Identity, StepCgroup};
+use super::{options, output, submit};
+use crate::os::{Command, Identity, StepCgroup, in_use};
 use crate::prepared::{PREPARED, Prepared};
 use crate::shared_page::SharedPage;
 use crate::slurm::api::{self, Handle};
@@ -11,7 +11,7 @@ use protocol::finding::MIB;
 use protocol::finding::text::excerpt;
 use protocol::memory::MemoryRequest;
 use protocol::policy::{Mode, Policy, Site};
-use protocol::probe::NodeMounts;
+use protocol::probe::{InUse, NodeMounts};
 use protocol::report::logfmt::Origin;
 use protocol::wire::Invitation;
 use std::os::unix::fs::MetadataExt;
@@ -54,12 +54,17 @@ pub fn prepare(handle: &Handle) {
         return log::debug!("nothing is checked or watched: there is no memory to share with the tasks");
     };
     let identity_of = |dir| std::fs::metadata(dir).ok().map(|dir| (dir.dev(), dir.ino()));
+    let cgroup = StepCgroup::of_this_stepd();
+    let mut in_use = InUse::default();
+    if step.policy.mode > Mode::Off && !step.origin.step.is_extern() {
+        in_use = in_use::read(cgroup.as_ref().ok(), site.deadline);
+    }
     let prepared = PREPARED.get_or_init(|| Prepared {
         started: SystemTime::now(),
         user: Identity { uid: step.origin.uid, gid, groups: handle.groups() },
-        command: Command::open(site.command.as_deref()),
+        command: Command::open(site.command.as_deref(), site.deadline),
         page,
-        siblings_wait: step.policy.mode == Mode::Strict || has_room_to_wait(handle, step.local_tasks),
+        in_use,
         invitation: invitation.as_deref().and_then(Invitation::parse),
         job_nodes: handle
             .variable("SLURM_JOB_NODELIST")
@@ -72,11 +77,14 @@ pub fn prepare(handle: &Handle) {
             None => task_prolog.as_deref() != Some("0"),
         },
         node_mounts: NodeMounts(NodeMounts::PLACES.map(identity_of)),
-        cgroup: StepCgroup::of_this_stepd(),
+        cgroup,
         step,
     });
     if prepared.invitation.is_none() && prepared.step.nodes > 1 {
         log::debug!("srun has named no port, so this node decides for itself");
+    }
+    if prepared.step.origin.step.is_batch() && may_be_requeued(handle, &prepared.step.policy) {
+        output::keep_the_earlier_runs(prepared);
     }
 
     // Started here: under contain_spank, a thread from a later hook would die with that hook.
@@ -88,11 +96,10 @@ pub fn prepare(handle: &Handle) {
     }
 }
 
-/// Until it execs, a task is a copy of slurmstepd. If all wait, a step may not fit that would with no plugin.
-fn has_room_to_wait(handle: &Handle, tasks: u32) -> bool {
-    const MIB_FOR_A_TASK: u64 = 4;
-    let limit = handle.spank.step_alloc_mem().unwrap_or(0);
-    limit == 0 || limit >= MIB_FOR_A_TASK * u64::from(tasks)
+fn may_be_requeued(handle: &Handle, policy: &Policy) -> bool {
+    policy.oom_requeue.is_some()
+        || policy.requeue.is_some()
+        || handle.variable(options::SRUN_REQUEUES).is_some()
 }
 
 fn describe_step(handle: &Handle, policy: Policy, step_memory: Option<&str>) -> Option<Step> {
@@ -124,9 +131,12 @@ fn describe_step(handle: &Handle, policy: Policy, step_memory: Option<&str>) -> 
         slurm_has_option: api::HAS_OOM_KILL_STEP,
         job_request: MemoryRequest::explaining(job_memory, stated, step_request),
         job_memory,
-        job_has_other_nodes: handle
-            .variable("SLURM_JOB_NODELIST")
-            .is_some_and(|list| list.contains([',', '['])),
+        job_nodes: number("SLURM_JOB_NUM_NODES").unwrap_or(1),
+        submitted_partitions: handle
+            .variable(options::PARTITIONS)
+            .map(|list| excerpt(&list))
+            .unwrap_or_default(),
+        ceiling: None,
         node_memory: nix::sys::sysinfo::sysinfo().map_or(u64::MAX, |node| node.ram_total()),
         stack_limit: stack_limit(handle),
         step_request,
@@ -172,7 +182,6 @@ pub fn task_exited(handle: &Handle) {
 }
 
 pub fn exit(_: &Handle) {
-    watch::log_lender::stop();
     if let Some(prepared) = PREPARED.get()
         && WATCH.get().is_some_and(|watch| !watch.stop())
     {

@@ -81,7 +81,7 @@ pub fn step_created(handle: &Handle) {
     let is_under_open_mpi = mpiruns_stderr.is_some();
     let has_local_ranks = is_under_open_mpi && job_nodes > Some(nodes);
     if let Some(step) = handle.step_id().filter(|_| job_nodes > Some(1)) {
-        sys::batch_fifo::tell(step.job, &StepNote::HasNodes(nodes));
+        sys::job_socket::tell_batch_step(step.job, &StepNote::HasNodes(nodes));
     }
     if !is_heterogeneous {
         api::set_own_variable(STEP_MEMORY, memory_option(command.len()).as_deref());
@@ -120,8 +120,9 @@ pub fn step_created(handle: &Handle) {
         has_local_ranks,
         stall: possible_policies(handle).iter().filter_map(|policy| policy.stall).min(),
     };
-    let command = Command::open(site(handle).command.as_deref());
-    match Gate::start(command, listener, &request, mpiruns_stderr, step.job) {
+    let site = site(handle);
+    let command = Command::open(site.command.as_deref(), site.deadline);
+    match Gate::start(command, listener, &request, mpiruns_stderr, site.deadline) {
         Ok(gate) => *lock(&GATE) = Some((gate, std::process::id())),
         Err(error) => {
             log::debug!("there is no gate: its thread cannot start: {error}");

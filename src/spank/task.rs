@@ -25,7 +25,8 @@ use sys::srun_client::{GRACE, LONG_CONNECT};
 pub fn init(handle: &Handle) {
     let Some((prepared, local_id)) = PREPARED.get().zip(handle.local_task_id()) else { return };
     // Most tasks of a large step end here, having touched as few pages of ours as can be.
-    let may_start = !prepared.siblings_wait || prepared.page.verdict() == Some(Verdict::Start);
+    let may_start =
+        prepared.step.policy.mode != Mode::Strict || prepared.page.verdict() == Some(Verdict::Start);
     if local_id == SharedPage::LEADER || !may_start || prepared.step.policy.fix != Fix::Off {
         cancellable(|| start_or_refuse(handle, prepared, local_id));
     }
@@ -55,9 +56,6 @@ fn start_or_refuse(handle: &Handle, prepared: &Prepared, local_id: u32) {
             // An error returned from here is ignored under `optional`, and noisy under `required`.
             exit_at_once(EXIT_REFUSED);
         }
-    } else if prepared.siblings_wait {
-        // A sibling that has started could already be filling /dev/shm.
-        page.await_verdict(Instant::now() + policy.deadline);
     }
 }
 

@@ -2,18 +2,17 @@
 
 use super::cgroup::{Memory, STEP};
 use super::handle::{mailbox, release_hook};
-use super::sampler::Sampler;
-use super::step_notes::StepNotes;
+use super::sampler::{self, Sampler};
 use super::watcher::Watcher;
 use crate::os::with_timeout;
-use crate::slurm::more_memory::OwnJob;
+use crate::questions::Answer;
 use crate::slurm::{api, controller, fault, health};
 use protocol::finding::text::printable;
 use protocol::wire::{self, FATE_TIMEOUT, StepNote};
 use std::io::{self, Write};
 use std::time::Duration;
 use step::node::{Action, Call, Event, Inspect};
-use sys::batch_fifo;
+use sys::job_socket;
 
 /// For a call that can be done without. It must not keep the thread from an OOM kill for longer.
 const SIDE_CALL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -50,16 +49,20 @@ impl Watcher {
                 mailbox().call = None;
                 return Some(Event::Called(call, result));
             }
+            Action::Requeue(stage) => self.start_stage(stage),
+            Action::AnswerTask { is_requeued } => {
+                self.asker.take()?.answer(&Answer { must_not_start: is_requeued, ..Answer::default() })
+            }
             Action::AskFate => {
                 return Some(Event::Fate(
                     with_timeout(FATE_TIMEOUT, move || controller::fate(job)).unwrap_or_default(),
                 ));
             }
             Action::Sample { with_mappings } => self.sample(with_mappings),
-            Action::PassOn(need, subject) => {
-                let line = format!("preflight: {}\n", printable(&need.words(&subject)));
+            Action::PassOn(report, subject) => {
+                let line = format!("preflight: {}\n", printable(&report.need.words(&subject)));
                 if self.prepared.step.origin.step.is_batch()
-                    || !batch_fifo::tell(job, &StepNote::Needed(need))
+                    || !job_socket::tell_batch_step(job, &StepNote::Needed(report))
                 {
                     self.output.print(line);
                 }
@@ -70,15 +73,24 @@ impl Watcher {
     }
 
     pub fn sample(&mut self, with_mappings: bool) {
-        if let Some(need) = self.step_notes.as_mut().and_then(StepNotes::take_need) {
-            self.feed(Event::Needed(need));
+        // The connections of a job with many steps must not pile up.
+        if let Some(notes) = &mut self.step_notes {
+            notes.read();
+        }
+        // The mappings are wanted only when this sample may tell of thrashing.
+        if with_mappings {
+            self.learn_ceiling();
         }
         let Some(memory) = &self.memory else { return };
-        if let Some(sample) =
-            self.sampler.get_or_insert_with(|| Sampler::open(memory)).read(memory, with_mappings)
-        {
-            self.feed(Event::Sampled(sample));
+        let Some(mut sample) = self.sampler.get_or_insert_with(|| Sampler::open(memory)).read(memory) else {
+            return;
+        };
+        let mut program = None;
+        if with_mappings && let Some(largest) = sampler::largest_mapper(memory) {
+            sample.step.mappings = largest.bytes;
+            program = Some(largest.name);
         }
+        self.feed(Event::Sampled(sample, program));
     }
 
     /// Returns the answer if there will be no other.
@@ -94,13 +106,9 @@ impl Watcher {
     fn call(&mut self, call: &Call) -> io::Result<()> {
         let (prepared, id) = (self.prepared, self.prepared.step.origin.step);
         match call.clone() {
-            Call::Requeue => {
-                let outcome = self.requeue.advance(&prepared.step, &mut OwnJob::new(prepared));
-                outcome.map(|outcome| self.feed(Event::Requeue(outcome))).map_err(io::Error::other)
-            }
-            Call::EndStep => controller::end_step(id, prepared.in_heterogeneous_job),
+            Call::EndStep => Ok(controller::end_step(id, prepared.in_heterogeneous_job)?),
             Call::Comment(line) => {
-                with_timeout(SIDE_CALL_TIMEOUT, move || controller::comment_once(id.job, &line))?
+                Ok(with_timeout(SIDE_CALL_TIMEOUT, move || controller::comment_once(id.job, &line))??)
             }
             Call::HealthCheck => {
                 let outside = self.memory.as_ref().map(Memory::open_outside);

@@ -267,6 +267,22 @@ impl Memory {
         self.levels[JOB].dir.subdir_names().is_ok_and(|names| names.iter().any(is_a_step))
     }
 
+    /// The process memory of the tasks of the job's other steps. Each is read by itself, since the
+    /// difference between the job's and this step's would race with the victim's exit.
+    pub fn held_by_other_steps(&self) -> u64 {
+        let job = &self.levels[JOB];
+        let mut held = 0;
+        for name in job.dir.subdir_names().unwrap_or_default() {
+            if is_within(self.step_cgroup(), &format!("{}/{name}", job.cgroup)) {
+                continue;
+            }
+            if let Ok(stat) = job.dir.file(&format!("{name}/user/memory.stat")) {
+                held += Stat::read(&stat).anon.unwrap_or(0);
+            }
+        }
+        held
+    }
+
     /// The cgroup in which slurmstepds start, beside all jobs, and the mounts of the node's init.
     pub fn open_outside(&self) -> io::Result<Outside> {
         let job = &self.levels[JOB];

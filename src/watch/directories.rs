@@ -2,6 +2,7 @@
 //! since any other file system may hang. The rest are for the inspection after a failure.
 
 use crate::os::{TaskFd, is_tmpfs};
+use protocol::probe::InUse;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use step::memory::kill::Tmpfs;
 
@@ -38,9 +39,18 @@ fn used(dir: &OwnedFd) -> u64 {
     room(dir).map_or(0, |room| room.size.saturating_sub(room.free))
 }
 
+/// The step's other tasks may already have written to it.
+fn used_before(dir: &OwnedFd, before: &InUse) -> u64 {
+    let earlier = nix::sys::stat::fstat(dir).ok().and_then(|stats| before.room_on(stats.st_dev));
+    match (room(dir), earlier) {
+        (Some(room), Some(earlier)) => room.size.saturating_sub(earlier.bytes),
+        _ => used(dir),
+    }
+}
+
 impl Directories {
     /// `task` is the pid of the process that has sent it.
-    pub fn add(&mut self, kind: TaskFd, dir: OwnedFd, task: i32) {
+    pub fn add(&mut self, kind: TaskFd, dir: OwnedFd, task: i32, before: &InUse) {
         let which = match kind {
             TaskFd::Cwd => return self.cwd = Some(dir),
             TaskFd::Shm if !is_tmpfs(&dir, task) => return,
@@ -50,7 +60,7 @@ impl Directories {
             _ => Tmpfs::Tmpdir,
         };
         self.in_memory.retain(|known| known.which != which);
-        self.in_memory.push(InMemory { which, used_at_first: used(&dir), dir });
+        self.in_memory.push(InMemory { which, used_at_first: used_before(&dir, before), dir });
     }
 
     pub fn room_in_shm(&self) -> Option<Room> {

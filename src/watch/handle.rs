@@ -106,7 +106,8 @@ impl Watch {
         // Only the last exit waits for a call.
         let waits = if is_calling { is_last } else { !is_away };
         // The job may end with this exit, and a job that has ended is not requeued.
-        let timeout = if is_last && step.policy.oom_requeue.is_some() {
+        let may_requeue = step.policy.oom_requeue.is_some() || step.policy.requeue.is_some();
+        let timeout = if is_last && may_requeue {
             TIMEOUT_WITH_SLURM
         } else if waits {
             TIMEOUT

@@ -10,7 +10,7 @@ use super::watcher::Watcher;
 use crate::os::TaskFd;
 use crate::questions::{self, Question};
 use crate::shared_page::{Flag, SharedPage};
-use crate::slurm::{api, fault, requeue};
+use crate::slurm::{api, fault};
 use nix::sys::resource::{UsageWho, getrusage};
 use protocol::finding::When;
 use protocol::policy::Mode;
@@ -39,7 +39,6 @@ impl Watcher {
     }
 
     pub fn receive(&mut self, kind: TaskFd, fd: OwnedFd) {
-        let prepared = self.prepared;
         match kind {
             _ if !kind.is(&fd) => {
                 self.complain(&format!("a task's descriptor is ignored, since it is not a {kind:?}"))
@@ -55,22 +54,20 @@ impl Watcher {
                     self.feed(Event::SrunReached);
                 }
             }
-            TaskFd::Question => {
-                let served = questions::serve(fd, |question| match question {
-                    Question::WhyRequeued => {
-                        self.feed(Event::WasRestarted);
-                        requeue::why_requeued(prepared)
-                    }
-                    Question::Commands(commands) => {
-                        self.feed(Event::Commands(commands));
-                        questions::Answer::default()
-                    }
-                    Question::Requeue(request) => requeue::answer(prepared, &request),
-                });
-                served.unwrap_or_else(|error| log::debug!("a task's question was not answered: {error}"));
-            }
+            TaskFd::Question => match questions::receive(fd) {
+                Ok((Question::WhyRequeued, asker)) => asker.answer(&self.why_requeued()),
+                Ok((Question::Commands(commands), _)) => self.feed(Event::Commands(commands)),
+                Ok((Question::Requeue(request), asker)) => {
+                    self.asker = Some(asker);
+                    self.feed(Event::AskedToRequeue(request));
+                }
+                Err(error) => log::debug!("a task's question cannot be read: {error}"),
+            },
             TaskFd::ShmCloses => self.shm.listen(fd),
-            _ => self.directories.add(kind, fd, self.tasks.first().map_or(0, |task| task.pid)),
+            _ => {
+                let sender = self.tasks.first().map_or(0, |task| task.pid);
+                self.directories.add(kind, fd, sender, &self.prepared.in_use)
+            }
         }
     }
 
@@ -111,7 +108,8 @@ impl Watcher {
         self.throttle = Throttle::arm(&memory, step.origin.step);
         self.memory = Some(memory);
         let (policy, origin) = (&step.policy, &step.origin);
-        if origin.step.is_batch() && (policy.measures_usage || step.job_has_other_nodes && policy.inspects) {
+        if origin.step.is_batch() && (policy.measures_usage || step.job_has_other_nodes() && policy.inspects)
+        {
             self.step_notes = StepNotes::start(origin.step.job, origin.uid)
                 .inspect_err(|error| {
                     self.complain(&format!("the job's other steps will not be heard: {error}"))
@@ -163,6 +161,9 @@ impl Watcher {
                 let kib = getrusage(UsageWho::RUSAGE_CHILDREN)
                     .map_or(0, |children| children.max_rss().unsigned_abs());
                 self.feed(Event::LargestProcess(kib << 10));
+                if let Some(notes) = self.step_notes.take() {
+                    self.feed(Event::OtherSteps(notes.into_other_steps()));
+                }
             }
             let memory = self.memory.as_ref().filter(|_| step.policy.mode == Mode::Report);
             self.holds_last_exit = true;
@@ -179,12 +180,14 @@ impl Watcher {
         self.feed(Event::Stop);
         self.step_notes = None;
         self.inspector.finish();
+        self.await_stage();
         while let Some(due) = self.node.due() {
             if let Some(pause) = due.checked_sub(self.started.elapsed()) {
                 drop(super::handle::ReleaseAll);
                 std::thread::sleep(pause);
             }
             self.feed(Event::Timer);
+            self.await_stage();
         }
     }
 }

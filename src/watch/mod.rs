@@ -11,9 +11,11 @@ mod inspector;
 mod kernel_log;
 pub mod log_lender;
 mod oom_kills;
+mod requeuer;
 mod sampler;
 mod shm;
 mod sources;
+mod stage;
 mod step_notes;
 mod throttle;
 

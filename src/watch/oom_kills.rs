@@ -4,6 +4,7 @@ use super::cgroup::{Hit, JOB, Memory, ROOM_TIMEOUT, STEP};
 use super::counters::read_bytes;
 use super::handle::Task;
 use super::kernel_log::KernelLog;
+use protocol::finding::KIB;
 use std::fs::File;
 use step::kernel_log::kills::{Constraint, Kill, Usage};
 use step::memory::kill::{Details, Scope, Victim};
@@ -101,6 +102,8 @@ impl KillReader {
             Hit::Node => (Some(Scope::Node), None),
             Hit::Unclear => (None, None),
         };
+        // The victim frees its shared memory meanwhile, so the step's is read on both sides of the job's.
+        let own_tmpfs_before = memory.levels[STEP].stat().shmem;
         let tmpfs = own_level.and_then(|level| memory.levels[level].stat().shmem);
         let rank = |task: &Task| task.rank.wrapping_add(rank_offset);
         let peak = |(rank, file): &(u32, File)| Some((rank.wrapping_add(rank_offset), read_bytes(file)?));
@@ -114,8 +117,6 @@ impl KillReader {
         let is_current = |usage: &Usage| usage.total() > limit.unwrap_or(0) / 2;
         // The figures of a cgroup above the job's include other people's jobs.
         let own = kill.as_ref().filter(|_| matches!(scope, Some(Scope::Step | Scope::Job | Scope::Inner)));
-        // Without this slurmstepd, which shares the step's parent.
-        let anon_of = |level: Option<usize>| memory.levels[level?.max(STEP + 1)].stat().anon;
         Details {
             kills: 1,
             scope,
@@ -124,11 +125,10 @@ impl KillReader {
             usage: own.and_then(|kill| kill.usage).filter(is_current),
             holders: own.map(|kill| kill.holders.clone()).unwrap_or_default(),
             asker: own.and_then(|kill| kill.asker.clone()),
-            of_other_steps: anon_of(own_level)
-                .zip(anon_of(Some(STEP)))
-                .map_or(0, |(all, own)| all.saturating_sub(own)),
+            of_other_steps: if scope == Some(Scope::Job) { memory.held_by_other_steps() } else { 0 },
+            shared_by_others: if scope == Some(Scope::Node) { shared_by_others(memory) } else { 0 },
             leftover: tmpfs
-                .zip(memory.levels[STEP].stat().shmem)
+                .zip(memory.levels[STEP].stat().shmem.max(own_tmpfs_before))
                 .map_or(0, |(all, own)| all.saturating_sub(own)),
             tmpfs,
             largest,
@@ -153,4 +153,11 @@ impl KillReader {
             ..Details::default()
         }
     }
+}
+
+/// The node's shared memory and tmpfs files, without the job's own.
+fn shared_by_others(memory: &Memory) -> u64 {
+    let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let on_the_node = protocol::counter(&meminfo, "Shmem:").unwrap_or(0) * KIB;
+    on_the_node.saturating_sub(memory.levels[JOB].stat().shmem.unwrap_or(0))
 }

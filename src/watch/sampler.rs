@@ -32,7 +32,7 @@ impl Sampler {
         }
     }
 
-    pub fn read(&self, memory: &Memory, with_mappings: bool) -> Option<Sample> {
+    pub fn read(&self, memory: &Memory) -> Option<Sample> {
         let (job, bytes) = (&memory.levels[JOB], |file: &Option<File>| file.as_ref().and_then(read_bytes));
         // The kernel adds up its statistics late, so the cache is read on both sides of the total.
         let (earlier, peak) = (job.stat(), bytes(&self.peak));
@@ -52,7 +52,7 @@ impl Sampler {
                 limit: [JOB, STEP].into_iter().filter_map(limit_of).min(),
                 pinned: own.anon? + own.shmem?,
                 swapped: bytes(&self.step_swap).unwrap_or(0),
-                mappings: if with_mappings { largest_mappings(memory) } else { 0 },
+                mappings: 0,
                 faults: own.faults,
                 major_faults: own.major_faults,
                 file_refaults: own.file_refaults,
@@ -70,19 +70,34 @@ pub fn page_size() -> u64 {
         .map_or(4096, |size| size.unsigned_abs())
 }
 
-/// In a thread, since reading `maps` waits for a lock of the process.
-fn largest_mappings(memory: &Memory) -> u64 {
-    let of_a_file = |line: &str| {
-        let (range, rest) = line.split_once(' ')?;
-        let (start, end) =
-            range.split_once('-').filter(|_| rest.contains('/') && !rest.contains(" /dev/"))?;
-        u64::from_str_radix(end, 16).ok()?.checked_sub(u64::from_str_radix(start, 16).ok()?)
-    };
-    let of_a_process = move |pid: &i32| {
-        let maps = BufReader::new(File::open(format!("/proc/{pid}/maps")).ok()?.take(LONGEST_MAPS));
-        Some(maps.lines().map_while(Result::ok).filter_map(|line| of_a_file(&line)).sum())
-    };
+/// A process, and how much of files it has mapped.
+pub struct Mapper {
+    pub name: String,
+    pub bytes: u64,
+}
+
+/// The process that has mapped most of files. The work is done in a thread, since `maps` waits for a lock of the process.
+pub fn largest_mapper(memory: &Memory) -> Option<Mapper> {
     let threads = memory.threads();
-    let largest = move || threads.iter().take(MOST_PROCESSES).filter_map(of_a_process).max();
-    with_timeout(Duration::from_secs(1), largest).ok().flatten().unwrap_or(0)
+    let find = move || {
+        let mappers = threads.iter().take(MOST_PROCESSES).filter_map(|pid| mapper(*pid));
+        mappers.max_by_key(|mapper| mapper.bytes)
+    };
+    with_timeout(Duration::from_secs(1), find).ok()?
+}
+
+fn mapper(pid: i32) -> Option<Mapper> {
+    let maps = BufReader::new(File::open(format!("/proc/{pid}/maps")).ok()?.take(LONGEST_MAPS));
+    let bytes = maps.lines().map_while(Result::ok).filter_map(|line| size_of_mapped_file(&line)).sum();
+    let name = std::fs::read_to_string(format!("/proc/{pid}/comm")).ok()?;
+    Some(Mapper { name: name.trim_end().into(), bytes })
+}
+
+fn size_of_mapped_file(line: &str) -> Option<u64> {
+    let (range, rest) = line.split_once(' ')?;
+    if !rest.contains('/') || rest.contains(" /dev/") {
+        return None;
+    }
+    let (start, end) = range.split_once('-')?;
+    u64::from_str_radix(end, 16).ok()?.checked_sub(u64::from_str_radix(start, 16).ok()?)
 }

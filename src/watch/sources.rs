@@ -46,6 +46,7 @@ impl Watcher {
                 Err(error) => return self.complain(&format!("the watcher stops, since poll fails: {error}")),
             };
             self.read_channel(channel);
+            self.read_stage();
             // First, so that the pid of a task that has long exited ties no kill to this step.
             while let Some(request) = { mailbox().requests.pop_front() } {
                 if !self.serve(request) {
@@ -185,6 +186,9 @@ impl Watcher {
             details.works_alone = self.step_notes.as_mut().is_some_and(|notes| notes.has_heard_no_step());
             // After a group kill the kernel may go on counting, and that is no news.
             self.kills.take_if(|_| details.ends_step);
+            if self.node.wants_ceiling_for(&details) {
+                self.learn_ceiling();
+            }
             self.feed(Event::OomKill(details));
         }
         has_any

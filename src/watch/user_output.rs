@@ -1,11 +1,8 @@
 //! The step's own stderr, for when srun does not print for it.
 
 use crate::os::with_timeout;
-use nix::fcntl::{FcntlArg, fcntl};
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::OpenOptionsExt;
 use std::time::Duration;
 
 /// The user's pipe may be full, and the step must still be ended.
@@ -26,15 +23,9 @@ impl UserOutput {
         }
         let file = match &self.terminal {
             Some(terminal) => terminal.try_clone(),
-            // A task may fill the pipe between our poll and our write, so we take an end that never blocks.
-            None if fcntl(io::stderr(), FcntlArg::F_GETPIPE_SZ).is_ok() => {
-                let own = File::options().write(true).custom_flags(libc::O_NONBLOCK).open("/proc/self/fd/2");
-                let stderr = io::stderr();
-                return sys::tell(own.as_ref().map_or(stderr.as_fd(), File::as_fd), &text, OUTPUT_TIMEOUT);
-            }
             None => io::stderr().as_fd().try_clone_to_owned(),
         };
-        // A file is always ready to be written, and then blocks if its server does not answer.
+        // Any write may block: a file's server may hang, and a task can fill a pipe or hold its lock.
         let its_copy = text.clone();
         let write = |file: OwnedFd| {
             with_timeout(OUTPUT_TIMEOUT, move || sys::tell(file.as_fd(), &its_copy, OUTPUT_TIMEOUT))

@@ -8,14 +8,15 @@ use super::kernel_log::KernelLog;
 use super::oom_kills::KillReader;
 use super::sampler::Sampler;
 use super::shm::ShmWatch;
+use super::stage::RunningStage;
 use super::step_notes::StepNotes;
 use super::throttle::Throttle;
 use super::user_output::UserOutput;
 use crate::prepared::Prepared;
+use crate::questions::Asker;
 use crate::slurm::{api, fault};
 use std::net::TcpStream;
 use std::time::{Instant, SystemTime};
-use step::memory::requeue::Attempt;
 use step::node::{NodeStep, Schedule};
 
 pub struct Watcher {
@@ -36,7 +37,10 @@ pub struct Watcher {
     /// From the first sample on.
     pub sampler: Option<Sampler>,
     pub step_notes: Option<StepNotes>,
-    pub requeue: Attempt,
+    pub requeue: Option<RunningStage>,
+    /// The task that has asked for a requeue.
+    pub asker: Option<Asker>,
+    pub has_asked_for_the_ceiling: bool,
     pub shm: ShmWatch,
     pub directories: Directories,
     pub inspector: Inspector,
@@ -69,7 +73,9 @@ impl Watcher {
             throttle: None,
             sampler: None,
             step_notes: None,
-            requeue: Attempt::default(),
+            requeue: None,
+            asker: None,
+            has_asked_for_the_ceiling: false,
             shm: ShmWatch::default(),
             directories: Directories::default(),
             inspector: Inspector::new(prepared, schedule),

@@ -1,31 +1,16 @@
-//! With real slurmdbd and MariaDB.
+//! What slurmdbd adds: its records, and its limits. Only the main cluster has it.
 
-use crate::lab::{Lab, N1, Run};
+use crate::lab::{Lab, N1, Run, has_accounting};
 use crate::why::Asker;
 use std::process::Command;
 
-const START_DATABASE: &str = r#"systemctl start mariadb
-# After it has created the database itself, slurmdbd fails with the client library of MariaDB 11.8.9.
-mariadb -e "CREATE DATABASE slurm_acct_db; CREATE USER IF NOT EXISTS slurm@localhost IDENTIFIED BY 'lab'; GRANT ALL ON slurm_acct_db.* TO slurm@localhost"
-printf '%s\n' DbdHost=n1 SlurmUser=slurm StorageType=accounting_storage/mysql StorageUser=slurm StoragePass=lab \
-  LogFile=/var/log/slurm/slurmdbd.log | install -o slurm -m 600 /dev/stdin /etc/slurm/slurmdbd.conf
-systemctl start slurmdbd
-await 'ss -Hltn sport = :6819 | grep -q .'"#;
-
-fn start_accounting(lab: &Lab, settings: &str) {
-    let stop = "systemctl stop slurmdbd; mariadb -e 'DROP DATABASE slurm_acct_db'";
-    lab.change(N1, START_DATABASE, stop);
-    // The database gives the cluster another id than the one that slurmctld has saved.
-    let forget = "rm -f /var/lib/slurm/slurmctld/clustername";
-    lab.reconfigure(&format!("{forget}; printf '%s\\n' AccountingStorageType=accounting_storage/slurmdbd AccountingStorageHost=n1 {settings} >> slurm.conf"));
-    lab.change(N1, "true", forget);
-}
-
 #[test]
-#[ignore = "needs guests with slurmdbd and MariaDB: make test-accounting"]
 fn a_job_that_slurmctld_has_forgotten_is_explained_from_sacct() {
     let lab = Lab::take();
-    start_accounting(&lab, "MinJobAge=2");
+    if !has_accounting() {
+        return;
+    }
+    lab.reconfigure("echo MinJobAge=2 >> slurm.conf");
     let asker = Asker { lab: &lab, waits_for_sacct: true };
     asker.jobs_that_fail();
     asker.jobs_that_hang_after_a_fault();
@@ -44,29 +29,60 @@ fn a_job_that_slurmctld_has_forgotten_is_explained_from_sacct() {
 }
 
 #[test]
-#[ignore = "needs guests with slurmdbd and MariaDB: make test-accounting"]
 fn a_requeue_stays_within_the_limits_of_the_qos_and_the_association() {
     let lab = Lab::take();
-    start_accounting(&lab, "");
-    lab.admin(N1, "await 'sacctmgr -n show cluster lab | grep -q lab'
-        sacctmgr -i add qos node MaxTRESPerNode=mem=100; sacctmgr -i add qos deny MaxTRESPerUser=mem=90 Flags=DenyOnLimit
+    if !has_accounting() {
+        return;
+    }
+    lab.change(
+        N1,
+        "sacctmgr -i add qos node MaxTRESPerNode=mem=100; sacctmgr -i add qos deny MaxTRESPerUser=mem=90 Flags=DenyOnLimit
+        sacctmgr -i add qos bill MaxTRESPerJob=billing=70; sacctmgr -i add qos billdeny MaxTRESPerJob=billing=70 Flags=DenyOnLimit
         sacctmgr -i add account faculty GrpTRES=mem=80; sacctmgr -i add account below parent=faculty
-        sacctmgr -i add account small MaxTRESPerJob=mem=110; sacctmgr -i add account free
-        sacctmgr -i add user alice account=free,small,below qos=normal,node,deny");
-    let enforce = "echo AccountingStorageEnforce=limits,qos >> /etc/slurm/slurm.conf; systemctl restart slurmctld; await 'sinfo >/dev/null'";
-    lab.admin(N1, enforce);
+        sacctmgr -i add account small MaxTRESPerJob=mem=110
+        sacctmgr -i add user alice account=small,below; sacctmgr -i modify user alice set qos=normal,node,deny,bill,billdeny
+        scontrol update partition=gpu TRESBillingWeights=Mem=1M",
+        "scontrol update partition=gpu TRESBillingWeights=",
+    );
+    let at_the_limit = "was not requeued: its partition, QOS or association allows no more";
     let cases = [
-        ("-A free -q node", 100),
-        ("-A free -q deny", 90),
-        ("-A small", 110),
-        ("-A below", 80),
-        ("-A below -q deny", 80),
+        ("-w n1 -q node", at_the_limit, " 100M 1"),
+        ("-w n1 -q deny", at_the_limit, " 90M 1"),
+        ("-w n1 -A small", at_the_limit, " 110M 1"),
+        ("-w n2 -A below", at_the_limit, " 80M 1"),
+        ("-w n2 -p gpu -q bill", at_the_limit, " 68M 1"),
+        ("-w n2 -p gpu -q billdeny", "was not requeued: Slurm would not accept --mem=80M", " 64M 0"),
     ];
-    let options = cases.map(|(limited, _)| format!("{limited} -w n1 --mem=64M --oom-requeue=1G"));
-    for (run, (_, mib)) in
-        lab.all(&options.each_ref().map(|options| (&**options, "/lab/hog 200"))).iter().zip(cases)
-    {
-        run.says("its partition, QOS or association allows no more").says(&format!(" {mib}M 1"));
+    let options = cases.map(|(limited, ..)| format!("{limited} --mem=64M --oom-requeue=1G"));
+    let runs = lab.all(&options.each_ref().map(|options| (options.as_str(), "/lab/hog 200")));
+    for (run, (_, reason, last_state)) in runs.iter().zip(cases) {
+        run.says_once(reason).says(last_state).never_says("first try");
+    }
+}
+
+/// sreport leaves out a run that became eligible after its start.
+#[test]
+fn a_requeued_run_keeps_the_times_that_scontrol_requeue_would_leave_it() {
+    let lab = Lab::take();
+    if !has_accounting() {
+        return;
+    }
+    lab.change(N1, "chmod 600 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0");
+    let by_hand = "[ -n \"$SLURM_RESTART_COUNT\" ] || { scontrol requeue $SLURM_JOB_ID; sleep 999; }";
+    let first_id: u32 =
+        lab.run("sbatch --parsable -H --wrap true; scancel --me").text.trim().parse().unwrap();
+    let runs = lab.all(&[
+        ("--preflight --preflight-require=rdma --preflight-requeue", "true"),
+        ("-w n2 --mem=64M --oom-requeue=1G", "/lab/hog 90"),
+        ("-w n2", by_hand),
+    ]);
+    runs.iter().for_each(|run| _ = run.says("COMPLETED").says(" 1\n"));
+    let requeued = lab.run(&format!(
+        "SLURM_TIME_FORMAT=%s sacct -DXnP -o JobID,State,Eligible,Start,End | awk -F'|' '$1 > {first_id} && /REQUEUED/'"
+    ));
+    for row in requeued.says_times(3, "REQUEUED").text.lines() {
+        let times: Vec<u64> = row.split('|').skip(2).map(|time| time.parse().unwrap_or(u64::MAX)).collect();
+        requeued.expect(times.is_sorted(), "that each run was eligible, started and ended in that order");
     }
 }
 
@@ -78,12 +94,11 @@ const SNAKEFILE: &str = r#"rule big:
 "#;
 
 #[test]
-#[ignore = "needs guests with slurmdbd and MariaDB: make test-accounting"]
+#[ignore = "installs Snakemake, and takes many minutes: make test-snakemake"]
 fn snakemake_keeps_our_report_in_its_log_and_its_own_retry_works() {
     let lab = Lab::take();
     let archive = Run::of(&mut Command::new("tests/lab/snakemake.sh"), "snakemake.sh");
     lab.copy(archive.succeeds().stdout.trim().as_ref(), "n1", "/root/snakemake.tar");
-    start_accounting(&lab, "");
     // The guests share no disk.
     lab.admin(N1, "tar -x -C /opt -f /root/snakemake.tar; scontrol update partition=gpu nodes=n1");
     lab.run(&format!(

@@ -109,7 +109,7 @@ fn a_step_of_one_node_has_no_process_of_ours_beside_it() {
 }
 
 #[test]
-fn tasks_wait_for_the_checks_only_if_they_have_the_memory_for_it_or_may_be_refused() {
+fn tasks_wait_for_the_checks_only_under_strict() {
     let lab = Lab::take();
     let held = format!("touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done; exec {COMMAND} \"$@\"");
     stand_in(&lab, "probe", &held);
@@ -119,7 +119,7 @@ fn tasks_wait_for_the_checks_only_if_they_have_the_memory_for_it_or_may_be_refus
         {{ [ -e /tmp/alice.7 ] && echo started || echo waits; }} > /tmp/alice.seen; touch {STOP}"
     );
     for (options, seen) in
-        [("--mem=31M", "started"), ("--mem=32M", "waits"), ("--mem=31M --preflight=strict", "waits")]
+        [("", "started"), ("--preflight=report", "started"), ("--preflight=strict", "waits")]
     {
         let step = format!("srun -w n1 -O -n8 {options} sh -c ': > /tmp/alice.$SLURM_PROCID'");
         lab.beside(N1, &format!("{step} && cat /tmp/alice.seen && rm -f /tmp/alice.7"), &look, || ())
@@ -129,7 +129,7 @@ fn tasks_wait_for_the_checks_only_if_they_have_the_memory_for_it_or_may_be_refus
 }
 
 #[test]
-fn tasks_that_did_not_wait_are_not_warned_of_the_memory_that_they_use() {
+fn tasks_that_did_not_wait_are_not_warned_of_the_room_that_they_use() {
     let lab = Lab::take();
     stand_in(
         &lab,
@@ -149,5 +149,38 @@ fn tasks_that_did_not_wait_are_not_warned_of_the_memory_that_they_use() {
         fallocate -l $((114 * 1048576 - used)) /dev/shm/alice.fill; touch /tmp/alice.full
         until [ -e /tmp/alice.checked ]; do sleep 0.2; done; rm /dev/shm/alice.fill; echo job-ran"#,
     );
+    lab.small_shm(N1, "size=2100M");
     lab.run(&format!("srun -w n1 -O -n32 --mem=120M {task}")).is_left_alone().says("job-ran");
+}
+
+#[test]
+fn what_was_in_use_before_the_step_is_told_however_small_its_tasks_are() {
+    let lab = Lab::take();
+    let step = "srun -w n1 -O -n12 --mem=40M --preflight=warn --preflight-require=shm=30M true";
+    lab.small_shm(N1, "size=64M");
+    lab.change(N1, "fallocate -l 50M /dev/shm/left", "rm /dev/shm/left");
+    lab.run(step).succeeds().says_once("FAIL shm-small").says("files already take 50 MiB");
+    lab.mend();
+    lab.mend();
+    lab.run("for _ in $(seq 8); do srun -w n1 -O -n26 --mem=30M true || exit; done").is_left_alone();
+}
+
+#[test]
+fn a_command_on_a_file_server_that_hangs_costs_only_the_deadline() {
+    let lab = Lab::take();
+    lab.change(
+        BOTH,
+        "mkdir -p /mnt/dead; /lab/stall /mnt/dead > /root/stall.pid",
+        "kill $(cat /root/stall.pid); umount -l /mnt/dead",
+    );
+    // The first cannot be opened. The second can, and its exec then hangs on the interpreter.
+    let script = install(&lab, "command", "#!/mnt/dead/sh");
+    for command in ["/mnt/dead/slurm-preflight", &script] {
+        lab.site_settings(&format!("deadline=2s command={command}"));
+        lab.run("srun -N2 --preflight echo job-ran")
+            .succeeds()
+            .says_times(2, "job-ran")
+            .says("UNKNOWN probe-failed")
+            .says("did not answer within 2s");
+    }
 }

@@ -165,7 +165,7 @@ fn a_crash_of_a_thread_that_was_never_seen_gives_advice_and_no_names() {
     };
     run("exec /lab/crash threads")
         .says("may have run out of stack")
-        .says("OMP_STACKSIZE")
+        .says("ulimit -s ")
         .never_says("crashed:");
     run("/lab/crash threads; exit $?").says("may have run out of stack");
     // Without its own SIGSEGV, the step has no more to do with that crash than with another job's.
@@ -176,8 +176,11 @@ fn a_crash_of_a_thread_that_was_never_seen_gives_advice_and_no_names() {
 #[test]
 fn a_threads_stack_and_a_newer_cpu_get_their_own_advice() {
     let lab = Lab::take();
-    lab.run("srun /lab/crash threads").says("out of stack").says("OMP_STACKSIZE=512M").never_says("gdb");
-    lab.run("OMP_STACKSIZE=512M srun /lab/crash threads").is_left_alone();
+    for before in ["true", "ulimit -s unlimited"] {
+        let run = lab.run(&format!("{before}; srun /lab/crash threads"));
+        let advised = run.says("out of stack").never_says("gdb").between("fix: run `", "`");
+        lab.run(&format!("{before}; {advised}; srun /lab/crash threads")).is_left_alone();
+    }
     lab.run("srun /lab/crash opcode").says("built for a newer one").says("--constraint");
 }
 

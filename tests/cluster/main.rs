@@ -8,6 +8,7 @@ mod run;
 
 mod lab;
 
+mod accounting;
 mod binds;
 mod cgroups;
 mod command;
@@ -32,6 +33,7 @@ mod ping;
 mod rdma;
 mod reporting_a_bug;
 mod requeue;
+mod requeue_races;
 mod running;
 mod shm;
 mod thrashing;
@@ -40,7 +42,6 @@ mod usage;
 mod why;
 
 // These need other guests or much time, and have targets of their own in the Makefile.
-mod accounting;
 mod apptainer_binds;
 mod apptainer_flags;
 mod cgroup_v1;

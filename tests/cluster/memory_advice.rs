@@ -10,6 +10,7 @@ fn the_report_says_who_held_the_memory_and_what_followed() {
             "HOLD=99 {steady} & until [ $(ps -o rss= -C steady || echo 0) -gt 60000 ]; do sleep 0.2; done; {other}; pkill steady; true"
         )
     };
+    let two_steps = beside("srun -n1 --overlap /lab/hog 62 steady", "srun -n1 --overlap /lab/hog 160");
     let sockets = "import socket
 server, held = socket.create_server(('127.0.0.1', 0)), []
 for _ in range(30):
@@ -17,10 +18,7 @@ for _ in range(30):
 held += [b'x' * (1 << 20) for _ in range(99)]";
     let runs = lab.all(&[
         ("-w n1 --mem=100M", &beside("/lab/hog 65 steady", "/lab/hog 60 grower")),
-        (
-            "-w n2 -n2 --mem=200M",
-            &beside("srun -n1 --overlap /lab/hog 62 steady", "srun -n1 --overlap /lab/hog 160"),
-        ),
+        ("-w n2 -n2 --mem=200M", &two_steps),
         ("-w n1 --mem=64M", "python3 -S -c 'bytearray(99 << 20)' secret"),
         ("-w n1 --mem=64M", "SHARED=1 /lab/hog 99"),
         ("-w n1 --mem=100M", &format!("python3 -S -c \"{sockets}\"")),
@@ -30,13 +28,16 @@ held += [b'x' * (1 << 20) for _ in range(99)]";
         .says("largest processes: steady (pid")
         .says("it was grower that asked")
         .says("results may be incomplete");
-    runs[1].says("other steps of the job hold").says("run fewer steps at once");
+    runs[1].says("other steps of the job hold");
     runs[2].says("python3 -S -c bytearray(99 << 20) secret").never_says("incomplete");
-    runs[3].says("shared memory that processes have mapped").never_says("remove them");
+    runs[3].says("shared memory that processes have mapped").never_says("are removed");
     runs[4].says("MiB socket buffers");
+    for alone in &runs[2..] {
+        alone.never_says("other steps").never_says("slurmstepd (pid");
+    }
     lab.log("n1").never_says("secret");
     let followed = lab.all(&[
-        ("-w n2 -n2 --mem=200M", "srun -n1 /lab/hog 62 && srun -n1 /lab/hog 160"),
+        (&format!("-w n2 -n2 {}", runs[1].between("(first try: ", ")")), &two_steps),
         (&format!("-w n1 {}", runs[4].between("(first try: ", ")")), &format!("python3 -S -c \"{sockets}\"")),
     ]);
     for run in followed {
@@ -45,31 +46,69 @@ held += [b'x' * (1 << 20) for _ in range(99)]";
 }
 
 #[test]
-fn a_script_on_two_nodes_is_told_to_take_one_and_java_to_lower_its_heap() {
+fn a_script_on_two_nodes_is_told_to_take_one() {
     let lab = Lab::take();
-    // It stands in for a JVM, which needs 30 MiB beside its heap.
-    let java = "mkdir /tmp/alice.bin; printf '#!/bin/sh\\nsize=${1#-Xmx}; exec /lab/hog $((${size%%M} + 30)) java\\n' > /tmp/alice.bin/java; chmod +x /tmp/alice.bin/java";
-    lab.admin(N1, java);
     let pool = "/lab/hog 150";
-    let runs = lab
-        .all(&[("-N2 -n2 --mem-per-cpu=100M", pool), ("-w n1 --mem=200M", "/tmp/alice.bin/java -Xmx200M")]);
-    runs[0].says("only this node's share").never_says("first try");
-    runs[1].says("leaves no room").never_says("first try");
+    let run = lab.sbatch("-N2 -n2 --mem-per-cpu=100M", pool);
+    run.says("only this node's share").never_says("first try");
     // With `watch=off` too, where no inspection sees that mpirun has ranks elsewhere.
     let mpirun = "mpirun.openmpi -n 2 --map-by node sh -c '[ $OMPI_COMM_WORLD_RANK = 0 ] && exec /lab/hog 150; sleep 999'";
     for settings in ["watch=off", ""] {
         lab.site_settings(settings);
         lab.sbatch("-N2 -n2 --mem-per-cpu=100M", mpirun).says("(first try: --mem-per-cpu=200M)");
     }
-    let nodes = format!("-n2 --mem-per-cpu=100M {}", runs[0].between("one node with ", ","));
-    let heap = format!("/tmp/alice.bin/java {}", runs[1].between("lower it to ", "."));
-    for run in lab.all(&[(&nodes, pool), ("-w n1 --mem=200M", &heap)]) {
-        run.says("hog survived").is_left_alone();
+    let nodes = format!("-n2 --mem-per-cpu=100M {}", run.between("one node with ", ","));
+    lab.all(&[(&nodes, pool)])[0].says("hog survived").is_left_alone();
+}
+
+#[test]
+fn an_argument_that_fills_the_limit_is_named_and_given_room() {
+    let lab = Lab::take();
+    // It stands in for a JVM, which needs 30 MiB beside its heap.
+    let java = "mkdir /tmp/alice.bin; printf '#!/bin/sh\\nsize=${1#-Xmx}; exec /lab/hog $((${size%%M} + 30)) java\\n' > /tmp/alice.bin/java; chmod +x /tmp/alice.bin/java";
+    lab.admin(N1, java);
+    let java = "/tmp/alice.bin/java -Xmx400M";
+    let sort = |size: &str| format!("yes $(printf %0999d 0) | head -n 200000 | sort -S {size} > /dev/null");
+    let runs = lab.all(&[
+        ("-w n1 --mem=100M", java),
+        ("-w n2 --mem=64M", &sort("${SLURM_MEM_PER_NODE}M")),
+        (
+            "-w n2 --mem=40M --oom-requeue=1G",
+            "dd if=/dev/zero of=/dev/null count=1 bs=${SLURM_MEM_PER_NODE}M",
+        ),
+    ]);
+    runs[0].says("its argument `-Xmx400M` leaves no room");
+    runs[2].says("was not requeued: the size in the program's argument has grown").says(" 80M 1");
+    let fixed_size = runs[1].between("keep `-S ", "`");
+    let advice = |place: usize| format!("-w n1 {}", runs[place].between("(first try: ", ")"));
+    for run in lab.all(&[(&advice(0), java), (&advice(1), &sort(fixed_size))]) {
+        run.says("COMPLETED").is_left_alone();
     }
 }
 
 #[test]
-fn a_low_ulimit_is_told_before_the_program_meets_it() {
+fn the_advice_knows_the_sites_default_and_its_caps() {
+    let lab = Lab::take();
+    lab.reconfigure(
+        "printf 'PartitionName=%s\\n' 'default64 Nodes=n1 DefMemPerCPU=64' 'most100 Nodes=n2 MaxMemPerNode=100' \
+            'each64 Nodes=n1 MaxMemPerCPU=64' >> slurm.conf",
+    );
+    let jobs = ["-p default64", "-p most100 --mem=64M", "-p each64 --mem-per-cpu=64M"];
+    let hog = "/lab/hog 80";
+    let runs =
+        lab.all(&[(jobs[0], hog), (jobs[1], hog), (jobs[2], hog), ("-p most100 --mem=100M", "/lab/hog 120")]);
+    runs[0].says("limit: 64 MiB, the site's default");
+    runs[1].says("limit: 64 MiB, the job's --mem;").says("(first try: --mem=100M)");
+    runs[3].says("its partition, QOS or association allows no more").never_says("first try");
+    let advised =
+        [0, 1, 2].map(|place| format!("{} {}", jobs[place], runs[place].between("(first try: ", ")")));
+    for run in lab.all(&advised.each_ref().map(|options| (options.as_str(), hog))) {
+        run.says("COMPLETED").is_left_alone();
+    }
+}
+
+#[test]
+fn a_copied_ulimit_is_told_before_the_program_meets_it() {
     let lab = Lab::take();
     let python = "python3 -S -c 'bytearray(1100 << 20)'";
     let copied = |options: &str| {
@@ -78,9 +117,14 @@ fn a_low_ulimit_is_told_before_the_program_meets_it() {
     let run = copied("");
     run.says_once("WARN address-space-low").says("MemoryError");
     copied(run.between("fix: add ", " to srun")).is_left_alone();
-    lab.sbatch("-w n1 --exclusive --mem=2G", &format!("ulimit -v 1000000; {python}"))
-        .says_once("take `ulimit -v` out")
-        .says("MemoryError");
+    // A limit that the script has set is named only by `why`, and only after an allocation has failed.
+    let own_limit = "ulimit -v 1000000; export MALLOC_ARENA_MAX=1";
+    lab.sbatch("-w n1 --mem=2G", &format!("{own_limit}; /lab/hog 1; srun /lab/hog 1")).is_left_alone();
+    let job = lab.sbatch("-w n1 --mem=2G", &format!("echo job $SLURM_JOB_ID.; {own_limit}; {python}"));
+    job.says("MemoryError").never_says("preflight:");
+    lab.run(&format!("slurm-preflight why {}", job.between("job ", ".")))
+        .says("cause: address-space-low")
+        .says("`ulimit -v 1000000`");
     lab.sbatch("-w n1 --exclusive --mem=2G", python).succeeds().is_left_alone();
     let spin = |options: &str| {
         lab.run(&format!("ulimit -St 2; srun -t 5 {options} python3 -S -c 'import time\nwhile time.process_time() < 3: pass'"))

@@ -1,6 +1,6 @@
 //! What the report of a kill says, against what the test really did.
 
-use crate::lab::{Lab, N1, Run, STOP, release};
+use crate::lab::{Lab, N1, N2, Run, STOP, release};
 
 fn mebibytes(run: &Run, before: &str) -> f64 {
     run.between(before, " MiB").rsplit(' ').next().unwrap().parse().unwrap()
@@ -136,6 +136,19 @@ fn a_limit_above_the_job_and_a_full_node_are_not_the_jobs_fault() {
     lab.change(N1, &format!("echo 1100 > {pages}"), &format!("echo 0 > {pages}"));
     lab.run("srun -w n1 --mem=2G choom -n 1000 /lab/hog 1900").says("killed: hog").says("the node ran out");
     lab.log("n1").says("owner=site").says("owner=node");
+}
+
+#[test]
+fn shared_memory_that_an_earlier_job_has_left_is_named_and_the_node_avoided() {
+    let lab = Lab::take();
+    let leave_a_segment = "import ctypes; libc = ctypes.CDLL(None); libc.shmat.restype = ctypes.c_void_p; size = 1700 << 20
+address = libc.shmat(libc.shmget(0, size, 0o1600), None, 0); libc.madvise(ctypes.c_void_p(address), size, 23)";
+    lab.change(N2, "true", "ipcrm --all=shm");
+    lab.run(&format!("srun -w n2 --mem=2G python3 -S -c '{leave_a_segment}'")).succeeds();
+    let step = "--mem=1500M choom -n 1000 /lab/hog 1200";
+    let run = lab.run(&format!("srun -w n2 {step}"));
+    run.says("the node ran out").says("shared memory or tmpfs files that are not this job's hold 1.7 GiB");
+    lab.run(&format!("srun {} {step}", run.between("again with ", ","))).is_left_alone();
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! A job that meets a bad node moves on, and nothing loops or stays pending.
 
 use crate::health_check::recipe;
-use crate::lab::{BOTH, Lab, N1, Run};
+use crate::lab::{BOTH, Lab, N1, N2, Run};
 
 const BREAK: &str = "chmod 600 /dev/infiniband/uverbs0";
 const MEND: &str = "chmod 666 /dev/infiniband/uverbs0";
@@ -12,8 +12,9 @@ const STEP: &str = "srun --preflight --preflight-require=rdma";
 fn run_all(lab: &Lab, jobs: &[String]) -> Run {
     let submit: String =
         jobs.iter().map(|job| format!("ids+=$(sbatch --parsable -o /tmp/alice.%j.out {job}),\n")).collect();
+    let await_no_jobs = include_str!("../lab/await-no-jobs.sh");
     let mut run = lab.run(&format!(
-        "{submit} await '! squeue -h | grep -q .'
+        "{submit} {await_no_jobs}
         squeue -h -t all -j ${{ids%,}} -O 'State:0 ,NodeList:0 ,RestartCnt:0 ,admin_comment:0 ,comment:0'"
     ));
     for node in BOTH {
@@ -39,7 +40,19 @@ fn queued_jobs_and_array_tasks_all_run_elsewhere() {
         .count();
     run.expect(requeued >= 2, "some to have been requeued")
         .says_times(requeued, "n2:preflight: this job was requeued (try 1), because n1 had");
+    run.says_times(requeued, "is requeued, to run without n1. Slurm lets it start again in 2 min");
     lab.log("n1").says_times(requeued, "event=requeued");
+}
+
+#[test]
+fn the_output_from_before_a_refused_srun_is_kept() {
+    let lab = Lab::take();
+    lab.change(N1, BREAK, MEND);
+    // The guests share no disk, so n2 gets a copy of what the first run has written.
+    lab.admin(N2, "echo 'from the first run' | install -o alice -m 644 /dev/stdin /tmp/alice.kept");
+    let script = format!("{STEP} --preflight-requeue echo ran");
+    run_all(&lab, &[format!("-o /tmp/alice.kept --wrap '{script}'")]).says("COMPLETED n2 1 ");
+    lab.as_root("n2", "cat /tmp/alice.kept").says("from the first run\n").says("\nran\n");
 }
 
 #[test]
@@ -60,9 +73,8 @@ fn a_requeue_has_the_owners_rights_and_writes_admin_comment_only_if_asked() {
     let lab = Lab::take();
     let rules = "function note(what, uid) slurm.log_info('%s by uid %d', what, uid) return slurm.SUCCESS end
         function slurm_job_submit(job, partitions, uid) return note('submitted', uid) end
-        function slurm_job_modify(change, job, partitions, uid) return note('modified', uid) end";
-    lab.change(N1, &format!("echo \"{rules}\" > /etc/slurm/job_submit.lua"), "rm /etc/slurm/job_submit.lua");
-    lab.reconfigure("echo JobSubmitPlugins=lua >> slurm.conf");
+        function slurm_job_modify(change, job, partitions, uid) return note(change.begin_time > 0 and 'hurried' or 'modified', uid) end";
+    lab.job_submit(rules, "");
     lab.change(N1, &format!(": > /var/log/slurm/slurmctld.log; {BREAK}"), MEND);
     let job = format!("--comment=mine --wrap '{STEP} --preflight-requeue true'");
     run_all(&lab, std::slice::from_ref(&job))
@@ -70,7 +82,8 @@ fn a_requeue_has_the_owners_rights_and_writes_admin_comment_only_if_asked() {
         .says("n2:preflight: this job was requeued (try 1)");
     lab.as_root("n1", "cat /var/log/slurm/slurmctld.log")
         .says_times(2, "submitted by uid 1000")
-        .says_times(2, "modified by uid 1000")
+        // These are the rehearsal, the note and the change.
+        .says_times(3, "modified by uid 1000")
         .never_says("by uid 0\n");
     lab.site_settings("comment=1");
     run_all(&lab, &[job]).says("COMPLETED n2 1 preflight: event=requeued id=rdma-denied");
@@ -99,6 +112,9 @@ fn a_job_that_would_gain_nothing_is_refused_and_told_why() {
     ] {
         lab.sbatch(options, &script).exits(78).says_once(&format!("was not requeued: {why}"));
     }
+    lab.sbatch("-w n1 --preflight-require=rdma --preflight-requeue", "true")
+        .succeeds()
+        .says_once("was not requeued: --preflight-requeue acts only with --preflight=strict");
     lab.run(&format!("salloc -Q {step}")).exits(78).says("only a batch job can be requeued");
 }
 
@@ -126,7 +142,7 @@ fn the_health_check_runs_at_once_outside_the_job_and_its_recipe_resumes_only_its
     lab.change(
         BOTH,
         &format!("install /dev/stdin {program} <<'END'\n{text}END"),
-        &format!("rm -f {program} /run/slurm-preflight.health"),
+        &format!("rm -f {program}"),
     );
     lab.reconfigure(&format!("printf 'HealthCheckProgram={program}\\nHealthCheckInterval=36000\\nHealthCheckNodeState=MIXED\\n' >> slurm.conf"));
     lab.site_settings("health_check=1");
@@ -156,4 +172,5 @@ fn the_health_check_runs_at_once_outside_the_job_and_its_recipe_resumes_only_its
         .says("/dev/nvidia1: No such device");
     resumed.never_says("dr");
     left.says("drain");
+    lab.run("ls /run").never_says("preflight");
 }

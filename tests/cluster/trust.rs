@@ -1,6 +1,7 @@
 //! What `docs/root.md` says of root's part.
 
 use crate::lab::{BOTH, LIBRARIES, Lab, N1, OVER_ANY, OVER_RXE, STOP, release};
+use crate::launches::install;
 
 /// Says which program has loaded it, when it is loaded.
 const SPY: &str = r#"#include <stdio.h>
@@ -70,20 +71,49 @@ fn a_shm_that_never_answers_does_not_keep_root_from_an_oom_kill() {
 }
 
 #[test]
-fn other_users_can_reach_nothing_that_root_listens_on() {
+fn root_hears_only_the_jobs_owner_waits_for_nobody_and_leaves_nothing_in_run() {
     let lab = Lab::take();
-    let waits = format!("touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done");
-    let look = format!(
-        "ss -Hlp --unix --tcp --udp | grep slurmstepd > /tmp/alice.seen; stat -c '%F %a %U' /run/slurm-preflight.* >> /tmp/alice.seen
-        runuser -u nobody -- sh -c 'echo >> $0' /run/slurm-preflight.*.steps 2>> /tmp/alice.seen; touch {STOP}"
+    // It claims a step that never reports its need, and then holds a second connection open in silence.
+    let client = install(
+        &lab,
+        "client",
+        r#"#!/usr/bin/python3 -S
+import os, socket, sys, time
+def connect():
+    caller = socket.socket(socket.AF_UNIX); caller.connect(f"\0slurm-preflight.{sys.argv[1]}.steps"); return caller
+connect().send(b'{"HasNodes": 5}')
+held = connect()
+if os.fork() == 0: os.closerange(0, 3); time.sleep(60)"#,
     );
-    let job = lab.batch("-N2", &waits);
-    lab.run(&format!("(umask 0; {job}) &>/dev/null & await '[ -e {STOP}.ready ]'")).succeeds();
-    lab.as_root("n1", &format!("{look}; await '! squeue -h | grep -q .'; cat /tmp/alice.seen; ls /run"))
-        .says("fifo 600 alice")
-        .says("Permission denied")
-        .never_says("@slurm-preflight")
-        .never_says(".steps\n");
+    let waits = format!("touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done");
+    let look =
+        format!("ls /run > /tmp/alice.seen; runuser -u nobody -- {client} $(squeue -h -o %i); touch {STOP}");
+    let options = "-w n1 --preflight-usage";
+    lab.beside(N1, &lab.batch(options, &waits), &look, || ()).says("next time, ask for");
+    lab.run("cat /tmp/alice.seen").says("sshd").never_says("preflight");
+    lab.sbatch(options, &format!("{client} $SLURM_JOB_ID")).says("was not measured");
+    lab.log("n1").never_says("still busy");
+}
+
+#[test]
+fn a_task_that_holds_the_lock_of_its_stderr_does_not_keep_root_from_a_kill() {
+    let lab = Lab::take();
+    // A splice from a silent socket keeps the pipe locked for as long as it waits.
+    let task = install(
+        &lab,
+        "task",
+        r#"#!/usr/bin/python3 -S
+import os, socket, subprocess, threading, time
+silent = socket.socketpair()
+splicer = threading.Thread(target=os.splice, args=(silent[0].fileno(), 2, 1), daemon=True); splicer.start()
+while open(f"/proc/self/task/{splicer.native_id}/wchan").read() in ("0", ""): time.sleep(0.1)
+for _ in range(2): subprocess.run(["/lab/hog", "100"], stdout=subprocess.DEVNULL)
+while not os.path.exists("/tmp/alice.stop"): time.sleep(0.2)
+os._exit(0)"#,
+    );
+    let both_are_logged = "await '[ $(grep -c event=oom /var/log/slurm/slurmd.log) = 2 ]'";
+    let step = format!("touch {STOP}.ready; PREFLIGHT_FAULT= srun -w n1 --mem=64M {task}");
+    let _ = lab.beside(N1, &step, both_are_logged, || lab.admin(N1, &format!("touch {STOP}")));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! `--preflight-usage`, on programs of known size.
 
-use crate::lab::{Lab, N1, Run};
+use crate::lab::{Lab, N1, N2, Run};
 
 /// Within 10% or 16 MiB.
 #[track_caller]
@@ -56,4 +56,61 @@ fn a_site_can_ask_for_it_and_why_and_the_log_show_it() {
     .says("note: memory: job");
     lab.log("n1").says_times(2, "event=usage").says(" needed=");
     lab.admin(N1, "slurm-preflight log /var/log/slurm/slurmd.log | (! grep memory-headroom)");
+}
+
+#[test]
+fn a_job_that_did_not_succeed_is_told_what_it_used_and_no_size() {
+    let lab = Lab::take();
+    let options = "--mem=400M --preflight-usage";
+    let runs = lab.all(&[
+        (options, "/lab/hog 50; exit 1"),
+        (options, "srun sh -c '/lab/hog 50; exit 1'; true"),
+        (options, "trap 'exit 0' TERM; /lab/hog 50; scancel $SLURM_JOB_ID; sleep 999 & wait"),
+    ]);
+    for run in runs {
+        run.says_once("memory: job").says(" used ").never_says("ask for");
+    }
+}
+
+#[test]
+fn the_next_size_is_one_that_works() {
+    let lab = Lab::take();
+    lab.change(N2, "head -c 100M /dev/urandom > /var/tmp/cached; sync", "rm /var/tmp/cached");
+    let maps_a_file = "/lab/pages 200000 /var/tmp/cached";
+    // As Java does, it is killed at one limit, and then needs less than that under a larger one.
+    let adapts = "/lab/hog $((SLURM_MEM_PER_NODE == 100 ? 150 : 70))";
+    let runs = lab.all(&[
+        ("-w n1 --mem=128M --preflight-usage", "/lab/hog 100"),
+        ("-w n1 --mem=100M --oom-requeue=1G", adapts),
+        ("-w n2 --mem=500M --preflight-usage", maps_a_file),
+    ]);
+    runs[0].says("its request is about right");
+    runs[1].says("next time, ask for --mem=200M");
+    // The file must fit when this job is the one that reads it.
+    lab.admin(N2, "echo 1 > /proc/sys/vm/drop_caches");
+    let own_events = "cat /sys/fs/cgroup$(sed 's,^0::,,; s,/step_.*,,' /proc/self/cgroup)/memory.events";
+    let followed = lab.all(&[
+        ("-w n1 --mem=200M", adapts),
+        (&format!("-w n2 {}", runs[2].between("ask for ", "\n")), &format!("{maps_a_file}; {own_events}")),
+    ]);
+    followed[0].says("COMPLETED").is_left_alone();
+    followed[1].says("\nmax 0\n").is_left_alone();
+}
+
+#[test]
+fn work_on_another_node_that_was_not_measured_gives_only_a_lower_bound() {
+    let lab = Lab::take();
+    let options = "-N2 --mem=400M --preflight-usage";
+    let hog = "sh -c '/lab/hog $((SLURM_PROCID * 120 + 1)); touch /tmp/alice.$SLURM_JOB_ID; sleep $0'";
+    let runs = lab.all(&[
+        (
+            options,
+            &format!("srun true; srun {hog} 999 & until [ -e /tmp/alice.$SLURM_JOB_ID ]; do sleep 0.2; done"),
+        ),
+        (options, &format!("srun --preflight=off {hog} 0")),
+    ]);
+    for run in runs {
+        let line = run.between("memory: job", "\n");
+        run.expect(line.contains("at least") && !line.contains("ask for"), "a lower bound, and no size");
+    }
 }

@@ -18,8 +18,13 @@ quietly() {
   for node in n1 n2; do ssh -F "$PREFLIGHT_LAB/ssh" "alice@$node" "$1" <<<"$input"; done
 }
 
-say "A job asks for too little memory. It is killed, grows, and completes:"
-show alice@n1 0 'sbatch --wait -w n1 -o /tmp/job.out --mem=64M --oom-requeue=1G --wrap "hog 150"; cat /tmp/job.out'
+# Slurm makes a requeued job wait for two minutes, which the tour cuts short.
+await_jobs() { ssh -F "$PREFLIGHT_LAB/ssh" alice@n1 bash < "$(dirname "$0")/await-no-jobs.sh"; }
+
+say "A job asks for too little memory. It is killed, grows, and completes. Its output has both runs:"
+show alice@n1 0 'sbatch -w n1 -o /tmp/job.out --mem=100M --oom-requeue=1G --wrap "hog 150"'
+await_jobs
+show alice@n1 0 'cat /tmp/job.out; grep -q oom-kill /tmp/job.out && grep -q survived /tmp/job.out'
 say "The login shell may lock 8 MiB, and srun copies that to the nodes. A real RDMA program fails:"
 show alice@n1 1 'ulimit -l 8192; srun -N2 --preflight=off register 64'
 say "The same step is refused before it starts, with the cause:"
@@ -40,7 +45,8 @@ quietly 'cat > /tmp/command' <<< 'python3 /tmp/train.py 600'
 show alice@n1 '1|137' 'srun -N2 --mpi=none --preflight-end=mpi sh -c '\''eval "$(cat /tmp/command)"'\'
 say "Users cannot open the RDMA device of n1. A batch job that lands there is requeued, and runs on n2:"
 show root@n1 0 'chmod 600 /dev/infiniband/uverbs0'
-show alice@n1 0 'sbatch --wait -o /tmp/job.out --preflight=strict --preflight-require=rdma --preflight-requeue --wrap hostname'
+show alice@n1 0 'sbatch -o /tmp/job.out --preflight=strict --preflight-require=rdma --preflight-requeue --wrap hostname'
+await_jobs
 show alice@n2 0 'cat /tmp/job.out'
 show root@n1 0 'chmod 666 /dev/infiniband/uverbs0'
 say "A child of rank 3 outgrows --mem. The other ranks would wait for ever, so the step is ended:"

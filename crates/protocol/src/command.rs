@@ -10,7 +10,7 @@ use std::time::Duration;
 
 pub const SUBCOMMAND: &CStr = c"for-plugin";
 /// Raise it with every change to a message. `doctor` looks for this text in the plugin's file.
-pub const VERSION: &CStr = c"preflight-protocol-2";
+pub const VERSION: &CStr = c"preflight-protocol-3";
 /// The exit code of a command that does not know `VERSION`.
 pub const EXIT_OTHER_VERSION: u8 = 2;
 pub const EXIT_NOT_STARTED: u8 = 126;
@@ -67,8 +67,8 @@ impl From<std::io::Error> for Failure {
     }
 }
 
-/// For `GATE`. Its standard output is a socket, on which it sends a byte to ask for a `JobFate`.
-/// It ends when its standard input does.
+/// For `GATE`. Its standard output is a socket. It sends one byte there when it has started, and after
+/// that a byte each time that it asks for a `JobFate`. It ends when its standard input does.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GateRequest {
     pub invitation: crate::wire::Invitation,

@@ -86,7 +86,7 @@ pub struct Answer {
     pub runs_srun: bool,
     /// One of those has not got its step.
     pub has_a_waiting_srun: bool,
-    /// The interpreters that run, each with its pid and its arguments.
+    /// The programs whose arguments matter, each with its pid and its arguments.
     pub commands: Vec<(i32, String)>,
     /// For the next inspection.
     pub notes: String,

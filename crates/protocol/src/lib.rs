@@ -11,6 +11,7 @@ pub mod mpirun;
 pub mod policy;
 pub mod probe;
 pub mod report;
+pub mod size_argument;
 pub mod wire;
 
 /// The number after `key`, in one of the kernel's files that have a line for each counter.

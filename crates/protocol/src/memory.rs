@@ -82,7 +82,18 @@ pub enum Bound {
     TooLittle,
 }
 
-/// Of a job on one node, or on the fullest of several.
+impl Bound {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Exact => "exact",
+            Self::AtMost => "at-most",
+            Self::AtLeast => "at-least",
+            Self::TooLittle => "too-little",
+        }
+    }
+}
+
+/// The memory that a job has used on one node, or on the fullest of several.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Need {
     pub node: String,
@@ -91,41 +102,99 @@ pub struct Need {
     /// Files that were mapped. They are cache, but the program crawls without them.
     pub mapped: u64,
     pub limit: u64,
-    pub next: MemoryRequest,
+    /// What the job has asked for.
+    pub request: MemoryRequest,
+    /// A request in the same form that has room for what was used, and a margin.
+    pub enough: MemoryRequest,
+    /// A run that has failed may not have reached its peak.
+    pub has_succeeded: bool,
+    /// Every node was measured for as long as it had tasks.
+    pub is_complete: bool,
+    /// The highest limit at which an earlier run of the same job was killed, or 0.
+    pub killed_at: u64,
+}
+
+/// The need of a step's fullest node, and the host list of all that were measured.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StepNeed {
+    pub need: Need,
+    pub nodes: String,
 }
 
 impl Need {
-    /// The fullest node need not be the one that asks most of each CPU.
+    /// Joins the needs of two nodes or steps.
     pub fn with(self, other: Option<Self>) -> Self {
         let Some(other) = other else { return self };
-        let next = if other.next.per == self.next.per && other.next.bytes > self.next.bytes {
-            other.next
-        } else {
-            self.next
-        };
-        let doubt = Some(self.bound.max(other.bound)).filter(|bound| *bound >= Bound::AtLeast);
-        let fullest = if other.bytes > self.bytes { other } else { self };
-        Self { next, bound: doubt.unwrap_or(fullest.bound), ..fullest }
+        let mut joined = if other.bytes > self.bytes { other.clone() } else { self.clone() };
+        joined.has_succeeded = self.has_succeeded && other.has_succeeded;
+        joined.is_complete = self.is_complete && other.is_complete;
+        // A doubt about the smaller need is a doubt about which is the larger.
+        let worst_bound = self.bound.max(other.bound);
+        if worst_bound >= Bound::AtLeast {
+            joined.bound = worst_bound;
+        }
+        // The fullest node need not be the one that asks most of each CPU.
+        for part in [self, other] {
+            if part.enough.per == joined.enough.per && part.enough.bytes > joined.enough.bytes {
+                joined.enough = part.enough;
+            }
+        }
+        joined
+    }
+
+    /// A node that was not measured may have been fuller.
+    pub fn overall_bound(&self) -> Bound {
+        if self.is_complete { self.bound } else { self.bound.max(Bound::AtLeast) }
+    }
+
+    /// What to ask for next time. It is never more than the request, with which the job has just succeeded.
+    pub fn next_request(&self) -> Option<MemoryRequest> {
+        if !self.has_succeeded || self.bound == Bound::TooLittle {
+            return None;
+        }
+        if !self.is_complete {
+            // The script still names a size that has been killed.
+            return if self.killed_at > 0 { Some(self.request) } else { None };
+        }
+        // A program that was killed above its measured need adapts to its limit, as Java does.
+        let adapts_to_its_limit = self.bytes < self.killed_at;
+        let is_worth_changing = self.enough.bytes <= self.request.bytes / 5 * 4;
+        if is_worth_changing && !adapts_to_its_limit { Some(self.enough) } else { Some(self.request) }
     }
 
     /// `subject` is as in "job 4182".
     pub fn words(&self, subject: &str) -> String {
-        let Self { node, next, .. } = self;
-        let (bytes, limit) = (Bytes(self.bytes), Bytes(self.limit));
-        let (about, doubt) = match self.bound {
+        let about = match self.overall_bound() {
             Bound::TooLittle => {
                 return format!("memory: {subject} had too little, so its real need is not known");
             }
-            Bound::Exact => ("", ""),
-            Bound::AtMost => ("at most ", ""),
-            Bound::AtLeast => ("at least ", " (a short spike may not have been seen)"),
+            Bound::Exact => "",
+            Bound::AtMost => "at most ",
+            Bound::AtLeast => "at least ",
         };
-        let mapped = match self.mapped > self.bytes / 10 + 16 * MIB {
-            true => format!(", and {} for mapped files", Bytes(self.mapped)),
-            false => String::new(),
-        };
-        format!(
-            "memory: {subject} needed {about}{bytes} of its {limit} on {node}{mapped}{doubt}; next time, ask for {next}"
-        )
+        let verb = if self.has_succeeded { "needed" } else { "used" };
+        let mut line = format!(
+            "memory: {subject} {verb} {about}{} of its {} on {}",
+            Bytes(self.bytes),
+            Bytes(self.limit),
+            self.node
+        );
+        if self.mapped > self.bytes / 10 + 16 * MIB {
+            line += &format!(", and {} for mapped files", Bytes(self.mapped));
+        }
+        if !self.is_complete {
+            line += " (some of its work on other nodes was not measured)";
+        } else if self.bound == Bound::AtLeast {
+            line += " (a short spike may not have been seen)";
+        }
+        match self.next_request() {
+            Some(next) if next == self.request && self.killed_at == 0 => {
+                line += "; its request is about right"
+            }
+            Some(next) => line += &format!("; next time, ask for {next}"),
+            None if !self.has_succeeded => line += "; not all of it succeeded, so a full run may need more",
+            None => {}
+        }
+        line
     }
 }

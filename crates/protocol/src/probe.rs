@@ -23,8 +23,45 @@ pub struct Request {
     /// An open descriptor of the cgroup file system, and the step's path in it. A container may hide both.
     pub step_cgroup: Option<(i32, String)>,
     pub node_mounts: NodeMounts,
+    pub in_use: InUse,
     /// A `log::LevelFilter`.
     pub log_level: usize,
+}
+
+/// What was in use before any task of the step existed. The tasks may be running while the probe reads.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct InUse {
+    /// The file systems of /dev/shm and /tmp, as slurmstepd sees them.
+    pub file_systems: Vec<FreeRoom>,
+    /// The job's cgroup and those above it.
+    pub cgroups: Vec<CgroupUse>,
+}
+
+impl InUse {
+    pub fn room_on(&self, device: u64) -> Option<FreeRoom> {
+        self.file_systems.iter().find(|room| room.device == device).copied()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct FreeRoom {
+    pub device: u64,
+    pub bytes: u64,
+    pub inodes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CgroupUse {
+    pub path: String,
+    pub memory: Option<MemoryUse>,
+    pub pids: Option<u64>,
+}
+
+/// The contents of `memory.current` and `memory.stat`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct MemoryUse {
+    pub current: u64,
+    pub stat: String,
 }
 
 /// Which directories `PLACES` are, as device and inode. A task with other ones is in a container.
@@ -47,7 +84,7 @@ pub struct Outcome {
     pub ping: Option<String>,
     /// The watcher then follows /dev/shm closely.
     pub has_little_shm: bool,
-    /// The interpreters that it will start, each with its arguments.
+    /// The programs that it will start and whose arguments matter, each with its arguments.
     pub commands: Vec<String>,
 }
 

@@ -5,14 +5,14 @@
 
 use crate::finding::{Finding, Id};
 use crate::inspection::Topic;
-use crate::memory::Need;
+use crate::memory::{Need, StepNeed};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::io::{self, Read};
 use std::time::Duration;
 
-const MAGIC: &[u8; 8] = b"PFGATE/2";
+const MAGIC: &[u8; 8] = b"PFGATE/3";
 pub const HEADER: usize = MAGIC.len() + size_of::<Token>() + size_of::<u32>();
 pub const LARGEST_BODY: usize = 64 << 10;
 
@@ -105,6 +105,13 @@ pub enum NodeEvent {
     HasComment,
     /// The node would requeue the job with more memory. srun lets the first one.
     WantsRequeue,
+    /// The node requeues the job as soon as srun has confirmed that it has printed this line.
+    Requeuing(String),
+    /// Why there is no requeue, and the fix that the report of the kill has left out for it.
+    NotRequeued {
+        line: String,
+        fix: Option<String>,
+    },
     Needed(Need),
     /// A line that is printed once, however many nodes say it.
     Remark(String),
@@ -183,7 +190,7 @@ pub enum StepNote {
     HasNodes(u32),
     /// From the step's first task on its first node.
     RunsHere,
-    Needed(Need),
+    Needed(StepNeed),
 }
 
 /// A slow slurmctld must not hold the report up.

@@ -4,7 +4,7 @@ use crate::facts::Step;
 use crate::kernel_log::crashes::{Crash, Kind};
 use crate::prelude::*;
 use protocol::finding::text::excerpt;
-use protocol::finding::{Bytes, EXIT_REFUSED, Finding, Id, Owner};
+use protocol::finding::{Bytes, EXIT_REFUSED, Finding, Id, KIB, MIB, Owner};
 
 /// From 1 on, as on x86, Arm and POWER.
 const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT \
@@ -97,6 +97,7 @@ pub fn first_failure(step: &Step, exit: &Exit, among: &str) -> Finding {
              (srun --label shows each line's rank)"
         ));
     };
+    finding.message = format!("{} has crashed: {}", excerpt(&crash.name), finding.message);
     let place = crash.library.as_ref().map_or(String::new(), |library| format!(", in {}", excerpt(library)));
     finding.details.push(format!("crashed: {} (pid {}){place}", excerpt(&crash.name), crash.pid));
     finding = finding.figure("comm", &*crash.name).figure("pid", crash.pid.unsigned_abs());
@@ -112,16 +113,20 @@ pub fn first_failure(step: &Step, exit: &Exit, among: &str) -> Finding {
 }
 
 fn out_of_stack(step: &Step, finding: Finding, certainty: &str) -> Finding {
-    let started_with = step
-        .stack_limit
-        .map_or(String::new(), |limit| format!("; the step started with a stack limit of {}", Bytes(limit)));
+    let start = match step.stack_limit {
+        Some(limit) => format!("the step started with a stack limit of {}", Bytes(limit)),
+        None => "under `ulimit -s unlimited`, each further thread gets only a small stack".into(),
+    };
     finding
         .figure("stack", step.stack_limit.unwrap_or(0))
-        .cause(format!("it {certainty} out of stack{started_with}"))
-        .fix(
-            "run `ulimit -s unlimited` before srun (for OpenMP's threads, set OMP_STACKSIZE=512M), \
-         or look for endless recursion",
-        )
+        .cause(format!("it {certainty} out of stack; {start}"))
+        .fix(larger_stack(step.stack_limit))
+}
+
+/// The limit must be finite, since it is then also the size of each thread's stack.
+pub fn larger_stack(limit: Option<u64>) -> String {
+    let kib = limit.unwrap_or(0).saturating_mul(8).max(512 * MIB) / KIB;
+    format!("run `ulimit -s {kib}` just before the program; if it still crashes, look for endless recursion")
 }
 
 fn for_another_cpu(finding: Finding) -> Finding {

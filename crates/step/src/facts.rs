@@ -1,5 +1,6 @@
 //! What a node knows of its step when it starts.
 
+use crate::controller::Ceiling;
 use crate::prelude::*;
 use protocol::memory::MemoryRequest;
 use protocol::policy::Policy;
@@ -20,7 +21,11 @@ pub struct Step {
     pub slurm_has_option: bool,
     /// What Slurm gave the job on this node. 0 if that is not known.
     pub job_memory: u64,
-    pub job_has_other_nodes: bool,
+    pub job_nodes: u32,
+    /// As in `small,large`, if sbatch was given several. Slurm names only the one in which a job runs.
+    pub submitted_partitions: String,
+    /// What Slurm would accept for this job. It is asked for only when more memory is to be advised.
+    pub ceiling: Option<Ceiling>,
     /// All that the node has.
     pub node_memory: u64,
     pub stack_limit: Option<u64>,
@@ -42,12 +47,30 @@ impl Step {
             policy,
             slurm_has_option: false,
             job_memory: 0,
-            job_has_other_nodes: false,
+            job_nodes: 1,
+            submitted_partitions: String::new(),
+            ceiling: None,
             node_memory: u64::MAX,
             stack_limit: None,
             job_request: None,
             step_request: None,
         }
+    }
+
+    pub fn job_has_other_nodes(&self) -> bool {
+        self.job_nodes > 1
+    }
+
+    /// The partitions in which the job could run again, starting with the one that it is in.
+    pub fn partitions<'a>(&'a self, present: &'a str) -> Vec<&'a str> {
+        const MOST_PARTITIONS: usize = 8;
+        let mut partitions = vec![present];
+        let submitted = self.submitted_partitions.split(',');
+        // A list without the present partition has been replaced since, as by the site's job_submit.
+        if submitted.clone().any(|name| name == present) {
+            partitions.extend(submitted.filter(|name| *name != present).take(MOST_PARTITIONS));
+        }
+        partitions
     }
 
     /// How long a node that acts for the whole step waits before it calls slurmctld.

@@ -8,6 +8,7 @@
 #[macro_use]
 extern crate alloc;
 
+pub mod controller;
 pub mod exit;
 pub mod facts;
 pub mod history;
@@ -15,4 +16,5 @@ pub mod kernel_log;
 pub mod memory;
 pub mod node;
 mod prelude;
+pub mod requeue;
 pub mod whole;

@@ -1,5 +1,6 @@
 //! What `std` would have put in scope.
 
-pub use alloc::string::String;
+pub use alloc::boxed::Box;
+pub use alloc::string::{String, ToString};
 pub use alloc::vec::Vec;
 pub use core::time::Duration;

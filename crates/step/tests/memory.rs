@@ -1,15 +1,18 @@
 //! The words for a kill, what a job is said to need, and what counts as thrashing.
 
+use preflight_step::controller::Ceiling;
+use preflight_step::controller::{LateLimits, NodeSize};
 use preflight_step::facts::Step;
-use preflight_step::kernel_log::kills::Usage;
+use preflight_step::kernel_log::kills::{Holder, Usage};
 use preflight_step::memory::kill::{Details, Scope, Tmpfs, Victim};
-use preflight_step::memory::meter::Meter;
-use preflight_step::memory::report;
-use preflight_step::memory::requeue::would_help;
+use preflight_step::memory::meter::{Meter, Run};
+use preflight_step::memory::other_steps::OtherSteps;
+use preflight_step::memory::report::{self, Advice};
 use preflight_step::memory::sample::{Paging, Sample};
 use preflight_step::memory::thrashing::Thrashing;
+use preflight_step::requeue::would_help;
 use protocol::finding::{GIB, MIB, Owner};
-use protocol::memory::{MemoryRequest, Per};
+use protocol::memory::{MemoryRequest, Need, Per, StepNeed};
 use protocol::policy::{Options, Policy, Site};
 use protocol::report::StepId;
 use protocol::report::logfmt::Origin;
@@ -26,11 +29,11 @@ fn at(scope: Scope, limit: u64) -> Details {
 }
 
 fn words(step: &Step, details: &Details) -> String {
-    report::kill(step, details).details.join("\n")
+    report::kill(step, details, Advice::Given).details.join("\n")
 }
 
 #[test]
-fn a_full_report_reads_in_four_lines() {
+fn a_full_report_names_the_program_and_the_limit_and_has_one_fix() {
     let details = Details {
         victim: Some(Victim {
             name: "python3".into(),
@@ -50,15 +53,85 @@ fn a_full_report_reads_in_four_lines() {
         holder: Some(Tmpfs::Shm),
         ..at(Scope::Step, 64 * GIB)
     };
+    let report =
+        report::kill(&Step { nodes: 16, ..step(Per::Node, 64 * GIB, 64 * GIB) }, &details, Advice::Given);
     assert_eq!(
-        report::kill(&Step { nodes: 16, ..step(Per::Node, 64 * GIB, 64 * GIB) }, &details).details,
+        report.message,
+        "python3 was killed at the memory limit of 64 GiB (step tasks have been OOM Killed in step 7.0)"
+    );
+    assert_eq!(
+        report.details,
         [
             "killed: python3 (pid 81724), a child of rank 5, holding 11 GiB",
             "limit: 64 GiB, the step's --mem; in use: 23 GiB process memory, 41 GiB files in /dev/shm",
-            "fix: files in /dev/shm count against the memory limit; remove them, or ask for more than --mem=64G (first try: --mem=96G)",
+            "files in /dev/shm count against the memory limit until they are removed",
+            "fix: ask for more memory (first try: --mem=96G)",
             "ending the step on all 16 nodes (--oom-kill-step)",
         ]
     );
+}
+
+#[test]
+fn no_size_is_advised_that_slurm_would_refuse() {
+    let ceiling = |memory_per_node, memory_per_cpu| Ceiling {
+        is_default_request: false,
+        limits: LateLimits { memory_per_node, memory_per_cpu, memory_if_untested: u64::MAX },
+        node: NodeSize { memory: 3 * GIB, cpus: 4 },
+        cpus_per_node: 1,
+        cpus_per_task: 1,
+    };
+    for (per, mib, ceiling, advice) in [
+        (Per::Node, 1024, ceiling(1500 * MIB, None), "(first try: --mem=1500M)"),
+        (Per::Node, 1024, ceiling(GIB, None), "its partition, QOS or association allows no more"),
+        (Per::Node, 2048, ceiling(u64::MAX, None), "(first try: --mem=3G)"),
+        (Per::Node, 3072, ceiling(u64::MAX, None), "this node's total memory"),
+        (Per::Node, 1024, ceiling(u64::MAX, Some(GIB)), "(first try: --mem=2G)"),
+        (Per::Cpu, 1024, ceiling(u64::MAX, Some(GIB)), "(first try: --cpus-per-task=2)"),
+    ] {
+        let step = Step { ceiling: Some(ceiling), ..step(per, mib * MIB, mib * MIB) };
+        let said = words(&step, &at(Scope::Job, mib * MIB));
+        assert!(said.ends_with(advice), "{said}");
+    }
+    let by_default = Ceiling { is_default_request: true, ..ceiling(u64::MAX, None) };
+    let step = Step { ceiling: Some(by_default), ..step(Per::Cpu, GIB, GIB) };
+    assert!(words(&step, &at(Scope::Job, GIB)).contains("limit: 1 GiB, the site's default"));
+}
+
+#[test]
+fn an_argument_that_is_a_size_near_the_limit_is_named_and_given_room() {
+    let step = Step { node_memory: 4 * GIB, ..step(Per::Node, 200 * MIB, 200 * MIB) };
+    for (command, advice) in [
+        (
+            "java -Xmx2g A",
+            "keep `-Xmx2g` at that fixed size, and ask for more memory (first try: --mem=2624M)",
+        ),
+        (
+            "sort -S 200M in",
+            "keep `-S 200M` at that fixed size, and ask for more memory (first try: --mem=400M)",
+        ),
+        ("java -Xmx3g A", "lower the size in `-Xmx3g`, to about 100M"),
+        ("java -Xmx50m A", "ask for more memory (first try: --mem=400M)"),
+        ("tool --input-size=1T", "ask for more memory (first try: --mem=400M)"),
+    ] {
+        let said =
+            words(&step, &Details { command: Some((command.into(), true)), ..at(Scope::Job, 200 * MIB) });
+        assert!(said.ends_with(&format!("fix: {advice}")), "{said}");
+    }
+}
+
+#[test]
+fn other_processes_are_listed_only_if_they_are_the_users_and_add_up() {
+    let victim = Victim { name: "hog".into(), pid: 1, held: None, rank: None, is_task: None };
+    for (other, sizes, is_listed) in
+        [("slurmstepd", [63, 10], false), ("worker", [60, 58], false), ("worker", [40, 20], true)]
+    {
+        let holders = vec![
+            Holder { pid: 1, name: "hog".into(), bytes: sizes[0] * MIB },
+            Holder { pid: 2, name: other.into(), bytes: sizes[1] * MIB },
+        ];
+        let details = Details { victim: Some(victim.clone()), holders, ..at(Scope::Job, 64 * MIB) };
+        assert_eq!(words(&step(Per::Node, 64 * MIB, 64 * MIB), &details).contains(other), is_listed);
+    }
 }
 
 #[test]
@@ -66,7 +139,7 @@ fn the_advice_uses_the_option_that_the_user_used_and_fits_the_node() {
     let on_node = |node_memory| {
         words(&Step { node_memory, ..step(Per::Gpu, 8 * GIB, 64 * GIB) }, &at(Scope::Job, 64 * GIB))
     };
-    assert!(on_node(100 * GIB).ends_with("more than --mem-per-gpu=8G (first try: --mem-per-gpu=10G)"));
+    assert!(on_node(100 * GIB).ends_with("(first try: --mem-per-gpu=10G)"));
     assert!(on_node(70 * GIB).contains("more nodes"));
 }
 
@@ -89,15 +162,15 @@ fn more_memory_is_neither_advised_nor_given_where_it_cannot_help() {
     let step = step(Per::Node, GIB, GIB);
     for (details, owner, advice) in [
         (at(Scope::Job, 100 * MIB), Owner::Site, "the cap"),
-        (at(Scope::Node, GIB), Owner::Node, "tell the admins"),
+        (at(Scope::Node, GIB), Owner::Node, "--exclude=n1, and tell the admins"),
         (at(Scope::Numa, GIB), Owner::Job, "--membind"),
     ] {
-        assert_eq!(report::kill(&step, &details).owner, owner);
+        assert_eq!(report::kill(&step, &details, Advice::Given).owner, owner);
         assert!(words(&step, &details).contains(advice) && !words(&step, &details).contains("ask for more"));
         assert!(would_help(&step, &details).is_err());
     }
     let lowered = Details { was_lowered: true, ..at(Scope::Job, 100 * MIB) };
-    assert!(words(&step, &lowered).ends_with("more than --mem=100M (first try: --mem=200M)"));
+    assert!(words(&step, &lowered).ends_with("(first try: --mem=200M)"));
     assert!(would_help(&step, &at(Scope::Job, GIB)).is_ok());
 }
 
@@ -127,8 +200,10 @@ fn a_need_leaves_out_cache_and_says_when_it_is_only_a_bound() {
                 ..Sample::default()
             });
         }
-        let words =
-            meter.need(&step(Per::Node, GIB, GIB), largest_process * MIB, false).unwrap().words("job 7");
+        let words = meter
+            .need(&step(Per::Node, GIB, GIB), largest_process * MIB, Run::Succeeded)
+            .unwrap()
+            .words("job 7");
         assert!(words.contains(said), "{words}");
     }
 }
@@ -137,14 +212,66 @@ fn a_need_leaves_out_cache_and_says_when_it_is_only_a_bound() {
 fn one_pass_over_a_mapping_is_no_reason_to_ask_for_more() {
     let mut meter = Meter::default();
     meter.add(Sample { charged: GIB, cache: 1000 * MIB, mapped_files: 1000 * MIB, ..Sample::default() });
-    assert_eq!(meter.need(&step(Per::Node, GIB, GIB), 0, false).unwrap().next.bytes, GIB);
+    assert_eq!(
+        meter.need(&step(Per::Node, GIB, GIB), 0, Run::Succeeded).unwrap().next_request().unwrap().bytes,
+        GIB
+    );
+}
+
+/// The need of a job that holds `used` MiB of its `limit` all the time.
+fn need_of(used: u64, limit: u64, largest_process: u64, run: Run) -> Need {
+    let mut meter = Meter::default();
+    for _ in 0..2 {
+        meter.add(Sample { charged: used * MIB, peak: Some(used * MIB), ..Sample::default() });
+    }
+    meter.need(&step(Per::Node, limit * MIB, limit * MIB), largest_process * MIB, run).unwrap()
 }
 
 #[test]
-fn advice_beyond_the_most_for_a_requeue_raises_that_too_and_sruns_own_size_gets_no_requeue() {
+fn less_is_advised_only_after_a_success_and_never_what_has_been_killed() {
+    let killed_at = |mib: u64, need: Need| Need { killed_at: mib * MIB, ..need };
+    for (need, ending) in [
+        (need_of(150, 1024, 150, Run::Succeeded), "next time, ask for --mem=208M"),
+        (need_of(150, 400, 150, Run::Failed), "so a full run may need more"),
+        (need_of(101, 128, 101, Run::Succeeded), "its request is about right"),
+        (killed_at(400, need_of(331, 800, 331, Run::Succeeded)), "next time, ask for --mem=800M"),
+        (killed_at(400, need_of(420, 800, 420, Run::Succeeded)), "next time, ask for --mem=528M"),
+        // It maps a file of 100 MiB that is charged to an earlier job.
+        (need_of(3, 500, 103, Run::Succeeded), "for mapped files; next time, ask for --mem=144M"),
+    ] {
+        assert!(need.words("job 7").ends_with(ending), "{}", need.words("job 7"));
+    }
+}
+
+#[test]
+fn a_need_is_exact_only_if_every_step_and_every_node_was_measured() {
+    let job = Step { job_nodes: 2, ..step(Per::Node, GIB, GIB) };
+    for (started, reported, is_complete) in [
+        (&[2][..], &["n[1-2]"][..], true),
+        (&[2, 2], &["n[1-2]"], false),
+        (&[2], &["n1"], false),
+        (&[], &[], false),
+    ] {
+        let mut steps = OtherSteps::default();
+        started.iter().for_each(|nodes| steps.started(*nodes));
+        for nodes in reported {
+            steps
+                .reported(StepNeed { need: need_of(120, 1024, 0, Run::Succeeded), nodes: nodes.to_string() });
+        }
+        let said = steps.added_to(need_of(28, 1024, 0, Run::Succeeded), &job).words("job 7");
+        assert_eq!(
+            (said.contains("ask for"), said.contains("at least")),
+            (is_complete, !is_complete),
+            "{said}"
+        );
+    }
+}
+
+#[test]
+fn advice_beyond_the_most_for_a_requeue_turns_that_off_and_sruns_own_size_gets_no_requeue() {
     let mut step = step(Per::Node, GIB, GIB);
     step.policy.oom_requeue = Some(GIB);
-    assert!(words(&step, &at(Scope::Job, GIB)).ends_with("(first try: --mem=2G --oom-requeue=8G)"));
+    assert!(words(&step, &at(Scope::Job, GIB)).ends_with("(first try: --mem=2G --oom-requeue=0)"));
     step.step_request = step.job_request;
     assert!(would_help(&step, &at(Scope::Job, GIB)).is_err());
 }
@@ -175,7 +302,7 @@ fn only_a_long_wait_for_the_same_scattered_pages_is_thrashing() {
                 user_microseconds,
                 ..Paging::default()
             };
-            thrashing.add(&step, paging, Duration::from_secs(second))
+            thrashing.add(&step, paging, None, Duration::from_secs(second))
         });
         assert_eq!(found.is_some(), expected, "{name}");
     }

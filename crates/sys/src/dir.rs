@@ -27,6 +27,10 @@ impl Dir {
         self.file_with(name, OFlag::O_RDONLY)
     }
 
+    pub fn text(&self, name: &str) -> Option<String> {
+        io::read_to_string(self.file(name).ok()?).ok()
+    }
+
     pub fn file_with(&self, name: &str, access: OFlag) -> io::Result<File> {
         let flags = access | OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
         Ok(openat(self, name, flags, Mode::empty())?.into())

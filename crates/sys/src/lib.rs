@@ -1,12 +1,12 @@
 //! The I/O that the plugin and the command share.
 
-pub mod batch_fifo;
 #[allow(unsafe_code)]
 pub mod child;
 pub mod debug;
 #[allow(unsafe_code)]
 mod descriptors;
 mod dir;
+pub mod job_socket;
 pub mod srun_client;
 mod wait;
 

@@ -3,6 +3,7 @@
 use crate::files::{Root, Unreadable, noted};
 use crate::workload::Launch;
 use nix::sys::statvfs::{FsFlags, statvfs};
+use protocol::probe::InUse;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 
@@ -22,10 +23,15 @@ impl Disk {
     }
 }
 
-pub fn read_tmpdir(root: &Root, launch: &Launch) -> Option<Disk> {
+pub fn read_tmpdir(root: &Root, launch: &Launch, before: &InUse) -> Option<Disk> {
     let path =
         launch.cwd.join(launch.env.raw("TMPDIR").filter(|dir| !dir.is_empty()).unwrap_or("/tmp".as_ref()));
-    read(root, &path)
+    let mut disk = read(root, &path)?;
+    if let Some(room) = before.room_on(root.metadata(&path).ok()?.dev()) {
+        disk.free = room.bytes;
+        disk.has_inodes |= room.inodes > 0;
+    }
+    Some(disk)
 }
 
 #[allow(clippy::useless_conversion, reason = "the types differ by platform")]

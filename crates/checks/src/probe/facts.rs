@@ -14,7 +14,7 @@ use crate::workload::program::Program;
 use crate::workload::settings::Settings;
 use crate::workload::{Blind, Evidence, Launch, Stack, Workload};
 use protocol::policy::{Mode, Policy};
-use protocol::probe::NodeMounts;
+use protocol::probe::{InUse, NodeMounts};
 
 /// From where the node is seen.
 #[derive(Default)]
@@ -23,6 +23,8 @@ pub struct Vantage {
     /// These two come from slurmstepd, since a container may hide them from the task.
     pub step_cgroup: Option<Location>,
     pub node_mounts: Option<NodeMounts>,
+    /// It is empty outside the plugin, and then what is in use is read like everything else.
+    pub in_use: InUse,
 }
 
 /// What can be read without touching a driver or a file system that may stall.
@@ -36,6 +38,7 @@ pub struct Basics {
     pub cgroups: Reading<Cgroups>,
     pub allowed_cpus: Reading<Vec<u64>>,
     pub memlock: Reading<memlock::Memlock>,
+    pub in_use: InUse,
 }
 
 pub struct Facts {
@@ -77,7 +80,7 @@ impl Basics {
         let in_full = policy.reads_everything;
         let shm = match bundle.and_then(|bundle| bundle.shm.clone()) {
             Some(shm) => Ok(Some(shm)),
-            None => root.answer("shm", || shm::read(root, launch.is_health_check())),
+            None => root.answer("shm", || shm::read(root, launch.is_health_check(), &vantage.in_use)),
         };
         let is_filling = shm.iter().flatten().any(|shm| shm.is_short_of(policy.needs.shm));
         let place = || surroundings::read(root, launch, bundle, vantage.node_mounts.as_ref(), in_full);
@@ -89,11 +92,12 @@ impl Basics {
                 .flatten(),
             removes_ipc: in_full && root.answer("logind removes ipc", || shm::logind_removes_ipc(root)),
             cgroups: match &vantage.step_cgroup {
-                Some(step) => cgroup::read_for_step(root, step, launch.local_tasks),
+                Some(step) => cgroup::read_for_step(root, step, launch.local_tasks, &vantage.in_use),
                 None => cgroup::read(root, None),
             },
             allowed_cpus: root.answer("cpus", || process::allowed_cpus(root)),
             memlock: root.answer("memlock", || memlock::read(root, launch, bundle)),
+            in_use: vantage.in_use.clone(),
         }
     }
 }
@@ -160,7 +164,7 @@ impl Facts {
         let has_this_tmp =
             !matches!(workload.blind, Some(Blind::Container { .. })) && !launch.is_health_check();
         if has_this_tmp && !launch.is_running() && (policy.is_asked || !workload.is_plain()) {
-            self.tmpdir = root.answer("tmpdir", || disk::read_tmpdir(root, launch));
+            self.tmpdir = root.answer("tmpdir", || disk::read_tmpdir(root, launch, &self.basics.in_use));
         }
         if workload.needs_a_gpu {
             self.gpus = gpu::read(root, &self.launch, true);

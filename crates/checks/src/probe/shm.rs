@@ -3,6 +3,7 @@
 use crate::files::{Access, Reading, Root, Unreadable, Why, optional};
 use nix::sys::statvfs::{FsFlags, Statvfs, statvfs};
 use protocol::finding::{GIB, Limit};
+use protocol::probe::InUse;
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::io::{self, Read};
@@ -48,10 +49,10 @@ impl Shm {
 }
 
 /// `None` if there is no /dev/shm.
-pub fn read(root: &Root, for_any_user: bool) -> Reading<Option<Shm>> {
-    if !optional(root.metadata(PATH))?.is_some_and(|metadata| metadata.is_dir()) {
+pub fn read(root: &Root, for_any_user: bool, before: &InUse) -> Reading<Option<Shm>> {
+    let Some(directory) = optional(root.metadata(PATH))?.filter(|metadata| metadata.is_dir()) else {
         return Ok(None);
-    }
+    };
     let access = root.access(PATH, for_any_user);
     // In a saved tree the directory lies on some other file system.
     if !root.is_live()
@@ -60,7 +61,14 @@ pub fn read(root: &Root, for_any_user: bool) -> Reading<Option<Shm>> {
         return Ok(Some(shm));
     }
     let stats = root.host_path(PATH.as_ref()).and_then(|path| Ok(statvfs(&path)?));
-    Ok(Some(Shm::from_statvfs(&stats.map_err(|error| Unreadable::io(PATH, &error))?, access)))
+    let mut shm = Shm::from_statvfs(&stats.map_err(|error| Unreadable::io(PATH, &error))?, access);
+    if let Some(room) = before.room_on(directory.dev()) {
+        if shm.size != Limit::Unlimited {
+            shm.free = Limit::Bytes(room.bytes);
+        }
+        shm.free_inodes = shm.free_inodes.and(Some(room.inodes));
+    }
+    Ok(Some(shm))
 }
 
 fn from_mount_table(root: &Root, access: &Access) -> Option<Shm> {

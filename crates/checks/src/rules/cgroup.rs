@@ -7,7 +7,7 @@ use protocol::finding::text::{count, cpus, decimal, excerpt, ranges};
 use protocol::finding::{Audience, Bytes, Finding, Id, Level, Limit, MIB, Owner, Subject};
 
 const THREAD_VARIABLES: [&str; 3] = ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"];
-/// Below the needs of the smallest program. The step's tasks are already counted, and their exec frees memory.
+/// This is below the needs of the smallest program.
 const LEAST_HEADROOM: u64 = MIB;
 /// Threads count as pids, and PyTorch with its workers and NCCL starts hundreds.
 const COMFORTABLE_PIDS: u64 = 512;

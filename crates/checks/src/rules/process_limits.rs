@@ -4,7 +4,7 @@ use super::case::{Case, Concern, Concerning, Fault};
 use crate::workload::options::is_in;
 use crate::workload::shell::HARMLESS;
 use protocol::finding::text::span;
-use protocol::finding::{Bytes, Finding, Id, KIB, Limit, Owner};
+use protocol::finding::{Bytes, Finding, Id, Owner};
 use std::time::Duration;
 
 /// Slurm has no shorter time limit. Before 23.02 a job's variables do not tell its own.
@@ -20,15 +20,17 @@ pub fn check(case: &Case) -> Vec<Fault> {
 }
 
 /// The limit that the program will get, and a finding without words that says whose it is.
-fn limit(case: &Case, place: usize, letter: char, unit: u64, id: Id) -> Option<(u64, Finding)> {
-    let (launch, finding) = (&case.facts.launch, Finding::warn(id, Owner::Job, ""));
-    if let Some(set) = launch.ulimits.get(&letter) {
-        let fix = format!(
-            "take `ulimit -{letter}` out of the script; Slurm already holds the job to what it asked for"
-        );
-        return Some((set.and_then(Limit::bytes)?.saturating_mul(unit), finding.fix(fix)));
-    }
+/// Returns `None` for a limit that the job's script has set, since that is what its author wants.
+fn limit(case: &Case, place: usize, letter: char, id: Id) -> Option<(u64, Finding)> {
+    let launch = &case.facts.launch;
     let limit = case.facts.process_limits[place]?;
+    // What srun copies from a batch script was either set there, or has been judged with that script.
+    let is_from_a_batch_script =
+        limit.propagated && !launch.is_shell && launch.env.get("ENVIRONMENT") == Some("BATCH");
+    if launch.ulimits.contains(&letter) || is_from_a_batch_script {
+        return None;
+    }
+    let finding = Finding::warn(id, Owner::Job, "");
     let finding = if limit.propagated {
         let command = if launch.is_shell { "sbatch" } else { "srun" };
         finding
@@ -43,7 +45,7 @@ fn limit(case: &Case, place: usize, letter: char, unit: u64, id: Id) -> Option<(
 }
 
 fn address_space(case: &Case, place: usize, letter: char) -> Option<Finding> {
-    let (bytes, finding) = limit(case, place, letter, KIB, Id::AddressSpaceLow)?;
+    let (bytes, finding) = limit(case, place, letter, Id::AddressSpaceLow)?;
     let launch = &case.facts.launch;
     // The limit is for each process, and the memory is for all tasks together.
     let planned =
@@ -61,7 +63,7 @@ fn address_space(case: &Case, place: usize, letter: char) -> Option<Finding> {
 }
 
 fn cpu_time(case: &Case) -> Option<Finding> {
-    let (seconds, finding) = limit(case, 2, 't', 1, Id::CpuTimeLow)?;
+    let (seconds, finding) = limit(case, 2, 't', Id::CpuTimeLow)?;
     let env = &case.facts.launch.env;
     let allowed = env.number("SLURM_JOB_END_TIME").zip(env.number("SLURM_JOB_START_TIME"));
     let allowed = allowed.map_or(SHORTEST_JOB, |(end, start)| end.saturating_sub(start).into());

@@ -122,7 +122,15 @@ fn while_running(finding: &Finding, concern: Concern, case: &Case) -> Weight {
     let is_a_setting = matches!(concern, Concern::Setting(_) | Concern::Steering(_) | Concern::Ranks)
         || matches!(finding.subject, Subject::Setting(_));
     let is_refuted = matches!(concern, Concern::Library(_)) && case.facts.workload.holds_rdma_device;
-    if finding.is_about_used_room() || is_refuted { IRRELEVANT } else { FULL.warn_if(is_a_setting) }
+    if is_about_used_room(finding) || is_refuted { IRRELEVANT } else { FULL.warn_if(is_a_setting) }
+}
+
+/// Such a finding means nothing once the step's own tasks may be what has taken that room.
+fn is_about_used_room(finding: &Finding) -> bool {
+    match finding.id {
+        Id::ShmSmall => finding.subject == Subject::aspect("files"),
+        id => matches!(id, Id::MemoryHeadroom | Id::PidsLow | Id::ShmOverMemory | Id::DiskFull),
+    }
 }
 
 /// A FAIL if nothing between our look and the program can change the outcome, a WARN if something might,

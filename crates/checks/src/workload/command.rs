@@ -4,6 +4,7 @@ use super::launch::Launch;
 use super::options::{UNKNOWN, is_in};
 use crate::files::Root;
 use protocol::finding::text::excerpt;
+use protocol::size_argument::SizeArgument;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -32,10 +33,15 @@ pub fn is_an_interpreter(name: &str) -> bool {
     )
 }
 
-/// Its name and its first arguments, on one line.
-pub fn of_an_interpreter(argv: &[OsString]) -> Option<String> {
-    let name = Some(base_name(argv.first()?)).filter(|name| is_an_interpreter(name))?;
-    let arguments =
-        argv[1..].iter().take(24).map(|word| excerpt(&word.to_string_lossy().replace(UNKNOWN, "...")));
-    Some([name.into()].into_iter().chain(arguments).collect::<Vec<_>>().join(" "))
+/// The program's name and its first arguments on one line, if those could help to explain an OOM kill.
+pub fn for_a_report(argv: &[OsString]) -> Option<String> {
+    const MOST_ARGUMENTS: usize = 24;
+    let (program, arguments) = argv.split_first()?;
+    let name = base_name(program);
+    let mut line = excerpt(name);
+    for word in arguments.iter().take(MOST_ARGUMENTS) {
+        line.push(' ');
+        line += &excerpt(&word.to_string_lossy().replace(UNKNOWN, "..."));
+    }
+    if is_an_interpreter(name) || !SizeArgument::all_in(&line).is_empty() { Some(line) } else { None }
 }

@@ -4,9 +4,8 @@ use super::env::Env;
 
 use super::options::is_unknown;
 use super::ranks::Ranks;
-use protocol::finding::Limit;
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -66,8 +65,8 @@ pub struct Launch {
     pub differs_by_task: bool,
     /// A script calls `ulimit`.
     pub sets_limits: bool,
-    /// The letters of those calls, each with its value if that is known.
-    pub ulimits: BTreeMap<char, Option<Limit>>,
+    /// The letters of those calls, as in `v` for `ulimit -v`.
+    pub ulimits: BTreeSet<char>,
     /// Variables that a script or the program itself may set to something that we do not know.
     pub overridden: BTreeSet<String>,
     /// mpirun starts the program, and not srun.

@@ -65,7 +65,7 @@ impl Walker<'_> {
         }
         let name = excerpt(launch.argv.first().map(|word| base_name(word)).unwrap_or_default());
         self.looks += 1;
-        self.commands.extend(command::of_an_interpreter(&launch.argv));
+        self.commands.extend(command::for_a_report(&launch.argv));
         let mut program = match launch.argv.first() {
             None if launch.has_own_launcher => {
                 unseen(Blind::Script, "mpirun has options that are not known here")
@@ -225,7 +225,7 @@ impl Walker<'_> {
 
     /// The step is judged for the command of which most is known.
     fn commands(&mut self, launch: &mut Launch, script: &str, argv: Vec<OsString>) -> Program {
-        let shell::Started { commands, sets_limits } =
+        let shell::Started { commands, harmless_lines, sets_limits } =
             match shell::commands(self.root, script, Launch { argv, ..launch.clone() }) {
                 Ok(started) => started,
                 Err(error) => return unseen(Blind::Script, error),
@@ -246,6 +246,7 @@ impl Walker<'_> {
                 best = Some((command.launch, program));
             }
         }
+        self.commands.extend(harmless_lines);
         self.nested_scripts -= 1;
         let (chosen, mut program) =
             best.unwrap_or_else(|| (Launch { sets_limits, ..launch.clone() }, Program::default()));

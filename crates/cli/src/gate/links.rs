@@ -2,7 +2,7 @@
 
 use super::mpirun_local_ranks::MpirunLocalRanks;
 use nix::sys::epoll::Epoll;
-use protocol::memory::Need;
+use protocol::memory::StepNeed;
 use protocol::wire::{self, Frame, JobFate, Token};
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -17,7 +17,7 @@ const FRAMES_IN_A_ROW: usize = 64;
 pub struct Srun {
     pub print: Box<dyn Fn(&str) + Send>,
     pub ask_fate: Box<dyn Fn() -> JobFate + Send>,
-    pub pass_on: Box<dyn Fn(Need) + Send>,
+    pub pass_on: Box<dyn Fn(StepNeed) + Send>,
 }
 
 /// A node that will send events.

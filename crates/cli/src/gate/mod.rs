@@ -27,6 +27,7 @@ pub fn run() -> io::Result<()> {
     let request: GateRequest = serde_json::from_str(&line)?;
     let listener = sys::inherited_socket(request.listener).ok_or(io::ErrorKind::InvalidInput)?;
     let srun = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
+    (&srun).write_all(b"!")?;
     let settings = Settings {
         token: request.invitation.token,
         subject: request.subject.clone(),
@@ -37,9 +38,9 @@ pub fn run() -> io::Result<()> {
     let print = |text: &str| sys::tell(io::stderr().as_fd(), text, OUTPUT_TIMEOUT);
     let srun = Srun {
         print: Box::new(print),
-        pass_on: Box::new(move |need| {
-            let line = format!("preflight: {}\n", printable(&need.words(&request.subject)));
-            if !sys::batch_fifo::tell(request.job, &StepNote::Needed(need)) {
+        pass_on: Box::new(move |report| {
+            let line = format!("preflight: {}\n", printable(&report.need.words(&request.subject)));
+            if !sys::job_socket::tell_batch_step(request.job, &StepNote::Needed(report)) {
                 print(&line);
             }
         }),

@@ -50,6 +50,7 @@ fn probe() -> io::Result<()> {
             .clone()
             .and_then(|(mount, path)| Some(Location::below(sys::inherited(mount)?.into(), path))),
         node_mounts: Some(request.node_mounts),
+        in_use: request.in_use.clone(),
         ..Vantage::default()
     };
     let output = io::stdout().as_fd().try_clone_to_owned()?.into();

@@ -3,7 +3,7 @@
 use super::job_history::{self, Cause, History};
 use super::output_file::{self, Output};
 use super::record::Record;
-use super::{from_comment, from_state};
+use super::{from_comment, from_state, own_limit};
 use protocol::finding::text::printable;
 use protocol::finding::{Bytes, Id};
 use protocol::report::comment;
@@ -35,6 +35,7 @@ pub struct Evidence {
     path: Option<String>,
     /// All of it was read, and it is this job's.
     is_whole: bool,
+    own_limit: Option<Cause>,
     notes: Vec<String>,
 }
 
@@ -55,7 +56,12 @@ impl Evidence {
                 // After `srun app 2>&1`, both files have lines of ours. But only the error file tells runs apart.
                 let other = outputs.into_iter().flatten().find(|other| !other.lines.is_empty());
                 let other = other.filter(|_| job.restarts == 0).map(|other| Self::of(job, other, false));
-                other.into_iter().fold(Self::of(job, output, chosen.is_some()), Self::with)
+                let evidence = other.into_iter().fold(Self::of(job, output, chosen.is_some()), Self::with);
+                // Each task of a large array would cost a call to Slurm.
+                let has_time = Instant::now() < until;
+                let own_limit =
+                    if has_time && evidence.is_whole { own_limit::cause(job, &paths) } else { None };
+                Self { own_limit, ..evidence }
             }
             Err(error) if paths.iter().all(|path| path == Path::new("/dev/null")) => {
                 Self::missing(&format!("its output went to {}", error.path.display()))
@@ -117,6 +123,7 @@ impl Evidence {
             earlier: runs.pop(),
             path: Some(path),
             is_whole: notes.is_empty(),
+            own_limit: None,
             notes,
         }
     }
@@ -159,6 +166,7 @@ pub fn explain(job: &Record, step: Option<&str>, mut evidence: Evidence) -> Expl
     let says_more = bad_step.filter(|_| ["COMPLETED", "RUNNING", "FAILED"].contains(&&*outcome.state));
     let output = evidence.path.as_deref().filter(|_| evidence.is_whole);
     let by_state = from_state::cause(says_more.map_or(outcome, |(_, outcome)| outcome), job, output);
+    let by_state = evidence.own_limit.take().or(by_state);
     let cause = choose(&evidence.latest, by_state, &outcome.state, &mut notes);
     if cause.as_ref().is_some_and(|cause| cause.id.is_none())
         && ["FAILED", "TIMEOUT"].contains(&&*outcome.state)
@@ -173,6 +181,7 @@ pub fn explain(job: &Record, step: Option<&str>, mut evidence: Evidence) -> Expl
             .filter(|line| {
                 line.contains(" was not requeued: ")
                     || line.ends_with("without a requeue")
+                    || line.contains(" is requeued with ")
                     || line.starts_with("memory: ")
             })
             .cloned(),

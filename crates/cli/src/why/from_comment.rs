@@ -4,7 +4,7 @@ use super::job_history::Cause;
 use crate::report::explain;
 use protocol::finding::{Bytes, Id};
 use protocol::report::comment::{self, Fields};
-use step::exit::Status;
+use step::exit::{Status, larger_stack};
 
 /// Each with the run that it is about.
 pub fn causes(admin_comment: &str, job: &str) -> Vec<(u32, Cause)> {
@@ -59,16 +59,14 @@ fn cause(fields: &Fields, job: &str) -> Cause {
     let whose = if field("scope") == "step" { " for the step" } else { "" };
     let fix = match (bytes("next"), bytes("try")) {
         (Some(next), _) => Some(format!(
-            "use less memory, or ask for more{whose} (first try: {}={})",
+            "ask for more memory{whose} (first try: {}={})",
             field("option"),
             next.slurm_syntax()
         )),
         (_, Some(more)) => Some(format!(
-            "use less memory, or ask for more{whose}: first try {more} on each node, with the option that the job used"
+            "ask for more memory{whose}: first try {more} on each node, with the option that the job used"
         )),
-        _ if fields.contains_key("stack") => {
-            Some("run `ulimit -s unlimited` before srun, or look for endless recursion".into())
-        }
+        _ if fields.contains_key("stack") => Some(larger_stack(bytes("stack").map(|limit| limit.0))),
         _ if field("owner") == "node" => Some(format!(
             "the node was at fault; submit the job again with --exclude={node}, and tell the admins"
         )),

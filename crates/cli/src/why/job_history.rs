@@ -61,6 +61,14 @@ impl History {
         self.remarks.iter().rfind(|(_, line)| line.starts_with(start))
     }
 
+    /// The fix of a kill follows the line that says why the job was not requeued.
+    fn add_late_fix(&mut self, line: &str) {
+        let Some(fix) = line.strip_prefix("fix: ") else { return };
+        for kill in self.findings.iter_mut().filter(|finding| finding.id == Some(Id::OomKill)) {
+            kill.fix.get_or_insert(fix.into());
+        }
+    }
+
     fn add(&mut self, line: &str) {
         let step = named_step(line);
         if let Some(finding) = headline(line) {
@@ -95,7 +103,7 @@ pub fn runs(lines: &[String]) -> Vec<History> {
                 Some(fix) => finding.fix = Some(fix.into()),
                 None => finding.details.push(line.strip_prefix("cause: ").unwrap_or(line).into()),
             },
-            (Some(_), None) => {}
+            (Some(line), None) => run.add_late_fix(line),
             (None, _) => {
                 let before = run.findings.len();
                 run.add(line);
@@ -123,7 +131,7 @@ fn headline(line: &str) -> Option<Cause> {
 fn named_step(line: &str) -> Option<String> {
     let word_after = |start| {
         let words =
-            line.split(start).skip(1).filter_map(|rest: &str| rest.split([' ', ':', ',', ';']).next());
+            line.split(start).skip(1).filter_map(|rest: &str| rest.split([' ', ':', ',', ';', ')']).next());
         words.into_iter().find(|word| word.starts_with(|c: char| c.is_ascii_digit()))
     };
     let shell = if line.contains("interactive shell") { "interactive" } else { "batch" };

@@ -7,5 +7,6 @@ mod from_state;
 pub mod job_history;
 pub mod job_id;
 pub mod output_file;
+mod own_limit;
 pub mod record;
 pub mod slurm;

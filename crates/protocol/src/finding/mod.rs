@@ -252,13 +252,3 @@ impl<Kind> Finding<Kind> {
         self
     }
 }
-
-impl Finding {
-    /// It means nothing once the step's own tasks may be what has taken that room.
-    pub fn is_about_used_room(&self) -> bool {
-        match self.id {
-            Id::ShmSmall => self.subject == Subject::aspect("files"),
-            id => matches!(id, Id::MemoryHeadroom | Id::PidsLow | Id::ShmOverMemory | Id::DiskFull),
-        }
-    }
-}

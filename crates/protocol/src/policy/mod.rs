@@ -9,7 +9,7 @@ mod values;
 
 pub use decision::{Decision, decide, shows};
 pub use options::{Flag, GivenList, NeedsOrigin, Options, Source};
-pub use requeue::{NoRequeue, Requeue, RequeueRequest, Situation};
+pub use requeue::{Requeue, RequeueRequest};
 pub use resolved::{Fix, Policy};
 pub use site::{NEWEST_CHECKED_SLURM, Site};
 pub use values::{BadValue, Mode, Needs, Skips, parse_duration, parse_size, parse_switch, parse_time};

@@ -8,8 +8,10 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 const SEPARATOR: &str = "; ";
-const NUMBERS: [&str; 12] =
-    ["rank", "signal", "exit", "stack", "xid", "limit", "shmem", "try", "had", "next", "tries", "run"];
+const NUMBERS: [&str; 13] = [
+    "rank", "signal", "exit", "stack", "xid", "limit", "shmem", "try", "had", "next", "argument", "tries",
+    "run",
+];
 /// Root chooses their values from a few words.
 const WORDS: [&str; 2] = ["scope", "option"];
 
@@ -43,11 +45,34 @@ pub fn requests(line: &Fields) -> Option<(MemoryRequest, MemoryRequest)> {
     request("had").zip(request("next"))
 }
 
-/// Slurm keeps a comment short, and only the latest such line matters.
-pub fn without_requeues_for_memory(comment: &[u8]) -> Vec<u8> {
-    let Ok(text) = str::from_utf8(comment) else { return comment.into() };
-    let is_kept = |part: &&str| !part.starts_with(&format!("{MARKER}requeued id=oom-kill "));
-    text.split(SEPARATOR).filter(is_kept).collect::<Vec<_>>().join(SEPARATOR).into()
+/// Adds the note of a requeue. It replaces an earlier try's note for the same run.
+pub fn with_requeue(comment: &[u8], note: &str) -> Vec<u8> {
+    let Some(new) = parse(note).next() else { return comment.into() };
+    // Slurm keeps a comment short, and of the requeues for more memory only the latest matters.
+    let is_replaced = |old: &Fields| {
+        old.get("run") == new.get("run") || requests(old).is_some() && requests(&new).is_some()
+    };
+    append(&without_requeues(comment, is_replaced), note)
+}
+
+/// Takes back the note of a requeue that was to end `run`.
+pub fn without_requeue(comment: &[u8], run: u32) -> Vec<u8> {
+    let run = run.to_string();
+    without_requeues(comment, |note| note.get("run") == Some(&run.as_str()))
+}
+
+/// The user's own text stays as it is, even if it is not UTF-8.
+fn without_requeues(comment: &[u8], is_unwanted: impl Fn(&Fields) -> bool) -> Vec<u8> {
+    let mut kept: Vec<&[u8]> = Vec::new();
+    for part in comment.split(|byte| *byte == b';') {
+        let text = str::from_utf8(part).unwrap_or_default().trim_start();
+        let is_dropped =
+            text.starts_with(MARKER) && parse(text).any(|line| is_a_requeue(&line) && is_unwanted(&line));
+        if !is_dropped {
+            kept.push(part);
+        }
+    }
+    kept.join(&b';')
 }
 
 /// Of a requeue.
@@ -80,6 +105,20 @@ mod tests {
     use super::*;
     use crate::finding::{Id, Owner};
     use crate::report::StepId;
+
+    #[test]
+    fn a_note_replaces_its_own_earlier_try_and_leaves_the_users_text_alone() {
+        let bad_node = "preflight: event=requeued id=rdma-denied tries=1 run=0";
+        let for_memory =
+            |run: u32| format!("preflight: event=requeued id=oom-kill option=--mem had=1 next=2 run={run}");
+        let mut comment = b"caf\xe9;a; b".to_vec();
+        for note in [bad_node, bad_node, &for_memory(1), &for_memory(2), &for_memory(2)] {
+            comment = with_requeue(&comment, note);
+        }
+        let text = String::from_utf8_lossy(&comment);
+        assert!(text.ends_with(&format!(";a; b; {bad_node}; {}", for_memory(2))), "{text}");
+        assert_eq!(without_requeue(&without_requeue(&comment, 2), 0), b"caf\xe9;a; b");
+    }
 
     #[test]
     fn it_has_no_name_and_reads_back_beside_the_sites_text() {

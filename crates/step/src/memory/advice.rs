@@ -1,132 +1,189 @@
-//! What to do about too little memory.
+//! What to do about too little memory. There is always one fix, with at most one option to paste.
 
-use super::kill::{Details, Scope, Tmpfs};
+use super::kill::{Details, Scope};
+use crate::controller::Ceiling;
 use crate::facts::Step;
 use crate::prelude::*;
 use protocol::finding::{Bytes, Finding, GIB, MIB};
 use protocol::memory::{MemoryRequest, Per};
-use protocol::policy::parse_size;
+use protocol::size_argument::SizeArgument;
 
-/// A larger limit, and how to ask for it.
-pub struct More {
-    pub words: String,
-    on_node: u64,
-    next: MemoryRequest,
+pub const NO_MORE_TO_BE_HAD: &str =
+    "use less memory on each node, or ask the admins where this job can have more";
+const LARGER_NODES: &str = "spread the work over more nodes or larger ones, since the limit is already close to this node's total memory";
+
+/// A limit that has proved too small.
+pub struct Shortage {
+    pub limit: u64,
+    pub is_the_steps: bool,
+    /// The option that has set the limit, if that is known.
+    pub request: Option<MemoryRequest>,
+    /// A kill only shows that the limit was too small. This is what else is known of the need, or 0.
+    pub at_least: u64,
 }
 
-impl More {
-    /// A kill only shows that `limit` was too little. `at_least` is what else is known.
-    pub fn than(
-        step: &Step,
-        limit: u64,
-        is_the_steps: bool,
-        request: Option<MemoryRequest>,
-        at_least: u64,
-    ) -> Option<Self> {
-        // Sites keep some of a node's memory from jobs.
-        let most = step.node_memory / 5 * 4;
-        let more = limit.saturating_add(if limit < 64 * GIB { limit } else { limit / 2 });
-        let more = more.max(if at_least <= most { at_least } else { 0 }).min(most);
-        let on_node = Some(if more >= 4 * GIB { more / GIB * GIB } else { more / MIB * MIB })
-            .filter(|more| *more > limit)?;
-        let now = request.unwrap_or(MemoryRequest { per: Per::Node, bytes: limit });
-        let whose = match is_the_steps && step.step_request.is_some() {
-            true if on_node > step.job_memory => " for the step and for its job",
-            true => " for the step",
-            false => "",
-        };
-        let next = now.scaled(limit, on_node);
-        // sbatch rejects a request that leaves no room for a requeue.
-        let most = match step.policy.oom_requeue {
-            Some(most) if most <= on_node => {
-                format!(" --oom-requeue={}", Bytes(on_node.saturating_mul(4)).slurm_syntax())
-            }
-            _ => String::new(),
-        };
-        Some(Self {
-            words: format!("ask for more than {now}{whose} (first try: {next}{most})"),
-            on_node,
-            next,
-        })
+pub struct Fix {
+    pub words: String,
+    more: Option<More>,
+}
+
+/// A larger limit for a node, and the request that gives it.
+struct More {
+    on_node: u64,
+    request: MemoryRequest,
+}
+
+impl Fix {
+    fn plain(words: impl Into<String>) -> Self {
+        Self { words: words.into(), more: None }
     }
 
     pub fn add_figures(&self, finding: &mut Finding) {
-        finding.add_figure("try", self.on_node);
-        finding.add_figure("option", self.next.per.option());
-        finding.add_figure("next", self.next.bytes);
+        if let Some(more) = &self.more {
+            finding.add_figure("try", more.on_node);
+            finding.add_figure("option", more.request.per.option());
+            finding.add_figure("next", more.request.bytes);
+        }
     }
 }
 
-pub const LARGER_NODES: &str = "spread the work over more nodes or larger ones, since the limit is already close to this node's total memory";
-
-pub fn after_a_kill(step: &Step, details: &Details) -> (String, Option<More>) {
-    if let Some(remedy) = instead_of_more(step, details) {
-        return (remedy, None);
+impl Shortage {
+    pub fn fix(&self, step: &Step) -> Fix {
+        let Some(more) = self.larger_limit(step) else {
+            return Fix::plain(self.instead_of_a_larger_limit(step));
+        };
+        let mut whose = "";
+        if self.is_the_steps && step.step_request.is_some() {
+            let needs_both = more.on_node > step.job_memory;
+            whose = if needs_both { " for the step and for its job" } else { " for the step" };
+        }
+        let mut options = more.request.to_string();
+        // sbatch rejects a request that leaves --oom-requeue no room, so the option has to be turned off.
+        if step.policy.oom_requeue.is_some_and(|most| most <= more.on_node) {
+            options += " --oom-requeue=0";
+        }
+        Fix { words: format!("ask for more memory{whose} (first try: {options})"), more: Some(more) }
     }
-    let more = details.limit.and_then(|limit| {
-        More::than(step, limit, details.scope == Some(Scope::Step), details.request(step), 0)
-    });
-    let ask = match (&more, details.limit) {
-        (Some(more), _) => &more.words,
-        (None, Some(_)) => LARGER_NODES,
-        (None, None) => "ask for more memory",
-    };
-    let (place, is_large) =
-        (details.place_of_files(), |bytes: u64| details.limit.is_some_and(|limit| bytes >= limit / 4));
-    let remove = match details.holder {
-        Some(Tmpfs::Tmp | Tmpfs::Tmpdir) => "remove them, set TMPDIR to a directory on a disk",
-        _ => "remove them",
-    };
-    let first = if is_large(details.leftover) && !details.is_shared_memory() {
-        format!("files that a step leaves in {place} count against the job until they are removed; {remove}")
-    } else if is_large(details.files()) && !details.is_shared_memory() {
-        format!("files in {place} count against the memory limit; {remove}")
-    } else if details.usage.is_some_and(|usage| is_large(usage.kernel + usage.sockets)) {
-        "the kernel holds memory for the job's threads, sockets and page tables; use fewer of them".into()
-    } else if is_large(details.of_other_steps) {
-        "run fewer steps at once".into()
-    } else {
-        "use less memory".into()
-    };
-    (format!("{first}, or {ask}"), more)
+
+    fn present_request(&self) -> MemoryRequest {
+        self.request.unwrap_or(MemoryRequest { per: Per::Node, bytes: self.limit })
+    }
+
+    fn larger_limit(&self, step: &Step) -> Option<More> {
+        let most = self.most_on_a_node(step);
+        let growth = if self.limit < 64 * GIB { self.limit } else { self.limit / 2 };
+        let mut wanted = self.limit.saturating_add(growth);
+        if self.at_least <= most {
+            wanted = wanted.max(self.at_least);
+        }
+        let unit = if wanted >= 4 * GIB { GIB } else { MIB };
+        let on_node = wanted.next_multiple_of(unit).min(most / unit * unit);
+        let request = self.present_request().scaled(self.limit, on_node);
+        if request.bytes <= self.present_request().bytes {
+            return None;
+        }
+        Some(More { on_node, request })
+    }
+
+    fn most_on_a_node(&self, step: &Step) -> u64 {
+        let Some(ceiling) = &step.ceiling else {
+            // Sites keep some of a node's memory from jobs.
+            return step.node_memory / 5 * 4;
+        };
+        let mut most = ceiling.limits.memory_per_node.min(ceiling.node.memory);
+        if let Some(per_cpu) = ceiling.limits.memory_per_cpu {
+            let request = self.present_request();
+            let cpus = match request.per {
+                Per::Cpu => self.limit / request.bytes.max(1),
+                // Slurm adds as many CPUs as such a request needs.
+                Per::Node | Per::Gpu => ceiling.node.cpus.into(),
+            };
+            most = most.min(per_cpu.saturating_mul(cpus));
+        }
+        // A step may always have what its job has.
+        if self.is_the_steps { most.max(step.job_memory) } else { most }
+    }
+
+    fn instead_of_a_larger_limit(&self, step: &Step) -> String {
+        let Some(ceiling) = &step.ceiling else {
+            return LARGER_NODES.into();
+        };
+        if self.more_cpus_would_help(ceiling) {
+            let cpus = 2 * ceiling.cpus_per_task.max(1);
+            return format!(
+                "ask for more CPUs, since the site limits the memory for each (first try: --cpus-per-task={cpus})"
+            );
+        }
+        if self.most_on_a_node(step) >= ceiling.node.memory {
+            return LARGER_NODES.into();
+        }
+        format!("{NO_MORE_TO_BE_HAD}, since its partition, QOS or association allows no more")
+    }
+
+    fn more_cpus_would_help(&self, ceiling: &Ceiling) -> bool {
+        let most = ceiling.limits.memory_per_node.min(ceiling.node.memory);
+        self.present_request().per == Per::Cpu
+            && 2 * ceiling.cpus_per_node <= ceiling.node.cpus
+            && self.limit.saturating_mul(2) <= most
+    }
 }
 
-/// Where a larger request is the wrong remedy.
-fn instead_of_more(step: &Step, details: &Details) -> Option<String> {
-    let remedy = match details.scope? {
+pub fn after_a_kill(step: &Step, details: &Details) -> Fix {
+    if let Some(remedy) = where_more_cannot_help(step, details) {
+        return Fix::plain(remedy);
+    }
+    let Some(limit) = details.limit else {
+        return Fix::plain("ask for more memory");
+    };
+    let argument = details.size_argument();
+    let shortage = Shortage {
+        limit,
+        is_the_steps: details.scope == Some(Scope::Step),
+        request: details.request(step),
+        at_least: argument.as_ref().map_or(0, with_room_beside),
+    };
+    let fix = shortage.fix(step);
+    let Some(argument) = argument else {
+        return fix;
+    };
+    if fix.more.as_ref().is_none_or(|more| more.on_node < shortage.at_least) {
+        let fits = Bytes((limit / 2).max(MIB)).slurm_syntax();
+        return Fix::plain(format!("lower the size in `{}`, to about {fits}", argument.text));
+    }
+    // If the script computes the argument from the job's memory, a larger request alone would not help.
+    let words = format!("keep `{}` at that fixed size, and {}", argument.text, fix.words);
+    Fix { words, ..fix }
+}
+
+/// A runtime's threads, its compiler and its collector live outside the size that it is given.
+fn with_room_beside(argument: &SizeArgument) -> u64 {
+    (argument.bytes / 4).saturating_mul(5).saturating_add(64 * MIB)
+}
+
+/// Whether the fix for this kill depends on what Slurm would accept.
+pub fn needs_the_ceiling(step: &Step, details: &Details) -> bool {
+    matches!(details.true_scope(step), Some(Scope::Step | Scope::Job))
+}
+
+fn where_more_cannot_help(step: &Step, details: &Details) -> Option<String> {
+    let remedy = match details.true_scope(step)? {
         Scope::Node => {
-            "the job stayed within its own limits; run it again, and tell the admins (MemSpecLimit reserves memory for the system)"
+            let node = &step.origin.node;
+            return Some(format!("submit the job again with --exclude={node}, and tell the admins"));
         }
         Scope::Ancestor => "the job stayed within its own limits; run it again, and tell the admins",
-        Scope::Numa => {
-            "let the job use all NUMA nodes: leave out numactl's --membind or srun's --mem-bind, or use --preferred"
-        }
-        Scope::Cap => {
-            "use less memory on each node, or ask the admins about the cap; a larger request may not raise it"
-        }
+        Scope::Numa => "let the job use all NUMA nodes: leave out numactl's --membind or srun's --mem-bind",
+        Scope::Cap => "use less memory on each node, since a larger request may not raise the cap",
         Scope::Inner => "raise the container's own memory limit",
-        Scope::Step | Scope::Job => {
-            return java_heap(details).or_else(|| only_this_nodes_share(step, details));
+        Scope::Step | Scope::Job if has_only_this_nodes_share(step, details) => {
+            "ask for one node with -N1, since the script itself can use only this node's share of the job's memory"
         }
+        Scope::Step | Scope::Job => return None,
     };
     Some(remedy.into())
 }
 
-fn java_heap(details: &Details) -> Option<String> {
-    let (limit, (command, _)) = details.limit.zip(details.command.as_ref())?;
-    let size = command.split(' ').rev().find_map(|word| word.strip_prefix("-Xmx"))?;
-    let heap = size.parse().ok().or_else(|| parse_size(size).ok()?.bytes())?;
-    // Its threads, its compiler and its collector live outside the heap.
-    let fits = (limit / 4 * 3).min(limit.saturating_sub(64 * MIB)).max(limit / 4) / MIB * MIB;
-    (heap >= limit / 10 * 9).then(|| {
-        let (heap, fits) = (Bytes(heap), Bytes(fits).slurm_syntax());
-        format!("a heap of {heap} leaves no room for Java itself; lower it to -Xmx{fits}. If it needs more, raise both -Xmx and the job's memory")
-    })
-}
-
-fn only_this_nodes_share(step: &Step, details: &Details) -> Option<String> {
-    let is_spread = step.job_has_other_nodes && details.request(step)?.per != Per::Node;
-    (is_spread && details.works_alone).then(|| {
-        "the script itself can use only this node's share of the job's memory; ask for one node with -N1, or start the work with srun".into()
-    })
+fn has_only_this_nodes_share(step: &Step, details: &Details) -> bool {
+    let is_shared_out = details.request(step).is_some_and(|request| request.per != Per::Node);
+    step.job_has_other_nodes() && is_shared_out && details.works_alone
 }

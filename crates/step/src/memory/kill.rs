@@ -4,6 +4,7 @@ use crate::facts::Step;
 use crate::kernel_log::kills::{Holder, Usage};
 use crate::prelude::*;
 use protocol::memory::MemoryRequest;
+use protocol::size_argument::SizeArgument;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
@@ -57,6 +58,8 @@ pub struct Details {
     pub asker: Option<String>,
     /// The process memory of the job's other steps.
     pub of_other_steps: u64,
+    /// If the node itself has run out: its shared memory and tmpfs files that are not the job's.
+    pub shared_by_others: u64,
     /// It is a batch script, and is known to have started no step, as srun or mpirun would.
     pub works_alone: bool,
     /// How the victim was started, and whether that is certain.
@@ -84,6 +87,18 @@ impl Details {
             Scope::Job => step.job_request.or(step.step_request),
             _ => None,
         }
+    }
+
+    /// A size in the victim's command line that leaves it no room within the limit, as in `-Xmx2g`.
+    pub fn size_argument(&self) -> Option<SizeArgument> {
+        /// A size far above the limit is more likely that of a file or a data set.
+        const MOST_TIMES_THE_LIMIT: u64 = 16;
+        let limit = self.limit?;
+        let (command, _) = self.command.as_ref()?;
+        let near_the_limit = limit / 5 * 4..=limit.saturating_mul(MOST_TIMES_THE_LIMIT);
+        let mut arguments = SizeArgument::all_in(command);
+        arguments.retain(|argument| near_the_limit.contains(&argument.bytes));
+        arguments.into_iter().max_by_key(|argument| argument.bytes)
     }
 
     /// Files outlast the kill, and shared memory that is only mapped does not.

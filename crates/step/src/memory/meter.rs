@@ -33,34 +33,64 @@ impl Meter {
     }
 
     /// `largest_process` is the kernel's own peak for any one process that has ended, with its mapped files.
-    pub fn need(&self, step: &Step, largest_process: u64, had_too_little: bool) -> Option<Need> {
+    pub fn need(&self, step: &Step, largest_process: u64, run: Run) -> Option<Need> {
         self.last?;
         let limit = if step.job_memory > 0 { step.job_memory } else { step.node_memory };
-        // Above the limit, it has counted files that another job had cached.
-        let largest_process = if largest_process <= limit { largest_process } else { 0 };
-        let seen = self.seen.max(largest_process.saturating_sub(self.mapped).min(self.possible));
-        let bytes = seen.max(self.likely);
+        // Above the limit, the process's peak is mostly files, and says nothing of its own memory.
+        let mut spike = 0;
+        if largest_process <= limit {
+            spike = largest_process.saturating_sub(self.mapped).min(self.possible);
+        }
+        let bytes = self.seen.max(spike).max(self.likely);
         // A file that was mapped only between two samples counts in the process's peak, and not in `likely`.
-        let seen = self.seen.max(seen.min(self.likely));
-        let is_near = |more: u64, less: u64| more.saturating_sub(less) <= (less / 10).max(16 * MIB);
-        let bound = match () {
-            () if had_too_little => Bound::TooLittle,
-            () if !is_near(self.possible, bytes) => Bound::AtLeast,
-            () if !is_near(bytes, seen) => Bound::AtMost,
-            () => Bound::Exact,
+        let certain = self.seen.max(spike.min(self.likely));
+        let bound = if run == Run::HadTooLittle {
+            Bound::TooLittle
+        } else if !is_near(self.possible, bytes) {
+            Bound::AtLeast
+        } else if !is_near(bytes, certain) {
+            Bound::AtMost
+        } else {
+            Bound::Exact
         };
-        let now = step.job_request.unwrap_or(MemoryRequest { per: Per::Node, bytes: limit });
-        // Runs differ a little, and slurmstepd needs room of its own.
-        let with_room = |bytes: u64| bytes / 5 * 6 + 16 * MIB;
-        let next = now.scaled(limit, with_room(bytes + self.mapped));
-        let unit =
-            [GIB, 128 * MIB, 16 * MIB].into_iter().find(|unit| next.bytes >= 8 * unit).unwrap_or(4 * MIB);
-        // One pass over a mapping fills any limit, so mapped files alone are no reason for more.
-        let most = if with_room(bytes) > limit { limit.max(step.node_memory / 5 * 4) } else { limit };
-        let next = MemoryRequest {
-            bytes: (next.bytes + MIB).next_multiple_of(unit).min(now.scaled(limit, most).bytes),
-            ..next
-        };
-        Some(Need { node: step.origin.node.clone(), bytes, bound, mapped: self.mapped, limit, next })
+        // A file stays charged to the job that first read it, but counts in the peak of each process that maps it.
+        let mapped = self.mapped.max(largest_process.saturating_sub(bytes));
+        let request = step.job_request.unwrap_or(MemoryRequest { per: Per::Node, bytes: limit });
+        Some(Need {
+            node: step.origin.node.clone(),
+            bytes,
+            bound,
+            mapped,
+            limit,
+            request,
+            enough: rounded_up(request.scaled(limit, with_room(bytes + mapped))),
+            has_succeeded: run == Run::Succeeded,
+            is_complete: true,
+            killed_at: 0,
+        })
     }
+}
+
+/// How the tasks that were measured have fared.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Run {
+    Succeeded,
+    Failed,
+    /// They were killed or slowed at their limit.
+    HadTooLittle,
+}
+
+fn is_near(more: u64, less: u64) -> bool {
+    more.saturating_sub(less) <= (less / 10).max(16 * MIB)
+}
+
+/// Runs differ a little, and slurmstepd needs room of its own.
+fn with_room(bytes: u64) -> u64 {
+    bytes / 5 * 6 + 16 * MIB
+}
+
+fn rounded_up(request: MemoryRequest) -> MemoryRequest {
+    let units = [GIB, 128 * MIB, 16 * MIB];
+    let unit = units.into_iter().find(|unit| request.bytes >= 8 * unit).unwrap_or(4 * MIB);
+    MemoryRequest { bytes: (request.bytes + MIB).next_multiple_of(unit), ..request }
 }

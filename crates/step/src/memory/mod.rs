@@ -1,10 +1,11 @@
-//! A job's memory: what a kill was and what to do about it, what the job needs, and a second try with more.
+//! A job's memory: what a kill was and what to do about it, and what the job needs.
 
 pub mod advice;
+pub mod ceiling;
 pub mod growth;
 pub mod kill;
 pub mod meter;
+pub mod other_steps;
 pub mod report;
-pub mod requeue;
 pub mod sample;
 pub mod thrashing;

@@ -8,25 +8,28 @@ use crate::prelude::*;
 use protocol::finding::text::{count, excerpt, list, span};
 use protocol::finding::{Bytes, Finding, Id, MIB, Owner};
 
-fn headline(step: &Step, owner: Owner) -> Finding {
-    // Slurm's own wording, which people and their scripts search for.
-    Finding::fail(Id::OomKill, owner, format!("step tasks have been OOM Killed in step {}", step.origin))
+const THE_DEFAULT: &str = "the site's default, since the job named no memory";
+
+/// Whether a report ends with a fix.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Advice {
+    Given,
+    /// A requeue may make it needless. If there is none, the fix follows the line that says so.
+    Withheld,
 }
 
-pub fn kill(step: &Step, details: &Details) -> Finding {
+pub fn kill(step: &Step, details: &Details, advice: Advice) -> Finding {
     let details = &Details { scope: details.true_scope(step), ..details.clone() };
-    let mut report = headline(
-        step,
-        match details.scope {
-            Some(Scope::Node) => Owner::Node,
-            Some(Scope::Ancestor | Scope::Cap) => Owner::Site,
-            _ => Owner::Job,
-        },
-    );
+    let owner = match details.scope {
+        Some(Scope::Node) => Owner::Node,
+        Some(Scope::Ancestor | Scope::Cap) => Owner::Site,
+        _ => Owner::Job,
+    };
+    let mut report = Finding::fail(Id::OomKill, owner, headline(step, details));
     report.add_figure("kills", details.kills);
     who(step, details, &mut report);
     which_limit(step, details, &mut report);
-    report.details.extend(holders(details));
+    report.details.extend(largest_processes(details));
     if details.largest.len() > 1 {
         let ranks = details.largest.iter().map(|(rank, peak)| format!("{rank} ({})", Bytes(*peak)));
         report.details.push(format!("largest ranks on this node, at their peak: {}", list(ranks)));
@@ -38,12 +41,56 @@ pub fn kill(step: &Step, details: &Details) -> Finding {
             "memory grew steadily for the whole run, from {from} to {to} in {time}, which suggests a leak"
         ));
     }
-    let (fix, more) = advice::after_a_kill(step, details);
-    report.details.push(format!("fix: {fix}"));
-    more.iter().for_each(|more| more.add_figures(&mut report));
-    report.details.extend(details.ends_step.then(|| ending(step)));
+    report.details.extend(what_is_easily_missed(step, details));
+    if advice == Advice::Given {
+        let fix = advice::after_a_kill(step, details);
+        report.details.push(format!("fix: {}", fix.words));
+        fix.add_figures(&mut report);
+    }
+    if details.ends_step {
+        report.details.push(ending(step));
+    }
     report.add_figure("action", if details.ends_step { "end-step" } else { "none" });
     report
+}
+
+fn headline(step: &Step, details: &Details) -> String {
+    let program = details.victim.as_ref().map_or("a process".into(), |victim| excerpt(&victim.name));
+    let what_happened = match (details.scope, details.limit) {
+        (Some(Scope::Node), _) => "was killed because the node ran out of memory".into(),
+        (_, Some(limit)) => format!("was killed at the memory limit of {}", Bytes(limit)),
+        (_, None) => "was killed for lack of memory".into(),
+    };
+    // People and their scripts search for Slurm's own wording.
+    format!("{program} {what_happened} (step tasks have been OOM Killed in step {})", step.origin)
+}
+
+/// Names a use of memory that the user is unlikely to have counted, if that has filled the limit.
+fn what_is_easily_missed(step: &Step, details: &Details) -> Option<String> {
+    if details.scope == Some(Scope::Node) {
+        if details.shared_by_others < step.node_memory / 4 {
+            return None;
+        }
+        return Some(format!(
+            "shared memory or tmpfs files that are not this job's hold {} of the node's {}",
+            Bytes(details.shared_by_others),
+            Bytes(step.node_memory)
+        ));
+    }
+    if let Some(argument) = details.size_argument() {
+        return Some(format!("its argument `{}` leaves no room for the rest of the program", argument.text));
+    }
+    let much = details.limit? / 4;
+    if details.files() >= much && !details.is_shared_memory() {
+        let place = details.place_of_files();
+        return Some(format!("files in {place} count against the memory limit until they are removed"));
+    }
+    if details.usage.is_some_and(|usage| usage.kernel + usage.sockets >= much) {
+        return Some(
+            "the kernel's memory for threads, sockets and page tables counts against the limit".into(),
+        );
+    }
+    None
 }
 
 /// For the kills of a storm that had no report of their own.
@@ -97,32 +144,41 @@ fn who(step: &Step, details: &Details, report: &mut Finding) {
     victim.held.iter().for_each(|held| report.add_figure("held", *held));
 }
 
-/// Only if the victim alone does not tell the story.
-fn holders(details: &Details) -> Option<String> {
+/// Returns nothing if the victim alone tells the story.
+fn largest_processes(details: &Details) -> Option<String> {
     let victim = details.victim.as_ref()?;
-    let large: Vec<_> = details
-        .holders
-        .iter()
-        .filter(|holder| details.limit.is_some_and(|limit| holder.bytes >= (limit / 10).max(8 * MIB)))
-        .collect();
+    let limit = details.limit?;
+    let mut large = details.holders.clone();
+    // Most of what the kernel lists for slurmstepd is charged to slurmd, and the user can change none of it.
+    large.retain(|holder| holder.bytes >= (limit / 10).max(8 * MIB) && holder.name != "slurmstepd");
+    if large.iter().all(|holder| holder.pid == victim.pid) {
+        return None;
+    }
+    // Pages that processes share are listed for each of them, and such figures would mislead.
+    let sum: u64 = large.iter().map(|holder| holder.bytes).sum();
+    if sum > limit + limit / 50 {
+        return None;
+    }
     let words =
-        |Holder { pid, name, bytes }: &&Holder| format!("{} (pid {pid}) {}", excerpt(name), Bytes(*bytes));
-    let asker = details.asker.as_ref().filter(|name| **name != victim.name);
-    let asker = asker.map_or(String::new(), |name| format!("; it was {} that asked for more", excerpt(name)));
-    large
-        .iter()
-        .any(|holder| holder.pid != victim.pid)
-        .then(|| format!("largest processes: {}{asker}", list(large.iter().map(words))))
+        |holder: &Holder| format!("{} (pid {}) {}", excerpt(&holder.name), holder.pid, Bytes(holder.bytes));
+    let mut line = format!("largest processes: {}", list(large.iter().map(words)));
+    if let Some(asker) = details.asker.as_ref().filter(|name| **name != victim.name) {
+        line += &format!("; it was {} that asked for more", excerpt(asker));
+    }
+    Some(line)
 }
 
 fn which_limit(step: &Step, details: &Details, report: &mut Finding) {
     let Some(scope) = details.scope else { return };
     let option = details.request(step).map_or("--mem", |request| request.per.option());
+    let is_the_default = step.ceiling.is_some_and(|ceiling| ceiling.is_default_request);
     let (name, whose) = match scope {
         Scope::Job | Scope::Step if details.was_lowered => {
             ("job", "the job's own limit, which was lowered while it ran".into())
         }
+        Scope::Step if is_the_default && step.step_request.is_none() => ("step", THE_DEFAULT.into()),
         Scope::Step => ("step", format!("the step's {option}")),
+        Scope::Job if is_the_default => ("job", THE_DEFAULT.into()),
         Scope::Job => ("job", format!("the job's {option}")),
         Scope::Inner => ("inner", "set on a cgroup inside the step, such as a container's".into()),
         Scope::Ancestor => ("ancestor", "which the site has set for all jobs on the node together".into()),

@@ -3,12 +3,12 @@
 //! Pressure cannot tell, since a job that streams a file has as much. But that job reads ahead, or
 //! calls `read`, while one that thrashes stops in a page fault for every few pages.
 
-use super::advice::{LARGER_NODES, More};
+use super::advice::Shortage;
 use super::sample::Paging;
 use crate::facts::Step;
 use crate::history::Moment;
 use crate::prelude::*;
-use protocol::finding::text::span;
+use protocol::finding::text::{excerpt, span};
 use protocol::finding::{Bytes, Finding, Id, Owner};
 
 /// A slow start, or one pass through an index, is over by then.
@@ -45,7 +45,14 @@ impl Thrashing {
         self.since.is_some_and(|(_, start)| now - start >= SUSTAINED / 4 * 3)
     }
 
-    pub fn add(&mut self, step: &Step, paging: Paging, now: Moment) -> Option<Finding> {
+    /// `program` is the name of the step's largest process, if that has been read.
+    pub fn add(
+        &mut self,
+        step: &Step,
+        paging: Paging,
+        program: Option<&str>,
+        now: Moment,
+    ) -> Option<Finding> {
         let (before, then) = self.last.replace((paging, now))?;
         let is_calm = !thrashes(&before, &paging, now - then);
         // One calm sample may be a hiccup of the disk.
@@ -54,11 +61,17 @@ impl Thrashing {
         }
         let (first, start) = if is_calm { self.since? } else { *self.since.get_or_insert((before, then)) };
         (now - start >= SUSTAINED && thrashes(&first, &paging, now - start))
-            .then(|| describe(step, &first, &paging, now - start))?
+            .then(|| describe(step, &first, &paging, program, now - start))?
     }
 }
 
-fn describe(step: &Step, first: &Paging, now: &Paging, time: Duration) -> Option<Finding> {
+fn describe(
+    step: &Step,
+    first: &Paging,
+    now: &Paging,
+    program: Option<&str>,
+    time: Duration,
+) -> Option<Finding> {
     let (limit, is_the_steps) = now.limit?;
     let swaps = now.swap_refaults.saturating_sub(first.swap_refaults)
         > now.file_refaults.saturating_sub(first.file_refaults);
@@ -67,17 +80,21 @@ fn describe(step: &Step, first: &Paging, now: &Paging, time: Duration) -> Option
         false => ("the files that it has mapped".into(), now.pinned + now.mappings),
     };
     let request = step.step_request.filter(|_| is_the_steps).or(step.job_request);
-    let more = More::than(step, limit, is_the_steps, request, wanted / 4 * 5);
+    let fix = Shortage { limit, is_the_steps, request, at_least: wanted / 4 * 5 }.fix(step);
     let rate = now.major_faults.saturating_sub(first.major_faults) / time.as_secs();
-    let message =
-        format!("step {} is very slow, since its memory limit of {} is too small", step.origin, Bytes(limit));
+    let message = format!(
+        "{} is very slow, since the memory limit of {} is too small (in step {})",
+        excerpt(program.unwrap_or("the program")),
+        Bytes(limit),
+        step.origin
+    );
     let mut finding = Finding::warn(Id::MemoryThrashing, Owner::Job, message)
         .cause(format!(
             "for {}, {rate} times a second, it has read the same pages again from {source}",
             span(time)
         ))
-        .fix(more.as_ref().map_or(LARGER_NODES, |more| &more.words))
+        .fix(&fix.words)
         .figure("limit", limit);
-    more.iter().for_each(|more| more.add_figures(&mut finding));
+    fix.add_figures(&mut finding);
     Some(finding)
 }

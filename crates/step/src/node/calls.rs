@@ -51,7 +51,6 @@ impl NodeStep {
         let what = match call {
             Call::EndStep => "end the step on its other nodes",
             Call::Comment(_) => "add to the job's AdminComment",
-            Call::Requeue => "requeue the job with more memory",
             Call::HealthCheck => {
                 return self.complain(&format!("the health check has not been started: {error}"));
             }
@@ -74,7 +73,7 @@ impl NodeStep {
         }
     }
 
-    fn complain(&mut self, what: &str) {
+    pub(super) fn complain(&mut self, what: &str) {
         self.actions.push(Action::Log(format!("preflight: step {}: {what}", self.step.origin.step)));
     }
 }

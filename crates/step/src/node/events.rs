@@ -1,13 +1,16 @@
 //! All that goes into a `NodeStep`, and all that comes out.
 
+use crate::controller::Ceiling;
 use crate::exit::Exit;
 use crate::memory::kill::Details;
-use crate::memory::requeue::Outcome;
+use crate::memory::other_steps::OtherSteps;
 use crate::memory::sample::Sample;
 use crate::prelude::*;
+use crate::requeue::{Progress, Stage};
 use protocol::finding::{Finding, Id, Level, Owner, When};
 use protocol::inspection::Answer;
-use protocol::memory::Need;
+use protocol::memory::StepNeed;
+use protocol::policy::RequeueRequest;
 use protocol::wire::{JobFate, NodeEvent, Reply};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -37,8 +40,14 @@ pub enum Event {
     HasTerminal,
     /// By the checks before the start.
     NodeIsAtFault,
-    /// A batch step learns that only from its task.
-    WasRestarted,
+    /// A batch step learns that only from its task. An earlier run may have been killed at a limit.
+    WasRestarted {
+        killed_at: u64,
+    },
+    /// The node's first task has refused the step, and waits for an `Action::AnswerTask`.
+    AskedToRequeue(RequeueRequest),
+    /// What Slurm would accept. It comes before the kill or the sample whose advice needs it.
+    Ceiling(Ceiling),
     SrunReached,
     Srun(Reply),
     SrunLost,
@@ -48,15 +57,16 @@ pub enum Event {
     ProcessMemory(u64),
     /// The step or its job may have reached its memory limit.
     LimitTouched,
-    Sampled(Sample),
-    /// By another step of this batch step's job.
-    Needed(Need),
+    /// With the name of the step's largest process, if its mappings were asked for.
+    Sampled(Sample, Option<String>),
+    /// In a batch step whose need is measured, just before `AllExited`.
+    OtherSteps(OtherSteps),
     /// In bytes, just before `AllExited`.
     LargestProcess(u64),
-    /// The interpreters that the checks expect.
+    /// The command lines that the checks expect.
     Commands(Vec<String>),
-    /// Before the `Called` of a `Call::Requeue` that has had an answer.
-    Requeue(Outcome),
+    /// One for each `Action::Requeue`, whenever slurmctld has answered. Other events may come first.
+    Requeue(Progress),
     TaskExited(Exit),
     /// With the step's peak memory and its limit, if the mode is `report`.
     AllExited(Option<(u64, Option<u64>)>),
@@ -81,8 +91,6 @@ pub enum Inspect {
 /// Each needs slurmctld, so it can block for a minute and can fail.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Call {
-    /// With more memory. It comes first, since the job may end with the step.
-    Requeue,
     EndStep,
     /// A line for the job's AdminComment.
     Comment(String),
@@ -98,12 +106,16 @@ pub enum Action {
     KillLocal,
     Inspect(Inspect),
     Call(Call),
+    Requeue(Stage),
+    AnswerTask {
+        is_requeued: bool,
+    },
     AskFate,
     Sample {
         with_mappings: bool,
     },
     /// To the job's batch step, or else as a line with this subject to the user.
-    PassOn(Need, String),
+    PassOn(StepNeed, String),
     /// The user has heard everything, so the last task's exit may be passed on.
     Finish,
 }

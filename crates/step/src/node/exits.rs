@@ -69,8 +69,8 @@ impl NodeStep {
         self.log_total();
         self.end_inspections(peak);
         self.note_that_it_went_on();
-        self.tell_need();
-        self.await_requeue();
+        self.conclude_need();
+        self.limit_the_wait_for_a_requeue();
         let stillness = self.inspections.long_stillness;
         self.say(NodeEvent::Over(Over { failed_tasks: self.exits.failed, life: self.now, stillness }));
 

@@ -3,8 +3,9 @@
 use super::events::Call;
 use super::state::{Ending, NodeStep};
 use crate::history::Entry;
+use crate::memory::advice;
 use crate::memory::kill::Details;
-use crate::memory::report;
+use crate::memory::report::{self, Advice};
 use crate::prelude::*;
 use protocol::finding::{Id, Owner, When};
 use protocol::policy::Mode;
@@ -16,7 +17,15 @@ const STORM: Duration = Duration::from_secs(600);
 const END_OF_STORM: Duration = Duration::from_secs(10);
 
 impl NodeStep {
-    pub(super) fn killed(&mut self, details: Details) {
+    /// Whether it wants an `Event::Ceiling` before it hears of this kill.
+    pub fn wants_ceiling_for(&self, details: &Details) -> bool {
+        // With a requeue, the report has no fix, and the ceiling is needed only if that requeue is refused.
+        advice::needs_the_ceiling(&self.step, details) && !self.leads_to_a_requeue(details)
+    }
+
+    pub(super) fn killed(&mut self, mut details: Details) {
+        details.growth = self.kills.growth.steady();
+        details.command = self.command_of(&details);
         let (ends_step, count, now) = (details.ends_step, details.kills, self.now);
         self.history.add(Entry::kill(now));
         self.kills.total += count;
@@ -26,8 +35,7 @@ impl NodeStep {
             self.kills.storm.filter(|(began, _)| now <= *began + STORM).unwrap_or((now, 0));
         self.kills.storm = Some((began, reports.saturating_add(1)));
         if reports < REPORTS_PER_STORM {
-            let (growth, command) = (self.kills.growth.steady(), self.command_of(&details));
-            self.report_kill(&Details { growth, command, ..details.clone() });
+            self.report_kill(&details);
         } else {
             self.kills.unreported += count;
             self.say(NodeEvent::Kills(Kills { report: None, count, outlook: None, ends_step: false }));
@@ -62,7 +70,7 @@ impl NodeStep {
         let is_a_success = self.exits.failed == 0 && self.ending == Ending::No && self.step.nodes == 1;
         let is_told =
             self.step.policy.mode >= Mode::Warn && !self.is_skipped(Id::OomKill) && !self.is_interactive;
-        if self.kills.total > 0 && is_a_success && is_told {
+        if self.kills.total > 0 && is_a_success && is_told && !self.requeuing.follows_a_kill() {
             let step = &self.step.origin;
             self.say(NodeEvent::Remark(format!(
                 "after that kill, step {step} went on and exited with 0, so its results may be incomplete"
@@ -72,7 +80,8 @@ impl NodeStep {
 
     /// A kill that ends the step is told in every mode.
     fn report_kill(&mut self, details: &Details) {
-        let report = report::kill(&self.step, details);
+        let advice = if self.leads_to_a_requeue(details) { Advice::Withheld } else { Advice::Given };
+        let report = report::kill(&self.step, details, advice);
         self.kills.owner = Some(report.owner);
         self.log("oom", When::End, &report);
         let is_asked_to_end = !details.ends_step && self.calls_for_the_end(&report);

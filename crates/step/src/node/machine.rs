@@ -34,6 +34,7 @@ impl NodeStep {
             calls: Default::default(),
             exits: Default::default(),
             kills: Default::default(),
+            requeuing: Default::default(),
             samples: Samples {
                 next: step.policy.measures_usage.then_some(Duration::from_secs(1)),
                 ..Default::default()
@@ -51,7 +52,7 @@ impl NodeStep {
             self.srun_due(),
             self.alone.due(),
             self.exits.unlogged.as_ref().map(|(_, at)| *at),
-            self.kills.requeue_awaited_until,
+            self.requeue_due(),
             self.samples.next,
             self.kills.total_due,
             self.inspections.next,
@@ -67,7 +68,9 @@ impl NodeStep {
             Event::Decided(start) => self.start = start,
             Event::HasTerminal => self.is_interactive = true,
             Event::NodeIsAtFault => self.check_health(),
-            Event::WasRestarted => self.was_restarted(),
+            Event::WasRestarted { killed_at } => self.was_restarted(killed_at),
+            Event::AskedToRequeue(request) => self.start_requeue_for_bad_nodes(request),
+            Event::Ceiling(ceiling) => self.step.ceiling = Some(ceiling),
             Event::SrunReached => self.srun = Some(Default::default()),
             Event::Srun(reply) => self.hear_srun(reply),
             Event::SrunLost => self.lose_srun(),
@@ -75,18 +78,21 @@ impl NodeStep {
             Event::OomKill(details) => self.killed(details),
             Event::ProcessMemory(bytes) => self.kills.growth.add(now, bytes),
             Event::LimitTouched => self.limit_touched(),
-            Event::Sampled(sample) => self.sampled(sample),
-            Event::Needed(need) => self.samples.of_others = Some(need.with(self.samples.of_others.take())),
+            Event::Sampled(sample, program) => self.sampled(sample, program.as_deref()),
+            Event::OtherSteps(steps) => self.samples.other_steps = steps,
             Event::LargestProcess(bytes) => self.samples.largest_process = bytes,
             Event::Commands(commands) => {
                 self.kills.commands = commands.into_iter().map(|command| (None, command)).collect()
             }
-            Event::Requeue(outcome) => self.requeue_answered(outcome),
+            Event::Requeue(progress) => self.requeue_advanced(progress),
             Event::TaskExited(exit) => self.task_exited(&exit),
             Event::AllExited(peak) => self.all_exited(peak),
             Event::Inspected(kind, answer) => self.inspected(kind, answer),
             Event::Called(call, result) => self.called(&call, result),
-            Event::Fate(fate) => self.tell_alone(Input::Fate(fate)),
+            Event::Fate(fate) => match self.samples.untold_need.take() {
+                Some(need) => self.tell_need(need, fate),
+                None => self.tell_alone(Input::Fate(fate)),
+            },
             Event::Timer => self.act_on_time(),
             Event::Stop => self.stop(),
         }
@@ -107,7 +113,7 @@ impl NodeStep {
         self.log_failure_if_outlived();
         self.inspect_if_due();
         self.sample_if_due();
-        self.give_up_waiting_if_due();
+        self.advance_requeue_if_due();
         if self.has_come(self.alone.due()) {
             self.tell_alone(Input::Timer);
         }
@@ -121,15 +127,17 @@ impl NodeStep {
     }
 
     fn may_finish(&self) -> bool {
-        let awaited = [self.srun_due(), self.inspections.awaited_until, self.kills.requeue_awaited_until];
-        self.phase == Phase::Exited && awaited == [None; 3]
+        self.phase == Phase::Exited
+            && self.srun_due().is_none()
+            && self.inspections.awaited_until.is_none()
+            && !self.requeuing.holds_the_last_exit()
     }
 
     /// Only calls are left after this. While slurmctld is down, slurmstepd cannot end either.
     fn stop(&mut self) {
         self.log_total();
         (self.phase, self.srun, self.exits.unlogged) = (Phase::Finished, None, None);
-        (self.alone, self.inspections, self.samples, self.kills.requeue_awaited_until) = Default::default();
+        (self.alone, self.inspections, self.samples) = Default::default();
         self.hurry_calls(|_| true);
     }
 

@@ -1,12 +1,13 @@
 //! When the memory counters are read: while the step is at its limit, or all the time if its need is measured.
 
-use super::events::Action;
+use super::events::{Action, Verdict};
 use super::state::{NodeStep, Phase};
+use crate::memory::meter::Run;
 use crate::memory::sample::Sample;
 use crate::prelude::*;
 use protocol::finding::{Finding, Id, When};
-use protocol::memory::{Bound, Need};
-use protocol::wire::NodeEvent;
+use protocol::memory::Need;
+use protocol::wire::{JobFate, NodeEvent};
 
 const PAUSE: Duration = Duration::from_secs(5);
 
@@ -31,12 +32,12 @@ impl NodeStep {
         }
     }
 
-    pub(super) fn sampled(&mut self, sample: Sample) {
+    pub(super) fn sampled(&mut self, sample: Sample, program: Option<&str>) {
         let is_at_limit =
             core::mem::replace(&mut self.samples.limit_hits, sample.limit_hits) < sample.limit_hits;
         if !is_at_limit {
             self.samples.thrashing = Default::default();
-        } else if let Some(finding) = self.samples.thrashing.add(&self.step, sample.step, self.now) {
+        } else if let Some(finding) = self.samples.thrashing.add(&self.step, sample.step, program, self.now) {
             self.samples.has_thrashed = true;
             self.publish(When::Run, finding);
         }
@@ -49,22 +50,51 @@ impl NodeStep {
     }
 
     /// A job that may have grown says at its end what to ask for next time.
-    pub(super) fn was_restarted(&mut self) {
+    pub(super) fn was_restarted(&mut self, killed_at: u64) {
+        self.samples.killed_at = killed_at;
         let policy = &mut self.step.policy;
         if policy.oom_requeue.is_some() {
             (policy.logs_usage, policy.tells_usage) = (true, true);
         }
     }
 
-    pub(super) fn tell_need(&mut self) {
+    /// Works out the need once all tasks have ended.
+    pub(super) fn conclude_need(&mut self) {
         self.samples.next = None;
-        let (step, samples) = (&self.step, &mut self.samples);
-        let had_too_little = samples.has_thrashed || self.kills.total > 0;
-        let own = samples.meter.need(step, samples.largest_process, had_too_little);
-        let Some(need) = own.filter(|_| step.policy.logs_usage) else { return };
-        let need = need.with(samples.of_others.take());
+        if !self.step.policy.logs_usage {
+            return;
+        }
+        let run = if self.samples.has_thrashed || self.kills.total > 0 {
+            Run::HadTooLittle
+        } else if self.exits.failed > 0 || self.start.verdict != Verdict::Start {
+            Run::Failed
+        } else {
+            Run::Succeeded
+        };
+        let Some(mut need) = self.samples.meter.need(&self.step, self.samples.largest_process, run) else {
+            return;
+        };
+        if !self.step.origin.step.is_batch() {
+            return self.tell_need(need, JobFate::Other);
+        }
+        need = core::mem::take(&mut self.samples.other_steps).added_to(need, &self.step);
+        need.killed_at = self.samples.killed_at;
+        // A script that traps the signal of a cancel or a time limit may still exit with 0.
+        if self.step.policy.tells_usage && need.next_request().is_some() {
+            self.samples.untold_need = Some(need);
+            self.actions.push(Action::AskFate);
+        } else {
+            self.tell_need(need, JobFate::Other);
+        }
+    }
+
+    pub(super) fn tell_need(&mut self, mut need: Need, fate: JobFate) {
+        if fate != JobFate::Other {
+            need.has_succeeded = false;
+        }
         self.log("usage", When::End, &for_the_log(&need, &self.subject_of_need()));
-        if self.step.policy.tells_usage {
+        // After a requeue, the last run tells what the job needs.
+        if self.step.policy.tells_usage && !self.requeuing.follows_a_kill() {
             self.say(NodeEvent::Needed(need));
         }
     }
@@ -76,13 +106,13 @@ impl NodeStep {
 }
 
 fn for_the_log(need: &Need, subject: &str) -> Finding {
-    let bound = ["exact", "at-most", "at-least", "too-little"][need.bound as usize];
-    let finding = Finding::ok(Id::MemoryHeadroom, need.words(subject))
+    let mut finding = Finding::ok(Id::MemoryHeadroom, need.words(subject))
         .figure("needed", need.bytes)
-        .figure("bound", bound)
+        .figure("bound", need.overall_bound().name())
         .figure("limit", need.limit);
-    match need.bound {
-        Bound::TooLittle => finding,
-        _ => finding.figure("option", need.next.per.option()).figure("next", need.next.bytes),
+    if let Some(next) = need.next_request() {
+        finding.add_figure("option", next.per.option());
+        finding.add_figure("next", next.bytes);
     }
+    finding
 }

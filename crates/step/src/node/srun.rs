@@ -45,7 +45,7 @@ impl NodeStep {
         match reply {
             Reply::Stalled { is_certain } => self.confirm_stall(is_certain),
             Reply::Clashes(topic) => self.confirm_suspicion(topic),
-            Reply::MayRequeue => self.start_requeue(turn),
+            Reply::MayRequeue => self.start_requeue_for_memory(turn),
             Reply::MayComment => {
                 if let Some(line) = self.calls.comment.take() {
                     self.plan(Call::Comment(line), self.now + turn);

@@ -1,14 +1,16 @@
 //! What a node remembers.
 
 use super::events::{Action, Call, Start};
-
 use super::schedule::Schedule;
 use crate::facts::Step;
 use crate::history::{History, Moment};
 use crate::memory::growth::Growth;
+use crate::memory::kill::Details;
 use crate::memory::meter::Meter;
+use crate::memory::other_steps::OtherSteps;
 use crate::memory::thrashing::Thrashing;
 use crate::prelude::*;
+use crate::requeue::Stage;
 use crate::whole::WholeStep;
 use alloc::collections::{BTreeMap, VecDeque};
 use protocol::finding::{Finding, Id, Level, Owner, Subject};
@@ -32,6 +34,7 @@ pub struct NodeStep {
     pub(super) calls: Calls,
     pub(super) exits: Exits,
     pub(super) kills: Kills,
+    pub(super) requeuing: Requeuing,
     pub(super) inspections: Inspections,
     pub(super) samples: Samples,
     /// Of the event that is being handled, and what has followed from it so far.
@@ -91,13 +94,8 @@ pub struct Kills {
     pub total_due: Option<Moment>,
     pub totals_logged: u32,
     pub growth: Growth,
-    /// Interpreters with their arguments. Those that were only expected have no pid.
+    /// Programs with their arguments. Those that were only expected have no pid.
     pub commands: Vec<(Option<i32>, String)>,
-    /// The user hears once why the job is not requeued, and it is tried once.
-    pub has_declined_a_requeue: bool,
-    pub has_wanted_a_requeue: bool,
-    /// Until when the last exit waits for that requeue, since the job may end with it.
-    pub requeue_awaited_until: Option<Moment>,
 }
 
 #[derive(Default)]
@@ -108,8 +106,11 @@ pub struct Samples {
     pub has_thrashed: bool,
     pub meter: Meter,
     pub largest_process: u64,
-    /// The greatest need of the job's other steps.
-    pub of_others: Option<Need>,
+    pub other_steps: OtherSteps,
+    /// The highest limit at which an earlier run of the job was killed, or 0.
+    pub killed_at: u64,
+    /// It waits for slurmctld to say whether the job was cancelled.
+    pub untold_need: Option<Need>,
 }
 
 #[derive(Default)]
@@ -128,4 +129,26 @@ pub struct Inspections {
     /// These two wait for what the other nodes say.
     pub stall: Option<Finding>,
     pub suspicions: BTreeMap<Topic, Finding>,
+}
+
+#[derive(Default)]
+pub struct Requeuing {
+    /// The kill that is to lead to a requeue. Its report has no fix, so that follows if there is no requeue.
+    pub kill: Option<Details>,
+    /// A kill leads to one attempt, and the user hears once why a kill leads to none.
+    pub has_tried_for_memory: bool,
+    pub has_explained_a_kill: bool,
+    pub attempt: Option<Attempt>,
+    /// The node's first task does not start or exit until it knows the outcome.
+    pub task_waits: bool,
+}
+
+pub struct Attempt {
+    pub stage: Stage,
+    /// `None` while the stage is under way.
+    pub next_try: Option<Moment>,
+    pub failures: usize,
+    pub is_suspended: bool,
+    /// This is set once something waits for the outcome.
+    pub give_up_at: Option<Moment>,
 }

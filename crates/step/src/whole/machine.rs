@@ -10,13 +10,13 @@ use alloc::collections::{BTreeMap, BTreeSet};
 use protocol::finding::text::{printable, span};
 use protocol::finding::{Finding, Id};
 use protocol::inspection::Topic;
-use protocol::memory::Need;
-use protocol::report;
+use protocol::memory::{Need, StepNeed};
+use protocol::report::{self, hostlist};
 use protocol::wire::{JobFate, NodeEvent, Reply, Stall};
 
 /// Far more than a step has to say. Past it, nodes are heard in their logs only.
 const MOST_FINDINGS: usize = 256;
-const MOST_REMARKS: usize = 4;
+const MOST_REMARKS: usize = 8;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -55,7 +55,17 @@ pub enum Output {
     Send(u64, Reply),
     AskFate,
     /// Of the fullest node, for the job's batch step, or else for the user.
-    PassOn(Need),
+    PassOn(StepNeed),
+}
+
+/// How far a requeue for more memory has come.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Requeue {
+    #[default]
+    NotWanted,
+    /// One node has been chosen to ask slurmctld.
+    UnderWay,
+    Refused,
 }
 
 #[derive(Default)]
@@ -78,9 +88,10 @@ pub struct WholeStep {
     /// When to tell all nodes that the step ends.
     end_at: Option<Moment>,
     has_a_commenter: bool,
-    has_a_requeuer: bool,
+    requeue: Requeue,
     remarks: BTreeSet<String>,
     need: Option<Need>,
+    measured_nodes: BTreeSet<String>,
     is_closed: bool,
     outputs: Vec<Output>,
 }
@@ -93,11 +104,19 @@ impl WholeStep {
 
     /// When it wants an `Input::Timer`.
     pub fn due(&self) -> Option<Moment> {
-        [self.print_at, self.end_at, self.storm.outlook_due()]
+        [self.print_at, self.end_at, self.outlook_due()]
             .into_iter()
             .flatten()
             .min()
             .filter(|_| !self.is_closed)
+    }
+
+    /// A step that is being requeued will not keep running.
+    fn outlook_due(&self) -> Option<Moment> {
+        if self.requeue == Requeue::UnderWay {
+            return None;
+        }
+        self.storm.outlook_due()
     }
 
     pub fn on(&mut self, input: Input, now: Moment) -> Vec<Output> {
@@ -168,21 +187,47 @@ impl WholeStep {
                 self.has_a_commenter = true;
                 return self.reply_to([key], &Reply::MayComment);
             }
-            NodeEvent::WantsRequeue if !self.has_a_requeuer => {
-                self.has_a_requeuer = true;
+            NodeEvent::WantsRequeue if self.requeue == Requeue::NotWanted => {
+                self.requeue = Requeue::UnderWay;
                 return self.reply_to([key], &Reply::MayRequeue);
             }
-            NodeEvent::Needed(need) => return self.need = Some(need.with(self.need.take())),
-            NodeEvent::Remark(words)
-                if self.remarks.len() < MOST_REMARKS && self.remarks.insert(words.clone()) =>
-            {
-                self.lines += &format!("preflight: {}\n", printable(&words));
+            NodeEvent::Requeuing(line) => {
+                self.add_remark(line);
+                // The requeue follows as soon as this is confirmed, and it ends srun.
+                return self.print_at = Some(now);
             }
-            NodeEvent::Failed(_) | NodeEvent::HasComment | NodeEvent::WantsRequeue | NodeEvent::Remark(_) => {
-                return;
+            NodeEvent::NotRequeued { line, fix } => {
+                self.requeue = Requeue::Refused;
+                self.add_remark(line);
+                if let Some(fix) = fix {
+                    self.add_remark(format!("  fix: {fix}"));
+                }
             }
+            NodeEvent::Needed(need) => {
+                self.measured_nodes.insert(node);
+                return self.need = Some(need.with(self.need.take()));
+            }
+            NodeEvent::Remark(words) => self.add_remark(words),
+            NodeEvent::Failed(_) | NodeEvent::HasComment | NodeEvent::WantsRequeue => return,
         }
         self.print_soon(may_be_the_last_word, now);
+    }
+
+    /// Each is printed once, however many nodes say it.
+    fn add_remark(&mut self, words: String) {
+        if self.remarks.len() < MOST_REMARKS && !self.remarks.contains(&words) {
+            self.lines += &format!("preflight: {}\n", printable(&words));
+            self.remarks.insert(words);
+        }
+    }
+
+    fn take_need(&mut self) -> Option<StepNeed> {
+        let mut need = self.need.take()?;
+        let has_every_task = self.members.tasks_joined >= self.members.step_tasks;
+        if !has_every_task || self.measured_nodes.len() < self.members.by_key.len() {
+            need.is_complete = false;
+        }
+        Some(StepNeed { need, nodes: hostlist::compress(self.measured_nodes.iter().map(String::as_str)) })
     }
 
     fn print_soon(&mut self, may_be_the_last_word: bool, now: Moment) {
@@ -265,13 +310,17 @@ impl WholeStep {
             };
             text = self.take_text(fate, now);
         }
-        if !self.is_closed && self.storm.outlook_due().is_some_and(|at| at <= now) {
+        if !self.is_closed && self.outlook_due().is_some_and(|at| at <= now) {
             text += &self.storm.take_outlook();
         }
         // The program may be in the middle of a line, as a progress bar always is.
         // Before the replies, since what a node says in return must follow this.
         self.outputs.splice(..0, (!text.is_empty()).then(|| Output::Print(format!("\n{text}"))));
-        self.outputs.extend(self.need.take_if(|_| self.is_closed).map(Output::PassOn));
+        if self.is_closed
+            && let Some(need) = self.take_need()
+        {
+            self.outputs.push(Output::PassOn(need));
+        }
         if self.end_at.take_if(|at| *at <= now).is_some() {
             self.reply_to(self.members.connected().collect::<Vec<_>>(), &Reply::End);
         }

@@ -6,8 +6,8 @@ use crate::world::World;
 use protocol::policy::Flag;
 use step::node::Call;
 
-const KILL_OF_A_CHILD: Fault = Fault::Kill { hits_the_task: false, has_a_limit: true };
-const KILL_OF_THE_TASK: Fault = Fault::Kill { hits_the_task: true, has_a_limit: true };
+pub const KILL_OF_A_CHILD: Fault = Fault::Kill { hits_the_task: false, has_a_limit: true };
+pub const KILL_OF_THE_TASK: Fault = Fault::Kill { hits_the_task: true, has_a_limit: true };
 const END_A_STALL: [(Flag, &str); 2] = [(Flag::Stall, "15s"), (Flag::End, "step-stalled")];
 
 #[track_caller]
@@ -144,19 +144,4 @@ fn what_srun_has_not_confirmed_is_printed_by_the_node() {
         (scenario.nodes[1].link, scenario.faults) = (Link::Silent(0), vec![(9 * SECOND, 1, Fault::LinkFalls)])
     });
     assert_says(&world, 1, "FAIL rdma-link-lost on n2");
-}
-
-#[test]
-fn kills_on_all_nodes_are_one_requeue_which_waits_for_the_controller() {
-    for (away, memory, words) in
-        [(0, 200, "is requeued with --mem=200M"), (20, 200, "is requeued"), (99, 100, "without a requeue")]
-    {
-        let world = run(4, |scenario| {
-            (scenario.options, scenario.controller_is_away) =
-                (vec![(Flag::OomRequeue, "1G")], 0..away * SECOND);
-            scenario.faults = (0..4).map(|node| (9 * SECOND, node, KILL_OF_THE_TASK)).collect();
-        });
-        assert_eq!(world.job.memory, memory << 20);
-        assert_says(&world, 1, words);
-    }
 }

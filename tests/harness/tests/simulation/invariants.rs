@@ -1,6 +1,6 @@
 //! What must hold in every run. It is judged by what really happened, and not by what a node believed.
 
-use crate::node::{MEMORY, overlap};
+use crate::node::overlap;
 use crate::scenario::{Fault, Interruption, Link, NEVER, SECOND, Time};
 use crate::world::World;
 use cli::report::log_line::{self, Parsed};
@@ -9,12 +9,11 @@ use protocol::finding::{Id, Level};
 use std::collections::BTreeMap;
 use std::time::Duration;
 use step::history::{Entry, first_cause};
-use step::memory::requeue::State;
 use step::node::Call;
 
-type Verdict = Result<(), &'static str>;
+pub type Verdict = Result<(), &'static str>;
 
-fn holds(is_true: bool, otherwise: &'static str) -> Verdict {
+pub fn holds(is_true: bool, otherwise: &'static str) -> Verdict {
     if is_true { Ok(()) } else { Err(otherwise) }
 }
 
@@ -24,7 +23,7 @@ pub fn check(world: &World) -> Verdict {
     what_was_asked_for_happens_in_time(world)?;
     a_healthy_step_hears_nothing(world)?;
     a_kill_is_told(world)?;
-    a_requeue_brings_more_memory_that_the_job_can_get(world)?;
+    crate::requeues::check(world)?;
     all_agree_on_the_first_cause(world)
 }
 
@@ -39,7 +38,7 @@ fn first_reason_to_end(world: &World) -> Option<Time> {
         Fault::Kill { .. } => policy.oom_kill_step || policy.ends_for.contains(Id::OomKill),
         Fault::Crash | Fault::Exit => policy.ends_for.contains(Id::TaskFailed),
         Fault::LinkFalls => policy.ends_for.contains(Id::RdmaLinkLost),
-        Fault::NodeDies => false,
+        Fault::NodeDies | Fault::BadNode => false,
     };
     world.seen.faults.iter().find(|(.., fault)| is_a_reason(*fault)).map(|(time, ..)| *time)
 }
@@ -78,7 +77,8 @@ fn nothing_follows_from_what_is_not_known(world: &World) -> Verdict {
     }
     let is_blamed = world.seen.log.iter().any(|(_, line)| line.contains("owner=node"))
         || world.seen.calls.iter().any(|(_, call)| *call == Call::HealthCheck);
-    let is_at_fault = world.seen.faults.iter().any(|(.., fault)| *fault == Fault::LinkFalls);
+    let is_at_fault =
+        world.seen.faults.iter().any(|(.., fault)| matches!(fault, Fault::LinkFalls | Fault::BadNode));
     holds(is_at_fault || !is_blamed, "a node was blamed")
 }
 
@@ -151,44 +151,14 @@ fn a_kill_is_told(world: &World) -> Verdict {
     holds(reports <= 1 || !reach_srun, "a kill was told twice")
 }
 
-fn a_requeue_brings_more_memory_that_the_job_can_get(world: &World) -> Verdict {
-    let (job, rules, most) = (&world.job, world.job.rules, world.scenario.policy().oom_requeue);
-    let own_kill =
-        world.seen.faults.iter().find(|(.., fault)| matches!(fault, Fault::Kill { has_a_limit: true, .. }));
-    holds(
-        job.restarts <= u32::from(most.is_some() && own_kill.is_some()),
-        "the job was requeued for no reason, or twice",
-    )?;
-    holds(job.state == State::Over || !job.was_cancelled, "a cancelled job came back")?;
-    let (most, may_be_cut_short) = (
-        most.unwrap_or(0).min(rules.qos_memory),
-        rules.loses_answers || world.nodes.iter().any(|node| node.is_dead),
-    );
-    if job.state == State::Pending {
-        holds(job.memory <= most.min(rules.node_memory), "the job waits for memory that it cannot get")?;
-        // With the note, the next run refuses to start with the same memory.
-        holds(
-            job.has_note && (job.memory > MEMORY || may_be_cut_short),
-            "the job runs again with the same memory",
-        )?;
-    }
-    let Some((killed, ..)) = own_kill.filter(|_| world.scenario.policy().oom_requeue.is_some()) else {
-        return Ok(());
-    };
-    let soon = *killed..killed + 15 * SECOND;
-    let is_disturbed = may_be_cut_short
-        || job.was_cancelled
-        || overlap(&world.scenario.controller_is_away, &soon) > 0
-        || world.scenario.interruption.0 < soon.end;
-    let has_room = most > MEMORY && rules.node_memory >= most.min(MEMORY / 4 * 5);
-    let is_answered = if has_room { job.restarts == 1 } else { world.output().contains("was not requeued") };
-    holds(is_answered || is_disturbed, "the job was not requeued, or was not told why")
-}
-
 fn cause_in_the_log(world: &World) -> Option<Id> {
     let entry = |(time, line): &(Time, String)| {
         let Parsed::Ours { fields, .. } = log_line::parse(line) else { return None };
         let fields: BTreeMap<_, _> = fields.into_iter().collect();
+        // The line of a requeue repeats a cause, and the checks before the start are not played here.
+        if fields["event"] == "requeued" {
+            return None;
+        }
         let level = if fields["level"] == "fail" { Level::Fail } else { Level::Warn };
         let has_crashed = fields.get("signal").is_some_and(|signal| signal != "9");
         Some(Entry {

@@ -6,6 +6,7 @@ mod controller;
 mod examples;
 mod invariants;
 mod node;
+mod requeues;
 mod scenario;
 mod world;
 
@@ -42,6 +43,7 @@ fn faults_that_are_put_back_are_found() {
         (Flaw::LostNodeCountsAsEnded, "was ended for no known reason"),
         (Flaw::UnheardNodeIsIgnored, "was ended for no known reason"),
         (Flaw::UnknownLimitIsTheNodes, "a node was blamed"),
+        (Flaw::HoldIsNeverLifted, "the job was left on hold"),
     ] {
         let mut histories = (0..4000).filter_map(|seed| run(seed, Some(flaw)).err());
         assert!(histories.any(|history| history.contains(broken)), "{flaw:?}");

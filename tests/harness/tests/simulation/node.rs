@@ -9,7 +9,6 @@ use std::ops::Range;
 use std::time::Duration;
 use step::facts::Step;
 use step::memory::kill::{Details, Scope};
-use step::memory::requeue::Attempt;
 use step::node::{NodeStep, Schedule};
 
 pub const MEMORY: u64 = 100 * MIB;
@@ -27,7 +26,8 @@ pub struct Node {
     /// A connection keeps its order: the latest arrival towards srun, and from it.
     pub arrivals: [Time; 2],
     pub timer: Option<Time>,
-    pub requeue: Attempt,
+    /// Its first task has asked for a requeue, and waits for the answer.
+    pub task_waits: bool,
     pub step: Step,
 }
 
@@ -58,6 +58,7 @@ impl Node {
             node_index: index as u32,
             slurm_has_option: scenario.slurm_has_option,
             job_memory: MEMORY,
+            submitted_partitions: scenario.partitions.into(),
             node_memory: 64 * GIB,
             ..Step::alone(origin, policy)
         };
@@ -71,7 +72,7 @@ impl Node {
             reads_kills: true,
             arrivals: [0; 2],
             timer: None,
-            requeue: Attempt::default(),
+            task_waits: false,
             step,
             plan,
         }

@@ -1,6 +1,6 @@
 //! What is asked for, and what really happens, in one run. Times are in milliseconds.
 
-use crate::controller::Rules;
+use crate::controller::{JobSubmit, Rules};
 use protocol::finding::MIB;
 use protocol::policy::{Flag, Options, Policy, Site};
 use std::ops::Range;
@@ -45,6 +45,8 @@ pub enum Fault {
     Exit,
     LinkFalls,
     NodeDies,
+    /// The node refuses the step for a fault of its own, and srun lets it ask for a requeue.
+    BadNode,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -93,6 +95,10 @@ pub struct Scenario {
     pub controller_is_away: Range<Time>,
     pub suspended: Range<Time>,
     pub rules: Rules,
+    /// The list that sbatch was given.
+    pub partitions: &'static str,
+    /// The list that the job really has, which its owner or the site may have changed.
+    pub partitions_now: &'static str,
 }
 
 impl Scenario {
@@ -112,13 +118,9 @@ impl Scenario {
             interruption: (400 * SECOND, Interruption::TimeLimit),
             controller_is_away: 0..0,
             suspended: 0..0,
-            rules: Rules {
-                node_memory: 1000 * MIB,
-                qos_memory: u64::MAX,
-                refuses_resize: false,
-                loses_answers: false,
-                is_cancelled_at_call: None,
-            },
+            rules: Rules::GENEROUS,
+            partitions: "",
+            partitions_now: "main",
         }
     }
 
@@ -160,15 +162,43 @@ impl Scenario {
         }
         if random.one_in(3) {
             scenario.options.push((Flag::OomRequeue, random.pick(&["100M", "150M", "1G", "1G"])));
-            scenario.rules = Rules {
-                node_memory: random.pick(&[110, 160, 1000, 1000]) * MIB,
-                qos_memory: random.pick(&[100, 120, 1000, 1000]) * MIB,
-                refuses_resize: random.one_in(8),
-                loses_answers: random.one_in(4),
-                is_cancelled_at_call: random.one_in(4).then(|| random.below(10) as u32),
-            };
+            scenario.choose_rules(random);
+        } else if random.one_in(8) {
+            scenario.options.push((Flag::Requeue, "2"));
+            scenario.faults =
+                vec![(random.below(150 * SECOND), random.below(nodes as u64) as usize, Fault::BadNode)];
+            scenario.choose_rules(random);
         }
         scenario
+    }
+
+    fn choose_rules(&mut self, random: &mut Random) {
+        let cap = random.pick(&[100, 130, 170]) * MIB;
+        let mut rules = Rules {
+            node_memory: random.pick(&[110, 160, 1000, 1000]) * MIB,
+            late_limit: random.pick(&[100, 120, 1000, 1000]) * MIB,
+            spare_nodes: random.pick(&[0, 1000]),
+            own_nodes_are_draining: random.one_in(4),
+            is_at_submit_limit: random.one_in(8),
+            comment_length: random.pick(&[0, 0, 0, 0, 0, 20, 1000]),
+            runs_on_a_sibling: random.one_in(20),
+            refuses_late: random.one_in(10),
+            loses_answers: random.one_in(4),
+            ..Rules::GENEROUS
+        };
+        if random.one_in(4) {
+            rules.job_submit = random.pick(&[JobSubmit::Rejects(cap), JobSubmit::RefusesChanges]);
+        } else if random.one_in(4) && !rules.own_nodes_are_draining && !rules.is_at_submit_limit {
+            // These two rules show only in a test job that passes, as docs/limits.md says.
+            rules.job_submit =
+                random.pick(&[JobSubmit::LowersInSilence(cap), JobSubmit::SendsElsewhere(cap)]);
+        }
+        if random.one_in(5) {
+            rules.is_cancelled_at_call = Some(random.below(16) as u32);
+        } else if random.one_in(4) {
+            rules.is_suspended_at_call = Some(random.below(16) as u32);
+        }
+        self.rules = rules;
     }
 
     fn choose_work_and_links(&mut self, random: &mut Random) {

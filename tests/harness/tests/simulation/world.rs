@@ -4,13 +4,15 @@ use crate::controller::Job;
 use crate::node::{self, Node};
 use crate::scenario::{Fault, Interruption, Link, Random, SECOND, Scenario, Time};
 use protocol::finding::{Finding, Id, Owner, When};
+use protocol::policy::RequeueRequest;
 use protocol::wire::{JobFate, NodeEvent, Over, Reply};
 use std::collections::BTreeMap;
 use std::time::Duration;
+use step::controller::State;
 use step::exit::{Exit, Status};
 use step::memory::kill::Scope;
-use step::memory::requeue::State;
 use step::node::{Action, Call, Event, Start};
+use step::requeue::{self, Progress, Stage};
 use step::whole::{Input, Output, Settings, WholeStep};
 
 const KILLED: Status = Status::Signal(9);
@@ -22,6 +24,7 @@ pub enum Flaw {
     LostNodeCountsAsEnded,
     UnheardNodeIsIgnored,
     UnknownLimitIsTheNodes,
+    HoldIsNeverLifted,
 }
 
 #[derive(Debug)]
@@ -36,6 +39,10 @@ enum Happening {
     SrunTimer,
     /// Slurm's own `--oom-kill-step`.
     SlurmEndsStep,
+    Suspend,
+    Resume,
+    /// The thread that a node has started for a stage of a requeue makes its calls.
+    Stage(usize, Stage),
 }
 
 /// What the invariants judge.
@@ -49,6 +56,7 @@ pub struct Seen {
     /// When we killed a node's tasks, or asked Slurm to end the step.
     pub endings: Vec<Time>,
     pub interruption: Option<(Time, Interruption)>,
+    pub requeued_at: Option<Time>,
     /// A node logs a stall when srun confirms it, and that answer has reached a node that still listened.
     pub is_stall_confirmed: bool,
 }
@@ -79,7 +87,7 @@ impl World {
         let mut world = Self {
             nodes: (0..scenario.nodes.len()).map(|index| Node::new(&scenario, index)).collect(),
             seen: Seen::default(),
-            job: Job::new(scenario.rules, scenario.seed),
+            job: Job::new(scenario.rules, scenario.nodes.len(), scenario.seed),
             random: Random(!scenario.seed),
             now: 0,
             srun: Some(WholeStep::new(Settings {
@@ -95,6 +103,7 @@ impl World {
             scenario,
             flaw,
         };
+        world.job.partitions = world.scenario.partitions_now;
         world.start();
         while let Some(((time, _), happening)) = world.queue.pop_first() {
             assert!(time < 3600 * SECOND && world.planned < 10_000_000, "{}\nit never ends", world.history());
@@ -152,6 +161,10 @@ impl World {
             self.plan(time, Happening::Fault(index, fault));
         }
         self.plan(time, Happening::Interruption(interruption));
+        if !self.scenario.suspended.is_empty() {
+            self.plan(self.scenario.suspended.start, Happening::Suspend);
+            self.plan(self.scenario.suspended.end, Happening::Resume);
+        }
     }
 
     fn happen(&mut self, happening: Happening) {
@@ -181,6 +194,9 @@ impl World {
                 self.tell_srun(Input::Timer);
             }
             Happening::SlurmEndsStep => self.signal_all(KILLED),
+            Happening::Suspend => self.job.suspend(),
+            Happening::Resume => self.job.resume(),
+            Happening::Stage(index, stage) if !self.nodes[index].is_dead => self.run_stage(index, &stage),
             _ => {}
         }
     }
@@ -195,6 +211,12 @@ impl World {
             Fault::LinkFalls => {
                 let finding = Finding::fail(Id::RdmaLinkLost, Owner::Node, "a port went down");
                 self.tell_node(index, Event::Found(When::Run, finding));
+            }
+            Fault::BadNode => {
+                self.nodes[index].task_waits = true;
+                let request =
+                    RequeueRequest { id: Id::RdmaDenied, nodes: node::name(index), is_a_shortage: false };
+                self.tell_node(index, Event::AskedToRequeue(request));
             }
             Fault::NodeDies => {
                 (self.nodes[index].is_dead, self.nodes[index].ended) = (true, Some(self.now));
@@ -227,8 +249,8 @@ impl World {
     fn interrupt(&mut self, kind: Interruption) {
         self.note(format_args!("{kind:?}"));
         self.seen.interruption = Some((self.now, kind));
-        if self.job.state == State::Running {
-            self.job.state = State::Over;
+        if self.job.is_active() {
+            self.job.record.state = State::Over;
         }
         if kind == Interruption::SrunIsKilled {
             self.srun = None;
@@ -278,8 +300,8 @@ impl World {
         if self.finished_nodes == self.nodes.len() {
             self.plan(self.now + 50, Happening::ToSrun(Input::Close));
             // The script ends with its step.
-            if self.job.state == State::Running {
-                self.job.state = State::Over;
+            if self.job.is_active() {
+                self.job.record.state = State::Over;
             }
         }
     }
@@ -372,9 +394,14 @@ impl World {
             Action::Sample { .. } => {}
             Action::PassOn(..) => unreachable!("no sample is answered"),
             Action::Call(call) => {
-                let result = if call == Call::Requeue { self.requeue(index) } else { self.call(&call) };
+                let result = self.call(&call);
                 self.tell_node(index, Event::Called(call, result));
             }
+            Action::Requeue(stage) => {
+                let delay = self.random.below(300);
+                self.plan(self.now + delay, Happening::Stage(index, stage));
+            }
+            Action::AnswerTask { .. } => self.nodes[index].task_waits = false,
             Action::AskFate => self.tell_node(index, Event::Fate(self.fate())),
             Action::Finish => {
                 self.finish(index);
@@ -383,18 +410,24 @@ impl World {
         }
     }
 
-    fn requeue(&mut self, index: usize) -> Result<(), String> {
-        let (node, before) = (&mut self.nodes[index], self.job.state);
+    fn run_stage(&mut self, index: usize, stage: &Stage) {
+        /// A call to a controller that is away takes this long to fail, at most.
+        const MESSAGE_TIMEOUT: Time = 60 * SECOND;
+        let was_active = self.job.is_active();
+        self.job.ignores_releases = self.flaw == Some(Flaw::HoldIsNeverLifted);
         self.job.is_away = self.scenario.controller_is_away.contains(&self.now);
-        let outcome = node.requeue.advance(&node.step, &mut self.job);
-        if before == State::Running && self.job.state != before {
-            self.interrupt(if self.job.state == State::Pending {
-                Interruption::Requeue
-            } else {
-                Interruption::Cancel
-            });
+        let progress = requeue::advance(stage, &self.nodes[index].step, &mut self.job);
+        self.note(format_args!("{} gets {progress:?}", node::name(index)));
+        if was_active && !self.job.is_active() {
+            let is_requeued = self.job.record.state == State::Pending;
+            self.seen.requeued_at = is_requeued.then_some(self.now);
+            self.interrupt(if is_requeued { Interruption::Requeue } else { Interruption::Cancel });
         }
-        outcome.map(|outcome| self.tell_node(index, Event::Requeue(outcome)))
+        let mut answered = self.now;
+        if self.job.is_away && matches!(progress, Progress::Postponed(_)) {
+            answered = self.scenario.controller_is_away.end.min(self.now + MESSAGE_TIMEOUT);
+        }
+        self.plan(answered, Happening::ToNode(index, Event::Requeue(progress)));
     }
 
     fn call(&mut self, call: &Call) -> Result<(), String> {

@@ -11,6 +11,7 @@ pub use locate::{Location, locate};
 
 use crate::files::{Reading, Root};
 use protocol::finding::Limit;
+use protocol::probe::InUse;
 
 pub fn read(root: &Root, step: Option<&Location>) -> Reading<Cgroups> {
     let mut cgroups = Cgroups::default();
@@ -29,9 +30,9 @@ pub fn read(root: &Root, step: Option<&Location>) -> Reading<Cgroups> {
     Ok(cgroups)
 }
 
-/// As the program will find them, when the node's `tasks` have started.
-pub fn read_for_step(root: &Root, step: &Location, tasks: u32) -> Reading<Cgroups> {
+/// The limits as they are now, and their use as it was before the node's `tasks` started.
+pub fn read_for_step(root: &Root, step: &Location, tasks: u32, before: &InUse) -> Reading<Cgroups> {
     let mut cgroups = read(root, Some(step))?;
-    v2::free_waiting_tasks(step, tasks, &mut cgroups);
+    v2::go_back_to(before, step, tasks, &mut cgroups);
     Ok(cgroups)
 }

@@ -5,6 +5,7 @@ use super::locate::Location;
 use crate::files::{Attributes, Reading, optional};
 use protocol::counter;
 use protocol::finding::Limit;
+use protocol::probe::{InUse, MemoryUse};
 
 pub(super) fn read(location: &Location, cgroups: &mut Cgroups) -> Reading<()> {
     for level in location.levels() {
@@ -22,19 +23,32 @@ pub(super) fn read(location: &Location, cgroups: &mut Cgroups) -> Reading<()> {
     Ok(())
 }
 
-/// Until it execs, each task is a copy of slurmstepd. That memory comes back before the program needs any.
-pub(super) fn free_waiting_tasks(step: &Location, tasks: u32, cgroups: &mut Cgroups) {
-    let held = |level: usize| {
-        let (_, dir) = step.levels().nth(level)?.ok()?;
-        Some(
-            dir.number("memory.current").ok()?.saturating_sub(sum(&dir.text("memory.stat").ok()?, &["file"])),
-        )
-    };
-    // The level above the tasks' also has slurmstepd, which stays.
-    let copies = held(1).unwrap_or(0) / (u64::from(tasks) + 1) * u64::from(tasks);
+/// Takes out of `cgroups` what the step's own tasks have used since they started.
+pub(super) fn go_back_to(before: &InUse, step: &Location, tasks: u32, cgroups: &mut Cgroups) {
+    let earlier = |path: &str| before.cgroups.iter().find(|level| level.path == path);
     for level in &mut cgroups.memory {
-        level.reclaimable += if level.cgroup == step.path { held(0).unwrap_or(0) } else { copies };
+        if level.cgroup == step.path {
+            set_use(level, &MemoryUse::default());
+        } else if let Some(memory) = earlier(&level.cgroup).and_then(|level| level.memory.as_ref()) {
+            set_use(level, memory);
+        }
     }
+    for level in &mut cgroups.pids {
+        if let Some(pids) = earlier(&level.cgroup).and_then(|level| level.pids) {
+            level.current = pids + u64::from(tasks);
+        }
+    }
+}
+
+fn set_use(level: &mut Memory, MemoryUse { current, stat }: &MemoryUse) {
+    level.used = *current;
+    level.tmpfs = sum(stat, &["shmem"]);
+    // `file` includes tmpfs, which cannot be dropped.
+    let cache = match counter(stat, "inactive_file") {
+        Some(_) => sum(stat, &["active_file", "inactive_file"]),
+        None => sum(stat, &["file"]).saturating_sub(level.tmpfs),
+    };
+    level.reclaimable = cache.saturating_add(sum(stat, &["slab_reclaimable"]));
 }
 
 fn read_memory(cgroup: &str, dir: &Attributes) -> Reading<Option<Memory>> {
@@ -44,22 +58,12 @@ fn read_memory(cgroup: &str, dir: &Attributes) -> Reading<Option<Memory>> {
         return Ok(None);
     }
     let stat = memory_stat(dir, "file").or_else(|_| memory_stat(dir, "inactive_file"))?;
-    let tmpfs = sum(&stat, &["shmem"]);
-    // `file` includes tmpfs, which cannot be dropped.
-    let cache = match counter(&stat, "inactive_file") {
-        Some(_) => sum(&stat, &["active_file", "inactive_file"]),
-        None => sum(&stat, &["file"]).saturating_sub(tmpfs),
-    };
-    Ok(Some(Memory {
-        cgroup: cgroup.into(),
-        max,
-        high,
-        used: dir.number("memory.current")?,
-        reclaimable: cache.saturating_add(sum(&stat, &["slab_reclaimable"])),
-        tmpfs,
-        swap_max,
-        swap_used: optional(dir.number("memory.swap.current"))?.unwrap_or(0),
-    }))
+    let current = dir.number("memory.current")?;
+    let swap_used = optional(dir.number("memory.swap.current"))?.unwrap_or(0);
+    let mut level =
+        Memory { cgroup: cgroup.into(), max, high, used: 0, reclaimable: 0, tmpfs: 0, swap_max, swap_used };
+    set_use(&mut level, &MemoryUse { current, stat });
+    Ok(Some(level))
 }
 
 /// `cpu.max` as a number of CPUs.

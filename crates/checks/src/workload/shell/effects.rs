@@ -2,12 +2,11 @@
 
 use super::syntax::{self, Piece, Statement, Word, literal};
 use crate::files::Root;
-use crate::workload::command::base_name;
+use crate::workload::command::{base_name, for_a_report};
 use crate::workload::env::only_places_a_rank;
 use crate::workload::launch::{Change, Launch};
 use crate::workload::options::{UNKNOWN, is_in, is_unknown};
 use crate::workload::wrappers::activate;
-use protocol::finding::Limit;
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::ffi::OsString;
@@ -36,6 +35,8 @@ const LOADS_SOFTWARE: &str = ". source eval module ml conda mamba micromamba spa
 pub struct Started {
     /// Each with the variables and the directory that it will have.
     pub commands: Vec<Command>,
+    /// The command lines of those that are `HARMLESS`, for a report of a kill.
+    pub harmless_lines: Vec<String>,
     pub sets_limits: bool,
 }
 
@@ -57,6 +58,7 @@ struct Shell<'a> {
     known_since: Option<HashSet<String>>,
     work: Cell<usize>,
     commands: VecDeque<Command>,
+    harmless_lines: Vec<String>,
 }
 
 /// `launch.argv` holds `$0` and the script's arguments.
@@ -74,6 +76,7 @@ pub fn commands(root: &Root, script: &str, launch: Launch) -> Result<Started, St
         known_since,
         work: Cell::new(0),
         commands: VecDeque::new(),
+        harmless_lines: Vec::new(),
     };
     for statement in syntax::parse(script).map_err(|error| error.to_string())? {
         if !shell.run(&statement) {
@@ -83,7 +86,11 @@ pub fn commands(root: &Root, script: &str, launch: Launch) -> Result<Started, St
             return Err("it has too many commands, or its variables grow too large".into());
         }
     }
-    Ok(Started { sets_limits: shell.launch.sets_limits, commands: shell.commands.into() })
+    Ok(Started {
+        sets_limits: shell.launch.sets_limits,
+        commands: shell.commands.into(),
+        harmless_lines: shell.harmless_lines,
+    })
 }
 
 /// Whether it asks which task it is, other than to print that.
@@ -246,7 +253,10 @@ impl Shell<'_> {
                     statement,
                 );
             }
-            _ if self.builtin(name, arguments, statement) => {}
+            _ if self.builtin(name, arguments, statement) => {
+                let words: Vec<OsString> = argv.iter().map(OsString::from).collect();
+                self.harmless_lines.extend(for_a_report(&words));
+            }
             _ => self.start(&argv, assignments, statement),
         }
         true
@@ -294,7 +304,7 @@ impl Shell<'_> {
                 names().for_each(|name| self.set(name, UNKNOWN.into(), false, statement))
             }
             ("for" | "select", Some(name)) => self.set(name, UNKNOWN.into(), false, statement),
-            ("ulimit", Some(_)) => self.set_limits(arguments, statement.is_conditional),
+            ("ulimit", Some(_)) => self.set_limits(arguments),
             ("ulimit", None) => {}
             ("shift", count) if is_sure && self.launch.argv.len() > 1 => {
                 let count = count.and_then(|count| count.parse().ok()).unwrap_or(1);
@@ -322,13 +332,10 @@ impl Shell<'_> {
     }
 
     /// As in `ulimit -Sv 4000000 -t unlimited`.
-    fn set_limits(&mut self, arguments: &[String], is_conditional: bool) {
+    fn set_limits(&mut self, arguments: &[String]) {
         self.launch.sets_limits = true;
-        for pair in arguments.windows(2) {
-            if let Some(letter) = pair[0].strip_prefix('-').and_then(|letters| letters.chars().last()) {
-                let limit = pair[1].parse().ok().map(Limit::Bytes);
-                self.launch.ulimits.insert(letter, limit.filter(|_| !is_conditional));
-            }
+        for options in arguments.iter().filter_map(|word| word.strip_prefix('-')) {
+            self.launch.ulimits.extend(options.chars().last());
         }
     }
 

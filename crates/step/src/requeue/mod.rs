@@ -1,0 +1,36 @@
+//! Requeues a job, either with more memory or without its bad nodes.
+//!
+//! A requeue has two stages. Planning only asks questions. Carrying the plan out changes the job, in an order
+//! that can be taken up again after any call, since any answer of slurmctld may be lost.
+
+mod bad_nodes;
+mod carry_out;
+mod more_memory;
+pub mod next_run;
+mod plan;
+mod planning;
+mod refusal;
+mod stages;
+
+pub use more_memory::would_help;
+pub use plan::{Plan, Reason};
+pub use refusal::NoRequeue;
+pub use stages::{Delay, Progress, Stage};
+
+use crate::controller::Controller;
+use crate::facts::Step;
+use stages::Stop;
+
+/// Makes the calls of one stage. Each of them can block, so the caller gives this a thread of its own.
+pub fn advance(stage: &Stage, step: &Step, controller: &mut impl Controller) -> Progress {
+    let result = match stage {
+        Stage::Plan(reason) => planning::make(reason, step, controller),
+        Stage::CarryOut(plan) => carry_out::requeue(plan, step, controller),
+        Stage::Withdraw(plan) => carry_out::withdraw(plan, step, controller),
+    };
+    match result {
+        Ok(progress) => progress,
+        Err(Stop::Postponed(delay)) => Progress::Postponed(delay),
+        Err(Stop::Refused(why)) => Progress::NotRequeued(why),
+    }
+}
