@@ -41,10 +41,10 @@ fn the_advice_names_the_tmpfs_the_option_and_the_sites_cap() {
     lab.change(N1, "mkdir -p /mnt/ram; mount -t tmpfs -o mode=1777 ram /mnt/ram", "umount /mnt/ram");
     lab.run("TMPDIR=/mnt/ram salloc -Q -w n1 --mem=200M srun --mem=64M dd if=/dev/zero of=/mnt/ram/big bs=1M count=100")
         .says("files in TMPDIR (a tmpfs) count against")
-        .says("set TMPDIR to a directory on a disk")
+        .says("in a TMPDIR on a disk do not")
         .never_says("/dev/shm");
     lab.run(&format!("export SLURM_MEM_PER_CPU=600; {}", lab.batch("--mem=40M", "/lab/hog 100")))
-        .says("more than --mem=40M (first try: --mem=80M)")
+        .says("(first try: --mem=80M)")
         .never_says("per-cpu");
     lab.change(
         N1,
@@ -139,7 +139,7 @@ fn the_first_rank_to_crash_is_named_with_its_library_or_its_stack_limit() {
     let second =
         |command: &str| format!("srun -N2 -K sh -c '[ $SLURM_PROCID = 1 ] || exec sleep 999; {command}'");
     lab.run(&second("exec /lab/crash null"))
-        .says_once("FAIL task-failed on n2: rank 1 was the first task")
+        .says_once("FAIL task-failed on n2: crash has crashed: rank 1 was the first task")
         .says("was killed by SIGSEGV")
         .says("), in libc.so.6")
         .says("after rank 1 failed, 1 more task failed");

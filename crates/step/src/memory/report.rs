@@ -1,7 +1,7 @@
 //! Words for a kill: who, which limit, what filled it, what to do, and what happens now.
 
 use super::advice;
-use super::kill::{Details, Scope};
+use super::kill::{Details, Scope, Tmpfs};
 use crate::facts::Step;
 use crate::kernel_log::kills::{Holder, Usage};
 use crate::prelude::*;
@@ -83,7 +83,11 @@ fn what_is_easily_missed(step: &Step, details: &Details) -> Option<String> {
     let much = details.limit? / 4;
     if details.files() >= much && !details.is_shared_memory() {
         let place = details.place_of_files();
-        return Some(format!("files in {place} count against the memory limit until they are removed"));
+        let cause = format!("files in {place} count against the memory limit until they are removed");
+        return Some(match details.holder {
+            Some(Tmpfs::Tmp | Tmpfs::Tmpdir) => cause + ". Files in a TMPDIR on a disk do not",
+            _ => cause,
+        });
     }
     if details.usage.is_some_and(|usage| usage.kernel + usage.sockets >= much) {
         return Some(
