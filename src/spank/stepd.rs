@@ -45,11 +45,13 @@ pub fn prepare(handle: &Handle) {
     }
     let given = options::given(|name| handle.variable(name), true);
     let policy = Policy::resolve(&site, &given.in_run(handle.number("SLURM_RESTART_COUNT")));
-    let Some((step, gid)) =
+    let Some((mut step, gid)) =
         describe_step(handle, policy, step_memory.as_deref()).zip(handle.spank.job_gid().ok())
     else {
         return log::debug!("nothing is checked or watched: Slurm does not give the step's id or its user");
     };
+    let invitation = invitation.as_deref().and_then(Invitation::parse);
+    step.is_invited = invitation.is_some();
     let Ok(page) = SharedPage::new() else {
         return log::debug!("nothing is checked or watched: there is no memory to share with the tasks");
     };
@@ -65,7 +67,7 @@ pub fn prepare(handle: &Handle) {
         command: Command::open(site.command.as_deref(), site.deadline),
         page,
         in_use,
-        invitation: invitation.as_deref().and_then(Invitation::parse),
+        invitation,
         job_nodes: handle
             .variable("SLURM_JOB_NODELIST")
             .filter(|list| list.len() <= LONGEST_NODE_LIST)
@@ -127,6 +129,7 @@ fn describe_step(handle: &Handle, policy: Policy, step_memory: Option<&str>) -> 
         // The user can forge this variable, so it may choose words and never a job to signal.
         is_later_job_component: tasks > own_tasks && number("SLURM_JOB_ID").is_some_and(|job| job != id.job),
         node_index: spank.job_nodeid().unwrap_or(0),
+        is_invited: false,
         policy,
         slurm_has_option: api::HAS_OOM_KILL_STEP,
         job_request: MemoryRequest::explaining(job_memory, stated, step_request),

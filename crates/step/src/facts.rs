@@ -16,6 +16,8 @@ pub struct Step {
     /// In a heterogeneous job, but not its first component. Slurm lets only the first end the others.
     pub is_later_job_component: bool,
     pub node_index: u32,
+    /// srun has opened a port for the nodes of this step.
+    pub is_invited: bool,
     pub policy: Policy,
     /// Slurm has `--oom-kill-step`, which sees a kill if it comes before the node's first exit.
     pub slurm_has_option: bool,
@@ -44,6 +46,7 @@ impl Step {
             is_heterogeneous: false,
             is_later_job_component: false,
             node_index: 0,
+            is_invited: false,
             policy,
             slurm_has_option: false,
             job_memory: 0,

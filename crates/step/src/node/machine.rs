@@ -2,7 +2,7 @@
 
 use super::events::{Action, Call, Event, Start};
 use super::schedule::Schedule;
-use super::state::{Ending, Inspections, NodeStep, Phase, Samples};
+use super::state::{Ending, Held, Inspections, NodeStep, Phase, Samples};
 use crate::facts::Step;
 use crate::history::{Entry, Moment, SAME_MOMENT};
 use crate::prelude::*;
@@ -22,6 +22,10 @@ impl NodeStep {
         let (node, local_tasks, step_tasks) = (step.origin.node.clone(), step.local_tasks, step.tasks);
         alone.on(Input::Joined { key: 0, node, local_tasks, step_tasks }, Moment::ZERO);
         let next = schedule.map(|schedule| schedule.next_after(Moment::ZERO));
+        let mut held = None;
+        if step.is_invited && step.policy.reports_to_srun() {
+            held = Some(Held::default());
+        }
         Self {
             start: Start::default(),
             phase: Phase::Running,
@@ -30,6 +34,7 @@ impl NodeStep {
             history: Default::default(),
             made: Vec::new(),
             srun: None,
+            held,
             alone,
             calls: Default::default(),
             exits: Default::default(),
@@ -65,13 +70,19 @@ impl NodeStep {
     pub fn on(&mut self, event: Event, now: Moment) -> Vec<Action> {
         self.now = now;
         match event {
-            Event::Decided(start) => self.start = start,
+            Event::Decided(start) => {
+                self.start = start;
+                self.say_what_was_held();
+            }
             Event::HasTerminal => self.is_interactive = true,
             Event::NodeIsAtFault => self.check_health(),
             Event::WasRestarted { killed_at } => self.was_restarted(killed_at),
             Event::AskedToRequeue(request) => self.start_requeue_for_bad_nodes(request),
             Event::Ceiling(ceiling) => self.step.ceiling = Some(ceiling),
-            Event::SrunReached => self.srun = Some(Default::default()),
+            Event::SrunReached => {
+                self.srun = Some(Default::default());
+                self.say_what_was_held();
+            }
             Event::Srun(reply) => self.hear_srun(reply),
             Event::SrunLost => self.lose_srun(),
             Event::Found(when, finding) => self.publish(when, finding),
@@ -136,6 +147,7 @@ impl NodeStep {
     /// Only calls are left after this. While slurmctld is down, slurmstepd cannot end either.
     fn stop(&mut self) {
         self.log_total();
+        self.held = None;
         (self.phase, self.srun, self.exits.unlogged) = (Phase::Finished, None, None);
         (self.alone, self.inspections, self.samples) = Default::default();
         self.hurry_calls(|_| true);

@@ -12,6 +12,11 @@ const SRUN_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl NodeStep {
     pub(super) fn say(&mut self, event: NodeEvent) {
+        if let Some(held) = &mut self.held {
+            held.until.get_or_insert(self.now + self.step.policy.deadline + SRUN_TIMEOUT);
+            held.events.push(event);
+            return;
+        }
         match &mut self.srun {
             _ if self.phase == Phase::Finished => {}
             Some(unconfirmed) => {
@@ -26,8 +31,17 @@ impl NodeStep {
         }
     }
 
+    pub(super) fn say_what_was_held(&mut self) {
+        for event in self.held.take().unwrap_or_default().events {
+            self.say(event);
+        }
+    }
+
     /// When to give srun up.
     pub(super) fn srun_due(&self) -> Option<Moment> {
+        if let Some(held) = &self.held {
+            return held.until;
+        }
         Some(self.srun.as_ref()?.front()?.1)
     }
 
@@ -57,6 +71,7 @@ impl NodeStep {
 
     /// Whatever srun has not confirmed is said here. A stall is stale by now, and will be said again if it lasts.
     pub(super) fn lose_srun(&mut self) {
+        self.say_what_was_held();
         let Some(unconfirmed) = self.srun.take() else { return };
         self.actions.push(Action::HangUp);
         for (event, _) in unconfirmed.into_iter().filter(|(event, _)| !matches!(event, NodeEvent::Stalled(_)))

@@ -29,6 +29,8 @@ pub struct NodeStep {
     pub(super) made: Vec<(Id, Level, Subject)>,
     /// What srun has not confirmed yet, with the time by which it must. `None` without srun.
     pub(super) srun: Option<VecDeque<(NodeEvent, Moment)>>,
+    /// It is `None` once it is known whether the node has reached srun.
+    pub(super) held: Option<Held>,
     /// Takes srun's place, with this node as its only member.
     pub(super) alone: WholeStep,
     pub(super) calls: Calls,
@@ -151,4 +153,14 @@ pub struct Attempt {
     pub is_suspended: bool,
     /// This is set once something waits for the outcome.
     pub give_up_at: Option<Moment>,
+}
+
+/// What the node has to say while its first task is still on its way to srun.
+///
+/// Outside `strict` the other tasks run by then. If each node told of their failure alone, a step on a
+/// thousand nodes would get a thousand reports.
+#[derive(Default)]
+pub struct Held {
+    pub events: Vec<NodeEvent>,
+    pub until: Option<Moment>,
 }

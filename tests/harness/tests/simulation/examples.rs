@@ -52,6 +52,15 @@ fn a_hang_is_told_once_and_ended_only_if_that_is_asked() {
 }
 
 #[test]
+fn kills_that_come_before_the_checks_are_over_are_one_report_too() {
+    let world = run(20, |scenario| {
+        scenario.checks_take = 2 * SECOND;
+        scenario.faults = (0..20).map(|node| (100, node, KILL_OF_A_CHILD)).collect();
+    });
+    assert_says(&world, 1, "FAIL oom-kill on n[1-20]");
+}
+
+#[test]
 fn kills_on_a_thousand_nodes_are_one_report_one_total_and_one_comment() {
     let world = run(1000, |scenario| {
         scenario.settings = "comment=1";

@@ -56,6 +56,7 @@ impl Node {
             tasks: nodes * scenario.tasks_per_node,
             local_tasks: scenario.tasks_per_node,
             node_index: index as u32,
+            is_invited: true,
             slurm_has_option: scenario.slurm_has_option,
             job_memory: MEMORY,
             submitted_partitions: scenario.partitions.into(),

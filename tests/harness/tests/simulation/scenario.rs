@@ -89,6 +89,8 @@ pub struct Scenario {
     pub slurm_has_option: bool,
     pub is_under_open_mpi: bool,
     pub has_a_terminal: bool,
+    /// How long the checks take on each node. The tasks other than the first do not wait for them.
+    pub checks_take: Time,
     /// Each with its time and its node, in the order of time.
     pub faults: Vec<(Time, usize, Fault)>,
     pub interruption: (Time, Interruption),
@@ -114,6 +116,7 @@ impl Scenario {
             slurm_has_option: false,
             is_under_open_mpi: false,
             has_a_terminal: false,
+            checks_take: 0,
             faults: Vec::new(),
             interruption: (400 * SECOND, Interruption::TimeLimit),
             controller_is_away: 0..0,

@@ -29,6 +29,8 @@ pub enum Flaw {
 
 #[derive(Debug)]
 enum Happening {
+    /// The first task of a node has checked it, and reports to srun.
+    Checked(usize),
     Fault(usize, Fault),
     Interruption(Interruption),
     TasksExit(usize, Status),
@@ -74,6 +76,7 @@ pub struct World {
     finished_nodes: usize,
     queue: BTreeMap<(Time, usize), Happening>,
     planned: usize,
+    step_tasks: u32,
     trace: Vec<String>,
 }
 
@@ -99,6 +102,7 @@ impl World {
             finished_nodes: 0,
             queue: BTreeMap::new(),
             planned: 0,
+            step_tasks: 0,
             trace: Vec::new(),
             scenario,
             flaw,
@@ -130,25 +134,31 @@ impl World {
         self.queue.insert((time, self.planned), happening);
     }
 
+    fn join(&mut self, index: usize) {
+        if self.nodes[index].is_connected {
+            self.tell_srun(Input::Joined {
+                key: index as u64,
+                node: node::name(index),
+                local_tasks: self.scenario.tasks_per_node,
+                step_tasks: self.step_tasks,
+            });
+            self.tell_node(index, Event::SrunReached);
+        }
+        self.tell_node(index, Event::Decided(Start::default()));
+    }
+
     fn start(&mut self) {
-        let local_tasks = self.scenario.tasks_per_node;
         let counted = |node: &&Node| node.is_connected || self.flaw != Some(Flaw::UnheardNodeIsIgnored);
-        let step_tasks = self.nodes.iter().filter(counted).count() as u32 * local_tasks;
+        self.step_tasks = self.nodes.iter().filter(counted).count() as u32 * self.scenario.tasks_per_node;
         let (time, interruption) = self.scenario.interruption;
         for index in 0..self.nodes.len() {
-            if self.nodes[index].is_connected {
-                self.tell_srun(Input::Joined {
-                    key: index as u64,
-                    node: node::name(index),
-                    local_tasks,
-                    step_tasks,
-                });
-                self.tell_node(index, Event::SrunReached);
-            }
             if self.scenario.has_a_terminal {
                 self.tell_node(index, Event::HasTerminal);
             }
-            self.tell_node(index, Event::Decided(Start::default()));
+            match self.scenario.checks_take {
+                0 => self.join(index),
+                delay => self.plan(delay, Happening::Checked(index)),
+            }
             let plan = self.nodes[index].plan.clone();
             if plan.end < time {
                 self.plan(plan.end, Happening::TasksExit(index, Status::SUCCESS));
@@ -169,6 +179,7 @@ impl World {
 
     fn happen(&mut self, happening: Happening) {
         match happening {
+            Happening::Checked(index) => self.join(index),
             Happening::Fault(index, fault) if self.nodes[index].ended.is_none() => self.fault(index, fault),
             Happening::Interruption(kind) if self.srun.is_some() => self.interrupt(kind),
             Happening::TasksExit(index, status) => self.exit_tasks(index, u32::MAX, status),
