@@ -30,11 +30,15 @@ mod plugin {
             .parse_callbacks(Box::new(bindgen::CargoCallbacks::new()))
             .allowlist_var("SLURM_VERSION_NUMBER|C_.*")
             .allowlist_type("slurm_conf_t")
-            .allowlist_function("slurm_kill_job_step|slurm_load_job|slurm_free_job_info_msg|slurm_strerror")
+            .allowlist_function(
+                "slurm_kill_job_step|slurm_load_job|slurm_free_job_info_msg|slurm_strerror",
+            )
             .allowlist_function(
                 "slurm_init_job_desc_msg|slurm_update_job|slurm_requeue2|slurm_free_job_array_resp",
             )
-            .allowlist_function("slurm_job_will_run2|slurm_load_ctl_conf|slurm_free_ctl_conf|slurm_free_conf")
+            .allowlist_function(
+                "slurm_job_will_run2|slurm_load_ctl_conf|slurm_free_ctl_conf|slurm_free_conf",
+            )
             .allowlist_function("slurm_load_partitions|slurm_free_partition_info_msg")
             .allowlist_function("slurm_load_node_single|slurm_free_node_info_msg")
             .allowlist_function("slurm_load_assoc_mgr_info|slurm_free_assoc_mgr_info_msg")

@@ -13,7 +13,9 @@ static TARGET: LazyLock<&Target> = LazyLock::new(|| {
         }
         std::process::exit(0)
     };
-    targets().find(|target| target.name == name).expect("there is no such target")
+    targets()
+        .find(|target| target.name == name)
+        .expect("there is no such target")
 });
 
 libfuzzer_sys::fuzz_target!(init: { LazyLock::force(&TARGET); }, |input: &[u8]| (TARGET.run)(input));

@@ -78,7 +78,10 @@ mod tests {
     fn a_question_is_answered_and_a_task_that_asks_nothing_is_not_waited_for() {
         let (own, watchers) = pose(&Question::WhyRequeued).unwrap();
         let (question, asker) = receive(watchers.into()).unwrap();
-        asker.answer(&Answer { text: format!("{question:?}"), ..Answer::default() });
+        asker.answer(&Answer {
+            text: format!("{question:?}"),
+            ..Answer::default()
+        });
         assert_eq!(await_answer(&own).unwrap().text, "WhyRequeued");
         let (_silent, watchers) = UnixStream::pair().unwrap();
         assert!(receive(watchers.into()).is_err());

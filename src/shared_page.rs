@@ -43,16 +43,23 @@ impl SharedPage {
 
     /// The first verdict stands, so that all tasks follow the same one.
     pub fn decide(self, verdict: Verdict) {
-        if self.0.0[VERDICT].compare_exchange(UNDECIDED, verdict as u32, AcqRel, Acquire).is_ok() {
+        if self.0.0[VERDICT]
+            .compare_exchange(UNDECIDED, verdict as u32, AcqRel, Acquire)
+            .is_ok()
+        {
             self.0.wake(VERDICT);
         }
     }
 
     pub fn verdict(self) -> Option<Verdict> {
         let word = self.0.0[VERDICT].load(Acquire);
-        [Verdict::Start, Verdict::RefusedEverywhere, Verdict::RefusedAlone]
-            .into_iter()
-            .find(|verdict| *verdict as u32 == word)
+        [
+            Verdict::Start,
+            Verdict::RefusedEverywhere,
+            Verdict::RefusedAlone,
+        ]
+        .into_iter()
+        .find(|verdict| *verdict as u32 == word)
     }
 
     /// Without a verdict by `until`, the tasks start.
@@ -87,10 +94,19 @@ impl SharedPage {
         let verdict = self.verdict()?;
         let level = |id: &Id| {
             let word = self.0.0[TOLD + *id as usize].load(Acquire);
-            [Level::Unknown, Level::Warn, Level::Fail].into_iter().find(|level| *level as u32 == word)
+            [Level::Unknown, Level::Warn, Level::Fail]
+                .into_iter()
+                .find(|level| *level as u32 == word)
         };
-        let told = Id::ALL.iter().filter_map(|id| Some((*id, level(id)?))).collect();
-        Some(Start { verdict, told, refusal: self.refusal() })
+        let told = Id::ALL
+            .iter()
+            .filter_map(|id| Some((*id, level(id)?)))
+            .collect();
+        Some(Start {
+            verdict,
+            told,
+            refusal: self.refusal(),
+        })
     }
 
     pub fn note_refusal(self, finding: &Finding) {
@@ -101,7 +117,10 @@ impl SharedPage {
     fn refusal(self) -> Option<(Id, Owner)> {
         let id = Id::ALL.get(self.0.0[REFUSED_FOR].load(Acquire).checked_sub(1)? as usize)?;
         let owners = [Owner::Job, Owner::Image, Owner::Site, Owner::Node];
-        Some((*id, *owners.get(self.0.0[REFUSAL_OWNER].load(Acquire) as usize)?))
+        Some((
+            *id,
+            *owners.get(self.0.0[REFUSAL_OWNER].load(Acquire) as usize)?,
+        ))
     }
 
     pub fn note_gpu(self, number: u32) {
@@ -121,7 +140,10 @@ impl SharedPage {
     }
 
     pub fn gpu_count(self) -> usize {
-        self.0.0[GPUS].iter().map(|word| word.load(Acquire).count_ones() as usize).sum()
+        self.0.0[GPUS]
+            .iter()
+            .map(|word| word.load(Acquire).count_ones() as usize)
+            .sum()
     }
 
     pub fn set(self, flag: Flag) {

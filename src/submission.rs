@@ -47,24 +47,33 @@ impl<'a> Submission<'a> {
             }
         }
         options.extend_from_slice(own_arguments);
-        Some(Self { arguments, script, options })
+        Some(Self {
+            arguments,
+            script,
+            options,
+        })
     }
 
     pub fn obstacle_to_oom_requeue(&self, most: u64, requeues_by_default: bool) -> Option<String> {
         // A wrong guess at where the options end must not reject a job, and nor must another cluster's setting.
         let has = |start: &str| self.arguments.iter().any(|word| word.starts_with(start));
-        let is_elsewhere = has("-M") || has("--cluster") || std::env::var_os("SBATCH_CLUSTERS").is_some();
+        let is_elsewhere =
+            has("-M") || has("--cluster") || std::env::var_os("SBATCH_CLUSTERS").is_some();
         let has_seen_all_options = self.script.is_some() || has("--wrap");
-        let needs_requeue = !requeues_by_default && has_seen_all_options && !has("--req") && !is_elsewhere;
+        let needs_requeue =
+            !requeues_by_default && has_seen_all_options && !has("--req") && !is_elsewhere;
         obstacle(&self.options, most, needs_requeue)
     }
 
     pub fn several_partitions(&self) -> Option<String> {
-        last_partition_option(&self.options).filter(|list| list.contains(',')).map(String::from)
+        last_partition_option(&self.options)
+            .filter(|list| list.contains(','))
+            .map(String::from)
     }
 
     pub fn has_an_srun_that_requeues(&self) -> bool {
-        let requeues = |text: &String| text.contains("--preflight-requeue") || text.contains("--oom-requeue");
+        let requeues =
+            |text: &String| text.contains("--preflight-requeue") || text.contains("--oom-requeue");
         self.arguments.iter().chain(&self.script).any(requeues)
     }
 }
@@ -82,7 +91,10 @@ fn last_partition_option(words: &[String]) -> Option<&str> {
     for (place, word) in words.iter().enumerate() {
         if word == "-p" || word == "--partition" {
             found = words.get(place + 1).map(String::as_str);
-        } else if let Some(list) = word.strip_prefix("--partition=").or(word.strip_prefix("-p")) {
+        } else if let Some(list) = word
+            .strip_prefix("--partition=")
+            .or(word.strip_prefix("-p"))
+        {
             found = Some(list);
         }
     }
@@ -93,27 +105,43 @@ fn header_of(path: &str) -> Option<String> {
     // Reading a pipe would take the script away from sbatch.
     std::fs::metadata(path).ok().filter(|file| file.is_file())?;
     let mut bytes = Vec::new();
-    File::open(path).ok()?.take(LONGEST_HEADER).read_to_end(&mut bytes).ok()?;
-    bytes.starts_with(b"#!").then(|| String::from_utf8_lossy(&bytes).into_owned())
+    File::open(path)
+        .ok()?
+        .take(LONGEST_HEADER)
+        .read_to_end(&mut bytes)
+        .ok()?;
+    bytes
+        .starts_with(b"#!")
+        .then(|| String::from_utf8_lossy(&bytes).into_owned())
 }
 
 /// sbatch reads no further than the first command.
 fn options_in(script: &str) -> impl Iterator<Item = String> {
-    let header =
-        script.lines().take_while(|line| line.trim().is_empty() || line.trim_start().starts_with('#'));
+    let header = script
+        .lines()
+        .take_while(|line| line.trim().is_empty() || line.trim_start().starts_with('#'));
     let lines = header.filter_map(|line| line.strip_prefix("#SBATCH")?.split('#').next());
     // Quoted text with spaces is a comment or a name.
     let unquoted = |line: &str| {
-        let parts =
-            line.split(['"', '\'']).enumerate().filter(|(at, part)| at % 2 == 0 || !part.contains(' '));
+        let parts = line
+            .split(['"', '\''])
+            .enumerate()
+            .filter(|(at, part)| at % 2 == 0 || !part.contains(' '));
         parts.map(|(_, part)| part).collect::<String>()
     };
-    lines.flat_map(move |line| unquoted(line).split_whitespace().map(String::from).collect::<Vec<_>>())
+    lines.flat_map(move |line| {
+        unquoted(line)
+            .split_whitespace()
+            .map(String::from)
+            .collect::<Vec<_>>()
+    })
 }
 
 /// Later words win.
 fn obstacle(words: &[String], most: u64, needs_requeue: bool) -> Option<String> {
-    let requeue = words.iter().rfind(|word| word.starts_with("--req") || word.starts_with("--no-requeue"));
+    let requeue = words
+        .iter()
+        .rfind(|word| word.starts_with("--req") || word.starts_with("--no-requeue"));
     match MemoryRequest::among(words) {
         _ if requeue.is_some_and(|word| word.starts_with("--no-")) => {
             Some("it cannot work with --no-requeue".into())
@@ -124,9 +152,10 @@ fn obstacle(words: &[String], most: u64, needs_requeue: bool) -> Option<String> 
         _ if words.iter().any(|word| word == ":" || word == "hetjob") => {
             Some("a heterogeneous job cannot be requeued with more memory".into())
         }
-        Some(request) if request.bytes == 0 => {
-            Some(format!("{} 0 already asks for all the memory of each node", request.per.option()))
-        }
+        Some(request) if request.bytes == 0 => Some(format!(
+            "{} 0 already asks for all the memory of each node",
+            request.per.option()
+        )),
         Some(request) if request.bytes >= most => Some(format!(
             "{} must be larger than {request}; give the most that the job may get, as in --oom-requeue={}",
             Bytes(most),
@@ -142,7 +171,12 @@ mod tests {
 
     #[test]
     fn the_last_partition_option_counts_in_each_of_its_forms() {
-        for options in ["-p a,b", "-pa,b", "--partition a,b", "-p c --partition=a,b --parsable"] {
+        for options in [
+            "-p a,b",
+            "-pa,b",
+            "--partition a,b",
+            "-p c --partition=a,b --parsable",
+        ] {
             let words: Vec<_> = options.split(' ').map(String::from).collect();
             assert_eq!(last_partition_option(&words), Some("a,b"), "{options}");
         }
@@ -150,8 +184,9 @@ mod tests {
 
     #[test]
     fn only_what_sbatch_itself_will_read_is_an_obstacle() {
-        let is_rejected =
-            |script: &str| obstacle(&options_in(script).collect::<Vec<_>>(), 1 << 30, false).is_some();
+        let is_rejected = |script: &str| {
+            obstacle(&options_in(script).collect::<Vec<_>>(), 1 << 30, false).is_some()
+        };
         for lines in [
             "--mem=1G",
             "--mem 2g\r",
@@ -160,7 +195,10 @@ mod tests {
             "-n1\n\n#SBATCH hetjob",
             "--mem-per-cpu=4G",
         ] {
-            assert!(is_rejected(&format!("#!/bin/sh\n#SBATCH {lines}\n")), "{lines}");
+            assert!(
+                is_rejected(&format!("#!/bin/sh\n#SBATCH {lines}\n")),
+                "{lines}"
+            );
         }
         for lines in [
             "--mem=1023",
@@ -170,7 +208,10 @@ mod tests {
             "-n1\ndate\n#SBATCH --mem=4G",
             "-n1\n##SBATCH --mem=4G",
         ] {
-            assert!(!is_rejected(&format!("#!/bin/sh\n#SBATCH {lines}\n")), "{lines}");
+            assert!(
+                !is_rejected(&format!("#!/bin/sh\n#SBATCH {lines}\n")),
+                "{lines}"
+            );
         }
     }
 }

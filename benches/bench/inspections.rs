@@ -67,9 +67,16 @@ fn inspect(command: &str, cgroup: &Path, notes: String) -> String {
     };
     let words = [SUBCOMMAND, VERSION, INSPECT].map(|word| word.to_str().unwrap());
     let mut child = Command::new(command);
-    let mut child = child.args(words).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut child = child
+        .args(words)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
     serde_json::to_writer(child.stdin.take().unwrap(), &request).unwrap();
-    vet(&child.wait_with_output().unwrap().stdout).unwrap().notes
+    vet(&child.wait_with_output().unwrap().stdout)
+        .unwrap()
+        .notes
 }
 
 pub fn measure(command: &str) {
@@ -79,16 +86,28 @@ pub fn measure(command: &str) {
         r#"MPI_Init() {} MPIR_Dup_fn() {} char *marks[] = {"MPICH Version:", "ch4:ofi"};"#,
         "",
     );
-    tree.compile("app", RANK, &format!("-Wl,-rpath,{} @/libmpi.so.12", tree.root()));
+    tree.compile(
+        "app",
+        RANK,
+        &format!("-Wl,-rpath,{} @/libmpi.so.12", tree.root()),
+    );
     let start = |_| {
         let mut rank = Command::new(tree.path("app"));
-        let mut rank = rank.env("PMI_FD", "0").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut rank = rank
+            .env("PMI_FD", "0")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         rank.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
         rank
     };
     let ranks: Vec<_> = (0..128).map(start).collect();
     for (number, rank) in ranks.iter().enumerate() {
-        tree.file(&format!("step/task_{number}/cgroup.procs"), format!("{}\n", rank.id()));
+        tree.file(
+            &format!("step/task_{number}/cgroup.procs"),
+            format!("{}\n", rank.id()),
+        );
     }
     let (cgroup, mut notes) = (tree.path("step"), String::new());
     let mut timed = || {
@@ -112,13 +131,18 @@ pub fn measure(command: &str) {
     first_cpu.set(0).unwrap();
     sched_setaffinity(Pid::from_raw(0), &first_cpu).unwrap();
     let alone = median(
-        (0..21).map(|_| longest_piece(|| std::thread::sleep(std::time::Duration::from_millis(30)))).collect(),
+        (0..21)
+            .map(|_| longest_piece(|| std::thread::sleep(std::time::Duration::from_millis(30))))
+            .collect(),
     );
     let beside = median((0..21).map(|_| longest_piece(|| _ = timed())).collect());
     println!(
         "  a piece of fixed work on the same CPU takes at most {beside:.2} ms during an inspection, and {alone:.2} ms without"
     );
-    assert!(notes.contains("\"Mpi\""), "the ranks were not recognised: {notes}");
+    assert!(
+        notes.contains("\"Mpi\""),
+        "the ranks were not recognised: {notes}"
+    );
     for mut rank in ranks {
         rank.wait().unwrap();
     }

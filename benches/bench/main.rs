@@ -26,9 +26,13 @@ fn main() {
     match &words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["check", command, empty, peer @ ..] => check(command, empty, peer.first().copied()),
         ["python", command] => python(command),
-        ["launch", rounds, stack, line, empty, peer @ ..] => {
-            launch(rounds.parse().unwrap(), stack, line, empty, peer.first().copied())
-        }
+        ["launch", rounds, stack, line, empty, peer @ ..] => launch(
+            rounds.parse().unwrap(),
+            stack,
+            line,
+            empty,
+            peer.first().copied(),
+        ),
         ["inspections", command] => inspections::measure(command),
         ["why", command] => why(command),
         ["gate"] => [1_000, 10_000].into_iter().for_each(through_the_gate),
@@ -48,12 +52,21 @@ fn median(mut values: Vec<f64>) -> f64 {
 
 /// The median of the ratios within each round, and an interval that holds the true median 19 times in 20.
 fn paired_ratio(times: &[f64], bare: &[f64]) -> String {
-    let mut ratios: Vec<_> = times.iter().zip(bare).map(|(time, bare)| time / bare).collect();
+    let mut ratios: Vec<_> = times
+        .iter()
+        .zip(bare)
+        .map(|(time, bare)| time / bare)
+        .collect();
     ratios.sort_by(f64::total_cmp);
     // The number of ratios below the true median is binomial.
-    let (middle, spread) = (ratios.len() / 2, (0.98 * (ratios.len() as f64).sqrt()).ceil() as usize);
-    let (low, high) =
-        (ratios[middle.saturating_sub(spread)], ratios[(middle + spread).min(ratios.len() - 1)]);
+    let (middle, spread) = (
+        ratios.len() / 2,
+        (0.98 * (ratios.len() as f64).sqrt()).ceil() as usize,
+    );
+    let (low, high) = (
+        ratios[middle.saturating_sub(spread)],
+        ratios[(middle + spread).min(ratios.len() - 1)],
+    );
     format!("{:.3} ({low:.3} to {high:.3})", ratios[middle])
 }
 
@@ -72,8 +85,12 @@ fn times_of<const N: usize>(rounds: usize, rivals: [&dyn Fn() -> Command; N]) ->
         let status = command.status().unwrap();
         times[index].push(start.elapsed().as_secs_f64() * 1e3);
         // A check has done all its work also when it finds a fault.
-        let has_run = status.success() || status.code() == Some(78) && command.get_program() != "srun";
-        assert!(has_run || command.get_program() == "bash", "{command:?}: {status}");
+        let has_run =
+            status.success() || status.code() == Some(78) && command.get_program() != "srun";
+        assert!(
+            has_run || command.get_program() == "bash",
+            "{command:?}: {status}"
+        );
     }
     times
 }
@@ -94,8 +111,7 @@ fn large_node(ports: u32, libraries: u32) -> Tree {
         tree.compile(&format!("opt/lib/libpart{number}.so"), "", "");
         links += &format!(" @/opt/lib/libpart{number}.so");
     }
-    let mpi =
-        r#"MPI_Init() {} MPIR_Dup_fn() {} const char *marks[] = {"MPICH Version:", "ch4:ofi", "4.2.0"};"#;
+    let mpi = r#"MPI_Init() {} MPIR_Dup_fn() {} const char *marks[] = {"MPICH Version:", "ch4:ofi", "4.2.0"};"#;
     tree.compile("opt/lib/libmpi.so.12", mpi, "");
     tree.compile(
         "app",
@@ -113,9 +129,10 @@ fn check(ours: &str, empty: &str, peer: Option<&str>) {
         let in_blocks = (0..20).map(|_| (race(3, [&script])[0], race(20, [&check])[0]));
         let (scripts, checks) = in_blocks.unzip();
         // The script writes 192 MiB, which leaves whatever runs next with cold caches.
-        for (how, [script, check]) in
-            [("in blocks", [median(scripts), median(checks)]), ("run by run", race(40, [&script, &check]))]
-        {
+        for (how, [script, check]) in [
+            ("in blocks", [median(scripts), median(checks)]),
+            ("run by run", race(40, [&script, &check])),
+        ] {
             println!(
                 "check against the script, {how}: {check:.2} and {script:.0} ms: {:.0} times faster",
                 script / check
@@ -123,45 +140,97 @@ fn check(ours: &str, empty: &str, peer: Option<&str>) {
         }
     }
     let trees = [large_node(16, 50), large_node(160, 50), large_node(16, 500)];
-    let on = |tree: &Tree| command(&[ours, "check", "--nodes=2", "--root", tree.root(), "--", "/app"]);
-    run::Run::of(&mut on(&trees[0]), "check").is_healthy().says("MPICH").says("16 ");
-    let [nothing, large, devices, libraries] =
-        race(200, [&|| command(&[empty]), &|| on(&trees[0]), &|| on(&trees[1]), &|| on(&trees[2])]);
+    let on = |tree: &Tree| {
+        command(&[
+            ours,
+            "check",
+            "--nodes=2",
+            "--root",
+            tree.root(),
+            "--",
+            "/app",
+        ])
+    };
+    run::Run::of(&mut on(&trees[0]), "check")
+        .is_healthy()
+        .says("MPICH")
+        .says("16 ");
+    let [nothing, large, devices, libraries] = race(
+        200,
+        [
+            &|| command(&[empty]),
+            &|| on(&trees[0]),
+            &|| on(&trees[1]),
+            &|| on(&trees[2]),
+        ],
+    );
     println!(
         "check with 16 ports, 8 GPUs and 50 libraries: {:.2} ms more than an empty program",
         large - nothing
     );
-    println!("  ten times the devices: {:.1} times that", (devices - nothing) / (large - nothing));
-    println!("  ten times the libraries: {:.1} times that", (libraries - nothing) / (large - nothing));
+    println!(
+        "  ten times the devices: {:.1} times that",
+        (devices - nothing) / (large - nothing)
+    );
+    println!(
+        "  ten times the libraries: {:.1} times that",
+        (libraries - nothing) / (large - nothing)
+    );
 }
 
 /// The paths are this machine's own, since `--root` follows links by hand.
 fn python(ours: &str) {
     let tree = Tree::empty();
     let prefix = format!("{}/venv", tree.root());
-    tree.interpreter("usr").torch_wheel("venv").link("venv/bin/python", tree.path("usr/bin/python3"));
-    tree.file("venv/pyvenv.cfg", format!("home = {}/usr/bin\nversion = 3.12.3\n", tree.root()));
+    tree.interpreter("usr")
+        .torch_wheel("venv")
+        .link("venv/bin/python", tree.path("usr/bin/python3"));
+    tree.file(
+        "venv/pyvenv.cfg",
+        format!("home = {}/usr/bin\nversion = 3.12.3\n", tree.root()),
+    );
     for number in 0..5000 {
-        tree.file(&format!("{}/package{number}/__init__.py", pythons::site("venv")), "");
+        tree.file(
+            &format!("{}/package{number}/__init__.py", pythons::site("venv")),
+            "",
+        );
     }
     // More files and imports than are ever followed.
-    let imports: String = (0..100).map(|number| format!("import part{number}\n")).collect();
+    let imports: String = (0..100)
+        .map(|number| format!("import part{number}\n"))
+        .collect();
     let text = format!(
         "{}{imports}{}",
         pythons::TRAIN,
         "loss = model(batch, 'a string')  # a comment\n".repeat(500)
     );
     (0..30).for_each(|number| _ = tree.file(&format!("job/part{number}.py"), &text));
-    let (python, script) = (format!("{prefix}/bin/python"), format!("{}/job/part0.py", tree.root()));
+    let (python, script) = (
+        format!("{prefix}/bin/python"),
+        format!("{}/job/part0.py", tree.root()),
+    );
     let check = |front: &[&str], program: &[&str]| {
         let mut check = command(&[front, &[ours, "check", "--nodes=2", "--"], program].concat());
         check.env("SLURM_GPUS_ON_NODE", "8");
         check
     };
-    let traced = run::Run::of(&mut check(&["strace", "-f", "-y"], &[&python, &script]), "strace");
+    let traced = run::Run::of(
+        &mut check(&["strace", "-f", "-y"], &[&python, &script]),
+        "strace",
+    );
     let is_on_the_files = |line: &&str| line.contains(tree.root()) && !line.contains("write(");
-    let calls = traced.says("nvidia/nccl/lib/libnccl.so.2").text.lines().filter(is_on_the_files).count();
-    let [plain, torch] = race(200, [&|| check(&[], &["true"]), &|| check(&[], &[&python, &script])]);
+    let calls = traced
+        .says("nvidia/nccl/lib/libnccl.so.2")
+        .text
+        .lines()
+        .filter(is_on_the_files)
+        .count();
+    let [plain, torch] = race(
+        200,
+        [&|| check(&[], &["true"]), &|| {
+            check(&[], &[&python, &script])
+        }],
+    );
     println!(
         "check of Python with torch: {torch:.2} ms, against {plain:.2} ms for `true`; {calls} calls on its files"
     );
@@ -169,10 +238,15 @@ fn python(ours: &str) {
 
 /// The output is sparse between its two ends, so it costs no disk and is read as if it were cached.
 fn why(ours: &str) {
-    let (tree, report) =
-        (Tree::empty(), include_str!("../../tests/command/samples/outputs/hang-after-a-kill.out"));
+    let (tree, report) = (
+        Tree::empty(),
+        include_str!("../../tests/command/samples/outputs/hang-after-a-kill.out"),
+    );
     let output = format!("{}/slurm-106.out", tree.root());
-    fs::File::create(&output).unwrap().write_all_at(report.as_bytes(), 10 << 30).unwrap();
+    fs::File::create(&output)
+        .unwrap()
+        .write_all_at(report.as_bytes(), 10 << 30)
+        .unwrap();
     let ask = || {
         let mut why = command(&[ours, "why", "106", "--output", &output]);
         why.env("PATH", "");
@@ -187,10 +261,21 @@ fn why(ours: &str) {
 /// Slurm reads `stack` at each launch, so the plugin can come and go between two of them.
 /// `empty` is the line of a plugin that does nothing.
 fn launch(rounds: usize, stack: &str, line: &str, empty: &str, peer: Option<&str>) {
-    for (tasks, rounds) in [("-n1", rounds), ("-n32", rounds / 2), ("-n256", rounds / 40)] {
+    for (tasks, rounds) in [
+        ("-n1", rounds),
+        ("-n32", rounds / 2),
+        ("-n256", rounds / 40),
+    ] {
         let srun = |plugins: &str, options: &[&str]| {
             fs::write(stack, plugins).unwrap();
-            command(&[&["srun", "--quiet", "--overcommit", tasks], options, &["true"]].concat())
+            command(
+                &[
+                    &["srun", "--quiet", "--overcommit", tasks],
+                    options,
+                    &["true"],
+                ]
+                .concat(),
+            )
         };
         let (strict, disabled) = (["--preflight=strict"], format!("{line} disable=1"));
         let [bare, others @ ..] = times_of(
@@ -210,22 +295,42 @@ fn launch(rounds: usize, stack: &str, line: &str, empty: &str, peer: Option<&str
              an empty plugin {empty}\n  disable=1 {disabled}\n  strict {strict}"
         );
         if let Some(peer) = peer.filter(|_| tasks != "-n256") {
-            let [bare, script] = race(9, [&|| srun("", &[]), &|| srun("", &["--task-prolog", peer])]);
-            println!("  with the script as a task prolog: {script:.0} ms: {:.1} times", script / bare);
+            let [bare, script] = race(
+                9,
+                [&|| srun("", &[]), &|| srun("", &["--task-prolog", peer])],
+            );
+            println!(
+                "  with the script as a task prolog: {script:.0} ms: {:.1} times",
+                script / bare
+            );
         }
     }
 }
 
 fn peak_mib(pid: u32) -> f64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse::<f64>().unwrap() / 1024.0
+    status
+        .split_once("VmHWM:")
+        .unwrap()
+        .1
+        .split_whitespace()
+        .next()
+        .unwrap()
+        .parse::<f64>()
+        .unwrap()
+        / 1024.0
 }
 
 fn account(nodes: u32) {
     let rounds: Vec<_> = (0..5).map(|_| gate::account_of_kills(nodes)).collect();
     let (lines, time) = (
         rounds[0].0.lines().count(),
-        median(rounds.iter().map(|(_, time)| time.as_secs_f64() * 1e3).collect()),
+        median(
+            rounds
+                .iter()
+                .map(|(_, time)| time.as_secs_f64() * 1e3)
+                .collect(),
+        ),
     );
     println!(
         "the account of OOM kills on {nodes} nodes: {lines} lines, {time:.0} ms, {:.1} MiB",
@@ -238,19 +343,38 @@ fn account(nodes: u32) {
 fn with_srun(what: &str, nodes: u32, talk: impl Fn(&str, &dyn Fn(u32) -> TcpStream) -> Duration) {
     let rounds = (0..5).map(|_| {
         let mut srun = Command::new(std::env::current_exe().unwrap());
-        let mut srun = srun.arg("srun").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let invitation = BufReader::new(srun.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-        let port = invitation.split(':').next().unwrap().parse::<u16>().unwrap();
+        let mut srun = srun
+            .arg("srun")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let invitation = BufReader::new(srun.stdout.take().unwrap())
+            .lines()
+            .next()
+            .unwrap()
+            .unwrap();
+        let port = invitation
+            .split(':')
+            .next()
+            .unwrap()
+            .parse::<u16>()
+            .unwrap();
         // Several addresses, so that the search for a free local port does not count.
-        let connect =
-            |node: u32| TcpStream::connect((Ipv4Addr::new(127, 0, 0, 1 + (node % 200) as u8), port)).unwrap();
+        let connect = |node: u32| {
+            TcpStream::connect((Ipv4Addr::new(127, 0, 0, 1 + (node % 200) as u8), port)).unwrap()
+        };
         let time = talk(&invitation, &connect).as_secs_f64() * 1e3;
         let peak = peak_mib(srun.id());
         srun.wait().unwrap();
         (time, peak)
     });
     let (times, peaks) = rounds.unzip();
-    println!("{what} with {nodes} nodes: {:.0} ms, {:.1} MiB", median(times), median(peaks));
+    println!(
+        "{what} with {nodes} nodes: {:.0} ms, {:.1} MiB",
+        median(times),
+        median(peaks)
+    );
 }
 
 fn send_each<'a>(
@@ -267,7 +391,9 @@ fn send_each<'a>(
 
 fn through_the_gate(nodes: u32) {
     with_srun("gate", nodes, |invitation, connect| {
-        let frames: Vec<_> = (0..nodes).map(|node| gate::frame(invitation, node, nodes)).collect();
+        let frames: Vec<_> = (0..nodes)
+            .map(|node| gate::frame(invitation, node, nodes))
+            .collect();
         let start = Instant::now();
         for mut stream in &send_each(frames.iter(), connect) {
             let mut reply = Vec::new();
@@ -277,10 +403,17 @@ fn through_the_gate(nodes: u32) {
         start.elapsed()
     });
     with_srun("pairing for a ping", nodes, |invitation, connect| {
-        let frames: Vec<_> = (0..nodes).map(|node| gate::ping_frames(invitation, node, nodes)).collect();
+        let frames: Vec<_> = (0..nodes)
+            .map(|node| gate::ping_frames(invitation, node, nodes))
+            .collect();
         let start = Instant::now();
         let streams = send_each(frames.iter().map(|frames| &frames[0]), connect);
-        let failures = || streams.iter().filter(|stream| gate::is_ping_failure(invitation, stream)).count();
+        let failures = || {
+            streams
+                .iter()
+                .filter(|stream| gate::is_ping_failure(invitation, stream))
+                .count()
+        };
         for round in [1, 2] {
             assert_eq!(failures(), 0);
             streams

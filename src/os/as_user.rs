@@ -19,9 +19,23 @@ impl Identity {
     pub(super) fn assume(&self) -> nix::Result<()> {
         // SAFETY: the list has that length, and the other calls take only numbers.
         unsafe {
-            Errno::result(libc::syscall(libc::SYS_setgroups, self.groups.len(), self.groups.as_ptr()))?;
-            Errno::result(libc::syscall(libc::SYS_setresgid, self.gid, self.gid, self.gid))?;
-            Errno::result(libc::syscall(libc::SYS_setresuid, self.uid, self.uid, self.uid))?;
+            Errno::result(libc::syscall(
+                libc::SYS_setgroups,
+                self.groups.len(),
+                self.groups.as_ptr(),
+            ))?;
+            Errno::result(libc::syscall(
+                libc::SYS_setresgid,
+                self.gid,
+                self.gid,
+                self.gid,
+            ))?;
+            Errno::result(libc::syscall(
+                libc::SYS_setresuid,
+                self.uid,
+                self.uid,
+                self.uid,
+            ))?;
         }
         // It still has slurmstepd's memory.
         nix::sys::prctl::set_dumpable(false)
@@ -29,7 +43,11 @@ impl Identity {
 }
 
 /// For a call to Slurm that has no way to say on whose behalf it is made. Returns what `call` returns.
-pub fn call_as_user(user: &Identity, timeout: Duration, call: impl FnOnce() -> String) -> io::Result<String> {
+pub fn call_as_user(
+    user: &Identity,
+    timeout: Duration,
+    call: impl FnOnce() -> String,
+) -> io::Result<String> {
     let (answer, mut its_answer) = io::pipe()?;
     // SAFETY: libc and Slurm reset their locks after this kind of fork, which is how tasks are made too.
     // If the child meets a lock all the same, it is killed at the timeout.

@@ -29,8 +29,10 @@ impl Command {
     /// `chosen` is the site's `command=`. A file server that hangs costs no more than the deadline.
     pub fn open(chosen: Option<&Path>, deadline: Duration) -> Self {
         let places = command::places(chosen, own_path().as_deref());
-        let paths: Vec<CString> =
-            places.iter().flat_map(|path| CString::new(path.as_os_str().as_bytes())).collect();
+        let paths: Vec<CString> = places
+            .iter()
+            .flat_map(|path| CString::new(path.as_os_str().as_bytes()))
+            .collect();
         let open_the_first = move || {
             let flags = OFlag::O_PATH | OFlag::O_CLOEXEC;
             paths
@@ -39,16 +41,23 @@ impl Command {
                 .map(OwnedFd::into_raw_fd)
         };
         // SAFETY: it makes only system calls, on paths that are C strings already.
-        Self(match unsafe { light_process::within(deadline, open_the_first) } {
-            // SAFETY: the descriptor is new, and nothing else owns it.
-            Ok(Some(fd)) => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
-            Ok(None) => Err(Failure::Missing(list(places.iter().map(|path| path.display())))),
-            Err(failure) => Err(failure),
-        })
+        Self(
+            match unsafe { light_process::within(deadline, open_the_first) } {
+                // SAFETY: the descriptor is new, and nothing else owns it.
+                Ok(Some(fd)) => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
+                Ok(None) => Err(Failure::Missing(list(
+                    places.iter().map(|path| path.display()),
+                ))),
+                Err(failure) => Err(failure),
+            },
+        )
     }
 
     pub(super) fn fd(&self) -> Result<RawFd, Failure> {
-        self.0.as_ref().map(AsRawFd::as_raw_fd).map_err(Clone::clone)
+        self.0
+            .as_ref()
+            .map(AsRawFd::as_raw_fd)
+            .map_err(Clone::clone)
     }
 
     /// Runs it to its end. Returns its output, and what to say if that is not a whole answer.
@@ -62,7 +71,11 @@ impl Command {
         let start = || -> Result<_, Failure> {
             let (input, (output, its_output)) = (file_with(input)?, io::pipe()?);
             // A container may have no /dev/null, and a command that hangs must not hold the step's stderr open.
-            let streams = [input.as_raw_fd(), its_output.as_raw_fd(), its_output.as_raw_fd()];
+            let streams = [
+                input.as_raw_fd(),
+                its_output.as_raw_fd(),
+                its_output.as_raw_fd(),
+            ];
             Ok((self.spawn(role, streams, keep, deadline)?, output))
         };
         match start() {
@@ -83,7 +96,8 @@ impl Command {
         let command = self.fd()?;
         let become_the_command = move || exec(command, role, streams, [keep, None]);
         // SAFETY: `exec` makes only system calls.
-        let (pid, error) = unsafe { light_process::run(CloneFlags::empty(), deadline, become_the_command) }?;
+        let (pid, error) =
+            unsafe { light_process::run(CloneFlags::empty(), deadline, become_the_command) }?;
         let Some(error) = error else { return Ok(pid) };
         child::reap(pid);
         Err(io::Error::from(error).into())
@@ -97,14 +111,32 @@ pub(super) fn file_with(content: &[u8]) -> io::Result<File> {
 }
 
 /// In a new child. The command gets no variables, and no descriptors but `streams` and `keep`.
-pub(super) fn exec(command: RawFd, role: &CStr, streams: [RawFd; 3], keep: [Option<RawFd>; 2]) -> Errno {
+pub(super) fn exec(
+    command: RawFd,
+    role: &CStr,
+    streams: [RawFd; 3],
+    keep: [Option<RawFd>; 2],
+) -> Errno {
     let end = std::ptr::null::<libc::c_char>();
-    let words = [c"slurm-preflight".as_ptr(), SUBCOMMAND.as_ptr(), VERSION.as_ptr(), role.as_ptr(), end];
+    let words = [
+        c"slurm-preflight".as_ptr(),
+        SUBCOMMAND.as_ptr(),
+        VERSION.as_ptr(),
+        role.as_ptr(),
+        end,
+    ];
     // SAFETY: it takes only numbers.
     let keep_open = |fd: RawFd| unsafe { libc::fcntl(fd, libc::F_SETFD, 0) };
     // SAFETY: both lists hold C strings, and end with a null pointer.
     let run = || unsafe {
-        libc::syscall(libc::SYS_execveat, command, c"".as_ptr(), words.as_ptr(), &end, libc::AT_EMPTY_PATH)
+        libc::syscall(
+            libc::SYS_execveat,
+            command,
+            c"".as_ptr(),
+            words.as_ptr(),
+            &end,
+            libc::AT_EMPTY_PATH,
+        )
     };
     for (number, fd) in (0..).zip(streams) {
         // SAFETY: it takes only numbers, and the child has a table of descriptors of its own.
@@ -128,7 +160,9 @@ fn own_path() -> Option<PathBuf> {
     // SAFETY: Dl_info holds only pointers that may be null.
     let mut info: libc::Dl_info = unsafe { std::mem::zeroed() };
     // SAFETY: the address is only compared, and `info` is valid for the call.
-    if unsafe { libc::dladdr(own_path as *const libc::c_void, &mut info) } == 0 || info.dli_fname.is_null() {
+    if unsafe { libc::dladdr(own_path as *const libc::c_void, &mut info) } == 0
+        || info.dli_fname.is_null()
+    {
         return None;
     }
     // SAFETY: it is a C string that lives as long as this code is loaded.

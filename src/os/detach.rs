@@ -25,7 +25,11 @@ pub fn start_detached(
     variable: &CStr,
     Outside { cgroup, mounts }: &Outside,
 ) -> io::Result<()> {
-    let words: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
+    let words: Vec<_> = words
+        .iter()
+        .map(|word| word.as_ptr())
+        .chain([std::ptr::null()])
+        .collect();
     let variables = [variable.as_ptr(), std::ptr::null()];
     let mut all_cpus = CpuSet::new();
     (0..CpuSet::count()).try_for_each(|cpu| all_cpus.set(cpu))?;

@@ -24,7 +24,13 @@ impl FdChannel {
         let fds = fd.map(|fd| [fd.as_raw_fd()]);
         let rights = fds.as_ref().map(|fds| ControlMessage::ScmRights(fds));
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-        let _ = sendmsg::<()>(self.0.as_raw_fd(), &[IoSlice::new(&[tag])], rights.as_slice(), flags, None);
+        let _ = sendmsg::<()>(
+            self.0.as_raw_fd(),
+            &[IoSlice::new(&[tag])],
+            rights.as_slice(),
+            flags,
+            None,
+        );
     }
 
     /// The next message, if one is waiting.
@@ -34,7 +40,8 @@ impl FdChannel {
         let (mut tag, mut control) = ([0], Aligned([0; 64]));
         let mut data = [IoSliceMut::new(&mut tag)];
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
-        let message = recvmsg::<()>(self.0.as_raw_fd(), &mut data, Some(&mut control.0), flags).ok()?;
+        let message =
+            recvmsg::<()>(self.0.as_raw_fd(), &mut data, Some(&mut control.0), flags).ok()?;
         let mut received = None;
         for part in message.cmsgs().into_iter().flatten() {
             if let ControlMessageOwned::ScmRights(fds) = part {

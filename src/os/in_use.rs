@@ -14,7 +14,8 @@ use sys::Dir;
 
 pub fn read(cgroup: Option<&StepCgroup>, deadline: Duration) -> InUse {
     // SAFETY: it makes only system calls, on paths that are C strings already.
-    let rooms = unsafe { light_process::within(deadline, || [free_room(c"/dev/shm"), free_room(c"/tmp")]) };
+    let rooms =
+        unsafe { light_process::within(deadline, || [free_room(c"/dev/shm"), free_room(c"/tmp")]) };
     InUse {
         file_systems: rooms.into_iter().flatten().flatten().collect(),
         cgroups: cgroup.map(cgroups_above).unwrap_or_default(),
@@ -35,19 +36,35 @@ fn free_room(directory: &CStr) -> Option<FreeRoom> {
 fn cgroups_above(step: &StepCgroup) -> Vec<CgroupUse> {
     const LEVELS_OF_THE_STEP: usize = 2;
     let mut levels = Vec::new();
-    for path in Path::new(&step.path).ancestors().skip(LEVELS_OF_THE_STEP).filter_map(Path::to_str) {
-        let Ok(dir) = step.mount.subdir(path) else { continue };
+    for path in Path::new(&step.path)
+        .ancestors()
+        .skip(LEVELS_OF_THE_STEP)
+        .filter_map(Path::to_str)
+    {
+        let Ok(dir) = step.mount.subdir(path) else {
+            continue;
+        };
         // The statistics are costly to read, and matter only under a limit. Slurm sets the job's limit later.
         let is_the_jobs = levels.is_empty();
-        let memory =
-            if is_the_jobs || number(&dir, "memory.max").is_some() { memory_use(&dir) } else { None };
-        levels.push(CgroupUse { path: path.into(), memory, pids: number(&dir, "pids.current") });
+        let memory = if is_the_jobs || number(&dir, "memory.max").is_some() {
+            memory_use(&dir)
+        } else {
+            None
+        };
+        levels.push(CgroupUse {
+            path: path.into(),
+            memory,
+            pids: number(&dir, "pids.current"),
+        });
     }
     levels
 }
 
 fn memory_use(dir: &Dir) -> Option<MemoryUse> {
-    Some(MemoryUse { current: number(dir, "memory.current")?, stat: dir.text("memory.stat")? })
+    Some(MemoryUse {
+        current: number(dir, "memory.current")?,
+        stat: dir.text("memory.stat")?,
+    })
 }
 
 fn number(dir: &Dir, name: &str) -> Option<u64> {

@@ -43,11 +43,27 @@ impl Keeper {
         let ((output, its_output), (control, its_control)) = (io::pipe()?, UnixStream::pair()?);
         fcntl(&output, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map_err(io::Error::from)?;
         if let Some(pid) = fork()? {
-            return Ok(Self { pid, control, output });
+            return Ok(Self {
+                pid,
+                control,
+                output,
+            });
         }
-        let (streams, [one, other]) =
-            ([its_input.as_raw_fd(), its_output.as_raw_fd(), 2], keep.map(Option::unwrap_or_default));
-        close_all_but([0, 1, 2, command, streams[0], streams[1], one, other, its_control.as_raw_fd()]);
+        let (streams, [one, other]) = (
+            [its_input.as_raw_fd(), its_output.as_raw_fd(), 2],
+            keep.map(Option::unwrap_or_default),
+        );
+        close_all_but([
+            0,
+            1,
+            2,
+            command,
+            streams[0],
+            streams[1],
+            one,
+            other,
+            its_control.as_raw_fd(),
+        ]);
         match quiet_streams().map(|()| fork()) {
             Ok(Ok(Some(program))) => {
                 drop((its_input, its_output));
@@ -83,7 +99,11 @@ impl Keeper {
 
 /// A keeper that is stuck must not hold the step's output open.
 pub(super) fn quiet_streams() -> nix::Result<()> {
-    let nowhere = open(c"/dev/null", OFlag::O_RDWR | OFlag::O_CLOEXEC, Mode::empty())?;
+    let nowhere = open(
+        c"/dev/null",
+        OFlag::O_RDWR | OFlag::O_CLOEXEC,
+        Mode::empty(),
+    )?;
     dup2_stdin(&nowhere)?;
     dup2_stdout(&nowhere)?;
     dup2_stderr(&nowhere)
@@ -92,7 +112,14 @@ pub(super) fn quiet_streams() -> nix::Result<()> {
 fn confine(user: &Identity) -> nix::Result<()> {
     chdir(c"/")?;
     // If memory runs out, the kernel must take this process and none of the job's.
-    write(open(c"/proc/self/oom_score_adj", OFlag::O_WRONLY | OFlag::O_CLOEXEC, Mode::empty())?, b"1000")?;
+    write(
+        open(
+            c"/proc/self/oom_score_adj",
+            OFlag::O_WRONLY | OFlag::O_CLOEXEC,
+            Mode::empty(),
+        )?,
+        b"1000",
+    )?;
     user.assume()?;
     // The user can take control of it. It must stay one process, which the keeper can kill.
     setrlimit(Resource::RLIMIT_NPROC, 0, 0)?;

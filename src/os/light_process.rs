@@ -36,7 +36,9 @@ pub(super) unsafe fn run<T: Copy + 'static>(
     // A process that hangs may use these after we have given up on it, so they are never freed.
     let result: &Cell<Option<T>> = Box::leak(Box::new(Cell::new(None)));
     let work: &mut Box<dyn Fn()> = Box::leak(Box::new(Box::new(move || result.set(Some(body())))));
-    let stack = Box::leak(Box::<[u128]>::new_uninit_slice(STACK_SIZE / size_of::<u128>()));
+    let stack = Box::leak(Box::<[u128]>::new_uninit_slice(
+        STACK_SIZE / size_of::<u128>(),
+    ));
     let state = SharedWords(Box::leak(Box::new([AtomicU32::new(SHARES_OUR_MEMORY)])));
 
     // The kernel clears the state at the exec or the end, and wakes us. Without an exit signal,
@@ -75,7 +77,9 @@ pub(super) unsafe fn within<T: Copy + 'static>(
     work: impl Fn() -> T + 'static,
 ) -> Result<T, Failure> {
     // The handlers of the program that loaded us must not run in that process.
-    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).map_err(io::Error::from)?;
+    let mask = SigSet::all()
+        .thread_swap_mask(SigmaskHow::SIG_SETMASK)
+        .map_err(io::Error::from)?;
     // SAFETY: the caller answers for `work`.
     let outcome = unsafe { run(CloneFlags::CLONE_FILES, deadline, work) };
     mask.thread_set_mask().map_err(io::Error::from)?;

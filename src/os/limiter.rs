@@ -14,7 +14,10 @@ pub struct Limiter {
 
 impl Limiter {
     pub fn new(pause: Duration, now: Instant) -> Self {
-        Self { pause, paid_at: now }
+        Self {
+            pause,
+            paid_at: now,
+        }
     }
 
     pub fn woke_in_vain(&mut self, now: Instant) {
@@ -26,7 +29,10 @@ impl Limiter {
     }
 
     pub fn rests_until(&self, now: Instant) -> Option<Instant> {
-        let excess = self.paid_at.saturating_duration_since(now).saturating_sub(self.pause * (BURST - 1));
+        let excess = self
+            .paid_at
+            .saturating_duration_since(now)
+            .saturating_sub(self.pause * (BURST - 1));
         (!excess.is_zero()).then(|| now + excess)
     }
 }

@@ -34,7 +34,10 @@ use std::time::Duration;
 /// Starts a thread that never takes a signal meant for the program that loaded us.
 pub fn spawn_masked(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
     let previous = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let spawned = thread::Builder::new().name(name.into()).stack_size(1 << 20).spawn(body);
+    let spawned = thread::Builder::new()
+        .name(name.into())
+        .stack_size(1 << 20)
+        .spawn(body);
     previous.thread_set_mask()?;
     spawned.map(drop)
 }
@@ -46,7 +49,9 @@ pub fn with_timeout<T: Send + 'static>(
 ) -> io::Result<T> {
     let (done, result) = mpsc::sync_channel(1);
     spawn_masked("preflight-call", move || drop(done.send(work())))?;
-    result.recv_timeout(timeout).map_err(|_| io::ErrorKind::TimedOut.into())
+    result
+        .recv_timeout(timeout)
+        .map_err(|_| io::ErrorKind::TimedOut.into())
 }
 
 /// Lets the signals that cancel a step end this process while `body` runs. Until it execs, a task
@@ -57,17 +62,26 @@ pub fn cancellable(body: impl FnOnce()) {
         unsafe { sigaction(signal, action) }.ok()
     };
     let default = SigAction::new(SigHandler::SigDfl, SaFlags::empty(), SigSet::empty());
-    let previous = [Signal::SIGTERM, Signal::SIGINT].map(|signal| Some((signal, install(signal, &default)?)));
+    let previous =
+        [Signal::SIGTERM, Signal::SIGINT].map(|signal| Some((signal, install(signal, &default)?)));
     body();
-    previous.iter().flatten().for_each(|(signal, action)| _ = install(*signal, action));
+    previous
+        .iter()
+        .flatten()
+        .for_each(|(signal, action)| _ = install(*signal, action));
 }
 
 /// Gives this thread, and nothing that it starts, the lowest real-time priority. The kernel may refuse that.
 pub fn run_before_other_processes() {
-    let (policy, lowest) =
-        (libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK, libc::sched_param { sched_priority: 1 });
+    let (policy, lowest) = (
+        libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK,
+        libc::sched_param { sched_priority: 1 },
+    );
     // SAFETY: the pointer is valid for the call.
     if unsafe { libc::sched_setscheduler(0, policy, &lowest) } != 0 {
-        log::debug!("the watcher gets no real-time priority: {}", io::Error::last_os_error());
+        log::debug!(
+            "the watcher gets no real-time priority: {}",
+            io::Error::last_os_error()
+        );
     }
 }

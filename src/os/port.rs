@@ -1,7 +1,8 @@
 //! Finds a port for the gate that srun will not miss.
 
 use nix::sys::socket::{
-    AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, bind, listen, setsockopt, socket, sockopt,
+    AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, bind, listen, setsockopt, socket,
+    sockopt,
 };
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::ops::RangeInclusive;
@@ -19,28 +20,46 @@ pub fn reserve(nodes: u32) -> usize {
 pub fn open(range: Option<RangeInclusive<u16>>, reserve: usize) -> Option<TcpListener> {
     let Some(range) = range else {
         let listener = bound(0).and_then(start_listening);
-        return listener.inspect_err(|error| log::debug!("the gate cannot listen: {error}")).ok();
+        return listener
+            .inspect_err(|error| log::debug!("the gate cannot listen: {error}"))
+            .ok();
     };
     // Not from the start of the range, where every srun on this machine would search.
     let (first, length) = (usize::from(*range.start()), range.len());
-    let ports = (0..length).map(|step| (first + (std::process::id() as usize + step) % length) as u16);
+    let ports =
+        (0..length).map(|step| (first + (std::process::id() as usize + step) % length) as u16);
     // A socket that is bound but does not listen keeps nobody else from the port.
-    let listener = ports.flat_map(bound).skip(reserve).flat_map(start_listening).next();
+    let listener = ports
+        .flat_map(bound)
+        .skip(reserve)
+        .flat_map(start_listening)
+        .next();
     if listener.is_none() {
-        log::debug!("SrunPortRange {range:?} has no free port beyond the {reserve} that srun may need");
+        log::debug!(
+            "SrunPortRange {range:?} has no free port beyond the {reserve} that srun may need"
+        );
     }
     listener
 }
 
 fn bound(port: u16) -> nix::Result<OwnedFd> {
-    let new =
-        |family| socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None);
+    let new = |family| {
+        socket(
+            family,
+            SockType::Stream,
+            SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK,
+            None,
+        )
+    };
     let dual = new(AddressFamily::Inet6)
         .ok()
         .filter(|socket| setsockopt(socket, sockopt::Ipv6V6Only, &false).is_ok());
     let (socket, address) = match dual {
         Some(socket) => (socket, SocketAddr::from((Ipv6Addr::UNSPECIFIED, port))),
-        None => (new(AddressFamily::Inet)?, SocketAddr::from((Ipv4Addr::UNSPECIFIED, port))),
+        None => (
+            new(AddressFamily::Inet)?,
+            SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)),
+        ),
     };
     setsockopt(&socket, sockopt::ReuseAddr, &true)?;
     bind(socket.as_raw_fd(), &SockaddrStorage::from(address))?;

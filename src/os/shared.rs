@@ -12,7 +12,8 @@ pub struct SharedWords<const N: usize>(pub &'static [AtomicU32; N]);
 
 impl<const N: usize> SharedWords<N> {
     pub fn new() -> io::Result<Self> {
-        let size = NonZeroUsize::new(size_of::<[AtomicU32; N]>()).ok_or(io::ErrorKind::InvalidInput)?;
+        let size =
+            NonZeroUsize::new(size_of::<[AtomicU32; N]>()).ok_or(io::ErrorKind::InvalidInput)?;
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: a new anonymous mapping at an address of the kernel's choice disturbs nothing.
         let memory = unsafe { mmap_anonymous(None, size, access, MapFlags::MAP_SHARED) }?;
@@ -29,12 +30,27 @@ impl<const N: usize> SharedWords<N> {
             let timeout = nix::sys::time::TimeSpec::from_duration(left);
             let timeout: &libc::timespec = timeout.as_ref();
             // SAFETY: both pointers are valid for the call, and the kernel only reads them.
-            unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, value, timeout) };
+            unsafe {
+                libc::syscall(
+                    libc::SYS_futex,
+                    word.as_ptr(),
+                    libc::FUTEX_WAIT,
+                    value,
+                    timeout,
+                )
+            };
         }
     }
 
     pub fn wake(self, index: usize) {
         // SAFETY: the pointer is valid, and the kernel only uses it as a key.
-        unsafe { libc::syscall(libc::SYS_futex, self.0[index].as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+        unsafe {
+            libc::syscall(
+                libc::SYS_futex,
+                self.0[index].as_ptr(),
+                libc::FUTEX_WAKE,
+                i32::MAX,
+            )
+        };
     }
 }

@@ -20,9 +20,14 @@ impl StepCgroup {
             return Err("the node uses cgroup v1".into());
         }
         let own = cgroup_of("self").unwrap_or_default();
-        let step = own.strip_suffix("/slurm").filter(|step| mount.subdir(step).is_ok());
+        let step = own
+            .strip_suffix("/slurm")
+            .filter(|step| mount.subdir(step).is_ok());
         Ok(Self {
-            path: format!("{}/user", step.ok_or("Slurm does not put steps into cgroups here")?),
+            path: format!(
+                "{}/user",
+                step.ok_or("Slurm does not put steps into cgroups here")?
+            ),
             mount,
         })
     }
@@ -30,5 +35,8 @@ impl StepCgroup {
 
 pub fn cgroup_of(pid: impl std::fmt::Display) -> Option<String> {
     let membership = std::fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
-    membership.lines().find_map(|line| line.strip_prefix("0::")).map(String::from)
+    membership
+        .lines()
+        .find_map(|line| line.strip_prefix("0::"))
+        .map(String::from)
 }

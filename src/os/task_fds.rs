@@ -36,15 +36,19 @@ impl TaskFd {
     /// Whether `fd` is of this kind. No test here asks a file system, which could hang.
     pub fn is(self, fd: &OwnedFd) -> bool {
         let has_flags = |wanted: OFlag| {
-            fcntl(fd, FcntlArg::F_GETFL).is_ok_and(|flags| OFlag::from_bits_truncate(flags).contains(wanted))
+            fcntl(fd, FcntlArg::F_GETFL)
+                .is_ok_and(|flags| OFlag::from_bits_truncate(flags).contains(wanted))
         };
         match self {
             // The question whether it is a terminal would reach a file's server.
             Self::Terminal => {
-                known_stats(fd).is_some_and(|file| u32::from(file.stx_mode) & libc::S_IFMT == libc::S_IFCHR)
+                known_stats(fd)
+                    .is_some_and(|file| u32::from(file.stx_mode) & libc::S_IFMT == libc::S_IFCHR)
                     && fd.is_terminal()
             }
-            Self::Shm | Self::Cwd | Self::Tmpdir | Self::Tmp => has_flags(OFlag::O_PATH | OFlag::O_DIRECTORY),
+            Self::Shm | Self::Cwd | Self::Tmpdir | Self::Tmp => {
+                has_flags(OFlag::O_PATH | OFlag::O_DIRECTORY)
+            }
             Self::ShmCloses => {
                 let target = std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd()));
                 has_flags(OFlag::O_NONBLOCK)
@@ -53,8 +57,9 @@ impl TaskFd {
             Self::Question => getsockname::<UnixAddr>(fd.as_raw_fd()).is_ok(),
             Self::Srun => {
                 let address = getsockname::<SockaddrStorage>(fd.as_raw_fd());
-                let is_ip = address
-                    .is_ok_and(|own| own.as_sockaddr_in().is_some() || own.as_sockaddr_in6().is_some());
+                let is_ip = address.is_ok_and(|own| {
+                    own.as_sockaddr_in().is_some() || own.as_sockaddr_in6().is_some()
+                });
                 is_ip && getsockopt(fd, sockopt::SockType) == Ok(SockType::Stream)
             }
         }
@@ -68,10 +73,21 @@ mod tests {
 
     #[test]
     fn a_descriptor_of_the_wrong_kind_is_refused() {
-        for kind in [TaskFd::Terminal, TaskFd::Shm, TaskFd::ShmCloses, TaskFd::Srun] {
+        for kind in [
+            TaskFd::Terminal,
+            TaskFd::Shm,
+            TaskFd::ShmCloses,
+            TaskFd::Srun,
+        ] {
             assert!(!kind.is(&std::fs::File::open("/dev/null").unwrap().into()));
             assert!(!kind.is(&std::os::unix::net::UnixStream::pair().unwrap().0.into()));
         }
-        assert!(TaskFd::Shm.is(&sys::Dir::open("/".as_ref()).unwrap().as_fd().try_clone_to_owned().unwrap()));
+        assert!(
+            TaskFd::Shm.is(&sys::Dir::open("/".as_ref())
+                .unwrap()
+                .as_fd()
+                .try_clone_to_owned()
+                .unwrap())
+        );
     }
 }

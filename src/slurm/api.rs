@@ -17,8 +17,11 @@ pub mod slurm {
 }
 
 pub const VERSION: u32 = slurm::SLURM_VERSION_NUMBER;
-const IS_A_CHECKED_RELEASE: bool =
-    VERSION < release(NEWEST_CHECKED_SLURM.0 as u32, NEWEST_CHECKED_SLURM.1 as u32 + 1);
+const IS_A_CHECKED_RELEASE: bool = VERSION
+    < release(
+        NEWEST_CHECKED_SLURM.0 as u32,
+        NEWEST_CHECKED_SLURM.1 as u32 + 1,
+    );
 pub const HAS_OOM_KILL_STEP: bool = VERSION >= release(24, 11);
 
 /// The first `VERSION` of a release, such as 24.11.
@@ -60,7 +63,12 @@ pub unsafe fn array<'a, T>(first: *const T, count: u32) -> &'a [T] {
 pub fn slurms_id(step: StepId) -> slurm::slurm_step_id_t {
     // SAFETY: it is a struct of integers.
     let zeroed = unsafe { std::mem::zeroed() };
-    slurm::slurm_step_id_t { job_id: step.job, step_id: step.step, step_het_comp: slurm::C_NO_VAL, ..zeroed }
+    slurm::slurm_step_id_t {
+        job_id: step.job,
+        step_id: step.step,
+        step_het_comp: slurm::C_NO_VAL,
+        ..zeroed
+    }
 }
 
 pub static USES_PRIVATE_SYMBOLS: AtomicBool = AtomicBool::new(IS_A_CHECKED_RELEASE);
@@ -86,7 +94,11 @@ pub unsafe fn with_handle(
     };
     let mut unused = OptionCache::default();
     let spank = slurm_spank::init_spank_handle(raw.cast(), argc, argv, &mut unused);
-    body(&Handle { spank, raw: raw.cast(), settings });
+    body(&Handle {
+        spank,
+        raw: raw.cast(),
+        settings,
+    });
 }
 
 pub struct OptionSpec {
@@ -111,8 +123,13 @@ impl Handle<'_> {
     /// The words after the plugin's path in plugstack.conf.
     pub fn settings(&self) -> Vec<&str> {
         // SAFETY: each is a C string that outlives the hook.
-        let words = self.settings.iter().map(|word| unsafe { CStr::from_ptr(*word) });
-        words.map(|word| word.to_str().unwrap_or("(not UTF-8)")).collect()
+        let words = self
+            .settings
+            .iter()
+            .map(|word| unsafe { CStr::from_ptr(*word) });
+        words
+            .map(|word| word.to_str().unwrap_or("(not UTF-8)"))
+            .collect()
     }
 
     pub fn register(&self, option: &OptionSpec, key: c_int, callback: OptionCallback) {
@@ -176,13 +193,21 @@ impl Handle<'_> {
         // SAFETY: we stop at the count, or at the null pointer that ends the list.
         let words = (0..count.max(0) as usize).map(|index| unsafe { *words.wrapping_add(index) });
         // SAFETY: each is a C string.
-        let words = words.take_while(|word| !word.is_null()).map(|word| unsafe { CStr::from_ptr(word) });
-        words.map(|word| OsStr::from_bytes(word.to_bytes()).into()).collect()
+        let words = words
+            .take_while(|word| !word.is_null())
+            .map(|word| unsafe { CStr::from_ptr(word) });
+        words
+            .map(|word| OsStr::from_bytes(word.to_bytes()).into())
+            .collect()
     }
 
     /// As `4182_7`.
     pub fn array_task(&self) -> Option<String> {
-        let task = self.spank.job_array_task_id().ok().filter(|task| *task != slurm::C_NO_VAL)?;
+        let task = self
+            .spank
+            .job_array_task_id()
+            .ok()
+            .filter(|task| *task != slurm::C_NO_VAL)?;
         Some(format!("{}_{task}", self.spank.job_array_id().ok()?))
     }
 
@@ -201,7 +226,10 @@ impl Handle<'_> {
     }
 
     pub fn step_id(&self) -> Option<StepId> {
-        Some(StepId { job: self.spank.job_id().ok()?, step: self.spank.job_stepid().ok()? })
+        Some(StepId {
+            job: self.spank.job_id().ok()?,
+            step: self.spank.job_stepid().ok()?,
+        })
     }
 
     pub fn local_task_id(&self) -> Option<u32> {
@@ -220,15 +248,22 @@ pub fn complain(step: StepId, what: &str) {
 }
 
 pub fn debug(level: log::Level, line: &str) {
-    let level = if level == log::Level::Trace { LogLevel::Debug2 } else { LogLevel::Debug };
+    let level = if level == log::Level::Trace {
+        LogLevel::Debug2
+    } else {
+        LogLevel::Debug
+    };
     slurm_spank::spank_log(level, &format!("preflight: {line}"));
 }
 
 /// How much of our debug log Slurm would keep, so that no line is worded for nothing.
 pub fn debug_level() -> log::LevelFilter {
-    let Some(function) = internal(c"get_log_level") else { return log::LevelFilter::Off };
+    let Some(function) = internal(c"get_log_level") else {
+        return log::LevelFilter::Off;
+    };
     // SAFETY: this has been its signature in every supported release.
-    let function = unsafe { std::mem::transmute::<*mut c_void, extern "C" fn() -> c_int>(function) };
+    let function =
+        unsafe { std::mem::transmute::<*mut c_void, extern "C" fn() -> c_int>(function) };
     filter_for(function())
 }
 
@@ -259,7 +294,9 @@ fn internal(name: &CStr) -> Option<*mut c_void> {
 /// `None` on a Slurm whose private symbols are not used.
 pub fn own_configuration() -> Option<Configuration> {
     // SAFETY: the type is from this release's headers, and it is filled in before plugins are loaded.
-    Some(Configuration::of(unsafe { &*internal(c"slurm_conf")?.cast::<slurm::slurm_conf_t>() }))
+    Some(Configuration::of(unsafe {
+        &*internal(c"slurm_conf")?.cast::<slurm::slurm_conf_t>()
+    }))
 }
 
 /// In slurmstepd, before it opens the step's output: has it append, unless the job has an `--open-mode`.
@@ -273,7 +310,12 @@ pub fn append_to_the_output() -> bool {
     let (address, symbol) = unsafe {
         let address = libc::dlsym(libc::RTLD_DEFAULT, c"slurm_conf".as_ptr());
         let mut symbol = std::ptr::null_mut();
-        libc::dladdr1(address, &mut std::mem::zeroed(), &mut symbol, RTLD_DL_SYMENT);
+        libc::dladdr1(
+            address,
+            &mut std::mem::zeroed(),
+            &mut symbol,
+            RTLD_DL_SYMENT,
+        );
         (address, symbol.cast::<libc::Elf64_Sym>().as_ref())
     };
     // The size shows that it is the struct of Slurm's public header, also in a release that we have not read.
@@ -299,7 +341,9 @@ impl Configuration {
         Self {
             has_task_prolog: !slurms.task_prolog.is_null(),
             requeues_by_default: slurms.job_requeue != 0,
-            srun_ports: ports.filter(|[first, _]| *first != 0).map(|[first, last]| *first..=*last),
+            srun_ports: ports
+                .filter(|[first, _]| *first != 0)
+                .map(|[first, last]| *first..=*last),
         }
     }
 }
@@ -321,24 +365,33 @@ pub fn is_an_ignored_limit(variable: &[u8]) -> bool {
         name: *const c_char,
         propagate: c_int,
     }
-    let Some(limit) = variable.strip_prefix(b"SLURM_RLIMIT_") else { return false };
-    let Some(function) = internal(c"get_slurm_rlimits_info") else { return false };
+    let Some(limit) = variable.strip_prefix(b"SLURM_RLIMIT_") else {
+        return false;
+    };
+    let Some(function) = internal(c"get_slurm_rlimits_info") else {
+        return false;
+    };
     // SAFETY: this has been its signature, and that its entries' layout, in every supported release.
-    let function = unsafe { std::mem::transmute::<*mut c_void, extern "C" fn() -> *const Entry>(function) };
+    let function =
+        unsafe { std::mem::transmute::<*mut c_void, extern "C" fn() -> *const Entry>(function) };
     let table = function();
     // SAFETY: the table is static, and we stop at the entry without a name that ends it.
     let entries = (0..).map(|index| unsafe { &*table.wrapping_add(index) });
     let mut entries = entries.take_while(|entry| !entry.name.is_null());
     // SAFETY: each name is a C string.
-    let value = |entry: &Entry| limit.strip_prefix(unsafe { CStr::from_ptr(entry.name) }.to_bytes());
+    let value =
+        |entry: &Entry| limit.strip_prefix(unsafe { CStr::from_ptr(entry.name) }.to_bytes());
     // A `U` marks the user's own --propagate.
-    entries.any(|entry| entry.propagate != 1 && value(entry).is_some_and(|value| !value.starts_with(b"=U")))
+    entries.any(|entry| {
+        entry.propagate != 1 && value(entry).is_some_and(|value| !value.starts_with(b"=U"))
+    })
 }
 
 /// Whether `value` is the very string that this process's variable holds, and not just an equal one.
 pub fn is_own_variable(name: &str, value: &CStr) -> bool {
     // SAFETY: the name is a C string, and the result is only compared.
-    CString::new(name).is_ok_and(|name| std::ptr::eq(unsafe { libc::getenv(name.as_ptr()) }, value.as_ptr()))
+    CString::new(name)
+        .is_ok_and(|name| std::ptr::eq(unsafe { libc::getenv(name.as_ptr()) }, value.as_ptr()))
 }
 
 /// In srun, sbatch or salloc, for the step or the job that it is about to launch.

@@ -7,7 +7,9 @@ use std::ffi::CString;
 use std::time::Duration;
 use step::controller::NodeSize;
 
-pub fn with_configuration<T>(read: impl FnOnce(&slurm::slurm_conf_t) -> T) -> Result<T, SlurmError> {
+pub fn with_configuration<T>(
+    read: impl FnOnce(&slurm::slurm_conf_t) -> T,
+) -> Result<T, SlurmError> {
     let mut configuration = std::ptr::null_mut();
     // SAFETY: the pointer is valid for the call.
     SlurmError::check(unsafe { slurm::slurm_load_ctl_conf(0, &mut configuration) })?;
@@ -32,14 +34,21 @@ pub struct Settings {
 
 pub fn settings() -> Result<Settings, SlurmError> {
     const USUAL_DELAY: u64 = 120;
-    let seconds_in =
-        |list: &str, key: &str| list.split(',').find_map(|part| part.strip_prefix(key)?.parse().ok());
+    let seconds_in = |list: &str, key: &str| {
+        list.split(',')
+            .find_map(|part| part.strip_prefix(key)?.parse().ok())
+    };
     with_configuration(|configuration| {
         // SAFETY: each is null or a C string.
-        let (scheduler, authentication) =
-            unsafe { (api::text_of(configuration.sched_params), api::text_of(configuration.authinfo)) };
+        let (scheduler, authentication) = unsafe {
+            (
+                api::text_of(configuration.sched_params),
+                api::text_of(configuration.authinfo),
+            )
+        };
         // The job gets its start time only after this slurmstepd has ended, so that time cannot be asked for.
-        let delay = seconds_in(&scheduler, "requeue_delay=").or(seconds_in(&authentication, "cred_expire="));
+        let delay = seconds_in(&scheduler, "requeue_delay=")
+            .or(seconds_in(&authentication, "cred_expire="));
         Settings {
             most_memory: configuration.max_mem_per_cpu,
             requeue_delay: Duration::from_secs(delay.unwrap_or(USUAL_DELAY)),
@@ -95,10 +104,15 @@ pub fn node_size(name: &str) -> Result<NodeSize, SlurmError> {
     // SAFETY: the answer is null, or ours until we free it. Its array has that many records.
     unsafe {
         let all = answer.as_ref().ok_or(SlurmError::EMPTY_ANSWER)?;
-        let size = api::array(all.node_array, all.record_count).first().map(|node| NodeSize {
-            memory: node.real_memory.saturating_sub(node.mem_spec_limit).saturating_mul(MIB),
-            cpus: node.cpus.into(),
-        });
+        let size = api::array(all.node_array, all.record_count)
+            .first()
+            .map(|node| NodeSize {
+                memory: node
+                    .real_memory
+                    .saturating_sub(node.mem_spec_limit)
+                    .saturating_mul(MIB),
+                cpus: node.cpus.into(),
+            });
         slurm::slurm_free_node_info_msg(answer);
         size.ok_or(SlurmError::EMPTY_ANSWER)
     }

@@ -23,7 +23,13 @@ pub fn end_step(step: StepId, in_heterogeneous_job: bool) -> Result<(), SlurmErr
     let mut result = signal_step(step, KILL_IN_ONE_COMPONENT);
     for job in Records::load(step.job)?.all() {
         if job.0.het_job_id == step.job && job.id() != step.job {
-            result = result.and(signal_step(StepId { job: job.id(), ..step }, KILL_IN_ONE_COMPONENT));
+            result = result.and(signal_step(
+                StepId {
+                    job: job.id(),
+                    ..step
+                },
+                KILL_IN_ONE_COMPONENT,
+            ));
         }
     }
     result
@@ -43,8 +49,12 @@ fn signal_step(step: StepId, signal: u16) -> Result<(), SlurmError> {
 }
 
 pub fn fate(id: u32) -> JobFate {
-    let Ok(records) = Records::load(id) else { return JobFate::Other };
-    let Some(job) = records.find(id) else { return JobFate::Other };
+    let Ok(records) = Records::load(id) else {
+        return JobFate::Other;
+    };
+    let Some(job) = records.find(id) else {
+        return JobFate::Other;
+    };
     let ago = job.end().elapsed().unwrap_or_default();
     match job.state() {
         slurm::C_JOB_TIMEOUT => JobFate::TimedOut(ago),
@@ -58,12 +68,17 @@ pub fn fate(id: u32) -> JobFate {
 /// Adds `line` to the job's AdminComment, unless this run of the job has such a line, or has ended.
 pub fn comment_once(id: u32, line: &str) -> Result<(), SlurmError> {
     let records = Records::load(id)?;
-    let Some(job) = records.find(id).filter(|job| job.state() == slurm::C_JOB_RUNNING) else {
+    let Some(job) = records
+        .find(id)
+        .filter(|job| job.state() == slurm::C_JOB_RUNNING)
+    else {
         return Ok(());
     };
     let text = job.text(|record| record.admin_comment);
     let run = job.0.restart_cnt.to_string();
-    if comment::parse(&text).any(|line| !comment::is_a_requeue(&line) && line.get("run") == Some(&&*run)) {
+    if comment::parse(&text)
+        .any(|line| !comment::is_a_requeue(&line) && line.get("run") == Some(&&*run))
+    {
         return Ok(());
     }
     add_admin_comment(job, &format!("{line} run={run}"))

@@ -11,21 +11,27 @@ pub struct SlurmError {
 
 impl SlurmError {
     /// slurmctld has answered with success, and with nothing else.
-    pub const EMPTY_ANSWER: Self = Self { code: libc::ENODATA };
+    pub const EMPTY_ANSWER: Self = Self {
+        code: libc::ENODATA,
+    };
 
     /// Call this at once with the result of a call to Slurm, which may have left its error in errno.
     pub fn check(result: c_int) -> Result<(), Self> {
         match result {
             0 => Ok(()),
             1.. => Err(Self { code: result }),
-            _ => Err(Self { code: nix::Error::last_raw() }),
+            _ => Err(Self {
+                code: nix::Error::last_raw(),
+            }),
         }
     }
 
     /// The same, for a call that has nothing left to do if its job or step has ended.
     pub fn check_unless_over(result: c_int) -> Result<(), Self> {
         match Self::check(result) {
-            Err(Self { code: slurm::C_ESLURM_INVALID_JOB_ID | slurm::C_ESLURM_ALREADY_DONE }) => Ok(()),
+            Err(Self {
+                code: slurm::C_ESLURM_INVALID_JOB_ID | slurm::C_ESLURM_ALREADY_DONE,
+            }) => Ok(()),
             other => other,
         }
     }

@@ -9,16 +9,25 @@ static CHOSEN: std::sync::OnceLock<String> = std::sync::OnceLock::new();
 #[cfg(feature = "fault-injection")]
 pub fn choose(handle: &Handle) {
     const NAME: &str = "PREFLIGHT_FAULT";
-    let _ = CHOSEN.set(handle.variable(NAME).or_else(|| std::env::var(NAME).ok()).unwrap_or_default());
+    let _ = CHOSEN.set(
+        handle
+            .variable(NAME)
+            .or_else(|| std::env::var(NAME).ok())
+            .unwrap_or_default(),
+    );
 }
 
 #[cfg(feature = "fault-injection")]
 pub fn point(place: &str) -> bool {
-    CHOSEN.get().map_or("", String::as_str).split(',').any(|chosen| match chosen.split_once(':') {
-        Some(("panic", at)) if at == place => panic!("injected at {place}"),
-        Some(("crash", at)) if at == place => std::process::abort(),
-        _ => chosen == place,
-    })
+    CHOSEN
+        .get()
+        .map_or("", String::as_str)
+        .split(',')
+        .any(|chosen| match chosen.split_once(':') {
+            Some(("panic", at)) if at == place => panic!("injected at {place}"),
+            Some(("crash", at)) if at == place => std::process::abort(),
+            _ => chosen == place,
+        })
 }
 
 #[cfg(not(feature = "fault-injection"))]

@@ -35,7 +35,11 @@ pub fn run(node: &str, outside: &Outside) -> io::Result<Option<String>> {
         .map(CString::new)
         .collect::<Result<Vec<_>, _>>()?;
     // slurmd gives it this variable and no other.
-    start_detached(&words, &CString::new(format!("SLURMD_NODENAME={node}"))?, outside)?;
+    start_detached(
+        &words,
+        &CString::new(format!("SLURMD_NODENAME={node}"))?,
+        outside,
+    )?;
     Ok(Some(program))
 }
 
@@ -43,18 +47,35 @@ fn is_our_turn(shared_file: &File) -> io::Result<bool> {
     let Ok(file) = Flock::lock(shared_file.try_clone()?, FlockArg::LockExclusiveNonblock) else {
         return Ok(false);
     };
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let now = SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_secs();
     // It stays zero if there has been no run.
     let mut stamp = [0; 8];
     // SAFETY: the name is a C string, and the buffer has that length.
-    unsafe { libc::fgetxattr(file.as_raw_fd(), STAMP.as_ptr(), stamp.as_mut_ptr().cast(), stamp.len()) };
+    unsafe {
+        libc::fgetxattr(
+            file.as_raw_fd(),
+            STAMP.as_ptr(),
+            stamp.as_mut_ptr().cast(),
+            stamp.len(),
+        )
+    };
     if now.abs_diff(u64::from_ne_bytes(stamp)) < PAUSE.as_secs() {
         return Ok(false);
     }
     stamp = now.to_ne_bytes();
     // SAFETY: as above.
-    let result =
-        unsafe { libc::fsetxattr(file.as_raw_fd(), STAMP.as_ptr(), stamp.as_ptr().cast(), stamp.len(), 0) };
+    let result = unsafe {
+        libc::fsetxattr(
+            file.as_raw_fd(),
+            STAMP.as_ptr(),
+            stamp.as_ptr().cast(),
+            stamp.len(),
+            0,
+        )
+    };
     nix::Error::result(result)?;
     Ok(true)
 }

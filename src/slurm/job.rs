@@ -14,7 +14,10 @@ pub struct Records(*mut slurm::job_info_msg_t);
 impl Records {
     pub fn load(job: u32) -> Result<Self, SlurmError> {
         #[cfg(slurm_loads_by_step_id)]
-        let id = api::slurms_id(protocol::report::StepId { job, step: slurm::C_NO_VAL });
+        let id = api::slurms_id(protocol::report::StepId {
+            job,
+            step: slurm::C_NO_VAL,
+        });
         #[cfg(not(slurm_loads_by_step_id))]
         let id = job;
         // Without SHOW_LOCAL, Slurm would first ask about the federation.
@@ -101,8 +104,11 @@ impl<'a> Job<'a> {
 
     /// A number that the job's billing does not exceed.
     pub fn most_billing(self) -> u64 {
-        let billing_in =
-            |list: String| amount_in(&list, "billing=").and_then(|number| number.parse().ok()).unwrap_or(0);
+        let billing_in = |list: String| {
+            amount_in(&list, "billing=")
+                .and_then(|number| number.parse().ok())
+                .unwrap_or(0)
+        };
         // After a requeue, the allocation keeps the billing of the first run. Slurm rounds both down.
         let allocated: u64 = billing_in(self.text(|record| record.tres_alloc_str));
         allocated.max(billing_in(self.text(|record| record.tres_req_str))) + 1
@@ -116,29 +122,43 @@ impl<'a> Job<'a> {
             // With DefMemPerGPU, Slurm writes that into every GPU job, and ignores it if the job has
             // named its memory. But newer releases then show it in place of what the job has named.
             (Some(_), _) => self.request_from_the_total(likely_form)?,
-            (None, mib) if mib & slurm::C_MEM_PER_CPU != 0 => (Per::Cpu, mib & !slurm::C_MEM_PER_CPU),
+            (None, mib) if mib & slurm::C_MEM_PER_CPU != 0 => {
+                (Per::Cpu, mib & !slurm::C_MEM_PER_CPU)
+            }
             (None, mib) => (Per::Node, mib),
         };
         if mib == 0 {
             return None;
         }
-        Some(MemoryRequest { per, bytes: mib.checked_mul(MIB)? })
+        Some(MemoryRequest {
+            per,
+            bytes: mib.checked_mul(MIB)?,
+        })
     }
 
     /// Returns the form, and the size in MiB.
     fn request_from_the_total(self, likely_form: Per) -> Option<(Per, u64)> {
         let requested = self.text(|record| record.tres_req_str);
-        let (per, unit) = if likely_form == Per::Cpu { (Per::Cpu, "cpu=") } else { (Per::Node, "node=") };
+        let (per, unit) = if likely_form == Per::Cpu {
+            (Per::Cpu, "cpu=")
+        } else {
+            (Per::Node, "node=")
+        };
         let units: u64 = amount_in(&requested, unit)?.parse().ok()?;
         Some((per, (memory_in(&requested)? / MIB).checked_div(units)?))
     }
 
     fn mib_per_gpu(self) -> Option<u64> {
-        self.text(|record| record.mem_per_tres).rsplit([':', '=']).next()?.parse().ok()
+        self.text(|record| record.mem_per_tres)
+            .rsplit([':', '='])
+            .next()?
+            .parse()
+            .ok()
     }
 
     pub fn has_default_memory(self) -> bool {
-        !self.has_flag(slurm::C_JOB_MEM_SET) && !is_the_users(self.bytes(|record| record.mem_per_tres))
+        !self.has_flag(slurm::C_JOB_MEM_SET)
+            && !is_the_users(self.bytes(|record| record.mem_per_tres))
     }
 
     pub fn has_flag(self, flag: u64) -> bool {
@@ -180,7 +200,10 @@ impl Request {
             slurm::slurm_init_job_desc_msg(&mut fields);
             fields
         };
-        Self { fields, strings: Vec::new() }
+        Self {
+            fields,
+            strings: Vec::new(),
+        }
     }
 
     /// A change that is made with root's rights.
@@ -212,7 +235,11 @@ impl Request {
 
     /// The same, but an empty text is "not given".
     pub fn keep_if_set(&mut self, text: &[u8]) -> CText {
-        if text.is_empty() { std::ptr::null_mut() } else { self.keep(text) }
+        if text.is_empty() {
+            std::ptr::null_mut()
+        } else {
+            self.keep(text)
+        }
     }
 
     pub fn copy_gres(&mut self, job: Job) {
@@ -230,7 +257,11 @@ impl Request {
     }
 
     pub fn set_memory(&mut self, request: MemoryRequest, job: Job) {
-        const GPU: &str = if VERSION >= api::release(23, 11) { "gres/gpu" } else { "gres:gpu" };
+        const GPU: &str = if VERSION >= api::release(23, 11) {
+            "gres/gpu"
+        } else {
+            "gres:gpu"
+        };
         let mib = request.bytes / MIB;
         match request.per {
             Per::Node => self.fields.pn_min_memory = mib,

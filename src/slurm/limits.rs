@@ -19,9 +19,16 @@ const LARGEST: u64 = 1 << 56;
 const DEEPEST_ACCOUNT: usize = 8;
 
 pub fn read(job: Job, partition: &Partition, settings: Settings) -> Result<LateLimits, SlurmError> {
-    let mut limits =
-        LateLimits { memory_per_node: u64::MAX, memory_per_cpu: None, memory_if_untested: u64::MAX };
-    let most = if partition.most_memory == 0 { settings.most_memory } else { partition.most_memory };
+    let mut limits = LateLimits {
+        memory_per_node: u64::MAX,
+        memory_per_cpu: None,
+        memory_if_untested: u64::MAX,
+    };
+    let most = if partition.most_memory == 0 {
+        settings.most_memory
+    } else {
+        partition.most_memory
+    };
     let mib = most & !slurm::C_MEM_PER_CPU;
     if (1..LARGEST).contains(&mib) {
         if most & slurm::C_MEM_PER_CPU == 0 {
@@ -37,7 +44,11 @@ pub fn read(job: Job, partition: &Partition, settings: Settings) -> Result<LateL
     Ok(limits)
 }
 
-fn add_accounting(limits: &mut LateLimits, job: Job, partition: &Partition) -> Result<(), SlurmError> {
+fn add_accounting(
+    limits: &mut LateLimits,
+    job: Job,
+    partition: &Partition,
+) -> Result<(), SlurmError> {
     let mut memory = Resource::at(MEMORY);
     let mut billing = Resource::at(BILLING);
     let mut denies_on_limit = false;
@@ -53,8 +64,12 @@ fn add_accounting(limits: &mut LateLimits, job: Job, partition: &Partition) -> R
         account.clear();
         for association in answer.associations() {
             // SAFETY: each is null or a C string.
-            let (parent, its_partition) =
-                unsafe { (api::text_of(association.parent_acct), api::text_of(association.partition)) };
+            let (parent, its_partition) = unsafe {
+                (
+                    api::text_of(association.parent_acct),
+                    api::text_of(association.partition),
+                )
+            };
             let is_for_this_partition = its_partition.is_empty() || its_partition == partition.name;
             if association.user.is_null() {
                 account = parent;
@@ -69,11 +84,15 @@ fn add_accounting(limits: &mut LateLimits, job: Job, partition: &Partition) -> R
         }
     }
 
-    limits.memory_per_node = limits.memory_per_node.min(memory.most_on_a_node(job).saturating_mul(MIB));
+    limits.memory_per_node = limits
+        .memory_per_node
+        .min(memory.most_on_a_node(job).saturating_mul(MIB));
     if partition.bills_for_memory {
         // Whatever the weights are, the billing grows no faster than the memory does.
         let memory_per_billing = job.allocated_memory() / job.most_billing();
-        limits.memory_if_untested = billing.most_on_a_node(job).saturating_mul(memory_per_billing);
+        limits.memory_if_untested = billing
+            .most_on_a_node(job)
+            .saturating_mul(memory_per_billing);
     }
     if !denies_on_limit {
         limits.memory_per_node = limits.memory_per_node.min(limits.memory_if_untested);
@@ -100,7 +119,12 @@ struct Limits {
 
 impl Resource {
     fn at(place: usize) -> Self {
-        Self { place, of_qos: Limits::default(), of_association: Limits::default(), per_owner: None }
+        Self {
+            place,
+            of_qos: Limits::default(),
+            of_association: Limits::default(),
+            per_owner: None,
+        }
     }
 
     fn add_qos(&mut self, qos: &slurm::slurmdb_qos_rec_t) {
@@ -108,7 +132,11 @@ impl Resource {
         unsafe {
             tighten(&mut self.of_qos.per_node, qos.max_tres_pn_ctld, self.place);
             tighten(&mut self.of_qos.per_job, qos.max_tres_pj_ctld, self.place);
-            tighten(&mut self.of_qos.minutes_per_job, qos.max_tres_mins_pj_ctld, self.place);
+            tighten(
+                &mut self.of_qos.minutes_per_job,
+                qos.max_tres_mins_pj_ctld,
+                self.place,
+            );
             tighten(&mut self.of_qos.for_all_jobs, qos.grp_tres_ctld, self.place);
             tighten(&mut self.per_owner, qos.max_tres_pu_ctld, self.place);
             tighten(&mut self.per_owner, qos.max_tres_pa_ctld, self.place);
@@ -119,12 +147,24 @@ impl Resource {
         let limits = &mut self.of_association;
         // SAFETY: each array is null, or has a place for each resource.
         unsafe {
-            tighten(&mut limits.for_all_jobs, association.grp_tres_ctld, self.place);
+            tighten(
+                &mut limits.for_all_jobs,
+                association.grp_tres_ctld,
+                self.place,
+            );
             // A user's association has inherited the account's other limits, or has replaced them.
             if !association.user.is_null() {
-                tighten(&mut limits.per_node, association.max_tres_pn_ctld, self.place);
+                tighten(
+                    &mut limits.per_node,
+                    association.max_tres_pn_ctld,
+                    self.place,
+                );
                 tighten(&mut limits.per_job, association.max_tres_ctld, self.place);
-                tighten(&mut limits.minutes_per_job, association.max_tres_mins_ctld, self.place);
+                tighten(
+                    &mut limits.minutes_per_job,
+                    association.max_tres_mins_ctld,
+                    self.place,
+                );
             }
         }
     }
@@ -138,7 +178,10 @@ impl Resource {
         share(qos.per_node.or(association.per_node), 1)
             .min(share(qos.per_job.or(association.per_job), nodes))
             .min(share(qos.for_all_jobs.or(association.for_all_jobs), nodes))
-            .min(share(qos.minutes_per_job.or(association.minutes_per_job), nodes * minutes))
+            .min(share(
+                qos.minutes_per_job.or(association.minutes_per_job),
+                nodes * minutes,
+            ))
             .min(share(self.per_owner, nodes))
     }
 }
@@ -174,7 +217,8 @@ impl Accounts {
             for name in &qos_names {
                 slurm::slurm_list_append(request.qos_list, name.as_ptr().cast_mut().cast());
             }
-            let result = SlurmError::check(slurm::slurm_load_assoc_mgr_info(&mut request, &mut answer));
+            let result =
+                SlurmError::check(slurm::slurm_load_assoc_mgr_info(&mut request, &mut answer));
             slurm::slurm_list_destroy(request.acct_list);
             slurm::slurm_list_destroy(request.qos_list);
             result?;

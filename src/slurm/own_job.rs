@@ -22,7 +22,11 @@ pub struct OwnJob<'a> {
 
 impl<'a> OwnJob<'a> {
     pub fn of(prepared: &'a Prepared) -> Self {
-        Self { prepared, records: None, settings: None }
+        Self {
+            prepared,
+            records: None,
+            settings: None,
+        }
     }
 
     fn id(&self) -> u32 {
@@ -30,12 +34,20 @@ impl<'a> OwnJob<'a> {
     }
 
     fn job(&self) -> Result<Job<'_>, CallError> {
-        let job = self.records.as_ref().and_then(|records| records.find(self.id()));
+        let job = self
+            .records
+            .as_ref()
+            .and_then(|records| records.find(self.id()));
         job.ok_or(CallError::Refused("it knows no such job".into()))
     }
 
     fn request_of(&self, job: Job) -> Option<MemoryRequest> {
-        job.request(self.prepared.step.job_request.map_or(Per::Node, |request| request.per))
+        job.request(
+            self.prepared
+                .step
+                .job_request
+                .map_or(Per::Node, |request| request.per),
+        )
     }
 
     fn settings(&mut self) -> Result<Settings, SlurmError> {
@@ -71,7 +83,9 @@ fn hold_of(job: Job) -> Hold {
     // The field is narrower in older releases.
     #[allow(clippy::useless_conversion)]
     let reason = u32::from(job.0.state_reason);
-    if matches!(reason, slurm::C_WAIT_HELD | slurm::C_WAIT_HELD_USER) || state_of(job) == State::Running {
+    if matches!(reason, slurm::C_WAIT_HELD | slurm::C_WAIT_HELD_USER)
+        || state_of(job) == State::Running
+    {
         return Hold::OnPurpose;
     }
     Hold::LeftBySuspend
@@ -90,7 +104,11 @@ impl Controller for OwnJob<'_> {
             may_be_requeued: job.0.requeue != 0,
             is_heterogeneous: job.0.het_job_id != 0,
             runs_on_a_sibling: !origin.is_empty() && origin != job.bytes(|record| record.cluster),
-            ran_before_this_step: self.prepared.started.duration_since(job.start()).unwrap_or_default(),
+            ran_before_this_step: self
+                .prepared
+                .started
+                .duration_since(job.start())
+                .unwrap_or_default(),
             comment: job.bytes(|record| record.comment).into(),
             partition: job.text(|record| record.partition),
             nodes: job.text(|record| record.nodes),
@@ -106,7 +124,11 @@ impl Controller for OwnJob<'_> {
 
     fn late_limits(&mut self, partition: &str) -> Result<LateLimits, CallError> {
         let settings = self.settings()?;
-        Ok(limits::read(self.job()?, &cluster::partition(partition)?, settings)?)
+        Ok(limits::read(
+            self.job()?,
+            &cluster::partition(partition)?,
+            settings,
+        )?)
     }
 
     fn node_size(&mut self, node: &str) -> Result<NodeSize, CallError> {
@@ -121,9 +143,19 @@ impl Controller for OwnJob<'_> {
         Ok(self.settings()?.requeue_delay)
     }
 
-    fn test_job(&mut self, partition: &str, change: Option<&Change>) -> Result<TestResult, CallError> {
+    fn test_job(
+        &mut self,
+        partition: &str,
+        change: Option<&Change>,
+    ) -> Result<TestResult, CallError> {
         let job = self.job()?;
-        test_job::run(job, self.request_of(job), partition, change, &self.prepared.user)
+        test_job::run(
+            job,
+            self.request_of(job),
+            partition,
+            change,
+            &self.prepared.user,
+        )
     }
 
     /// Slurm has no such call. But it checks the lengths of a request's texts right after job_submit has
@@ -135,7 +167,10 @@ impl Controller for OwnJob<'_> {
         request.set(change, job);
         request.fields.network = request.keep(&TOO_LONG);
         match request.update_job() {
-            Ok(()) | Err(SlurmError { code: slurm::C_ESLURM_PATHNAME_TOO_LONG }) => Ok(()),
+            Ok(())
+            | Err(SlurmError {
+                code: slurm::C_ESLURM_PATHNAME_TOO_LONG,
+            }) => Ok(()),
             Err(error) => Err(error.into()),
         }
     }
@@ -157,8 +192,13 @@ impl Controller for OwnJob<'_> {
         let name = CString::new(self.job()?.name()).unwrap_or_default();
         let mut per_task = std::ptr::null_mut();
         // SAFETY: both pointers are valid for the call, and Slurm only reads the name.
-        let result =
-            unsafe { slurm::slurm_requeue2(name.as_ptr().cast_mut(), slurm::C_JOB_RUNNING, &mut per_task) };
+        let result = unsafe {
+            slurm::slurm_requeue2(
+                name.as_ptr().cast_mut(),
+                slurm::C_JOB_RUNNING,
+                &mut per_task,
+            )
+        };
         SlurmError::check_unless_over(result)?;
         if !per_task.is_null() {
             // SAFETY: it is Slurm's answer, and is not used again.

@@ -36,10 +36,14 @@ pub fn run(
     let (code, partition) = answer.split_once(' ').unwrap_or_default();
     log::debug!("a test job with {change:?} gets Slurm's error number {code}");
     match code.parse().unwrap_or(libc::EAGAIN) {
-        0 => Ok(TestResult::Runs { partition: partition.into() }),
+        0 => Ok(TestResult::Runs {
+            partition: partition.into(),
+        }),
         slurm::C_ESLURM_REQUESTED_NODE_CONFIG_UNAVAILABLE => Ok(TestResult::NoNodes),
         code if (SlurmError { code }).is_no_answer() => Err(SlurmError { code }.into()),
-        code => Ok(TestResult::Rejected { words: SlurmError { code }.to_string() }),
+        code => Ok(TestResult::Rejected {
+            words: SlurmError { code }.to_string(),
+        }),
     }
 }
 
@@ -52,8 +56,13 @@ fn will_run(request: &mut Request) -> String {
         return format!("{} ", error.code);
     }
     // SAFETY: the answer is null or Slurm's, and each of the two strings is null or a C string.
-    let partition =
-        unsafe { api::text_of(answer.as_ref().map_or(request.fields.partition, |it| it.part_name)) };
+    let partition = unsafe {
+        api::text_of(
+            answer
+                .as_ref()
+                .map_or(request.fields.partition, |it| it.part_name),
+        )
+    };
     format!("0 {partition}")
 }
 
@@ -96,8 +105,13 @@ fn copy_shape(job: Job, request: &mut Request) {
 
 fn copy_cpus(job: Job, request: &mut Request) {
     let record = job.0;
-    let if_set =
-        |number: u16| if (1..slurm::C_NO_VAL16).contains(&number) { number } else { slurm::C_NO_VAL16 };
+    let if_set = |number: u16| {
+        if (1..slurm::C_NO_VAL16).contains(&number) {
+            number
+        } else {
+            slurm::C_NO_VAL16
+        }
+    };
     request.fields.pn_min_cpus = record.pn_min_cpus;
     request.fields.ntasks_per_node = if_set(record.ntasks_per_node);
     request.fields.threads_per_core = if_set(record.threads_per_core);

@@ -15,7 +15,9 @@ use std::time::Duration;
 use step::requeue::NoRequeue;
 
 fn fails(findings: &[Finding]) -> impl Iterator<Item = &Finding> + Clone {
-    findings.iter().filter(|finding| finding.level == Level::Fail)
+    findings
+        .iter()
+        .filter(|finding| finding.level == Level::Fail)
 }
 
 /// There is a FAIL, and every one is certainly this node's fault.
@@ -26,11 +28,14 @@ pub fn is_at_fault(findings: &[Finding]) -> bool {
 /// The node has less than the job requires, and nothing of it is broken.
 fn is_a_shortage(finding: &Finding) -> bool {
     finding.id == Id::RdmaSlow
-        || matches!(finding.id, Id::RdmaMissing | Id::RdmaMixed) && finding.subject == Subject::Whole
+        || matches!(finding.id, Id::RdmaMissing | Id::RdmaMixed)
+            && finding.subject == Subject::Whole
 }
 
 pub fn trigger_health_check(prepared: &Prepared, findings: &[Finding]) {
-    if let Some(watch) = WATCH.get().filter(|_| prepared.step.policy.runs_health_check)
+    if let Some(watch) = WATCH
+        .get()
+        .filter(|_| prepared.step.policy.runs_health_check)
         && fails(findings).any(|finding| finding.owner == Owner::Node)
     {
         watch.node_is_at_fault();
@@ -56,7 +61,9 @@ pub fn say_why_requeued(handle: &Handle, prepared: &Prepared) -> bool {
         let _ = handle.spank.setenv("SLURM_OPEN_MODE", "a", false);
     }
     if let Some(mib) = answer.memory_per_gpu {
-        let _ = handle.spank.setenv("SLURM_MEM_PER_GPU", mib.to_string(), true);
+        let _ = handle
+            .spank
+            .setenv("SLURM_MEM_PER_GPU", mib.to_string(), true);
     }
     !answer.must_not_start
 }
@@ -65,12 +72,17 @@ pub fn say_why_requeued(handle: &Handle, prepared: &Prepared) -> bool {
 fn has_earlier_report() -> bool {
     const TAIL: u64 = 16 << 20;
     let size = nix::sys::stat::fstat(io::stderr()).map_or(0, |file| file.st_size.unsigned_abs());
-    let Some(Ok(file)) = (size > 0).then(|| File::open("/proc/self/fd/2")) else { return false };
+    let Some(Ok(file)) = (size > 0).then(|| File::open("/proc/self/fd/2")) else {
+        return false;
+    };
     // The pieces overlap, so that no mark is cut in two.
     let mut piece = vec![0; 64 << 10];
-    (size.saturating_sub(TAIL)..size).step_by(63 << 10).any(|offset| {
-        file.read_at(&mut piece, offset).is_ok() && piece.windows(11).any(|text| text == b"preflight: ")
-    })
+    (size.saturating_sub(TAIL)..size)
+        .step_by(63 << 10)
+        .any(|offset| {
+            file.read_at(&mut piece, offset).is_ok()
+                && piece.windows(11).any(|text| text == b"preflight: ")
+        })
 }
 
 /// What a node can say that has not heard from the others.
@@ -84,7 +96,11 @@ pub fn own_blame(prepared: &Prepared, findings: &[Finding]) -> Blame {
 
 /// Outside `strict` no step is refused, so the user's `--preflight-requeue` has nothing to act on.
 pub fn say_that_strict_is_needed(prepared: &Prepared, findings: &[Finding]) {
-    let is_asked_for = prepared.step.policy.requeue.is_some_and(|requeue| requeue.is_the_users);
+    let is_asked_for = prepared
+        .step
+        .policy
+        .requeue
+        .is_some_and(|requeue| requeue.is_the_users);
     if is_asked_for && is_at_fault(findings) {
         say_not_requeued(prepared, &NoRequeue::NotStrict);
     }
@@ -98,7 +114,11 @@ pub fn requeue(prepared: &Prepared, findings: &[Finding], blame: Blame) -> bool 
     let why = match blame {
         Blame::Nodes(nodes) => {
             let is_a_shortage = fails(findings).all(is_a_shortage);
-            match ask(&Question::Requeue(RequeueRequest { id: first.id, nodes, is_a_shortage })) {
+            match ask(&Question::Requeue(RequeueRequest {
+                id: first.id,
+                nodes,
+                is_a_shortage,
+            })) {
                 Some(answer) => return answer.must_not_start,
                 None => NoRequeue::NoAnswer,
             }
@@ -115,12 +135,17 @@ pub fn requeue(prepared: &Prepared, findings: &[Finding], blame: Blame) -> bool 
 }
 
 fn say_not_requeued(prepared: &Prepared, why: &NoRequeue) {
-    tell(&format!("preflight: {}\n", why.line(&prepared.step.origin.job_name())));
+    tell(&format!(
+        "preflight: {}\n",
+        why.line(&prepared.step.origin.job_name())
+    ));
 }
 
 fn ask(question: &Question) -> Option<Answer> {
     let (own, watchers) = questions::pose(question).ok()?;
-    WATCH.get()?.send_fd(crate::os::TaskFd::Question, watchers.as_fd());
+    WATCH
+        .get()?
+        .send_fd(crate::os::TaskFd::Question, watchers.as_fd());
     drop(watchers);
     questions::await_answer(&own)
         .inspect_err(|error| log::debug!("the watcher has not answered: {error}"))

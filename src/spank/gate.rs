@@ -40,7 +40,9 @@ impl Gate {
             let _held_until_the_end = running;
             fault::point("gate");
             if let Err(failure) = serve(&command, &listener, its_input, stderr, job, deadline) {
-                log::debug!("each node decides for itself, since the slurm-preflight command {failure}");
+                log::debug!(
+                    "each node decides for itself, since the slurm-preflight command {failure}"
+                );
             }
             // A helper that srun has forked may hold a copy, on which nodes would wait for nothing.
             let _ = shutdown(listener.as_raw_fd(), nix::sys::socket::Shutdown::Both);
@@ -64,11 +66,19 @@ fn serve(
     deadline: Duration,
 ) -> Result<(), Failure> {
     let (mut questions, its_questions) = UnixStream::pair()?;
-    let streams = [input.as_raw_fd(), its_questions.as_raw_fd(), stderr.as_ref().map_or(2, File::as_raw_fd)];
+    let streams = [
+        input.as_raw_fd(),
+        its_questions.as_raw_fd(),
+        stderr.as_ref().map_or(2, File::as_raw_fd),
+    ];
     let pid = command.spawn(GATE, streams, Some(listener.as_raw_fd()), deadline)?;
     drop((input, its_questions, stderr));
     // The nodes wait on the port, so it must close if the command's file server hangs.
-    if !sys::wait_for(questions.as_fd(), PollFlags::POLLIN, Instant::now() + deadline) {
+    if !sys::wait_for(
+        questions.as_fd(),
+        PollFlags::POLLIN,
+        Instant::now() + deadline,
+    ) {
         let _ = kill(pid, Signal::SIGKILL);
         return Err(Failure::Late(deadline));
     }

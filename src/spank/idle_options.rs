@@ -24,12 +24,18 @@ pub fn finding(handle: &Handle, prepared: &Prepared) -> Option<Finding> {
             return None;
         }
         let message = "--preflight-stall has no effect, since the site has set watch=off";
-        return Some(Finding::warn(Id::OomUnwatched, Owner::Site, message).audience(Audience::Everyone));
+        return Some(
+            Finding::warn(Id::OomUnwatched, Owner::Site, message).audience(Audience::Everyone),
+        );
     }
 
     let mut consequences = Vec::new();
     if policy.oom_kill_step || handle.number("SLURM_OOM_KILL_STEP") == Some(1) {
-        let effect = if api::HAS_OOM_KILL_STEP { "acts only when a task exits" } else { "has no effect" };
+        let effect = if api::HAS_OOM_KILL_STEP {
+            "acts only when a task exits"
+        } else {
+            "has no effect"
+        };
         consequences.push(format!("--oom-kill-step {effect}"));
     }
     for flag in WATCHED_OPTIONS.into_iter().filter(is_new) {
@@ -38,10 +44,14 @@ pub fn finding(handle: &Handle, prepared: &Prepared) -> Option<Finding> {
     if consequences.is_empty() {
         return None;
     }
-    let message =
-        format!("the plugin cannot watch this job's memory and processes here, so {}", list(consequences));
+    let message = format!(
+        "the plugin cannot watch this job's memory and processes here, so {}",
+        list(consequences)
+    );
     let finding = Finding::warn(Id::OomUnwatched, Owner::Site, message)
-        .cause("that needs Linux 5.2, cgroup v2 with the memory controller, and Slurm's task/cgroup")
+        .cause(
+            "that needs Linux 5.2, cgroup v2 with the memory controller, and Slurm's task/cgroup",
+        )
         .audience(Audience::Everyone);
     Some(finding)
 }

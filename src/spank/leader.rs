@@ -36,14 +36,33 @@ pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> Ve
     };
     send_fds::after_the_checks(handle, prepared, &outcome);
 
-    let Outcome { mut findings, fabric, ping, .. } = outcome;
-    findings.extend(repair.into_iter().chain(idle_options::finding(handle, prepared)));
-    findings.extend(ping.into_iter().flat_map(|targets| send_ping(handle, prepared, targets)));
+    let Outcome {
+        mut findings,
+        fabric,
+        ping,
+        ..
+    } = outcome;
+    findings.extend(
+        repair
+            .into_iter()
+            .chain(idle_options::finding(handle, prepared)),
+    );
+    findings.extend(
+        ping.into_iter()
+            .flat_map(|targets| send_ping(handle, prepared, targets)),
+    );
     log_findings(prepared, &findings);
     bad_node::trigger_health_check(prepared, &findings);
 
-    let mut decision = decide(&findings, &prepared.step.policy, prepared.step.origin.step.is_shell());
-    decision.shown.iter().for_each(|finding| prepared.page.note_told(finding));
+    let mut decision = decide(
+        &findings,
+        &prepared.step.policy,
+        prepared.step.origin.step.is_shell(),
+    );
+    decision
+        .shown
+        .iter()
+        .for_each(|finding| prepared.page.note_told(finding));
     let (verdict, blame) = agree_with_other_nodes(handle, prepared, &mut decision, fabric);
     log_refusal(prepared, &decision);
     if let Some((blame, first)) = blame.zip(decision.refuses_for.first()) {
@@ -54,7 +73,11 @@ pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> Ve
         bad_node::say_that_strict_is_needed(prepared, &findings);
     } else if prepared.step.origin.step.is_batch() && bad_node::is_at_fault(&findings) {
         // `decide` has spared the script. If the job can move on, that is better still.
-        if bad_node::requeue(prepared, &findings, bad_node::own_blame(prepared, &findings)) {
+        if bad_node::requeue(
+            prepared,
+            &findings,
+            bad_node::own_blame(prepared, &findings),
+        ) {
             return Verdict::RefusedEverywhere;
         }
     }
@@ -64,9 +87,13 @@ pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> Ve
 /// Where srun is, and how long to wait for the other nodes. `None` if there is no gate.
 fn find_srun(handle: &Handle, prepared: &Prepared) -> Option<(IpAddr, Invitation, Duration)> {
     let (invitation, wait) = prepared.invitation.zip(prepared.step.policy.gate_wait)?;
-    let srun = handle.variable("SLURM_LAUNCH_NODE_IPADDR").and_then(|address| address.parse().ok());
+    let srun = handle
+        .variable("SLURM_LAUNCH_NODE_IPADDR")
+        .and_then(|address| address.parse().ok());
     if srun.is_none() {
-        log::debug!("SLURM_LAUNCH_NODE_IPADDR does not say where srun is, so this node decides for itself");
+        log::debug!(
+            "SLURM_LAUNCH_NODE_IPADDR does not say where srun is, so this node decides for itself"
+        );
     }
     Some((srun?, invitation, wait))
 }
@@ -76,12 +103,23 @@ fn send_ping(handle: &Handle, prepared: &Prepared, targets: String) -> Vec<Findi
     match find_srun(handle, prepared) {
         // Where a site only logs, its users hear nothing and wait for nothing.
         _ if prepared.step.policy.mode < Mode::Warn => Vec::new(),
-        None => vec![no_ping("the nodes cannot be paired, because srun is not listening for them")],
+        None => vec![no_ping(
+            "the nodes cannot be paired, because srun is not listening for them",
+        )],
         Some((srun, invitation, wait)) => {
-            let (node, local_tasks, step_tasks) = (step.origin.node.clone(), step.local_tasks, step.tasks);
+            let (node, local_tasks, step_tasks) =
+                (step.origin.node.clone(), step.local_tasks, step.tasks);
             probe::ping(
                 prepared,
-                &PingRequest { srun, invitation, node, local_tasks, step_tasks, wait, targets },
+                &PingRequest {
+                    srun,
+                    invitation,
+                    node,
+                    local_tasks,
+                    step_tasks,
+                    wait,
+                    targets,
+                },
             )
         }
     }
@@ -89,7 +127,11 @@ fn send_ping(handle: &Handle, prepared: &Prepared, targets: String) -> Vec<Findi
 
 /// Under `srun -vv` the user also gets this task's debug lines. They hold nothing that the user may not read.
 fn debug_to_user(handle: &Handle, prepared: &Prepared) {
-    let wanted = api::filter_for(handle.number("SRUN_DEBUG").map_or(0, |level| level.min(9) as i32));
+    let wanted = api::filter_for(
+        handle
+            .number("SRUN_DEBUG")
+            .map_or(0, |level| level.min(9) as i32),
+    );
     if wanted > log::LevelFilter::Off && !prepared.step.origin.step.is_shell() {
         let node = prepared.step.origin.node.clone();
         sys::debug::send_to(wanted.max(log::max_level()), move |level, line| {
@@ -108,7 +150,12 @@ fn debug_to_user(handle: &Handle, prepared: &Prepared) {
 fn log_findings(prepared: &Prepared, findings: &[Finding]) {
     for finding in findings {
         if finding.level.is_problem() && finding.audience != Audience::ReportOnly {
-            api::log(&logfmt::line("finding", When::Start, &prepared.step.origin, finding));
+            api::log(&logfmt::line(
+                "finding",
+                When::Start,
+                &prepared.step.origin,
+                finding,
+            ));
         }
     }
 }
@@ -116,8 +163,17 @@ fn log_findings(prepared: &Prepared, findings: &[Finding]) {
 fn log_refusal(prepared: &Prepared, decision: &Decision) {
     if let Some(first) = decision.refuses_for.first() {
         let ids: Vec<_> = decision.refused_ids().iter().map(|id| id.name()).collect();
-        let refusal = Finding { figures: Vec::new(), ..first.clone() }.figure("ids", ids.join(",").as_str());
-        api::log(&logfmt::line("refused", When::Start, &prepared.step.origin, &refusal));
+        let refusal = Finding {
+            figures: Vec::new(),
+            ..first.clone()
+        }
+        .figure("ids", ids.join(",").as_str());
+        api::log(&logfmt::line(
+            "refused",
+            When::Start,
+            &prepared.step.origin,
+            &refusal,
+        ));
     }
 }
 
@@ -129,19 +185,34 @@ fn agree_with_other_nodes(
     decision: &mut Decision,
     fabric: Option<String>,
 ) -> (Verdict, Option<Blame>) {
-    let own = if decision.refuses_for.is_empty() { Verdict::Start } else { Verdict::RefusedAlone };
+    let own = if decision.refuses_for.is_empty() {
+        Verdict::Start
+    } else {
+        Verdict::RefusedAlone
+    };
     match ask_srun(handle, prepared, decision, fabric) {
-        Some(Reply::Verdict { refused, is_unanimous, differences, blame }) => {
+        Some(Reply::Verdict {
+            refused,
+            is_unanimous,
+            differences,
+            blame,
+        }) => {
             log_findings(prepared, &differences);
             bad_node::trigger_health_check(prepared, &differences);
             if !refused {
                 return (own, None);
             }
-            decision
-                .refuses_for
-                .extend(differences.into_iter().filter(|finding| finding.level == Level::Fail));
+            decision.refuses_for.extend(
+                differences
+                    .into_iter()
+                    .filter(|finding| finding.level == Level::Fail),
+            );
             (
-                if is_unanimous { Verdict::RefusedEverywhere } else { Verdict::RefusedAlone },
+                if is_unanimous {
+                    Verdict::RefusedEverywhere
+                } else {
+                    Verdict::RefusedAlone
+                },
                 blame.filter(|blame| *blame != Blame::LeftToAnother),
             )
         }
@@ -149,7 +220,10 @@ fn agree_with_other_nodes(
             if reply.is_none() {
                 tell_user(prepared, decision);
             }
-            (own, Some(bad_node::own_blame(prepared, &decision.refuses_for)))
+            (
+                own,
+                Some(bad_node::own_blame(prepared, &decision.refuses_for)),
+            )
         }
     }
 }
@@ -186,12 +260,31 @@ fn ask_srun(
 }
 
 fn tell_user(prepared: &Prepared, decision: &Decision) {
-    let mut text: String =
-        decision.shown.iter().map(|finding| report::for_user(finding, &prepared.step.origin.node)).collect();
+    let mut text: String = decision
+        .shown
+        .iter()
+        .map(|finding| report::for_user(finding, &prepared.step.origin.node))
+        .collect();
     if !decision.refuses_for.is_empty() {
-        let (step, skip) = (&prepared.step, prepared.step.policy.user_may_skip.then_some("--preflight-skip"));
-        let refused = if step.nodes > 1 { Refused::On(&step.origin.node) } else { Refused::Everywhere };
-        text += &report::refusal(&format!("step {}", step.origin), refused, &decision.refused_ids(), skip);
+        let (step, skip) = (
+            &prepared.step,
+            prepared
+                .step
+                .policy
+                .user_may_skip
+                .then_some("--preflight-skip"),
+        );
+        let refused = if step.nodes > 1 {
+            Refused::On(&step.origin.node)
+        } else {
+            Refused::Everywhere
+        };
+        text += &report::refusal(
+            &format!("step {}", step.origin),
+            refused,
+            &decision.refused_ids(),
+            skip,
+        );
     }
     sys::tell(io::stderr().as_fd(), &text, OUTPUT_TIMEOUT);
 }

@@ -91,7 +91,9 @@ fn init(handle: &Handle) {
     // The plugin has a standard library of its own, so this hook is nobody else's.
     std::panic::set_hook(Box::new(|panic| {
         let text = protocol::finding::text::printable(&panic.to_string());
-        api::log(&format!("preflight: internal error, ignored so that the job can run: {text}"));
+        api::log(&format!(
+            "preflight: internal error, ignored so that the job can run: {text}"
+        ));
     }));
     fault::choose(handle);
     if fault::point("newer-slurm") {

@@ -20,7 +20,11 @@ unsafe extern "C" {
 }
 
 fn starts_one_of(daemons: &[&str], command: &[OsString]) -> bool {
-    command.first().is_some_and(|word| daemons.iter().any(|daemon| Path::new(word).ends_with(daemon)))
+    command.first().is_some_and(|word| {
+        daemons
+            .iter()
+            .any(|daemon| Path::new(word).ends_with(daemon))
+    })
 }
 
 fn parent_is_a_launcher() -> bool {
@@ -45,14 +49,25 @@ fn share_parents_stderr() -> Option<File> {
     // SAFETY: these calls take only numbers.
     let parent = owned(unsafe { libc::syscall(libc::SYS_pidfd_open, getppid().as_raw(), 0) })?;
     // SAFETY: as above.
-    owned(unsafe { libc::syscall(libc::SYS_pidfd_getfd, parent.as_raw_fd(), libc::STDERR_FILENO, 0) })
+    owned(unsafe {
+        libc::syscall(
+            libc::SYS_pidfd_getfd,
+            parent.as_raw_fd(),
+            libc::STDERR_FILENO,
+            0,
+        )
+    })
 }
 
 fn reopen_parents_stderr() -> Option<File> {
     let mut options = File::options();
-    options.append(true).custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK);
+    options
+        .append(true)
+        .custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK);
     let opened = options.open(format!("/proc/{}/fd/2", getppid()));
-    opened.inspect_err(|error| log::debug!("cannot open mpirun's stderr: {error}")).ok()
+    opened
+        .inspect_err(|error| log::debug!("cannot open mpirun's stderr: {error}"))
+        .ok()
 }
 
 pub fn is_hydras(command: &[OsString]) -> bool {

@@ -105,7 +105,10 @@ pub fn hand_on(handle: &Handle) {
     let submission = Submission::of(&arguments);
     if let Some(submission) = &submission {
         api::set_own_variable(PARTITIONS, submission.several_partitions().as_deref());
-        api::set_own_variable(SRUN_REQUEUES, submission.has_an_srun_that_requeues().then_some("1"));
+        api::set_own_variable(
+            SRUN_REQUEUES,
+            submission.has_an_srun_that_requeues().then_some("1"),
+        );
     }
     match given.options.oom_requeue {
         0 => {}
@@ -128,7 +131,9 @@ pub fn hand_on(handle: &Handle) {
     let is_inherited = given.lists[Flag::Require as usize].is_inherited();
     api::set_own_variable(NEEDS_ARE_THE_JOBS, (in_srun && is_inherited).then_some("1"));
     if !in_srun {
-        let job = std::env::var(NEEDS_FROM_JOB).or_else(|_| std::env::var("SLURM_JOB_ID")).ok();
+        let job = std::env::var(NEEDS_FROM_JOB)
+            .or_else(|_| std::env::var("SLURM_JOB_ID"))
+            .ok();
         api::set_own_variable(NEEDS_FROM_JOB, job.as_deref().filter(|_| is_inherited));
     }
 }
@@ -140,7 +145,9 @@ pub fn take_over(handle: &Handle) {
     }
     let given = &mut *so_far();
     for (flag, variable) in LISTS {
-        let Some(supplement) = handle.take_variable(variable) else { continue };
+        let Some(supplement) = handle.take_variable(variable) else {
+            continue;
+        };
         let Some(sum) = given.lists[flag as usize].sum_in(&supplement) else {
             log::debug!("{variable} is ignored: it was set for another step");
             continue;
@@ -151,7 +158,9 @@ pub fn take_over(handle: &Handle) {
     }
     let are_the_jobs = handle.take_variable(NEEDS_ARE_THE_JOBS).is_some();
     let is_shell = handle.step_id().is_some_and(|step| step.is_shell());
-    let other_job = handle.variable(NEEDS_FROM_JOB).and_then(|job| job.parse().ok());
+    let other_job = handle
+        .variable(NEEDS_FROM_JOB)
+        .and_then(|job| job.parse().ok());
     given.options.needs_origin = match other_job {
         Some(job) if is_shell || are_the_jobs => NeedsOrigin::OtherJob(job),
         None if are_the_jobs && !is_shell => NeedsOrigin::OwnJob,
@@ -163,7 +172,9 @@ pub fn take_over(handle: &Handle) {
 /// It keeps the copies that are meant for the job's sruns.
 fn recover_dropped_options(handle: &Handle) {
     for flag in Flag::ALL {
-        let Some(value) = jobs_value(handle, flag) else { continue };
+        let Some(value) = jobs_value(handle, flag) else {
+            continue;
+        };
         if so_far().flags.contains(&flag) {
             continue;
         }
@@ -191,8 +202,8 @@ pub fn is_new_in_this_step(handle: &Handle, flag: Flag) -> bool {
     };
     let is_shell = handle.step_id().is_some_and(|step| step.is_shell());
     // Only a batch job is sure to have had a step of its own before its sruns.
-    let was_told_before =
-        jobs_value(handle, flag).is_some() && handle.variable("ENVIRONMENT").as_deref() == Some("BATCH");
+    let was_told_before = jobs_value(handle, flag).is_some()
+        && handle.variable("ENVIRONMENT").as_deref() == Some("BATCH");
     is_on && (is_shell || !was_told_before)
 }
 
@@ -203,7 +214,10 @@ pub fn name(flag: Flag) -> String {
 
 /// The variable in which Slurm forwards an option. A job's commands get it with `SLURM_SPANK_` in front.
 fn slurms_variable(flag: Flag) -> String {
-    format!("_SLURM_SPANK_OPTION_preflight_{}", spec(flag).name.to_string_lossy().replace('-', "_"))
+    format!(
+        "_SLURM_SPANK_OPTION_preflight_{}",
+        spec(flag).name.to_string_lossy().replace('-', "_")
+    )
 }
 
 pub fn arguments() -> impl ExactSizeIterator<Item = String> {
@@ -222,7 +236,11 @@ fn source_of(flag: Flag, value: &CStr) -> Source {
         let (name, typed) = word.split_once('=').unwrap_or((word, next));
         name.starts_with("--preflight-") && option.starts_with(name) && typed == value
     });
-    if is_typed { Source::CommandLine } else { Source::Script }
+    if is_typed {
+        Source::CommandLine
+    } else {
+        Source::Script
+    }
 }
 
 fn note(flag: Flag, value: Option<&CStr>, in_stepd: bool) -> Result<(), BadValue> {

@@ -17,7 +17,11 @@ pub fn keep_the_earlier_runs(prepared: &'static Prepared) {
     let must_be_kept = match record {
         Ok(Ok(record)) => next_run::follows_our_requeue(&record),
         // Old lines do less harm than a loss. But the site's setting must not change the files of every job.
-        _ => prepared.step.policy.requeue.is_none_or(|requeue| requeue.is_the_users),
+        _ => prepared
+            .step
+            .policy
+            .requeue
+            .is_none_or(|requeue| requeue.is_the_users),
     };
     if must_be_kept && !api::append_to_the_output() {
         let what = "this Slurm hides its configuration, so it may empty the output of the job's earlier run";

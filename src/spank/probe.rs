@@ -13,9 +13,14 @@ use sys::srun_client::{GRACE, LONG_CONNECT, PING_ROUND};
 
 pub fn check(handle: &Handle, prepared: &Prepared) -> Outcome {
     let (step, arguments) = (&prepared.step, handle.command());
-    let cgroup =
-        prepared.cgroup.as_ref().ok().map(|cgroup| (cgroup.mount.as_fd().as_raw_fd(), cgroup.path.clone()));
-    let pmi_fd = handle.number("PMI_FD").and_then(|number| number.try_into().ok());
+    let cgroup = prepared
+        .cgroup
+        .as_ref()
+        .ok()
+        .map(|cgroup| (cgroup.mount.as_fd().as_raw_fd(), cgroup.path.clone()));
+    let pmi_fd = handle
+        .number("PMI_FD")
+        .and_then(|number| number.try_into().ok());
     let request = Request {
         policy: prepared.step.policy.clone(),
         arguments: arguments.len(),
@@ -41,7 +46,10 @@ pub fn check(handle: &Handle, prepared: &Prepared) -> Outcome {
         input.push(0);
     }
     let mount = request.step_cgroup.map(|(mount, _)| mount);
-    let (answers, failure) = prepared.command.ask(PROBE, &input, mount, prepared.step.policy.deadline);
+    let (answers, failure) =
+        prepared
+            .command
+            .ask(PROBE, &input, mount, prepared.step.policy.deadline);
     if failure.is_of_the_installation() {
         prepared.page.set(Flag::CommandIsUnusable);
     }
@@ -54,11 +62,17 @@ pub fn longest_ping(wait: Duration) -> Duration {
 
 pub fn ping(prepared: &Prepared, request: &PingRequest) -> Vec<Finding> {
     let input = serde_json::to_vec(request).unwrap_or_default();
-    let (output, failure) = prepared.command.ask(PING, &input, None, longest_ping(request.wait));
-    let findings = output.split(|byte| *byte == b'\n').find_map(|line| serde_json::from_slice(line).ok());
+    let (output, failure) = prepared
+        .command
+        .ask(PING, &input, None, longest_ping(request.wait));
+    let findings = output
+        .split(|byte| *byte == b'\n')
+        .find_map(|line| serde_json::from_slice(line).ok());
     findings.unwrap_or_else(|| match failure {
         Failure::Stuck(_) => {
-            vec![no_ping("the ping process is stuck in the kernel, so Slurm may drain this node")]
+            vec![no_ping(
+                "the ping process is stuck in the kernel, so Slurm may drain this node",
+            )]
         }
         _ => vec![no_ping(format!("the ping process {failure}"))],
     })

@@ -22,13 +22,20 @@ pub fn before_the_checks(handle: &Handle, prepared: &Prepared) {
         sys::job_socket::tell_batch_step(step.origin.step.job, &StepNote::RunsHere);
     }
     let Some(watch) = watcher(handle) else { return };
-    let send = |kind, path: &str| Dir::open(path.as_ref()).map(|dir| watch.send_fd(kind, dir.as_fd())).ok();
+    let send = |kind, path: &str| {
+        Dir::open(path.as_ref())
+            .map(|dir| watch.send_fd(kind, dir.as_fd()))
+            .ok()
+    };
     // Looking up a mount point asks nothing of the file system that is mounted there.
     send(TaskFd::Shm, watch::SHM);
     if prepared.step.policy.mode > Mode::Off {
         send(TaskFd::Cwd, ".");
         // Slurm itself asks for TMPDIR in this process, so a file server that hangs here would stop the task anyway.
-        match handle.variable("TMPDIR").filter(|dir| !dir.is_empty() && dir != TMP) {
+        match handle
+            .variable("TMPDIR")
+            .filter(|dir| !dir.is_empty() && dir != TMP)
+        {
             Some(dir) => send(TaskFd::Tmpdir, &dir),
             None => send(TaskFd::Tmp, TMP),
         };
@@ -37,13 +44,21 @@ pub fn before_the_checks(handle: &Handle, prepared: &Prepared) {
 
 /// Under `--container`, the program will not see the directories that we see.
 fn watcher(handle: &Handle) -> Option<&'static Watch> {
-    WATCH.get().filter(|_| handle.variable("SLURM_CONTAINER").is_none())
+    WATCH
+        .get()
+        .filter(|_| handle.variable("SLURM_CONTAINER").is_none())
 }
 
 /// Closes in /dev/shm are watched only where room is short, so that a healthy step's watcher stays asleep.
 pub fn after_the_checks(handle: &Handle, prepared: &Prepared, outcome: &Outcome) {
-    outcome.gpus.iter().for_each(|number| prepared.page.note_gpu(*number));
-    WATCH.get().filter(|_| !outcome.gpus.is_empty()).inspect(|watch| watch.wake());
+    outcome
+        .gpus
+        .iter()
+        .for_each(|number| prepared.page.note_gpu(*number));
+    WATCH
+        .get()
+        .filter(|_| !outcome.gpus.is_empty())
+        .inspect(|watch| watch.wake());
     if let Some(watch) = WATCH.get().filter(|_| !outcome.commands.is_empty())
         && let Ok((_, watchers)) = questions::pose(&Question::Commands(outcome.commands.clone()))
     {

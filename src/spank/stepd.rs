@@ -27,7 +27,9 @@ pub fn vet_settings(handle: &Handle) {
 
 fn read_settings(handle: &Handle, partition: Option<&str>) -> Site {
     let (site, errors) = Site::parse(handle.settings(), partition);
-    errors.iter().for_each(|error| api::log(&format!("preflight: plugstack.conf: {error}")));
+    errors
+        .iter()
+        .for_each(|error| api::log(&format!("preflight: plugstack.conf: {error}")));
     site
 }
 
@@ -48,14 +50,22 @@ pub fn prepare(handle: &Handle) {
     let Some((mut step, gid)) =
         describe_step(handle, policy, step_memory.as_deref()).zip(handle.spank.job_gid().ok())
     else {
-        return log::debug!("nothing is checked or watched: Slurm does not give the step's id or its user");
+        return log::debug!(
+            "nothing is checked or watched: Slurm does not give the step's id or its user"
+        );
     };
     let invitation = invitation.as_deref().and_then(Invitation::parse);
     step.is_invited = invitation.is_some();
     let Ok(page) = SharedPage::new() else {
-        return log::debug!("nothing is checked or watched: there is no memory to share with the tasks");
+        return log::debug!(
+            "nothing is checked or watched: there is no memory to share with the tasks"
+        );
     };
-    let identity_of = |dir| std::fs::metadata(dir).ok().map(|dir| (dir.dev(), dir.ino()));
+    let identity_of = |dir| {
+        std::fs::metadata(dir)
+            .ok()
+            .map(|dir| (dir.dev(), dir.ino()))
+    };
     let cgroup = StepCgroup::of_this_stepd();
     let mut in_use = InUse::default();
     if step.policy.mode > Mode::Off && !step.origin.step.is_extern() {
@@ -63,7 +73,11 @@ pub fn prepare(handle: &Handle) {
     }
     let prepared = PREPARED.get_or_init(|| Prepared {
         started: SystemTime::now(),
-        user: Identity { uid: step.origin.uid, gid, groups: handle.groups() },
+        user: Identity {
+            uid: step.origin.uid,
+            gid,
+            groups: handle.groups(),
+        },
         command: Command::open(site.command.as_deref(), site.deadline),
         page,
         in_use,
@@ -109,25 +123,39 @@ fn describe_step(handle: &Handle, policy: Policy, step_memory: Option<&str>) -> 
     let number = |name| handle.number(name);
     // SPANK counts within one component of a heterogeneous step.
     let whole = |name, own: u32| {
-        if id.is_shell() || id.is_extern() { 1 } else { number(name).unwrap_or(own).max(own) }
+        if id.is_shell() || id.is_extern() {
+            1
+        } else {
+            number(name).unwrap_or(own).max(own)
+        }
     };
     let uid = spank.job_uid().ok()?;
     let own_tasks = spank.job_total_task_count().unwrap_or(1).max(1);
     let tasks = whole("SLURM_STEP_NUM_TASKS", own_tasks);
     let job_memory = spank.job_alloc_mem().unwrap_or(0).saturating_mul(MIB);
-    let stated = ["SLURM_MEM_PER_GPU", "SLURM_MEM_PER_CPU", "SLURM_MEM_PER_NODE"]
-        .map(|name| u64::from(number(name).unwrap_or(0)) * MIB);
+    let stated = [
+        "SLURM_MEM_PER_GPU",
+        "SLURM_MEM_PER_CPU",
+        "SLURM_MEM_PER_NODE",
+    ]
+    .map(|name| u64::from(number(name).unwrap_or(0)) * MIB);
     let step_request = step_memory
         .and_then(|given| MemoryRequest::among(&[given.into()]))
         .filter(|request| request.bytes > 0);
     Some(Step {
-        origin: Origin { step: id, array_task: handle.array_task(), uid, node: node_name() },
+        origin: Origin {
+            step: id,
+            array_task: handle.array_task(),
+            uid,
+            node: node_name(),
+        },
         nodes: whole("SLURM_STEP_NUM_NODES", spank.job_nnodes().unwrap_or(1)),
         tasks,
         local_tasks: spank.job_local_task_count().unwrap_or(1),
         is_heterogeneous: tasks > own_tasks,
         // The user can forge this variable, so it may choose words and never a job to signal.
-        is_later_job_component: tasks > own_tasks && number("SLURM_JOB_ID").is_some_and(|job| job != id.job),
+        is_later_job_component: tasks > own_tasks
+            && number("SLURM_JOB_ID").is_some_and(|job| job != id.job),
         node_index: spank.job_nodeid().unwrap_or(0),
         is_invited: false,
         policy,
@@ -152,35 +180,51 @@ fn stack_limit(handle: &Handle) -> Option<u64> {
     let copied = handle
         .variable("SLURM_RLIMIT_STACK")
         .and_then(|limit| limit.trim_start_matches('U').parse::<u64>().ok());
-    Some(copied.map_or(soft, |copied| copied.min(hard))).filter(|limit| *limit != libc::RLIM_INFINITY)
+    Some(copied.map_or(soft, |copied| copied.min(hard)))
+        .filter(|limit| *limit != libc::RLIM_INFINITY)
 }
 
 /// slurmd puts its node's name into its own environment, where no user can change it.
 fn node_name() -> String {
-    let name =
-        std::env::var_os("SLURMD_NODENAME").or_else(|| nix::unistd::gethostname().ok()).unwrap_or_default();
+    let name = std::env::var_os("SLURMD_NODENAME")
+        .or_else(|| nix::unistd::gethostname().ok())
+        .unwrap_or_default();
     excerpt(&name.to_string_lossy())
 }
 
 pub fn task_forked(handle: &Handle) {
-    let Some((Prepared { step, .. }, watch)) = PREPARED.get().zip(WATCH.get()) else { return };
-    let (Some(local_id), Ok(pid), Ok(rank)) =
-        (handle.local_task_id(), handle.spank.task_pid(), handle.spank.task_global_id())
-    else {
+    let Some((Prepared { step, .. }, watch)) = PREPARED.get().zip(WATCH.get()) else {
+        return;
+    };
+    let (Some(local_id), Ok(pid), Ok(rank)) = (
+        handle.local_task_id(),
+        handle.spank.task_pid(),
+        handle.spank.task_global_id(),
+    ) else {
         // The extern step has no task.
         return watch.arm();
     };
-    watch.forked(Task { local_id, pid, rank });
+    watch.forked(Task {
+        local_id,
+        pid,
+        rank,
+    });
     if local_id + 1 == step.local_tasks {
         watch.arm();
     }
 }
 
 pub fn task_exited(handle: &Handle) {
-    let Some((prepared, local_id)) = PREPARED.get().zip(handle.local_task_id()) else { return };
+    let Some((prepared, local_id)) = PREPARED.get().zip(handle.local_task_id()) else {
+        return;
+    };
     prepared.page.task_exited(local_id);
     if let Some(watch) = WATCH.get() {
-        watch.exited(local_id, handle.spank.task_exit_status().unwrap_or(0), &prepared.step);
+        watch.exited(
+            local_id,
+            handle.spank.task_exit_status().unwrap_or(0),
+            &prepared.step,
+        );
     }
 }
 

@@ -37,7 +37,10 @@ fn lock<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Ends the command if one is wrong.
 fn given_options() -> Options {
-    options::given(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()), false)
+    options::given(
+        |name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()),
+        false,
+    )
 }
 
 /// Runs once for each component of a heterogeneous step.
@@ -49,7 +52,9 @@ pub fn options_parsed(handle: &Handle) {
     }
     let component = COMPONENTS.fetch_add(1, Ordering::Relaxed);
     if component == 0 {
-        PRIVATE_VARIABLES.iter().for_each(|name| api::set_own_variable(name, None));
+        PRIVATE_VARIABLES
+            .iter()
+            .for_each(|name| api::set_own_variable(name, None));
     }
     if possible_modes(handle).iter().any(|mode| *mode > Mode::Off) {
         // In doubt there is one, which makes strict more lenient.
@@ -74,10 +79,16 @@ fn has_option(name: &CStr, starts: &[&str], variable: &str) -> bool {
 
 pub fn step_created(handle: &Handle) {
     let is_heterogeneous = COMPONENTS.load(Ordering::Relaxed) > 1;
-    let nodes = if is_heterogeneous { ASSUMED_NODES } else { handle.spank.job_nnodes().unwrap_or(1) };
+    let nodes = if is_heterogeneous {
+        ASSUMED_NODES
+    } else {
+        handle.spank.job_nnodes().unwrap_or(1)
+    };
     let command = handle.command();
     let mpiruns_stderr = mpirun::stderr_of_open_mpi(&command);
-    let job_nodes = std::env::var("SLURM_JOB_NUM_NODES").ok().and_then(|number| number.parse().ok());
+    let job_nodes = std::env::var("SLURM_JOB_NUM_NODES")
+        .ok()
+        .and_then(|number| number.parse().ok());
     let is_under_open_mpi = mpiruns_stderr.is_some();
     let has_local_ranks = is_under_open_mpi && job_nodes > Some(nodes);
     if let Some(step) = handle.step_id().filter(|_| job_nodes > Some(1)) {
@@ -91,8 +102,10 @@ pub fn step_created(handle: &Handle) {
                 || has_option(c"output", &["-o", "--ou"], "SRUN_OUTPUT")
         };
         // Only srun is on the batch step's node.
-        let has_a_need_to_pass_on =
-            job_nodes > Some(1) && possible_policies(handle).iter().any(|policy| policy.tells_usage);
+        let has_a_need_to_pass_on = job_nodes > Some(1)
+            && possible_policies(handle)
+                .iter()
+                .any(|policy| policy.tells_usage);
         if nodes > 1
             || is_under_open_mpi
             || has_a_need_to_pass_on
@@ -118,7 +131,10 @@ pub fn step_created(handle: &Handle) {
         subject: format!("step {}.{}", job_name(step.job), step.step_name()),
         is_under_open_mpi,
         has_local_ranks,
-        stall: possible_policies(handle).iter().filter_map(|policy| policy.stall).min(),
+        stall: possible_policies(handle)
+            .iter()
+            .filter_map(|policy| policy.stall)
+            .min(),
     };
     let site = site(handle);
     let command = Command::open(site.command.as_deref(), site.deadline);
@@ -142,7 +158,10 @@ fn job_name(job: u32) -> String {
 
 pub fn exit(_: &Handle) {
     // srun's forked helpers run its exit handlers too, without its threads.
-    if let Some((gate, _)) = lock(&GATE).take().filter(|(_, owner)| *owner == std::process::id()) {
+    if let Some((gate, _)) = lock(&GATE)
+        .take()
+        .filter(|(_, owner)| *owner == std::process::id())
+    {
         gate.stop();
     }
 }
@@ -166,35 +185,58 @@ fn open_port(handle: &Handle, nodes: u32) -> Result<(TcpListener, Invitation), B
     if !nodes_may_report(handle) {
         return Err("this mode prints nothing".into());
     }
-    let range = controller::configuration().ok_or("slurmctld does not tell the SrunPortRange")?.srun_ports;
+    let range = controller::configuration()
+        .ok_or("slurmctld does not tell the SrunPortRange")?
+        .srun_ports;
     let listener = port::open(range, port::reserve(nodes)).ok_or("no port is free")?;
-    let mut invitation = Invitation { port: listener.local_addr()?.port(), token: Token([0; 16]) };
+    let mut invitation = Invitation {
+        port: listener.local_addr()?.port(),
+        token: Token([0; 16]),
+    };
     std::fs::File::open("/dev/urandom")?.read_exact(&mut invitation.token.0)?;
     Ok((listener, invitation))
 }
 
 fn site(handle: &Handle) -> Site {
-    Site::parse(handle.settings(), std::env::var("SLURM_JOB_PARTITION").ok().as_deref()).0
+    Site::parse(
+        handle.settings(),
+        std::env::var("SLURM_JOB_PARTITION").ok().as_deref(),
+    )
+    .0
 }
 
 fn nodes_may_report(handle: &Handle) -> bool {
-    possible_policies(handle).iter().any(Policy::reports_to_srun)
+    possible_policies(handle)
+        .iter()
+        .any(Policy::reports_to_srun)
 }
 
 fn possible_modes(handle: &Handle) -> Vec<Mode> {
-    possible_policies(handle).iter().map(|policy| policy.mode).collect()
+    possible_policies(handle)
+        .iter()
+        .map(|policy| policy.mode)
+        .collect()
 }
 
 /// srun may not know the partition yet.
 fn possible_policies(handle: &Handle) -> Vec<Policy> {
-    let options = given_options()
-        .in_run(std::env::var("SLURM_RESTART_COUNT").ok().and_then(|count| count.parse().ok()));
+    let options = given_options().in_run(
+        std::env::var("SLURM_RESTART_COUNT")
+            .ok()
+            .and_then(|count| count.parse().ok()),
+    );
     let sites = Site::by_partition(&handle.settings());
-    sites.values().filter(|site| !site.is_disabled).map(|site| Policy::resolve(site, &options)).collect()
+    sites
+        .values()
+        .filter(|site| !site.is_disabled)
+        .map(|site| Policy::resolve(site, &options))
+        .collect()
 }
 
 /// As `--mem=32M`. The environment shows only how the job asked for memory, not how the step did.
 fn memory_option(command_length: usize) -> Option<String> {
-    let words: Vec<_> = arguments().take(arguments().len().saturating_sub(command_length)).collect();
+    let words: Vec<_> = arguments()
+        .take(arguments().len().saturating_sub(command_length))
+        .collect();
     MemoryRequest::among(&words).map(|request| request.to_string())
 }

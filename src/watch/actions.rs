@@ -41,7 +41,10 @@ impl Watcher {
                     .then_some(Event::SrunLost);
             }
             Action::HangUp => self.srun = None,
-            Action::KillLocal => self.memory.as_ref()?.kill_all(!fault::point("no-cgroup-kill")),
+            Action::KillLocal => self
+                .memory
+                .as_ref()?
+                .kill_all(!fault::point("no-cgroup-kill")),
             Action::Inspect(kind) => return self.inspect(kind),
             Action::Call(call) => {
                 mailbox().call = Some(call.clone());
@@ -50,9 +53,10 @@ impl Watcher {
                 return Some(Event::Called(call, result));
             }
             Action::Requeue(stage) => self.start_stage(stage),
-            Action::AnswerTask { is_requeued } => {
-                self.asker.take()?.answer(&Answer { must_not_start: is_requeued, ..Answer::default() })
-            }
+            Action::AnswerTask { is_requeued } => self.asker.take()?.answer(&Answer {
+                must_not_start: is_requeued,
+                ..Answer::default()
+            }),
             Action::AskFate => {
                 return Some(Event::Fate(
                     with_timeout(FATE_TIMEOUT, move || controller::fate(job)).unwrap_or_default(),
@@ -82,7 +86,11 @@ impl Watcher {
             self.learn_ceiling();
         }
         let Some(memory) = &self.memory else { return };
-        let Some(mut sample) = self.sampler.get_or_insert_with(|| Sampler::open(memory)).read(memory) else {
+        let Some(mut sample) = self
+            .sampler
+            .get_or_insert_with(|| Sampler::open(memory))
+            .read(memory)
+        else {
             return;
         };
         let mut program = None;
@@ -95,8 +103,12 @@ impl Watcher {
 
     /// Returns the answer if there will be no other.
     pub fn inspect(&mut self, kind: Inspect) -> Option<Event> {
-        let Some(memory) = &self.memory else { return Some(Event::Inspected(kind, None)) };
-        let is_under_way = self.inspector.start(kind, memory, &self.directories, self.step_notes.as_mut());
+        let Some(memory) = &self.memory else {
+            return Some(Event::Inspected(kind, None));
+        };
+        let is_under_way =
+            self.inspector
+                .start(kind, memory, &self.directories, self.step_notes.as_mut());
         if let Some(anon) = memory.levels[STEP].stat().anon {
             self.feed(Event::ProcessMemory(anon));
         }
@@ -107,9 +119,9 @@ impl Watcher {
         let (prepared, id) = (self.prepared, self.prepared.step.origin.step);
         match call.clone() {
             Call::EndStep => Ok(controller::end_step(id, prepared.in_heterogeneous_job)?),
-            Call::Comment(line) => {
-                Ok(with_timeout(SIDE_CALL_TIMEOUT, move || controller::comment_once(id.job, &line))??)
-            }
+            Call::Comment(line) => Ok(with_timeout(SIDE_CALL_TIMEOUT, move || {
+                controller::comment_once(id.job, &line)
+            })??),
             Call::HealthCheck => {
                 let outside = self.memory.as_ref().map(Memory::open_outside);
                 let outside = outside.ok_or(io::Error::other("that needs cgroup v2"))??;
@@ -128,12 +140,19 @@ impl Watcher {
 
     fn finish(&mut self) {
         self.inspector.finish();
-        if let Some(memory) =
-            self.memory.as_ref().filter(|_| self.was_terminated && self.inspector.has_seen_srun)
+        if let Some(memory) = self
+            .memory
+            .as_ref()
+            .filter(|_| self.was_terminated && self.inspector.has_seen_srun)
         {
             memory.await_no_process(TIME_FOR_SRUNS_REPORT);
         }
-        (self.output.terminal, self.directories, self.shm, self.step_notes) = Default::default();
+        (
+            self.output.terminal,
+            self.directories,
+            self.shm,
+            self.step_notes,
+        ) = Default::default();
         if std::mem::take(&mut self.holds_last_exit) {
             release_hook();
         }

@@ -67,7 +67,9 @@ impl Level {
     }
 
     pub fn was_lowered(&self) -> bool {
-        self.max().zip(self.first_max).is_some_and(|(now, first)| now < first)
+        self.max()
+            .zip(self.first_max)
+            .is_some_and(|(now, first)| now < first)
     }
 
     pub fn high(&self) -> Option<u64> {
@@ -90,7 +92,9 @@ impl Level {
     /// With file cache counted as free.
     fn headroom(&self) -> Option<u64> {
         let limit = self.tighter_limit()?;
-        let pinned = self.current()?.saturating_sub(self.stat().file_cache.unwrap_or(0));
+        let pinned = self
+            .current()?
+            .saturating_sub(self.stat().file_cache.unwrap_or(0));
         Some(limit.saturating_sub(pinned))
     }
 
@@ -102,14 +106,27 @@ impl Level {
 impl Memory {
     pub fn open(StepCgroup { mount, path }: &StepCgroup, set_group: bool) -> Result<Self, String> {
         let mut levels = Vec::new();
-        for cgroup in Path::new(&path).ancestors().filter_map(Path::to_str).filter(|cgroup| *cgroup != "/") {
-            let dir =
-                mount.subdir(cgroup).map_err(|error| format!("cannot open the cgroup {cgroup}: {error}"))?;
+        for cgroup in Path::new(&path)
+            .ancestors()
+            .filter_map(Path::to_str)
+            .filter(|cgroup| *cgroup != "/")
+        {
+            let dir = mount
+                .subdir(cgroup)
+                .map_err(|error| format!("cannot open the cgroup {cgroup}: {error}"))?;
             // Now, since opening a file takes memory, which the job may have none of later.
-            let [local_events, max, high, current, stat] =
-                ["memory.events.local", "memory.max", "memory.high", "memory.current", "memory.stat"]
-                    .map(|name| dir.file(name).ok());
-            let hits = local_events.as_ref().and_then(|file| Events::read(file).oom).unwrap_or(0);
+            let [local_events, max, high, current, stat] = [
+                "memory.events.local",
+                "memory.max",
+                "memory.high",
+                "memory.current",
+                "memory.stat",
+            ]
+            .map(|name| dir.file(name).ok());
+            let hits = local_events
+                .as_ref()
+                .and_then(|file| Events::read(file).oom)
+                .unwrap_or(0);
             levels.push(Level {
                 cgroup: cgroup.into(),
                 first_max: max.as_ref().and_then(read_bytes),
@@ -127,10 +144,13 @@ impl Memory {
             .filter(|_| levels.len() > JOB)
             .ok_or("the step's cgroup is not inside a job's")?
             .dir;
-        let events = step.file("memory.events").map_err(|_| "the step's cgroup has no memory controller")?;
+        let events = step
+            .file("memory.events")
+            .map_err(|_| "the step's cgroup has no memory controller")?;
         if set_group {
-            let written =
-                step.file_with("memory.oom.group", OFlag::O_WRONLY).and_then(|mut file| file.write_all(b"1"));
+            let written = step
+                .file_with("memory.oom.group", OFlag::O_WRONLY)
+                .and_then(|mut file| file.write_all(b"1"));
             written.map_err(|error| format!("cannot set memory.oom.group: {error}"))?;
         }
         Ok(Self {
@@ -176,7 +196,11 @@ impl Memory {
     pub fn limit_hit(&mut self) -> Hit {
         let mut hit = None;
         for (index, level) in self.levels.iter_mut().enumerate() {
-            let hits = level.local_events.as_ref().and_then(|file| Events::read(file).oom).unwrap_or(0);
+            let hits = level
+                .local_events
+                .as_ref()
+                .and_then(|file| Events::read(file).oom)
+                .unwrap_or(0);
             if std::mem::replace(&mut level.hits, hits) < hits {
                 hit = hit.or(Some(index));
             }
@@ -223,12 +247,21 @@ impl Memory {
     }
 
     pub fn open_peak(&self, task_number: u32) -> Option<File> {
-        self.levels[STEP].dir.file(&format!("task_{task_number}/memory.peak")).ok()
+        self.levels[STEP]
+            .dir
+            .file(&format!("task_{task_number}/memory.peak"))
+            .ok()
     }
 
     /// The N of the `task_N` that `cgroup` lies in.
     pub fn task_number(&self, cgroup: &str) -> Option<u32> {
-        cgroup.strip_prefix(self.step_cgroup())?.strip_prefix("/task_")?.split('/').next()?.parse().ok()
+        cgroup
+            .strip_prefix(self.step_cgroup())?
+            .strip_prefix("/task_")?
+            .split('/')
+            .next()?
+            .parse()
+            .ok()
     }
 
     pub fn task_number_of(&self, task: &Task) -> Option<u32> {
@@ -242,16 +275,22 @@ impl Memory {
 
     pub fn is_another_steps(&self, pid: i32) -> bool {
         self.shares_the_kernels_pids
-            && cgroup_of(pid)
-                .is_some_and(|cgroup| cgroup.contains("/step_") && !is_within(&cgroup, self.step_cgroup()))
+            && cgroup_of(pid).is_some_and(|cgroup| {
+                cgroup.contains("/step_") && !is_within(&cgroup, self.step_cgroup())
+            })
     }
 
     /// Nothing for a step with more tasks than an inspection has time for.
     pub fn threads(&self) -> Vec<i32> {
         let step = &self.levels[STEP].dir;
-        let tasks =
-            step.subdir_names().ok().filter(|names| names.len() <= MOST_TASKS_LISTED).unwrap_or_default();
-        let lists = tasks.iter().map(|task| text(step, &format!("{task}/cgroup.threads")));
+        let tasks = step
+            .subdir_names()
+            .ok()
+            .filter(|names| names.len() <= MOST_TASKS_LISTED)
+            .unwrap_or_default();
+        let lists = tasks
+            .iter()
+            .map(|task| text(step, &format!("{task}/cgroup.threads")));
         let pids = lists.flat_map(|list| list.lines().flat_map(str::parse).collect::<Vec<_>>());
         pids.take(MOST_THREADS).collect()
     }
@@ -262,9 +301,14 @@ impl Memory {
     }
 
     pub fn job_has_a_step(&self) -> bool {
-        let is_a_step =
-            |name: &String| name.strip_prefix("step_").is_some_and(|number| number.parse::<u32>().is_ok());
-        self.levels[JOB].dir.subdir_names().is_ok_and(|names| names.iter().any(is_a_step))
+        let is_a_step = |name: &String| {
+            name.strip_prefix("step_")
+                .is_some_and(|number| number.parse::<u32>().is_ok())
+        };
+        self.levels[JOB]
+            .dir
+            .subdir_names()
+            .is_ok_and(|names| names.iter().any(is_a_step))
     }
 
     /// The process memory of the tasks of the job's other steps. Each is read by itself, since the
@@ -288,22 +332,38 @@ impl Memory {
         let job = &self.levels[JOB];
         // A process of another pid namespace is listed as 0.
         if !self.shares_the_kernels_pids
-            && text(&job.dir, "../system/cgroup.procs").lines().any(|pid| pid == "0")
+            && text(&job.dir, "../system/cgroup.procs")
+                .lines()
+                .any(|pid| pid == "0")
         {
-            return Err(io::Error::other("slurmstepd is in the job's own pid namespace"));
+            return Err(io::Error::other(
+                "slurmstepd is in the job's own pid namespace",
+            ));
         }
-        let cgroup = job.dir.file_with("../system/cgroup.procs", OFlag::O_WRONLY)?;
-        Ok(Outside { cgroup, mounts: File::open("/proc/1/ns/mnt")? })
+        let cgroup = job
+            .dir
+            .file_with("../system/cgroup.procs", OFlag::O_WRONLY)?;
+        Ok(Outside {
+            cgroup,
+            mounts: File::open("/proc/1/ns/mnt")?,
+        })
     }
 
     pub fn await_no_process(&self, timeout: Duration) {
-        let Ok(events) = self.levels[STEP].dir.file("cgroup.events") else { return };
+        let Ok(events) = self.levels[STEP].dir.file("cgroup.events") else {
+            return;
+        };
         let until = Instant::now() + timeout;
         while is_populated(&events) && sys::wait_for(events.as_fd(), PollFlags::POLLPRI, until) {}
     }
 
     pub fn kill_all(&self, use_switch: bool) {
-        if use_switch && self.kill_switch.as_ref().is_some_and(|mut switch| switch.write_all(b"1").is_ok()) {
+        if use_switch
+            && self
+                .kill_switch
+                .as_ref()
+                .is_some_and(|mut switch| switch.write_all(b"1").is_ok())
+        {
             return;
         }
         // Before Linux 5.14. A process can fork between the listing and the signal, hence the rounds.
@@ -319,20 +379,30 @@ impl Memory {
 }
 
 fn text(dir: &Dir, name: &str) -> String {
-    dir.file(name).and_then(io::read_to_string).unwrap_or_default()
+    dir.file(name)
+        .and_then(io::read_to_string)
+        .unwrap_or_default()
 }
 
 fn kill_listed(dir: &Dir, killed: &mut Vec<i32>, depth: u32) {
     // A process of another pid namespace is listed as 0, which kill would take for our own group.
     let listed = text(dir, "cgroup.procs");
-    for pid in listed.lines().filter_map(|line| line.parse().ok()).filter(|pid| *pid > 1) {
+    for pid in listed
+        .lines()
+        .filter_map(|line| line.parse().ok())
+        .filter(|pid| *pid > 1)
+    {
         if let Err(place) = killed.binary_search(&pid) {
             killed.insert(place, pid);
             let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
         }
     }
     let children = dir.subdir_names().unwrap_or_default();
-    for child in children.iter().filter(|_| depth < 16).filter_map(|name| dir.subdir(name).ok()) {
+    for child in children
+        .iter()
+        .filter(|_| depth < 16)
+        .filter_map(|name| dir.subdir(name).ok())
+    {
         kill_listed(&child, killed, depth + 1);
     }
 }

@@ -37,7 +37,10 @@ impl Events {
         with_text(file, |text| Self {
             oom: counter(text, "oom"),
             oom_kill: counter(text, "oom_kill"),
-            touches: ["max", "high"].iter().filter_map(|key| counter(text, key)).sum(),
+            touches: ["max", "high"]
+                .iter()
+                .filter_map(|key| counter(text, key))
+                .sum(),
         })
     }
 }

@@ -27,10 +27,14 @@ pub struct Directories {
 }
 
 fn room(dir: &OwnedFd) -> Option<Room> {
-    let stats = nix::sys::statvfs::fstatvfs(dir).ok().filter(|stats| stats.blocks() > 0)?;
+    let stats = nix::sys::statvfs::fstatvfs(dir)
+        .ok()
+        .filter(|stats| stats.blocks() > 0)?;
     Some(Room {
         size: stats.blocks().saturating_mul(stats.fragment_size()),
-        free: stats.blocks_available().saturating_mul(stats.fragment_size()),
+        free: stats
+            .blocks_available()
+            .saturating_mul(stats.fragment_size()),
         has_inodes: stats.files() == 0 || stats.files_available() > 0,
     })
 }
@@ -41,7 +45,9 @@ fn used(dir: &OwnedFd) -> u64 {
 
 /// The step's other tasks may already have written to it.
 fn used_before(dir: &OwnedFd, before: &InUse) -> u64 {
-    let earlier = nix::sys::stat::fstat(dir).ok().and_then(|stats| before.room_on(stats.st_dev));
+    let earlier = nix::sys::stat::fstat(dir)
+        .ok()
+        .and_then(|stats| before.room_on(stats.st_dev));
     match (room(dir), earlier) {
         (Some(room), Some(earlier)) => room.size.saturating_sub(earlier.bytes),
         _ => used(dir),
@@ -60,11 +66,21 @@ impl Directories {
             _ => Tmpfs::Tmpdir,
         };
         self.in_memory.retain(|known| known.which != which);
-        self.in_memory.push(InMemory { which, used_at_first: used_before(&dir, before), dir });
+        self.in_memory.push(InMemory {
+            which,
+            used_at_first: used_before(&dir, before),
+            dir,
+        });
     }
 
     pub fn room_in_shm(&self) -> Option<Room> {
-        room(&self.in_memory.iter().find(|known| known.which == Tmpfs::Shm)?.dir)
+        room(
+            &self
+                .in_memory
+                .iter()
+                .find(|known| known.which == Tmpfs::Shm)?
+                .dir,
+        )
     }
 
     /// The one that holds most of the job's files: those of this step, or else those that were there before.
@@ -77,17 +93,30 @@ impl Directories {
             }
         };
         let device = |known: &InMemory| nix::sys::stat::fstat(&known.dir).map(|stats| stats.st_dev);
-        let mut likely = self.in_memory.iter().filter(|known| amount(known) >= own.max(leftover) / 2);
+        let mut likely = self
+            .in_memory
+            .iter()
+            .filter(|known| amount(known) >= own.max(leftover) / 2);
         let first = likely.next()?;
         // Other jobs write there too, so with two file systems it is not known.
-        likely.all(|other| device(other) == device(first)).then_some(first.which)
+        likely
+            .all(|other| device(other) == device(first))
+            .then_some(first.which)
     }
 
     /// TMPDIR, and the working directory.
     pub fn for_an_inspection(&self) -> [Option<BorrowedFd<'_>>; 2] {
-        let in_memory =
-            |which| self.in_memory.iter().find(|known| known.which == which).map(|known| &known.dir);
-        let tmpdir = self.tmpdir.as_ref().or(in_memory(Tmpfs::Tmpdir)).or(in_memory(Tmpfs::Tmp));
+        let in_memory = |which| {
+            self.in_memory
+                .iter()
+                .find(|known| known.which == which)
+                .map(|known| &known.dir)
+        };
+        let tmpdir = self
+            .tmpdir
+            .as_ref()
+            .or(in_memory(Tmpfs::Tmpdir))
+            .or(in_memory(Tmpfs::Tmp));
         [tmpdir, self.cwd.as_ref()].map(|dir| dir.map(AsFd::as_fd))
     }
 }

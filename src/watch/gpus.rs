@@ -37,24 +37,43 @@ fn find_own(page: SharedPage) {
 
 fn ask_nvidias_driver(address: &str) -> Option<u32> {
     let text = fs::read_to_string(format!("{NVIDIA_GPUS}/{address}/information")).ok()?;
-    text.lines().find_map(|line| line.strip_prefix("Device Minor:"))?.trim().parse().ok()
+    text.lines()
+        .find_map(|line| line.strip_prefix("Device Minor:"))?
+        .trim()
+        .parse()
+        .ok()
 }
 
 /// The task has said which are the step's. The job's device filter, which holds for this thread too, must agree.
 pub fn own_device(error: &GpuError, prepared: &Prepared) -> Option<String> {
     let address = error.address.clone();
     let (stem, number) = if error.xid.is_some() {
-        let known =
-            IDENTIFIED.lock().ok()?.iter().find(|(known, _)| *known == address).map(|(_, number)| *number);
+        let known = IDENTIFIED
+            .lock()
+            .ok()?
+            .iter()
+            .find(|(known, _)| *known == address)
+            .map(|(_, number)| *number);
         (
             "/dev/nvidia",
-            known.or_else(|| with_timeout(DRIVER_TIMEOUT, move || ask_nvidias_driver(&address)).ok()?)?,
+            known.or_else(|| {
+                with_timeout(DRIVER_TIMEOUT, move || ask_nvidias_driver(&address)).ok()?
+            })?,
         )
     } else {
-        let mut entries = fs::read_dir(format!("/sys/bus/pci/devices/{address}/drm")).ok()?.flatten();
+        let mut entries = fs::read_dir(format!("/sys/bus/pci/devices/{address}/drm"))
+            .ok()?
+            .flatten();
         (
             "/dev/dri/renderD",
-            entries.find_map(|entry| entry.file_name().to_str()?.strip_prefix("renderD")?.parse().ok())?,
+            entries.find_map(|entry| {
+                entry
+                    .file_name()
+                    .to_str()?
+                    .strip_prefix("renderD")?
+                    .parse()
+                    .ok()
+            })?,
         )
     };
     let device = format!("{stem}{number}");

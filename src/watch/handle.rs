@@ -95,8 +95,11 @@ impl Watch {
     pub fn exited(&self, local_id: u32, status: i32, step: &Step) {
         let (request, mut state) = (Request::Exited { local_id, status }, mailbox());
         state.exits += 1;
-        let (is_last, is_calling, is_away) =
-            (state.exits >= step.local_tasks, state.call.is_some(), state.is_away);
+        let (is_last, is_calling, is_away) = (
+            state.exits >= step.local_tasks,
+            state.call.is_some(),
+            state.is_away,
+        );
         drop(state);
         if status == 0 && !is_last && local_id != SharedPage::LEADER {
             // Nothing to say, so it can wait until the thread next wakes.
@@ -139,7 +142,8 @@ impl Watch {
     fn ask(&self, request: Request, timeout: Duration) -> bool {
         let number = post(request);
         self.wake();
-        let waited = SERVED.wait_timeout_while(mailbox(), timeout, |mailbox| mailbox.served < number);
+        let waited =
+            SERVED.wait_timeout_while(mailbox(), timeout, |mailbox| mailbox.served < number);
         let (mut mailbox, waited) = waited.unwrap_or_else(PoisonError::into_inner);
         mailbox.is_away |= waited.timed_out() && !timeout.is_zero();
         !waited.timed_out()

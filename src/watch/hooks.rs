@@ -40,16 +40,20 @@ impl Watcher {
 
     pub fn receive(&mut self, kind: TaskFd, fd: OwnedFd) {
         match kind {
-            _ if !kind.is(&fd) => {
-                self.complain(&format!("a task's descriptor is ignored, since it is not a {kind:?}"))
-            }
+            _ if !kind.is(&fd) => self.complain(&format!(
+                "a task's descriptor is ignored, since it is not a {kind:?}"
+            )),
             TaskFd::Terminal => {
                 self.output.terminal = Some(fd);
                 self.feed(Event::HasTerminal);
             }
             TaskFd::Srun => {
                 let stream = TcpStream::from(fd);
-                if stream.set_nonblocking(true).and(stream.set_nodelay(true)).is_ok() {
+                if stream
+                    .set_nonblocking(true)
+                    .and(stream.set_nodelay(true))
+                    .is_ok()
+                {
                     self.srun = Some((stream, Vec::new()));
                     self.feed(Event::SrunReached);
                 }
@@ -66,7 +70,8 @@ impl Watcher {
             TaskFd::ShmCloses => self.shm.listen(fd),
             _ => {
                 let sender = self.tasks.first().map_or(0, |task| task.pid);
-                self.directories.add(kind, fd, sender, &self.prepared.in_use)
+                self.directories
+                    .add(kind, fd, sender, &self.prepared.in_use)
             }
         }
     }
@@ -76,10 +81,14 @@ impl Watcher {
         let step = &self.prepared.step;
         let go_unwatched = |why: &str| {
             self.prepared.page.set(Flag::Unwatched);
-            api::log(&format!("preflight: the OOM watcher is off for step {}: {why}", step.origin.step));
+            api::log(&format!(
+                "preflight: the OOM watcher is off for step {}: {why}",
+                step.origin.step
+            ));
         };
         // Before Slurm 24.11 we stand in for its option.
-        let sets_group = step.policy.oom_kill_step && !step.slurm_has_option && !step.origin.step.is_extern();
+        let sets_group =
+            step.policy.oom_kill_step && !step.slurm_has_option && !step.origin.step.is_extern();
         let mut memory = match self
             .prepared
             .cgroup
@@ -96,19 +105,24 @@ impl Watcher {
         if !fault::point("no-kmsg") {
             self.kernel_log = KernelLog::open(step.origin.step.job, &memory, &self.tasks)
                 .inspect_err(|error| {
-                    log::debug!("reports will name no process: the kernel's log cannot be opened: {error}")
+                    log::debug!(
+                        "reports will name no process: the kernel's log cannot be opened: {error}"
+                    )
                 })
                 .ok();
         }
         if memory.counts_the_tasks_kills() && !fault::point("old-kernel") {
             self.kills = Some(KillReader::new(&memory, &self.tasks));
         } else {
-            go_unwatched("before Linux 5.2, the kernel does not count a task's OOM kills for its step");
+            go_unwatched(
+                "before Linux 5.2, the kernel does not count a task's OOM kills for its step",
+            );
         }
         self.throttle = Throttle::arm(&memory, step.origin.step);
         self.memory = Some(memory);
         let (policy, origin) = (&step.policy, &step.origin);
-        if origin.step.is_batch() && (policy.measures_usage || step.job_has_other_nodes() && policy.inspects)
+        if origin.step.is_batch()
+            && (policy.measures_usage || step.job_has_other_nodes() && policy.inspects)
         {
             self.step_notes = StepNotes::start(origin.step.job, origin.uid)
                 .inspect_err(|error| {
@@ -136,9 +150,17 @@ impl Watcher {
         if let Some(place) = self.tasks.iter().position(|task| task.local_id == local_id) {
             let (pid, rank) = (
                 self.tasks[place].pid,
-                self.tasks[place].rank.wrapping_add(self.prepared.page.rank_offset()),
+                self.tasks[place]
+                    .rank
+                    .wrapping_add(self.prepared.page.rank_offset()),
             );
-            let mut exit = Exit { rank, is_leader, status, crash: None, may_lack_stack: false };
+            let mut exit = Exit {
+                rank,
+                is_leader,
+                status,
+                crash: None,
+                may_lack_stack: false,
+            };
             if let Some(report) = self.shm.explain(&exit, &self.directories, &step.origin) {
                 self.feed(Event::Found(When::End, report));
             }
@@ -148,7 +170,8 @@ impl Watcher {
             }
             if let Some(log) = &mut self.kernel_log {
                 exit.crash = log.task_exited(pid).filter(|_| status.is_a_failure());
-                exit.may_lack_stack = status.is_one_of(&["SEGV"]) && log.has_a_fresh_unclaimed_overflow();
+                exit.may_lack_stack =
+                    status.is_one_of(&["SEGV"]) && log.has_a_fresh_unclaimed_overflow();
             }
             // A stranger may get its pid.
             self.tasks[place].pid = 0;
@@ -165,9 +188,14 @@ impl Watcher {
                     self.feed(Event::OtherSteps(notes.into_other_steps()));
                 }
             }
-            let memory = self.memory.as_ref().filter(|_| step.policy.mode == Mode::Report);
+            let memory = self
+                .memory
+                .as_ref()
+                .filter(|_| step.policy.mode == Mode::Report);
             self.holds_last_exit = true;
-            self.feed(Event::AllExited(memory.and_then(|memory| Some((memory.peak()?, memory.limit())))));
+            self.feed(Event::AllExited(
+                memory.and_then(|memory| Some((memory.peak()?, memory.limit()))),
+            ));
         } else if is_leader {
             // Slurm takes the terminal's closing for the end of the output.
             self.output.terminal = None;

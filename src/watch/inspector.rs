@@ -104,8 +104,16 @@ impl Inspector {
         }
         let room = memory.headroom().unwrap_or(u64::MAX);
         let wants_progress = self.prepared.step.policy.stall.is_some() && !after_failure;
-        if room < if wants_progress { ROOM_FOR_PROGRESS } else { ROOM_TO_JUDGE } {
-            log::debug!("the step is not inspected this time, since the job is near its memory limit");
+        if room
+            < if wants_progress {
+                ROOM_FOR_PROGRESS
+            } else {
+                ROOM_TO_JUDGE
+            }
+        {
+            log::debug!(
+                "the step is not inspected this time, since the job is near its memory limit"
+            );
             return false;
         }
         if room >= ROOM_TO_JUDGE && !after_failure {
@@ -120,12 +128,24 @@ impl Inspector {
             ..self.request(memory, notes)
         };
         let input = serde_json::to_vec(&request).unwrap_or_default();
-        match Keeper::start(&self.prepared.command, &input, request.directories, &self.prepared.user) {
+        match Keeper::start(
+            &self.prepared.command,
+            &input,
+            request.directories,
+            &self.prepared.user,
+        ) {
             Ok(keeper) => {
                 let (started, received) = (Instant::now(), Vec::new());
                 let due = Some(started + self.timeout());
-                self.running =
-                    Some(Running { kind, keeper, received, started, is_killed: false, is_late: false, due });
+                self.running = Some(Running {
+                    kind,
+                    keeper,
+                    received,
+                    started,
+                    is_killed: false,
+                    is_late: false,
+                    due,
+                });
             }
             Err(failure) => self.note_failure(&failure),
         }
@@ -133,15 +153,22 @@ impl Inspector {
     }
 
     fn timeout(&self) -> Duration {
-        self.prepared.step.policy.deadline.max(if self.schedule.is_fast {
-            Duration::ZERO
-        } else {
-            LEAST_TIMEOUT
-        })
+        self.prepared
+            .step
+            .policy
+            .deadline
+            .max(if self.schedule.is_fast {
+                Duration::ZERO
+            } else {
+                LEAST_TIMEOUT
+            })
     }
 
     fn request(&self, memory: &Memory, notes: Option<&mut StepNotes>) -> Request {
-        let (step, age) = (&self.prepared.step, self.prepared.started.elapsed().unwrap_or_default());
+        let (step, age) = (
+            &self.prepared.step,
+            self.prepared.started.elapsed().unwrap_or_default(),
+        );
         Request {
             cgroup: memory.step_dir(),
             node: step.origin.node.clone(),
@@ -155,7 +182,9 @@ impl Inspector {
             wants_carrier: step.policy.mode == Mode::Report,
             watches_for_stall: step.policy.stall.is_some(),
             used_nodes: notes
-                .filter(|_| age >= self.schedule.idle_after() && !self.prepared.in_heterogeneous_job)
+                .filter(|_| {
+                    age >= self.schedule.idle_after() && !self.prepared.in_heterogeneous_job
+                })
                 .and_then(StepNotes::take_used_nodes),
             notes: self.notes.clone(),
             ..Request::default()
@@ -164,7 +193,11 @@ impl Inspector {
 
     pub fn interest(&self) -> Option<BorrowedFd<'_>> {
         let running = self.running.as_ref()?;
-        Some(if running.is_killed { running.keeper.control() } else { running.keeper.output.as_fd() })
+        Some(if running.is_killed {
+            running.keeper.control()
+        } else {
+            running.keeper.output.as_fd()
+        })
     }
 
     pub fn due(&self) -> Option<Instant> {
@@ -181,25 +214,40 @@ impl Inspector {
         let is_due = running.due.take_if(|due| *due <= Instant::now()).is_some();
         if !running.is_killed {
             let room = (LARGEST_ANSWER - running.received.len()) as u64;
-            let read = (&running.keeper.output).take(room).read_to_end(&mut running.received);
+            let read = (&running.keeper.output)
+                .take(room)
+                .read_to_end(&mut running.received);
             running.is_late = read.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
             if is_due || !running.is_late {
                 running.kill();
             }
         } else if running.keeper.is_gone() {
-            return self.running.take().map(|running| (running.kind, self.answer_of(running)));
+            return self
+                .running
+                .take()
+                .map(|running| (running.kind, self.answer_of(running)));
         } else if is_due {
             complain(self.prepared.step.origin.step, STUCK);
         }
         None
     }
 
-    fn answer_of(&mut self, Running { kind, keeper, received, is_late, .. }: Running) -> Option<Answer> {
+    fn answer_of(
+        &mut self,
+        Running {
+            kind,
+            keeper,
+            received,
+            is_late,
+            ..
+        }: Running,
+    ) -> Option<Answer> {
         let (mut answer, code) = (vet(&received), keeper.reap());
         match &mut answer {
             _ if self.waiting.is_some() => {}
             Some(answer) if kind == Inspect::Usual => {
-                (self.notes, self.has_seen_srun) = (std::mem::take(&mut answer.notes), answer.runs_srun);
+                (self.notes, self.has_seen_srun) =
+                    (std::mem::take(&mut answer.notes), answer.runs_srun);
                 if self.schedule.is_fast {
                     complain(self.prepared.step.origin.step, "an inspection has answered");
                 }
@@ -223,9 +271,15 @@ impl Inspector {
 
     /// Slurm cannot remove the step's cgroup while an inspection is in it.
     pub fn finish(&mut self) {
-        let Some(mut running) = self.running.take() else { return };
+        let Some(mut running) = self.running.take() else {
+            return;
+        };
         running.kill();
-        if sys::wait_for(running.keeper.control(), PollFlags::POLLIN, Instant::now() + TIME_TO_DIE[0]) {
+        if sys::wait_for(
+            running.keeper.control(),
+            PollFlags::POLLIN,
+            Instant::now() + TIME_TO_DIE[0],
+        ) {
             running.keeper.reap();
         } else if running.due.is_some() && running.started.elapsed() > SLOW {
             complain(self.prepared.step.origin.step, STUCK);

@@ -50,12 +50,27 @@ impl KernelLog {
     pub fn open(job: u32, memory: &Memory, tasks: &[Task]) -> io::Result<Self> {
         let mut file = log_lender::open(job)?;
         file.seek(SeekFrom::End(0))?;
-        let pids = tasks.iter().map(|task| task.pid).filter(|_| memory.shares_the_kernels_pids).collect();
+        let pids = tasks
+            .iter()
+            .map(|task| task.pid)
+            .filter(|_| memory.shares_the_kernels_pids)
+            .collect();
         let (crashes, gpu_errors, own_crashes, unclaimed_crash, seen) = Default::default();
         // Not zeros, so that the pages exist before memory runs out.
-        let (buffer, kills) =
-            (vec![b' '; LARGEST_RECORD], kills::Parser::new(memory.step_cgroup(), pids, page_size()));
-        Ok(Self { file, buffer, kills, crashes, gpu_errors, own_crashes, unclaimed_crash, seen })
+        let (buffer, kills) = (
+            vec![b' '; LARGEST_RECORD],
+            kills::Parser::new(memory.step_cgroup(), pids, page_size()),
+        );
+        Ok(Self {
+            file,
+            buffer,
+            kills,
+            crashes,
+            gpu_errors,
+            own_crashes,
+            unclaimed_crash,
+            seen,
+        })
     }
 
     fn catch_up(&mut self) {
@@ -78,7 +93,11 @@ impl KernelLog {
     pub fn await_kill(&mut self) {
         let until = Instant::now() + LAST_LINE_TIMEOUT;
         self.catch_up();
-        while self.kills.kills.front().is_some_and(|kill| kill.held.is_none())
+        while self
+            .kills
+            .kills
+            .front()
+            .is_some_and(|kill| kill.held.is_none())
             && Instant::now() < until
             && sys::wait_for(self.as_fd(), PollFlags::POLLIN, until)
         {
@@ -105,7 +124,10 @@ impl KernelLog {
             }
         }
         let mut findings = Vec::new();
-        for error in std::mem::take(&mut self.gpu_errors).into_iter().filter(|_| prepared.page.has_gpus()) {
+        for error in std::mem::take(&mut self.gpu_errors)
+            .into_iter()
+            .filter(|_| prepared.page.has_gpus())
+        {
             let key = (error.address.clone(), error.meaning);
             let may_be_ours = error.pid.and_then(is_the_steps) == Some(true)
                 || !is_left_to_others(&error, prepared, memory);
@@ -124,13 +146,19 @@ impl KernelLog {
     /// Returns the task's own crash, or else the step's latest.
     pub fn task_exited(&mut self, pid: i32) -> Option<Crash> {
         self.kills.forget_task(pid);
-        let own = self.own_crashes.iter().rfind(|(crash, _)| crash.pid == pid).or(self.own_crashes.back());
-        own.filter(|(_, at)| at.elapsed() < AFTERMATH).map(|(crash, _)| crash.clone())
+        let own = self
+            .own_crashes
+            .iter()
+            .rfind(|(crash, _)| crash.pid == pid)
+            .or(self.own_crashes.back());
+        own.filter(|(_, at)| at.elapsed() < AFTERMATH)
+            .map(|(crash, _)| crash.clone())
     }
 
     pub fn has_a_fresh_unclaimed_overflow(&self) -> bool {
         self.unclaimed_crash.is_some_and(|(kind, at)| {
-            matches!(kind, Kind::OutOfStack | Kind::AboveTheStackPointer) && at.elapsed() < SHORT_AFTERMATH
+            matches!(kind, Kind::OutOfStack | Kind::AboveTheStackPointer)
+                && at.elapsed() < SHORT_AFTERMATH
         })
     }
 }

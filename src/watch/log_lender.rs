@@ -12,21 +12,32 @@ use sys::job_socket::{self, Purpose};
 const TIMEOUT: Duration = Duration::from_millis(500);
 
 fn open_here() -> io::Result<File> {
-    File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")
+    File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open("/dev/kmsg")
 }
 
 /// Each caller gets a descriptor of its own, since reading moves it on.
 pub fn open(job: u32) -> io::Result<File> {
     open_here().or_else(|denied| {
-        let channel = FdChannel::from(OwnedFd::from(job_socket::connect_to(job, Purpose::KernelLog)?));
+        let channel = FdChannel::from(OwnedFd::from(job_socket::connect_to(
+            job,
+            Purpose::KernelLog,
+        )?));
         sys::wait_for(channel.as_fd(), PollFlags::POLLIN, Instant::now() + TIMEOUT);
-        channel.receive().and_then(|(_, fd)| fd).map(File::from).ok_or(denied)
+        channel
+            .receive()
+            .and_then(|(_, fd)| fd)
+            .map(File::from)
+            .ok_or(denied)
     })
 }
 
 /// For the extern step. It does nothing without Slurm's namespace/linux.
 pub fn start(job: u32) {
-    if !fs::read_to_string("/proc/self/maps").is_ok_and(|maps| maps.contains("/namespace_linux.so")) {
+    if !fs::read_to_string("/proc/self/maps").is_ok_and(|maps| maps.contains("/namespace_linux.so"))
+    {
         return;
     }
     if let Err(error) = serve(job) {

@@ -30,7 +30,9 @@ use crate::prepared::Prepared;
 
 pub fn start(prepared: &'static Prepared) -> std::io::Result<()> {
     let (watch, inbox) = Watch::new()?;
-    spawn_masked("preflight", move || watcher::Watcher::new(prepared).run(&inbox))?;
+    spawn_masked("preflight", move || {
+        watcher::Watcher::new(prepared).run(&inbox)
+    })?;
     WATCH.get_or_init(|| watch);
     Ok(())
 }

@@ -36,10 +36,12 @@ pub struct KillReader {
 
 impl KillReader {
     pub fn new(memory: &Memory, tasks: &[Task]) -> Self {
-        let numbering = tasks.last().and_then(|last| match memory.task_number_of(last)? {
-            number if number == last.local_id => Some(Numbering::LocalId),
-            number => number.checked_sub(last.rank).map(Numbering::RankPlus),
-        });
+        let numbering = tasks
+            .last()
+            .and_then(|last| match memory.task_number_of(last)? {
+                number if number == last.local_id => Some(Numbering::LocalId),
+                number => number.checked_sub(last.rank).map(Numbering::RankPlus),
+            });
         let peak = |task: &Task| Some((task.rank, memory.open_peak(numbering?.of(task)?)?));
         Self {
             peaks: tasks
@@ -72,7 +74,10 @@ impl KillReader {
         while left > 0 {
             let kill = log.as_mut().and_then(|log| log.kills.take());
             let kills = if kill.is_some() { 1 } else { left };
-            found.push(Details { kills, ..self.details(memory, kill, hit, tasks, rank_offset) });
+            found.push(Details {
+                kills,
+                ..self.details(memory, kill, hit, tasks, rank_offset)
+            });
             left -= kills;
         }
         found
@@ -96,7 +101,11 @@ impl KillReader {
             Hit::Level(JOB) => (Some(Scope::Job), Some(JOB)),
             Hit::Level(_) => (Some(Scope::Ancestor), None),
             Hit::Within => (Some(Scope::Inner), None),
-            Hit::Node if kill.as_ref().is_some_and(|kill| kill.constraint == Some(Constraint::Numa)) => {
+            Hit::Node
+                if kill
+                    .as_ref()
+                    .is_some_and(|kill| kill.constraint == Some(Constraint::Numa)) =>
+            {
                 (Some(Scope::Numa), None)
             }
             Hit::Node => (Some(Scope::Node), None),
@@ -106,17 +115,27 @@ impl KillReader {
         let own_tmpfs_before = memory.levels[STEP].stat().shmem;
         let tmpfs = own_level.and_then(|level| memory.levels[level].stat().shmem);
         let rank = |task: &Task| task.rank.wrapping_add(rank_offset);
-        let peak = |(rank, file): &(u32, File)| Some((rank.wrapping_add(rank_offset), read_bytes(file)?));
+        let peak =
+            |(rank, file): &(u32, File)| Some((rank.wrapping_add(rank_offset), read_bytes(file)?));
         let mut largest: Vec<(u32, u64)> = Vec::new();
         for (rank, peak) in self.peaks.iter().filter_map(peak) {
-            largest.insert(largest.partition_point(|(_, other)| *other >= peak), (rank, peak));
+            largest.insert(
+                largest.partition_point(|(_, other)| *other >= peak),
+                (rank, peak),
+            );
             largest.truncate(3);
         }
-        let limit = if let Hit::Level(level) = hit { memory.levels[level].max() } else { None };
+        let limit = if let Hit::Level(level) = hit {
+            memory.levels[level].max()
+        } else {
+            None
+        };
         // Linux 7 can log a young cgroup's figures before it has added them up.
         let is_current = |usage: &Usage| usage.total() > limit.unwrap_or(0) / 2;
         // The figures of a cgroup above the job's include other people's jobs.
-        let own = kill.as_ref().filter(|_| matches!(scope, Some(Scope::Step | Scope::Job | Scope::Inner)));
+        let own = kill
+            .as_ref()
+            .filter(|_| matches!(scope, Some(Scope::Step | Scope::Job | Scope::Inner)));
         Details {
             kills: 1,
             scope,
@@ -125,8 +144,16 @@ impl KillReader {
             usage: own.and_then(|kill| kill.usage).filter(is_current),
             holders: own.map(|kill| kill.holders.clone()).unwrap_or_default(),
             asker: own.and_then(|kill| kill.asker.clone()),
-            of_other_steps: if scope == Some(Scope::Job) { memory.held_by_other_steps() } else { 0 },
-            shared_by_others: if scope == Some(Scope::Node) { shared_by_others(memory) } else { 0 },
+            of_other_steps: if scope == Some(Scope::Job) {
+                memory.held_by_other_steps()
+            } else {
+                0
+            },
+            shared_by_others: if scope == Some(Scope::Node) {
+                shared_by_others(memory)
+            } else {
+                0
+            },
             leftover: tmpfs
                 .zip(memory.levels[STEP].stat().shmem.max(own_tmpfs_before))
                 .map_or(0, |(all, own)| all.saturating_sub(own)),
@@ -135,12 +162,17 @@ impl KillReader {
             ends_step: memory.is_group,
 
             victim: kill.map(|kill| {
-                let itself = tasks.iter().find(|task| task.pid == kill.pid && memory.shares_the_kernels_pids);
-                let number = kill.cgroup.as_deref().and_then(|cgroup| memory.task_number(cgroup));
+                let itself = tasks
+                    .iter()
+                    .find(|task| task.pid == kill.pid && memory.shares_the_kernels_pids);
+                let number = kill
+                    .cgroup
+                    .as_deref()
+                    .and_then(|cgroup| memory.task_number(cgroup));
                 let by_cgroup = || {
-                    tasks
-                        .iter()
-                        .find(|task| number.is_some() && self.numbering.and_then(|by| by.of(task)) == number)
+                    tasks.iter().find(|task| {
+                        number.is_some() && self.numbering.and_then(|by| by.of(task)) == number
+                    })
                 };
                 Victim {
                     rank: itself.or_else(by_cgroup).map(rank),

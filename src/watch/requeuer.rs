@@ -31,7 +31,11 @@ impl Watcher {
 
     /// Passes the outcome of the running stage on, if it has one.
     pub fn read_stage(&mut self) {
-        if let Some(outcome) = self.requeue.as_ref().and_then(RunningStage::outcome_if_done) {
+        if let Some(outcome) = self
+            .requeue
+            .as_ref()
+            .and_then(RunningStage::outcome_if_done)
+        {
             self.requeue = None;
             self.stage_ended(outcome);
         }
@@ -54,7 +58,11 @@ impl Watcher {
     /// Asks once what Slurm would accept for this job. Without an answer, the advice goes by the node's size.
     pub fn learn_ceiling(&mut self) {
         let prepared = self.prepared;
-        let room = self.memory.as_ref().and_then(|memory| memory.headroom()).unwrap_or(u64::MAX);
+        let room = self
+            .memory
+            .as_ref()
+            .and_then(|memory| memory.headroom())
+            .unwrap_or(u64::MAX);
         if self.has_asked_for_the_ceiling
             || room < ROOM_FOR_CALLS
             || prepared.step.nodes > MOST_NODES_THAT_ASK
@@ -62,7 +70,9 @@ impl Watcher {
             return;
         }
         self.has_asked_for_the_ceiling = true;
-        match with_timeout(CEILING_TIMEOUT, move || ceiling::ask(&prepared.step, &mut OwnJob::of(prepared))) {
+        match with_timeout(CEILING_TIMEOUT, move || {
+            ceiling::ask(&prepared.step, &mut OwnJob::of(prepared))
+        }) {
             Ok(Ok(ceiling)) => self.feed(Event::Ceiling(ceiling)),
             _ => log::debug!("slurmctld has not told the job's limits"),
         }
@@ -75,7 +85,9 @@ impl Watcher {
             self.feed(Event::WasRestarted { killed_at: 0 });
             return Answer::default();
         };
-        self.feed(Event::WasRestarted { killed_at: next_run::killed_at(&record) });
+        self.feed(Event::WasRestarted {
+            killed_at: next_run::killed_at(&record),
+        });
         let Some(run) = next_run::describe(&prepared.step, &record) else {
             return Answer::default();
         };

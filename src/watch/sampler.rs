@@ -25,7 +25,10 @@ impl Sampler {
     pub fn open(memory: &Memory) -> Self {
         let (job, step) = (&memory.levels[JOB].dir, &memory.levels[STEP].dir);
         Self {
-            peak: job.file_with("memory.peak", OFlag::O_RDWR).or_else(|_| job.file("memory.peak")).ok(),
+            peak: job
+                .file_with("memory.peak", OFlag::O_RDWR)
+                .or_else(|_| job.file("memory.peak"))
+                .ok(),
             job_swap: job.file("memory.swap.current").ok(),
             step_swap: step.file("memory.swap.current").ok(),
             cpu: step.file("cpu.stat").ok(),
@@ -33,10 +36,15 @@ impl Sampler {
     }
 
     pub fn read(&self, memory: &Memory) -> Option<Sample> {
-        let (job, bytes) = (&memory.levels[JOB], |file: &Option<File>| file.as_ref().and_then(read_bytes));
+        let (job, bytes) = (&memory.levels[JOB], |file: &Option<File>| {
+            file.as_ref().and_then(read_bytes)
+        });
         // The kernel adds up its statistics late, so the cache is read on both sides of the total.
         let (earlier, peak) = (job.stat(), bytes(&self.peak));
-        let peak_was_reset = self.peak.as_ref().is_some_and(|mut peak| peak.write_all(b"0").is_ok());
+        let peak_was_reset = self
+            .peak
+            .as_ref()
+            .is_some_and(|mut peak| peak.write_all(b"0").is_ok());
         let (charged, stat, own) = (job.current()?, job.stat(), memory.levels[STEP].stat());
         let limit_of = |level: usize| Some((memory.levels[level].tighter_limit()?, level == STEP));
         let user_time = |file| with_text(file, |text| counter(text, "user_usec"));
@@ -44,7 +52,9 @@ impl Sampler {
             charged,
             cache: stat.file_cache?.max(earlier.file_cache?) + stat.name_cache,
             mapped_files: stat.mapped.saturating_sub(stat.shmem?),
-            swapped: bytes(&self.job_swap).unwrap_or(0).saturating_sub(stat.swap_cached),
+            swapped: bytes(&self.job_swap)
+                .unwrap_or(0)
+                .saturating_sub(stat.swap_cached),
             peak,
             peak_was_reset,
             limit_hits: memory.limit_touches(),
@@ -80,17 +90,31 @@ pub struct Mapper {
 pub fn largest_mapper(memory: &Memory) -> Option<Mapper> {
     let threads = memory.threads();
     let find = move || {
-        let mappers = threads.iter().take(MOST_PROCESSES).filter_map(|pid| mapper(*pid));
+        let mappers = threads
+            .iter()
+            .take(MOST_PROCESSES)
+            .filter_map(|pid| mapper(*pid));
         mappers.max_by_key(|mapper| mapper.bytes)
     };
     with_timeout(Duration::from_secs(1), find).ok()?
 }
 
 fn mapper(pid: i32) -> Option<Mapper> {
-    let maps = BufReader::new(File::open(format!("/proc/{pid}/maps")).ok()?.take(LONGEST_MAPS));
-    let bytes = maps.lines().map_while(Result::ok).filter_map(|line| size_of_mapped_file(&line)).sum();
+    let maps = BufReader::new(
+        File::open(format!("/proc/{pid}/maps"))
+            .ok()?
+            .take(LONGEST_MAPS),
+    );
+    let bytes = maps
+        .lines()
+        .map_while(Result::ok)
+        .filter_map(|line| size_of_mapped_file(&line))
+        .sum();
     let name = std::fs::read_to_string(format!("/proc/{pid}/comm")).ok()?;
-    Some(Mapper { name: name.trim_end().into(), bytes })
+    Some(Mapper {
+        name: name.trim_end().into(),
+        bytes,
+    })
 }
 
 fn size_of_mapped_file(line: &str) -> Option<u64> {
@@ -99,5 +123,7 @@ fn size_of_mapped_file(line: &str) -> Option<u64> {
         return None;
     }
     let (start, end) = range.split_once('-')?;
-    u64::from_str_radix(end, 16).ok()?.checked_sub(u64::from_str_radix(start, 16).ok()?)
+    u64::from_str_radix(end, 16)
+        .ok()?
+        .checked_sub(u64::from_str_radix(start, 16).ok()?)
 }

@@ -15,9 +15,15 @@ const AFTERMATH: Duration = Duration::from_secs(30);
 /// A DataLoader's files are unlinked, so they are gone before its task has exited. But the kernel tells of
 /// a file's last close before it frees the pages. A task calls this, so that root's few inotify instances stay free.
 pub fn listen_for_closes() -> Option<Inotify> {
-    let listening = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
-        .and_then(|inotify| inotify.add_watch(PATH, AddWatchFlags::IN_CLOSE_WRITE).map(|_| inotify));
-    listening.inspect_err(|error| log::debug!("closes in {PATH} will not be seen: {error}")).ok()
+    let listening =
+        Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).and_then(|inotify| {
+            inotify
+                .add_watch(PATH, AddWatchFlags::IN_CLOSE_WRITE)
+                .map(|_| inotify)
+        });
+    listening
+        .inspect_err(|error| log::debug!("closes in {PATH} will not be seen: {error}"))
+        .ok()
 }
 
 #[derive(Default)]
@@ -41,7 +47,10 @@ impl ShmWatch {
     /// A file was closed, and the kernel is still freeing it.
     pub fn note_close(&mut self, directories: &Directories) {
         // A program may well fill nearly all of it and come to no harm.
-        if let Some(room) = directories.room_in_shm().filter(|room| room.free == 0 || !room.has_inodes) {
+        if let Some(room) = directories
+            .room_in_shm()
+            .filter(|room| room.free == 0 || !room.has_inodes)
+        {
             self.last_full = Some((Instant::now(), room));
         }
         self.drain();
@@ -49,13 +58,25 @@ impl ShmWatch {
 
     /// The events hold other users' file names, and are only thrown away.
     fn drain(&mut self) {
-        if self.closes.as_ref().is_some_and(|closes| nix::unistd::read(closes, &mut [0; 4096]).is_ok()) {
+        if self
+            .closes
+            .as_ref()
+            .is_some_and(|closes| nix::unistd::read(closes, &mut [0; 4096]).is_ok())
+        {
             self.last_close = Some(Instant::now());
         }
     }
 
-    pub fn explain(&mut self, exit: &Exit, directories: &Directories, step: &Origin) -> Option<Finding> {
-        let now = exit.status.is_a_failure().then(|| directories.room_in_shm())??;
+    pub fn explain(
+        &mut self,
+        exit: &Exit,
+        directories: &Directories,
+        step: &Origin,
+    ) -> Option<Finding> {
+        let now = exit
+            .status
+            .is_a_failure()
+            .then(|| directories.room_in_shm())??;
         self.drain();
         let (rank, is_bus_error) = (exit.rank, exit.status.is_one_of(&["BUS"]));
         let was_in_use = self.last_close.is_some_and(|at| at.elapsed() < AFTERMATH);
@@ -70,7 +91,11 @@ impl ShmWatch {
             true => format!("down to {} free of {}", Bytes(room.free), Bytes(room.size)),
             false => "out of inodes".into(),
         };
-        let fate = if is_bus_error { "was killed by a bus error" } else { "failed" };
+        let fate = if is_bus_error {
+            "was killed by a bus error"
+        } else {
+            "failed"
+        };
         let mut report =
             Finding::fail(Id::ShmExhausted, Owner::Job, format!("rank {rank} of step {step} {fate} {when} {state}"))
                 .cause("when shared memory is full, a write to it fails with a bus error or 'No space left on device'")

@@ -39,11 +39,14 @@ const SOURCES: [(Source, u64); 7] = [
 impl Watcher {
     pub fn run(mut self, channel: &FdChannel) {
         let _at_the_end = ReleaseAll;
-        let mut limiters = SOURCES.map(|(_, pause)| Limiter::new(Duration::from_millis(pause), self.started));
+        let mut limiters =
+            SOURCES.map(|(_, pause)| Limiter::new(Duration::from_millis(pause), self.started));
         loop {
             let ready = match self.sleep(channel, &limiters) {
                 Ok(ready) => ready,
-                Err(error) => return self.complain(&format!("the watcher stops, since poll fails: {error}")),
+                Err(error) => {
+                    return self.complain(&format!("the watcher stops, since poll fails: {error}"));
+                }
             };
             self.read_channel(channel);
             self.read_stage();
@@ -53,10 +56,11 @@ impl Watcher {
                     return;
                 }
             }
-            for (((source, _), limiter), ready) in SOURCES.into_iter().zip(&mut limiters).zip(ready) {
+            for (((source, _), limiter), ready) in SOURCES.into_iter().zip(&mut limiters).zip(ready)
+            {
                 let now = Instant::now();
-                let is_due =
-                    source == Source::Inspection && self.inspector.due().is_some_and(|due| due <= now);
+                let is_due = source == Source::Inspection
+                    && self.inspector.due().is_some_and(|due| due <= now);
                 match (!ready.is_empty() || is_due).then(|| self.wake(source, ready)) {
                     Some(true) => limiter.reset(now),
                     Some(false) => limiter.woke_in_vain(now),
@@ -67,10 +71,19 @@ impl Watcher {
         }
     }
 
-    fn sleep(&self, channel: &FdChannel, limiters: &[Limiter]) -> nix::Result<[PollFlags; SOURCES.len()]> {
+    fn sleep(
+        &self,
+        channel: &FdChannel,
+        limiters: &[Limiter],
+    ) -> nix::Result<[PollFlags; SOURCES.len()]> {
         let (now, mut fds) = (Instant::now(), Vec::with_capacity(SOURCES.len() + 1));
-        let mut due =
-            [self.node.due().map(|due| self.started + due), self.inspector.due()].into_iter().flatten().min();
+        let mut due = [
+            self.node.due().map(|due| self.started + due),
+            self.inspector.due(),
+        ]
+        .into_iter()
+        .flatten()
+        .min();
         for ((source, _), limiter) in SOURCES.into_iter().zip(limiters) {
             let rests_until = limiter.rests_until(now);
             due = due.into_iter().chain(rests_until).min();
@@ -98,17 +111,29 @@ impl Watcher {
         Some(match source {
             Source::ShmCloses => (self.shm.closes.as_ref()?.as_fd(), PollFlags::POLLIN),
             Source::Srun => (self.srun.as_ref()?.0.as_fd(), PollFlags::POLLIN),
-            Source::MemoryEvents => {
-                (self.kills.as_ref().and(self.memory.as_ref())?.events.as_fd(), PollFlags::POLLPRI)
-            }
+            Source::MemoryEvents => (
+                self.kills
+                    .as_ref()
+                    .and(self.memory.as_ref())?
+                    .events
+                    .as_fd(),
+                PollFlags::POLLPRI,
+            ),
             Source::JobLimit => {
-                let memory = self.memory.as_ref().filter(|_| self.node.awaits_its_limit())?;
-                (memory.levels[JOB].local_events.as_ref()?.as_fd(), PollFlags::POLLPRI)
+                let memory = self
+                    .memory
+                    .as_ref()
+                    .filter(|_| self.node.awaits_its_limit())?;
+                (
+                    memory.levels[JOB].local_events.as_ref()?.as_fd(),
+                    PollFlags::POLLPRI,
+                )
             }
             Source::MemoryPressure => (self.throttle.as_ref()?.trigger.as_fd(), PollFlags::POLLPRI),
-            Source::KernelLog => {
-                (self.kernel_log.as_ref().filter(|_| follows_log)?.as_fd(), PollFlags::POLLIN)
-            }
+            Source::KernelLog => (
+                self.kernel_log.as_ref().filter(|_| follows_log)?.as_fd(),
+                PollFlags::POLLIN,
+            ),
             Source::Inspection => (self.inspector.interest()?, PollFlags::POLLIN),
         })
     }
@@ -122,7 +147,11 @@ impl Watcher {
             Source::MemoryEvents => {
                 let has_kills = self.read_kills();
                 // A file that has never been read counts as changed.
-                if self.memory.as_ref().is_some_and(|memory| memory.limit_touches() > 0) {
+                if self
+                    .memory
+                    .as_ref()
+                    .is_some_and(|memory| memory.limit_touches() > 0)
+                {
                     self.feed(Event::LimitTouched);
                 }
                 return has_kills;
@@ -150,7 +179,10 @@ impl Watcher {
     }
 
     pub fn read_verdict(&mut self) {
-        if let Some(start) = (!self.has_verdict).then(|| self.prepared.page.start()).flatten() {
+        if let Some(start) = (!self.has_verdict)
+            .then(|| self.prepared.page.start())
+            .flatten()
+        {
             self.has_verdict = true;
 
             self.feed(Event::Decided(start));
@@ -159,7 +191,8 @@ impl Watcher {
 
     fn read_srun(&mut self) {
         for _ in 0..FRAMES_IN_A_ROW {
-            let Some(((stream, received), invitation)) = self.srun.as_mut().zip(self.prepared.invitation)
+            let Some(((stream, received), invitation)) =
+                self.srun.as_mut().zip(self.prepared.invitation)
             else {
                 return;
             };
@@ -175,15 +208,25 @@ impl Watcher {
     }
 
     pub fn read_kills(&mut self) -> bool {
-        let Some((reader, memory)) = self.kills.as_mut().zip(self.memory.as_mut()) else { return false };
-        let kills =
-            reader.read(memory, self.kernel_log.as_mut(), &self.tasks, self.prepared.page.rank_offset());
+        let Some((reader, memory)) = self.kills.as_mut().zip(self.memory.as_mut()) else {
+            return false;
+        };
+        let kills = reader.read(
+            memory,
+            self.kernel_log.as_mut(),
+            &self.tasks,
+            self.prepared.page.rank_offset(),
+        );
         let has_any = !kills.is_empty();
         for mut details in kills {
-            details.holder = self
-                .directories
-                .holder_of(details.files().saturating_sub(details.leftover), details.leftover);
-            details.works_alone = self.step_notes.as_mut().is_some_and(|notes| notes.has_heard_no_step());
+            details.holder = self.directories.holder_of(
+                details.files().saturating_sub(details.leftover),
+                details.leftover,
+            );
+            details.works_alone = self
+                .step_notes
+                .as_mut()
+                .is_some_and(|notes| notes.has_heard_no_step());
             // After a group kill the kernel may go on counting, and that is no news.
             self.kills.take_if(|_| details.ends_step);
             if self.node.wants_ceiling_for(&details) {
@@ -195,7 +238,9 @@ impl Watcher {
     }
 
     fn read_pressure(&mut self, ready: PollFlags) {
-        let Some((throttle, memory)) = self.throttle.as_ref().zip(self.memory.as_ref()) else { return };
+        let Some((throttle, memory)) = self.throttle.as_ref().zip(self.memory.as_ref()) else {
+            return;
+        };
         // The kernel has dropped the trigger, with its cgroup.
         if ready.intersects(PollFlags::POLLERR | PollFlags::POLLNVAL) {
             self.throttle = None;
@@ -206,22 +251,30 @@ impl Watcher {
     }
 
     pub fn read_kernel_log(&mut self, when: When) -> bool {
-        let Some((log, memory)) = self.kernel_log.as_mut().zip(self.memory.as_ref()) else { return false };
+        let Some((log, memory)) = self.kernel_log.as_mut().zip(self.memory.as_ref()) else {
+            return false;
+        };
         let (tasks, threads) = (&self.tasks, &self.inspector.threads);
         let was_known = |pid| threads.contains(&pid) || tasks.iter().any(|task| task.pid == pid);
         // The kernel wakes the log's readers late, so the process is mostly gone by now.
         let is_the_steps = |pid| match memory.shares_the_kernels_pids {
-            true => memory.has_process(pid).or_else(|| was_known(pid).then_some(true)),
+            true => memory
+                .has_process(pid)
+                .or_else(|| was_known(pid).then_some(true)),
             false => Some(false),
         };
         let findings = log.read(self.prepared, memory, &is_the_steps);
         let has_any = !findings.is_empty();
-        findings.into_iter().for_each(|finding| self.feed(Event::Found(when, finding)));
+        findings
+            .into_iter()
+            .for_each(|finding| self.feed(Event::Found(when, finding)));
         has_any
     }
 
     fn read_inspection(&mut self) -> bool {
-        let Some((kind, answer)) = self.inspector.advance() else { return false };
+        let Some((kind, answer)) = self.inspector.advance() else {
+            return false;
+        };
         let event = match self.inspector.take_waiting() {
             Some(next) => self.inspect(next),
             None => Some(Event::Inspected(kind, answer)),

@@ -33,7 +33,10 @@ impl RunningStage {
                 watch.wake();
             }
         });
-        Self { changes_the_job, outcome }
+        Self {
+            changes_the_job,
+            outcome,
+        }
     }
 
     pub fn outcome_if_done(&self) -> Option<Outcome> {
@@ -51,7 +54,10 @@ impl RunningStage {
 
 fn without_a_thread() -> Outcome {
     let delay = Delay::NoAnswer("no thread could make the call".into());
-    Outcome { progress: Progress::Postponed(delay), ceiling: None }
+    Outcome {
+        progress: Progress::Postponed(delay),
+        ceiling: None,
+    }
 }
 
 fn run(stage: &Stage, prepared: &Prepared) -> Outcome {

@@ -44,8 +44,11 @@ impl StepNotes {
             self.read_from(stream);
         }
         for _ in 0..MOST_AT_A_TIME {
-            let Ok((stream, _)) = self.listener.accept() else { break };
-            let is_the_jobs = job_socket::peer_of(&stream).is_some_and(|uid| uid == self.owner || uid == 0);
+            let Ok((stream, _)) = self.listener.accept() else {
+                break;
+            };
+            let is_the_jobs =
+                job_socket::peer_of(&stream).is_some_and(|uid| uid == self.owner || uid == 0);
             if is_the_jobs && stream.set_nonblocking(true).is_ok() {
                 self.read_from(stream);
             }
@@ -54,7 +57,9 @@ impl StepNotes {
 
     fn read_from(&mut self, stream: UnixStream) {
         let mut message = Vec::new();
-        let result = (&stream).take(LARGEST_BODY as u64).read_to_end(&mut message);
+        let result = (&stream)
+            .take(LARGEST_BODY as u64)
+            .read_to_end(&mut message);
         let is_still_open = result.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
         if let Ok(note) = serde_json::from_slice(&message) {
             self.hear(note);

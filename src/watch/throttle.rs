@@ -33,10 +33,19 @@ impl Throttle {
         if max.is_some_and(|max| max <= high) {
             return None;
         }
-        let name = if fault::point("no-psi") { "absent" } else { "memory.pressure" };
+        let name = if fault::point("no-psi") {
+            "absent"
+        } else {
+            "memory.pressure"
+        };
         let file = memory.levels[STEP].dir.file_with(name, OFlag::O_RDWR);
         match file.and_then(|mut trigger| trigger.write_all(TRIGGER).map(|()| trigger)) {
-            Ok(trigger) => Some(Self { trigger, level, high, max }),
+            Ok(trigger) => Some(Self {
+                trigger,
+                level,
+                high,
+                max,
+            }),
             Err(error) => {
                 api::complain(
                     step,
@@ -56,13 +65,21 @@ impl Throttle {
         if pinned < self.high / 10 * 9 {
             return None;
         }
-        let kill = self.max.map_or(String::new(), |max| format!(", and kills it only at {}", Bytes(max)));
+        let kill = self.max.map_or(String::new(), |max| {
+            format!(", and kills it only at {}", Bytes(max))
+        });
         let mut report = Finding::warn(
             Id::MemoryThrottled,
             Owner::Job,
-            format!("step {step} is stalled: it holds {} that cannot be reclaimed", Bytes(pinned)),
+            format!(
+                "step {step} is stalled: it holds {} that cannot be reclaimed",
+                Bytes(pinned)
+            ),
         )
-        .cause(format!("the kernel makes the step very slow above {} (memory.high){kill}", Bytes(self.high)))
+        .cause(format!(
+            "the kernel makes the step very slow above {} (memory.high){kill}",
+            Bytes(self.high)
+        ))
         .fix(format!(
             "use less memory, or ask for more than --mem={}",
             Bytes(pinned.max(self.high)).slurm_syntax()

@@ -28,14 +28,18 @@ impl UserOutput {
         // Any write may block: a file's server may hang, and a task can fill a pipe or hold its lock.
         let its_copy = text.clone();
         let write = |file: OwnedFd| {
-            with_timeout(OUTPUT_TIMEOUT, move || sys::tell(file.as_fd(), &its_copy, OUTPUT_TIMEOUT))
+            with_timeout(OUTPUT_TIMEOUT, move || {
+                sys::tell(file.as_fd(), &its_copy, OUTPUT_TIMEOUT)
+            })
         };
         match file.and_then(write) {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::TimedOut => self.late_writes += 1,
             // With memory at its worst, there may be none for a thread.
             Err(_) => sys::tell(
-                self.terminal.as_ref().map_or(io::stderr().as_fd(), OwnedFd::as_fd),
+                self.terminal
+                    .as_ref()
+                    .map_or(io::stderr().as_fd(), OwnedFd::as_fd),
                 &text,
                 OUTPUT_TIMEOUT,
             ),

@@ -57,7 +57,8 @@ impl Watcher {
             stall: step.policy.stall,
             is_fast: fault::point("fast"),
         };
-        let inspects = step.policy.inspects && prepared.cgroup.is_ok() && !step.origin.step.is_extern();
+        let inspects =
+            step.policy.inspects && prepared.cgroup.is_ok() && !step.origin.step.is_extern();
         Self {
             prepared,
             node: NodeStep::new(step.clone(), inspects.then_some(schedule)),

@@ -28,7 +28,10 @@ fn the_flags_of_both_models_give_rdma() {
             .says("transport: rdma")
             .expect(over_rdma, "RDMA");
         // With TCP forbidden, no part of the data can have taken it.
-        let only_rdma = format!("{} --env UCX_TLS=ud,self --env UCX_NET_DEVICES=rxe0:1", flags(model));
+        let only_rdma = format!(
+            "{} --env UCX_TLS=ud,self --env UCX_NET_DEVICES=rxe0:1",
+            flags(model)
+        );
         let (run, over_rdma) = ping(&lab, &only_rdma);
         run.succeeds().expect(over_rdma, "RDMA");
     }
@@ -39,7 +42,9 @@ fn the_flags_of_both_models_give_rdma() {
 fn without_the_flags_the_image_falls_back_to_tcp() {
     let lab = Lab::take();
     let (run, over_rdma) = ping(&lab, "");
-    run.succeeds().says("FAIL rdma-provider").expect(!over_rdma, "TCP");
+    run.succeeds()
+        .says("FAIL rdma-provider")
+        .expect(!over_rdma, "TCP");
 }
 
 #[test]
@@ -47,5 +52,8 @@ fn without_the_flags_the_image_falls_back_to_tcp() {
 fn a_bind_of_the_devices_switches_rdma_off() {
     let lab = Lab::take();
     let (run, over_rdma) = ping(&lab, &format!("{} --bind /dev/infiniband", flags("pmi")));
-    run.succeeds().says("FAIL rdma-denied").says("nodev").expect(!over_rdma, "TCP");
+    run.succeeds()
+        .says("FAIL rdma-denied")
+        .says("nodev")
+        .expect(!over_rdma, "TCP");
 }

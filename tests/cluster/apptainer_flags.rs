@@ -10,7 +10,9 @@ const SIF: &str = "/lab-images/mpich.sif";
 fn a_clean_environment_leaves_every_rank_alone() {
     let lab = Lab::take();
     let srun = |flags: &str| {
-        lab.run(&format!("{OVER_ANY} srun -N1 -n2 --mpi=pmi2 apptainer exec {flags} {SIF} /ping-mpich"))
+        lab.run(&format!(
+            "{OVER_ANY} srun -N1 -n2 --mpi=pmi2 apptainer exec {flags} {SIF} /ping-mpich"
+        ))
     };
     srun("--cleanenv")
         .says_times(2, "\nrank 0 of 1")
@@ -24,9 +26,14 @@ fn a_clean_environment_leaves_every_rank_alone() {
 fn gpus_without_their_flag_are_pointed_out() {
     let lab = Lab::take();
     let srun = |start: &str, flags: &str| {
-        lab.run(&format!("{start} srun -w n1 --gres=gpu:1 apptainer exec {flags} {SIF} true"))
+        lab.run(&format!(
+            "{start} srun -w n1 --gres=gpu:1 apptainer exec {flags} {SIF} true"
+        ))
     };
-    srun("", "").succeeds().says("WARN gpu-driver").says("add --nv");
+    srun("", "")
+        .succeeds()
+        .says("WARN gpu-driver")
+        .says("add --nv");
     srun("", "--nv").never_says("gpu-driver");
     srun("APPTAINER_NV=1", "").never_says("gpu-driver");
 }
@@ -40,12 +47,16 @@ fn what_contain_hides_is_said_before_the_start_and_the_fix_works() {
         .says("rdma-missing")
         .says("--bind /dev/infiniband")
         .never_says("opened");
-    lab.run(&format!("srun -N2 apptainer exec --contain --bind /dev/infiniband {look}"))
-        .is_left_alone()
-        .says_times(2, "opened");
-    lab.run(&format!("srun -N2 apptainer exec --bind /dev/infiniband {look}"))
-        .says("WARN rdma-denied")
-        .never_says("opened");
+    lab.run(&format!(
+        "srun -N2 apptainer exec --contain --bind /dev/infiniband {look}"
+    ))
+    .is_left_alone()
+    .says_times(2, "opened");
+    lab.run(&format!(
+        "srun -N2 apptainer exec --bind /dev/infiniband {look}"
+    ))
+    .says("WARN rdma-denied")
+    .never_says("opened");
 }
 
 #[test]
@@ -53,11 +64,14 @@ fn what_contain_hides_is_said_before_the_start_and_the_fix_works() {
 fn advice_from_inside_is_in_apptainers_own_syntax() {
     let lab = Lab::take();
     lab.small_shm(N1, "size=64M");
-    let check = format!("--bind /usr/bin/slurm-preflight:/preflight {SIF} /preflight check --nodes 2");
+    let check =
+        format!("--bind /usr/bin/slurm-preflight:/preflight {SIF} /preflight check --nodes 2");
     for flags in ["", "--contain"] {
         let run = lab.run(&format!("ulimit -l 8192; apptainer exec {flags} {check}"));
         run.says("Apptainer").says("/dev/shm has");
-        ["--ulimit", "--shm-size", "--ipc=host", "--device"].iter().for_each(|flag| _ = run.never_says(flag));
+        ["--ulimit", "--shm-size", "--ipc=host", "--device"]
+            .iter()
+            .for_each(|flag| _ = run.never_says(flag));
     }
 }
 
@@ -67,7 +81,9 @@ fn an_image_without_a_provider_is_seen_to_use_tcp() {
     let lab = Lab::take();
     let srun = format!("{OVER_ANY} srun -N2 --mpi=pmi2 apptainer exec {SIF} /ping-mpich {STOP}");
     let (run, packets) = lab.watch_counting(&srun, Some(&logged("tcp-fallback")));
-    run.says_once("FAIL rdma-provider").says_once("WARN tcp-fallback").says("cause: rdma-provider");
+    run.says_once("FAIL rdma-provider")
+        .says_once("WARN tcp-fallback")
+        .says("cause: rdma-provider");
     run.expect(packets == 0, "no packet on the RDMA device");
 }
 
@@ -75,7 +91,10 @@ fn an_image_without_a_provider_is_seen_to_use_tcp() {
 #[ignore = "needs guests with Apptainer: make test-apptainer"]
 fn singletons_in_an_image_are_seen_while_they_run() {
     let lab = Lab::take();
-    let srun = format!("{OVER_ANY} srun -N1 -n2 -w n1 --mpi=none apptainer exec {SIF} /ping-mpich {STOP}");
+    let srun =
+        format!("{OVER_ANY} srun -N1 -n2 -w n1 --mpi=none apptainer exec {SIF} /ping-mpich {STOP}");
     // Each task says so, and so does the finding, in any order.
-    lab.watch(N1, &srun).says_times(3, "rank 0 of 1").says_once("FAIL mpi-bootstrap");
+    lab.watch(N1, &srun)
+        .says_times(3, "rank 0 of 1")
+        .says_once("FAIL mpi-bootstrap");
 }

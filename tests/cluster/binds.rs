@@ -36,7 +36,11 @@ fn the_hybrid_model_brings_the_hosts_mpi_into_a_bare_root() {
         .says("(recommended)")
         .says("transport: rdma")
         .expect(over_rdma, "RDMA");
-    let (run, over_rdma) = ping(&lab, "hybrid", "s,--dev-bind /dev/infiniband /dev/infiniband,,");
+    let (run, over_rdma) = ping(
+        &lab,
+        "hybrid",
+        "s,--dev-bind /dev/infiniband /dev/infiniband,,",
+    );
     run.says("FAIL rdma-missing").expect(!over_rdma, "TCP");
 }
 
@@ -53,7 +57,9 @@ fn the_pmi_model_lends_only_what_the_image_lacks_of_verbs() {
         .says("transport: tcp\n");
     lab.admin(BOTH, "cd /lib/x86_64-linux-gnu; mkdir /image$PWD/ucx; ln -L ucx/libuct_ib.so.0 /image$PWD/ucx; ln -L libmlx5.so.1 /image$PWD");
     let (run, over_rdma) = ping(&lab, "pmi", "");
-    run.is_left_alone().says("transport: rdma").expect(over_rdma, "RDMA");
+    run.is_left_alone()
+        .says("transport: rdma")
+        .expect(over_rdma, "RDMA");
     lab.run("slurm-preflight mpi --image /image --format apptainer 2>/dev/null")
         .says("librxe-rdmav")
         .never_says("libmpich");
@@ -73,5 +79,8 @@ fn the_hybrid_model_works_for_open_mpi_over_pmix() {
     let (run, over_rdma) = lab.over_rdma(&format!(
         "{OVER_RXE} srun -N2 --mpi=pmix bwrap --bind /image / $(slurm-preflight mpi --image /image --format bwrap /ping-openmpi) /ping-openmpi"
     ));
-    run.succeeds().says("srun --mpi=pmix").says("transport: rdma").expect(over_rdma, "RDMA");
+    run.succeeds()
+        .says("srun --mpi=pmix")
+        .says("transport: rdma")
+        .expect(over_rdma, "RDMA");
 }

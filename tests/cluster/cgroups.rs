@@ -25,14 +25,19 @@ fn too_many_threads_for_the_bound_cpus_are_warned_of() {
         .succeeds()
         .says("WARN cpu-affinity")
         .says("bound to 1 CPU");
-    lab.run("OMP_NUM_THREADS=2 srun -c2 --preflight true").is_left_alone();
+    lab.run("OMP_NUM_THREADS=2 srun -c2 --preflight true")
+        .is_left_alone();
 }
 
 #[test]
 fn an_ancestors_quota_is_named() {
     let lab = Lab::take();
     let file = "/sys/fs/cgroup/system.slice/*slurmstepd.scope/cpu.max";
-    lab.change(N1, &format!("echo 50000 100000 | tee {file}"), &format!("echo max | tee {file}"));
+    lab.change(
+        N1,
+        &format!("echo 50000 100000 | tee {file}"),
+        &format!("echo max | tee {file}"),
+    );
     lab.run("srun -w n1 -c2 --preflight true")
         .succeeds()
         .says("WARN cpu-quota")
@@ -55,9 +60,18 @@ fn cpu_time_agrees(lab: &Lab, expected: &[(&str, f64)], per: &str) {
         names.join(" ")
     ));
     for (name, share) in expected {
-        let foreseen: f64 =
-            run.between(&format!("{name} foreseen"), ",").rsplit(' ').next().unwrap().parse().unwrap();
-        let got = run.between(&format!("{name} got "), "\n").parse::<f64>().unwrap() / 1000.0;
+        let foreseen: f64 = run
+            .between(&format!("{name} foreseen"), ",")
+            .rsplit(' ')
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap();
+        let got = run
+            .between(&format!("{name} got "), "\n")
+            .parse::<f64>()
+            .unwrap()
+            / 1000.0;
         run.expect(
             (foreseen - share).abs() < 0.001 && (got - share).abs() < TOLERANCE,
             &format!("{share} CPU for {name}"),
@@ -68,14 +82,22 @@ fn cpu_time_agrees(lab: &Lab, expected: &[(&str, f64)], per: &str) {
 #[test]
 fn cpu_shares_agree_with_the_scheduler() {
     let lab = Lab::take();
-    lab.change(N1, &format!("{TREE}; echo 200 > a/cpu.weight; echo 10000 100000 > c/cpu.max"), REMOVE_TREE);
+    lab.change(
+        N1,
+        &format!("{TREE}; echo 200 > a/cpu.weight; echo 10000 100000 > c/cpu.max"),
+        REMOVE_TREE,
+    );
     cpu_time_agrees(&lab, &[("a", 0.6), ("b", 0.3), ("c", 0.1)], "used .");
 }
 
 #[test]
 fn a_quota_of_half_a_cpu_agrees_with_the_scheduler() {
     let lab = Lab::take();
-    lab.change(N1, &format!("{TREE}; echo 50000 100000 > a/cpu.max"), REMOVE_TREE);
+    lab.change(
+        N1,
+        &format!("{TREE}; echo 50000 100000 > a/cpu.max"),
+        REMOVE_TREE,
+    );
     cpu_time_agrees(&lab, &[("a", 0.5)], "clock");
 }
 
@@ -90,11 +112,24 @@ fn fit_reclaim_and_kill_agree_with_the_kernel() {
     );
     let allocate = |mib: u32| {
         let foresee = format!("inside a slurm-preflight limits --allocate {mib}");
-        lab.as_root("n1", &format!("{ENTER}; {foresee}; inside a /lab/hog {mib}; cat a/memory.events"))
+        lab.as_root(
+            "n1",
+            &format!("{ENTER}; {foresee}; inside a /lab/hog {mib}; cat a/memory.events"),
+        )
     };
-    allocate(16).says("would fit").says("hog survived").says("\nmax 0\n");
-    allocate(48).says("would force reclaim").says("hog survived").never_says("\nmax 0\n").says("oom_kill 0");
-    allocate(80).says("would be OOM-killed").never_says("hog survived").says("oom_kill 1");
+    allocate(16)
+        .says("would fit")
+        .says("hog survived")
+        .says("\nmax 0\n");
+    allocate(48)
+        .says("would force reclaim")
+        .says("hog survived")
+        .never_says("\nmax 0\n")
+        .says("oom_kill 0");
+    allocate(80)
+        .says("would be OOM-killed")
+        .never_says("hog survived")
+        .says("oom_kill 1");
 }
 
 /// The test program copies itself into the guest, since only there may cgroups be made.
@@ -103,9 +138,12 @@ fn cgroups_rs_reads_what_we_read() {
     if std::env::var_os("PREFLIGHT_IN_GUEST").is_none() {
         let lab = Lab::take();
         lab.copy(&std::env::current_exe().unwrap(), "n1", "/tmp/alice-tests");
-        lab.as_root("n1", "PREFLIGHT_IN_GUEST=1 /tmp/alice-tests cgroups_rs_reads")
-            .succeeds()
-            .says("1 passed");
+        lab.as_root(
+            "n1",
+            "PREFLIGHT_IN_GUEST=1 /tmp/alice-tests cgroups_rs_reads",
+        )
+        .succeeds()
+        .says("1 passed");
         return;
     }
     let cgroup = CgroupBuilder::new("peer")
@@ -122,17 +160,34 @@ fn cgroups_rs_reads_what_we_read() {
         .done()
         .build(hierarchies::auto())
         .unwrap();
-    cgroup.add_task_by_tgid(CgroupPid::from(u64::from(std::process::id()))).unwrap();
-    let ours = Run::of(Command::new("slurm-preflight").args(["limits", "--format=json"]), "limits").json();
+    cgroup
+        .add_task_by_tgid(CgroupPid::from(u64::from(std::process::id())))
+        .unwrap();
+    let ours = Run::of(
+        Command::new("slurm-preflight").args(["limits", "--format=json"]),
+        "limits",
+    )
+    .json();
     let cpu: &CpuController = cgroup.controller_of().unwrap();
-    let (memory, pids): (&MemController, &PidController) =
-        (cgroup.controller_of().unwrap(), cgroup.controller_of().unwrap());
+    let (memory, pids): (&MemController, &PidController) = (
+        cgroup.controller_of().unwrap(),
+        cgroup.controller_of().unwrap(),
+    );
     assert_eq!(ours["memory"]["limit"], memory.memory_stat().limit_in_bytes);
     assert_eq!(ours["memory"]["levels"][0]["cgroup"], "/peer");
-    assert_eq!(ours["cpu"]["ceiling"], cpu.cfs_quota().unwrap() as f64 / cpu.cfs_period().unwrap() as f64);
+    assert_eq!(
+        ours["cpu"]["ceiling"],
+        cpu.cfs_quota().unwrap() as f64 / cpu.cfs_period().unwrap() as f64
+    );
     assert_eq!(ours["cpu"]["shares"][0]["weight"], cpu.shares().unwrap());
-    assert_eq!(MaxValue::Value(ours["pids"]["max"].as_i64().unwrap()), pids.get_pid_max().unwrap());
-    assert_eq!([&ours["memory"]["limit"], &ours["pids"]["max"]], [300 * MIB, 77]);
+    assert_eq!(
+        MaxValue::Value(ours["pids"]["max"].as_i64().unwrap()),
+        pids.get_pid_max().unwrap()
+    );
+    assert_eq!(
+        [&ours["memory"]["limit"], &ours["pids"]["max"]],
+        [300 * MIB, 77]
+    );
 }
 
 #[test]
@@ -142,12 +197,20 @@ fn many_tasks_that_always_fit_without_the_plugin_fit_with_it_and_hear_nothing() 
     lab.edit_line(crate::lab::BOTH, "d");
     // Below its highest peak a step lives only by luck, when some tasks end before others have started.
     let peak = "[ $SLURM_PROCID != 31 ] || { own=/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup); cat ${own%/step_*}/memory.peak; }";
-    let peaks =
-        lab.run(&format!("for _ in 1 2 3 4 5; do srun -w n1 -O -n32 --mem=200M sh -c '{peak}'; done"));
-    let highest = peaks.text.lines().map(|line| line.parse::<u64>().unwrap()).max().unwrap();
+    let peaks = lab.run(&format!(
+        "for _ in 1 2 3 4 5; do srun -w n1 -O -n32 --mem=200M sh -c '{peak}'; done"
+    ));
+    let highest = peaks
+        .text
+        .lines()
+        .map(|line| line.parse::<u64>().unwrap())
+        .max()
+        .unwrap();
     lab.mend();
     // We add some memory of our own, and Slurm takes whole MiB.
     let mib = highest.div_ceil(1 << 20) + 2;
-    lab.run(&format!("for _ in 1 2 3; do srun -w n1 -O -n32 --mem={mib}M true || exit; done"))
-        .is_left_alone();
+    lab.run(&format!(
+        "for _ in 1 2 3; do srun -w n1 -O -n32 --mem={mib}M true || exit; done"
+    ))
+    .is_left_alone();
 }

@@ -14,13 +14,23 @@ pub fn stand_in(lab: &Lab, role: &str, script: &str) {
 #[test]
 fn without_a_usable_command_the_step_starts_and_a_kill_is_still_told() {
     let lab = Lab::take();
-    lab.as_root("n1", "slurm-preflight doctor").says(&format!("running steps are inspected with {COMMAND}"));
+    lab.as_root("n1", "slurm-preflight doctor")
+        .says(&format!("running steps are inspected with {COMMAND}"));
     lab.site_settings("command=/tmp/alice.command");
-    let other_version =
-        format!("#!/bin/sh\n[ $# = 1 ] && exec echo preflight-protocol-0\nexec {COMMAND} $1 other $3");
+    let other_version = format!(
+        "#!/bin/sh\n[ $# = 1 ] && exec echo preflight-protocol-0\nexec {COMMAND} $1 other $3"
+    );
     for (make, why, mend) in [
-        ("true".into(), "is not at /tmp/alice.command", "install it on every node"),
-        (format!("install -m 644 {COMMAND} /tmp/alice.command"), "Permission denied", "chmod o+x"),
+        (
+            "true".into(),
+            "is not at /tmp/alice.command",
+            "install it on every node",
+        ),
+        (
+            format!("install -m 644 {COMMAND} /tmp/alice.command"),
+            "Permission denied",
+            "chmod o+x",
+        ),
         (
             format!("echo '{other_version}' | install /dev/stdin /tmp/alice.command"),
             "is a different version",
@@ -35,13 +45,17 @@ fn without_a_usable_command_the_step_starts_and_a_kill_is_still_told() {
             .says(why)
             .says("job-ran");
         lab.log("n1").says_once(why);
-        lab.as_root("n1", "slurm-preflight doctor").says("no step is checked").says(mend);
+        lab.as_root("n1", "slurm-preflight doctor")
+            .says("no step is checked")
+            .says(mend);
     }
     lab.run("srun -N2 echo job-ran").is_left_alone();
     let tasks = "sh -c '[ $SLURM_PROCID = 0 ] && exec sleep infinity; exec /lab/hog 200'";
-    lab.run(&format!("srun -N2 --mem=64M --oom-kill-step --preflight {tasks}"))
-        .fails()
-        .says_once("killed: hog");
+    lab.run(&format!(
+        "srun -N2 --mem=64M --oom-kill-step --preflight {tasks}"
+    ))
+    .fails()
+    .says_once("killed: hog");
 }
 
 #[test]
@@ -65,7 +79,8 @@ fn a_running_step_keeps_the_command_that_it_started_with() {
         "install /bin/false /tmp/alice.command; before={answers}; await \"[ \\{answers} -ge $((before + 3)) ]\"; touch {STOP}"
     );
     let waits = format!("sh -c 'touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done'");
-    lab.watch_then(N1, &format!("srun -w n1 {waits}"), &upgrade).is_left_alone();
+    lab.watch_then(N1, &format!("srun -w n1 {waits}"), &upgrade)
+        .is_left_alone();
     lab.log("n1").never_says("failed");
 }
 
@@ -74,7 +89,11 @@ fn the_probe_gets_what_the_task_gets() {
     let lab = Lab::take();
     let view = "cat /proc/self/cgroup; grep -E \"^(Uid|Gid|Groups|Cpus_allowed|Mems_allowed)\" /proc/self/status
         readlink /proc/self/ns/* /proc/self/cwd; grep locked /proc/self/limits; head -c0 /dev/nvidia0 /dev/nvidia1 2>&1";
-    stand_in(&lab, "probe", &format!("({view}; tr '\\0' '\\n' | grep -a ^MARK=) > /tmp/alice.probe"));
+    stand_in(
+        &lab,
+        "probe",
+        &format!("({view}; tr '\\0' '\\n' | grep -a ^MARK=) > /tmp/alice.probe"),
+    );
     lab.run(&format!(
         "MARK=$'a b\\xff' srun -w n1 --gres=gpu:1 --cpu-bind=cores sh -c '({view}; env | grep -a ^MARK=) > /tmp/alice.task'
         diff /tmp/alice.{{probe,task}} && cat /tmp/alice.probe"
@@ -102,7 +121,9 @@ fn if_what_serves_sruns_port_dies_the_nodes_speak_for_themselves() {
 fn a_step_of_one_node_has_no_process_of_ours_beside_it() {
     let lab = Lab::take();
     let count = |options: &str| {
-        lab.run(&format!("srun {options} sh -c 'pgrep -c -f for-plugi[n].*gat[e]; true' | sort | xargs"))
+        lab.run(&format!(
+            "srun {options} sh -c 'pgrep -c -f for-plugi[n].*gat[e]; true' | sort | xargs"
+        ))
     };
     count("-w n1").says("0\n");
     count("-N2").says("0 1\n");
@@ -111,20 +132,30 @@ fn a_step_of_one_node_has_no_process_of_ours_beside_it() {
 #[test]
 fn tasks_wait_for_the_checks_only_under_strict() {
     let lab = Lab::take();
-    let held = format!("touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done; exec {COMMAND} \"$@\"");
+    let held = format!(
+        "touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done; exec {COMMAND} \"$@\""
+    );
     stand_in(&lab, "probe", &held);
-    let last_task = "$(cat /sys/fs/cgroup/system.slice/*slurmstepd.scope/*/step_0/user/task_7/cgroup.procs)";
+    let last_task =
+        "$(cat /sys/fs/cgroup/system.slice/*slurmstepd.scope/*/step_0/user/task_7/cgroup.procs)";
     let look = format!(
         "await '[ -e /tmp/alice.7 ] || grep -qs futex /proc/{last_task}/wchan'
         {{ [ -e /tmp/alice.7 ] && echo started || echo waits; }} > /tmp/alice.seen; touch {STOP}"
     );
-    for (options, seen) in
-        [("", "started"), ("--preflight=report", "started"), ("--preflight=strict", "waits")]
-    {
+    for (options, seen) in [
+        ("", "started"),
+        ("--preflight=report", "started"),
+        ("--preflight=strict", "waits"),
+    ] {
         let step = format!("srun -w n1 -O -n8 {options} sh -c ': > /tmp/alice.$SLURM_PROCID'");
-        lab.beside(N1, &format!("{step} && cat /tmp/alice.seen && rm -f /tmp/alice.7"), &look, || ())
-            .succeeds()
-            .says(seen);
+        lab.beside(
+            N1,
+            &format!("{step} && cat /tmp/alice.seen && rm -f /tmp/alice.7"),
+            &look,
+            || (),
+        )
+        .succeeds()
+        .says(seen);
     }
 }
 
@@ -150,7 +181,9 @@ fn tasks_that_did_not_wait_are_not_warned_of_the_room_that_they_use() {
         until [ -e /tmp/alice.checked ]; do sleep 0.2; done; rm /dev/shm/alice.fill; echo job-ran"#,
     );
     lab.small_shm(N1, "size=2100M");
-    lab.run(&format!("srun -w n1 -O -n32 --mem=120M {task}")).is_left_alone().says("job-ran");
+    lab.run(&format!("srun -w n1 -O -n32 --mem=120M {task}"))
+        .is_left_alone()
+        .says("job-ran");
 }
 
 #[test]
@@ -159,10 +192,14 @@ fn what_was_in_use_before_the_step_is_told_however_small_its_tasks_are() {
     let step = "srun -w n1 -O -n12 --mem=40M --preflight=warn --preflight-require=shm=30M true";
     lab.small_shm(N1, "size=64M");
     lab.change(N1, "fallocate -l 50M /dev/shm/left", "rm /dev/shm/left");
-    lab.run(step).succeeds().says_once("FAIL shm-small").says("files already take 50 MiB");
+    lab.run(step)
+        .succeeds()
+        .says_once("FAIL shm-small")
+        .says("files already take 50 MiB");
     lab.mend();
     lab.mend();
-    lab.run("for _ in $(seq 8); do srun -w n1 -O -n26 --mem=30M true || exit; done").is_left_alone();
+    lab.run("for _ in $(seq 8); do srun -w n1 -O -n26 --mem=30M true || exit; done")
+        .is_left_alone();
 }
 
 #[test]

@@ -18,7 +18,9 @@ fn after_a_container_plugin_the_container_is_judged() {
         .says("the container lacks /dev/infiniband/uverbs0")
         .says("memory limit of 100 MiB");
     lab.log("n1").says("event=refused");
-    srun("--preflight=report /hog 200").says("in a container").says("killed: hog");
+    srun("--preflight=report /hog 200")
+        .says("in a container")
+        .says("killed: hog");
 }
 
 #[test]
@@ -28,14 +30,15 @@ fn what_a_container_shares_with_the_node_is_the_nodes_to_fix() {
     make_root(&lab, "register", "cat");
     lab.small_shm(N1, "size=64M");
     lab.hide(N1, "/dev/infiniband");
-    let mounts =
-        "for dir in dev proc sys; do mount --rbind /$dir /image/$dir; mount --make-rslave /image/$dir; done";
+    let mounts = "for dir in dev proc sys; do mount --rbind /$dir /image/$dir; mount --make-rslave /image/$dir; done";
     lab.change(N1, mounts, "umount -Rl /image/dev /image/proc /image/sys");
     lab.run("LAB_ROOT=/image srun -w n1 --preflight /register 1")
         .is_refused("shm-small")
         .says("FAIL rdma-missing")
         .never_says("give the container");
-    lab.log("n1").says_times(3, "owner=node").never_says("owner=job");
+    lab.log("n1")
+        .says_times(3, "owner=node")
+        .never_says("owner=job");
 }
 
 #[test]
@@ -47,13 +50,21 @@ fn slurms_own_container_is_judged_by_its_bundle() {
     let conf = format!(
         "RunTimeQuery=\"{runtime} state {id}\"\nRunTimeKill=\"{runtime} kill -a {id}\"\nRunTimeDelete=\"{runtime} delete --force {id}\"\nRunTimeRun=\"{runtime} run --bundle %b {id}\""
     );
-    lab.change(N1, &format!("echo '{conf}' > /etc/slurm/oci.conf"), "rm /etc/slurm/oci.conf");
+    lab.change(
+        N1,
+        &format!("echo '{conf}' > /etc/slurm/oci.conf"),
+        "rm /etc/slurm/oci.conf",
+    );
     // Made here, or the runtime's first call, which is root's, would make it.
     lab.run(
         "mkdir /tmp/alice.{crun,bundle}; cd /tmp/alice.bundle; crun spec --rootless; ln -s /image rootfs",
     )
     .succeeds();
-    let srun = |options: &str| lab.run(&format!("srun -w n1 --container /tmp/alice.bundle {options}"));
+    let srun = |options: &str| {
+        lab.run(&format!(
+            "srun -w n1 --container /tmp/alice.bundle {options}"
+        ))
+    };
     srun("--preflight --preflight-require=rdma /hog 1")
         .is_refused("shm-small")
         .says("64 MiB")
@@ -62,7 +73,9 @@ fn slurms_own_container_is_judged_by_its_bundle() {
         .says("shm-small: /dev/shm has 64 MiB")
         .says("rdma-missing");
     // A hook of the runtime may still add them.
-    srun("--gres=gpu:1 --preflight --preflight-skip=shm /hog 1").says("WARN gpu-missing").never_says("FAIL");
+    srun("--gres=gpu:1 --preflight --preflight-skip=shm /hog 1")
+        .says("WARN gpu-missing")
+        .never_says("FAIL");
     if release() != "22.05" {
         lab.admin(
             N1,
@@ -82,9 +95,11 @@ fn a_container_that_the_command_starts_is_not_taken_for_the_host() {
         .succeeds()
         .says("UNKNOWN container-unchecked")
         .says("slurm-preflight exec");
-    lab.run(&format!("srun --preflight {bwrap} slurm-preflight exec -- true"))
-        .is_refused("shm-small")
-        .never_says("UNKNOWN");
+    lab.run(&format!(
+        "srun --preflight {bwrap} slurm-preflight exec -- true"
+    ))
+    .is_refused("shm-small")
+    .never_says("UNKNOWN");
 }
 
 #[test]

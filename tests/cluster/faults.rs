@@ -56,20 +56,30 @@ fn a_probe_that_crashes_or_hangs_gives_unknown_and_the_job_runs() {
         "mkdir -p /mnt/dead; /lab/stall /mnt/dead > /root/stall.pid",
         "kill $(cat /root/stall.pid); umount -l /mnt/dead",
     );
-    let run = lab.run("srun -w n1 --preflight=report env NCCL_CONF_FILE=/mnt/dead/nccl.conf echo job-ran");
-    run.succeeds().says("UNKNOWN probe-failed").says("did not answer within 2s").says("job-ran");
+    let run = lab
+        .run("srun -w n1 --preflight=report env NCCL_CONF_FILE=/mnt/dead/nccl.conf echo job-ran");
+    run.succeeds()
+        .says("UNKNOWN probe-failed")
+        .says("did not answer within 2s")
+        .says("job-ran");
 }
 
 #[test]
 fn a_probe_that_cannot_be_killed_is_logged_and_the_job_runs() {
     let lab = Lab::take();
     lab.site_settings("deadline=2s");
-    lab.change(N1, "mkdir -p /mnt/dead; /lab/stall /mnt/dead hard > /root/stall.pid", "umount -l /mnt/dead");
+    lab.change(
+        N1,
+        "mkdir -p /mnt/dead; /lab/stall /mnt/dead hard > /root/stall.pid",
+        "umount -l /mnt/dead",
+    );
     lab.run("srun -w n1 --preflight=report env NCCL_CONF_FILE=/mnt/dead/nccl.conf touch /tmp/alice.ran &>/dev/null & await '[ -e /tmp/alice.ran ]'").succeeds();
     let log = lab.log("n1");
     // Before Slurm gives up on the step.
     lab.admin(N1, "kill $(cat /root/stall.pid); rm /tmp/alice.ran");
-    log.says("id=probe-failed").says("stuck in the kernel").says("Slurm may drain this node");
+    log.says("id=probe-failed")
+        .says("stuck in the kernel")
+        .says("Slurm may drain this node");
 }
 
 #[test]
@@ -79,13 +89,21 @@ fn disabled_it_accepts_every_option_and_does_nothing() {
     let step = "srun -N2 --preflight --preflight-require=shm=1G --preflight-fix --preflight-requeue \
         sh -c 'cat /proc/$PPID/task/*/comm; echo job-ran'";
     lab.site_settings("default=strict disable=1");
-    lab.run(step).succeeds().says_times(2, "job-ran").says("slurmstepd").never_says("preflight");
-    lab.run("srun -w n1 --mem=32M /lab/hog 64").fails().never_says("preflight");
+    lab.run(step)
+        .succeeds()
+        .says_times(2, "job-ran")
+        .says("slurmstepd")
+        .never_says("preflight");
+    lab.run("srun -w n1 --mem=32M /lab/hog 64")
+        .fails()
+        .never_says("preflight");
     lab.log("n1").never_says("preflight");
-    lab.as_root("n1", "slurm-preflight doctor").says("the plugin is disabled for the cluster");
+    lab.as_root("n1", "slurm-preflight doctor")
+        .says("the plugin is disabled for the cluster");
     lab.site_settings("gpu:disable=0");
     lab.run(step).succeeds().never_says("preflight");
-    lab.run(&step.replace("srun", "srun -p gpu")).is_refused("shm-small");
+    lab.run(&step.replace("srun", "srun -p gpu"))
+        .is_refused("shm-small");
 }
 
 #[test]
@@ -97,7 +115,10 @@ fn without_slurms_private_symbols_strict_keeps_its_promises() {
     lab.run(&format!("ulimit -l 8192; {srun} /lab/register 64"))
         .is_refused("memlock-low on n[1-2]")
         .says("srun copied the limit");
-    lab.run(&format!("ulimit -l 8192; {srun} --propagate=NONE /lab/register 64")).is_left_alone();
+    lab.run(&format!(
+        "ulimit -l 8192; {srun} --propagate=NONE /lab/register 64"
+    ))
+    .is_left_alone();
     lab.small_shm(N2, "size=64M");
     lab.change(
         N2,
@@ -134,19 +155,25 @@ fn a_step_that_waits_at_the_gate_can_be_cancelled_and_interrupted() {
     let lab = Lab::take();
     lab.add_container_plugin();
     lab.small_shm(N1, "size=1G");
-    let signal =
-        "scancel --signal=TERM $(squeue -hs -o %i); await 'grep -q Terminated /tmp/alice.err'; scancel --me";
+    let signal = "scancel --signal=TERM $(squeue -hs -o %i); await 'grep -q Terminated /tmp/alice.err'; scancel --me";
     for interruption in [
         "scancel --me",
         "kill -INT $!; await 'grep -q \"one more\" /tmp/alice.err'; while kill -INT $!; do sleep 0.2; done",
         signal,
     ] {
         // Only n1 has the file. The WARN in its log shows that it has probed, and now waits for n2.
-        lab.admin(N1, ": > /var/log/slurm/slurmd.log; chmod 644 /var/log/slurm/slurmd.log");
-        let srun =
-            format!("LAB_HOLD=/tmp/alice.err srun -N2 --mem=2G --preflight {FIRST_ACT} 2>/tmp/alice.err");
+        lab.admin(
+            N1,
+            ": > /var/log/slurm/slurmd.log; chmod 644 /var/log/slurm/slurmd.log",
+        );
+        let srun = format!(
+            "LAB_HOLD=/tmp/alice.err srun -N2 --mem=2G --preflight {FIRST_ACT} 2>/tmp/alice.err"
+        );
         let waits = "await 'grep -q id=shm-small /var/log/slurm/slurmd.log'";
-        lab.run(&format!("set -m; {srun} & {waits}; {interruption}; wait $!")).fails();
+        lab.run(&format!(
+            "set -m; {srun} & {waits}; {interruption}; wait $!"
+        ))
+        .fails();
     }
     nothing_started(&lab);
 }
@@ -179,8 +206,13 @@ fn a_node_with_128_tasks_is_probed_once() {
 fn an_interactive_shell_is_only_warned_of_what_its_sruns_can_change() {
     let lab = Lab::take();
     let salloc = "salloc -Q -N2 --preflight";
-    let run = lab.in_terminal(&format!("ulimit -l 8192; {salloc}"), "echo shell-$SLURM_JOB_NUM_NODES; exit");
-    run.says("WARN memlock-low").says("shell-2").never_says("FAIL");
+    let run = lab.in_terminal(
+        &format!("ulimit -l 8192; {salloc}"),
+        "echo shell-$SLURM_JOB_NUM_NODES; exit",
+    );
+    run.says("WARN memlock-low")
+        .says("shell-2")
+        .never_says("FAIL");
 }
 
 #[test]
@@ -190,7 +222,9 @@ fn huge_and_broken_variables_stay_short_text() {
     let run = lab.run(&format!(
         r"NCCL_IB_HCA=$'\e[2J\n\xff%n'{huge} UCX_NET_DEVICES={huge} srun -N2 --preflight true"
     ));
-    run.is_refused("nccl-env").never_says("\x1b").expect(run.text.len() < 4096, "a short report");
+    run.is_refused("nccl-env")
+        .never_says("\x1b")
+        .expect(run.text.len() < 4096, "a short report");
     lab.log("n2").never_says("\x1b").says("id=nccl-env");
 }
 
@@ -199,7 +233,8 @@ fn root_opens_nothing_that_the_user_named() {
     let lab = Lab::take();
     // Only root can read this one, so its content would show who did.
     lab.admin(N1, "umask 077; echo NCCL_IB_HCA=secret > /tmp/alice.root; echo NCCL_IB_HCA=own | install -m 644 /dev/stdin /tmp/alice.own");
-    lab.run("NCCL_CONF_FILE=/tmp/alice.own srun -w n1 --preflight=report true").says("NCCL_IB_HCA=own");
+    lab.run("NCCL_CONF_FILE=/tmp/alice.own srun -w n1 --preflight=report true")
+        .says("NCCL_IB_HCA=own");
     // An open that is denied leaves no event, so each event is root's.
     let tell_of_opens = r#"python3 -c '
 import ctypes, select, subprocess, sys
@@ -210,10 +245,12 @@ subprocess.run(sys.argv[1:], check=True)
 print("opened:", bool(select.select([events], [], [], 0)[0]))'"#;
     let watched = |command: &str| lab.as_root("n1", &format!("cd /tmp; {tell_of_opens} {command}"));
     watched("head -c0 /tmp/alice.root").says("opened: True");
-    watched("runuser -u alice -- env NCCL_CONF_FILE=/tmp/alice.root srun -w n1 --preflight=report true")
-        .succeeds()
-        .says("cannot read /tmp/alice.root: Permission denied")
-        .says("opened: False")
-        .never_says("secret");
+    watched(
+        "runuser -u alice -- env NCCL_CONF_FILE=/tmp/alice.root srun -w n1 --preflight=report true",
+    )
+    .succeeds()
+    .says("cannot read /tmp/alice.root: Permission denied")
+    .says("opened: False")
+    .never_says("secret");
     lab.log("n1").never_says("secret");
 }

@@ -28,5 +28,6 @@ fn nccl_tasks_that_are_shut_in_with_one_gpu_are_warned() {
     lab.run("NCCL_DEBUG=WARN srun -N1 -n2 --gpus-per-task=1 --preflight true")
         .succeeds()
         .says_once("WARN gpu-isolated");
-    lab.run("NCCL_DEBUG=WARN srun -N1 -n2 --gpus-per-node=2 --preflight true").is_left_alone();
+    lab.run("NCCL_DEBUG=WARN srun -N1 -n2 --gpus-per-node=2 --preflight true")
+        .is_left_alone();
 }

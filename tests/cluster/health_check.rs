@@ -4,8 +4,17 @@ use crate::lab::{BOTH, Lab, N2};
 
 /// The first code block after `heading`.
 pub fn recipe(heading: &str) -> &'static str {
-    let section = include_str!("../../docs/admins.md").split_once(heading).unwrap().1;
-    section.split("```").nth(1).unwrap().split_once('\n').unwrap().1
+    let section = include_str!("../../docs/admins.md")
+        .split_once(heading)
+        .unwrap()
+        .1;
+    section
+        .split("```")
+        .nth(1)
+        .unwrap()
+        .split_once('\n')
+        .unwrap()
+        .1
 }
 
 #[test]
@@ -14,26 +23,42 @@ fn the_health_check_program_drains_the_bad_node_and_no_other() {
     let program = "/usr/local/sbin/preflight-health";
     lab.change(
         BOTH,
-        &format!("cat > {program} <<'END'\n{}END\nchmod +x {program}", recipe("### HealthCheckProgram")),
+        &format!(
+            "cat > {program} <<'END'\n{}END\nchmod +x {program}",
+            recipe("### HealthCheckProgram")
+        ),
         &format!("rm {program}"),
     );
-    lab.change(N2, "chmod 600 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0");
+    lab.change(
+        N2,
+        "chmod 600 /dev/infiniband/uverbs0",
+        "chmod 666 /dev/infiniband/uverbs0",
+    );
     // slurmd runs it once when it starts.
     lab.change(BOTH, &format!("printf 'HealthCheckProgram={program}\\nHealthCheckInterval=3600\\n' >> /etc/slurm/slurm.conf; systemctl restart slurmd"),
         "cp /root/conf/slurm.conf /etc/slurm; systemctl restart slurmd");
     let drained = lab.run("await 'sinfo -hR | grep -q .'; sinfo -hR -o '%N %200E'");
     lab.admin(N2, "scontrol update nodename=n2 state=resume");
-    drained.says("n2 preflight: FAIL rdma-denied").never_says("n1");
+    drained
+        .says("n2 preflight: FAIL rdma-denied")
+        .never_says("n1");
 }
 
 #[test]
 fn the_nhc_line_dies_with_a_reason_that_is_safe_between_apostrophes() {
     let lab = Lab::take();
     let check = recipe("### NHC").strip_prefix("* || ").unwrap();
-    let script = format!("bash <<'END'\ndie() {{ eval \"echo died: '$2'\"; exit $1; }}\n{check}END");
+    let script =
+        format!("bash <<'END'\ndie() {{ eval \"echo died: '$2'\"; exit $1; }}\n{check}END");
     lab.as_root("n2", &script).succeeds().never_says("died");
-    lab.change(N2, "chmod 600 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0");
-    lab.as_root("n2", &script).exits(1).says("died: preflight: FAIL rdma-denied");
+    lab.change(
+        N2,
+        "chmod 600 /dev/infiniband/uverbs0",
+        "chmod 666 /dev/infiniband/uverbs0",
+    );
+    lab.as_root("n2", &script)
+        .exits(1)
+        .says("died: preflight: FAIL rdma-denied");
 }
 
 #[test]
@@ -43,7 +68,9 @@ fn the_textfile_recipe_writes_the_nodes_problems() {
         "mkdir -p /tmp/alice.metrics; cd /tmp/alice.metrics; {}ls; cat *",
         recipe("### node_exporter")
     );
-    lab.as_root("n2", &script).says("slurm_preflight_problems{level=\"fail\"} 0\n").never_says(".new");
+    lab.as_root("n2", &script)
+        .says("slurm_preflight_problems{level=\"fail\"} 0\n")
+        .never_says(".new");
     lab.small_shm(N2, "size=64M");
     lab.as_root("n2", &script)
         .says("slurm_preflight_finding{id=\"shm-small\",level=\"fail\",owner=\"node\"} 1\n");
@@ -54,11 +81,18 @@ fn a_full_shm_is_the_nodes_fault_only_when_no_job_runs_there() {
     let lab = Lab::take();
     lab.small_shm(N2, "size=200M");
     let job = "fallocate -l 150M /dev/shm/data-set; touch /tmp/alice.staged; exec sleep infinity";
-    lab.run(&format!("sbatch -o /dev/null -w n2 --mem=400M --preflight=off --wrap '{job}'")).succeeds();
-    lab.as_root("n2", "await '[ -e /tmp/alice.staged ]'; slurm-preflight check --node")
-        .succeeds()
-        .says("preflight: OK");
-    lab.run("srun -w n2 --mem=100M --preflight true").is_refused("shm-small");
+    lab.run(&format!(
+        "sbatch -o /dev/null -w n2 --mem=400M --preflight=off --wrap '{job}'"
+    ))
+    .succeeds();
+    lab.as_root(
+        "n2",
+        "await '[ -e /tmp/alice.staged ]'; slurm-preflight check --node",
+    )
+    .succeeds()
+    .says("preflight: OK");
+    lab.run("srun -w n2 --mem=100M --preflight true")
+        .is_refused("shm-small");
     lab.log("n2").says("owner=site").never_says("owner=node");
     let ended = "scancel -u alice; await '! pgrep -f \"^slurmstepd: .[0-9]\" >/dev/null'";
     lab.as_root("n2", &format!("{ended}; slurm-preflight check --node"))
@@ -72,9 +106,16 @@ fn the_container_that_slurmd_runs_in_is_the_node() {
     lab.change(N2, "touch /.dockerenv", "rm /.dockerenv");
     lab.small_shm(N2, "size=64M");
     lab.as_root("n2", "slurm-preflight check --node").succeeds();
-    lab.run("srun -w n2 --preflight true").is_refused("shm-small").says("slurmd's container");
+    lab.run("srun -w n2 --preflight true")
+        .is_refused("shm-small")
+        .says("slurmd's container");
     lab.log("n2").says("owner=site").never_says("owner=node");
     lab.hide(N2, "/dev/infiniband");
-    lab.as_root("n2", "slurm-preflight check --node").exits(78).says("FAIL rdma-missing");
-    lab.run("srun -w n2 /lab/register 1").says("FAIL rdma-missing").says("udevadm").never_says("--device");
+    lab.as_root("n2", "slurm-preflight check --node")
+        .exits(78)
+        .says("FAIL rdma-missing");
+    lab.run("srun -w n2 /lab/register 1")
+        .says("FAIL rdma-missing")
+        .says("udevadm")
+        .never_says("--device");
 }

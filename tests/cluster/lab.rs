@@ -12,10 +12,10 @@ pub const N1: &[&str] = &["n1"];
 pub const N2: &[&str] = &["n2"];
 
 /// UCX on Soft-RoCE works only like this.
-pub const OVER_RXE: &str = "UCX_TLS=ud,self,sm UCX_UD_VERBS_ETH_DGID_CHECK=n UCX_WARN_UNUSED_ENV_VARS=n";
+pub const OVER_RXE: &str =
+    "UCX_TLS=ud,self,sm UCX_UD_VERBS_ETH_DGID_CHECK=n UCX_WARN_UNUSED_ENV_VARS=n";
 /// The same, for a test in which UCX is to fall back to TCP. The guests reach each other only on eth1.
-pub const OVER_ANY: &str =
-    "UCX_TLS=ud,tcp,self UCX_NET_DEVICES=rxe0:1,eth1 UCX_UD_VERBS_ETH_DGID_CHECK=n UCX_LOG_LEVEL=error";
+pub const OVER_ANY: &str = "UCX_TLS=ud,tcp,self UCX_NET_DEVICES=rxe0:1,eth1 UCX_UD_VERBS_ETH_DGID_CHECK=n UCX_LOG_LEVEL=error";
 
 /// A watched program makes `STOP.ready` once it runs, and ends when this file appears.
 pub const STOP: &str = "/tmp/alice.stop";
@@ -57,7 +57,10 @@ fn in_image(path: &str) -> String {
 
 fn skip_loudly_unless(has: bool, what: &str) -> bool {
     if !has {
-        assert!(std::env::var_os("CI").is_none(), "this release's guests have no {what}");
+        assert!(
+            std::env::var_os("CI").is_none(),
+            "this release's guests have no {what}"
+        );
         eprintln!("SKIPPED, in part or whole: this release's guests have no {what}");
     }
     has
@@ -71,17 +74,27 @@ fn has_library(file: &str, what: &str) -> bool {
 
 /// Debian's newest Open MPI no longer comes with that setting.
 pub fn open_mpi_excludes_ucx() -> bool {
-    let settings = std::fs::read_to_string(in_image("/etc/openmpi/openmpi-mca-params.conf")).unwrap();
-    skip_loudly_unless(settings.replace(' ', "").contains("\npml=^ucx"), "Open MPI that is set to avoid UCX")
+    let settings =
+        std::fs::read_to_string(in_image("/etc/openmpi/openmpi-mca-params.conf")).unwrap();
+    skip_loudly_unless(
+        settings.replace(' ', "").contains("\npml=^ucx"),
+        "Open MPI that is set to avoid UCX",
+    )
 }
 
 /// Without its bootstrap, Open MPI 4 aborts instead.
 pub fn open_mpi_runs_alone() -> bool {
-    skip_loudly_unless(release() != "22.05", "Open MPI that falls back to a singleton")
+    skip_loudly_unless(
+        release() != "22.05",
+        "Open MPI that falls back to a singleton",
+    )
 }
 
 pub fn has_accounting() -> bool {
-    skip_loudly_unless(Path::new(&in_image("/usr/sbin/slurmdbd")).exists(), "slurmdbd")
+    skip_loudly_unless(
+        Path::new(&in_image("/usr/sbin/slurmdbd")).exists(),
+        "slurmdbd",
+    )
 }
 
 pub fn has_pmix() -> bool {
@@ -93,16 +106,29 @@ pub fn has_ucx_verbs() -> bool {
 }
 
 fn ssh(user: &str, node: &str, script: &str, input: Stdio) -> Run {
-    let quoted = shlex::try_quote(&format!("{PRELUDE}{script}")).unwrap().into_owned();
+    let quoted = shlex::try_quote(&format!("{PRELUDE}{script}"))
+        .unwrap()
+        .into_owned();
     let mut command = Command::new("ssh");
-    command.arg("-F").arg(Path::new(&setting("PREFLIGHT_LAB")).join("ssh")).arg(format!("{user}@{node}"));
-    Run::of(command.arg(format!("timeout -k 10 240 bash -c {quoted}")).stdin(input), script)
+    command
+        .arg("-F")
+        .arg(Path::new(&setting("PREFLIGHT_LAB")).join("ssh"))
+        .arg(format!("{user}@{node}"));
+    Run::of(
+        command
+            .arg(format!("timeout -k 10 240 bash -c {quoted}"))
+            .stdin(input),
+        script,
+    )
 }
 
 impl Lab {
     pub fn take() -> Self {
         static TURN: Mutex<()> = Mutex::new(());
-        Self { undo: RefCell::default(), _turn: TURN.lock().unwrap_or_else(PoisonError::into_inner) }
+        Self {
+            undo: RefCell::default(),
+            _turn: TURN.lock().unwrap_or_else(PoisonError::into_inner),
+        }
     }
 
     /// As an ordinary user, on the login node.
@@ -111,8 +137,11 @@ impl Lab {
     }
 
     pub fn in_terminal(&self, command: &str, typed: &str) -> Run {
-        let spawn = "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))";
-        self.run(&format!("echo '{typed}' | python3 -c '{spawn}' bash -c '{command}'"))
+        let spawn =
+            "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))";
+        self.run(&format!(
+            "echo '{typed}' | python3 -c '{spawn}' bash -c '{command}'"
+        ))
     }
 
     /// Submits `script`, and waits for its output and its exit code.
@@ -124,19 +153,35 @@ impl Lab {
     pub fn all(&self, jobs: &[(&str, &str)]) -> Vec<Run> {
         let submit = |(place, (options, script)): (usize, &(&str, &str))| {
             let script = shlex::try_quote(script).unwrap();
-            format!("sbatch -Q -J job{place} -o /tmp/alice.job{place}.%a {options} --wrap {script}\n")
+            format!(
+                "sbatch -Q -J job{place} -o /tmp/alice.job{place}.%a {options} --wrap {script}\n"
+            )
         };
         let submit: String = jobs.iter().enumerate().map(submit).collect();
-        self.run(&format!("set -e; cd /tmp; rm -f alice.job*; {submit}")).succeeds();
+        self.run(&format!("set -e; cd /tmp; rm -f alice.job*; {submit}"))
+            .succeeds();
         self.await_no_jobs();
         let outputs = |node| {
-            self.as_root(node, "cd /tmp; grep -a '' /dev/null $(ls -tr alice.job*); rm -f alice.job*").text
+            self.as_root(
+                node,
+                "cd /tmp; grep -a '' /dev/null $(ls -tr alice.job*); rm -f alice.job*",
+            )
+            .text
         };
-        let states = self.run("squeue -h -t all -S i -O 'Name:0.,State:0 ,MinMemory:0 ,RestartCnt:0'").text;
-        let (lines, own) = (outputs("n1") + &outputs("n2"), |place| format!("job{place}."));
+        let states = self
+            .run("squeue -h -t all -S i -O 'Name:0.,State:0 ,MinMemory:0 ,RestartCnt:0'")
+            .text;
+        let (lines, own) = (outputs("n1") + &outputs("n2"), |place| {
+            format!("job{place}.")
+        });
         let run = |(place, (options, script)): (usize, &(&str, &str))| {
-            let output = lines.lines().filter(|line| line.starts_with(&format!("alice.{}", own(place))));
-            let state = states.lines().filter_map(|line| line.strip_prefix(&own(place))).next_back();
+            let output = lines
+                .lines()
+                .filter(|line| line.starts_with(&format!("alice.{}", own(place))));
+            let state = states
+                .lines()
+                .filter_map(|line| line.strip_prefix(&own(place)))
+                .next_back();
             let text = output
                 .filter_map(|line| Some(line.split_once(':')?.1))
                 .chain(state)
@@ -173,8 +218,13 @@ impl Lab {
 
     /// The same, but `condition` must first hold on each of `nodes`.
     pub fn watch_until(&self, nodes: &[&str], script: &str, condition: &str) -> Run {
-        let wait = format!("await {}; {AWAIT_LOOKS}", shlex::try_quote(condition).unwrap());
-        self.beside(nodes, script, &wait, || self.admin(BOTH, &format!("touch {STOP}")))
+        let wait = format!(
+            "await {}; {AWAIT_LOOKS}",
+            shlex::try_quote(condition).unwrap()
+        );
+        self.beside(nodes, script, &wait, || {
+            self.admin(BOTH, &format!("touch {STOP}"))
+        })
     }
 
     /// After some looks, root runs `action` on `nodes`. The program is left to end by itself.
@@ -185,15 +235,26 @@ impl Lab {
     /// On both nodes. Also tells how many packets n1's RDMA device sent and received meanwhile.
     pub fn watch_counting(&self, script: &str, condition: Option<&str>) -> (Run, u64) {
         let packets = || {
-            let counters = self.run("cat /sys/class/infiniband/rxe0/ports/1/hw_counters/{sent,rcvd}_pkts");
-            counters.text.lines().map(|line| line.parse::<u64>().unwrap()).sum::<u64>()
+            let counters =
+                self.run("cat /sys/class/infiniband/rxe0/ports/1/hw_counters/{sent,rcvd}_pkts");
+            counters
+                .text
+                .lines()
+                .map(|line| line.parse::<u64>().unwrap())
+                .sum::<u64>()
         };
         let before = packets();
         let run = self.watch_until(BOTH, script, condition.unwrap_or("true"));
         (run, packets() - before)
     }
 
-    pub fn beside(&self, nodes: &[&str], script: &str, as_root: &str, finally: impl FnOnce()) -> Run {
+    pub fn beside(
+        &self,
+        nodes: &[&str],
+        script: &str,
+        as_root: &str,
+        finally: impl FnOnce(),
+    ) -> Run {
         self.admin(BOTH, &format!("rm -f {STOP}*"));
         let as_root = &format!("await '[ -e {STOP}.ready ]'; {as_root}");
         let script = &format!("export PREFLIGHT_FAULT=fast; {script}");
@@ -204,10 +265,16 @@ impl Lab {
                 scope.spawn(move || ssh("root", &node, as_root, Stdio::null()))
             };
             let roots: Vec<_> = nodes.iter().map(start).collect();
-            let codes: Vec<_> = roots.into_iter().map(|root| root.join().unwrap().code).collect();
+            let codes: Vec<_> = roots
+                .into_iter()
+                .map(|root| root.join().unwrap().code)
+                .collect();
             finally();
             let run = user.join().unwrap();
-            run.expect(codes.iter().all(|code| *code == 0), &format!("that this comes to pass: {as_root}"));
+            run.expect(
+                codes.iter().all(|code| *code == 0),
+                &format!("that this comes to pass: {as_root}"),
+            );
             run
         })
     }
@@ -224,7 +291,10 @@ impl Lab {
                 .iter()
                 .map(|node| scope.spawn(move || ssh("root", node, script, Stdio::null())))
                 .collect();
-            started.into_iter().map(|thread| thread.join().unwrap()).collect()
+            started
+                .into_iter()
+                .map(|thread| thread.join().unwrap())
+                .collect()
         });
         for run in runs {
             run.succeeds();
@@ -232,8 +302,13 @@ impl Lab {
     }
 
     pub fn copy(&self, file: &Path, node: &str, to: &str) {
-        ssh("root", node, &format!("cat > {to} && chmod 755 {to}"), File::open(file).unwrap().into())
-            .succeeds();
+        ssh(
+            "root",
+            node,
+            &format!("cat > {to} && chmod 755 {to}"),
+            File::open(file).unwrap().into(),
+        )
+        .succeeds();
     }
 
     #[track_caller]
@@ -250,8 +325,10 @@ impl Lab {
 
     /// Edits our plugstack line with sed. Slurm reads it at each launch.
     pub fn edit_line(&self, nodes: &'static [&'static str], edit: &str) {
-        let (file, kept) =
-            (format!("{STACK}/zz-preflight.conf"), format!("/root/kept-{}", self.undo.borrow().len()));
+        let (file, kept) = (
+            format!("{STACK}/zz-preflight.conf"),
+            format!("/root/kept-{}", self.undo.borrow().len()),
+        );
         self.change(
             nodes,
             &format!("cp {file} {kept}; sed -i '{edit}' {file}"),
@@ -276,7 +353,11 @@ impl Lab {
     pub fn reconfigure(&self, edit: &str) {
         let restart = "[ $HOSTNAME = n2 ] || systemctl restart slurmctld; systemctl restart slurmd";
         let restore = "cd /etc/slurm; rm -f $(ls *.conf | grep -vx slurmdbd.conf); cp /root/conf/{slurm,cgroup,gres,plugstack}.conf .";
-        self.change(BOTH, &format!("cd /etc/slurm; {edit}\n{restart}"), &format!("{restore}; {restart}"));
+        self.change(
+            BOTH,
+            &format!("cd /etc/slurm; {edit}\n{restart}"),
+            &format!("{restore}; {restart}"),
+        );
         self.as_root("n1", AWAIT_IDLE).says("idle");
     }
 
@@ -298,11 +379,19 @@ impl Lab {
 
     /// Lays an empty directory over `dir`.
     pub fn hide(&self, nodes: &'static [&'static str], dir: &str) {
-        self.change(nodes, &format!("mount -t tmpfs hidden {dir}"), &format!("umount {dir}"));
+        self.change(
+            nodes,
+            &format!("mount -t tmpfs hidden {dir}"),
+            &format!("umount {dir}"),
+        );
     }
 
     pub fn small_shm(&self, nodes: &'static [&'static str], options: &str) {
-        self.change(nodes, &format!("mount -t tmpfs -o {options} small /dev/shm"), "umount -l /dev/shm");
+        self.change(
+            nodes,
+            &format!("mount -t tmpfs -o {options} small /dev/shm"),
+            "umount -l /dev/shm",
+        );
     }
 
     /// slurmd's log since the test began.

@@ -1,6 +1,8 @@
 //! Programs behind Python, a shell, a batch script or mpirun.
 
-use crate::lab::{BOTH, Lab, N1, N2, OVER_RXE, Run, has_pmix, has_ucx_verbs, open_mpi_runs_alone, release};
+use crate::lab::{
+    BOTH, Lab, N1, N2, OVER_RXE, Run, has_pmix, has_ucx_verbs, open_mpi_runs_alone, release,
+};
 use crate::shm::WORKER;
 
 /// Says its rank, and then which libraries it has loaded.
@@ -12,7 +14,10 @@ for line in open("/proc/self/maps"):
 /// The guests share no file system, so each gets a copy. Returns its path.
 pub fn install(lab: &Lab, name: &str, text: &str) -> String {
     let path = format!("/tmp/alice.{name}");
-    lab.admin(BOTH, &format!("install /dev/stdin {path} <<'END'\n{text}\nEND"));
+    lab.admin(
+        BOTH,
+        &format!("install /dev/stdin {path} <<'END'\n{text}\nEND"),
+    );
     path
 }
 
@@ -25,9 +30,16 @@ pub fn assert_predicted_libraries_are_mapped(lab: &Lab, python: &str, script: &s
         sed -n 's,^.*\\.so[.0-9]* is \\(/.*\\)$,\\1,p' /tmp/alice.check | xargs realpath | sed 's/^/predicted /'
         srun -n1 --mpi=none {python} {script}"
     ));
-    let predicted: Vec<_> = run.text.lines().filter_map(|line| line.strip_prefix("predicted ")).collect();
+    let predicted: Vec<_> = run
+        .text
+        .lines()
+        .filter_map(|line| line.strip_prefix("predicted "))
+        .collect();
     for part in ["mpi4py/MPI.", "/libmpi."] {
-        run.expect(predicted.iter().any(|path| path.contains(part)), &format!("a prediction of {part}"));
+        run.expect(
+            predicted.iter().any(|path| path.contains(part)),
+            &format!("a prediction of {part}"),
+        );
     }
     // These are only what UCX and libibverbs could load, if MPI chose them.
     let is_a_module = |path: &&&str| path.contains("/ucx/") || path.contains("/libibverbs/");
@@ -46,19 +58,31 @@ fn mpi4py_without_its_bootstrap_is_refused() {
     let lab = Lab::take();
     let script = install(&lab, "x.py", MPI4PY);
     let run = lab.run(&format!("srun -N2 --mpi=none python3 {script}"));
-    run.says_once("FAIL mpi-bootstrap").says("use srun --mpi=pmix");
+    run.says_once("FAIL mpi-bootstrap")
+        .says("use srun --mpi=pmix");
     // Its guests have Open MPI 4.
     if release() == "22.05" {
-        run.fails().says("would abort in MPI_Init").says("An error occurred in MPI_Init");
+        run.fails()
+            .says("would abort in MPI_Init")
+            .says("An error occurred in MPI_Init");
     } else {
         run.says_times(2, "\nrank 0 of 1");
     }
-    lab.run(&format!("srun -N2 --mpi=none --preflight python3 {script}")).is_refused("mpi-bootstrap");
-    lab.run(&format!("srun -N1 -n2 --mpi=pmix --preflight python3 {script}"))
-        .is_left_alone()
-        .says("rank 1 of 2");
-    for idle in ["import mpi4py", "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI"] {
-        lab.run(&format!("srun -N2 --mpi=none --preflight python3 -c '{idle}'")).is_left_alone();
+    lab.run(&format!("srun -N2 --mpi=none --preflight python3 {script}"))
+        .is_refused("mpi-bootstrap");
+    lab.run(&format!(
+        "srun -N1 -n2 --mpi=pmix --preflight python3 {script}"
+    ))
+    .is_left_alone()
+    .says("rank 1 of 2");
+    for idle in [
+        "import mpi4py",
+        "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI",
+    ] {
+        lab.run(&format!(
+            "srun -N2 --mpi=none --preflight python3 -c '{idle}'"
+        ))
+        .is_left_alone();
     }
 }
 
@@ -76,11 +100,22 @@ fn debians_mpi4py_loads_what_was_predicted() {
 fn a_shell_is_refused_only_if_it_can_change_nothing() {
     let lab = Lab::take();
     let srun = |mpi: &str, command: &str| {
-        lab.run(&format!("{OVER_RXE} srun -N1 -n2 --mpi={mpi} --preflight {command}"))
+        lab.run(&format!(
+            "{OVER_RXE} srun -N1 -n2 --mpi={mpi} --preflight {command}"
+        ))
     };
-    let plain = install(&lab, "wrapper", "#!/bin/sh\nexport RUN=1\nexec timeout 1h \"$@\"");
-    for command in ["bash -c 'cd /tmp; exec /lab/ping-mpich'", &format!("{plain} /lab/ping-mpich")] {
-        srun("none", command).is_refused("mpi-bootstrap").never_says("\nrank 0");
+    let plain = install(
+        &lab,
+        "wrapper",
+        "#!/bin/sh\nexport RUN=1\nexec timeout 1h \"$@\"",
+    );
+    for command in [
+        "bash -c 'cd /tmp; exec /lab/ping-mpich'",
+        &format!("{plain} /lab/ping-mpich"),
+    ] {
+        srun("none", command)
+            .is_refused("mpi-bootstrap")
+            .never_says("\nrank 0");
         srun("pmi2", command).is_left_alone().says("rank 1 of 2");
     }
     srun("none", "bash -c '. /dev/null; /lab/ping-mpich | cat'")
@@ -96,22 +131,34 @@ fn a_wrapper_that_supplies_the_library_is_left_alone() {
     lab.change(
         N1,
         &format!("mkdir /opt/module; mv {library}* /opt/module/"),
-        &format!("mv /opt/module/* {}; rmdir /opt/module", crate::lab::LIBRARIES),
+        &format!(
+            "mv /opt/module/* {}; rmdir /opt/module",
+            crate::lab::LIBRARIES
+        ),
     );
     let module = install(&lab, "module", "export LD_LIBRARY_PATH=/opt/module");
     let srun = |before: &str| {
-        lab.run(&format!("{OVER_RXE} srun -w n1 --preflight bash -c '{before}; /lab/ping-mpich'"))
+        lab.run(&format!(
+            "{OVER_RXE} srun -w n1 --preflight bash -c '{before}; /lab/ping-mpich'"
+        ))
     };
     srun("true").exits(78).says("libmpich.so.12");
-    srun(&format!("source {module}")).is_left_alone().says("rank 0 of 1");
-    srun("export LD_LIBRARY_PATH=/opt/module").is_left_alone().says("rank 0 of 1");
+    srun(&format!("source {module}"))
+        .is_left_alone()
+        .says("rank 0 of 1");
+    srun("export LD_LIBRARY_PATH=/opt/module")
+        .is_left_alone()
+        .says("rank 0 of 1");
 }
 
 #[test]
 fn python_in_a_batch_script_is_told_of_a_small_shm() {
     let lab = Lab::take();
     lab.small_shm(N1, "size=8M");
-    lab.sbatch("-w n1", &format!("cd /tmp\n{WORKER}")).fails().says("Bus error").says_once("shm-small on n1");
+    lab.sbatch("-w n1", &format!("cd /tmp\n{WORKER}"))
+        .fails()
+        .says("Bus error")
+        .says_once("shm-small on n1");
     lab.sbatch("-w n1", "hostname").is_left_alone();
 }
 
@@ -126,9 +173,15 @@ fn the_daemons_of_mpirun_are_judged_as_the_jobs_nodes() {
     );
     let mpich = format!("{OVER_RXE} mpiexec.mpich -n 2 /lab/ping-mpich");
     for mpirun in [&open_mpi, &mpich] {
-        lab.sbatch("-N2", mpirun).is_left_alone().says("rank 1 of 2");
+        lab.sbatch("-N2", mpirun)
+            .is_left_alone()
+            .says("rank 1 of 2");
     }
-    lab.change(N2, "chmod 600 /dev/infiniband/uverbs*", "chmod 666 /dev/infiniband/uverbs*");
+    lab.change(
+        N2,
+        "chmod 600 /dev/infiniband/uverbs*",
+        "chmod 666 /dev/infiniband/uverbs*",
+    );
     for mpirun in [&open_mpi, &mpich] {
         lab.sbatch("-N2 --preflight", mpirun)
             .fails()
@@ -140,9 +193,12 @@ fn the_daemons_of_mpirun_are_judged_as_the_jobs_nodes() {
 #[test]
 fn mpirun_in_a_batch_script_is_told_of_a_low_memlock() {
     let lab = Lab::take();
-    lab.sbatch("-N2 --preflight", &format!("ulimit -l 8192; {OVER_RXE} mpiexec.mpich -n 2 /lab/ping-mpich"))
-        .fails()
-        .says("FAIL memlock-low on n[1-2]");
+    lab.sbatch(
+        "-N2 --preflight",
+        &format!("ulimit -l 8192; {OVER_RXE} mpiexec.mpich -n 2 /lab/ping-mpich"),
+    )
+    .fails()
+    .says("FAIL memlock-low on n[1-2]");
 }
 
 #[test]
@@ -158,9 +214,13 @@ fn a_full_tmpdir_is_refused() {
     };
     srun("--preflight").is_left_alone();
     lab.admin(N1, "rm /mnt/small/own; fallocate -l 4M /mnt/small/old");
-    srun("").fails().says("WARN disk-full").says("No space left on device");
+    srun("")
+        .fails()
+        .says("WARN disk-full")
+        .says("No space left on device");
     srun("--preflight").is_refused("disk-full");
-    lab.run("TMPDIR=/mnt/small srun -w n1 hostname").is_left_alone();
+    lab.run("TMPDIR=/mnt/small srun -w n1 hostname")
+        .is_left_alone();
 }
 
 #[test]
@@ -183,9 +243,16 @@ fn a_meeting_place_that_cannot_work_is_refused() {
     let lab = Lab::take();
     // These guests have no torch. `make test-torch` shows what the real one does.
     let program = "raise SystemExit; import torch; torch.distributed.init_process_group()";
-    let srun =
-        |variable: &str| lab.run(&format!("{variable} srun -N2 --preflight python3 -S -c '{program}'"));
-    srun("MASTER_ADDR=localhost").is_refused("rendezvous").says("each node connects to itself");
-    srun("MASTER_ADDR='n[1-2]'").is_refused("rendezvous").says("is not a known host name");
+    let srun = |variable: &str| {
+        lab.run(&format!(
+            "{variable} srun -N2 --preflight python3 -S -c '{program}'"
+        ))
+    };
+    srun("MASTER_ADDR=localhost")
+        .is_refused("rendezvous")
+        .says("each node connects to itself");
+    srun("MASTER_ADDR='n[1-2]'")
+        .is_refused("rendezvous")
+        .says("is not a known host name");
     srun("MASTER_ADDR=n1 GLOO_SOCKET_IFNAME=eth1").is_left_alone();
 }

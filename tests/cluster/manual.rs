@@ -12,17 +12,30 @@ const FILES: &str = r#"cd /home/alice; cp /lab/register app
 fn shape(line: &str) -> String {
     let word = |word: &str| match word.contains("--") {
         true => word.to_owned(),
-        false => word.replace(|c: char| c.is_ascii_digit() || c == '.', "").replace("KiB", "MiB"),
+        false => word
+            .replace(|c: char| c.is_ascii_digit() || c == '.', "")
+            .replace("KiB", "MiB"),
     };
-    let (line, _) = line.split_once("next time, ask for --mem=").unwrap_or((line, ""));
+    let (line, _) = line
+        .split_once("next time, ask for --mem=")
+        .unwrap_or((line, ""));
     line.split(' ').map(word).collect::<Vec<_>>().join(" ")
 }
 
 fn follow(page: &str) {
     let lab = Lab::take();
-    lab.change(BOTH, FILES, "cd /home/alice; rm -f app job.sh task.sh slurm-*.out");
-    let blocks = page.split("```console").skip(1).filter_map(|rest| rest.split("```").next());
-    let examples: Vec<_> = blocks.flat_map(|block| block.split("\n$ ").skip(1)).collect();
+    lab.change(
+        BOTH,
+        FILES,
+        "cd /home/alice; rm -f app job.sh task.sh slurm-*.out",
+    );
+    let blocks = page
+        .split("```console")
+        .skip(1)
+        .filter_map(|rest| rest.split("```").next());
+    let examples: Vec<_> = blocks
+        .flat_map(|block| block.split("\n$ ").skip(1))
+        .collect();
     assert!(!examples.is_empty());
     // The number that the page gives to the latest job, and its real one.
     let mut job = (String::from("none"), String::new());
@@ -36,10 +49,15 @@ fn follow(page: &str) {
         // The program's own lines, and Slurm's, may be left out.
         let is_shown = |line: &&str| {
             line.starts_with("preflight: ")
-                || ["sbatch", "slurm-preflight"].iter().any(|name| command.starts_with(name))
+                || ["sbatch", "slurm-preflight"]
+                    .iter()
+                    .any(|name| command.starts_with(name))
         };
         let printed: Vec<_> = run.text.lines().filter(is_shown).map(shape).collect();
-        run.expect(printed == shown.lines().map(shape).collect::<Vec<_>>(), shown);
+        run.expect(
+            printed == shown.lines().map(shape).collect::<Vec<_>>(),
+            shown,
+        );
     }
 }
 

@@ -8,8 +8,9 @@ pub const ONLY_LARGE: &str = "match u16 0x0400 0xfc00 at 2";
 
 pub fn drop_roce(lab: &Lab, nodes: &'static [&'static str], which: &str) {
     let roce = "protocol ip u32 match ip protocol 17 0xff match ip dport 4791 0xffff";
-    let drop =
-        format!("tc qdisc add dev eth1 ingress; tc filter add dev eth1 ingress {roce} {which} action drop");
+    let drop = format!(
+        "tc qdisc add dev eth1 ingress; tc filter add dev eth1 ingress {roce} {which} action drop"
+    );
     lab.change(nodes, &drop, "tc qdisc delete dev eth1 ingress");
 }
 
@@ -23,17 +24,29 @@ pub fn verbs_program_works(lab: &Lab) -> bool {
         until grep -q iters {STOP}; do [ $(retries) -lt $((before + 6)) ] || exit 9; sleep 0.2; done"
     );
     let run = lab.run(&format!("srun -w n1,n2 -N2 -K --preflight sh -c '{ranks}'"));
-    run.expect(run.code == 0 || run.text.contains("exit code 9"), "success or retries").code == 0
+    run.expect(
+        run.code == 0 || run.text.contains("exit code 9"),
+        "success or retries",
+    )
+    .code
+        == 0
 }
 
 #[test]
 fn a_healthy_fabric_prints_nothing_and_the_report_says_what_passed() {
     let lab = Lab::take();
-    lab.run(&format!("srun -N2 -n4 {PING} true")).is_left_alone();
-    let report =
-        |options: &str| lab.run(&format!("srun {options} --preflight=report --preflight-require=ping true"));
+    lab.run(&format!("srun -N2 -n4 {PING} true"))
+        .is_left_alone();
+    let report = |options: &str| {
+        lab.run(&format!(
+            "srun {options} --preflight=report --preflight-require=ping true"
+        ))
+    };
     report("-N2").says_once("OK rdma on n[1-2]: RDMA packets of 1024 bytes pass");
-    report("-N1").succeeds().says("SKIP rdma").says("no ping was sent: this step has only one node");
+    report("-N1")
+        .succeeds()
+        .says("SKIP rdma")
+        .says("no ping was sent: this step has only one node");
     assert!(verbs_program_works(&lab));
     lab.site_settings("gate=off");
     lab.run(&format!("srun -N2 {PING} true"))
@@ -45,9 +58,10 @@ fn a_healthy_fabric_prints_nothing_and_the_report_says_what_passed() {
 #[test]
 fn dropped_packets_are_refused_and_of_two_nodes_neither_is_blamed() {
     let lab = Lab::take();
-    for (which, cause) in
-        [("", "small packets do not pass either"), (ONLY_LARGE, "small packets pass, so the MTU")]
-    {
+    for (which, cause) in [
+        ("", "small packets do not pass either"),
+        (ONLY_LARGE, "small packets pass, so the MTU"),
+    ] {
         drop_roce(&lab, N2, which);
         assert!(!verbs_program_works(&lab));
         lab.run(&format!("srun -N2 {PING} true"))

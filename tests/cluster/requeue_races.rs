@@ -16,13 +16,17 @@ fn start_job(lab: &Lab, options: &str, after_the_kill: &str) -> String {
 
 /// Waits until the job is pending with more memory, and only for `reason`.
 fn await_pending(lab: &Lab, job: &str, reason: &str) {
-    lab.run(&format!("await 'squeue -h -j {job} -o \"%T %m %r\" | grep -qE \"^PENDING 128M ({reason})\"'"))
-        .succeeds();
+    lab.run(&format!(
+        "await 'squeue -h -j {job} -o \"%T %m %r\" | grep -qE \"^PENDING 128M ({reason})\"'"
+    ))
+    .succeeds();
 }
 
 fn completes(lab: &Lab) {
     lab.await_no_jobs();
-    lab.run("cat /tmp/alice.out").says_once("is requeued with --mem=128M").says("hog survived");
+    lab.run("cat /tmp/alice.out")
+        .says_once("is requeued with --mem=128M")
+        .says("hog survived");
 }
 
 #[test]
@@ -58,7 +62,11 @@ fn a_job_that_is_suspended_before_our_look_is_requeued_once_it_is_resumed() {
 #[test]
 fn a_job_that_is_suspended_just_after_our_look_is_not_left_on_hold() {
     let lab = Lab::take();
-    let job = start_job(&lab, "--export=ALL,PREFLIGHT_FAULT=late-suspend", "sleep 999");
+    let job = start_job(
+        &lab,
+        "--export=ALL,PREFLIGHT_FAULT=late-suspend",
+        "sleep 999",
+    );
     lab.admin(
         N1,
         &format!("touch {STOP}; await 'grep -q \"waits for a suspend\" /var/log/slurm/slurmd.log'; scontrol suspend {job}"),
@@ -82,8 +90,13 @@ fn a_controller_that_comes_back_in_time_still_requeues_the_job() {
 fn if_the_controller_stays_away_one_line_says_so_and_nothing_is_left() {
     let lab = Lab::take();
     let job = start_job(&lab, "", "exit 1");
-    lab.change(N1, &format!("systemctl stop slurmctld; touch {STOP}"), "systemctl start slurmctld");
-    lab.run("await 'grep -q fix: /tmp/alice.out'; ls /run").never_says("preflight");
+    lab.change(
+        N1,
+        &format!("systemctl stop slurmctld; touch {STOP}"),
+        "systemctl start slurmctld",
+    );
+    lab.run("await 'grep -q fix: /tmp/alice.out'; ls /run")
+        .never_says("preflight");
     lab.mend();
     lab.await_no_jobs();
     lab.run(&format!("cat /tmp/alice.out; scontrol show job {job}"))

@@ -1,8 +1,8 @@
 //! What the looks find in a running step, and the healthy twins in which they find nothing.
 
 use crate::lab::{
-    BOTH, LIBRARIES, Lab, N1, N2, OVER_ANY, OVER_RXE, STOP, has_pmix, has_ucx_verbs, open_mpi_excludes_ucx,
-    open_mpi_runs_alone,
+    BOTH, LIBRARIES, Lab, N1, N2, OVER_ANY, OVER_RXE, STOP, has_pmix, has_ucx_verbs,
+    open_mpi_excludes_ucx, open_mpi_runs_alone,
 };
 use crate::launches::install;
 
@@ -20,9 +20,14 @@ pub fn logged(id: &str) -> String {
 fn singletons_behind_a_script_are_told_once_and_logged_on_each_node() {
     let lab = Lab::take();
     let script = opaque(&lab, &format!("/lab/ping-mpich {STOP}"));
-    let run = lab.watch(BOTH, &format!("{OVER_RXE} srun -N2 --mpi=none --preflight {script}"));
+    let run = lab.watch(
+        BOTH,
+        &format!("{OVER_RXE} srun -N2 --mpi=none --preflight {script}"),
+    );
     // Each task says so, and so does the finding, in any order.
-    run.succeeds().says_times(3, "rank 0 of 1").says_once("FAIL mpi-bootstrap on n[1-2]");
+    run.succeeds()
+        .says_times(3, "rank 0 of 1")
+        .says_once("FAIL mpi-bootstrap on n[1-2]");
     if has_ucx_verbs() {
         run.says_once("preflight: FAIL");
     }
@@ -37,7 +42,9 @@ fn a_separate_program_on_each_node_is_a_farm_and_no_fault() {
     let lab = Lab::take();
     let script = opaque(
         &lab,
-        &format!("mkdir /tmp/alice.$SLURM_PROCID; cd /tmp/alice.$SLURM_PROCID; /lab/ping-mpich {STOP}"),
+        &format!(
+            "mkdir /tmp/alice.$SLURM_PROCID; cd /tmp/alice.$SLURM_PROCID; /lab/ping-mpich {STOP}"
+        ),
     );
     let srun = "srun -N2 --mpi=none --preflight-end=mpi-bootstrap";
     lab.watch(BOTH, &format!("UCX_TLS=self,sm {srun} {script}"))
@@ -54,21 +61,39 @@ fn a_farm_hears_nothing_before_its_start_or_after_it_whoever_starts_it() {
     let lab = Lab::take();
     lab.site_settings("default=strict gpu:gate=0");
     let task = |rank: &str| {
-        format!("sh -c 'mkdir /tmp/alice.{rank}; cd /tmp/alice.{rank}; exec /lab/ping-mpich {STOP}'")
+        format!(
+            "sh -c 'mkdir /tmp/alice.{rank}; cd /tmp/alice.{rank}; exec /lab/ping-mpich {STOP}'"
+        )
     };
-    let srun =
-        |options: &str| format!("UCX_TLS=self,sm srun {options} --mpi=none {}", task("$$.$SLURM_PROCID"));
-    lab.watch(N1, &format!("{} & {}; wait", srun("-w n1 -n2 -O --mem=300M"), srun("-p gpu -N2 --mem=300M")))
-        .is_left_alone()
-        .says_times(4, "rank 0 of 1");
+    let srun = |options: &str| {
+        format!(
+            "UCX_TLS=self,sm srun {options} --mpi=none {}",
+            task("$$.$SLURM_PROCID")
+        )
+    };
+    lab.watch(
+        N1,
+        &format!(
+            "{} & {}; wait",
+            srun("-w n1 -n2 -O --mem=300M"),
+            srun("-p gpu -N2 --mem=300M")
+        ),
+    )
+    .is_left_alone()
+    .says_times(4, "rank 0 of 1");
     let rank = install(
         &lab,
         "rank",
-        &format!("mkdir /tmp/alice.$PMI_RANK; cd /tmp/alice.$PMI_RANK; exec /lab/ping-openmpi {STOP}"),
+        &format!(
+            "mkdir /tmp/alice.$PMI_RANK; cd /tmp/alice.$PMI_RANK; exec /lab/ping-openmpi {STOP}"
+        ),
     );
     if open_mpi_runs_alone() {
-        lab.watch(BOTH, &lab.batch("-N2", &format!("mpiexec.mpich -n 2 -ppn 1 sh {rank}")))
-            .never_says("mpi-bootstrap");
+        lab.watch(
+            BOTH,
+            &lab.batch("-N2", &format!("mpiexec.mpich -n 2 -ppn 1 sh {rank}")),
+        )
+        .never_says("mpi-bootstrap");
     }
 }
 
@@ -79,10 +104,12 @@ fn singletons_behind_a_late_import_end_the_step_if_that_is_asked() {
     }
     let lab = Lab::take();
     let late = "python3 -c 'import time; __import__(\"mpi\" + \"4py.MPI\"); time.sleep(999)'";
-    lab.run(&format!("PREFLIGHT_FAULT=fast srun -N2 --mpi=none --preflight-end=mpi-bootstrap {late}"))
-        .fails()
-        .says_once("FAIL mpi-bootstrap")
-        .says_once("preflight: ending step");
+    lab.run(&format!(
+        "PREFLIGHT_FAULT=fast srun -N2 --mpi=none --preflight-end=mpi-bootstrap {late}"
+    ))
+    .fails()
+    .says_once("FAIL mpi-bootstrap")
+    .says_once("preflight: ending step");
     lab.log("n2").says_once("event=ended");
 }
 
@@ -98,10 +125,13 @@ fn python_that_picks_its_own_work_is_a_farm_before_its_start_and_after_it() {
     );
     install(&lab, "farm.py", &source);
     let srun = "srun -N2 --mpi=none --preflight --preflight-end=mpi-bootstrap";
-    lab.watch(BOTH, &format!("cd /tmp; {srun} python3 -m mpi4py alice.farm.py"))
-        .is_left_alone()
-        .says("case 0")
-        .says("case 1");
+    lab.watch(
+        BOTH,
+        &format!("cd /tmp; {srun} python3 -m mpi4py alice.farm.py"),
+    )
+    .is_left_alone()
+    .says("case 0")
+    .says("case 1");
 }
 
 #[test]
@@ -110,7 +140,10 @@ fn singletons_from_another_mpis_mpiexec_are_told_once() {
         return;
     }
     let lab = Lab::take();
-    let script = opaque(&lab, &format!("mpiexec.mpich -n 2 -ppn 1 /lab/ping-openmpi {STOP}"));
+    let script = opaque(
+        &lab,
+        &format!("mpiexec.mpich -n 2 -ppn 1 /lab/ping-openmpi {STOP}"),
+    );
     lab.watch(BOTH, &lab.batch("-N2", &script))
         .says("singletons will be started")
         .says_once("WARN mpi-bootstrap")
@@ -124,18 +157,24 @@ fn mpi_on_rdma_is_left_alone_and_the_report_agrees_with_the_packet_counter() {
     }
     let lab = Lab::take();
     let script = opaque(&lab, &format!("/lab/ping-mpich {STOP}"));
-    let (run, packets) =
-        lab.watch_counting(&format!("{OVER_ANY} srun -N2 --mpi=pmi2 --preflight=report {script}"), None);
+    let (run, packets) = lab.watch_counting(
+        &format!("{OVER_ANY} srun -N2 --mpi=pmi2 --preflight=report {script}"),
+        None,
+    );
     run.succeeds()
         .never_says("FAIL")
         .never_says("WARN")
         .says_once("OK rdma on n[1-2]: RDMA carried the step's traffic");
-    let told: u64 = run.between("traffic: at least ", " packets").parse().unwrap();
+    let told: u64 = run
+        .between("traffic: at least ", " packets")
+        .parse()
+        .unwrap();
     run.expect(
         told > 100 && told <= packets + packets / 4,
         &format!("no more than the {packets} packets counted"),
     );
-    run.says_once("the step's memory peaked at").says("of a limit of 600 MiB");
+    run.says_once("the step's memory peaked at")
+        .says("of a limit of 600 MiB");
     lab.log("n1").never_says("when=run");
 }
 
@@ -146,14 +185,20 @@ fn a_missing_provider_is_the_cause_of_the_tcp_that_was_seen() {
     }
     let lab = Lab::take();
     let hidden = format!("--tmpfs {LIBRARIES}/libibverbs --tmpfs /etc/libibverbs.d");
-    let script = opaque(&lab, &format!("bwrap --dev-bind / / {hidden} /lab/ping-mpich {STOP}"));
-    let srun = format!("{OVER_ANY} srun -N2 --mpi=pmi2 --preflight=report --preflight-require=rdma {script}");
+    let script = opaque(
+        &lab,
+        &format!("bwrap --dev-bind / / {hidden} /lab/ping-mpich {STOP}"),
+    );
+    let srun = format!(
+        "{OVER_ANY} srun -N2 --mpi=pmi2 --preflight=report --preflight-require=rdma {script}"
+    );
     let (run, packets) = lab.watch_counting(&srun, Some(&logged("tcp-fallback")));
     run.succeeds()
         .says_once("FAIL rdma-provider")
         .says_once("FAIL tcp-fallback")
         .says("cause: rdma-provider: ");
-    run.says_once("TCP carried the step's traffic").expect(packets == 0, "no packet on the RDMA device");
+    run.says_once("TCP carried the step's traffic")
+        .expect(packets == 0, "no packet on the RDMA device");
     lab.log("n2").says("id=tcp-fallback").says("owner=image");
 }
 
@@ -163,9 +208,15 @@ fn debians_open_mpi_under_mpirun_is_told_once_that_it_uses_tcp() {
         return;
     }
     let lab = Lab::take();
-    let script = opaque(&lab, &format!("mpirun.openmpi -n 2 --map-by node /lab/ping-openmpi {STOP}"));
-    let (run, packets) = lab.watch_counting(&lab.batch("-N2", &script), Some(&logged("tcp-fallback")));
-    run.says("rank 1 of 2").says_once("WARN tcp-fallback").says(" MiB so far");
+    let script = opaque(
+        &lab,
+        &format!("mpirun.openmpi -n 2 --map-by node /lab/ping-openmpi {STOP}"),
+    );
+    let (run, packets) =
+        lab.watch_counting(&lab.batch("-N2", &script), Some(&logged("tcp-fallback")));
+    run.says("rank 1 of 2")
+        .says_once("WARN tcp-fallback")
+        .says(" MiB so far");
     run.says("cause: mpi-transport: pml=^ucx (in /etc/openmpi/openmpi-mca-params.conf)");
     run.expect(packets == 0, "no packet on the RDMA device");
 }
@@ -222,10 +273,15 @@ fn a_link_that_stays_down_is_told_while_the_step_runs() {
     let lab = Lab::take();
     lab.add_port(N2, 1, "up");
     // Slurm does not need this link.
-    let server = format!("sh -c '[ $SLURM_PROCID = 0 ] && exec sleep 999; /lab/hold rxe1 {STOP}.ready'");
-    lab.watch_then(N2, &format!("srun -N2 --preflight-end=rdma-link-lost {server}"), "ip link set d1 down")
-        .fails()
-        .says_once("FAIL rdma-link-lost on n2: rxe1:1, which this step uses, went down between ");
+    let server =
+        format!("sh -c '[ $SLURM_PROCID = 0 ] && exec sleep 999; /lab/hold rxe1 {STOP}.ready'");
+    lab.watch_then(
+        N2,
+        &format!("srun -N2 --preflight-end=rdma-link-lost {server}"),
+        "ip link set d1 down",
+    )
+    .fails()
+    .says_once("FAIL rdma-link-lost on n2: rxe1:1, which this step uses, went down between ");
     lab.log("n2").says("when=run");
 }
 
@@ -255,24 +311,32 @@ fn a_stall_on_two_nodes_ends_the_step_even_where_the_checks_are_off_or_only_logg
     // A ping that could not be sent would say so.
     lab.hide(BOTH, "/etc/libibverbs.d");
     lab.run("srun -N2 true").is_left_alone();
-    for options in ["", "--preflight=off --preflight-stall=10s --preflight-end=step"] {
-        lab.run(&format!("PREFLIGHT_FAULT=fast srun -N2 {options} sleep 999"))
-            .fails()
-            .says_once("WARN step-stalled on n[1-2]")
-            .says_once("ending step");
+    for options in [
+        "",
+        "--preflight=off --preflight-stall=10s --preflight-end=step",
+    ] {
+        lab.run(&format!(
+            "PREFLIGHT_FAULT=fast srun -N2 {options} sleep 999"
+        ))
+        .fails()
+        .says_once("WARN step-stalled on n[1-2]")
+        .says_once("ending step");
     }
 }
 
 #[test]
 fn an_srun_that_waits_for_its_parents_cpus_is_a_stall_and_the_advice_mends_it() {
     let lab = Lab::take();
-    let outer = "PREFLIGHT_FAULT=fast srun -w n1 --preflight-stall=10s --preflight-end=step-stalled";
+    let outer =
+        "PREFLIGHT_FAULT=fast srun -w n1 --preflight-stall=10s --preflight-end=step-stalled";
     lab.run(&format!("{outer} srun echo inner"))
         .fails()
         .says_once("WARN step-stalled")
         .says("--overlap")
         .never_says("\ninner");
-    lab.run(&format!("{outer} srun --overlap echo inner")).is_left_alone().says("inner");
+    lab.run(&format!("{outer} srun --overlap echo inner"))
+        .is_left_alone()
+        .says("inner");
 }
 
 #[test]
@@ -286,7 +350,9 @@ fn suspended_time_is_no_stall() {
     let srun = format!(
         "srun -w n1 --preflight-stall=10s --preflight-end=step sh -c 'touch {STOP}.ready; exec sleep 999'"
     );
-    lab.watch_then(N1, &srun, &suspend).fails().says_once("WARN step-stalled on n1");
+    lab.watch_then(N1, &srun, &suspend)
+        .fails()
+        .says_once("WARN step-stalled on n1");
     assert_eq!(lab.run("cat /tmp/alice.stalls").text, "0\n");
 }
 
@@ -298,22 +364,28 @@ fn a_stall_is_found_near_the_memory_limit_and_work_on_names_alone_is_none() {
     let looks_up = "python3 -S -c 'import os, time
 end = time.time() + 25
 while time.time() < end: os.path.exists(\"/usr/lib/x86_64-linux-gnu/none\")'";
-    lab.run(&format!("{srun} -w n1 --mem=200M {holds} & {srun} -w n2 {looks_up} && echo finished; wait"))
-        .says_once("WARN step-stalled on n1")
-        .says("finished");
+    lab.run(&format!(
+        "{srun} -w n1 --mem=200M {holds} & {srun} -w n2 {looks_up} && echo finished; wait"
+    ))
+    .says_once("WARN step-stalled on n1")
+    .says("finished");
 }
 
 #[test]
 fn a_rank_that_polls_with_short_sleeps_is_stalled_too() {
     let lab = Lab::take();
     let options = "--preflight-stall=10s --preflight-end=step-stalled";
-    let in_finalize = format!("{options} --mpi=pmix -w n1 -N1 -n2 /lab/ping-openmpi {STOP} finalize");
-    let in_python = format!("{options} -w n2 python3 -S -c 'import time\nwhile True: time.sleep(0.001)'");
+    let in_finalize =
+        format!("{options} --mpi=pmix -w n1 -N1 -n2 /lab/ping-openmpi {STOP} finalize");
+    let in_python =
+        format!("{options} -w n2 python3 -S -c 'import time\nwhile True: time.sleep(0.001)'");
     if has_pmix() {
-        lab.run(&format!("export PREFLIGHT_FAULT=fast; srun {in_finalize} & srun {in_python}; wait"))
-            .says("rank 1 of 2")
-            .says_once("WARN step-stalled on n1")
-            .says_once("WARN step-stalled on n2");
+        lab.run(&format!(
+            "export PREFLIGHT_FAULT=fast; srun {in_finalize} & srun {in_python}; wait"
+        ))
+        .says("rank 1 of 2")
+        .says_once("WARN step-stalled on n1")
+        .says_once("WARN step-stalled on n2");
     }
 }
 
@@ -324,9 +396,15 @@ fn a_node_on_which_nothing_has_run_is_named() {
     let after_12_inspections =
         "[ $(grep -c 'batch: an inspection has answered' /var/log/slurm/slurmd.log) -ge 12 ]";
     let job = |first: &str| {
-        lab.watch_until(N1, &lab.batch("-N2", &format!("{first}; {waits}")), after_12_inspections)
+        lab.watch_until(
+            N1,
+            &lab.batch("-N2", &format!("{first}; {waits}")),
+            after_12_inspections,
+        )
     };
-    job("srun -N1 -n1 -w n1 true").says_once("WARN launch-shape").says("has run nothing on n2");
+    job("srun -N1 -n1 -w n1 true")
+        .says_once("WARN launch-shape")
+        .says("has run nothing on n2");
     lab.admin(N1, ": > /var/log/slurm/slurmd.log");
     job("srun -N1 -n1 -w n2 true").is_left_alone();
 }
@@ -346,8 +424,10 @@ fn ranks_that_spin_are_stalled_but_a_step_in_which_one_node_works_is_not() {
     let one_writes = format!(
         "sh -c '[ $SLURM_PROCID = 1 ] && exec tail -f /dev/null --pid $$ -s 999; touch {STOP}.ready; until [ -e {STOP} ]; do echo; sleep 1; done; scancel $SLURM_JOB_ID'"
     );
-    let after_16_inspections = "[ $(grep -c 'an inspection has answered' /var/log/slurm/slurmd.log) -ge 16 ]";
-    lab.watch_until(N1, &format!("{srun} {one_writes}"), after_16_inspections).never_says("preflight:");
+    let after_16_inspections =
+        "[ $(grep -c 'an inspection has answered' /var/log/slurm/slurmd.log) -ge 16 ]";
+    lab.watch_until(N1, &format!("{srun} {one_writes}"), after_16_inspections)
+        .never_says("preflight:");
     lab.log("n2").never_says("step-stalled");
 }
 
@@ -358,14 +438,22 @@ fn under_open_mpis_mpirun_the_ranks_on_its_own_node_count_as_progress() {
     let rank = format!(
         "touch {STOP}.ready; [ $OMPI_COMM_WORLD_RANK = 1 ] || {{ until [ -e {STOP} ]; do echo; sleep 1; done; echo last words; }} & exec /lab/ping-openmpi {STOP}.never hang"
     );
-    let script = format!("mpirun.openmpi -n 2 --map-by node sh {}", install(&lab, "rank", &rank));
-    let job = lab.batch("-N2 --preflight-stall=10s --preflight-end=step-stalled", &script);
+    let script = format!(
+        "mpirun.openmpi -n 2 --map-by node sh {}",
+        install(&lab, "rank", &rank)
+    );
+    let job = lab.batch(
+        "-N2 --preflight-stall=10s --preflight-end=step-stalled",
+        &script,
+    );
     // Rank 1 falls still only once MPI has started, so the looks count from then.
     let after_16_inspections = format!(
         "looks=$(grep -c 'an inspection has answered' /var/log/slurm/slurmd.log)
         [ -e {STOP}.never.ready ] && [ $((looks - ${{start:=$looks}})) -ge 16 ]"
     );
-    lab.watch_until(N2, &job, &after_16_inspections).says("last words").says_once("WARN step-stalled on n2");
+    lab.watch_until(N2, &job, &after_16_inspections)
+        .says("last words")
+        .says_once("WARN step-stalled on n2");
 }
 
 #[test]
@@ -377,9 +465,13 @@ fn healthy_programs_of_every_kind_hear_nothing() {
     );
     let job = format!("srun -N2 python3 {copies} & srun -N2 -O --overlap --mem=0 true; {singles}");
     let has_copied = "[ -e /tmp/alice.copied ]";
-    lab.watch_until(N1, &lab.batch("-N2 --mem=1G", &opaque(&lab, &job)), has_copied)
-        .is_left_alone()
-        .says_times(3, "rank 0 of 1\n");
+    lab.watch_until(
+        N1,
+        &lab.batch("-N2 --mem=1G", &opaque(&lab, &job)),
+        has_copied,
+    )
+    .is_left_alone()
+    .says_times(3, "rank 0 of 1\n");
     if has_pmix() {
         // As beside NCCL, MPI only starts the ranks.
         let script = opaque(&lab, &format!("/lab/ping-openmpi {STOP} idle"));
@@ -404,9 +496,17 @@ else:
 #[test]
 fn tcp_is_no_finding_on_a_cluster_without_rdma() {
     let lab = Lab::take();
-    lab.change(BOTH, "rdma link delete rxe0", "rdma link add rxe0 type rxe netdev eth1; udevadm settle");
+    lab.change(
+        BOTH,
+        "rdma link delete rxe0",
+        "rdma link add rxe0 type rxe netdev eth1; udevadm settle",
+    );
     let script = opaque(&lab, &format!("/lab/ping-mpich {STOP}"));
     let has_sent_10_mib = "ss -tin dst n1 or dst n2 | grep -qE 'bytes_acked:[0-9]{8}'";
-    lab.watch_until(BOTH, &format!("UCX_NET_DEVICES=eth1 srun -N2 --mpi=pmi2 {script}"), has_sent_10_mib)
-        .is_left_alone();
+    lab.watch_until(
+        BOTH,
+        &format!("UCX_NET_DEVICES=eth1 srun -N2 --mpi=pmi2 {script}"),
+        has_sent_10_mib,
+    )
+    .is_left_alone();
 }

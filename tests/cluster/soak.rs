@@ -10,7 +10,9 @@ use crate::oom_kill_step::KILL_AFTER_AN_EXIT;
 fn each_of_200_instant_kills_is_reported_once() {
     let lab = Lab::take();
     for _ in 0..200 {
-        lab.run("srun --mem=30M /lab/hog 40").fails().says_once("FAIL oom-kill");
+        lab.run("srun --mem=30M /lab/hog 40")
+            .fails()
+            .says_once("FAIL oom-kill");
     }
 }
 
@@ -20,7 +22,8 @@ fn one_bad_node_starts_nothing_in_20_of_20_runs() {
     let lab = Lab::take();
     lab.small_shm(N2, "size=64M");
     for _ in 0..20 {
-        lab.run(&format!("srun -N2 -n4 --preflight {FIRST_ACT}")).is_refused("shm-small");
+        lab.run(&format!("srun -N2 -n4 --preflight {FIRST_ACT}"))
+            .is_refused("shm-small");
     }
     nothing_started(&lab);
 }
@@ -42,7 +45,9 @@ fn a_time_limit_ends_a_running_step_and_a_waiting_one() {
         .never_says("preflight:");
     lab.site_settings("gate_wait=10m");
     lab.edit_line(N2, "d");
-    lab.run("SLURM_PREFLIGHT=strict srun -N2 -t 1 sleep infinity").fails().says("TIME LIMIT");
+    lab.run("SLURM_PREFLIGHT=strict srun -N2 -t 1 sleep infinity")
+        .fails()
+        .says("TIME LIMIT");
 }
 
 #[test]
@@ -50,14 +55,18 @@ fn a_time_limit_ends_a_running_step_and_a_waiting_one() {
 fn a_thousand_mixed_steps_leave_nothing_behind() {
     let lab = Lab::take();
     let files = "find /tmp /dev/shm /var/lib/slurm/slurmd -mindepth 1 ! -name 'cred_state*' | sort";
-    let before = BOTH.iter().map(|node| lab.as_root(node, files).text).collect::<Vec<_>>();
+    let before = BOTH
+        .iter()
+        .map(|node| lab.as_root(node, files).text)
+        .collect::<Vec<_>>();
     let round = "srun -N2 --preflight true; srun -N1 -w n1 true; srun -N1 -w n2 --preflight --oom-kill-step true
         srun -N1 -w n2 -n2 --preflight --mpi=pmi2 true; srun -N1 -w n1 --preflight=off true; srun -N1 --preflight-fix true
         srun -N1 -w n2 --preflight=report true 2>/dev/null; echo healthy ones ended with $?
         srun -N1 --preflight --preflight-require=gpus=1 true; srun -N1 -w n2 false; srun -N1 --mem=30M --oom-kill-step /lab/hog 40";
     for _ in 0..20 {
-        let run =
-            lab.run(&format!("salloc -Q -N2 --exclusive bash -c 'for _ in 1 2 3 4 5; do {round}; done'"));
+        let run = lab.run(&format!(
+            "salloc -Q -N2 --exclusive bash -c 'for _ in 1 2 3 4 5; do {round}; done'"
+        ));
         run.says_times(5, "healthy ones ended with 0")
             .says_times(5, "was not started")
             .says_times(5, "FAIL gpu-missing");
@@ -67,7 +76,12 @@ fn a_thousand_mixed_steps_leave_nothing_behind() {
             .never_says("UNKNOWN");
     }
     lab.admin(BOTH, "await '! pgrep -f \"slurmstepd: .[0-9]\" && ! ls -d /sys/fs/cgroup/system.slice/*slurmstepd.scope/*/step_*'");
-    assert_eq!(before, BOTH.iter().map(|node| lab.as_root(node, files).text).collect::<Vec<_>>());
+    assert_eq!(
+        before,
+        BOTH.iter()
+            .map(|node| lab.as_root(node, files).text)
+            .collect::<Vec<_>>()
+    );
 }
 
 #[test]
@@ -77,9 +91,11 @@ fn ending_a_step_on_two_nodes_100_times_drains_neither() {
     for _ in 0..50 {
         let first = "sh -c '[ $SLURM_PROCID = 1 ] && exec sleep infinity; exec /lab/hog 100'";
         for tasks in [format!("-n2 {first}"), format!("-n4 {KILL_AFTER_AN_EXIT}")] {
-            lab.run(&format!("rm -f /tmp/alice.first; srun -N2 --mem=40M --oom-kill-step {tasks}"))
-                .fails()
-                .says_once("FAIL oom-kill");
+            lab.run(&format!(
+                "rm -f /tmp/alice.first; srun -N2 --mem=40M --oom-kill-step {tasks}"
+            ))
+            .fails()
+            .says_once("FAIL oom-kill");
         }
     }
 }
@@ -104,12 +120,17 @@ fn two_hundred_healthy_steps_are_looked_at_and_hear_nothing() {
     );
     let round = install(&lab, "round", &round);
     for _ in 0..40 {
-        lab.run(&format!("salloc -Q -N2 --exclusive bash -e {round}")).is_left_alone();
-        lab.run(&format!("PREFLIGHT_FAULT=fast srun --mem=64M sh -c '{step} true; exec /lab/hog 100'"))
-            .says_once("FAIL oom-kill");
+        lab.run(&format!("salloc -Q -N2 --exclusive bash -e {round}"))
+            .is_left_alone();
+        lab.run(&format!(
+            "PREFLIGHT_FAULT=fast srun --mem=64M sh -c '{step} true; exec /lab/hog 100'"
+        ))
+        .says_once("FAIL oom-kill");
     }
     for node in BOTH {
-        lab.log(node).never_says("event=finding").never_says("failed");
+        lab.log(node)
+            .never_says("event=finding")
+            .never_says("failed");
     }
     lab.admin(BOTH, "await '! pgrep -x slurm-preflight && ! pgrep -x preflight && ! ls -d /sys/fs/cgroup/system.slice/*slurmstepd.scope/*/step_*'");
 }
@@ -119,8 +140,11 @@ fn two_hundred_healthy_steps_are_looked_at_and_hear_nothing() {
 fn a_healthy_ping_prints_nothing_100_times() {
     let lab = Lab::take();
     for _ in 0..5 {
-        lab.run(&format!("for _ in $(seq 20); do srun -N2 {} true || exit; done", crate::ping::PING))
-            .is_left_alone();
+        lab.run(&format!(
+            "for _ in $(seq 20); do srun -N2 {} true || exit; done",
+            crate::ping::PING
+        ))
+        .is_left_alone();
     }
 }
 
@@ -130,7 +154,9 @@ fn fifty_tasks_of_all_sizes_complete_with_no_further_command() {
     let lab = Lab::take();
     let script = "/lab/hog $((20 + SLURM_ARRAY_TASK_ID * 480 / 49))";
     let job = lab
-        .run(&format!("sbatch --parsable -o /dev/null -a 0-49 --mem=64M --oom-requeue=1G --wrap '{script}'"))
+        .run(&format!(
+            "sbatch --parsable -o /dev/null -a 0-49 --mem=64M --oom-requeue=1G --wrap '{script}'"
+        ))
         .text;
     while lab.run("await '! squeue -h | grep -q .'").code != 0 {}
     // slurmctld has forgotten the first ones by now.

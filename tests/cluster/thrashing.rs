@@ -12,14 +12,25 @@ fn a_mapped_file_and_a_swapped_heap_are_found_and_the_size_to_try_works() {
         swap,
         "swapoff /root/swap; rm /root/swap; cp /root/conf/cgroup.conf /etc/slurm; systemctl restart slurmd",
     );
-    lab.change(BOTH, "truncate -s 300M /var/tmp/mapped", "rm /var/tmp/mapped");
-    let scripts = ["/lab/pages 3000000 /var/tmp/mapped", "/lab/pages 3000000 150"];
-    let options = ["n1", "n2"].map(|node| format!("-w {node} --mem=64M --preflight-end=memory-thrashing"));
-    let runs = lab.all(&[(&options[0], scripts[0]), (&options[1], scripts[1])]);
-    runs[0].says_once("WARN memory-thrashing").says("the files that it has mapped").says("ending step");
-    runs[1].says_once("WARN memory-thrashing").says("from swap");
+    lab.change(
+        BOTH,
+        "truncate -s 300M /var/tmp/mapped",
+        "rm /var/tmp/mapped",
+    );
+    let scripts = [
+        "/lab/pages 3000000 /var/tmp/mapped",
+        "/lab/pages 3000000 150",
+    ];
     let options =
-        [0, 1].map(|place| options[place].replace("--mem=64M", runs[place].between("(first try: ", ")")));
+        ["n1", "n2"].map(|node| format!("-w {node} --mem=64M --preflight-end=memory-thrashing"));
+    let runs = lab.all(&[(&options[0], scripts[0]), (&options[1], scripts[1])]);
+    runs[0]
+        .says_once("WARN memory-thrashing")
+        .says("the files that it has mapped")
+        .says("ending step");
+    runs[1].says_once("WARN memory-thrashing").says("from swap");
+    let options = [0, 1]
+        .map(|place| options[place].replace("--mem=64M", runs[place].between("(first try: ", ")")));
     for run in lab.all(&[(&options[0], scripts[0]), (&options[1], scripts[1])]) {
         run.says("pages done").is_left_alone();
     }

@@ -26,8 +26,13 @@ fn the_node_that_drops_packets_is_named_and_a_real_program_fails_on_it() {
 #[ignore = "needs a third guest: make test-three"]
 fn a_job_on_two_nodes_is_requeued_once_without_the_bad_one() {
     let lab = Lab::take();
-    lab.change(N2, "chmod 600 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0");
-    let script = "srun --preflight true; echo ran on $SLURM_JOB_NODELIST after $SLURM_RESTART_COUNT";
+    lab.change(
+        N2,
+        "chmod 600 /dev/infiniband/uverbs0",
+        "chmod 666 /dev/infiniband/uverbs0",
+    );
+    let script =
+        "srun --preflight true; echo ran on $SLURM_JOB_NODELIST after $SLURM_RESTART_COUNT";
     lab.run(&format!(
         "sbatch -Q -o /tmp/alice.out -N2 --preflight-requeue --wrap '{script}'
         await '! squeue -h | grep -q .'; cat /tmp/alice.out"
@@ -45,5 +50,7 @@ fn of_three_nodes_the_odd_one_is_named() {
     lab.add_port(N2, 1, "up");
     lab.run("srun -N3 --preflight true").is_left_alone();
     lab.admin(N2, "ip link set d1 carrier off");
-    lab.run("srun -N3 --preflight true").says_once("node-differs on n2:").says("--exclude=n2");
+    lab.run("srun -N3 --preflight true")
+        .says_once("node-differs on n2:")
+        .says("--exclude=n2");
 }

@@ -52,8 +52,10 @@ fn a_name_that_no_service_knows_is_still_refused() {
         &format!("mv {switch}.kept {switch}"),
     );
     let program = "raise SystemExit; import torch; torch.distributed.init_process_group()";
-    lab.run(&format!("MASTER_ADDR=elsewhere srun -N2 --preflight python3 -S -c '{program}'"))
-        .is_refused("rendezvous");
+    lab.run(&format!(
+        "MASTER_ADDR=elsewhere srun -N2 --preflight python3 -S -c '{program}'"
+    ))
+    .is_refused("rendezvous");
 }
 
 #[test]
@@ -66,8 +68,12 @@ fn a_shm_that_never_answers_does_not_keep_root_from_an_oom_kill() {
         "mkdir -p /image; mount --rbind / /image; mount --make-rslave /image; /lab/stall /image/dev/shm > /root/stall.pid",
         "kill $(cat /root/stall.pid); umount -l /image; rmdir /image",
     );
-    lab.run("LAB_ROOT=/image srun -w n1 --mem=64M /lab/hog 200").fails().says_once("killed: hog");
-    lab.log("n1").says("id=probe-failed").never_says("still busy");
+    lab.run("LAB_ROOT=/image srun -w n1 --mem=64M /lab/hog 200")
+        .fails()
+        .says_once("killed: hog");
+    lab.log("n1")
+        .says("id=probe-failed")
+        .never_says("still busy");
 }
 
 #[test]
@@ -86,12 +92,17 @@ held = connect()
 if os.fork() == 0: os.closerange(0, 3); time.sleep(60)"#,
     );
     let waits = format!("touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done");
-    let look =
-        format!("ls /run > /tmp/alice.seen; runuser -u nobody -- {client} $(squeue -h -o %i); touch {STOP}");
+    let look = format!(
+        "ls /run > /tmp/alice.seen; runuser -u nobody -- {client} $(squeue -h -o %i); touch {STOP}"
+    );
     let options = "-w n1 --preflight-usage";
-    lab.beside(N1, &lab.batch(options, &waits), &look, || ()).says("next time, ask for");
-    lab.run("cat /tmp/alice.seen").says("sshd").never_says("preflight");
-    lab.sbatch(options, &format!("{client} $SLURM_JOB_ID")).says("was not measured");
+    lab.beside(N1, &lab.batch(options, &waits), &look, || ())
+        .says("next time, ask for");
+    lab.run("cat /tmp/alice.seen")
+        .says("sshd")
+        .never_says("preflight");
+    lab.sbatch(options, &format!("{client} $SLURM_JOB_ID"))
+        .says("was not measured");
     lab.log("n1").never_says("still busy");
 }
 
@@ -113,7 +124,9 @@ os._exit(0)"#,
     );
     let both_are_logged = "await '[ $(grep -c event=oom /var/log/slurm/slurmd.log) = 2 ]'";
     let step = format!("touch {STOP}.ready; PREFLIGHT_FAULT= srun -w n1 --mem=64M {task}");
-    let _ = lab.beside(N1, &step, both_are_logged, || lab.admin(N1, &format!("touch {STOP}")));
+    let _ = lab.beside(N1, &step, both_are_logged, || {
+        lab.admin(N1, &format!("touch {STOP}"))
+    });
 }
 
 #[test]
@@ -128,9 +141,13 @@ fn an_inspection_reads_the_jobs_own_tmp() {
         "printf 'PrologFlags=Contain\\n{plugin}\\n' >> slurm.conf
         printf 'AutoBasePath=true\\nBasePath=/var/tmp/jobs\\n' > job_container.conf"
     ));
-    lab.admin(BOTH, "mkdir /tmp/alice.conf; echo UCX_NET_DEVICES=rxe0:1, hosts:1 > /tmp/alice.conf/ucx.conf");
+    lab.admin(
+        BOTH,
+        "mkdir /tmp/alice.conf; echo UCX_NET_DEVICES=rxe0:1, hosts:1 > /tmp/alice.conf/ucx.conf",
+    );
     // The checks before the start cannot follow `eval`. The space in the list gets a WARN, which quotes it.
-    let script = "mkdir /tmp/alice.conf; echo UCX_NET_DEVICES=rxe0:1, jobs:1 > /tmp/alice.conf/ucx.conf
+    let script =
+        "mkdir /tmp/alice.conf; echo UCX_NET_DEVICES=rxe0:1, jobs:1 > /tmp/alice.conf/ucx.conf
         UCX_CONFIG_DIR=/tmp/alice.conf exec /lab/ping-mpich /tmp/never idle";
     lab.run(&format!(
         "{OVER_RXE} UCX_LOG_LEVEL=error PREFLIGHT_FAULT=fast srun -N2 --mpi=pmi2 --preflight sh -c 'eval \"$0\"' '{script}' &> /tmp/alice.out &
@@ -140,12 +157,19 @@ fn an_inspection_reads_the_jobs_own_tmp() {
     .never_says("hosts:1");
 
     // A private /tmp is no image, so a device that is denied is still the node's fault.
-    lab.change(BOTH, "chmod 600 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0");
+    lab.change(
+        BOTH,
+        "chmod 600 /dev/infiniband/uverbs0",
+        "chmod 666 /dev/infiniband/uverbs0",
+    );
     lab.run(&format!(
         "{OVER_ANY} PREFLIGHT_FAULT=fast srun -N2 --mpi=pmi2 sh -c 'eval \"$0\"' '/lab/ping-mpich /tmp/never idle' &> /tmp/alice.denied &
         await 'grep -qs rdma-denied /tmp/alice.denied || [ $SECONDS -gt 60 ]'; scancel --me; cat /tmp/alice.denied"
     ))
     .says("FAIL rdma-denied");
-    let log = lab.as_root("n1", "await 'grep rdma-denied.*when=run /var/log/slurm/slurmd.log'");
+    let log = lab.as_root(
+        "n1",
+        "await 'grep rdma-denied.*when=run /var/log/slurm/slurmd.log'",
+    );
     log.says("owner=node");
 }

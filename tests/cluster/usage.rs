@@ -5,9 +5,18 @@ use crate::lab::{Lab, N1, N2, Run};
 /// Within 10% or 16 MiB.
 #[track_caller]
 fn assert_needed(run: &Run, mib: f64) {
-    let said: f64 =
-        run.says_once("memory: ").between(" needed ", " MiB").rsplit(' ').next().unwrap().parse().unwrap();
-    run.expect((said - mib).abs() <= (mib / 10.0).max(16.0), &format!("a need of {mib} MiB"));
+    let said: f64 = run
+        .says_once("memory: ")
+        .between(" needed ", " MiB")
+        .rsplit(' ')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap();
+    run.expect(
+        (said - mib).abs() <= (mib / 10.0).max(16.0),
+        &format!("a need of {mib} MiB"),
+    );
 }
 
 #[test]
@@ -20,23 +29,43 @@ fn the_need_counts_spikes_shared_memory_and_the_fullest_node_and_no_cache() {
             "HOLD=999 /lab/hog 60 & until [ $(ps -o rss= -p $!) -gt 61000 ]; do sleep 0.2; done; SHARED=1 HOLD=3 /lab/hog 60; kill $!",
             120.0,
         ),
-        ("-w n1", "fallocate -l 90M /dev/shm/alice; /lab/hog 50; rm /dev/shm/alice", 140.0),
+        (
+            "-w n1",
+            "fallocate -l 90M /dev/shm/alice; /lab/hog 50; rm /dev/shm/alice",
+            140.0,
+        ),
         (
             "-w n2",
             "truncate -s 700M /var/tmp/alice; cat /var/tmp/alice >/dev/null & /lab/hog 100; wait; rm /var/tmp/alice",
             100.0,
         ),
-        ("-N2", "srun sh -c '/lab/hog $((20 + SLURM_PROCID * 130))'; srun true", 150.0),
+        (
+            "-N2",
+            "srun sh -c '/lab/hog $((20 + SLURM_PROCID * 130))'; srun true",
+            150.0,
+        ),
     ];
     let options = cases.map(|(nodes, ..)| format!("{nodes} --mem=500M --preflight-usage"));
     let runs = lab.all(
-        &options.iter().zip(cases).map(|(options, (_, script, _))| (&**options, script)).collect::<Vec<_>>(),
+        &options
+            .iter()
+            .zip(cases)
+            .map(|(options, (_, script, _))| (&**options, script))
+            .collect::<Vec<_>>(),
     );
-    runs.iter().zip(cases).for_each(|(run, (.., mib))| assert_needed(run, mib));
+    runs.iter()
+        .zip(cases)
+        .for_each(|(run, (.., mib))| assert_needed(run, mib));
     runs[0].never_says(" at ");
     runs[3].says("at least");
     runs[4].says("on n2");
-    let advice = [0, 4].map(|place| format!("{} {}", cases[place].0, runs[place].between("ask for ", "\n")));
+    let advice = [0, 4].map(|place| {
+        format!(
+            "{} {}",
+            cases[place].0,
+            runs[place].between("ask for ", "\n")
+        )
+    });
     for run in lab.all(&[(&advice[0], cases[0].1), (&advice[1], cases[4].1)]) {
         run.says("COMPLETED").is_left_alone();
     }
@@ -55,7 +84,10 @@ fn a_site_can_ask_for_it_and_why_and_the_log_show_it() {
     ))
     .says("note: memory: job");
     lab.log("n1").says_times(2, "event=usage").says(" needed=");
-    lab.admin(N1, "slurm-preflight log /var/log/slurm/slurmd.log | (! grep memory-headroom)");
+    lab.admin(
+        N1,
+        "slurm-preflight log /var/log/slurm/slurmd.log | (! grep memory-headroom)",
+    );
 }
 
 #[test]
@@ -65,17 +97,26 @@ fn a_job_that_did_not_succeed_is_told_what_it_used_and_no_size() {
     let runs = lab.all(&[
         (options, "/lab/hog 50; exit 1"),
         (options, "srun sh -c '/lab/hog 50; exit 1'; true"),
-        (options, "trap 'exit 0' TERM; /lab/hog 50; scancel $SLURM_JOB_ID; sleep 999 & wait"),
+        (
+            options,
+            "trap 'exit 0' TERM; /lab/hog 50; scancel $SLURM_JOB_ID; sleep 999 & wait",
+        ),
     ]);
     for run in runs {
-        run.says_once("memory: job").says(" used ").never_says("ask for");
+        run.says_once("memory: job")
+            .says(" used ")
+            .never_says("ask for");
     }
 }
 
 #[test]
 fn the_next_size_is_one_that_works() {
     let lab = Lab::take();
-    lab.change(N2, "head -c 100M /dev/urandom > /var/tmp/cached; sync", "rm /var/tmp/cached");
+    lab.change(
+        N2,
+        "head -c 100M /dev/urandom > /var/tmp/cached; sync",
+        "rm /var/tmp/cached",
+    );
     let maps_a_file = "/lab/pages 200000 /var/tmp/cached";
     // As Java does, it is killed at one limit, and then needs less than that under a larger one.
     let adapts = "/lab/hog $((SLURM_MEM_PER_NODE == 100 ? 150 : 70))";
@@ -88,10 +129,14 @@ fn the_next_size_is_one_that_works() {
     runs[1].says("next time, ask for --mem=200M");
     // The file must fit when this job is the one that reads it.
     lab.admin(N2, "echo 1 > /proc/sys/vm/drop_caches");
-    let own_events = "cat /sys/fs/cgroup$(sed 's,^0::,,; s,/step_.*,,' /proc/self/cgroup)/memory.events";
+    let own_events =
+        "cat /sys/fs/cgroup$(sed 's,^0::,,; s,/step_.*,,' /proc/self/cgroup)/memory.events";
     let followed = lab.all(&[
         ("-w n1 --mem=200M", adapts),
-        (&format!("-w n2 {}", runs[2].between("ask for ", "\n")), &format!("{maps_a_file}; {own_events}")),
+        (
+            &format!("-w n2 {}", runs[2].between("ask for ", "\n")),
+            &format!("{maps_a_file}; {own_events}"),
+        ),
     ]);
     followed[0].says("COMPLETED").is_left_alone();
     followed[1].says("\nmax 0\n").is_left_alone();
@@ -101,7 +146,8 @@ fn the_next_size_is_one_that_works() {
 fn work_on_another_node_that_was_not_measured_gives_only_a_lower_bound() {
     let lab = Lab::take();
     let options = "-N2 --mem=400M --preflight-usage";
-    let hog = "sh -c '/lab/hog $((SLURM_PROCID * 120 + 1)); touch /tmp/alice.$SLURM_JOB_ID; sleep $0'";
+    let hog =
+        "sh -c '/lab/hog $((SLURM_PROCID * 120 + 1)); touch /tmp/alice.$SLURM_JOB_ID; sleep $0'";
     let runs = lab.all(&[
         (
             options,
@@ -111,6 +157,9 @@ fn work_on_another_node_that_was_not_measured_gives_only_a_lower_bound() {
     ]);
     for run in runs {
         let line = run.between("memory: job", "\n");
-        run.expect(line.contains("at least") && !line.contains("ask for"), "a lower bound, and no size");
+        run.expect(
+            line.contains("at least") && !line.contains("ask for"),
+            "a lower bound, and no size",
+        );
     }
 }

@@ -16,17 +16,22 @@ pub struct Asker<'a> {
 impl Asker<'_> {
     pub fn submit(&self, options: &str, script: &str) -> String {
         let script = shlex::try_quote(script).unwrap();
-        let submit = format!("cd /tmp; sbatch --parsable -o alice.%x.%5j.out {options} --wrap {script}");
+        let submit =
+            format!("cd /tmp; sbatch --parsable -o alice.%x.%5j.out {options} --wrap {script}");
         self.lab.run(&submit).succeeds().text.trim().into()
     }
 
     pub fn why(&self, job: &str) -> Run {
         let states = if self.waits_for_sacct { "-t all" } else { "" };
-        self.lab.run(&format!("await '! squeue -h {states} | grep -q .'; slurm-preflight why {job}"))
+        self.lab.run(&format!(
+            "await '! squeue -h {states} | grep -q .'; slurm-preflight why {job}"
+        ))
     }
 
     fn await_output(&self, job: &str, text: &str) {
-        self.lab.run(&format!("await \"grep -qs '{text}' /tmp/alice.*{job}.*\"")).succeeds();
+        self.lab
+            .run(&format!("await \"grep -qs '{text}' /tmp/alice.*{job}.*\""))
+            .succeeds();
     }
 
     pub fn jobs_that_hang_after_a_fault(&self) {
@@ -45,27 +50,45 @@ impl Asker<'_> {
             .says(" hung, until its time limit")
             .says("(first try: --mem=200M)")
             .never_says("more time");
-        self.why(&ranks).says("rank 0 was the first").says("--kill-on-bad-exit").never_says("more time");
+        self.why(&ranks)
+            .says("rank 0 was the first")
+            .says("--kill-on-bad-exit")
+            .never_says("more time");
     }
 
     pub fn jobs_that_fail(&self) {
         // A crash is tied to the job by the pids that an inspection has seen.
         let script = format!("touch {STOP}.ready; /lab/crash null {STOP}; exit $?");
         let submit = format!("cd /tmp; sbatch --parsable -o alice.%j.out -w n1 --wrap '{script}'");
-        let crash = self.lab.watch(N1, &submit).succeeds().text.trim().to_owned();
+        let crash = self
+            .lab
+            .watch(N1, &submit)
+            .succeeds()
+            .text
+            .trim()
+            .to_owned();
         let farm = self.submit("-w n1 -N1 -n2 --mem-per-cpu=100M --array=3", "/lab/hog 300");
         let illegal = self.submit("-w n1", "exit 132");
         let plain = self.submit("-w n1", "exit 1");
-        self.why(&farm).says(&format!("step {farm}_3.batch")).says("(first try: --mem-per-cpu=200M)");
+        self.why(&farm)
+            .says(&format!("step {farm}_3.batch"))
+            .says("(first try: --mem-per-cpu=200M)");
         self.why(&crash).says("SIGSEGV").says("libc.so.6");
-        self.why(&illegal).says("SIGILL").says(if self.waits_for_sacct {
-            "shows that as 4"
-        } else {
-            "--constraint"
-        });
+        self.why(&illegal)
+            .says("SIGILL")
+            .says(if self.waits_for_sacct {
+                "shows that as 4"
+            } else {
+                "--constraint"
+            });
         let path = format!("/tmp/alice.wrap.{plain:0>5}.out");
-        self.why(&plain).says(&format!("read the end of {path}")).never_says("comment=");
-        self.why("").says_once("oom-kill").says_once("SIGILL").says(&format!("\n{plain} "));
+        self.why(&plain)
+            .says(&format!("read the end of {path}"))
+            .never_says("comment=");
+        self.why("")
+            .says_once("oom-kill")
+            .says_once("SIGILL")
+            .says(&format!("\n{plain} "));
         // Slurm itself takes a cluster's name only with slurmdbd.
         let cluster = if self.waits_for_sacct { "-M lab" } else { "" };
         let answer = self.why(&format!("{farm}_3 --format json {cluster}"));
@@ -88,7 +111,9 @@ impl Asker<'_> {
     pub fn a_bad_node(&self) {
         self.lab.small_shm(N1, "mode=755");
         let job = self.submit("-w n1", "touch /dev/shm/alice");
-        self.why(&job).says("cause: shm-unwritable on n1").says("submit the job again with --exclude='n1'");
+        self.why(&job)
+            .says("cause: shm-unwritable on n1")
+            .says("submit the job again with --exclude='n1'");
         self.lab.mend();
     }
 
@@ -108,24 +133,36 @@ impl Asker<'_> {
         }
         self.lab.await_no_jobs();
         self.lab.mend();
-        self.why(&completes).says("COMPLETED").never_says("cause:").says("In run 1, it had oom-kill");
-        self.why(&crashes).says("SIGSEGV").never_says("cause: oom-kill").says("In run 1, it had oom-kill");
+        self.why(&completes)
+            .says("COMPLETED")
+            .never_says("cause:")
+            .says("In run 1, it had oom-kill");
+        self.why(&crashes)
+            .says("SIGSEGV")
+            .never_says("cause: oom-kill")
+            .says("In run 1, it had oom-kill");
     }
 
     pub fn cancelled_jobs(&self) {
         let array = self.submit("--hold --array=1-5", "true");
         self.lab.admin(N1, &format!("scancel {array}"));
         let run = self.why(&array);
-        run.says("5 tasks (1-5): it was cancelled before it started").never_says("4294967294");
+        run.says("5 tasks (1-5): it was cancelled before it started")
+            .never_says("4294967294");
         if self.waits_for_sacct {
             run.says("by root");
         }
-        self.why(&format!("'{array}_[1-3]'")).says("3 tasks (1-3)").says("--array=1-3 ");
+        self.why(&format!("'{array}_[1-3]'"))
+            .says("3 tasks (1-3)")
+            .says("--array=1-3 ");
     }
 }
 
 fn asker(lab: &Lab) -> Asker<'_> {
-    Asker { lab, waits_for_sacct: false }
+    Asker {
+        lab,
+        waits_for_sacct: false,
+    }
 }
 
 #[test]
@@ -155,12 +192,13 @@ fn the_latest_run_counts_and_a_cancelled_array_is_one_entry() {
 #[test]
 fn a_slow_epilog_does_not_hide_a_failure() {
     let lab = Lab::take();
-    let epilog =
-        "printf '#!/bin/sh\\ntouch /tmp/alice.epilog; until [ -e /tmp/alice.go ]; do sleep 0.2; done\\n'";
+    let epilog = "printf '#!/bin/sh\\ntouch /tmp/alice.epilog; until [ -e /tmp/alice.go ]; do sleep 0.2; done\\n'";
     lab.reconfigure(&format!(
         "{epilog} | install /dev/stdin /root/epilog; echo Epilog=/root/epilog >> slurm.conf"
     ));
     let job = asker(&lab).submit("-w n1", "exit 7");
-    lab.run(&format!("await '[ -e /tmp/alice.epilog ]'; slurm-preflight why {job}; touch /tmp/alice.go"))
-        .says("FAILED with exit code 7");
+    lab.run(&format!(
+        "await '[ -e /tmp/alice.epilog ]'; slurm-preflight why {job}; touch /tmp/alice.go"
+    ))
+    .says("FAILED with exit code 7");
 }

@@ -42,7 +42,9 @@ fn a_broken_kernel_or_config_file_is_unknown() {
                 run.code == 0 && run.text.contains("UNKNOWN"),
                 &format!("UNKNOWN for {damage} {file}"),
             );
-            run.says(&format!("/{file}")).never_says("\x1b").never_says("probe-failed");
+            run.says(&format!("/{file}"))
+                .never_says("\x1b")
+                .never_says("probe-failed");
         }
     }
 }
@@ -67,20 +69,35 @@ fn a_broken_program_or_library_is_unknown() {
         .check("", "-- /foreign")
         .succeeds()
         .says("32-bit or big-endian");
-    tree.link("loop", "loop").check("", "-- /loop").succeeds().says("UNKNOWN").says("symbolic links");
+    tree.link("loop", "loop")
+        .check("", "-- /loop")
+        .succeeds()
+        .says("UNKNOWN")
+        .says("symbolic links");
     nix::unistd::mkfifo(&tree.path("fifo"), nix::sys::stat::Mode::S_IRWXU).unwrap();
-    tree.check("", "-- /fifo").succeeds().says("not a regular file");
+    tree.check("", "-- /fifo")
+        .succeeds()
+        .says("not a regular file");
 }
 
 #[test]
 fn lists_work_as_people_type_them_or_name_the_cause() {
     let tree = Tree::with_infiniband(2);
-    tree.check("", "--require ' RDMA, Ports = 2, shm=1.5GiB,' --skip 'GPU, cgroup' --format TEXT")
-        .is_healthy()
-        .never_says("gpu");
-    preflight("check --require shm=lots").exits(2).says("'lots' is not a size");
-    preflight("check --skip memlok").exits(2).says("the areas are");
+    tree.check(
+        "",
+        "--require ' RDMA, Ports = 2, shm=1.5GiB,' --skip 'GPU, cgroup' --format TEXT",
+    )
+    .is_healthy()
+    .never_says("gpu");
+    preflight("check --require shm=lots")
+        .exits(2)
+        .says("'lots' is not a size");
+    preflight("check --skip memlok")
+        .exits(2)
+        .says("the areas are");
     preflight("check --nodes 0").exits(2).says("--nodes");
     preflight("check --root /absent").exits(1).says("/absent");
-    preflight("limits --allocate unlimited").exits(2).says("give a size");
+    preflight("limits --allocate unlimited")
+        .exits(2)
+        .says("give a size");
 }

@@ -6,11 +6,13 @@ use crate::tree::{Tree, preflight};
 
 fn image(glibc: &str, version: &str) -> Tree {
     let image = Tree::empty();
-    image.file("versions", format!("GLIBC_{glibc} {{}};")).compile(
-        "usr/lib/libc.so.6",
-        "",
-        "-nostdlib -Wl,--version-script,@/versions",
-    );
+    image
+        .file("versions", format!("GLIBC_{glibc} {{}};"))
+        .compile(
+            "usr/lib/libc.so.6",
+            "",
+            "-nostdlib -Wl,--version-script,@/versions",
+        );
     mpich(&image, "usr/lib/libmpi.so.12", version, "");
     program(&image, "@/usr/lib/libmpi.so.12");
     image
@@ -18,13 +20,25 @@ fn image(glibc: &str, version: &str) -> Tree {
 
 fn host(version: &str) -> Tree {
     let host = Tree::empty();
-    host.file("use-libc.c", "int pthread_create(); int start() { return pthread_create(); }");
-    mpich(&host, "mpi/lib/libmpi.so.12", version, "-fno-builtin @/use-libc.c");
+    host.file(
+        "use-libc.c",
+        "int pthread_create(); int start() { return pthread_create(); }",
+    );
+    mpich(
+        &host,
+        "mpi/lib/libmpi.so.12",
+        version,
+        "-fno-builtin @/use-libc.c",
+    );
     host
 }
 
 fn plan(image: &Tree, host: &Tree, arguments: &str) -> Run {
-    preflight(&format!("mpi --image {} --host-mpi {}/mpi {arguments}", image.root(), host.root()))
+    preflight(&format!(
+        "mpi --image {} --host-mpi {}/mpi {arguments}",
+        image.root(),
+        host.root()
+    ))
 }
 
 #[test]
@@ -35,38 +49,83 @@ fn the_images_own_mpi_is_recommended_where_the_hosts_is_no_better() {
         .says("model: pmi")
         .says("srun --mpi=pmi2")
         .says("flags for podman");
-    run.expect(run.stdout.lines().last().unwrap().starts_with("transport: "), "the transport last");
+    run.expect(
+        run.stdout
+            .lines()
+            .last()
+            .unwrap()
+            .starts_with("transport: "),
+        "the transport last",
+    );
 }
 
 #[test]
 fn the_hybrid_model_binds_the_hosts_whole_prefix() {
     let host = host("4.2.0");
-    let json = plan(&image("2.99", "4.1.0"), &host, "--model hybrid --format json /app").json();
-    assert_eq!(json["plan"]["binds"][0]["source"], format!("{}/mpi", host.root()));
+    let json = plan(
+        &image("2.99", "4.1.0"),
+        &host,
+        "--model hybrid --format json /app",
+    )
+    .json();
+    assert_eq!(
+        json["plan"]["binds"][0]["source"],
+        format!("{}/mpi", host.root())
+    );
     assert!(
         json["plan"]["env"]["LD_LIBRARY_PATH"]
             .as_str()
             .unwrap()
             .starts_with(&format!("{}/mpi/lib", host.root()))
     );
-    assert!(json["findings"][0]["message"].as_str().unwrap().contains("loads MPICH 4.2.0"), "{json}");
+    assert!(
+        json["findings"][0]["message"]
+            .as_str()
+            .unwrap()
+            .contains("loads MPICH 4.2.0"),
+        "{json}"
+    );
 }
 
 #[test]
 fn the_hybrid_model_is_refused_for_an_older_host_another_family_or_an_old_glibc() {
     let refuses = |image: &Tree, host: &Tree, why: &str| {
-        _ = plan(image, host, "--model hybrid").exits(78).says(why).never_says("flags for")
+        _ = plan(image, host, "--model hybrid")
+            .exits(78)
+            .says(why)
+            .never_says("flags for")
     };
-    refuses(&image("2.99", "4.3.0"), &host("4.2.0"), "is older than the image's");
-    refuses(&image("2.1", "4.1.0"), &host("4.2.0"), "and the image has 2.1");
+    refuses(
+        &image("2.99", "4.3.0"),
+        &host("4.2.0"),
+        "is older than the image's",
+    );
+    refuses(
+        &image("2.1", "4.1.0"),
+        &host("4.2.0"),
+        "and the image has 2.1",
+    );
     // Newer than any library of this machine, and inside a prefix that is bound whole.
     let newest = Tree::empty();
     newest.file("versions", "GLIBC_2.98 {};");
-    mpich(&newest, "mpi/lib/libmpi.so.12", "4.2.0", "-Wl,--version-script,@/versions");
-    refuses(&image("2.97", "4.1.0"), &newest, "libmpi.so.12 needs glibc 2.98");
+    mpich(
+        &newest,
+        "mpi/lib/libmpi.so.12",
+        "4.2.0",
+        "-Wl,--version-script,@/versions",
+    );
+    refuses(
+        &image("2.97", "4.1.0"),
+        &newest,
+        "libmpi.so.12 needs glibc 2.98",
+    );
     let other = Tree::empty();
     open_mpi(&other, "mpi/lib/libmpi.so.12", "1.10.7");
-    refuses(&image("2.99", "4.1.0"), &other, "handles and constants differ");
+    refuses(
+        &image("2.99", "4.1.0"),
+        &other,
+        "handles and constants differ",
+    );
 }
 
 #[test]
@@ -94,8 +153,10 @@ fn another_name_for_the_hosts_library_lies_outside_its_read_only_prefix() {
 fn intel_mpi_keeps_the_libfabric_that_it_loads_late() {
     let host = Tree::empty();
     mpich(&host, "mpi/lib/libmpi.so.12", "Intel(R) MPI Library", "");
-    host.compile("ofi/lib/libfabric.so.1", "", "").compile("ucx/libucp.so.0", "", "");
-    host.compile("ofi/prov/libmlx-fi.so", "", "@/ucx/libucp.so.0").compile("slurm/libpmi2.so.0", "", "");
+    host.compile("ofi/lib/libfabric.so.1", "", "")
+        .compile("ucx/libucp.so.0", "", "");
+    host.compile("ofi/prov/libmlx-fi.so", "", "@/ucx/libucp.so.0")
+        .compile("slurm/libpmi2.so.0", "", "");
     let (image, at) = (image("2.99", "4.1.0"), host.root());
     let json = preflight(&format!(
         "LD_LIBRARY_PATH={at}/mpi/lib:{at}/ofi/lib:{at}/ucx FI_PROVIDER_PATH={at}/ofi/prov \
@@ -103,20 +164,44 @@ fn intel_mpi_keeps_the_libfabric_that_it_loads_late() {
         image.root()
     ))
     .json();
-    let (env, binds) = (&json["plan"]["env"], json["plan"]["binds"].as_array().unwrap());
-    assert!(env["LD_LIBRARY_PATH"].as_str().unwrap().contains(&format!("{at}/ofi/lib")), "{json}");
+    let (env, binds) = (
+        &json["plan"]["env"],
+        json["plan"]["binds"].as_array().unwrap(),
+    );
+    assert!(
+        env["LD_LIBRARY_PATH"]
+            .as_str()
+            .unwrap()
+            .contains(&format!("{at}/ofi/lib")),
+        "{json}"
+    );
     assert_eq!(env["FI_PROVIDER_PATH"], format!("{at}/ofi/prov"));
-    for path in ["ofi/lib/libfabric.so.1", "ofi/prov", "ucx/libucp.so.0", "slurm/libpmi2.so.0"] {
-        assert!(binds.iter().any(|bind| bind["target"] == format!("{at}/{path}")), "no {path} in {json}");
+    for path in [
+        "ofi/lib/libfabric.so.1",
+        "ofi/prov",
+        "ucx/libucp.so.0",
+        "slurm/libpmi2.so.0",
+    ] {
+        assert!(
+            binds
+                .iter()
+                .any(|bind| bind["target"] == format!("{at}/{path}")),
+            "no {path} in {json}"
+        );
     }
 }
 
 #[test]
 fn flags_that_no_test_runs_are_labelled() {
     let (image, host) = (image("2.99", "4.1.0"), host("4.2.0"));
-    plan(&image, &host, "").says_once("never run with real podman").says_once("only once with real pyxis");
+    plan(&image, &host, "")
+        .says_once("never run with real podman")
+        .says_once("only once with real pyxis");
     let run = plan(&image, &host, "--format podman");
-    run.says("never run").expect(!run.stdout.contains("never run"), "only flags on standard output");
+    run.says("never run").expect(
+        !run.stdout.contains("never run"),
+        "only flags on standard output",
+    );
     plan(&image, &host, "--format apptainer").never_says("note:");
 }
 
@@ -130,7 +215,10 @@ fn the_images_own_library_path_is_used() {
     };
     let own = ".singularity.d/env/90-environment.sh";
     for (file, script) in [
-        ("etc/environment", "NAME=two words\nLD_LIBRARY_PATH=/opt/mpi/lib\n"),
+        (
+            "etc/environment",
+            "NAME=two words\nLD_LIBRARY_PATH=/opt/mpi/lib\n",
+        ),
         (
             ".singularity.d/env/10-docker2singularity.sh",
             r#"export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:-"/opt/mpi/lib"}""#,
@@ -140,7 +228,9 @@ fn the_images_own_library_path_is_used() {
             "#!/bin/sh\n  export MPI=/opt/mpi\n  LD_LIBRARY_PATH=$MPI/lib:$LD_LIBRARY_PATH\nexport LD_LIBRARY_PATH",
         ),
     ] {
-        with(file, script, "").says("the pmi model works").never_says("cannot tell which LD_");
+        with(file, script, "")
+            .says("the pmi model works")
+            .never_says("cannot tell which LD_");
     }
     for script in [
         ". /opt/setvars.sh",
@@ -151,14 +241,23 @@ fn the_images_own_library_path_is_used() {
         with(own, script, "")
             .exits(1)
             .says("90-environment.sh sets. If it sets one, give it as --library-path");
-        with(own, script, "--library-path /opt/mpi/lib").says("the pmi model works").never_says("90-env");
+        with(own, script, "--library-path /opt/mpi/lib")
+            .says("the pmi model works")
+            .never_says("90-env");
     }
 }
 
 fn squashfs(image: &Tree, options: &str) -> Vec<u8> {
     let out = Tree::empty();
     let mut command = std::process::Command::new("mksquashfs");
-    Run::of(command.arg(image.root()).arg(out.path("image")).args(options.split(' ')), options).succeeds();
+    Run::of(
+        command
+            .arg(image.root())
+            .arg(out.path("image"))
+            .args(options.split(' ')),
+        options,
+    )
+    .succeeds();
     std::fs::read(out.path("image")).unwrap()
 }
 
@@ -166,9 +265,18 @@ fn squashfs(image: &Tree, options: &str) -> Vec<u8> {
 fn sif(root: &[u8], file_system: usize) -> Vec<u8> {
     let (mut bytes, second) = (vec![0; 32768], 4096 + 585);
     bytes[32..41].copy_from_slice(b"SIF_MAGIC");
-    let partition = [(0, 0x1_0000_4004), (17, bytes.len()), (25, root.len()), (201, file_system), (205, 2)];
+    let partition = [
+        (0, 0x1_0000_4004),
+        (17, bytes.len()),
+        (25, root.len()),
+        (201, file_system),
+        (205, 2),
+    ];
     let others = [(88, 48), (96, 4096), (4096, 0x1_0000_4001)];
-    for (at, value) in others.into_iter().chain(partition.map(|(at, value)| (second + at, value))) {
+    for (at, value) in others
+        .into_iter()
+        .chain(partition.map(|(at, value)| (second + at, value)))
+    {
         bytes[at..at + 8].copy_from_slice(&value.to_le_bytes());
     }
     [&bytes, root].concat()
@@ -176,14 +284,19 @@ fn sif(root: &[u8], file_system: usize) -> Vec<u8> {
 
 fn plan_file(bytes: &[u8], host: &Tree) -> Run {
     host.file("image", bytes);
-    preflight(&format!("mpi --image {0}/image --host-mpi {0}/mpi /app", host.root()))
+    preflight(&format!(
+        "mpi --image {0}/image --host-mpi {0}/mpi /app",
+        host.root()
+    ))
 }
 
 #[test]
 fn a_sif_or_a_sqsh_gives_the_same_plan_as_its_directory() {
     let (image, host) = (image("2.99", "4.1.0"), host("4.2.0"));
     // Enough for the tables to span many blocks.
-    (0..3000).for_each(|number| _ = image.file(&format!("usr/lib/filler-{number}"), format!("{number:999}")));
+    (0..3000).for_each(|number| {
+        _ = image.file(&format!("usr/lib/filler-{number}"), format!("{number:999}"))
+    });
     mpich(&image, "opt/libmpi.so.12", "4.1.0", "");
     image
         .remove("usr/lib/libmpi.so.12")
@@ -204,7 +317,11 @@ fn a_sif_or_a_sqsh_gives_the_same_plan_as_its_directory() {
     ] {
         let packed = squashfs(&image, &format!("-comp {options}"));
         assert_eq!(plan_file(&packed, &host).text, expected.text, "{options}");
-        assert_eq!(plan_file(&sif(&packed, 1), &host).text, expected.text, "{options}");
+        assert_eq!(
+            plan_file(&sif(&packed, 1), &host).text,
+            expected.text,
+            "{options}"
+        );
     }
 }
 
@@ -212,7 +329,9 @@ fn a_sif_or_a_sqsh_gives_the_same_plan_as_its_directory() {
 fn an_image_that_cannot_be_read_says_why() {
     let (image, host) = (image("2.99", "4.1.0"), host("4.2.0"));
     let packed = squashfs(&image, "-nopad");
-    let with = |bytes: &[u8], at: usize, new: &[u8]| [&bytes[..at], new, &bytes[at + new.len()..]].concat();
+    let with = |bytes: &[u8], at: usize, new: &[u8]| {
+        [&bytes[..at], new, &bytes[at + new.len()..]].concat()
+    };
     for (bytes, why) in [
         (Vec::new(), "it is empty"),
         (b"FROM debian".into(), "neither a SIF nor a squashfs image"),
@@ -223,13 +342,23 @@ fn an_image_that_cannot_be_read_says_why() {
         (sif(&packed, 2), "ext3"),
         (sif(&[0; 200], 1), "squashfs header is not valid"),
         (with(&sif(&packed, 1), 88, &[0xff; 8]), "the limit is 4096"),
-        (with(&sif(&packed, 1), 88, &[1]), "without a root file system"),
+        (
+            with(&sif(&packed, 1), 88, &[1]),
+            "without a root file system",
+        ),
         (with(&packed, 20, &[2]), "its compression is not"),
         (with(&packed, 28, &[3]), "version is not 4.0"),
         // Only a file's content, which must not pass for a missing file.
-        (with(&packed, 200, &[0x55; 64]), "it is damaged: a block cannot be decompressed"),
+        (
+            with(&packed, 200, &[0x55; 64]),
+            "it is damaged: a block cannot be decompressed",
+        ),
     ] {
-        plan_file(&bytes, &host).exits(1).says_once(why).says("/image").never_says("flags for");
+        plan_file(&bytes, &host)
+            .exits(1)
+            .says_once(why)
+            .says("/image")
+            .never_says("flags for");
     }
 }
 
@@ -238,7 +367,9 @@ fn an_overlay_that_is_left_out_is_named() {
     let mut bytes = sif(&squashfs(&image("2.99", "4.1.0"), "-nopad"), 1);
     // The first descriptor becomes a partition, and that an overlay.
     (bytes[4096], bytes[4096 + 205]) = (4, 4);
-    plan_file(&bytes, &host("4.2.0")).says("has an overlay").says("the pmi model works");
+    plan_file(&bytes, &host("4.2.0"))
+        .says("has an overlay")
+        .says("the pmi model works");
 }
 
 #[test]
@@ -250,7 +381,14 @@ fn only_the_files_that_are_needed_count_towards_the_limit() {
     };
     std::fs::copy(image.path("app"), image.path("small")).unwrap();
     std::fs::copy(image.path("app"), image.path("huge")).unwrap();
-    std::fs::File::options().write(true).open(image.path("huge")).unwrap().set_len(2049 << 20).unwrap();
+    std::fs::File::options()
+        .write(true)
+        .open(image.path("huge"))
+        .unwrap()
+        .set_len(2049 << 20)
+        .unwrap();
     with_app("small").says("the pmi model works");
-    with_app("huge").exits(1).says("larger than the limit of 2 GiB");
+    with_app("huge")
+        .exits(1)
+        .says("larger than the limit of 2 GiB");
 }

@@ -6,9 +6,9 @@ use serde_json::Value;
 /// Keys may be added.
 fn assert_keeps(now: &Value, then: &Value, path: &str) {
     match then.as_object() {
-        Some(then) => {
-            then.iter().for_each(|(key, then)| assert_keeps(&now[key], then, &format!("{path}/{key}")))
-        }
+        Some(then) => then
+            .iter()
+            .for_each(|(key, then)| assert_keeps(&now[key], then, &format!("{path}/{key}"))),
         None => assert_eq!(now, then, "at {path}"),
     }
 }
@@ -17,8 +17,14 @@ fn assert_keeps(now: &Value, then: &Value, path: &str) {
 fn its_log_gives_the_same_totals() {
     let tree = Tree::empty();
     tree.file("log", include_str!("samples/first-release.log"));
-    let now = preflight(&format!("log --format json {}/log", tree.root())).succeeds().json();
-    assert_keeps(&now, &serde_json::from_str(include_str!("samples/log.json")).unwrap(), "");
+    let now = preflight(&format!("log --format json {}/log", tree.root()))
+        .succeeds()
+        .json();
+    assert_keeps(
+        &now,
+        &serde_json::from_str(include_str!("samples/log.json")).unwrap(),
+        "",
+    );
 }
 
 #[test]
@@ -33,9 +39,14 @@ fn its_ids_and_flags_are_still_accepted() {
             // A known flag gives the help, or asks for its value. Either way nothing runs.
             _ => {
                 let run = preflight(&format!("{line} --help"));
-                run.expect(run.code == 0 || run.text.contains("a value is required"), "a known flag");
+                run.expect(
+                    run.code == 0 || run.text.contains("a value is required"),
+                    "a known flag",
+                );
             }
         }
     }
-    preflight("check --no-such-flag --help").exits(2).never_says("a value is required");
+    preflight("check --no-such-flag --help")
+        .exits(2)
+        .never_says("a value is required");
 }

@@ -6,10 +6,18 @@ use std::process::Command;
 
 #[test]
 fn json_has_the_documented_fields() {
-    let json = Tree::node().shm("64m").check("", "--format json").exits(78).json();
+    let json = Tree::node()
+        .shm("64m")
+        .check("", "--format json")
+        .exits(78)
+        .json();
     assert_eq!(json["schema"], 1);
-    let finding =
-        json["findings"].as_array().unwrap().iter().find(|finding| finding["level"] == "fail").unwrap();
+    let finding = json["findings"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|finding| finding["level"] == "fail")
+        .unwrap();
     assert_eq!(
         finding.as_object().unwrap().keys().collect::<Vec<_>>(),
         ["cause", "fix", "id", "level", "message", "owner", "when"]
@@ -54,8 +62,14 @@ fn a_closed_pipe_is_harmless() {
 
 #[test]
 fn explain_lists_the_ids_and_gives_the_text_that_people_search_for() {
-    preflight("explain").succeeds().says("memlock-low").says("node-differs");
-    preflight("explain Memlock_Low").succeeds().says("ibv_reg_mr failed").never_says("memory-headroom");
+    preflight("explain")
+        .succeeds()
+        .says("memlock-low")
+        .says("node-differs");
+    preflight("explain Memlock_Low")
+        .succeeds()
+        .says("ibv_reg_mr failed")
+        .never_says("memory-headroom");
     preflight("explain shm-smal").exits(2).says("shm-small");
 }
 
@@ -74,5 +88,7 @@ fn exec_becomes_the_program_unless_it_refuses() {
         .succeeds()
         .says("FAIL gpu-missing")
         .says("it-ran");
-    preflight("exec --mode off /absent").exits(1).says("cannot run /absent: No such file");
+    preflight("exec --mode off /absent")
+        .exits(1)
+        .says("cannot run /absent: No such file");
 }

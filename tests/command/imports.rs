@@ -7,28 +7,44 @@ type Graph = BTreeMap<String, BTreeSet<String>>;
 
 /// The first name of each path that starts with `prefix`, as in `prefix{a, b::c}`.
 fn named_after(source: &str, prefix: &str) -> BTreeSet<String> {
-    let first_word =
-        |path: &str| path.trim().split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap().to_owned();
-    let paths = source.split(prefix).skip(1).flat_map(|rest| match rest.strip_prefix('{') {
-        Some(group) => group
-            .split([';', '}'])
+    let first_word = |path: &str| {
+        path.trim()
+            .split(|c: char| !c.is_alphanumeric() && c != '_')
             .next()
             .unwrap()
-            .split(',')
-            .filter(|path| !path.trim().is_empty())
-            .collect(),
-        None => vec![rest],
-    });
+            .to_owned()
+    };
+    let paths = source
+        .split(prefix)
+        .skip(1)
+        .flat_map(|rest| match rest.strip_prefix('{') {
+            Some(group) => group
+                .split([';', '}'])
+                .next()
+                .unwrap()
+                .split(',')
+                .filter(|path| !path.trim().is_empty())
+                .collect(),
+            None => vec![rest],
+        });
     paths.map(first_word).collect()
 }
 
 fn source_of(path: &Path) -> String {
     if path.is_dir() {
-        return path.read_dir().unwrap().map(|entry| source_of(&entry.unwrap().path())).collect();
+        return path
+            .read_dir()
+            .unwrap()
+            .map(|entry| source_of(&entry.unwrap().path()))
+            .collect();
     }
     let text = std::fs::read_to_string(path).unwrap();
     let is_test = path.ends_with("tests.rs");
-    if is_test { String::new() } else { text.split("#[cfg(test)]").next().unwrap().to_owned() }
+    if is_test {
+        String::new()
+    } else {
+        text.split("#[cfg(test)]").next().unwrap().to_owned()
+    }
 }
 
 fn graph_of(dir: &Path, prefix: &str) -> Graph {
@@ -42,8 +58,9 @@ fn graph_of(dir: &Path, prefix: &str) -> Graph {
         };
         imports.remove(&name);
         // What is no sibling comes from `mod.rs`, which imports them all.
-        let is_parents =
-            |import: &&String| !dir.join(import).exists() && !dir.join(format!("{import}.rs")).exists();
+        let is_parents = |import: &&String| {
+            !dir.join(import).exists() && !dir.join(format!("{import}.rs")).exists()
+        };
         assert_eq!(imports.iter().find(is_parents), None, "{}", path.display());
         graph.entry(name).or_default().extend(imports);
     }
@@ -65,11 +82,30 @@ fn circles(mut graph: Graph) -> Graph {
 fn no_import_runs_in_a_circle() {
     let top = Path::new(env!("CARGO_MANIFEST_DIR"));
     assert!(graph_of(&top.join("crates/checks/src"), "crate::")["rules"].contains("forecast"));
-    let crates = top.join("crates").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let crates = top
+        .join("crates")
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
     for src in crates.chain([top.to_owned()]).map(|dir| dir.join("src")) {
-        assert_eq!(circles(graph_of(&src, "crate::")), Graph::new(), "in {}", src.display());
-        for dir in src.read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()) {
-            assert_eq!(circles(graph_of(&dir, "super::")), Graph::new(), "in {}", dir.display());
+        assert_eq!(
+            circles(graph_of(&src, "crate::")),
+            Graph::new(),
+            "in {}",
+            src.display()
+        );
+        for dir in src
+            .read_dir()
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+            .filter(|path| path.is_dir())
+        {
+            assert_eq!(
+                circles(graph_of(&dir, "super::")),
+                Graph::new(),
+                "in {}",
+                dir.display()
+            );
         }
     }
 }
@@ -77,7 +113,9 @@ fn no_import_runs_in_a_circle() {
 #[test]
 fn a_circle_would_be_noticed() {
     let imports = |source: &str| named_after(source, "super::");
-    let graph =
-        Graph::from([("a".into(), imports("use super::{b, c::C};")), ("b".into(), imports("super::a::f()"))]);
+    let graph = Graph::from([
+        ("a".into(), imports("use super::{b, c::C};")),
+        ("b".into(), imports("super::a::f()")),
+    ]);
     assert_eq!(circles(graph).len(), 2);
 }

@@ -5,17 +5,25 @@ use crate::pythons::{TRAIN, site};
 use crate::run::Run;
 use crate::tree::Tree;
 
-pub const STEP: &str = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_JOB_NUM_NODES=2 SLURM_STEP_NUM_TASKS=2";
+pub const STEP: &str =
+    "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_JOB_NUM_NODES=2 SLURM_STEP_NUM_TASKS=2";
 
 pub fn with_mpi4py() -> Tree {
     let tree = Tree::node();
-    tree.open_mpi_app(&[]).interpreter("usr").mpi4py("usr").file("x.py", "from mpi4py import MPI\n");
+    tree.open_mpi_app(&[])
+        .interpreter("usr")
+        .mpi4py("usr")
+        .file("x.py", "from mpi4py import MPI\n");
     tree
 }
 
 pub fn with_torch() -> Tree {
     let tree = Tree::node();
-    tree.infiniband(0..4, ACTIVE).nvidia(4).interpreter("usr").torch_wheel("usr").file("train.py", TRAIN);
+    tree.infiniband(0..4, ACTIVE)
+        .nvidia(4)
+        .interpreter("usr")
+        .torch_wheel("usr")
+        .file("train.py", TRAIN);
     tree
 }
 
@@ -25,18 +33,37 @@ pub fn srun(tree: &Tree, command: &str) -> Run {
 }
 
 pub fn srun_on_gpus(tree: &Tree, variables: &str, command: &str) -> Run {
-    tree.judge(&format!("{STEP} {} {variables}", gpus(4)), &format!("-- {command}"))
+    tree.judge(
+        &format!("{STEP} {} {variables}", gpus(4)),
+        &format!("-- {command}"),
+    )
 }
 
 #[test]
 fn mpi4py_is_seen_however_python_is_started() {
     let tree = with_mpi4py();
-    tree.venv("project/.venv").mpi4py("project/.venv").interpreter("conda").mpi4py("conda");
-    tree.file("project/x.py", "import solver.core\n").file("project/solver/core.py", "import mpi4py.MPI\n");
-    tree.script("usr/bin/solve", "#!/usr/bin/python3\nfrom installed.cli import main\n");
-    tree.file(&format!("{}/installed/cli.py", site("usr")), "from mpi4py import MPI\n");
-    tree.file("main.py", "Model(initialize=False)\nif __name__ == '__main__':\n\n  import mpi4py.MPI\n");
-    tree.file("saved.py", "\u{feff}import os\r\n# note\rfrom mpi4py import MPI\r\n");
+    tree.venv("project/.venv")
+        .mpi4py("project/.venv")
+        .interpreter("conda")
+        .mpi4py("conda");
+    tree.file("project/x.py", "import solver.core\n")
+        .file("project/solver/core.py", "import mpi4py.MPI\n");
+    tree.script(
+        "usr/bin/solve",
+        "#!/usr/bin/python3\nfrom installed.cli import main\n",
+    );
+    tree.file(
+        &format!("{}/installed/cli.py", site("usr")),
+        "from mpi4py import MPI\n",
+    );
+    tree.file(
+        "main.py",
+        "Model(initialize=False)\nif __name__ == '__main__':\n\n  import mpi4py.MPI\n",
+    );
+    tree.file(
+        "saved.py",
+        "\u{feff}import os\r\n# note\rfrom mpi4py import MPI\r\n",
+    );
     for command in [
         "python3 -u /x.py",
         "python3 /saved.py",
@@ -66,7 +93,10 @@ fn an_mpi4py_that_may_never_start_is_not_refused() {
     ] {
         srun(tree.file("x.py", idle), "python3 /x.py").is_clean();
     }
-    for perhaps in ["def run():\n    from mpi4py import MPI", "if wanted:\n    from mpi4py import MPI"] {
+    for perhaps in [
+        "def run():\n    from mpi4py import MPI",
+        "if wanted:\n    from mpi4py import MPI",
+    ] {
         srun(tree.file("x.py", perhaps), "python3 /x.py").passes();
     }
     // The venv does not see the system's packages.
@@ -76,12 +106,23 @@ fn an_mpi4py_that_may_never_start_is_not_refused() {
 #[test]
 fn a_shell_weakens_the_evidence_only_by_what_it_may_change() {
     let tree = with_mpi4py();
-    tree.script("wrapper", "#!/bin/bash\nset -e\nexport A=1\ncd /bin\nexec \"$@\" 2>&1\n");
-    for command in ["bash -c 'cd /bin && exec ./app in.dat'", "sh -c '/bin/app | tee log'", "/wrapper ./app"]
-    {
+    tree.script(
+        "wrapper",
+        "#!/bin/bash\nset -e\nexport A=1\ncd /bin\nexec \"$@\" 2>&1\n",
+    );
+    for command in [
+        "bash -c 'cd /bin && exec ./app in.dat'",
+        "sh -c '/bin/app | tee log'",
+        "/wrapper ./app",
+    ] {
         srun(&tree, command).finds("FAIL mpi-bootstrap");
     }
-    for before in [". ./setup.sh;", "module load mpi;", "eval $(setup);", "[ $SLURM_PROCID = 0 ] &&"] {
+    for before in [
+        ". ./setup.sh;",
+        "module load mpi;",
+        "eval $(setup);",
+        "[ $SLURM_PROCID = 0 ] &&",
+    ] {
         srun(&tree, &format!("bash -c '{before} /bin/app'")).passes();
     }
     srun(&tree, "bash -c 'function usage { exit 1; }; /bin/app'").finds("FAIL mpi-bootstrap");
@@ -96,9 +137,11 @@ fn a_wrappers_own_variables_are_the_ones_that_are_judged() {
     let python = |before: &str| format!("bash -c '{before} python3 /train.py'");
     srun_on_gpus(&tree, "", &python("export NCCL_SOCKET_IFNAME=bond0;")).finds("FAIL");
     srun_on_gpus(&tree, "", &python("NCCL_SOCKET_IFNAME=bond0;")).is_clean();
-    for repair in
-        ["NCCL_SOCKET_IFNAME=eth0", "unset NCCL_SOCKET_IFNAME;", "export NCCL_SOCKET_IFNAME=$(pick);"]
-    {
+    for repair in [
+        "NCCL_SOCKET_IFNAME=eth0",
+        "unset NCCL_SOCKET_IFNAME;",
+        "export NCCL_SOCKET_IFNAME=$(pick);",
+    ] {
         srun_on_gpus(&tree, "NCCL_SOCKET_IFNAME=bond0", &python(repair)).is_clean();
     }
 }
@@ -110,7 +153,9 @@ fn torch_and_jax_need_libibverbs() {
     for script in ["/train.py", "/fit.py"] {
         srun_on_gpus(&tree, "", &format!("python3 {script}")).finds("FAIL rdma-library");
     }
-    srun_on_gpus(&tree, "", "python3 -c 'import torch'").passes().finds("WARN rdma-library");
+    srun_on_gpus(&tree, "", "python3 -c 'import torch'")
+        .passes()
+        .finds("WARN rdma-library");
     srun_on_gpus(&tree, "", "torchrun --standalone /train.py").is_clean();
     srun_on_gpus(tree.verbs(&["mlx5"]), "", "python3 /train.py").is_clean();
     tree.check(&gpus(4), "-- /usr/bin/python3 /train.py")
@@ -149,11 +194,18 @@ fn master_addr_counts_unless_the_program_sets_its_own() {
     let tree = with_torch();
     tree.verbs(&["mlx5"]);
     srun_on_gpus(&tree, "MASTER_ADDR=localhost", "python3 /train.py").finds("FAIL rendezvous");
-    tree.file("train.py", format!("import os\nos.environ['MASTER_ADDR'] = first_node()\n{TRAIN}"));
+    tree.file(
+        "train.py",
+        format!("import os\nos.environ['MASTER_ADDR'] = first_node()\n{TRAIN}"),
+    );
     srun_on_gpus(&tree, "MASTER_ADDR=localhost", "python3 /train.py").is_clean();
-    tree.file("train.py", format!("import os\nprint(os.environ['MASTER_ADDR'])\n{TRAIN}"));
+    tree.file(
+        "train.py",
+        format!("import os\nprint(os.environ['MASTER_ADDR'])\n{TRAIN}"),
+    );
     srun_on_gpus(&tree, "MASTER_ADDR=localhost", "python3 /train.py").finds("FAIL rendezvous");
-    tree.file("etc/hosts", "127.0.1.1 n1\n").file("proc/sys/kernel/hostname", "n1\n");
+    tree.file("etc/hosts", "127.0.1.1 n1\n")
+        .file("proc/sys/kernel/hostname", "n1\n");
     srun(&tree, "python3 -c 'import torch'").never_finds("FAIL|WARN rendezvous");
 }
 
@@ -164,7 +216,9 @@ fn what_a_script_may_set_or_leave_out_is_not_judged() {
     let torchrun = "torchrun --nnodes 2 --master_addr n1 --node_rank";
     for healthy in [
         "[ $SITE = b ] && export NCCL_SOCKET_IFNAME=hsn0; python3 /train.py",
-        &format!("if [ $SLURM_NODEID = 0 ]; then {torchrun} 0 /train.py; else {torchrun} 1 /train.py; fi"),
+        &format!(
+            "if [ $SLURM_NODEID = 0 ]; then {torchrun} 0 /train.py; else {torchrun} 1 /train.py; fi"
+        ),
         &format!("[ $SLURM_NODEID = 0 ] && exec {torchrun} 0 /train.py; {torchrun} 1 /train.py"),
         &format!("R=0; ((R += SLURM_NODEID)); {torchrun} $R /train.py"),
         &format!("R=0; source env.sh; {torchrun} $R /train.py"),
@@ -183,7 +237,8 @@ fn what_a_script_may_set_or_leave_out_is_not_judged() {
 #[test]
 fn a_launcher_in_each_of_a_nodes_tasks_is_refused() {
     let tree = with_torch();
-    let torchrun = "torchrun --nnodes 2 --nproc_per_node 4 --rdzv_backend c10d --rdzv_endpoint n1 /train.py";
+    let torchrun =
+        "torchrun --nnodes 2 --nproc_per_node 4 --rdzv_backend c10d --rdzv_endpoint n1 /train.py";
     srun_on_gpus(tree.verbs(&["mlx5"]), "SLURM_STEP_NUM_TASKS=8", torchrun)
         .finds("FAIL launch-shape")
         .says("--ntasks-per-node=1");
@@ -205,8 +260,15 @@ fn many_ranks_need_many_open_files() {
     let tree = with_torch();
     let limits = "Max open files 1024 131072 files\nMax locked memory unlimited unlimited bytes\n";
     tree.verbs(&["mlx5"]).file("proc/self/limits", limits);
-    srun_on_gpus(&tree, "SLURM_STEP_NUM_TASKS=64", "python3 /train.py").passes().finds("WARN files-low");
-    srun_on_gpus(&tree, "SLURM_STEP_NUM_TASKS=64", "bash -c 'ulimit -n hard; python3 /train.py'").is_clean();
+    srun_on_gpus(&tree, "SLURM_STEP_NUM_TASKS=64", "python3 /train.py")
+        .passes()
+        .finds("WARN files-low");
+    srun_on_gpus(
+        &tree,
+        "SLURM_STEP_NUM_TASKS=64",
+        "bash -c 'ulimit -n hard; python3 /train.py'",
+    )
+    .is_clean();
     srun_on_gpus(&tree, "", "python3 /train.py").is_clean();
 }
 
@@ -214,7 +276,11 @@ fn many_ranks_need_many_open_files() {
 fn apptainer_needs_a_flag_for_gpus_unless_something_else_supplies_them() {
     let tree = with_torch();
     let exec = |variables: &str, flags: &str| {
-        srun_on_gpus(&tree, variables, &format!("apptainer exec {flags} image.sif python3 /train.py"))
+        srun_on_gpus(
+            &tree,
+            variables,
+            &format!("apptainer exec {flags} image.sif python3 /train.py"),
+        )
     };
     exec("", "").passes().finds("WARN gpu-driver");
     exec("", "--nv").never_finds("WARN gpu-driver");
@@ -226,10 +292,16 @@ fn apptainer_needs_a_flag_for_gpus_unless_something_else_supplies_them() {
 #[test]
 fn a_container_that_checks_itself_is_not_called_unchecked() {
     let tree = Tree::node();
-    srun(&tree, "apptainer exec -B /usr/bin/slurm-preflight:/preflight i.sif /preflight exec -- ./app")
-        .never_finds("UNKNOWN");
-    srun(&tree, "apptainer exec --pwd /home/slurm-preflight i.sif ./app")
-        .finds("UNKNOWN container-unchecked");
+    srun(
+        &tree,
+        "apptainer exec -B /usr/bin/slurm-preflight:/preflight i.sif /preflight exec -- ./app",
+    )
+    .never_finds("UNKNOWN");
+    srun(
+        &tree,
+        "apptainer exec --pwd /home/slurm-preflight i.sif ./app",
+    )
+    .finds("UNKNOWN container-unchecked");
 }
 
 #[test]
@@ -238,27 +310,46 @@ fn a_script_that_cannot_be_read_is_skipped_with_the_reason() {
     let huge = format!("{}/bin/app\n", "echo\n".repeat(20_000));
     for (text, reason) in [
         (huge.as_bytes(), "longer than 64 KiB"),
-        (format!("A=a\n{}{}", "A=$A$A\n".repeat(14), "x $A\n".repeat(99)).as_bytes(), "grow too large"),
+        (
+            format!("A=a\n{}{}", "A=$A$A\n".repeat(14), "x $A\n".repeat(99)).as_bytes(),
+            "grow too large",
+        ),
         (b"\0\x01/bin/app", "not text"),
         (b"echo 'never closed\n/bin/app", "a quote"),
         (b"if true; then\n/bin/app", "an if"),
         (b"bash /job.sh\nbash /job.sh\n", "nested"),
     ] {
-        tree.file("job.sh", text).check(STEP, "-- bash /job.sh").is_healthy().says("SKIP").says(reason);
+        tree.file("job.sh", text)
+            .check(STEP, "-- bash /job.sh")
+            .is_healthy()
+            .says("SKIP")
+            .says(reason);
     }
-    tree.file("x.py", b"\0\x7fELF").check(STEP, "-- python3 /x.py").is_healthy().says("not Python source");
+    tree.file("x.py", b"\0\x7fELF")
+        .check(STEP, "-- python3 /x.py")
+        .is_healthy()
+        .says("not Python source");
     nix::unistd::mkfifo(&tree.path("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
     for command in ["bash /pipe", "python3 /pipe"] {
-        tree.check(STEP, &format!("-- {command}")).is_healthy().says("cannot read /pipe");
+        tree.check(STEP, &format!("-- {command}"))
+            .is_healthy()
+            .says("cannot read /pipe");
     }
 }
 
 #[test]
 fn a_comment_in_another_encoding_changes_nothing() {
     let tree = with_mpi4py();
-    srun(tree.file("job.sh", b"# caf\xe9\n/bin/app\n"), "bash /job.sh").finds("FAIL mpi-bootstrap");
-    srun(tree.file("x.py", b"# caf\xe9\nimport x, mpi4py.MPI\n"), "python3 /x.py")
-        .finds("FAIL mpi-bootstrap");
+    srun(
+        tree.file("job.sh", b"# caf\xe9\n/bin/app\n"),
+        "bash /job.sh",
+    )
+    .finds("FAIL mpi-bootstrap");
+    srun(
+        tree.file("x.py", b"# caf\xe9\nimport x, mpi4py.MPI\n"),
+        "python3 /x.py",
+    )
+    .finds("FAIL mpi-bootstrap");
 }
 
 /// pip and uv write this when the interpreter's path is long.
@@ -270,14 +361,22 @@ fn python_behind_a_first_line_for_sh_is_still_python() {
     srun(&tree, "solve").finds("FAIL mpi-bootstrap");
 
     let tree = with_torch();
-    tree.verbs(&["mlx5"])
-        .script("usr/bin/torchrun", &format!("{start}from torch.distributed.run import main\n"));
-    tree.judge("UCX_NET_DEVICES=mlx4_0:1", "-- torchrun /train.py").passes();
+    tree.verbs(&["mlx5"]).script(
+        "usr/bin/torchrun",
+        &format!("{start}from torch.distributed.run import main\n"),
+    );
+    tree.judge("UCX_NET_DEVICES=mlx4_0:1", "-- torchrun /train.py")
+        .passes();
 }
 
 /// Cloud vendors' recipes do this on purpose: MPI only starts the ranks, and NCCL has the fabric.
 #[test]
 fn ucx_on_tcp_beside_torchs_nccl_is_healthy() {
     let variables = "NCCL_SOCKET_IFNAME=eth0 NCCL_IB_HCA=mlx5 UCX_TLS=tcp UCX_NET_DEVICES=eth0";
-    srun_on_gpus(with_torch().verbs(&["mlx5"]), variables, "python3 /train.py").is_clean();
+    srun_on_gpus(
+        with_torch().verbs(&["mlx5"]),
+        variables,
+        "python3 /train.py",
+    )
+    .is_clean();
 }

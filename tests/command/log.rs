@@ -10,15 +10,35 @@ const LOG: &str = include_str!("samples/slurmd.log");
 fn lines_are_totalled_and_others_counted() {
     let tree = Tree::empty();
     let file = tree.file("log", LOG).path("log");
-    let json = preflight(&format!("log --format json {}", file.display())).succeeds().json();
-    assert_eq!(json["lines"], serde_json::json!({"ours": 5, "foreign": 2, "cut_off": 1}));
+    let json = preflight(&format!("log --format json {}", file.display()))
+        .succeeds()
+        .json();
+    assert_eq!(
+        json["lines"],
+        serde_json::json!({"ours": 5, "foreign": 2, "cut_off": 1})
+    );
     assert_eq!(
         json["findings"]["memlock-low"],
         serde_json::json!({"findings": 1, "refusals": 1, "oom_kills": 0})
     );
-    assert_eq!([&json["nodes"]["n2"]["oom_kills"], &json["users"]["1001"]["findings"]], [198, 1]);
-    assert_eq!([&json["owners"]["job"]["oom_kills"], &json["owners"]["site"]["findings"]], [198, 1]);
-    let piped = Run::of(command("log").stdin(std::fs::File::open(file).unwrap()), "log");
+    assert_eq!(
+        [
+            &json["nodes"]["n2"]["oom_kills"],
+            &json["users"]["1001"]["findings"]
+        ],
+        [198, 1]
+    );
+    assert_eq!(
+        [
+            &json["owners"]["job"]["oom_kills"],
+            &json["owners"]["site"]["findings"]
+        ],
+        [198, 1]
+    );
+    let piped = Run::of(
+        command("log").stdin(std::fs::File::open(file).unwrap()),
+        "log",
+    );
     piped
         .succeeds()
         .says("oom-kill                     0         0        198")
@@ -36,20 +56,44 @@ fn rotated_gzipped_and_journal_files_read_alike() {
         .file("windows", format!("\u{feff}{}", LOG.replace('\n', "\r\n")));
     tree.file(
         "journal",
-        messages().map(|line| format!("Dec 25 07:35:30 n2 slurmstepd[577]: {line}\n")).collect::<String>(),
+        messages()
+            .map(|line| format!("Dec 25 07:35:30 n2 slurmstepd[577]: {line}\n"))
+            .collect::<String>(),
     );
     tree.file(
         "json",
-        messages().map(|line| format!("{}\n", serde_json::json!({"MESSAGE": line}))).collect::<String>(),
+        messages()
+            .map(|line| format!("{}\n", serde_json::json!({"MESSAGE": line})))
+            .collect::<String>(),
     );
-    let read = |name: &str| preflight(&format!("log {}", tree.path(name).display())).succeeds().text.clone();
-    tree.file("pdsh", LOG.lines().map(|line| format!("n2: {line}\n")).collect::<String>());
+    let read = |name: &str| {
+        preflight(&format!("log {}", tree.path(name).display()))
+            .succeeds()
+            .text
+            .clone()
+    };
+    tree.file(
+        "pdsh",
+        LOG.lines()
+            .map(|line| format!("n2: {line}\n"))
+            .collect::<String>(),
+    );
     tree.file(
         "monotonic",
-        messages().map(|line| format!("[  81.250000] n2 slurmstepd[577]: {line}\n")).collect::<String>(),
+        messages()
+            .map(|line| format!("[  81.250000] n2 slurmstepd[577]: {line}\n"))
+            .collect::<String>(),
     );
     tree.file("stepmgr", LOG.replace("batch]", "extern stepmgr]"));
-    for name in ["log.2.gz", "windows", "journal", "json", "pdsh", "monotonic", "stepmgr"] {
+    for name in [
+        "log.2.gz",
+        "windows",
+        "journal",
+        "json",
+        "pdsh",
+        "monotonic",
+        "stepmgr",
+    ] {
         assert_eq!(read(name), read("plain"), "{name}");
     }
 }
@@ -57,15 +101,25 @@ fn rotated_gzipped_and_journal_files_read_alike() {
 #[test]
 fn one_jobs_story_is_told_in_order() {
     let tree = Tree::empty();
-    let story =
-        |job: u32| preflight(&format!("log --job {job} {}", tree.file("log", LOG).path("log").display()));
+    let story = |job: u32| {
+        preflight(&format!(
+            "log --job {job} {}",
+            tree.file("log", LOG).path("log").display()
+        ))
+    };
     story(5)
         .says("2026-12-25T07:35:30.621 n2 5.0 FAIL oom-kill")
         .says("comm hog, pid 580, rank 3, held 62.4 MiB")
         .never_says("memlock");
-    story(3).says("cause: srun copied").says("3.0 refused for memlock-low");
-    story(9).succeeds().says("nothing about job 9, not even from Slurm");
-    story(8).says("the plugin logged nothing about job 8").says("1 skipped line had `preflight: event=`");
+    story(3)
+        .says("cause: srun copied")
+        .says("3.0 refused for memlock-low");
+    story(9)
+        .succeeds()
+        .says("nothing about job 9, not even from Slurm");
+    story(8)
+        .says("the plugin logged nothing about job 8")
+        .says("1 skipped line had `preflight: event=`");
 }
 
 #[test]
@@ -78,7 +132,9 @@ fn an_arrays_tasks_are_found_by_the_ids_that_users_know() {
     let tree = Tree::empty();
     let file = tree.file("log", line(41, 1) + &line(47, 17)).path("log");
     let story = |job: &str| preflight(&format!("log --job {job} {}", file.display()));
-    story("40").says("41.0 (array task 40_1) FAIL").says("47.0 (array task 40_17)");
+    story("40")
+        .says("41.0 (array task 40_1) FAIL")
+        .says("47.0 (array task 40_17)");
     story("40_1").says_once("FAIL").says("41.0");
     story("47").says_once("FAIL");
     story("40_2").says("the plugin logged nothing about job 40_2");
@@ -88,7 +144,11 @@ fn an_arrays_tasks_are_found_by_the_ids_that_users_know() {
 #[test]
 fn a_bad_file_is_named_and_the_others_are_still_read() {
     let tree = Tree::empty();
-    tree.file("log", format!("{}\n{LOG}", "x".repeat(1 << 20))).file("cut.gz", b"\x1f\x8b\x08");
+    tree.file("log", format!("{}\n{LOG}", "x".repeat(1 << 20)))
+        .file("cut.gz", b"\x1f\x8b\x08");
     let run = preflight(&format!("log {0}/absent {0}/cut.gz {0}/log", tree.root()));
-    run.exits(1).says("/absent").says("/cut.gz").says("read 5 lines from the plugin; skipped 3 other");
+    run.exits(1)
+        .says("/absent")
+        .says("/cut.gz")
+        .says("read 5 lines from the plugin; skipped 3 other");
 }

@@ -22,7 +22,10 @@ pub const DISABLED: State = ("1: DOWN", "3: Disabled");
 /// The variables of a job that has the node's first `count` NVIDIA GPUs.
 pub fn gpus(count: u32) -> String {
     let list: Vec<_> = (0..count).map(|number| number.to_string()).collect();
-    format!("SLURM_JOB_ID=7 SLURM_GPUS_ON_NODE={count} CUDA_VISIBLE_DEVICES={}", list.join(","))
+    format!(
+        "SLURM_JOB_ID=7 SLURM_GPUS_ON_NODE={count} CUDA_VISIBLE_DEVICES={}",
+        list.join(",")
+    )
 }
 
 pub fn gpu_address(number: u32) -> String {
@@ -50,13 +53,15 @@ impl Tree {
     }
 
     pub fn state(&self, device: &str, (state, physical): State) -> &Self {
-        self.port_file(device, "state", state).port_file(device, "phys_state", physical)
+        self.port_file(device, "state", state)
+            .port_file(device, "phys_state", physical)
     }
 
     /// `mlx5_N` at 400 Gb/s.
     pub fn infiniband(&self, numbers: Range<u32>, state: State) -> &Self {
         for device in numbers.map(|number| format!("mlx5_{number}")) {
-            self.adapter(&device, "mlx5_core", "InfiniBand", 400).state(&device, state);
+            self.adapter(&device, "mlx5_core", "InfiniBand", 400)
+                .state(&device, state);
         }
         self
     }
@@ -70,13 +75,27 @@ impl Tree {
     }
 
     pub fn iwarp(&self, device: &str, driver: &str, gbps: u32) -> &Self {
-        self.adapter(device, driver, "Ethernet", gbps).adapter_file(device, "node_type", "4: RNIC\n")
+        self.adapter(device, driver, "Ethernet", gbps).adapter_file(
+            device,
+            "node_type",
+            "4: RNIC\n",
+        )
     }
 
     /// The interface of an Ethernet adapter. Bit 0 of `flags` is IFF_UP.
-    pub fn netdev(&self, device: &str, name: &str, index: u32, operstate: &str, flags: &str) -> &Self {
+    pub fn netdev(
+        &self,
+        device: &str,
+        name: &str,
+        index: u32,
+        operstate: &str,
+        flags: &str,
+    ) -> &Self {
         let index = index.to_string();
-        for dir in ["sys/class/net".to_owned(), format!("sys/class/infiniband/{device}/device/net")] {
+        for dir in [
+            "sys/class/net".to_owned(),
+            format!("sys/class/infiniband/{device}/device/net"),
+        ] {
             for (file, content) in [
                 ("ifindex", &*index),
                 ("iflink", &index),
@@ -92,16 +111,15 @@ impl Tree {
 
     /// An Ethernet card whose interface nobody has brought up.
     pub fn uncabled(&self, device: &str, gbps: u32) -> &Self {
-        self.roce(device, gbps).state(device, DISABLED).netdev(device, "ens1f0", 3, "down", "0x1002")
+        self.roce(device, gbps)
+            .state(device, DISABLED)
+            .netdev(device, "ens1f0", 3, "down", "0x1002")
     }
 
     /// An active port that leads to the node's own NVSwitches.
     pub fn switch_port(&self, device: &str, board: &str) -> &Self {
-        self.adapter(device, "mlx5_core", "InfiniBand", 100).adapter_file(
-            device,
-            "board_id",
-            &format!("{board}\n"),
-        )
+        self.adapter(device, "mlx5_core", "InfiniBand", 100)
+            .adapter_file(device, "board_id", &format!("{board}\n"))
     }
 
     /// Links against `libraries` in /usr/lib. Most tests want the same few files, so each is compiled once.
@@ -112,9 +130,15 @@ impl Tree {
         if let Some(bytes) = known {
             return self.file(path, bytes).mode(path, 0o755);
         }
-        let links: String = libraries.iter().map(|name| format!(" @/usr/lib/{name}")).collect();
+        let links: String = libraries
+            .iter()
+            .map(|name| format!(" @/usr/lib/{name}"))
+            .collect();
         self.compile(path, source, &format!("-Wl,-rpath-link,@/usr/lib{links}"));
-        BUILT.lock().unwrap().insert(key, fs::read(self.path(path)).unwrap());
+        BUILT
+            .lock()
+            .unwrap()
+            .insert(key, fs::read(self.path(path)).unwrap());
         self
     }
 
@@ -135,7 +159,10 @@ impl Tree {
         self.build("usr/lib/libibverbs.so.1", marks, &[]);
         for name in providers {
             self.library(&format!("libibverbs/lib{name}-rdmav34.so"), &[])
-                .file(&format!("etc/libibverbs.d/{name}.driver"), format!("driver {name}\n"));
+                .file(
+                    &format!("etc/libibverbs.d/{name}.driver"),
+                    format!("driver {name}\n"),
+                );
         }
         self
     }
@@ -143,7 +170,11 @@ impl Tree {
     /// After `verbs`.
     pub fn ucx(&self) -> &Self {
         self.library("libucs.so.0", &[])
-            .build("usr/lib/libucp.so.0", r#"const char version[] = "1.18.0";"#, &["libucs.so.0"])
+            .build(
+                "usr/lib/libucp.so.0",
+                r#"const char version[] = "1.18.0";"#,
+                &["libucs.so.0"],
+            )
             .library("ucx/libuct_ib.so.0", &["libibverbs.so.1"])
     }
 
@@ -153,21 +184,26 @@ impl Tree {
 
     /// /bin/app, which starts MPI.
     pub fn mpi_app(&self, libraries: &[&str]) -> &Self {
-        self.build("bin/app", "int MPI_Init(); int main() { return MPI_Init(); }", libraries)
+        self.build(
+            "bin/app",
+            "int MPI_Init(); int main() { return MPI_Init(); }",
+            libraries,
+        )
     }
 
     /// Open MPI on `libraries`, and /bin/app on it.
     pub fn open_mpi_app(&self, libraries: &[&str]) -> &Self {
-        let source =
-            r#"int ompi_mpi_comm_world; const char ompi_version_string[] = "5.0.7"; int MPI_Init() {}"#;
-        self.build("usr/lib/libmpi.so.40", source, libraries).mpi_app(&["libmpi.so.40"])
+        let source = r#"int ompi_mpi_comm_world; const char ompi_version_string[] = "5.0.7"; int MPI_Init() {}"#;
+        self.build("usr/lib/libmpi.so.40", source, libraries)
+            .mpi_app(&["libmpi.so.40"])
     }
 
     fn mpich_family_app(&self, banner: &str, device: &str, libraries: &[&str]) -> &Self {
         let source = format!(
             r#"int MPIR_Dup_fn; int MPI_Init() {{}} const char *marks[] = {{{banner}, "{device}"}};"#
         );
-        self.build("usr/lib/libmpi.so.12", &source, libraries).mpi_app(&["libmpi.so.12"])
+        self.build("usr/lib/libmpi.so.12", &source, libraries)
+            .mpi_app(&["libmpi.so.12"])
     }
 
     pub fn mpich_app(&self, device: &str, libraries: &[&str]) -> &Self {
@@ -179,7 +215,8 @@ impl Tree {
     }
 
     pub fn nccl_app(&self) -> &Self {
-        self.library("libnccl.so.2", &[]).executable("bin/app", &["libnccl.so.2"])
+        self.library("libnccl.so.2", &[])
+            .executable("bin/app", &["libnccl.so.2"])
     }
 
     pub fn ucx_app(&self) -> &Self {
@@ -198,12 +235,16 @@ impl Tree {
     pub fn nvidia(&self, count: u32) -> &Self {
         for number in 0..count {
             let address = gpu_address(number);
-            let information =
-                format!("Model: \t\t NVIDIA H100\nBus Location: \t {address}\nDevice Minor: \t {number}\n");
+            let information = format!(
+                "Model: \t\t NVIDIA H100\nBus Location: \t {address}\nDevice Minor: \t {number}\n"
+            );
             let mut config = [0; 64];
             config[..4].copy_from_slice(&[0xde, 0x10, 0x30, 0x23]);
             self.device(&format!("dev/nvidia{number}"))
-                .file(&format!("proc/driver/nvidia/gpus/{address}/information"), information)
+                .file(
+                    &format!("proc/driver/nvidia/gpus/{address}/information"),
+                    information,
+                )
                 .file(&format!("sys/bus/pci/devices/{address}/config"), config);
         }
         let banner = format!(
@@ -228,13 +269,17 @@ impl Tree {
     pub fn without_driver_library(&self, dir: &str, name: &str) -> &Self {
         let link = format!("{dir}/{name}.so.1");
         if let Ok(file) = fs::read_link(self.path(&link)) {
-            self.remove(&link).remove(&format!("{dir}/{}", file.display()));
+            self.remove(&link)
+                .remove(&format!("{dir}/{}", file.display()));
         }
         self
     }
 
     pub fn off_the_bus(&self, gpu: u32) -> &Self {
-        self.file(&format!("sys/bus/pci/devices/{}/config", gpu_address(gpu)), [0xff; 64])
+        self.file(
+            &format!("sys/bus/pci/devices/{}/config", gpu_address(gpu)),
+            [0xff; 64],
+        )
     }
 
     /// Each has eight render nodes, of which seven are platform devices. KFD lists only the real one.
@@ -247,13 +292,19 @@ impl Tree {
         };
         topology(0, 96, 0, 0);
         for index in 0..count * 8 {
-            let (minor, device) = (128 + index, format!("sys/class/drm/renderD{}/device", 128 + index));
+            let (minor, device) = (
+                128 + index,
+                format!("sys/class/drm/renderD{}/device", 128 + index),
+            );
             self.device(&format!("dev/dri/renderD{minor}"));
             if index % 8 == 0 {
                 self.file(&format!("{device}/vendor"), "0x1002\n");
                 topology(1 + index / 8, 0, 1216, minor);
             } else {
-                self.file(&format!("{device}/modalias"), format!("platform:amdgpu_xcp_{}\n", index - 1));
+                self.file(
+                    &format!("{device}/modalias"),
+                    format!("platform:amdgpu_xcp_{}\n", index - 1),
+                );
             }
         }
         self.device("dev/kfd")

@@ -22,7 +22,15 @@ enum Program {
 use Program::*;
 
 const KNOWN: &[Program] = &[Nccl, Ucx, OpenMpiOnUcx, MpichOnUcx, MpichOnLibfabric];
-const ANY: &[Program] = &[Nccl, Ucx, OpenMpiOnUcx, MpichOnUcx, MpichOnLibfabric, Python, Plain];
+const ANY: &[Program] = &[
+    Nccl,
+    Ucx,
+    OpenMpiOnUcx,
+    MpichOnUcx,
+    MpichOnLibfabric,
+    Python,
+    Plain,
+];
 
 const NCCL_VARIABLES: &[&str] = &[
     "NCCL_IB_HCA=mlx5_1",
@@ -48,11 +56,18 @@ impl Program {
     fn variables(self, own: bool) -> Vec<&'static str> {
         let stacks = [
             (NCCL_VARIABLES, matches!(self, Nccl | Python | Plain)),
-            (UCX_VARIABLES, matches!(self, Ucx | OpenMpiOnUcx | MpichOnUcx | Python | Plain)),
+            (
+                UCX_VARIABLES,
+                matches!(self, Ucx | OpenMpiOnUcx | MpichOnUcx | Python | Plain),
+            ),
             (OPEN_MPI_VARIABLES, self == OpenMpiOnUcx),
             (LIBFABRIC_VARIABLES, self == MpichOnLibfabric),
         ];
-        stacks.iter().filter(|(_, used)| *used == own).flat_map(|(list, _)| list.iter().copied()).collect()
+        stacks
+            .iter()
+            .filter(|(_, used)| *used == own)
+            .flat_map(|(list, _)| list.iter().copied())
+            .collect()
     }
 }
 
@@ -85,15 +100,27 @@ struct Job {
     needs: &'static str,
 }
 
-fn jobs(programs: &'static [Program], needs: &'static [&'static str]) -> impl Strategy<Value = Job> {
+fn jobs(
+    programs: &'static [Program],
+    needs: &'static [&'static str],
+) -> impl Strategy<Value = Job> {
     use {Fault::*, Port::*};
     select(programs).prop_flat_map(move |program| {
         let ports = prop::collection::vec(
             select(&[Active, Active, Active, Slow, Init, Polling, Disabled, Roce][..]),
             0..4,
         );
-        let faults = subsequence(&[LowMemlock, SmallShm, NoProvider, NoDeviceNodes, CpuQuota][..], 0..=2);
-        (select(&[1, 2, 2, 2][..]), ports, faults, subsequence(program.variables(true), 0..=2), select(needs))
+        let faults = subsequence(
+            &[LowMemlock, SmallShm, NoProvider, NoDeviceNodes, CpuQuota][..],
+            0..=2,
+        );
+        (
+            select(&[1, 2, 2, 2][..]),
+            ports,
+            faults,
+            subsequence(program.variables(true), 0..=2),
+            select(needs),
+        )
             .prop_map(move |(nodes, ports, faults, variables, needs)| Job {
                 program,
                 nodes,
@@ -117,7 +144,9 @@ impl Job {
                 Port::Init => tree.infiniband(one, INIT),
                 Port::Polling => tree.infiniband(one, POLLING),
                 Port::Disabled => tree.infiniband(one, DISABLED),
-                Port::Roce => tree.roce(&device, 200).port_file(&device, "gids/3", EMPTY_GID),
+                Port::Roce => tree
+                    .roce(&device, 200)
+                    .port_file(&device, "gids/3", EMPTY_GID),
             };
         }
         for fault in &self.faults {
@@ -125,7 +154,9 @@ impl Job {
                 Fault::LowMemlock => tree.memlock(MIB_8),
                 Fault::SmallShm => tree.shm("64m"),
                 Fault::NoProvider => tree.remove("etc/libibverbs.d/mlx5.driver"),
-                Fault::NoDeviceNodes => tree.device("dev/infiniband/rdma_cm").remove("dev/infiniband"),
+                Fault::NoDeviceNodes => tree
+                    .device("dev/infiniband/rdma_cm")
+                    .remove("dev/infiniband"),
                 Fault::CpuQuota => tree.cgroup("job", &[("cpu.max", "50000 100000")]),
             };
         }
@@ -143,40 +174,75 @@ impl Job {
 
     fn judge(&self, tree: &Tree, variable: &str, options: &str) -> Run {
         let variables = format!("{} {variable}", self.variables.join(" "));
-        tree.judge_on(self.nodes, &variables, &format!("{} {options} {APP}", self.needs))
+        tree.judge_on(
+            self.nodes,
+            &variables,
+            &format!("{} {options} {APP}", self.needs),
+        )
     }
 }
 
-const NEEDS: &[&str] = &["", "", "--require rdma", "--require rate=400", "--require ports=2"];
+const NEEDS: &[&str] = &[
+    "",
+    "",
+    "--require rdma",
+    "--require rate=400",
+    "--require ports=2",
+];
 
 /// `test` says whether its job had a FAIL: a property that met only one sort of job has shown little.
 fn holds<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value) -> bool) {
-    let config = Config { cases, failure_persistence: None, max_shrink_iters: 100, ..Config::default() };
-    let mut runner = TestRunner::new_with_rng(config, TestRng::from_seed(RngAlgorithm::ChaCha, &[7; 32]));
+    let config = Config {
+        cases,
+        failure_persistence: None,
+        max_shrink_iters: 100,
+        ..Config::default()
+    };
+    let mut runner =
+        TestRunner::new_with_rng(config, TestRng::from_seed(RngAlgorithm::ChaCha, &[7; 32]));
     let failing = Cell::new(0);
     let outcome = runner.run(&strategy, |value| {
         failing.set(failing.get() + u32::from(test(value)));
         Ok(())
     });
     outcome.unwrap_or_else(|error| panic!("{error}"));
-    assert!((cases / 10..cases * 9 / 10).contains(&failing.get()), "{} of {cases} had a FAIL", failing.get());
+    assert!(
+        (cases / 10..cases * 9 / 10).contains(&failing.get()),
+        "{} of {cases} had a FAIL",
+        failing.get()
+    );
 }
 
 /// The id and the level of each problem.
 fn problems(run: &Run) -> BTreeSet<(String, String)> {
     let text = |finding: &serde_json::Value, key: &str| finding[key].as_str().unwrap().to_owned();
-    run.problems().iter().map(|finding| (text(finding, "id"), text(finding, "level"))).collect()
+    run.problems()
+        .iter()
+        .map(|finding| (text(finding, "id"), text(finding, "level")))
+        .collect()
 }
 
 #[track_caller]
 fn assert_no_new_fail(before: &Run, after: &Run) {
-    let has_new = problems(after).difference(&problems(before)).any(|(_, level)| level == "fail");
-    after.expect(!has_new, &format!("no FAIL beyond those in {:?}", problems(before)));
+    let has_new = problems(after)
+        .difference(&problems(before))
+        .any(|(_, level)| level == "fail");
+    after.expect(
+        !has_new,
+        &format!("no FAIL beyond those in {:?}", problems(before)),
+    );
 }
 
 #[test]
 fn a_device_that_the_program_cannot_use_never_creates_a_fail() {
-    let devices = select(&["iWARP", "uncabled Ethernet", "uncabled InfiniBand", "switch management"][..]);
+    let devices = select(
+        &[
+            "iWARP",
+            "uncabled Ethernet",
+            "uncabled InfiniBand",
+            "switch management",
+        ][..],
+    );
     holds(150, (jobs(KNOWN, &[""]), devices), |(job, device)| {
         let tree = job.tree();
         let before = job.judge(&tree, "", "");
@@ -193,7 +259,8 @@ fn a_device_that_the_program_cannot_use_never_creates_a_fail() {
 
 #[test]
 fn another_stacks_variable_never_creates_a_fail() {
-    let cases = jobs(KNOWN, NEEDS).prop_flat_map(|job| (select(job.program.variables(false)), Just(job)));
+    let cases =
+        jobs(KNOWN, NEEDS).prop_flat_map(|job| (select(job.program.variables(false)), Just(job)));
     holds(150, cases, |(variable, job)| {
         let tree = job.tree();
         let before = job.judge(&tree, "", "");
@@ -224,9 +291,15 @@ fn skipping_one_finding_never_removes_or_lowers_another() {
         for skipped in found.iter().map(|(id, _)| id.as_str()).chain([other]) {
             let after = job.judge(&tree, "", &format!("--skip {skipped}"));
             let left = problems(&after);
-            after.expect(left.iter().all(|(id, _)| id != skipped), &format!("no {skipped}"));
+            after.expect(
+                left.iter().all(|(id, _)| id != skipped),
+                &format!("no {skipped}"),
+            );
             for other @ (id, level) in found.iter().filter(|(id, _)| id != skipped) {
-                after.expect(left.contains(other), &format!("{level} {id}, as without the skip"));
+                after.expect(
+                    left.contains(other),
+                    &format!("{level} {id}, as without the skip"),
+                );
             }
         }
         before.has("FAIL")
@@ -246,7 +319,8 @@ fn report_is_a_dry_run_of_strict() {
     };
     holds(150, jobs(ANY, NEEDS), |job| {
         let tree = job.tree();
-        let [report, strict] = ["--mode report", "--mode strict"].map(|mode| job.judge(&tree, "", mode));
+        let [report, strict] =
+            ["--mode report", "--mode strict"].map(|mode| job.judge(&tree, "", mode));
         assert_eq!(refusable(&report), refusable(&strict));
         strict.has("FAIL")
     });

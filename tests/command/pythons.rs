@@ -20,19 +20,29 @@ impl Tree {
 
     /// After `interpreter("usr")`.
     pub fn venv(&self, prefix: &str) -> &Self {
-        self.file(&format!("{prefix}/pyvenv.cfg"), "home = /usr/bin\nversion = 3.12.3\n")
-            .link(&format!("{prefix}/bin/python"), "/usr/bin/python3")
+        self.file(
+            &format!("{prefix}/pyvenv.cfg"),
+            "home = /usr/bin\nversion = 3.12.3\n",
+        )
+        .link(&format!("{prefix}/bin/python"), "/usr/bin/python3")
     }
 
     pub fn nccl_wheel(&self, prefix: &str) -> &Self {
-        self.compile(&format!("{}/nvidia/nccl/lib/libnccl.so.2", site(prefix)), "", "")
+        self.compile(
+            &format!("{}/nvidia/nccl/lib/libnccl.so.2", site(prefix)),
+            "",
+            "",
+        )
     }
 
     /// For CUDA, with torchrun.
     pub fn torch_wheel(&self, prefix: &str) -> &Self {
         let site = site(prefix);
-        let links = format!("-Wl,-rpath,$ORIGIN/../../nvidia/nccl/lib @/{site}/nvidia/nccl/lib/libnccl.so.2");
-        self.nccl_wheel(prefix).compile(&format!("{site}/torch/lib/libtorch_cuda.so"), "", &links);
+        let links = format!(
+            "-Wl,-rpath,$ORIGIN/../../nvidia/nccl/lib @/{site}/nvidia/nccl/lib/libnccl.so.2"
+        );
+        self.nccl_wheel(prefix)
+            .compile(&format!("{site}/torch/lib/libtorch_cuda.so"), "", &links);
         let torchrun = format!("#!/{prefix}/bin/python\nfrom torch.distributed.run import main\n");
         let path = format!("{prefix}/bin/torchrun");
         self.file(&path, torchrun).mode(&path, 0o755)
@@ -40,7 +50,10 @@ impl Tree {
 
     /// After `torch_wheel`.
     pub fn torch_for_cuda(&self, prefix: &str, major: u32) -> &Self {
-        let runtime = format!("{}/nvidia/cuda_runtime/lib/libcudart.so.{major}", site(prefix));
+        let runtime = format!(
+            "{}/nvidia/cuda_runtime/lib/libcudart.so.{major}",
+            site(prefix)
+        );
         self.compile(&runtime, "", "").compile(
             &format!("{}/torch/lib/libtorch_cuda.so", site(prefix)),
             "",
@@ -50,7 +63,10 @@ impl Tree {
 
     /// Built from source, after `open_mpi_app`.
     pub fn mpi4py(&self, prefix: &str) -> &Self {
-        let module = format!("{}/mpi4py/MPI.cpython-312-x86_64-linux-gnu.so", site(prefix));
+        let module = format!(
+            "{}/mpi4py/MPI.cpython-312-x86_64-linux-gnu.so",
+            site(prefix)
+        );
         self.compile(&module, "", "@/usr/lib/libmpi.so.40")
     }
 }

@@ -31,10 +31,15 @@ fn both_find(tree: &Tree, variables: &str) -> String {
 #[test]
 fn the_search_order_is_the_loaders() {
     let tree = Tree::empty();
-    ["a", "b", "c"].iter().for_each(|dir| mpich(&tree, &format!("{dir}/libmpi.so.12"), "4.2.0", ""));
+    ["a", "b", "c"]
+        .iter()
+        .for_each(|dir| mpich(&tree, &format!("{dir}/libmpi.so.12"), "4.2.0", ""));
     // $ORIGIN is where the program really lies, not where a link to it does.
     tree.link("deep/link", "../app").link("link", "deep/link");
-    program(&tree, "@/a/libmpi.so.12 -Wl,--disable-new-dtags,-rpath,$ORIGIN/a");
+    program(
+        &tree,
+        "@/a/libmpi.so.12 -Wl,--disable-new-dtags,-rpath,$ORIGIN/a",
+    );
     assert_eq!(both_find(&tree, "LD_LIBRARY_PATH=@/b"), "a");
     assert_eq!(both_find(&tree, "LD_PRELOAD=@/c/libmpi.so.12"), "c");
     program(&tree, "@/a/libmpi.so.12 -Wl,--enable-new-dtags,-rpath,@/a");
@@ -42,9 +47,17 @@ fn the_search_order_is_the_loaders() {
     assert_eq!(both_find(&tree, ""), "a");
 
     tree.compile("a/libmiddle.so", "", "@/a/libmpi.so.12");
-    tree.compile("app", "main() {}", "@/a/libmiddle.so -Wl,--disable-new-dtags,-rpath,@/a");
+    tree.compile(
+        "app",
+        "main() {}",
+        "@/a/libmiddle.so -Wl,--disable-new-dtags,-rpath,@/a",
+    );
     assert_eq!(both_find(&tree, ""), "a");
-    tree.compile("app", "main() {}", "@/a/libmiddle.so -Wl,--enable-new-dtags,-rpath,@/a");
+    tree.compile(
+        "app",
+        "main() {}",
+        "@/a/libmiddle.so -Wl,--enable-new-dtags,-rpath,@/a",
+    );
     assert_eq!(both_find(&tree, "LD_LIBRARY_PATH=@/c"), "c");
 }
 
@@ -52,7 +65,10 @@ fn the_search_order_is_the_loaders() {
 fn musl_has_a_path_file_and_no_cache() {
     let tree = Tree::node();
     mpich(&tree, "opt/libmpi.so.12", "4.2.0", "");
-    program(&tree, "@/opt/libmpi.so.12 -Wl,--dynamic-linker,/lib/ld-musl-x86_64.so.1");
+    program(
+        &tree,
+        "@/opt/libmpi.so.12 -Wl,--dynamic-linker,/lib/ld-musl-x86_64.so.1",
+    );
     tree.check("", "-- /app").has_fail("mpi-abi");
     tree.file("etc/ld-musl-x86_64.path", "/lib\n/opt\n")
         .check("", "-- /app")

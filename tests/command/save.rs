@@ -9,14 +9,20 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 fn replay(variables: &str, saved: &Tree) -> Run {
-    preflight(&format!("{variables} check --format json --root {}", saved.root()))
+    preflight(&format!(
+        "{variables} check --format json --root {}",
+        saved.root()
+    ))
 }
 
 #[track_caller]
 fn assert_same(replayed: &Run, original: &Run) {
     let is_same = replayed.json()["findings"] == original.json()["findings"];
     replayed
-        .expect(is_same, &format!("as from {}\n{}", original.command, original.text))
+        .expect(
+            is_same,
+            &format!("as from {}\n{}", original.command, original.text),
+        )
         .exits(original.code);
 }
 
@@ -25,7 +31,10 @@ fn everything_in(path: &Path) -> Vec<u8> {
     let content = if path.is_symlink() {
         fs::read_link(path).unwrap().as_os_str().as_bytes().to_vec()
     } else if path.is_dir() {
-        fs::read_dir(path).unwrap().flat_map(|entry| everything_in(&entry.unwrap().path())).collect()
+        fs::read_dir(path)
+            .unwrap()
+            .flat_map(|entry| everything_in(&entry.unwrap().path()))
+            .collect()
     } else {
         // Saved modes may keep even the owner out.
         fs::read(path).unwrap_or_default()
@@ -49,26 +58,39 @@ fn every_saved_launch_is_judged_as_the_original_was() {
             .collect();
         // Nothing may lead back to the node.
         drop(tree);
-        saves.iter().for_each(|(original, saved)| assert_same(&replay("", saved), original));
+        saves
+            .iter()
+            .for_each(|(original, saved)| assert_same(&replay("", saved), original));
     }
 }
 
 #[test]
 fn a_replay_ignores_the_variables_of_its_own_shell() {
     let (tree, saved) = (Tree::node(), Tree::empty());
-    tree.infiniband(0..2, ACTIVE).verbs(&["mlx5"]).nccl_app().memlock(MIB_8);
-    let original = tree.judge("NCCL_IB_HCA=mlx5_1", &format!("--save {} {APP}", saved.root()));
+    tree.infiniband(0..2, ACTIVE)
+        .verbs(&["mlx5"])
+        .nccl_app()
+        .memlock(MIB_8);
+    let original = tree.judge(
+        "NCCL_IB_HCA=mlx5_1",
+        &format!("--save {} {APP}", saved.root()),
+    );
     original.finds("FAIL memlock-low");
-    let shell =
-        "NCCL_IB_HCA=ib0 NCCL_IB_DISABLE=1 OMP_NUM_THREADS=99 SLURM_STEP_NUM_NODES=1 SLURM_GPUS_ON_NODE=4";
+    let shell = "NCCL_IB_HCA=ib0 NCCL_IB_DISABLE=1 OMP_NUM_THREADS=99 SLURM_STEP_NUM_NODES=1 SLURM_GPUS_ON_NODE=4";
     assert_same(&replay(shell, &saved), &original);
 }
 
 #[test]
 fn nothing_private_is_saved() {
     let (tree, saved) = (Tree::node(), Tree::empty());
-    tree.infiniband(0..2, ACTIVE).verbs(&["mlx5"]).library("libnccl.so.2", &[]);
-    tree.build("bin/app", r#"const char code[] = "private-bytes"; int main() {}"#, &["libnccl.so.2"]);
+    tree.infiniband(0..2, ACTIVE)
+        .verbs(&["mlx5"])
+        .library("libnccl.so.2", &[]);
+    tree.build(
+        "bin/app",
+        r#"const char code[] = "private-bytes"; int main() {}"#,
+        &["libnccl.so.2"],
+    );
     tree.file("home/u/.nccl.conf", "# private-comment\nNCCL_IB_HCA=mlx4\n")
         .file("home/u/notes", "private-notes");
     let original = tree.judge(
@@ -78,9 +100,15 @@ fn nothing_private_is_saved() {
     assert_same(&replay("", &saved), original.finds("FAIL nccl-env"));
     let all = everything_in(Path::new(saved.root()));
     let all = String::from_utf8_lossy(&all);
-    assert!(all.contains("mlx4") && all.contains("ACTIVE"), "the search must see what was saved");
+    assert!(
+        all.contains("mlx4") && all.contains("ACTIVE"),
+        "the search must see what was saved"
+    );
     for secret in ["bytes", "comment", "notes", "value", "token", "argument"] {
-        assert!(!all.contains(&format!("private-{secret}")), "private-{secret} was saved");
+        assert!(
+            !all.contains(&format!("private-{secret}")),
+            "private-{secret} was saved"
+        );
     }
 }
 
@@ -93,7 +121,10 @@ fn the_folder_must_be_new_or_empty() {
     place.file("used/notes", "mine");
     save("used").exits(2).says("used");
     assert_eq!(fs::read_dir(place.path("used")).unwrap().count(), 1);
-    assert_eq!(fs::read_to_string(place.path("used/notes")).unwrap(), "mine");
+    assert_eq!(
+        fs::read_to_string(place.path("used/notes")).unwrap(),
+        "mine"
+    );
 }
 
 #[test]

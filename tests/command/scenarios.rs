@@ -30,7 +30,8 @@ impl Launch {
 const HOSTNAME: &str = "-- /usr/bin/hostname";
 const NO_PMI: &str = "SLURM_JOB_ID=7 SLURM_STEP_NUM_TASKS=2";
 const PMI2: &str = "SLURM_JOB_ID=7 SLURM_STEP_NUM_TASKS=2 PMI_PORT=host:1";
-const PMIX: &str = "SLURM_JOB_ID=7 SLURM_STEP_NUM_TASKS=2 PMIX_NAMESPACE=job PMIX_SERVER_URI4=server";
+const PMIX: &str =
+    "SLURM_JOB_ID=7 SLURM_STEP_NUM_TASKS=2 PMIX_NAMESPACE=job PMIX_SERVER_URI4=server";
 const TWO_GPUS: &str = "SLURM_JOB_ID=7 SLURM_GPUS_ON_NODE=2 CUDA_VISIBLE_DEVICES=0,1";
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -47,14 +48,37 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario {
         name: "small_shm",
         build: |tree| tree.shm("64m"),
-        launches: &[Launch(1, "", HOSTNAME), Launch(1, "", PYTHON), Launch(1, "", "--require shm=32M")],
+        launches: &[
+            Launch(1, "", HOSTNAME),
+            Launch(1, "", PYTHON),
+            Launch(1, "", "--require shm=32M"),
+        ],
     },
     Scenario {
         name: "tight_cgroup",
         build: |tree| {
-            tree.cgroup("job", &[("memory.max", "1073741824"), ("memory.current", "1020000000")])
-                .cgroup("job", &[("memory.stat", "file 900000000\nshmem 900000000\ninactive_file 0\n")])
-                .cgroup("job", &[("cpu.max", "50000 100000"), ("pids.max", "10"), ("pids.current", "10")])
+            tree.cgroup(
+                "job",
+                &[
+                    ("memory.max", "1073741824"),
+                    ("memory.current", "1020000000"),
+                ],
+            )
+            .cgroup(
+                "job",
+                &[(
+                    "memory.stat",
+                    "file 900000000\nshmem 900000000\ninactive_file 0\n",
+                )],
+            )
+            .cgroup(
+                "job",
+                &[
+                    ("cpu.max", "50000 100000"),
+                    ("pids.max", "10"),
+                    ("pids.current", "10"),
+                ],
+            )
         },
         launches: &[Launch(1, "", PYTHON)],
     },
@@ -66,7 +90,10 @@ pub const SCENARIOS: &[Scenario] = &[
                 .cgroup("memory/job", &[("memory.limit_in_bytes", "68719476736")])
                 .cgroup(
                     "memory/job",
-                    &[("memory.usage_in_bytes", "0"), ("memory.stat", "total_inactive_file 0")],
+                    &[
+                        ("memory.usage_in_bytes", "0"),
+                        ("memory.stat", "total_inactive_file 0"),
+                    ],
                 )
                 .file("run/systemd/seats/seat0", "")
                 .file("run/systemd/system/.keep", "")
@@ -85,7 +112,12 @@ pub const SCENARIOS: &[Scenario] = &[
     },
     Scenario {
         name: "infiniband_low_memlock",
-        build: |tree| tree.infiniband(0..1, ACTIVE).verbs(&["mlx5"]).nccl_app().memlock(MIB_8),
+        build: |tree| {
+            tree.infiniband(0..1, ACTIVE)
+                .verbs(&["mlx5"])
+                .nccl_app()
+                .memlock(MIB_8)
+        },
         launches: &[
             Launch(2, "", APP),
             Launch(1, "", APP),
@@ -103,7 +135,10 @@ pub const SCENARIOS: &[Scenario] = &[
                 .verbs(&["mlx5"])
                 .nccl_app()
         },
-        launches: &[Launch(2, "NCCL_IB_HCA=mlx5_0,mlx5_2", APP), Launch(2, "", "--require ports=3,rate=400")],
+        launches: &[
+            Launch(2, "NCCL_IB_HCA=mlx5_0,mlx5_2", APP),
+            Launch(2, "", "--require ports=3,rate=400"),
+        ],
     },
     Scenario {
         name: "infiniband_without_provider",
@@ -112,27 +147,48 @@ pub const SCENARIOS: &[Scenario] = &[
     },
     Scenario {
         name: "dead_fabric_behind_storage",
-        build: |tree| tree.infiniband(0..4, INIT).roce("mlx5_an0", 100).verbs(&["mlx5"]).nccl_app(),
+        build: |tree| {
+            tree.infiniband(0..4, INIT)
+                .roce("mlx5_an0", 100)
+                .verbs(&["mlx5"])
+                .nccl_app()
+        },
         launches: &[Launch(2, "", APP)],
     },
     Scenario {
         name: "front_end_beside_infiniband",
-        build: |tree| tree.infiniband(0..2, ACTIVE).roce("mlx5_an0", 100).verbs(&["mlx5"]).nccl_app(),
+        build: |tree| {
+            tree.infiniband(0..2, ACTIVE)
+                .roce("mlx5_an0", 100)
+                .verbs(&["mlx5"])
+                .nccl_app()
+        },
         launches: &[Launch(2, "", APP)],
     },
     Scenario {
         name: "nvswitch_port",
-        build: |tree| tree.infiniband(0..2, ACTIVE).switch_port("mlx5_2", "MT_0000001121").verbs(&["mlx5"]),
+        build: |tree| {
+            tree.infiniband(0..2, ACTIVE)
+                .switch_port("mlx5_2", "MT_0000001121")
+                .verbs(&["mlx5"])
+        },
         launches: &[Launch(2, "", PYTHON)],
     },
     Scenario {
         name: "roce",
         build: |tree| {
             tree.roce("mlx5_0", 400)
-                .port_file("mlx5_0", "gids/3", "0000:0000:0000:0000:0000:ffff:0a00:0001")
+                .port_file(
+                    "mlx5_0",
+                    "gids/3",
+                    "0000:0000:0000:0000:0000:ffff:0a00:0001",
+                )
                 .port_file("mlx5_0", "gids/5", EMPTY_GID)
                 .file("etc/nccl.conf", "NCCL_IB_GID_INDEX=3\n")
-                .file("home/u/.nccl.conf", "# for the old cluster\nNCCL_IB_GID_INDEX=5\n")
+                .file(
+                    "home/u/.nccl.conf",
+                    "# for the old cluster\nNCCL_IB_GID_INDEX=5\n",
+                )
                 .verbs(&["mlx5"])
                 .nccl_app()
         },
@@ -141,7 +197,10 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario {
         name: "onboard_and_uncabled",
         build: |tree| {
-            tree.iwarp("irdma0", "i40e", 10).uncabled("mlx5_0", 40).verbs(&["irdma", "mlx5"]).memlock(MIB_8)
+            tree.iwarp("irdma0", "i40e", 10)
+                .uncabled("mlx5_0", 40)
+                .verbs(&["irdma", "mlx5"])
+                .memlock(MIB_8)
         },
         launches: &[Launch(2, "", PYTHON)],
     },
@@ -154,12 +213,22 @@ pub const SCENARIOS: &[Scenario] = &[
                 &["libfabric.so.1"],
             )
         },
-        launches: &[Launch(2, "", APP), Launch(2, "LD_LIBRARY_PATH=/opt/ofi", APP)],
+        launches: &[
+            Launch(2, "", APP),
+            Launch(2, "LD_LIBRARY_PATH=/opt/ofi", APP),
+        ],
     },
     Scenario {
         name: "slingshot",
-        build: |tree| tree.device("dev/cxi0").libfabric().mpich_app("ch4:ofi", &["libfabric.so.1"]),
-        launches: &[Launch(2, PMI2, APP), Launch(2, "NCCL_NET='AWS Libfabric'", PYTHON)],
+        build: |tree| {
+            tree.device("dev/cxi0")
+                .libfabric()
+                .mpich_app("ch4:ofi", &["libfabric.so.1"])
+        },
+        launches: &[
+            Launch(2, PMI2, APP),
+            Launch(2, "NCCL_NET='AWS Libfabric'", PYTHON),
+        ],
     },
     Scenario {
         name: "omni_path",
@@ -186,7 +255,10 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario {
         name: "mpich_on_ucx",
         build: |tree| {
-            tree.infiniband(0..1, ACTIVE).verbs(&["mlx5"]).ucx().mpich_app("ch4:ucx", &["libucp.so.0"])
+            tree.infiniband(0..1, ACTIVE)
+                .verbs(&["mlx5"])
+                .ucx()
+                .mpich_app("ch4:ucx", &["libucp.so.0"])
         },
         launches: &[
             Launch(2, PMIX, APP),
@@ -198,7 +270,9 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario {
         name: "hidden_and_missing_mpi",
         build: |tree| {
-            tree.intel_mpi_app().remove("usr/lib/libmpi.so.12").script("bin/wrapper", "#!/bin/sh\n/bin/app\n")
+            tree.intel_mpi_app()
+                .remove("usr/lib/libmpi.so.12")
+                .script("bin/wrapper", "#!/bin/sh\n/bin/app\n")
         },
         launches: &[Launch(2, PMI2, APP), Launch(2, NO_PMI, "-- /bin/wrapper")],
     },
@@ -207,18 +281,30 @@ pub const SCENARIOS: &[Scenario] = &[
         build: |tree| tree.nvidia(2),
         launches: &[
             Launch(1, TWO_GPUS, PYTHON),
-            Launch(1, "SLURM_JOB_ID=7 SLURM_GPUS_ON_NODE=2 CUDA_VISIBLE_DEVICES=4,5", PYTHON),
+            Launch(
+                1,
+                "SLURM_JOB_ID=7 SLURM_GPUS_ON_NODE=2 CUDA_VISIBLE_DEVICES=4,5",
+                PYTHON,
+            ),
         ],
     },
     Scenario {
         name: "nvidia_broken",
-        build: |tree| tree.nvidia(2).off_the_bus(1).driver_library("usr/lib", "libcuda", "570.148.08"),
+        build: |tree| {
+            tree.nvidia(2)
+                .off_the_bus(1)
+                .driver_library("usr/lib", "libcuda", "570.148.08")
+        },
         launches: &[Launch(1, TWO_GPUS, PYTHON)],
     },
     Scenario {
         name: "amd",
         build: |tree| tree.mi300(1),
-        launches: &[Launch(1, "SLURM_JOB_ID=7 SLURM_GPUS_ON_NODE=2 ROCR_VISIBLE_DEVICES=0,1", PYTHON)],
+        launches: &[Launch(
+            1,
+            "SLURM_JOB_ID=7 SLURM_GPUS_ON_NODE=2 ROCR_VISIBLE_DEVICES=0,1",
+            PYTHON,
+        )],
     },
     Scenario {
         name: "docker_defaults",

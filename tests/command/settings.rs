@@ -5,10 +5,15 @@ use crate::tree::Tree;
 #[test]
 fn an_interface_list_must_select_something_that_reaches_other_nodes() {
     let tree = Tree::with_infiniband(1);
-    tree.check("NCCL_SOCKET_IFNAME=eth2", "").has_fail("net-interface").says("choose from eth0");
-    tree.check("NCCL_SOCKET_IFNAME=lo", "").has_fail("net-interface");
+    tree.check("NCCL_SOCKET_IFNAME=eth2", "")
+        .has_fail("net-interface")
+        .says("choose from eth0");
+    tree.check("NCCL_SOCKET_IFNAME=lo", "")
+        .has_fail("net-interface");
     tree.check_on(1, "NCCL_SOCKET_IFNAME=lo", "").is_healthy();
-    tree.check("NCCL_SOCKET_IFNAME=eno1,eth0", "").is_healthy().says("would find each other over eth0");
+    tree.check("NCCL_SOCKET_IFNAME=eno1,eth0", "")
+        .is_healthy()
+        .says("would find each other over eth0");
 }
 
 #[test]
@@ -19,7 +24,9 @@ fn an_adapter_list_that_selects_nothing_fails() {
             .has_fail("nccl-env")
             .says("choose from mlx5_0, mlx5_1");
     }
-    tree.check("NCCL_IB_HCA='mlx5_0, mlx5_1'", "").only_warns("nccl-env").says("NCCL would use mlx5_0:1\n");
+    tree.check("NCCL_IB_HCA='mlx5_0, mlx5_1'", "")
+        .only_warns("nccl-env")
+        .says("NCCL would use mlx5_0:1\n");
 }
 
 #[test]
@@ -27,7 +34,9 @@ fn tcp_by_choice_warns() {
     let tree = Tree::with_infiniband(1);
     tree.check("NCCL_NET=Socket", "").only_warns("nccl-env");
     tree.check("NCCL_IB_DISABLE=1", "").only_warns("nccl-env");
-    tree.check("NCCL_IB_DISABLE=true", "").only_warns("nccl-env").says("reads only numbers");
+    tree.check("NCCL_IB_DISABLE=true", "")
+        .only_warns("nccl-env")
+        .says("reads only numbers");
     tree.check("UCX_TLS=tcp", "").only_warns("ucx-env");
     tree.check("UCX_NET_DEVICES=eth0", "").only_warns("ucx-env");
 }
@@ -41,11 +50,17 @@ fn nccls_first_source_wins_and_ucxs_last() {
     tree.file("home/.nccl.conf", "NCCL_IB_HCA=mlx5_1\n")
         .check("HOME=/home", "")
         .says("NCCL would use mlx5_1:1\n");
-    tree.check("HOME=/home NCCL_IB_HCA=mlx5_2", "").says("NCCL would use mlx5_2:1\n");
-    tree.file("etc/ucx/ucx.conf", "UCX_NET_DEVICES=mlx5_0:1\nUCX_NET_DEVICES = mlx5_1:1\n")
+    tree.check("HOME=/home NCCL_IB_HCA=mlx5_2", "")
+        .says("NCCL would use mlx5_2:1\n");
+    tree.file(
+        "etc/ucx/ucx.conf",
+        "UCX_NET_DEVICES=mlx5_0:1\nUCX_NET_DEVICES = mlx5_1:1\n",
+    )
+    .check("", "")
+    .says("UCX would use mlx5_1:1;");
+    tree.file("ucx.conf", "UCX_NET_DEVICES=mlx5_2:1")
         .check("", "")
-        .says("UCX would use mlx5_1:1;");
-    tree.file("ucx.conf", "UCX_NET_DEVICES=mlx5_2:1").check("", "").says("UCX would use mlx5_2:1;");
+        .says("UCX would use mlx5_2:1;");
 }
 
 #[test]
@@ -58,6 +73,10 @@ fn what_nccl_takes_literally_is_pointed_out() {
         ("NCCL_IB_HCA = mlx5\n", "spaces around the name"),
         ("\u{feff}NCCL_IB_HCA=mlx5\n", "byte-order mark"),
     ] {
-        tree.file("etc/nccl.conf", line).check("", "").says("nccl-env:").says(cause).says("/etc/nccl.conf");
+        tree.file("etc/nccl.conf", line)
+            .check("", "")
+            .says("nccl-env:")
+            .says(cause)
+            .says("/etc/nccl.conf");
     }
 }

@@ -7,7 +7,9 @@ use std::fmt::Write;
 /// The first launch's report is recorded whole. Later ones count the harmless lines that they repeat from it.
 fn without_repeats(report: &str, first: &str) -> String {
     let is_repeat = |line: &&str| {
-        ["preflight: OK ", "preflight: SKIP "].iter().any(|level| line.starts_with(level))
+        ["preflight: OK ", "preflight: SKIP "]
+            .iter()
+            .any(|level| line.starts_with(level))
             && first.lines().any(|other| other == *line)
     };
     let (repeats, rest): (Vec<_>, Vec<_>) = report.lines().partition(is_repeat);
@@ -25,7 +27,12 @@ fn every_node_is_judged_as_recorded() {
     for scenario in SCENARIOS {
         let (tree, mut text) = (scenario.tree(), String::new());
         for launch @ Launch(nodes, variables, arguments) in scenario.launches {
-            writeln!(text, "$ {}", format!("{variables} check --nodes {nodes} {arguments}").trim()).unwrap();
+            writeln!(
+                text,
+                "$ {}",
+                format!("{variables} check --nodes {nodes} {arguments}").trim()
+            )
+            .unwrap();
             let mut previous: Option<Run> = None;
             for mode in ["warn", "strict", "report"] {
                 let run = launch.check(&tree, &format!("--mode {mode}"));

@@ -14,10 +14,17 @@ pub const CGROUP: &str = "sys/fs/cgroup";
 /// `line` is typed as in a shell, variables first. No other variable is set.
 pub fn command(line: &str) -> Command {
     let words = shlex::split(line).unwrap();
-    let (variables, arguments) =
-        words.split_at(words.iter().take_while(|word| word.contains('=') && !word.starts_with('-')).count());
+    let (variables, arguments) = words.split_at(
+        words
+            .iter()
+            .take_while(|word| word.contains('=') && !word.starts_with('-'))
+            .count(),
+    );
     let mut command = Command::cargo_bin("slurm-preflight").unwrap();
-    command.env_clear().envs(variables.iter().filter_map(|word| word.split_once('='))).args(arguments);
+    command
+        .env_clear()
+        .envs(variables.iter().filter_map(|word| word.split_once('=')))
+        .args(arguments);
     command
 }
 
@@ -35,7 +42,10 @@ impl Tree {
     /// Healthy, with Ethernet only.
     pub fn node() -> Self {
         let tree = Self::empty();
-        tree.shm("16g").memlock("unlimited").interface("lo", 1, 1).interface("eth0", 2, 2);
+        tree.shm("16g")
+            .memlock("unlimited")
+            .interface("lo", 1, 1)
+            .interface("eth0", 2, 2);
         tree.file("proc/self/status", "CapEff:\t0\nCpus_allowed_list:\t0-7\n")
             .file("proc/self/cgroup", "0::/job/step\n");
         tree.file(&format!("{CGROUP}/cgroup.controllers"), "")
@@ -84,23 +94,32 @@ impl Tree {
     }
 
     pub fn remove(&self, path: &str) -> &Self {
-        fs::remove_file(self.path(path)).or_else(|_| fs::remove_dir_all(self.path(path))).unwrap();
+        fs::remove_file(self.path(path))
+            .or_else(|_| fs::remove_dir_all(self.path(path)))
+            .unwrap();
         self
     }
 
     pub fn shm(&self, size: &str) -> &Self {
-        self.file("proc/self/mounts", format!("shm /dev/shm tmpfs rw,noexec,size={size} 0 0\n"))
+        self.file(
+            "proc/self/mounts",
+            format!("shm /dev/shm tmpfs rw,noexec,size={size} 0 0\n"),
+        )
     }
 
     pub fn memlock(&self, bytes: &str) -> &Self {
-        self.file("proc/self/limits", format!("Max locked memory {bytes} {bytes} bytes\n"))
+        self.file(
+            "proc/self/limits",
+            format!("Max locked memory {bytes} {bytes} bytes\n"),
+        )
     }
 
     pub fn interface(&self, name: &str, index: u32, link: u32) -> &Self {
         let dir = format!("sys/class/net/{name}");
         self.file(&format!("{dir}/ifindex"), index.to_string())
             .file(&format!("{dir}/iflink"), link.to_string());
-        self.file(&format!("{dir}/operstate"), "up").file(&format!("{dir}/type"), "1")
+        self.file(&format!("{dir}/operstate"), "up")
+            .file(&format!("{dir}/type"), "1")
     }
 
     /// Active. As on some real hosts, no file ends in a newline.
@@ -109,20 +128,28 @@ impl Tree {
             "uverbs{}",
             fs::read_dir(self.path("sys/class/infiniband_verbs")).map_or(0, Iterator::count)
         );
-        self.file(&format!("sys/class/infiniband_verbs/{uverbs}/ibdev"), device)
-            .device(&format!("dev/infiniband/{uverbs}"));
-        self.port_file(device, "state", "4: ACTIVE").port_file(device, "phys_state", "5: LinkUp");
-        self.port_file(device, "link_layer", link).port_file(device, "rate", rate)
+        self.file(
+            &format!("sys/class/infiniband_verbs/{uverbs}/ibdev"),
+            device,
+        )
+        .device(&format!("dev/infiniband/{uverbs}"));
+        self.port_file(device, "state", "4: ACTIVE")
+            .port_file(device, "phys_state", "5: LinkUp");
+        self.port_file(device, "link_layer", link)
+            .port_file(device, "rate", rate)
     }
 
     pub fn port_file(&self, device: &str, name: &str, content: &str) -> &Self {
-        self.file(&format!("sys/class/infiniband/{device}/ports/1/{name}"), content)
+        self.file(
+            &format!("sys/class/infiniband/{device}/ports/1/{name}"),
+            content,
+        )
     }
 
     pub fn cgroup(&self, cgroup: &str, files: &[(&str, &str)]) -> &Self {
-        files
-            .iter()
-            .fold(self, |tree, (name, content)| tree.file(&format!("{CGROUP}/{cgroup}/{name}"), content))
+        files.iter().fold(self, |tree, (name, content)| {
+            tree.file(&format!("{CGROUP}/{cgroup}/{name}"), content)
+        })
     }
 
     /// Compiles `source` to `path`: a library if its name says so. `links` are the compiler's further
@@ -131,7 +158,16 @@ impl Tree {
         let (output, name) = (self.new_path(path), path.rsplit('/').next().unwrap());
         let mut compiler = Command::new(option_env!("PREFLIGHT_TEST_CC").unwrap_or("cc"));
         compiler
-            .args(["-w", "-x", "c", "-", "-x", "none", "-Wl,--no-as-needed,--allow-shlib-undefined", "-o"])
+            .args([
+                "-w",
+                "-x",
+                "c",
+                "-",
+                "-x",
+                "none",
+                "-Wl,--no-as-needed,--allow-shlib-undefined",
+                "-o",
+            ])
             .arg(output);
         if name.contains(".so") {
             compiler.args(["-shared", "-fPIC", &format!("-Wl,-soname,{name}")]);
@@ -141,7 +177,12 @@ impl Tree {
             .stdin(Stdio::piped())
             .spawn()
             .unwrap();
-        compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
+        compiler
+            .stdin
+            .take()
+            .unwrap()
+            .write_all(source.as_bytes())
+            .unwrap();
         assert!(compiler.wait().unwrap().success(), "cannot compile {path}");
         self
     }
@@ -152,7 +193,10 @@ impl Tree {
     }
 
     pub fn check_on(&self, nodes: u32, variables: &str, arguments: &str) -> Run {
-        preflight(&format!("{variables} check --root {} --nodes {nodes} {arguments}", self.root()))
+        preflight(&format!(
+            "{variables} check --root {} --nodes {nodes} {arguments}",
+            self.root()
+        ))
     }
 }
 

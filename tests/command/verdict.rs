@@ -11,7 +11,11 @@ impl Tree {
     }
 
     pub fn judge_on(&self, nodes: u32, variables: &str, arguments: &str) -> Run {
-        self.check_on(nodes, &format!("PATH=/usr/bin {variables}"), &format!("--format json {arguments}"))
+        self.check_on(
+            nodes,
+            &format!("PATH=/usr/bin {variables}"),
+            &format!("--format json {arguments}"),
+        )
     }
 }
 

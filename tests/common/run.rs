@@ -15,15 +15,26 @@ pub struct Run {
 
 impl Run {
     pub fn of(command: &mut Command, shown: &str) -> Self {
-        let output = command.output().unwrap_or_else(|error| panic!("cannot run {shown}: {error}"));
+        let output = command
+            .output()
+            .unwrap_or_else(|error| panic!("cannot run {shown}: {error}"));
         let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
         let text = format!("{stdout}{}", String::from_utf8_lossy(&output.stderr));
-        Self { command: shown.into(), code: output.status.code().unwrap_or(-1), stdout, text }
+        Self {
+            command: shown.into(),
+            code: output.status.code().unwrap_or(-1),
+            stdout,
+            text,
+        }
     }
 
     #[track_caller]
     pub fn expect(&self, holds: bool, what: &str) -> &Self {
-        assert!(holds, "expected {what}\n$ {}\n{}[exit {}]", self.command, self.text, self.code);
+        assert!(
+            holds,
+            "expected {what}\n$ {}\n{}[exit {}]",
+            self.command, self.text, self.code
+        );
         self
     }
 
@@ -50,7 +61,10 @@ impl Run {
 
     #[track_caller]
     pub fn says_times(&self, times: usize, text: &str) -> &Self {
-        self.expect(self.text.matches(text).count() == times, &format!("'{text}' {times} times"))
+        self.expect(
+            self.text.matches(text).count() == times,
+            &format!("'{text}' {times} times"),
+        )
     }
 
     #[track_caller]
@@ -71,7 +85,9 @@ impl Run {
 
     #[track_caller]
     pub fn is_refused(&self, id: &str) -> &Self {
-        self.exits(78).says(&format!("FAIL {id}")).says("was not started")
+        self.exits(78)
+            .says(&format!("FAIL {id}"))
+            .says("was not started")
     }
 
     /// What stands between the first `before` and the next `after`.

@@ -16,7 +16,10 @@ fn in_new_directory(script: &str) -> Run {
 /// Python runs `code`, and then has itself checked.
 fn checked_while_it_runs(venv: &str, code: &str) -> String {
     let check = "import os; os.system(f\"$preflight check --pid {os.getpid()}\")";
-    format!("{}/bin/python -c '{code}; {check}'", installed(venv).display())
+    format!(
+        "{}/bin/python -c '{code}; {check}'",
+        installed(venv).display()
+    )
 }
 
 #[test]
@@ -24,9 +27,17 @@ fn we_warn_of_the_driver_exactly_if_torch_finds_it_too_old() {
     let python = installed("torch").join("bin/python").display().to_string();
     for (version, is_too_old) in [("575.57.08", true), ("590.48.01", false)] {
         let library = file_in(&installed(&format!("libcuda-{version}")), "**/libcuda.so.1");
-        let node = format!("{ONE_GPU}; export LD_LIBRARY_PATH={}", library.parent().unwrap().display());
-        let real = in_new_directory(&format!("{node}; {python} -c 'import torch; torch.cuda.init()'"));
-        real.expect(real.text.contains("is too old") == is_too_old, "torch's own verdict");
+        let node = format!(
+            "{ONE_GPU}; export LD_LIBRARY_PATH={}",
+            library.parent().unwrap().display()
+        );
+        let real = in_new_directory(&format!(
+            "{node}; {python} -c 'import torch; torch.cuda.init()'"
+        ));
+        real.expect(
+            real.text.contains("is too old") == is_too_old,
+            "torch's own verdict",
+        );
         let before = format!("$preflight check --mode warn -- {python} -c 'import torch'");
         for check in [before, checked_while_it_runs("torch", "import torch")] {
             in_new_directory(&format!("{node}; {check}"))
@@ -48,8 +59,10 @@ fn a_stale_interface_for_nccl_is_nothing_to_a_process_on_gloo() {
 
 #[test]
 fn intel_mpi_that_runs_alone_under_mpi4py_is_found() {
-    let alone =
-        checked_while_it_runs("intel-mpi", "from mpi4py import MPI; print(\"size\", MPI.COMM_WORLD.size)");
+    let alone = checked_while_it_runs(
+        "intel-mpi",
+        "from mpi4py import MPI; print(\"size\", MPI.COMM_WORLD.size)",
+    );
     in_new_directory(&format!("SLURM_JOB_ID=7 SLURM_STEP_NUM_TASKS=2 {alone}"))
         .says("size 1")
         .says("FAIL    mpi-bootstrap")

@@ -57,7 +57,10 @@ impl Failure {
 
     /// Only an admin can mend it, and a second try would end the same way.
     pub fn is_of_the_installation(&self) -> bool {
-        matches!(self, Self::Missing(_) | Self::NotStarted(_) | Self::OtherVersion)
+        matches!(
+            self,
+            Self::Missing(_) | Self::NotStarted(_) | Self::OtherVersion
+        )
     }
 }
 
@@ -98,8 +101,11 @@ pub struct PingRequest {
 }
 
 pub fn no_ping(why: impl ToString) -> Finding {
-    Finding::unknown(Id::RdmaUnreachable, format!("no ping was sent: {}", why.to_string()))
-        .audience(Audience::Everyone)
+    Finding::unknown(
+        Id::RdmaUnreachable,
+        format!("no ping was sent: {}", why.to_string()),
+    )
+    .audience(Audience::Everyone)
 }
 
 /// Where the command may be: where the site says, or else under the plugin's own prefix, or in the usual places.
@@ -110,8 +116,10 @@ pub fn places(chosen: Option<&Path>, plugin: Option<&Path>) -> Vec<PathBuf> {
     let is_library_dir = |dir: &&Path| dir.ends_with("lib") || dir.ends_with("lib64");
     let prefix = plugin.and_then(|plugin| plugin.ancestors().find(is_library_dir)?.parent());
     let mut places = Vec::new();
-    for prefix in
-        prefix.filter(|prefix| prefix.is_absolute()).into_iter().chain(["/usr", "/usr/local"].map(Path::new))
+    for prefix in prefix
+        .filter(|prefix| prefix.is_absolute())
+        .into_iter()
+        .chain(["/usr", "/usr/local"].map(Path::new))
     {
         if !places.contains(&prefix.join(COMMAND)) {
             places.push(prefix.join(COMMAND));
@@ -127,8 +135,14 @@ mod tests {
     #[test]
     fn the_plugins_own_prefix_comes_first() {
         let first = |plugin: &str| places(None, Some(plugin.as_ref())).remove(0);
-        assert_eq!(first("/opt/pf/lib/slurm/spank_preflight.so"), Path::new("/opt/pf/bin/slurm-preflight"));
-        assert_eq!(first("/usr/local/lib64/slurm/x.so"), Path::new("/usr/local/bin/slurm-preflight"));
+        assert_eq!(
+            first("/opt/pf/lib/slurm/spank_preflight.so"),
+            Path::new("/opt/pf/bin/slurm-preflight")
+        );
+        assert_eq!(
+            first("/usr/local/lib64/slurm/x.so"),
+            Path::new("/usr/local/bin/slurm-preflight")
+        );
         assert_eq!(first("/tmp/x.so"), Path::new("/usr/bin/slurm-preflight"));
         assert_eq!(places(Some("/a/b".as_ref()), None), [Path::new("/a/b")]);
     }

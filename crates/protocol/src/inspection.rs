@@ -10,7 +10,9 @@ pub const LARGEST_ANSWER: usize = 64 << 10;
 const MOST_FINDINGS: usize = 16;
 const MOST_LINES: usize = 4;
 /// The only figures that reach the log. Any other name could pass for one of root's own fields.
-const FIGURES: [&str; 9] = ["bytes", "packets", "port", "memlock", "size", "free", "cpus", "value", "nodes"];
+const FIGURES: [&str; 9] = [
+    "bytes", "packets", "port", "memlock", "size", "free", "cpus", "value", "nodes",
+];
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Request {
@@ -98,11 +100,23 @@ pub fn vet(received: &[u8]) -> Option<Answer> {
     answer.findings.truncate(MOST_FINDINGS);
     answer.commands.truncate(MOST_FINDINGS);
     answer.suspicions.truncate(MOST_LINES);
-    answer.suspicions.retain(|suspicion| matches!(suspicion.finding.id, Id::MpiBootstrap | Id::Rendezvous));
-    let suspected = answer.suspicions.iter_mut().map(|suspicion| &mut suspicion.finding);
-    answer.findings.iter_mut().chain(&mut answer.carried).chain(suspected).for_each(trim);
+    answer
+        .suspicions
+        .retain(|suspicion| matches!(suspicion.finding.id, Id::MpiBootstrap | Id::Rendezvous));
+    let suspected = answer
+        .suspicions
+        .iter_mut()
+        .map(|suspicion| &mut suspicion.finding);
+    answer
+        .findings
+        .iter_mut()
+        .chain(&mut answer.carried)
+        .chain(suspected)
+        .for_each(trim);
     // Only the kernel's own word counts for these.
-    answer.findings.retain(|finding| finding.id.area() != "oom" && finding.level.is_problem());
+    answer
+        .findings
+        .retain(|finding| finding.id.area() != "oom" && finding.level.is_problem());
     answer.carried.take_if(|carried| carried.level.is_problem());
     Some(answer)
 }
@@ -110,7 +124,8 @@ pub fn vet(received: &[u8]) -> Option<Answer> {
 fn trim(finding: &mut Finding) {
     finding.details.truncate(MOST_LINES);
     finding.figures.retain(|(name, figure)| {
-        FIGURES.contains(&name.as_str()) && !matches!(figure, Figure::Text(text) if text.len() > 256)
+        FIGURES.contains(&name.as_str())
+            && !matches!(figure, Figure::Text(text) if text.len() > 256)
     });
     finding.figures.truncate(MOST_LINES);
 }

@@ -29,13 +29,18 @@ impl Per {
 impl MemoryRequest {
     pub fn parse(option: &str, size: &str) -> Option<Self> {
         let per = Per::ALL.into_iter().find(|per| per.option() == option)?;
-        Some(Self { per, bytes: crate::policy::parse_size(size).ok()?.bytes()? })
+        Some(Self {
+            per,
+            bytes: crate::policy::parse_size(size).ok()?.bytes()?,
+        })
     }
 
     /// The last one among a command's options.
     pub fn among(words: &[String]) -> Option<Self> {
         words.iter().enumerate().rev().find_map(|(at, word)| {
-            let (option, size) = word.split_once('=').or_else(|| Some((word, words.get(at + 1)?)))?;
+            let (option, size) = word
+                .split_once('=')
+                .or_else(|| Some((word, words.get(at + 1)?)))?;
             Self::parse(option, size)
         })
     }
@@ -47,9 +52,15 @@ impl MemoryRequest {
         if let Some(request) = of_step.filter(|_| stated == [0; 3]) {
             stated[request.per as usize] = request.bytes;
         }
-        let [per_gpu, per_cpu, per_node] = Per::ALL.map(|per| Self { per, bytes: stated[per as usize] });
+        let [per_gpu, per_cpu, per_node] = Per::ALL.map(|per| Self {
+            per,
+            bytes: stated[per as usize],
+        });
         let divides = |request: &Self| request.bytes > 0 && allocated.is_multiple_of(request.bytes);
-        let whole = Self { bytes: allocated, ..per_node };
+        let whole = Self {
+            bytes: allocated,
+            ..per_node
+        };
         let found = if allocated == per_node.bytes {
             Some(whole)
         } else {
@@ -61,13 +72,21 @@ impl MemoryRequest {
     /// In the same form, for a node on which it gives `now`. It is rounded down to Slurm's unit.
     pub fn scaled(self, now: u64, wanted: u64) -> Self {
         let bytes = u128::from(self.bytes) * u128::from(wanted) / u128::from(now.max(1));
-        Self { bytes: u64::try_from(bytes).unwrap_or(u64::MAX) / MIB * MIB, ..self }
+        Self {
+            bytes: u64::try_from(bytes).unwrap_or(u64::MAX) / MIB * MIB,
+            ..self
+        }
     }
 }
 
 impl fmt::Display for MemoryRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}={}", self.per.option(), Bytes(self.bytes).slurm_syntax())
+        write!(
+            f,
+            "{}={}",
+            self.per.option(),
+            Bytes(self.bytes).slurm_syntax()
+        )
     }
 }
 
@@ -125,7 +144,11 @@ impl Need {
     /// Joins the needs of two nodes or steps.
     pub fn with(self, other: Option<Self>) -> Self {
         let Some(other) = other else { return self };
-        let mut joined = if other.bytes > self.bytes { other.clone() } else { self.clone() };
+        let mut joined = if other.bytes > self.bytes {
+            other.clone()
+        } else {
+            self.clone()
+        };
         joined.has_succeeded = self.has_succeeded && other.has_succeeded;
         joined.is_complete = self.is_complete && other.is_complete;
         // A doubt about the smaller need is a doubt about which is the larger.
@@ -144,7 +167,11 @@ impl Need {
 
     /// A node that was not measured may have been fuller.
     pub fn overall_bound(&self) -> Bound {
-        if self.is_complete { self.bound } else { self.bound.max(Bound::AtLeast) }
+        if self.is_complete {
+            self.bound
+        } else {
+            self.bound.max(Bound::AtLeast)
+        }
     }
 
     /// What to ask for next time. It is never more than the request, with which the job has just succeeded.
@@ -154,12 +181,20 @@ impl Need {
         }
         if !self.is_complete {
             // The script still names a size that has been killed.
-            return if self.killed_at > 0 { Some(self.request) } else { None };
+            return if self.killed_at > 0 {
+                Some(self.request)
+            } else {
+                None
+            };
         }
         // A program that was killed above its measured need adapts to its limit, as Java does.
         let adapts_to_its_limit = self.bytes < self.killed_at;
         let is_worth_changing = self.enough.bytes <= self.request.bytes / 5 * 4;
-        if is_worth_changing && !adapts_to_its_limit { Some(self.enough) } else { Some(self.request) }
+        if is_worth_changing && !adapts_to_its_limit {
+            Some(self.enough)
+        } else {
+            Some(self.request)
+        }
     }
 
     /// `subject` is as in "job 4182".
@@ -192,7 +227,9 @@ impl Need {
                 line += "; its request is about right"
             }
             Some(next) => line += &format!("; next time, ask for {next}"),
-            None if !self.has_succeeded => line += "; not all of it succeeded, so a full run may need more",
+            None if !self.has_succeeded => {
+                line += "; not all of it succeeded, so a full run may need more"
+            }
             None => {}
         }
         line

@@ -39,7 +39,10 @@ pub struct InUse {
 
 impl InUse {
     pub fn room_on(&self, device: u64) -> Option<FreeRoom> {
-        self.file_systems.iter().find(|room| room.device == device).copied()
+        self.file_systems
+            .iter()
+            .find(|room| room.device == device)
+            .copied()
     }
 }
 
@@ -101,7 +104,10 @@ pub enum Answer {
 /// `failure` is how the probe has ended, if its answer is not whole.
 pub fn conclude(answers: &[u8], failure: &Failure, policy: &Policy) -> Outcome {
     let (mut outcome, mut unchecked) = (Outcome::default(), "nothing was checked".to_owned());
-    for answer in answers.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()) {
+    for answer in answers
+        .split(|byte| *byte == b'\n')
+        .filter_map(|line| serde_json::from_slice(line).ok())
+    {
         match answer {
             Answer::Whole(outcome) => return outcome,
             Answer::Partial(left, partial) => (outcome, unchecked) = (partial, left),

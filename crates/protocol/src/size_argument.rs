@@ -13,7 +13,10 @@ impl SizeArgument {
     /// The words of `command` are separated by single spaces.
     pub fn all_in(command: &str) -> Vec<Self> {
         let words: Vec<&str> = command.split(' ').collect();
-        words.windows(2).filter_map(|pair| Self::of(pair[0], pair[1])).collect()
+        words
+            .windows(2)
+            .filter_map(|pair| Self::of(pair[0], pair[1]))
+            .collect()
     }
 
     fn of(word_before: &str, word: &str) -> Option<Self> {
@@ -28,10 +31,16 @@ impl SizeArgument {
         }
         let bytes = parse_size(value).ok()?.bytes()?;
         if option.is_empty() && word_before.starts_with('-') {
-            return Some(Self { text: format!("{word_before} {word}"), bytes });
+            return Some(Self {
+                text: format!("{word_before} {word}"),
+                bytes,
+            });
         }
         if option.starts_with('-') || option.ends_with('=') {
-            return Some(Self { text: word.into(), bytes });
+            return Some(Self {
+                text: word.into(),
+                bytes,
+            });
         }
         None
     }
@@ -51,11 +60,22 @@ mod tests {
             ("dd if=in bs=1G", "bs=1G", GIB),
             ("tool --memory 8GB", "--memory 8GB", 8 * GIB),
         ] {
-            assert_eq!(SizeArgument::all_in(command), [SizeArgument { text: text.into(), bytes }]);
+            assert_eq!(
+                SizeArgument::all_in(command),
+                [SizeArgument {
+                    text: text.into(),
+                    bytes
+                }]
+            );
         }
-        for command in
-            ["hog 200", "tool -n 200", "tool 64M", "tool data-64M", "tool --model=gpt-125M", "x -i 1G.txt"]
-        {
+        for command in [
+            "hog 200",
+            "tool -n 200",
+            "tool 64M",
+            "tool data-64M",
+            "tool --model=gpt-125M",
+            "x -i 1G.txt",
+        ] {
             assert_eq!(SizeArgument::all_in(command), [], "{command}");
         }
     }

@@ -22,7 +22,12 @@ pub struct Token(pub [u8; 16]);
 impl Token {
     /// In the same time wherever the first wrong byte is.
     fn matches(&self, bytes: &[u8]) -> bool {
-        std::hint::black_box(self.0.iter().zip(bytes).fold(0, |difference, (a, b)| difference | (a ^ b))) == 0
+        std::hint::black_box(
+            self.0
+                .iter()
+                .zip(bytes)
+                .fold(0, |difference, (a, b)| difference | (a ^ b)),
+        ) == 0
     }
 }
 
@@ -48,7 +53,12 @@ impl Invitation {
 
 impl fmt::Display for Invitation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{:032x}", self.port, u128::from_be_bytes(self.token.0))
+        write!(
+            f,
+            "{}:{:032x}",
+            self.port,
+            u128::from_be_bytes(self.token.0)
+        )
     }
 }
 
@@ -209,8 +219,18 @@ pub enum JobFate {
 
 /// `None` if the message is too large.
 pub fn encode(token: Token, message: &impl Serialize) -> Option<Vec<u8>> {
-    let body = serde_json::to_vec(message).ok().filter(|body| body.len() <= LARGEST_BODY)?;
-    Some([MAGIC, &token.0[..], &(body.len() as u32).to_be_bytes(), &body].concat())
+    let body = serde_json::to_vec(message)
+        .ok()
+        .filter(|body| body.len() <= LARGEST_BODY)?;
+    Some(
+        [
+            MAGIC,
+            &token.0[..],
+            &(body.len() as u32).to_be_bytes(),
+            &body,
+        ]
+        .concat(),
+    )
 }
 
 #[derive(Debug, PartialEq)]
@@ -225,7 +245,9 @@ pub fn decode<T: DeserializeOwned>(token: Token, bytes: &[u8]) -> Frame<T> {
     let Some((header, body)) = bytes.split_first_chunk::<HEADER>() else {
         return Frame::Lacks(HEADER - bytes.len());
     };
-    let length = header.last_chunk().map_or(usize::MAX, |length| u32::from_be_bytes(*length) as usize);
+    let length = header
+        .last_chunk()
+        .map_or(usize::MAX, |length| u32::from_be_bytes(*length) as usize);
     match () {
         () if !header.starts_with(MAGIC)
             || !token.matches(&header[MAGIC.len()..])
@@ -239,14 +261,25 @@ pub fn decode<T: DeserializeOwned>(token: Token, bytes: &[u8]) -> Frame<T> {
 }
 
 /// Reads what a non-blocking `stream` has of a frame into `received`, and no byte more.
-pub fn receive<T: DeserializeOwned>(token: Token, mut stream: impl Read, received: &mut Vec<u8>) -> Frame<T> {
+pub fn receive<T: DeserializeOwned>(
+    token: Token,
+    mut stream: impl Read,
+    received: &mut Vec<u8>,
+) -> Frame<T> {
     let mut chunk = [0; 4096];
     loop {
         let frame = decode(token, received);
-        let Frame::Lacks(lacking) = frame else { return frame };
+        let Frame::Lacks(lacking) = frame else {
+            return frame;
+        };
         match stream.read(&mut chunk[..lacking.min(4096)]) {
             Ok(length @ 1..) => received.extend_from_slice(&chunk[..length]),
-            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+                ) =>
+            {
                 return frame;
             }
             _ => return Frame::Foreign,

@@ -120,7 +120,11 @@ pub trait Controller {
     /// How long Slurm keeps a requeued job waiting.
     fn requeue_delay(&mut self) -> Result<Duration, CallError>;
     /// Tests a job like this one, as its owner. Without a change, that is the control for the other tests.
-    fn test_job(&mut self, partition: &str, change: Option<&Change>) -> Result<TestResult, CallError>;
+    fn test_job(
+        &mut self,
+        partition: &str,
+        change: Option<&Change>,
+    ) -> Result<TestResult, CallError>;
     /// Asks whether the site's job_submit would let the owner make the change, and changes nothing.
     fn rehearse(&mut self, change: &Change) -> Result<(), CallError>;
 

@@ -29,11 +29,14 @@ impl Status {
 
     /// Without `SIG`.
     pub fn signal_name(self) -> Option<&'static str> {
-        SIGNALS.split(' ').nth(self.signal()?.checked_sub(1)?.into())
+        SIGNALS
+            .split(' ')
+            .nth(self.signal()?.checked_sub(1)?.into())
     }
 
     pub fn is_one_of(self, signals: &[&str]) -> bool {
-        self.signal_name().is_some_and(|name| signals.contains(&name))
+        self.signal_name()
+            .is_some_and(|name| signals.contains(&name))
     }
 
     /// It failed by itself. It was not cancelled, interrupted, killed or refused.
@@ -51,7 +54,9 @@ impl Status {
         match (self, self.signal_name()) {
             (Self::Signal(_), Some(name)) => format!("was killed by SIG{name}"),
             (Self::Signal(number), None) => format!("was killed by signal {number}"),
-            (Self::Code(code), Some(name)) => format!("exited with code {code}, which stands for SIG{name}"),
+            (Self::Code(code), Some(name)) => {
+                format!("exited with code {code}, which stands for SIG{name}")
+            }
             (Self::Code(code), None) => format!("exited with code {code}"),
         }
     }
@@ -75,14 +80,20 @@ pub fn first_failure(step: &Step, exit: &Exit, among: &str) -> Finding {
     let (id, rank, fate) = (&step.origin, exit.rank, exit.status.words());
     let message = match step.tasks {
         _ if id.step.is_shell() => {
-            format!("the {} shell of job {} {fate}", id.step.step_name(), id.job_name())
+            format!(
+                "the {} shell of job {} {fate}",
+                id.step.step_name(),
+                id.job_name()
+            )
         }
         1 => format!("the task of step {id} {fate}"),
         _ => format!("rank {rank} was the first task of step {id} to fail{among}: it {fate}"),
     };
     let mut finding = Finding::fail(Id::TaskFailed, Owner::Job, message).figure("rank", rank);
     match (exit.status.signal(), exit.status) {
-        (Some(signal), _) | (_, Status::Signal(signal)) => finding.add_figure("signal", u32::from(signal)),
+        (Some(signal), _) | (_, Status::Signal(signal)) => {
+            finding.add_figure("signal", u32::from(signal))
+        }
         (None, Status::Code(code)) => finding.add_figure("exit", u32::from(code)),
     }
     let Some(crash) = &exit.crash else {
@@ -98,17 +109,27 @@ pub fn first_failure(step: &Step, exit: &Exit, among: &str) -> Finding {
         ));
     };
     finding.message = format!("{} has crashed: {}", excerpt(&crash.name), finding.message);
-    let place = crash.library.as_ref().map_or(String::new(), |library| format!(", in {}", excerpt(library)));
-    finding.details.push(format!("crashed: {} (pid {}){place}", excerpt(&crash.name), crash.pid));
-    finding = finding.figure("comm", &*crash.name).figure("pid", crash.pid.unsigned_abs());
-    crash.library.iter().for_each(|library| finding.add_figure("library", &**library));
+    let place = crash.library.as_ref().map_or(String::new(), |library| {
+        format!(", in {}", excerpt(library))
+    });
+    finding.details.push(format!(
+        "crashed: {} (pid {}){place}",
+        excerpt(&crash.name),
+        crash.pid
+    ));
+    finding = finding
+        .figure("comm", &*crash.name)
+        .figure("pid", crash.pid.unsigned_abs());
+    crash
+        .library
+        .iter()
+        .for_each(|library| finding.add_figure("library", &**library));
     match crash.kind {
         Kind::OutOfStack => out_of_stack(step, finding, "ran"),
         Kind::AboveTheStackPointer => out_of_stack(step, finding, "may have run"),
         Kind::UnknownInstruction => for_another_cpu(finding),
-        Kind::Other => {
-            finding.fix("run it under gdb or valgrind, or with `ulimit -c unlimited` for a core file")
-        }
+        Kind::Other => finding
+            .fix("run it under gdb or valgrind, or with `ulimit -c unlimited` for a core file"),
     }
 }
 
@@ -126,7 +147,9 @@ fn out_of_stack(step: &Step, finding: Finding, certainty: &str) -> Finding {
 /// The limit must be finite, since it is then also the size of each thread's stack.
 pub fn larger_stack(limit: Option<u64>) -> String {
     let kib = limit.unwrap_or(0).saturating_mul(8).max(512 * MIB) / KIB;
-    format!("run `ulimit -s {kib}` just before the program; if it still crashes, look for endless recursion")
+    format!(
+        "run `ulimit -s {kib}` just before the program; if it still crashes, look for endless recursion"
+    )
 }
 
 fn for_another_cpu(finding: Finding) -> Finding {

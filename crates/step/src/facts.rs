@@ -71,7 +71,11 @@ impl Step {
         let submitted = self.submitted_partitions.split(',');
         // A list without the present partition has been replaced since, as by the site's job_submit.
         if submitted.clone().any(|name| name == present) {
-            partitions.extend(submitted.filter(|name| *name != present).take(MOST_PARTITIONS));
+            partitions.extend(
+                submitted
+                    .filter(|name| *name != present)
+                    .take(MOST_PARTITIONS),
+            );
         }
         partitions
     }
@@ -85,11 +89,14 @@ impl Step {
         const DOUBLING_MS: u64 = 500;
         // Multiples of the golden ratio spread evenly, so that a rack of bad nodes gets different turns.
         const GOLDEN_FRACTION: u32 = 0x9e37_79b9;
-        let place = (u64::from(self.node_index.wrapping_mul(GOLDEN_FRACTION)) * u64::from(self.nodes)) >> 32;
+        let place = (u64::from(self.node_index.wrapping_mul(GOLDEN_FRACTION))
+            * u64::from(self.nodes))
+            >> 32;
         let groups = (place / AT_ONCE).max(1);
         let doublings = groups.ilog2();
         Duration::from_millis(
-            DOUBLING_MS * u64::from(doublings) + ((DOUBLING_MS * groups) >> doublings) - DOUBLING_MS,
+            DOUBLING_MS * u64::from(doublings) + ((DOUBLING_MS * groups) >> doublings)
+                - DOUBLING_MS,
         )
     }
 }

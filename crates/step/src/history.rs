@@ -20,27 +20,54 @@ pub struct Entry {
 
 impl Entry {
     pub fn of(finding: &Finding, at: Moment) -> Self {
-        Self { id: finding.id, level: finding.level, at, has_crashed: false }
+        Self {
+            id: finding.id,
+            level: finding.level,
+            at,
+            has_crashed: false,
+        }
     }
 
     pub fn kill(at: Moment) -> Self {
-        Self { id: Id::OomKill, level: Level::Fail, at, has_crashed: false }
+        Self {
+            id: Id::OomKill,
+            level: Level::Fail,
+            at,
+            has_crashed: false,
+        }
     }
 
     pub fn failure(has_crashed: bool, at: Moment) -> Self {
-        Self { id: Id::TaskFailed, level: Level::Fail, at, has_crashed }
+        Self {
+            id: Id::TaskFailed,
+            level: Level::Fail,
+            at,
+            has_crashed,
+        }
     }
 
     /// It was seen to harm the step, and was not just predicted to.
     pub fn is_harm(&self) -> bool {
-        const HARMS: [Id; 5] = [Id::OomKill, Id::ShmExhausted, Id::GpuError, Id::DiskFull, Id::RdmaLinkLost];
+        const HARMS: [Id; 5] = [
+            Id::OomKill,
+            Id::ShmExhausted,
+            Id::GpuError,
+            Id::DiskFull,
+            Id::RdmaLinkLost,
+        ];
         self.level == Level::Fail && HARMS.contains(&self.id)
     }
 
     /// It makes a step slow or stuck, and does not make it fail.
     pub fn is_a_delay(&self) -> bool {
         self.level.is_problem()
-            && [Id::StepStalled, Id::MemoryThrottled, Id::MemoryThrashing, Id::TcpFallback].contains(&self.id)
+            && [
+                Id::StepStalled,
+                Id::MemoryThrottled,
+                Id::MemoryThrashing,
+                Id::TcpFallback,
+            ]
+            .contains(&self.id)
     }
 }
 
@@ -50,7 +77,9 @@ pub fn first_cause(history: &[Entry]) -> Option<usize> {
     let failure = first(&|entry| entry.id == Id::TaskFailed);
     // The other harms are looked for because a task has failed, so they are found after it.
     let follows_a_crash = |harm: &Entry| {
-        let crash = failure.map(|place| history[place]).filter(|failure| failure.has_crashed);
+        let crash = failure
+            .map(|place| history[place])
+            .filter(|failure| failure.has_crashed);
         harm.id == Id::OomKill && crash.is_some_and(|crash| harm.at > crash.at + SAME_MOMENT)
     };
     first(&|entry| entry.is_harm() && !follows_a_crash(entry))
@@ -64,14 +93,19 @@ pub struct History(Vec<Entry>);
 
 impl History {
     pub fn add(&mut self, entry: Entry) {
-        if !self.0.iter().any(|known| (known.id, known.level) == (entry.id, entry.level)) {
+        if !self
+            .0
+            .iter()
+            .any(|known| (known.id, known.level) == (entry.id, entry.level))
+        {
             self.0.push(entry);
         }
     }
 
     /// The first cause has a report that says all there is to say about the tasks that fail.
     pub fn explains_failures(&self) -> bool {
-        first_cause(&self.0).is_some_and(|place| matches!(self.0[place].id, Id::OomKill | Id::ShmExhausted))
+        first_cause(&self.0)
+            .is_some_and(|place| matches!(self.0[place].id, Id::OomKill | Id::ShmExhausted))
     }
 }
 
@@ -80,10 +114,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_was_seen_to_harm_comes_before_what_was_predicted_and_that_before_a_failure_or_a_delay() {
+    fn what_was_seen_to_harm_comes_before_what_was_predicted_and_that_before_a_failure_or_a_delay()
+    {
         let at = Duration::from_secs;
-        let found = |id, level| Entry { id, level, at: at(0), has_crashed: false };
-        let (stall, predicted) = (found(Id::StepStalled, Level::Warn), found(Id::ShmUnwritable, Level::Fail));
+        let found = |id, level| Entry {
+            id,
+            level,
+            at: at(0),
+            has_crashed: false,
+        };
+        let (stall, predicted) = (
+            found(Id::StepStalled, Level::Warn),
+            found(Id::ShmUnwritable, Level::Fail),
+        );
         let (exit, crash) = (Entry::failure(false, at(5)), Entry::failure(true, at(5)));
         for (history, first) in [
             (&[found(Id::MemlockLow, Level::Warn)][..], None),
@@ -94,7 +137,16 @@ mod tests {
             (&[exit, Entry::kill(at(60))], Some(1)),
             (&[crash, Entry::kill(at(6))], Some(1)),
             (&[crash, Entry::kill(at(60))], Some(0)),
-            (&[crash, Entry { at: at(9), ..found(Id::DiskFull, Level::Fail) }], Some(1)),
+            (
+                &[
+                    crash,
+                    Entry {
+                        at: at(9),
+                        ..found(Id::DiskFull, Level::Fail)
+                    },
+                ],
+                Some(1),
+            ),
         ] {
             assert_eq!(first_cause(history), first, "{history:?}");
         }

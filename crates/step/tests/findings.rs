@@ -12,8 +12,16 @@ use std::time::Duration;
 fn node(ends_for: &str) -> NodeStep {
     let mut options = Options::default();
     options.set(Flag::End, Some(ends_for)).unwrap();
-    let origin = Origin { step: StepId { job: 7, step: 0 }, array_task: None, uid: 1000, node: "n1".into() };
-    NodeStep::new(Step::alone(origin, Policy::resolve(&Site::default(), &options)), None)
+    let origin = Origin {
+        step: StepId { job: 7, step: 0 },
+        array_task: None,
+        uid: 1000,
+        node: "n1".into(),
+    };
+    NodeStep::new(
+        Step::alone(origin, Policy::resolve(&Site::default(), &options)),
+        None,
+    )
 }
 
 fn find(node: &mut NodeStep, finding: Finding) -> Vec<Action> {
@@ -24,12 +32,21 @@ fn find(node: &mut NodeStep, finding: Finding) -> Vec<Action> {
 fn what_was_told_before_the_start_is_not_repeated_unless_it_is_worse() {
     let mut node = node("");
     node.on(
-        Event::Decided(Start { told: vec![(Id::UcxEnv, Level::Warn)], ..Start::default() }),
+        Event::Decided(Start {
+            told: vec![(Id::UcxEnv, Level::Warn)],
+            ..Start::default()
+        }),
         Duration::ZERO,
     );
-    assert_eq!(find(&mut node, Finding::warn(Id::UcxEnv, Owner::Job, "x")), []);
+    assert_eq!(
+        find(&mut node, Finding::warn(Id::UcxEnv, Owner::Job, "x")),
+        []
+    );
     let worse = Finding::fail(Id::UcxEnv, Owner::Job, "x");
-    assert!(matches!(find(&mut node, worse.clone())[..], [Action::Log(_), Action::Print(_)]));
+    assert!(matches!(
+        find(&mut node, worse.clone())[..],
+        [Action::Log(_), Action::Print(_)]
+    ));
     assert_eq!(find(&mut node, worse), []);
 }
 
@@ -50,5 +67,8 @@ fn the_highest_peak_speaks_for_all_nodes() {
         let finding = Finding::ok(Id::MemoryHeadroom, format!("peak {peak}")).figure("peak", peak);
         merged.add(Key::of(&finding), finding, &[node.into()]);
     }
-    assert_eq!(merged.take_text(), "preflight: OK cgroup on n[1-3]: peak 9 (figures from n2)\n");
+    assert_eq!(
+        merged.take_text(),
+        "preflight: OK cgroup on n[1-3]: peak 9 (figures from n2)\n"
+    );
 }

@@ -19,17 +19,37 @@ use protocol::report::logfmt::Origin;
 use std::time::Duration;
 
 fn step(per: Per, bytes: u64, job_memory: u64) -> Step {
-    let origin = Origin { step: StepId { job: 7, step: 0 }, array_task: None, uid: 1000, node: "n1".into() };
-    let alone = Step::alone(origin, Policy::resolve(&Site::default(), &Options::default()));
-    Step { job_request: Some(MemoryRequest { per, bytes }), job_memory, node_memory: 1024 * GIB, ..alone }
+    let origin = Origin {
+        step: StepId { job: 7, step: 0 },
+        array_task: None,
+        uid: 1000,
+        node: "n1".into(),
+    };
+    let alone = Step::alone(
+        origin,
+        Policy::resolve(&Site::default(), &Options::default()),
+    );
+    Step {
+        job_request: Some(MemoryRequest { per, bytes }),
+        job_memory,
+        node_memory: 1024 * GIB,
+        ..alone
+    }
 }
 
 fn at(scope: Scope, limit: u64) -> Details {
-    Details { kills: 1, scope: Some(scope), limit: Some(limit), ..Details::default() }
+    Details {
+        kills: 1,
+        scope: Some(scope),
+        limit: Some(limit),
+        ..Details::default()
+    }
 }
 
 fn words(step: &Step, details: &Details) -> String {
-    report::kill(step, details, Advice::Given).details.join("\n")
+    report::kill(step, details, Advice::Given)
+        .details
+        .join("\n")
 }
 
 #[test]
@@ -53,8 +73,14 @@ fn a_full_report_names_the_program_and_the_limit_and_has_one_fix() {
         holder: Some(Tmpfs::Shm),
         ..at(Scope::Step, 64 * GIB)
     };
-    let report =
-        report::kill(&Step { nodes: 16, ..step(Per::Node, 64 * GIB, 64 * GIB) }, &details, Advice::Given);
+    let report = report::kill(
+        &Step {
+            nodes: 16,
+            ..step(Per::Node, 64 * GIB, 64 * GIB)
+        },
+        &details,
+        Advice::Given,
+    );
     assert_eq!(
         report.message,
         "python3 was killed at the memory limit of 64 GiB (step tasks have been OOM Killed in step 7.0)"
@@ -75,31 +101,80 @@ fn a_full_report_names_the_program_and_the_limit_and_has_one_fix() {
 fn no_size_is_advised_that_slurm_would_refuse() {
     let ceiling = |memory_per_node, memory_per_cpu| Ceiling {
         is_default_request: false,
-        limits: LateLimits { memory_per_node, memory_per_cpu, memory_if_untested: u64::MAX },
-        node: NodeSize { memory: 3 * GIB, cpus: 4 },
+        limits: LateLimits {
+            memory_per_node,
+            memory_per_cpu,
+            memory_if_untested: u64::MAX,
+        },
+        node: NodeSize {
+            memory: 3 * GIB,
+            cpus: 4,
+        },
         cpus_per_node: 1,
         cpus_per_task: 1,
     };
     for (per, mib, ceiling, advice) in [
-        (Per::Node, 1024, ceiling(1500 * MIB, None), "(first try: --mem=1500M)"),
-        (Per::Node, 1024, ceiling(GIB, None), "its partition, QOS or association allows no more"),
-        (Per::Node, 2048, ceiling(u64::MAX, None), "(first try: --mem=3G)"),
-        (Per::Node, 3072, ceiling(u64::MAX, None), "this node's total memory"),
-        (Per::Node, 1024, ceiling(u64::MAX, Some(GIB)), "(first try: --mem=2G)"),
-        (Per::Cpu, 1024, ceiling(u64::MAX, Some(GIB)), "(first try: --cpus-per-task=2)"),
+        (
+            Per::Node,
+            1024,
+            ceiling(1500 * MIB, None),
+            "(first try: --mem=1500M)",
+        ),
+        (
+            Per::Node,
+            1024,
+            ceiling(GIB, None),
+            "its partition, QOS or association allows no more",
+        ),
+        (
+            Per::Node,
+            2048,
+            ceiling(u64::MAX, None),
+            "(first try: --mem=3G)",
+        ),
+        (
+            Per::Node,
+            3072,
+            ceiling(u64::MAX, None),
+            "this node's total memory",
+        ),
+        (
+            Per::Node,
+            1024,
+            ceiling(u64::MAX, Some(GIB)),
+            "(first try: --mem=2G)",
+        ),
+        (
+            Per::Cpu,
+            1024,
+            ceiling(u64::MAX, Some(GIB)),
+            "(first try: --cpus-per-task=2)",
+        ),
     ] {
-        let step = Step { ceiling: Some(ceiling), ..step(per, mib * MIB, mib * MIB) };
+        let step = Step {
+            ceiling: Some(ceiling),
+            ..step(per, mib * MIB, mib * MIB)
+        };
         let said = words(&step, &at(Scope::Job, mib * MIB));
         assert!(said.ends_with(advice), "{said}");
     }
-    let by_default = Ceiling { is_default_request: true, ..ceiling(u64::MAX, None) };
-    let step = Step { ceiling: Some(by_default), ..step(Per::Cpu, GIB, GIB) };
+    let by_default = Ceiling {
+        is_default_request: true,
+        ..ceiling(u64::MAX, None)
+    };
+    let step = Step {
+        ceiling: Some(by_default),
+        ..step(Per::Cpu, GIB, GIB)
+    };
     assert!(words(&step, &at(Scope::Job, GIB)).contains("limit: 1 GiB, the site's default"));
 }
 
 #[test]
 fn an_argument_that_is_a_size_near_the_limit_is_named_and_given_room() {
-    let step = Step { node_memory: 4 * GIB, ..step(Per::Node, 200 * MIB, 200 * MIB) };
+    let step = Step {
+        node_memory: 4 * GIB,
+        ..step(Per::Node, 200 * MIB, 200 * MIB)
+    };
     for (command, advice) in [
         (
             "java -Xmx2g A",
@@ -110,34 +185,74 @@ fn an_argument_that_is_a_size_near_the_limit_is_named_and_given_room() {
             "keep `-S 200M` at that fixed size, and ask for more memory (first try: --mem=400M)",
         ),
         ("java -Xmx3g A", "lower the size in `-Xmx3g`, to about 100M"),
-        ("java -Xmx50m A", "ask for more memory (first try: --mem=400M)"),
-        ("tool --input-size=1T", "ask for more memory (first try: --mem=400M)"),
+        (
+            "java -Xmx50m A",
+            "ask for more memory (first try: --mem=400M)",
+        ),
+        (
+            "tool --input-size=1T",
+            "ask for more memory (first try: --mem=400M)",
+        ),
     ] {
-        let said =
-            words(&step, &Details { command: Some((command.into(), true)), ..at(Scope::Job, 200 * MIB) });
+        let said = words(
+            &step,
+            &Details {
+                command: Some((command.into(), true)),
+                ..at(Scope::Job, 200 * MIB)
+            },
+        );
         assert!(said.ends_with(&format!("fix: {advice}")), "{said}");
     }
 }
 
 #[test]
 fn other_processes_are_listed_only_if_they_are_the_users_and_add_up() {
-    let victim = Victim { name: "hog".into(), pid: 1, held: None, rank: None, is_task: None };
-    for (other, sizes, is_listed) in
-        [("slurmstepd", [63, 10], false), ("worker", [60, 58], false), ("worker", [40, 20], true)]
-    {
+    let victim = Victim {
+        name: "hog".into(),
+        pid: 1,
+        held: None,
+        rank: None,
+        is_task: None,
+    };
+    for (other, sizes, is_listed) in [
+        ("slurmstepd", [63, 10], false),
+        ("worker", [60, 58], false),
+        ("worker", [40, 20], true),
+    ] {
         let holders = vec![
-            Holder { pid: 1, name: "hog".into(), bytes: sizes[0] * MIB },
-            Holder { pid: 2, name: other.into(), bytes: sizes[1] * MIB },
+            Holder {
+                pid: 1,
+                name: "hog".into(),
+                bytes: sizes[0] * MIB,
+            },
+            Holder {
+                pid: 2,
+                name: other.into(),
+                bytes: sizes[1] * MIB,
+            },
         ];
-        let details = Details { victim: Some(victim.clone()), holders, ..at(Scope::Job, 64 * MIB) };
-        assert_eq!(words(&step(Per::Node, 64 * MIB, 64 * MIB), &details).contains(other), is_listed);
+        let details = Details {
+            victim: Some(victim.clone()),
+            holders,
+            ..at(Scope::Job, 64 * MIB)
+        };
+        assert_eq!(
+            words(&step(Per::Node, 64 * MIB, 64 * MIB), &details).contains(other),
+            is_listed
+        );
     }
 }
 
 #[test]
 fn the_advice_uses_the_option_that_the_user_used_and_fits_the_node() {
     let on_node = |node_memory| {
-        words(&Step { node_memory, ..step(Per::Gpu, 8 * GIB, 64 * GIB) }, &at(Scope::Job, 64 * GIB))
+        words(
+            &Step {
+                node_memory,
+                ..step(Per::Gpu, 8 * GIB, 64 * GIB)
+            },
+            &at(Scope::Job, 64 * GIB),
+        )
     };
     assert!(on_node(100 * GIB).ends_with("(first try: --mem-per-gpu=10G)"));
     assert!(on_node(70 * GIB).contains("more nodes"));
@@ -152,7 +267,10 @@ fn an_inherited_variable_does_not_explain_the_limit() {
     assert_eq!(option(1200, [0, 600, 40], None), Some((Per::Cpu, 600)));
     assert_eq!(option(2600, [0, 600, 0], None), Some((Per::Node, 2600)));
     assert_eq!(option(0, [0, 0, 0], None), None);
-    let of_step = Some(MemoryRequest { per: Per::Cpu, bytes: 100 });
+    let of_step = Some(MemoryRequest {
+        per: Per::Cpu,
+        bytes: 100,
+    });
     assert_eq!(option(200, [0, 0, 0], of_step), Some((Per::Cpu, 100)));
     assert_eq!(option(200, [0, 0, 200], of_step), Some((Per::Node, 200)));
 }
@@ -162,14 +280,24 @@ fn more_memory_is_neither_advised_nor_given_where_it_cannot_help() {
     let step = step(Per::Node, GIB, GIB);
     for (details, owner, advice) in [
         (at(Scope::Job, 100 * MIB), Owner::Site, "the cap"),
-        (at(Scope::Node, GIB), Owner::Node, "--exclude=n1, and tell the admins"),
+        (
+            at(Scope::Node, GIB),
+            Owner::Node,
+            "--exclude=n1, and tell the admins",
+        ),
         (at(Scope::Numa, GIB), Owner::Job, "--membind"),
     ] {
         assert_eq!(report::kill(&step, &details, Advice::Given).owner, owner);
-        assert!(words(&step, &details).contains(advice) && !words(&step, &details).contains("ask for more"));
+        assert!(
+            words(&step, &details).contains(advice)
+                && !words(&step, &details).contains("ask for more")
+        );
         assert!(would_help(&step, &details).is_err());
     }
-    let lowered = Details { was_lowered: true, ..at(Scope::Job, 100 * MIB) };
+    let lowered = Details {
+        was_lowered: true,
+        ..at(Scope::Job, 100 * MIB)
+    };
     assert!(words(&step, &lowered).ends_with("(first try: --mem=200M)"));
     assert!(would_help(&step, &at(Scope::Job, GIB)).is_ok());
 }
@@ -178,17 +306,41 @@ fn more_memory_is_neither_advised_nor_given_where_it_cannot_help() {
 fn a_need_leaves_out_cache_and_says_when_it_is_only_a_bound() {
     // Each sample has what is charged, the cache, the peak and the hits of the limit.
     for (samples, largest_process, said) in [
-        ([(5, 0, 5, 0), (200, 100, 200, 0), (105, 100, 200, 0)], 0, "at least 100 MiB"),
+        (
+            [(5, 0, 5, 0), (200, 100, 200, 0), (105, 100, 200, 0)],
+            0,
+            "at least 100 MiB",
+        ),
         (
             [(105, 100, 105, 0), (200, 100, 200, 0), (105, 100, 200, 0)],
             0,
             "needed 100 MiB of its 1 GiB on n1; next time, ask for --mem=144M",
         ),
-        ([(5, 0, 5, 0), (5, 0, 300, 0), (5, 0, 300, 0)], 0, "at most 300 MiB"),
-        ([(5, 0, 5, 0), (5, 0, 300, 0), (5, 0, 300, 0)], 295, "needed 300 MiB"),
-        ([(5, 0, 5, 0), (505, 500, 505, 0), (505, 500, 505, 0)], 505, "at most 505 MiB"),
-        ([(5, 0, 5, 0), (1024, 1000, 1024, 9), (1024, 1000, 1024, 99)], 400, "at least 400 MiB"),
-        ([(5, 0, 5, 0), (1024, 1000, 1024, 9), (1024, 1000, 1024, 99)], 20_000, "at least 24 MiB"),
+        (
+            [(5, 0, 5, 0), (5, 0, 300, 0), (5, 0, 300, 0)],
+            0,
+            "at most 300 MiB",
+        ),
+        (
+            [(5, 0, 5, 0), (5, 0, 300, 0), (5, 0, 300, 0)],
+            295,
+            "needed 300 MiB",
+        ),
+        (
+            [(5, 0, 5, 0), (505, 500, 505, 0), (505, 500, 505, 0)],
+            505,
+            "at most 505 MiB",
+        ),
+        (
+            [(5, 0, 5, 0), (1024, 1000, 1024, 9), (1024, 1000, 1024, 99)],
+            400,
+            "at least 400 MiB",
+        ),
+        (
+            [(5, 0, 5, 0), (1024, 1000, 1024, 9), (1024, 1000, 1024, 99)],
+            20_000,
+            "at least 24 MiB",
+        ),
     ] {
         let mut meter = Meter::default();
         for (charged, cache, peak, limit_hits) in samples {
@@ -201,7 +353,11 @@ fn a_need_leaves_out_cache_and_says_when_it_is_only_a_bound() {
             });
         }
         let words = meter
-            .need(&step(Per::Node, GIB, GIB), largest_process * MIB, Run::Succeeded)
+            .need(
+                &step(Per::Node, GIB, GIB),
+                largest_process * MIB,
+                Run::Succeeded,
+            )
             .unwrap()
             .words("job 7");
         assert!(words.contains(said), "{words}");
@@ -211,9 +367,19 @@ fn a_need_leaves_out_cache_and_says_when_it_is_only_a_bound() {
 #[test]
 fn one_pass_over_a_mapping_is_no_reason_to_ask_for_more() {
     let mut meter = Meter::default();
-    meter.add(Sample { charged: GIB, cache: 1000 * MIB, mapped_files: 1000 * MIB, ..Sample::default() });
+    meter.add(Sample {
+        charged: GIB,
+        cache: 1000 * MIB,
+        mapped_files: 1000 * MIB,
+        ..Sample::default()
+    });
     assert_eq!(
-        meter.need(&step(Per::Node, GIB, GIB), 0, Run::Succeeded).unwrap().next_request().unwrap().bytes,
+        meter
+            .need(&step(Per::Node, GIB, GIB), 0, Run::Succeeded)
+            .unwrap()
+            .next_request()
+            .unwrap()
+            .bytes,
         GIB
     );
 }
@@ -222,30 +388,68 @@ fn one_pass_over_a_mapping_is_no_reason_to_ask_for_more() {
 fn need_of(used: u64, limit: u64, largest_process: u64, run: Run) -> Need {
     let mut meter = Meter::default();
     for _ in 0..2 {
-        meter.add(Sample { charged: used * MIB, peak: Some(used * MIB), ..Sample::default() });
+        meter.add(Sample {
+            charged: used * MIB,
+            peak: Some(used * MIB),
+            ..Sample::default()
+        });
     }
-    meter.need(&step(Per::Node, limit * MIB, limit * MIB), largest_process * MIB, run).unwrap()
+    meter
+        .need(
+            &step(Per::Node, limit * MIB, limit * MIB),
+            largest_process * MIB,
+            run,
+        )
+        .unwrap()
 }
 
 #[test]
 fn less_is_advised_only_after_a_success_and_never_what_has_been_killed() {
-    let killed_at = |mib: u64, need: Need| Need { killed_at: mib * MIB, ..need };
+    let killed_at = |mib: u64, need: Need| Need {
+        killed_at: mib * MIB,
+        ..need
+    };
     for (need, ending) in [
-        (need_of(150, 1024, 150, Run::Succeeded), "next time, ask for --mem=208M"),
-        (need_of(150, 400, 150, Run::Failed), "so a full run may need more"),
-        (need_of(101, 128, 101, Run::Succeeded), "its request is about right"),
-        (killed_at(400, need_of(331, 800, 331, Run::Succeeded)), "next time, ask for --mem=800M"),
-        (killed_at(400, need_of(420, 800, 420, Run::Succeeded)), "next time, ask for --mem=528M"),
+        (
+            need_of(150, 1024, 150, Run::Succeeded),
+            "next time, ask for --mem=208M",
+        ),
+        (
+            need_of(150, 400, 150, Run::Failed),
+            "so a full run may need more",
+        ),
+        (
+            need_of(101, 128, 101, Run::Succeeded),
+            "its request is about right",
+        ),
+        (
+            killed_at(400, need_of(331, 800, 331, Run::Succeeded)),
+            "next time, ask for --mem=800M",
+        ),
+        (
+            killed_at(400, need_of(420, 800, 420, Run::Succeeded)),
+            "next time, ask for --mem=528M",
+        ),
         // It maps a file of 100 MiB that is charged to an earlier job.
-        (need_of(3, 500, 103, Run::Succeeded), "for mapped files; next time, ask for --mem=144M"),
+        (
+            need_of(3, 500, 103, Run::Succeeded),
+            "for mapped files; next time, ask for --mem=144M",
+        ),
     ] {
-        assert!(need.words("job 7").ends_with(ending), "{}", need.words("job 7"));
+        assert!(
+            need.words("job 7").ends_with(ending),
+            "{}",
+            need.words("job 7")
+        );
     }
 }
 
 #[test]
 fn a_need_is_exact_only_if_every_step_and_every_node_was_measured() {
-    let job = Step { job_nodes: 2, ..step(Per::Node, GIB, GIB) };
+    let job = Step {
+        job_nodes: 2,
+        ..step(Per::Node, GIB, GIB)
+    };
     for (started, reported, is_complete) in [
         (&[2][..], &["n[1-2]"][..], true),
         (&[2, 2], &["n[1-2]"], false),
@@ -255,10 +459,14 @@ fn a_need_is_exact_only_if_every_step_and_every_node_was_measured() {
         let mut steps = OtherSteps::default();
         started.iter().for_each(|nodes| steps.started(*nodes));
         for nodes in reported {
-            steps
-                .reported(StepNeed { need: need_of(120, 1024, 0, Run::Succeeded), nodes: nodes.to_string() });
+            steps.reported(StepNeed {
+                need: need_of(120, 1024, 0, Run::Succeeded),
+                nodes: nodes.to_string(),
+            });
         }
-        let said = steps.added_to(need_of(28, 1024, 0, Run::Succeeded), &job).words("job 7");
+        let said = steps
+            .added_to(need_of(28, 1024, 0, Run::Succeeded), &job)
+            .words("job 7");
         assert_eq!(
             (said.contains("ask for"), said.contains("at least")),
             (is_complete, !is_complete),
@@ -281,7 +489,12 @@ fn only_a_long_wait_for_the_same_scattered_pages_is_thrashing() {
     // For each second: faults, major ones, pages again from files and from swap, and milliseconds of computing.
     for (name, rates, seconds, expected) in [
         ("random reads", [400, 362, 8900, 0, 20], 50, true),
-        ("random reads, with a large readahead", [40, 30, 30_000, 0, 5], 50, true),
+        (
+            "random reads, with a large readahead",
+            [40, 30, 30_000, 0, 5],
+            50,
+            true,
+        ),
         ("swapping", [900, 800, 0, 800, 20], 50, true),
         ("a slow start", [400, 362, 8900, 0, 20], 40, false),
         ("a first pass", [400, 362, 0, 0, 20], 600, false),
@@ -291,7 +504,8 @@ fn only_a_long_wait_for_the_same_scattered_pages_is_thrashing() {
     ] {
         let (mut thrashing, step) = (Thrashing::default(), step(Per::Node, 64 * MIB, 64 * MIB));
         let found = (0..=seconds).step_by(5).find_map(|second| {
-            let [faults, major_faults, file_refaults, swap_refaults, busy] = rates.map(|rate| rate * second);
+            let [faults, major_faults, file_refaults, swap_refaults, busy] =
+                rates.map(|rate| rate * second);
             let (limit, user_microseconds) = (Some((64 * MIB, false)), busy * 1000);
             let paging = Paging {
                 limit,

@@ -20,7 +20,9 @@ pub fn collect(child: Pid, mut pipe: PipeReader, deadline: Duration) -> (Vec<u8>
     let (until, mut answer, mut chunk) = (Instant::now() + deadline, Vec::new(), [0; 4096]);
     while answer.len() <= LARGEST_ANSWER && wait_for(pipe.as_fd(), PollFlags::POLLIN, until) {
         match pipe.read(&mut chunk) {
-            Ok(0) if !has_ended(child, until + TIME_TO_DIE) => return (answer, Failure::Stuck(deadline)),
+            Ok(0) if !has_ended(child, until + TIME_TO_DIE) => {
+                return (answer, Failure::Stuck(deadline));
+            }
             Ok(0) => return (answer, Failure::of_exit(reap(child))),
             Ok(length) => answer.extend_from_slice(&chunk[..length]),
             Err(_) => {}
@@ -33,7 +35,11 @@ pub fn collect(child: Pid, mut pipe: PipeReader, deadline: Duration) -> (Vec<u8>
         return (answer, Failure::Stuck(deadline));
     }
     reap(child);
-    let failure = if answer.len() > LARGEST_ANSWER { Failure::Unreadable } else { Failure::Late(deadline) };
+    let failure = if answer.len() > LARGEST_ANSWER {
+        Failure::Unreadable
+    } else {
+        Failure::Late(deadline)
+    };
     (answer, failure)
 }
 
@@ -42,7 +48,12 @@ fn has_ended(child: Pid, until: Instant) -> bool {
     // SAFETY: it takes only numbers.
     let process = unsafe { libc::syscall(libc::SYS_pidfd_open, child.as_raw(), 0) };
     // SAFETY: the descriptor is new, and nothing else owns it.
-    process < 0 || wait_for(unsafe { OwnedFd::from_raw_fd(process as i32) }.as_fd(), PollFlags::POLLIN, until)
+    process < 0
+        || wait_for(
+            unsafe { OwnedFd::from_raw_fd(process as i32) }.as_fd(),
+            PollFlags::POLLIN,
+            until,
+        )
 }
 
 /// Waits for its end. The exit code is as a shell would give it, and 0 if someone else was quicker.
@@ -65,7 +76,14 @@ pub fn fork() -> io::Result<Option<Pid>> {
     let clone = |exit_signal: libc::c_int| {
         // SAFETY: with no flags this is a fork.
         Errno::result(unsafe {
-            libc::syscall(libc::SYS_clone, exit_signal as usize, 0usize, 0usize, 0usize, 0usize)
+            libc::syscall(
+                libc::SYS_clone,
+                exit_signal as usize,
+                0usize,
+                0usize,
+                0usize,
+                0usize,
+            )
         })
     };
     let pid = match clone(0) {

@@ -17,8 +17,11 @@ impl log::Log for Logger {
     }
 
     fn log(&self, record: &Record) {
-        if let Some(sink) =
-            SINKS.iter().rev().find_map(OnceLock::get).filter(|_| self.enabled(record.metadata()))
+        if let Some(sink) = SINKS
+            .iter()
+            .rev()
+            .find_map(OnceLock::get)
+            .filter(|_| self.enabled(record.metadata()))
         {
             sink(record.level(), &printable(&record.args().to_string()));
         }

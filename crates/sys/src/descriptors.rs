@@ -14,7 +14,8 @@ pub fn inherited(number: RawFd) -> Option<OwnedFd> {
 }
 
 pub fn inherited_socket(number: RawFd) -> Option<OwnedFd> {
-    inherited(number).filter(|fd| fstat(fd).is_ok_and(|file| file.st_mode & libc::S_IFMT == libc::S_IFSOCK))
+    inherited(number)
+        .filter(|fd| fstat(fd).is_ok_and(|file| file.st_mode & libc::S_IFMT == libc::S_IFSOCK))
 }
 
 /// For a new child, which never returns to the code that owns the descriptors. It does not allocate.
@@ -40,9 +41,14 @@ fn close_each_but(keep: &[RawFd]) {
 }
 
 fn table_size() -> Option<u64> {
-    let (status, mut text) = (open(c"/proc/self/status", OFlag::O_RDONLY, Mode::empty()).ok()?, [0; 512]);
+    let (status, mut text) = (
+        open(c"/proc/self/status", OFlag::O_RDONLY, Mode::empty()).ok()?,
+        [0; 512],
+    );
     let length = nix::unistd::read(status, &mut text).ok()?;
-    let line = text[..length].split(|byte| *byte == b'\n').find_map(|line| line.strip_prefix(b"FDSize:"))?;
+    let line = text[..length]
+        .split(|byte| *byte == b'\n')
+        .find_map(|line| line.strip_prefix(b"FDSize:"))?;
     str::from_utf8(line).ok()?.trim().parse().ok()
 }
 
@@ -57,7 +63,9 @@ mod tests {
             // SAFETY: it takes only numbers.
             let [kept, high] = [900, 1000].map(|number| unsafe { libc::dup2(2, number) });
             close_each_but(&[kept]);
-            exit_at_once(u8::from(inherited(kept).is_some()) + 2 * u8::from(inherited(high).is_some()))
+            exit_at_once(
+                u8::from(inherited(kept).is_some()) + 2 * u8::from(inherited(high).is_some()),
+            )
         };
         assert_eq!(reap(child), 1);
     }

@@ -7,7 +7,9 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-const DIRECTORY: OFlag = OFlag::O_PATH.union(OFlag::O_DIRECTORY).union(OFlag::O_CLOEXEC);
+const DIRECTORY: OFlag = OFlag::O_PATH
+    .union(OFlag::O_DIRECTORY)
+    .union(OFlag::O_CLOEXEC);
 
 #[derive(Debug)]
 pub struct Dir(OwnedFd);
@@ -20,7 +22,12 @@ impl Dir {
     /// `path` is relative, whether or not it starts with a slash.
     pub fn subdir(&self, path: &str) -> io::Result<Self> {
         let relative = Some(path.trim_start_matches('/')).filter(|path| !path.is_empty());
-        Ok(Self(openat(self, relative.unwrap_or("."), DIRECTORY, Mode::empty())?))
+        Ok(Self(openat(
+            self,
+            relative.unwrap_or("."),
+            DIRECTORY,
+            Mode::empty(),
+        )?))
     }
 
     pub fn file(&self, name: &str) -> io::Result<File> {
@@ -32,7 +39,8 @@ impl Dir {
     }
 
     pub fn file_with(&self, name: &str, access: OFlag) -> io::Result<File> {
-        let flags = access | OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
+        let flags =
+            access | OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
         Ok(openat(self, name, flags, Mode::empty())?.into())
     }
 

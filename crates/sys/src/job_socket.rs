@@ -4,8 +4,8 @@
 //! a name, or take it first, so each side asks the kernel who the other is.
 
 use nix::sys::socket::{
-    AddressFamily, Backlog, MsgFlags, SockFlag, SockType, UnixAddr, bind, connect, getsockopt, listen, send,
-    socket, sockopt,
+    AddressFamily, Backlog, MsgFlags, SockFlag, SockType, UnixAddr, bind, connect, getsockopt,
+    listen, send, socket, sockopt,
 };
 use protocol::wire::StepNote;
 use std::io;
@@ -29,7 +29,12 @@ fn address(job: u32, purpose: Purpose) -> nix::Result<UnixAddr> {
 }
 
 fn new_socket() -> nix::Result<OwnedFd> {
-    socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None)
+    socket(
+        AddressFamily::Unix,
+        SockType::Stream,
+        SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK,
+        None,
+    )
 }
 
 /// The listener does not block.
@@ -52,7 +57,9 @@ pub fn connect_to(job: u32, purpose: Purpose) -> io::Result<UnixStream> {
 
 /// The user id of the other side.
 pub fn peer_of(stream: &UnixStream) -> Option<u32> {
-    getsockopt(stream, sockopt::PeerCredentials).ok().map(|peer| peer.uid())
+    getsockopt(stream, sockopt::PeerCredentials)
+        .ok()
+        .map(|peer| peer.uid())
 }
 
 /// Returns whether the job has a batch step on this node that listens.
@@ -63,6 +70,8 @@ pub fn tell_batch_step(job: u32, note: &StepNote) -> bool {
         Ok(send(stream.as_raw_fd(), &message, MsgFlags::MSG_NOSIGNAL)?)
     };
     deliver()
-        .inspect_err(|error| log::trace!("no batch step on this node is told about this step: {error}"))
+        .inspect_err(|error| {
+            log::trace!("no batch step on this node is told about this step: {error}")
+        })
         .is_ok()
 }

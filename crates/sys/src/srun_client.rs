@@ -19,17 +19,28 @@ const RECEIPT: Duration = Duration::from_secs(1);
 pub const GRACE: Duration = Duration::from_secs(10);
 
 /// `None` if srun may not have the report, so that the node must print and decide by itself.
-pub fn report(srun: IpAddr, invitation: Invitation, report: &NodeReport) -> Option<(Reply, TcpStream)> {
+pub fn report(
+    srun: IpAddr,
+    invitation: Invitation,
+    report: &NodeReport,
+) -> Option<(Reply, TcpStream)> {
     match exchange(srun, invitation, report) {
         Ok(reply) => Some(reply),
         Err(error) => {
-            log::debug!("no answer from srun's gate at {srun}, port {}: {error}", invitation.port);
+            log::debug!(
+                "no answer from srun's gate at {srun}, port {}: {error}",
+                invitation.port
+            );
             None
         }
     }
 }
 
-fn exchange(srun: IpAddr, invitation: Invitation, report: &NodeReport) -> io::Result<(Reply, TcpStream)> {
+fn exchange(
+    srun: IpAddr,
+    invitation: Invitation,
+    report: &NodeReport,
+) -> io::Result<(Reply, TcpStream)> {
     let Some(frame) = wire::encode(invitation.token, report) else {
         return Err(io::Error::other("the report is too large to send"));
     };
@@ -58,7 +69,11 @@ pub fn await_frame<T: DeserializeOwned>(
         match wire::receive(token, stream, &mut received) {
             Frame::Whole(reply) => return Ok(reply),
             Frame::Lacks(_) => {}
-            Frame::Foreign => return Err(io::Error::other("the connection ended without a valid reply")),
+            Frame::Foreign => {
+                return Err(io::Error::other(
+                    "the connection ended without a valid reply",
+                ));
+            }
         }
     }
     Err(io::ErrorKind::TimedOut.into())

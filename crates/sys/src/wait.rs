@@ -8,7 +8,10 @@ use std::time::{Duration, Instant};
 /// Rounded up, so that a loop towards a deadline never spins.
 pub fn poll_timeout(until: Option<Instant>) -> PollTimeout {
     until.map_or(PollTimeout::NONE, |until| {
-        let millis = until.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);
+        let millis = until
+            .saturating_duration_since(Instant::now())
+            .as_micros()
+            .div_ceil(1000);
         PollTimeout::try_from(millis).unwrap_or(PollTimeout::MAX)
     })
 }
@@ -26,7 +29,11 @@ pub fn wait_for(fd: BorrowedFd<'_>, event: PollFlags, until: Instant) -> bool {
 /// Writes to the user, and gives up if nobody reads it. A terminal may be in raw mode.
 pub fn tell(fd: BorrowedFd<'_>, text: &str, timeout: Duration) {
     let until = Instant::now() + timeout;
-    let text = if fd.is_terminal() { &text.replace('\n', "\r\n") } else { text };
+    let text = if fd.is_terminal() {
+        &text.replace('\n', "\r\n")
+    } else {
+        text
+    };
     let mut rest = text.as_bytes();
     while !rest.is_empty() && wait_for(fd, PollFlags::POLLOUT, until) {
         // A writable pipe takes this much without blocking.

@@ -24,14 +24,34 @@ truncate -s 4096 lib/sparse; echo tail >> lib/sparse; ln lib/sparse hard; ln -s 
 mksquashfs . ../image -b 4096 -nopad -no-xattrs -all-root -all-time 0 -mkfs-time 0 "$@" >/dev/null; cat ../image"#;
 
 pub const TARGETS: &[Target] = &[
-    Target { name: "sif", run: read_images, seed: || sif(&squashfs(PLAIN)) },
-    Target { name: "squashfs", run: read_images, seed: || squashfs(PLAIN) },
-    Target { name: "squashfs-compressed", run: read_images, seed: || compressed().join(NEXT_IMAGE) },
+    Target {
+        name: "sif",
+        run: read_images,
+        seed: || sif(&squashfs(PLAIN)),
+    },
+    Target {
+        name: "squashfs",
+        run: read_images,
+        seed: || squashfs(PLAIN),
+    },
+    Target {
+        name: "squashfs-compressed",
+        run: read_images,
+        seed: || compressed().join(NEXT_IMAGE),
+    },
 ];
 
 fn squashfs(options: &str) -> Vec<u8> {
-    let made = Command::new("sh").args(["-c", MAKE_IMAGE, "sh"]).args(options.split(' ')).output().unwrap();
-    assert!(made.status.success(), "run `make tools`: {}", String::from_utf8_lossy(&made.stderr));
+    let made = Command::new("sh")
+        .args(["-c", MAKE_IMAGE, "sh"])
+        .args(options.split(' '))
+        .output()
+        .unwrap();
+    assert!(
+        made.status.success(),
+        "run `make tools`: {}",
+        String::from_utf8_lossy(&made.stderr)
+    );
     made.stdout
 }
 
@@ -42,8 +62,16 @@ fn compressed() -> [Vec<u8>; 5] {
 fn sif(root: &[u8]) -> Vec<u8> {
     let mut bytes = vec![0; 128 + 585];
     bytes[32..41].copy_from_slice(b"SIF_MAGIC");
-    let descriptor = [(0, 0x1_0000_4004), (17, bytes.len()), (25, root.len()), (201, 1), (205, 2)];
-    for (at, value) in [(88, 1), (96, 128)].into_iter().chain(descriptor.map(|(at, value)| (128 + at, value)))
+    let descriptor = [
+        (0, 0x1_0000_4004),
+        (17, bytes.len()),
+        (25, root.len()),
+        (201, 1),
+        (205, 2),
+    ];
+    for (at, value) in [(88, 1), (96, 128)]
+        .into_iter()
+        .chain(descriptor.map(|(at, value)| (128 + at, value)))
     {
         bytes[at..at + 8].copy_from_slice(&value.to_le_bytes());
     }
@@ -52,7 +80,10 @@ fn sif(root: &[u8]) -> Vec<u8> {
 
 fn read_images(input: &[u8]) {
     let mut start = 0;
-    for end in memchr::memmem::find_iter(input, NEXT_IMAGE).take(4).chain([input.len()]) {
+    for end in memchr::memmem::find_iter(input, NEXT_IMAGE)
+        .take(4)
+        .chain([input.len()])
+    {
         if let Err(why) = read_image(&input[start..end]) {
             assert_is_text(&why);
         }
@@ -71,7 +102,12 @@ fn read_image(bytes: &[u8]) -> Result<Option<String>, String> {
     // Directories can form a circle.
     for _ in 0..64 {
         let Some(path) = paths.pop() else { break };
-        paths.extend(root.list(&path).unwrap_or_default().iter().map(|name| path.join(name)));
+        paths.extend(
+            root.list(&path)
+                .unwrap_or_default()
+                .iter()
+                .map(|name| path.join(name)),
+        );
         if let Ok((file, metadata)) = root.open(&path) {
             assert_eq!(file.metadata().unwrap().len(), metadata.size());
         }

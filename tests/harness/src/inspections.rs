@@ -16,9 +16,14 @@ pub(super) const TARGETS: &[Target] = &[
         name: "inspection-answer",
         run: answer,
         seed: || {
-            let finding =
-                Finding::warn(Id::TcpFallback, Owner::Job, "slow").cause("why").figure("bytes", 9u64);
-            serde_json::to_vec(&Answer { findings: vec![finding], ..Answer::default() }).unwrap()
+            let finding = Finding::warn(Id::TcpFallback, Owner::Job, "slow")
+                .cause("why")
+                .figure("bytes", 9u64);
+            serde_json::to_vec(&Answer {
+                findings: vec![finding],
+                ..Answer::default()
+            })
+            .unwrap()
         },
     },
     Target {
@@ -47,13 +52,26 @@ pub(super) const TARGETS: &[Target] = &[
 
 /// Whatever an inspection says, root's own fields stay as root wrote them.
 fn answer(input: &[u8]) {
-    let origin = Origin { step: StepId { job: 5, step: 0 }, array_task: None, uid: 1000, node: "n1".into() };
+    let origin = Origin {
+        step: StepId { job: 5, step: 0 },
+        array_task: None,
+        uid: 1000,
+        node: "n1".into(),
+    };
     for finding in vet(input).into_iter().flat_map(|answer| answer.findings) {
-        report::for_user(&finding, "n1").lines().for_each(assert_is_text);
+        report::for_user(&finding, "n1")
+            .lines()
+            .for_each(assert_is_text);
         let line = logfmt::line("finding", When::Run, &origin, &finding);
-        let Parsed::Ours { fields, .. } = log_line::parse(&line) else { panic!("cannot read back {line}") };
+        let Parsed::Ours { fields, .. } = log_line::parse(&line) else {
+            panic!("cannot read back {line}")
+        };
         for key in ["event", "job", "uid", "node", "when"] {
-            assert_eq!(fields.iter().filter(|(name, _)| *name == key).count(), 1, "{line}");
+            assert_eq!(
+                fields.iter().filter(|(name, _)| *name == key).count(),
+                1,
+                "{line}"
+            );
         }
     }
 }
@@ -61,9 +79,17 @@ fn answer(input: &[u8]) {
 /// The same text stands for Slurm's records and for our lines in the job's output.
 fn job_record(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
-    for job in slurm::from_sacct(&text, "|", 14).iter().chain(&slurm::from_squeue(&text, "|")) {
+    for job in slurm::from_sacct(&text, "|", 14)
+        .iter()
+        .chain(&slurm::from_squeue(&text, "|"))
+    {
         let lines = text.lines().map(String::from).collect();
-        let output = Output { path: "out".into(), lines, unread_bytes: 0, is_untouched: true };
+        let output = Output {
+            path: "out".into(),
+            lines,
+            unread_bytes: 0,
+            is_untouched: true,
+        };
         let told = explain(job, None, Evidence::of(job, output, true));
         assert_is_text(&told.text());
         assert_is_text(&array::summary("7", &[(job, told)], None));

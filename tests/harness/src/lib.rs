@@ -10,9 +10,15 @@ mod trees;
 
 pub use target::Target;
 pub fn targets() -> impl Iterator<Item = &'static Target> {
-    [parsers::TARGETS, trees::TARGETS, images::TARGETS, inspections::TARGETS, messages::TARGETS]
-        .into_iter()
-        .flatten()
+    [
+        parsers::TARGETS,
+        trees::TARGETS,
+        images::TARGETS,
+        inspections::TARGETS,
+        messages::TARGETS,
+    ]
+    .into_iter()
+    .flatten()
 }
 
 #[cfg(test)]
@@ -56,8 +62,11 @@ mod tests {
                 prop::collection::vec(any::<u8>(), 0..8)
             ];
             let edits = prop::collection::vec((any::<Index>(), 0..8usize, insertion), 1..6);
-            let config =
-                Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+            let config = Config {
+                rng_seed: RngSeed::Fixed(1),
+                failure_persistence: None,
+                ..Config::default()
+            };
             let result = TestRunner::new(config).run(&edits, |edits| {
                 let mut input = seed.clone();
                 for (at, length, insertion) in edits {

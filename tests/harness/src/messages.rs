@@ -13,8 +13,11 @@ pub(super) const TARGETS: &[Target] = &[
         name: "requeue-request",
         run: request,
         seed: || {
-            let request =
-                RequeueRequest { id: Id::RdmaDenied, nodes: "n[1-3],gpu07".into(), is_a_shortage: false };
+            let request = RequeueRequest {
+                id: Id::RdmaDenied,
+                nodes: "n[1-3],gpu07".into(),
+                is_a_shortage: false,
+            };
             serde_json::to_vec(&request).unwrap()
         },
     },
@@ -34,7 +37,13 @@ pub(super) const TARGETS: &[Target] = &[
                 ("n2", NodeEvent::Kills(kills)),
                 ("n1", NodeEvent::Finding(finding)),
                 ("n2", NodeEvent::Remark("no answer".into())),
-                ("n2", NodeEvent::Over(Over { failed_tasks: 1, ..Over::default() })),
+                (
+                    "n2",
+                    NodeEvent::Over(Over {
+                        failed_tasks: 1,
+                        ..Over::default()
+                    }),
+                ),
             ];
             serde_json::to_vec(&event).unwrap()
         },
@@ -43,7 +52,10 @@ pub(super) const TARGETS: &[Target] = &[
         name: "ping-results",
         run: ping,
         seed: || {
-            let rails = [Rail { port: "mlx5_0:1".into(), addresses: Default::default() }];
+            let rails = [Rail {
+                port: "mlx5_0:1".into(),
+                addresses: Default::default(),
+            }];
             let results = [[Passage::Passes(4096), Passage::NoAnswer]];
             serde_json::to_vec(&["n1", "n2", "n3"].map(|node| (node, &rails, results))).unwrap()
         },
@@ -58,18 +70,35 @@ fn request(input: &[u8]) {
 
 fn event(input: &[u8]) {
     let (nodes, events): (Vec<String>, Vec<NodeEvent>) =
-        serde_json::from_slice::<Vec<(String, NodeEvent)>>(input).unwrap_or_default().into_iter().unzip();
-    assert_is_text(&super::gate::printed_for(nodes.into_iter(), (0..).zip(events)));
+        serde_json::from_slice::<Vec<(String, NodeEvent)>>(input)
+            .unwrap_or_default()
+            .into_iter()
+            .unzip();
+    assert_is_text(&super::gate::printed_for(
+        nodes.into_iter(),
+        (0..).zip(events),
+    ));
 }
 
 fn ping(input: &[u8]) {
-    let Ok(nodes) = serde_json::from_slice::<Vec<(String, Vec<Rail>, Vec<[Passage; 2]>)>>(input) else {
+    let Ok(nodes) = serde_json::from_slice::<Vec<(String, Vec<Rail>, Vec<[Passage; 2]>)>>(input)
+    else {
         return;
     };
-    let ring =
-        Ring(nodes.into_iter().map(|(node, rails, results)| Member { node, rails, results }).collect());
+    let ring = Ring(
+        nodes
+            .into_iter()
+            .map(|(node, rails, results)| Member {
+                node,
+                rails,
+                results,
+            })
+            .collect(),
+    );
     for place in (0..ring.0.len()).filter(|_| ring.0.len() >= 2) {
         ring.partners(place);
-        ring.findings(place).iter().for_each(|finding| assert_is_text(&report::for_user(finding, "n1")));
+        ring.findings(place)
+            .iter()
+            .for_each(|finding| assert_is_text(&report::for_user(finding, "n1")));
     }
 }

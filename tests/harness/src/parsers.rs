@@ -46,14 +46,23 @@ pub const TARGETS: &[Target] = &[
     Target {
         name: "gate",
         run: gate_messages,
-        seed: || [1, 2, 3].map(|node| serde_json::to_vec(&gate::report(node, 3)).unwrap()).join(&b'\n'),
+        seed: || {
+            [1, 2, 3]
+                .map(|node| serde_json::to_vec(&gate::report(node, 3)).unwrap())
+                .join(&b'\n')
+        },
     },
-    Target { name: "pmi", run: pmi_reply, seed: || b"cmd=maxes rc=0 keylen_max=64 msg=all is well".into() },
+    Target {
+        name: "pmi",
+        run: pmi_reply,
+        seed: || b"cmd=maxes rc=0 keylen_max=64 msg=all is well".into(),
+    },
     Target {
         name: "slurm-conf",
         run: slurm_files,
         seed: || {
-            b"A=b c=\"d e\" \\\n f=\\#g # h\nNodeName=n1 CPUs=2\noptional /x.so a=b\ninclude *.conf".into()
+            b"A=b c=\"d e\" \\\n f=\\#g # h\nNodeName=n1 CPUs=2\noptional /x.so a=b\ninclude *.conf"
+                .into()
         },
     },
     Target {
@@ -61,7 +70,12 @@ pub const TARGETS: &[Target] = &[
         run: ld_cache,
         seed: || {
             let words = [1u32, 0, 0, 0, 0, 0, 0, 0x303, 77, 72, 0, 0, 0].map(u32::to_le_bytes);
-            [&b"glibc-ld.so.cache1.1"[..], words.as_flattened(), b"/lib/libx.so\0"].concat()
+            [
+                &b"glibc-ld.so.cache1.1"[..],
+                words.as_flattened(),
+                b"/lib/libx.so\0",
+            ]
+            .concat()
         },
     },
     Target {
@@ -94,25 +108,39 @@ pub const TARGETS: &[Target] = &[
 
 fn options(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
-    for (flag, word) in Flag::ALL.into_iter().flat_map(|flag| text.split(' ').map(move |word| (flag, word))) {
+    for (flag, word) in Flag::ALL
+        .into_iter()
+        .flat_map(|flag| text.split(' ').map(move |word| (flag, word)))
+    {
         if let Err(error) = Options::default().set(flag, Some(word)) {
             assert_is_text(&error.to_string());
             assert!(error.to_string().len() < 2048);
         }
     }
-    Site::parse(text.split(' '), Some("gpu")).1.iter().for_each(|error| assert_is_text(&error.to_string()));
+    Site::parse(text.split(' '), Some("gpu"))
+        .1
+        .iter()
+        .for_each(|error| assert_is_text(&error.to_string()));
 }
 
 fn kernel_log(input: &[u8]) {
     let mut parser = kills::Parser::new("/job/user", vec![50], 4096);
-    input.split_inclusive(|byte| *byte == b'\n').filter_map(record::text).for_each(|text| {
-        parser.feed(text);
-        crashes::parse(text);
-        gpu_errors::parse(text).iter().for_each(|error| assert!(!error.address.contains('/')));
-    });
+    input
+        .split_inclusive(|byte| *byte == b'\n')
+        .filter_map(record::text)
+        .for_each(|text| {
+            parser.feed(text);
+            crashes::parse(text);
+            gpu_errors::parse(text)
+                .iter()
+                .for_each(|error| assert!(!error.address.contains('/')));
+        });
     for kill in &parser.kills {
         let is_in_step = |cgroup: &String| std::path::Path::new(cgroup).starts_with("/job/user");
-        assert!(kill.cgroup.as_ref().map_or(kill.pid == 50, is_in_step), "another job's kill: {kill:?}");
+        assert!(
+            kill.cgroup.as_ref().map_or(kill.pid == 50, is_in_step),
+            "another job's kill: {kill:?}"
+        );
     }
 }
 
@@ -124,11 +152,30 @@ fn slurmd_log(input: &[u8]) {
         assert_is_text(&digest.text("alice:x:1000:1000::/:/bin/sh"));
         assert!(serde_json::to_value(digest.json()).unwrap().is_object());
     }
-    let origin = Origin { step: StepId { job: 1, step: 0 }, array_task: None, uid: 1000, node: "n1".into() };
+    let origin = Origin {
+        step: StepId { job: 1, step: 0 },
+        array_task: None,
+        uid: 1000,
+        node: "n1".into(),
+    };
     let finding = Finding::fail(Id::OomKill, Owner::Job, &*text);
-    let line = logfmt::line("oom", protocol::finding::When::End, &origin, &finding.figure("comm", &*text));
-    let Parsed::Ours { fields, .. } = log_line::parse(&line) else { panic!("cannot read back {line}") };
-    assert_eq!(fields[8..], [("comm", printable(&text)), ("when", "end".into()), ("msg", printable(&text))]);
+    let line = logfmt::line(
+        "oom",
+        protocol::finding::When::End,
+        &origin,
+        &finding.figure("comm", &*text),
+    );
+    let Parsed::Ours { fields, .. } = log_line::parse(&line) else {
+        panic!("cannot read back {line}")
+    };
+    assert_eq!(
+        fields[8..],
+        [
+            ("comm", printable(&text)),
+            ("when", "end".into()),
+            ("msg", printable(&text))
+        ]
+    );
 }
 
 fn gate_messages(input: &[u8]) {
@@ -138,9 +185,16 @@ fn gate_messages(input: &[u8]) {
     let mut tally = Tally::default();
     for body in input.split(|byte| *byte == b'\n') {
         let header = wire::encode(token, &()).unwrap();
-        let frame = [&header[..wire::HEADER - 4], &(body.len() as u32).to_be_bytes(), body].concat();
+        let frame = [
+            &header[..wire::HEADER - 4],
+            &(body.len() as u32).to_be_bytes(),
+            body,
+        ]
+        .concat();
         let _ = wire::decode::<Reply>(token, &frame);
-        if let Frame::Whole(report) = wire::receive::<NodeReport>(token, &frame[..], &mut Vec::new()) {
+        if let Frame::Whole(report) =
+            wire::receive::<NodeReport>(token, &frame[..], &mut Vec::new())
+        {
             tally.add(report);
         }
     }
@@ -149,8 +203,8 @@ fn gate_messages(input: &[u8]) {
 }
 
 fn pmi_reply(input: &[u8]) {
-    if let Err(error) =
-        container::pmi::wire::Reply::parse(input, "maxes").and_then(|reply| reply.number("keylen_max"))
+    if let Err(error) = container::pmi::wire::Reply::parse(input, "maxes")
+        .and_then(|reply| reply.number("keylen_max"))
     {
         assert_is_text(&error.to_string());
     }
@@ -177,7 +231,15 @@ fn ld_cache(input: &[u8]) {
 fn walk(argv: Vec<std::ffi::OsString>) {
     let mut root = Root::host();
     root.mount("/".as_ref(), None);
-    let workload = walk::read(&root, &mut Launch { argv, ..Launch::default() }, Banner::IfNeeded).workload;
+    let workload = walk::read(
+        &root,
+        &mut Launch {
+            argv,
+            ..Launch::default()
+        },
+        Banner::IfNeeded,
+    )
+    .workload;
     assert_is_text(&workload.name);
     // No file can be read here, so no library can be known.
     assert!(workload.mpi.is_none() && workload.missing.is_empty());
@@ -195,16 +257,26 @@ fn shell_script(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     if let Ok(statements) = shell::syntax::parse(&text) {
         assert!(
-            statements.iter().all(|statement| !statement.words.is_empty()) && statements.len() <= text.len()
+            statements
+                .iter()
+                .all(|statement| !statement.words.is_empty())
+                && statements.len() <= text.len()
         );
     }
-    walk(["bash", "-c", &text, "name", "an argument"].map(Into::into).into());
+    walk(
+        ["bash", "-c", &text, "name", "an argument"]
+            .map(Into::into)
+            .into(),
+    );
 }
 
 fn python_source(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     for import in python::source::Source::new(&text).imports(true) {
-        assert!(!import.module.contains(['/', '\0']), "{import:?} would lead out of its directory");
+        assert!(
+            !import.module.contains(['/', '\0']),
+            "{import:?} would lead out of its directory"
+        );
     }
     walk(["python3", "-c", &text].map(Into::into).into());
 }

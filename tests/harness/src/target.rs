@@ -9,5 +9,8 @@ pub struct Target {
 }
 
 pub fn assert_is_text(text: &str) {
-    assert!(!text.chars().any(|c| c.is_control() && c != '\n'), "a control character in {text:?}");
+    assert!(
+        !text.chars().any(|c| c.is_control() && c != '\n'),
+        "a control character in {text:?}"
+    );
 }

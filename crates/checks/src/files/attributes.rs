@@ -15,20 +15,37 @@ pub struct Attributes {
 
 impl Attributes {
     pub fn of(dir: Dir, path: PathBuf) -> Self {
-        Self { dir, path, journal: None }
+        Self {
+            dir,
+            path,
+            journal: None,
+        }
     }
 
     pub fn subdir(&self, name: &str) -> Reading<Self> {
         let path = self.path.join(name.trim_start_matches('/'));
-        let open = || self.dir.subdir(name).map_err(|error| Unreadable::io(&path, &error));
+        let open = || {
+            self.dir
+                .subdir(name)
+                .map_err(|error| Unreadable::io(&path, &error))
+        };
         let dir = journal::pass(&self.journal, &path, open, |_| Entry::Directory(&[]))?;
-        Ok(Self { dir, path, journal: self.journal.clone() })
+        Ok(Self {
+            dir,
+            path,
+            journal: self.journal.clone(),
+        })
     }
 
     pub fn parse<T>(&self, name: &str, parse: impl FnOnce(&str) -> Option<T>) -> Reading<T> {
         let path = self.path.join(name);
         log::trace!("reading {}", path.display());
-        let read = || self.dir.file(name).and_then(read_text).map_err(|error| Unreadable::io(&path, &error));
+        let read = || {
+            self.dir
+                .file(name)
+                .and_then(read_text)
+                .map_err(|error| Unreadable::io(&path, &error))
+        };
         let text = journal::pass(&self.journal, &path, read, |text| Entry::Text(text))?;
         parse(text.trim()).ok_or_else(|| Unreadable::malformed(path, &text))
     }

@@ -46,7 +46,10 @@ pub fn pass<T>(
     look: impl FnOnce() -> Reading<T>,
     entry: impl FnOnce(&T) -> Entry<'_>,
 ) -> Reading<T> {
-    let Some(journal) = journal.as_deref().filter(|journal| !journal.state().is_answering) else {
+    let Some(journal) = journal
+        .as_deref()
+        .filter(|journal| !journal.state().is_answering)
+    else {
         return look();
     };
     let question = format!("error {}", path.display());
@@ -64,7 +67,10 @@ pub fn answer<T: Serialize + DeserializeOwned>(
     question: impl FnOnce() -> String,
     ask: impl FnOnce() -> T,
 ) -> T {
-    let Some(journal) = journal.as_deref().filter(|journal| !journal.state().is_answering) else {
+    let Some(journal) = journal
+        .as_deref()
+        .filter(|journal| !journal.state().is_answering)
+    else {
         return ask();
     };
     let question = question();
@@ -80,7 +86,11 @@ pub fn answer<T: Serialize + DeserializeOwned>(
 
 impl Journal {
     pub fn new(saved: Answers, copy_to: Option<PathBuf>) -> Self {
-        Self { saved, copy_to, state: Mutex::default() }
+        Self {
+            saved,
+            copy_to,
+            state: Mutex::default(),
+        }
     }
 
     /// The answers so far, or why the copy is not whole.
@@ -95,7 +105,9 @@ impl Journal {
 
     fn recall<T: DeserializeOwned>(&self, question: &str) -> Option<T> {
         let saved = T::deserialize(self.saved.get(question)?);
-        saved.inspect_err(|error| log::debug!("the saved answer '{question}' is damaged: {error}")).ok()
+        saved
+            .inspect_err(|error| log::debug!("the saved answer '{question}' is damaged: {error}"))
+            .ok()
     }
 
     fn keep(&self, question: &str, answer: &impl Serialize) {
@@ -123,7 +135,10 @@ fn write(copy: &Path, entry: Entry<'_>, is_in_dev: bool) -> io::Result<()> {
         Entry::Directory(names) => {
             fs::create_dir_all(copy)?;
             // What matters in /dev is looked at by its name, and the rest may be a user's.
-            let new = names.iter().map(|name| copy.join(name)).filter(|path| !is_in_dev && !path.exists());
+            let new = names
+                .iter()
+                .map(|name| copy.join(name))
+                .filter(|path| !is_in_dev && !path.exists());
             new.into_iter().try_for_each(fs::create_dir)
         }
         Entry::Text(text) => fs::write(copy, text),

@@ -26,7 +26,12 @@ impl Metadata {
     /// runs images from, never answer that.
     pub(super) fn of(path: &Path) -> io::Result<Self> {
         let stat = nix::sys::stat::stat(path)?;
-        Ok(Self { mode: stat.st_mode, len: stat.st_size as u64, dev: stat.st_dev, ino: stat.st_ino })
+        Ok(Self {
+            mode: stat.st_mode,
+            len: stat.st_size as u64,
+            dev: stat.st_dev,
+            ino: stat.st_ino,
+        })
     }
 
     pub fn is_file(&self) -> bool {

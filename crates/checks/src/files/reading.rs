@@ -26,7 +26,9 @@ pub type Reading<T> = Result<T, Unreadable>;
 
 impl From<&io::Error> for Why {
     fn from(error: &io::Error) -> Self {
-        error.raw_os_error().map_or_else(|| Self::Other(error.to_string()), Self::Errno)
+        error
+            .raw_os_error()
+            .map_or_else(|| Self::Other(error.to_string()), Self::Errno)
     }
 }
 
@@ -41,14 +43,24 @@ impl fmt::Display for Why {
 
 impl Unreadable {
     pub fn new(path: impl Into<PathBuf>, why: impl Into<String>) -> Self {
-        Self { path: path.into(), why: Why::Other(why.into()) }
+        Self {
+            path: path.into(),
+            why: Why::Other(why.into()),
+        }
     }
 
     pub fn io(path: impl Into<PathBuf>, error: &io::Error) -> Self {
         let path = path.into();
         // A part of it is known only to the running shell.
         let is_unknown = path.as_os_str().as_encoded_bytes().contains(&0);
-        Self { why: if is_unknown { Why::Errno(libc::ENOENT) } else { error.into() }, path }
+        Self {
+            why: if is_unknown {
+                Why::Errno(libc::ENOENT)
+            } else {
+                error.into()
+            },
+            path,
+        }
     }
 
     pub fn malformed(path: impl Into<PathBuf>, content: &str) -> Self {
@@ -77,7 +89,9 @@ pub fn optional<T>(reading: Reading<T>) -> Reading<Option<T>> {
 
 /// For what no finding depends on. The debug log says why it is left out.
 pub fn noted<T>(reading: Reading<T>) -> Option<T> {
-    optional(reading).inspect_err(|error| log::debug!("left out: {error}")).ok()?
+    optional(reading)
+        .inspect_err(|error| log::debug!("left out: {error}"))
+        .ok()?
 }
 
 /// The whole of a small text file.
@@ -86,7 +100,9 @@ pub fn read_text(mut file: impl Read) -> io::Result<String> {
     loop {
         match file.read(&mut chunk)? {
             0 => return Ok(String::from_utf8_lossy(&bytes).into_owned()),
-            _ if bytes.len() >= LARGEST_TEXT => return Err(io::Error::other("it is larger than 1 MiB")),
+            _ if bytes.len() >= LARGEST_TEXT => {
+                return Err(io::Error::other("it is larger than 1 MiB"));
+            }
             length => bytes.extend_from_slice(&chunk[..length]),
         }
     }

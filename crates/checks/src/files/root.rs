@@ -66,7 +66,10 @@ impl Root {
     pub fn at(base: &Path) -> io::Result<Self> {
         let base = fs::canonicalize(base)?;
         Dir::open(&base)?;
-        Ok(Self { base: (base != Path::new("/")).then_some(base), ..Self::default() })
+        Ok(Self {
+            base: (base != Path::new("/")).then_some(base),
+            ..Self::default()
+        })
     }
 
     /// As a running process sees it. That may be a container's, which need not have a /proc.
@@ -77,7 +80,12 @@ impl Root {
             ("/proc".into(), Some("/proc".into())),
             ("/proc/self".into(), Some(format!("/proc/{pid}").into())),
         ];
-        Ok(Self { base: Some(base), mounts, process: Some(pid), ..Self::default() })
+        Ok(Self {
+            base: Some(base),
+            mounts,
+            process: Some(pid),
+            ..Self::default()
+        })
     }
 
     pub fn process(&self) -> Option<u32> {
@@ -85,15 +93,25 @@ impl Root {
     }
 
     pub fn packed(tree: Arc<dyn Packed>) -> Self {
-        Self { packed: Some(tree), ..Self::default() }
+        Self {
+            packed: Some(tree),
+            ..Self::default()
+        }
     }
 
     pub fn with_journal(self, journal: Arc<Journal>) -> Self {
-        Self { journal: Some(journal), ..self }
+        Self {
+            journal: Some(journal),
+            ..self
+        }
     }
 
     /// For what a copy of the kernel's files cannot tell. A saved tree keeps it under `question`.
-    pub fn answer<T: Serialize + DeserializeOwned>(&self, question: &str, ask: impl FnOnce() -> T) -> T {
+    pub fn answer<T: Serialize + DeserializeOwned>(
+        &self,
+        question: &str,
+        ask: impl FnOnce() -> T,
+    ) -> T {
         journal::answer(&self.journal, || question.into(), ask)
     }
 
@@ -109,15 +127,19 @@ impl Root {
     /// Lays `source`, a path of the host, or else an empty directory, over `target`.
     pub fn mount(&mut self, target: &Path, source: Option<&Path>) {
         let source = source.map(|source| fs::canonicalize(source).unwrap_or(source.into()));
-        let target = self.walk(PathBuf::from("/"), target, &mut 0).unwrap_or(target.into());
+        let target = self
+            .walk(PathBuf::from("/"), target, &mut 0)
+            .unwrap_or(target.into());
         self.mounts.push((target, source));
         self.resolved_dirs.get_mut().clear();
     }
 
     /// Where a path without links lies on the host. A later mount covers an earlier one.
     fn outside(&self, inside: &Path) -> Option<PathBuf> {
-        let below =
-            |top: &Path, rest: &Path| rest.components().fold(top.to_owned(), |path, part| path.join(part));
+        let below = |top: &Path, rest: &Path| {
+            rest.components()
+                .fold(top.to_owned(), |path, part| path.join(part))
+        };
         for (target, source) in self.mounts.iter().rev() {
             if let Ok(rest) = inside.strip_prefix(target) {
                 return source.as_deref().map(|source| below(source, rest));
@@ -131,7 +153,12 @@ impl Root {
 
     /// The packed tree, unless a mount covers this path, which has no links.
     fn packed_at(&self, inside: &Path) -> Option<&dyn Packed> {
-        self.packed.as_deref().filter(|_| !self.mounts.iter().any(|(target, _)| inside.starts_with(target)))
+        self.packed.as_deref().filter(|_| {
+            !self
+                .mounts
+                .iter()
+                .any(|(target, _)| inside.starts_with(target))
+        })
     }
 
     fn read_link(&self, inside: &Path) -> io::Result<PathBuf> {
@@ -174,7 +201,10 @@ impl Root {
         }
         let known = self.resolved_dirs.borrow().get(parent).cloned();
         let dir = known.map_or_else(|| self.walk("/".into(), parent, &mut 0), Ok)?;
-        self.resolved_dirs.borrow_mut().entry(parent.into()).or_insert_with(|| dir.clone());
+        self.resolved_dirs
+            .borrow_mut()
+            .entry(parent.into())
+            .or_insert_with(|| dir.clone());
         self.walk(dir, name.as_ref(), &mut 0)
     }
 
@@ -182,11 +212,14 @@ impl Root {
         if self.is_host() {
             return Ok(path.into());
         }
-        self.outside(&self.resolve(path)?).ok_or(Errno::ENOENT.into())
+        self.outside(&self.resolve(path)?)
+            .ok_or(Errno::ENOENT.into())
     }
 
     fn with<T>(&self, path: &Path, action: impl FnOnce(PathBuf) -> io::Result<T>) -> Reading<T> {
-        self.host_path(path).and_then(action).map_err(|error| Unreadable::io(path, &error))
+        self.host_path(path)
+            .and_then(action)
+            .map_err(|error| Unreadable::io(path, &error))
     }
 
     fn with_either<T>(
@@ -196,8 +229,13 @@ impl Root {
         on_host: impl FnOnce(PathBuf) -> io::Result<T>,
     ) -> Reading<T> {
         let inside = self.packed.as_ref().and_then(|_| self.resolve(path).ok());
-        match inside.as_deref().and_then(|inside| Some((self.packed_at(inside)?, inside))) {
-            Some((tree, inside)) => packed(tree, inside).map_err(|error| Unreadable::io(path, &error)),
+        match inside
+            .as_deref()
+            .and_then(|inside| Some((self.packed_at(inside)?, inside)))
+        {
+            Some((tree, inside)) => {
+                packed(tree, inside).map_err(|error| Unreadable::io(path, &error))
+            }
             None => self.with(path, on_host),
         }
     }
@@ -207,7 +245,13 @@ impl Root {
         journal::pass(
             &self.journal,
             path,
-            || self.with_either(path, |tree, path| tree.metadata(path), |path| Metadata::of(&path)),
+            || {
+                self.with_either(
+                    path,
+                    |tree, path| tree.metadata(path),
+                    |path| Metadata::of(&path),
+                )
+            },
             |found| match found.is_dir() {
                 true => Entry::Directory(&[]),
                 false => Entry::Present,
@@ -231,8 +275,10 @@ impl Root {
         };
         self.with_either(path.as_ref(), packed, |path| {
             let metadata = regular(Metadata::of(&path)?)?;
-            let file =
-                File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+            let file = File::options()
+                .read(true)
+                .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+                .open(path)?;
             Ok((file, metadata))
         })
     }
@@ -248,7 +294,11 @@ impl Root {
         let path = path.as_ref();
         let open = || self.with(path, |path| Dir::open(&path));
         let dir = journal::pass(&self.journal, path, open, |_| Entry::Directory(&[]))?;
-        Ok(Attributes { dir, path: path.into(), journal: self.journal.clone() })
+        Ok(Attributes {
+            dir,
+            path: path.into(),
+            journal: self.journal.clone(),
+        })
     }
 
     pub fn link_target(&self, path: impl AsRef<Path>) -> Option<PathBuf> {
@@ -267,7 +317,12 @@ impl Root {
     /// Names in the order in which people count: `mlx5_2` before `mlx5_10`.
     pub fn list(&self, path: impl AsRef<Path>) -> Reading<Vec<String>> {
         let path = path.as_ref();
-        journal::pass(&self.journal, path, || self.names_in(path), |names| Entry::Directory(names))
+        journal::pass(
+            &self.journal,
+            path,
+            || self.names_in(path),
+            |names| Entry::Directory(names),
+        )
     }
 
     fn names_in(&self, path: &Path) -> Reading<Vec<String>> {
@@ -277,7 +332,9 @@ impl Root {
             |tree, path| tree.list(path),
             |path| {
                 let entries = fs::read_dir(path)?.take(MOST_ENTRIES).map_while(Result::ok);
-                Ok(entries.filter_map(|entry| entry.file_name().into_string().ok()).collect())
+                Ok(entries
+                    .filter_map(|entry| entry.file_name().into_string().ok())
+                    .collect())
             },
         );
         match listed {
@@ -296,9 +353,13 @@ impl Root {
         let Some(Ok(dir)) = (!self.mounts.is_empty()).then(|| self.resolve(dir)) else {
             return Vec::new();
         };
-        let below =
-            self.mounts.iter().filter_map(|(target, _)| target.strip_prefix(&dir).ok()?.iter().next());
-        below.map(|name| name.to_string_lossy().into_owned()).collect()
+        let below = self
+            .mounts
+            .iter()
+            .filter_map(|(target, _)| target.strip_prefix(&dir).ok()?.iter().next());
+        below
+            .map(|name| name.to_string_lossy().into_owned())
+            .collect()
     }
 
     /// Whether this process may read and write `path`, without opening it.
@@ -307,7 +368,9 @@ impl Root {
         match self.metadata(path) {
             Ok(metadata) => {
                 let question = || format!("access {}", path.display());
-                journal::answer(&self.journal, question, || self.try_access(path, &metadata, for_any_user))
+                journal::answer(&self.journal, question, || {
+                    self.try_access(path, &metadata, for_any_user)
+                })
             }
             Err(error) if error.is_absent() => Access::Missing,
             Err(error) if error.is_denied() => Access::Denied { mode: 0 },
@@ -323,9 +386,14 @@ impl Root {
 
     fn try_access(&self, path: &Path, metadata: &Metadata, for_any_user: bool) -> Access {
         let mode = metadata.mode() & 0o7777;
-        let second = if metadata.is_dir() { AccessFlags::X_OK } else { AccessFlags::R_OK };
-        let tried =
-            self.host_path(path).and_then(|path| Ok(nix::unistd::access(&path, AccessFlags::W_OK | second)?));
+        let second = if metadata.is_dir() {
+            AccessFlags::X_OK
+        } else {
+            AccessFlags::R_OK
+        };
+        let tried = self
+            .host_path(path)
+            .and_then(|path| Ok(nix::unistd::access(&path, AccessFlags::W_OK | second)?));
         match tried {
             Ok(()) if for_any_user && mode & 0o022 == 0 => Access::Denied { mode },
             Ok(()) if metadata.is_char_device() && self.is_on_nodev_mount(path) => Access::NoDev,
@@ -362,11 +430,16 @@ mod tests {
         let tree = tempfile::tempdir().unwrap();
         symlink("loop", tree.path().join("loop")).unwrap();
         nix::unistd::mkfifo(&tree.path().join("fifo"), nix::sys::stat::Mode::S_IRWXU).unwrap();
-        File::create(tree.path().join("huge")).unwrap().set_len(1 << 40).unwrap();
+        File::create(tree.path().join("huge"))
+            .unwrap()
+            .set_len(1 << 40)
+            .unwrap();
         let root = Root::at(tree.path()).unwrap();
-        for (name, why) in
-            [("/loop", "symbolic links"), ("/fifo", "not a regular file"), ("/huge", "larger than")]
-        {
+        for (name, why) in [
+            ("/loop", "symbolic links"),
+            ("/fifo", "not a regular file"),
+            ("/huge", "larger than"),
+        ] {
             let error = root.read(name).unwrap_err().to_string();
             assert!(error.contains(name) && error.contains(why), "{error}");
         }
@@ -377,7 +450,10 @@ mod tests {
         let (image, host) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         fs::write(host.path().join("rxe.driver"), "driver rxe").unwrap();
         let mut root = Root::at(image.path()).unwrap();
-        root.mount("/etc/verbs/rxe.driver".as_ref(), Some(&host.path().join("rxe.driver")));
+        root.mount(
+            "/etc/verbs/rxe.driver".as_ref(),
+            Some(&host.path().join("rxe.driver")),
+        );
         assert_eq!(root.list("/etc/verbs").unwrap(), ["rxe.driver"]);
         assert_eq!(root.read("/etc/verbs/rxe.driver").unwrap(), "driver rxe");
     }

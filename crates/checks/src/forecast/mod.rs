@@ -31,8 +31,13 @@ impl<'a> Forecast<'a> {
         let network = facts.network.as_ref()?;
         let ports = Ports::new(&network.fabric.ports);
         let route = |stack: Stack| {
-            let start =
-                Start { stack, evidence: facts.workload.evidence(stack)?, network, ports: &ports, needs };
+            let start = Start {
+                stack,
+                evidence: facts.workload.evidence(stack)?,
+                network,
+                ports: &ports,
+                needs,
+            };
             let mut route = match stack {
                 Stack::Nccl => nccl::route(&start),
                 Stack::Mpi => mpi::route(&start, facts),
@@ -50,8 +55,17 @@ impl<'a> Forecast<'a> {
             Some(route)
         };
         let mut routes: Vec<_> = Stack::NETWORK.into_iter().filter_map(route).collect();
-        routes.sort_by_key(|route| (std::cmp::Reverse(route.evidence), !route.stands_for_the_job()));
-        Some(Self { network, ports, routes })
+        routes.sort_by_key(|route| {
+            (
+                std::cmp::Reverse(route.evidence),
+                !route.stands_for_the_job(),
+            )
+        });
+        Some(Self {
+            network,
+            ports,
+            routes,
+        })
     }
 
     pub fn route(&self, stack: Stack) -> Option<&Route<'a>> {
@@ -60,12 +74,17 @@ impl<'a> Forecast<'a> {
 
     /// Without those that are there only so that their settings are judged.
     pub fn jobs_routes(&self) -> impl Iterator<Item = &Route<'a>> {
-        self.routes.iter().filter(|route| route.stands_for_the_job())
+        self.routes
+            .iter()
+            .filter(|route| route.stands_for_the_job())
     }
 
     /// The routes from whose ports a need may be met. One library's list takes no port from another.
     pub fn routes_for_needs(&self) -> Vec<&Route<'a>> {
-        match self.route(Stack::Nccl).filter(|nccl| nccl.evidence >= Evidence::Configured) {
+        match self
+            .route(Stack::Nccl)
+            .filter(|nccl| nccl.evidence >= Evidence::Configured)
+        {
             Some(nccl) => vec![nccl],
             None => self.routes.iter().collect(),
         }

@@ -18,8 +18,9 @@ pub fn route<'a>(start: &Start<'a, '_>, facts: &Facts) -> Route<'a> {
         None => through_other(start),
     };
     // Without a device, UCX gets by on shared memory.
-    route.opens_devices =
-        route.layer == Layer::Ucx && start.evidence >= Evidence::Called && !route.takes().is_empty();
+    route.opens_devices = route.layer == Layer::Ucx
+        && start.evidence >= Evidence::Called
+        && !route.takes().is_empty();
     route
 }
 
@@ -31,20 +32,31 @@ fn through_other<'a>(start: &Start<'a, '_>) -> Route<'a> {
 
 /// libfabric's lists are `a,b` or `^a,b`, and a layered provider is `tcp;ofi_rxm`.
 fn names_only_tcp(list: &str) -> bool {
-    let providers = || list.split(',').filter_map(|name| name.trim().split(';').next());
-    let is_tcp =
-        |name: &str| ["tcp", "sockets", "net", "udp"].iter().any(|slow| name.eq_ignore_ascii_case(slow));
+    let providers = || {
+        list.split(',')
+            .filter_map(|name| name.trim().split(';').next())
+    };
+    let is_tcp = |name: &str| {
+        ["tcp", "sockets", "net", "udp"]
+            .iter()
+            .any(|slow| name.eq_ignore_ascii_case(slow))
+    };
     providers().any(is_tcp) && providers().all(|name| is_tcp(name) || name == "shm")
 }
 
 fn tcp_provider(launch: &Launch, own_variable: Option<&str>) -> Option<Setting> {
-    let mut settings =
-        own_variable.into_iter().chain(["FI_PROVIDER"]).filter_map(|name| Setting::from_env(launch, name));
+    let mut settings = own_variable
+        .into_iter()
+        .chain(["FI_PROVIDER"])
+        .filter_map(|name| Setting::from_env(launch, name));
     settings.find(|setting| names_only_tcp(&setting.value))
 }
 
 fn mpich<'a>(start: &Start<'a, '_>, mpi: &Mpi, launch: &Launch) -> Route<'a> {
-    let netmod = launch.env.get("MPIR_CVAR_CH4_NETMOD").or(launch.env.get("MPICH_CH4_NETMOD"));
+    let netmod = launch
+        .env
+        .get("MPIR_CVAR_CH4_NETMOD")
+        .or(launch.env.get("MPICH_CH4_NETMOD"));
     let prefers_libfabric = mpi.has("libfabric.") && netmod == Some("ofi");
     if mpi.has("libucp.") && !prefers_libfabric {
         return ucx::route(start);
@@ -59,7 +71,12 @@ fn mpich<'a>(start: &Start<'a, '_>, mpi: &Mpi, launch: &Launch) -> Route<'a> {
         _ => tcp_provider(launch, Some("MPIR_CVAR_OFI_USE_PROVIDER")),
     };
     let is_plain = mpi.derivative.is_none() && !mpi.has("libfabric.") && !mpi.has("libibverbs.");
-    if is_plain && mpi.device.as_deref().is_some_and(|device| device.starts_with("ch3:")) {
+    if is_plain
+        && mpi
+            .device
+            .as_deref()
+            .is_some_and(|device| device.starts_with("ch3:"))
+    {
         return start.over_tcp(Layer::Sockets, Obstacle::BuiltForTcp);
     }
     match chosen {
@@ -73,8 +90,14 @@ fn mpich<'a>(start: &Start<'a, '_>, mpi: &Mpi, launch: &Launch) -> Route<'a> {
 
 /// Whether Open MPI's list for `framework` (`a,b` or `^a,b`) lets it use `component`.
 fn allows(mpi: &Mpi, framework: &str, component: &str) -> bool {
-    let list = mpi.parameters.value(framework).unwrap_or_default().trim_matches('"');
-    let (excludes, names) = list.strip_prefix('^').map_or((false, list), |rest| (true, rest));
+    let list = mpi
+        .parameters
+        .value(framework)
+        .unwrap_or_default()
+        .trim_matches('"');
+    let (excludes, names) = list
+        .strip_prefix('^')
+        .map_or((false, list), |rest| (true, rest));
     names.is_empty() || names.split(',').any(|name| name.trim() == component) != excludes
 }
 
@@ -96,7 +119,9 @@ fn open_mpi<'a>(start: &Start<'a, '_>, mpi: &Mpi, launch: &Launch) -> Route<'a> 
         if is_forced || by_setting.is_none() && prefers_ucx(mpi, &route) {
             return route;
         }
-        why_not_ucx = by_setting.map_or(Obstacle::PassesOverUcx, |index| route.obstacles.swap_remove(index));
+        why_not_ucx = by_setting.map_or(Obstacle::PassesOverUcx, |index| {
+            route.obstacles.swap_remove(index)
+        });
     }
     let through = |component: &str, library: &str| {
         allows(mpi, "pml", "cm")
@@ -109,16 +134,23 @@ fn open_mpi<'a>(start: &Start<'a, '_>, mpi: &Mpi, launch: &Launch) -> Route<'a> 
         return route;
     }
     if through("ofi", "libfabric.") {
-        let included =
-            mpi.parameters.get("mtl_ofi_provider_include").filter(|list| names_only_tcp(&list.value));
+        let included = mpi
+            .parameters
+            .get("mtl_ofi_provider_include")
+            .filter(|list| names_only_tcp(&list.value));
         match included.cloned().or(tcp_provider(launch, None)) {
             Some(setting) => why_not_ucx = Obstacle::ChoseTcp(setting),
             None => return through_other(start),
         }
     }
-    let openib = mpi.has("mca_btl_openib") && allows(mpi, "btl", "openib") && allows(mpi, "pml", "ob1");
+    let openib =
+        mpi.has("mca_btl_openib") && allows(mpi, "btl", "openib") && allows(mpi, "pml", "ob1");
     let names_fast_btl = ["ofi", "uct"].iter().any(|btl| {
-        allows(mpi, "btl", btl) && mpi.parameters.value("btl").is_some_and(|list| list.contains(btl))
+        allows(mpi, "btl", btl)
+            && mpi
+                .parameters
+                .value("btl")
+                .is_some_and(|list| list.contains(btl))
     });
     let is_fully_seen = mpi.components.is_some() || mpi.major() >= Some(5);
     if openib || names_fast_btl || !is_fully_seen || mpi.derivative.is_some() {
@@ -128,9 +160,13 @@ fn open_mpi<'a>(start: &Start<'a, '_>, mpi: &Mpi, launch: &Launch) -> Route<'a> 
 }
 
 fn prefers_ucx(mpi: &Mpi, ucx: &Route) -> bool {
-    let is_told = ["pml_ucx_devices", "opal_common_ucx_devices", "pml_ucx_priority"]
-        .iter()
-        .any(|name| mpi.parameters.get(name).is_some());
+    let is_told = [
+        "pml_ucx_devices",
+        "opal_common_ucx_devices",
+        "pml_ucx_priority",
+    ]
+    .iter()
+    .any(|name| mpi.parameters.get(name).is_some());
     let is_old = mpi.version.is_some() && mpi.version_numbers()[..] < CHOOSES_BY_ADAPTER[..];
     is_told
         || is_old
@@ -144,7 +180,11 @@ fn prefers_ucx(mpi: &Mpi, ucx: &Route) -> bool {
 fn through_psm2<'a>(start: &Start<'a, '_>) -> Option<Route<'a>> {
     let mut route = start.over(Layer::Psm2, |port| port.link == Link::OmniPath, true);
     let ports = route.takes();
-    if ports.iter().any(|port| port.native.as_ref().is_some_and(|(_, access)| access.may_open())) {
+    if ports.iter().any(|port| {
+        port.native
+            .as_ref()
+            .is_some_and(|(_, access)| access.may_open())
+    }) {
         route.transport = Transport::Rdma(ports);
     } else if !ports.is_empty() {
         route.block(Obstacle::NoNativeDevice, Transport::Tcp);

@@ -31,7 +31,12 @@ pub fn named_ports(network: &Network) -> Vec<Vec<&Port>> {
         };
         network.fabric.ports.iter().filter(is_named).collect()
     };
-    filter.items.iter().filter(|_| !filter.excludes).map(of_item).collect()
+    filter
+        .items
+        .iter()
+        .filter(|_| !filter.excludes)
+        .map(of_item)
+        .collect()
 }
 
 pub fn disabled_verbs(settings: &Settings) -> Option<&Setting> {
@@ -42,7 +47,11 @@ pub fn disabled_verbs(settings: &Settings) -> Option<&Setting> {
 
 /// NCCL tries a plugin, then verbs, then sockets. From a network that `NCCL_NET` names it has no fallback.
 pub(super) fn route<'a>(start: &Start<'a, '_>) -> Route<'a> {
-    let named = start.network.nccl.get("NCCL_NET").filter(|net| !net.value.is_empty());
+    let named = start
+        .network
+        .nccl
+        .get("NCCL_NET")
+        .filter(|net| !net.value.is_empty());
     let has_plugin_fabric = start
         .ports
         .all()
@@ -77,8 +86,14 @@ pub(super) fn route<'a>(start: &Start<'a, '_>) -> Route<'a> {
 fn through_plugin<'a>(start: &Start<'a, '_>) -> Route<'a> {
     let libraries = &start.network.libraries;
     let mut route = start.over(Layer::Nccl, needs_plugin, true);
-    let Some(link) = route.takes().first().map(|port| port.link) else { return route };
-    if libraries.nccl_plugin.as_ref().is_some_and(|plugin| plugin.found.is_none()) {
+    let Some(link) = route.takes().first().map(|port| port.link) else {
+        return route;
+    };
+    if libraries
+        .nccl_plugin
+        .as_ref()
+        .is_some_and(|plugin| plugin.found.is_none())
+    {
         route.block(Obstacle::NoPlugin(link), Transport::Tcp);
     }
     libraries::follow(&mut route, libraries.verbs.as_ref());
@@ -98,9 +113,16 @@ fn through_verbs<'a>(start: &Start<'a, '_>) -> Route<'a> {
     );
     if route.selected.is_empty() && network.fabric.hidden_ports == 0 {
         // What is wrong with the fabric is worth knowing even so.
-        route = start.over(Layer::Nccl, |port| can_drive(port) || needs_plugin(port), false);
+        route = start.over(
+            Layer::Nccl,
+            |port| can_drive(port) || needs_plugin(port),
+            false,
+        );
         route.transport = Transport::Tcp;
-        let list = network.nccl.get("NCCL_IB_HCA").filter(|_| start.fabric_works(can_drive));
+        let list = network
+            .nccl
+            .get("NCCL_IB_HCA")
+            .filter(|_| start.fabric_works(can_drive));
         route.obstacles.extend(list.map(Obstacle::SelectsNoPort));
     }
     libraries::follow(&mut route, network.libraries.verbs.as_ref());

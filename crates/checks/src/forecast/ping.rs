@@ -15,20 +15,45 @@ pub struct Target {
 
 /// EFA has no reliable connections, iWARP needs a connection manager, and Slingshot has no verbs.
 fn can_be_pinged(port: &Port) -> bool {
-    matches!(port.link, Link::InfiniBand | Link::Ethernet | Link::OmniPath) && !port.is_iwarp
+    matches!(
+        port.link,
+        Link::InfiniBand | Link::Ethernet | Link::OmniPath
+    ) && !port.is_iwarp
 }
 
 /// Or why there are none. Of several link layers, only that of the first port is tried.
 pub fn targets(route: Option<&Route>, network: &Network) -> Result<Vec<Target>, String> {
     let ports = route.map(Route::takes).unwrap_or_default();
     let first = ports.first().ok_or("this node has no usable RDMA port")?;
-    let Some(link) = ports.iter().find(|port| can_be_pinged(port)).map(|port| port.link) else {
-        let kind = if first.is_iwarp { "iWARP".into() } else { first.link.to_string() };
+    let Some(link) = ports
+        .iter()
+        .find(|port| can_be_pinged(port))
+        .map(|port| port.link)
+    else {
+        let kind = if first.is_iwarp {
+            "iWARP".into()
+        } else {
+            first.link.to_string()
+        };
         return Err(format!("{kind} cannot be tested in this way"));
     };
-    let (nccl, ucx) =
-        (network.nccl.gid_index("NCCL_IB_GID_INDEX"), network.ucx.settings.gid_index("UCX_IB_GID_INDEX"));
-    let gid_index = if route.is_some_and(|route| route.layer == Layer::Ucx) { ucx } else { nccl.or(ucx) };
-    let tried = ports.iter().filter(|port| port.link == link && can_be_pinged(port));
-    Ok(tried.map(|port| Target { device: port.device.clone(), port: port.number, gid_index }).collect())
+    let (nccl, ucx) = (
+        network.nccl.gid_index("NCCL_IB_GID_INDEX"),
+        network.ucx.settings.gid_index("UCX_IB_GID_INDEX"),
+    );
+    let gid_index = if route.is_some_and(|route| route.layer == Layer::Ucx) {
+        ucx
+    } else {
+        nccl.or(ucx)
+    };
+    let tried = ports
+        .iter()
+        .filter(|port| port.link == link && can_be_pinged(port));
+    Ok(tried
+        .map(|port| Target {
+            device: port.device.clone(),
+            port: port.number,
+            gid_index,
+        })
+        .collect())
 }

@@ -90,20 +90,32 @@ pub struct Start<'a, 'b> {
 
 impl<'a> Start<'a, '_> {
     /// `is_listed`: a setting names the ports, and so makes even an ordinary card count.
-    pub fn over(&self, layer: Layer, selects: impl Fn(&Port) -> bool, is_listed: bool) -> Route<'a> {
+    pub fn over(
+        &self,
+        layer: Layer,
+        selects: impl Fn(&Port) -> bool,
+        is_listed: bool,
+    ) -> Route<'a> {
         let selected: Vec<_> = self
             .ports
             .all()
             .filter(|port| selects(port) && self.ports.role(port) != Role::Management)
             .collect();
-        let mut counts_on: Vec<_> =
-            selected.iter().copied().filter(|port| self.ports.role(port) == Role::Fabric).collect();
+        let mut counts_on: Vec<_> = selected
+            .iter()
+            .copied()
+            .filter(|port| self.ports.role(port) == Role::Fabric)
+            .collect();
         if counts_on.is_empty() && (is_listed || self.needs.fabric()) {
             counts_on.clone_from(&selected);
         }
         let is_incidental = counts_on.is_empty() && self.evidence >= Evidence::Called;
         if is_incidental {
-            counts_on.extend(selected.iter().filter(|port| port.is_mellanox() && port.is_active()));
+            counts_on.extend(
+                selected
+                    .iter()
+                    .filter(|port| port.is_mellanox() && port.is_active()),
+            );
         }
         let mut route = Route {
             stack: self.stack,
@@ -122,7 +134,9 @@ impl<'a> Start<'a, '_> {
             // A stated number of ports replaces our guess.
             || self.needs.ports.is_none() && Ports::are_mostly_dead(&route.counts_on);
         if self.network.fabric.hidden_ports == 0 {
-            route.obstacles.extend((is_lost && !route.counts_on.is_empty()).then_some(Obstacle::PortsLost));
+            route
+                .obstacles
+                .extend((is_lost && !route.counts_on.is_empty()).then_some(Obstacle::PortsLost));
             if route.takes().is_empty() {
                 route.transport = Transport::Tcp;
             }
@@ -139,15 +153,22 @@ impl<'a> Start<'a, '_> {
 
     pub fn fabric_works(&self, can_drive: impl Fn(&Port) -> bool) -> bool {
         let counts = |port: &Port| self.ports.role(port) == Role::Fabric || self.needs.fabric();
-        self.ports.all().any(|port| port.usable() && can_drive(port) && counts(port))
+        self.ports
+            .all()
+            .any(|port| port.usable() && can_drive(port) && counts(port))
     }
 }
 
 impl<'a> Route<'a> {
     /// The usable ports that would carry its data.
     pub fn takes(&self) -> Vec<&'a Port> {
-        let usable =
-            |ports: &[&'a Port]| ports.iter().copied().filter(|port| port.usable()).collect::<Vec<_>>();
+        let usable = |ports: &[&'a Port]| {
+            ports
+                .iter()
+                .copied()
+                .filter(|port| port.usable())
+                .collect::<Vec<_>>()
+        };
         Some(usable(&self.counts_on))
             .filter(|ports| !ports.is_empty())
             .unwrap_or_else(|| usable(&self.selected))
@@ -161,7 +182,10 @@ impl<'a> Route<'a> {
     /// It stays on TCP whatever becomes of the fabric.
     pub fn forgoes_rdma(&self) -> bool {
         self.layer == Layer::Sockets
-            || self.obstacles.iter().any(|obstacle| matches!(obstacle, Obstacle::ChoseTcp(_)))
+            || self
+                .obstacles
+                .iter()
+                .any(|obstacle| matches!(obstacle, Obstacle::ChoseTcp(_)))
     }
 
     /// NCCL and UCX may be guessed only so that their settings are judged.
@@ -170,11 +194,11 @@ impl<'a> Route<'a> {
     }
 
     pub(super) fn settle(&mut self, spans_nodes: bool) {
-        self.opens_devices &=
-            self.stack == Stack::Verbs || matches!(self.transport, Transport::Rdma(_) | Transport::Unknown);
+        self.opens_devices &= self.stack == Stack::Verbs
+            || matches!(self.transport, Transport::Rdma(_) | Transport::Unknown);
         // NCCL starts its network even on one node.
-        let needs_network =
-            self.stack == Stack::Verbs || self.layer == Layer::Nccl && self.transport == Transport::Nothing;
+        let needs_network = self.stack == Stack::Verbs
+            || self.layer == Layer::Nccl && self.transport == Transport::Nothing;
         if !spans_nodes && !needs_network {
             self.transport = Transport::SharedMemory;
         }

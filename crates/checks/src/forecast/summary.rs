@@ -23,17 +23,32 @@ pub struct PortSummary {
 impl Summary {
     pub fn of(route: &Route, ports: &Ports, counts_on_all: bool) -> Self {
         // A port that looks uncabled here may be in use on all other nodes.
-        let is_on_the_fabric =
-            |port: &Port| route.counts_on.first().is_none_or(|first| first.link == port.link);
-        let is_compared = |port: &&&Port| {
-            route.counts_on.contains(port) || ports.role(port) == Role::Uncabled && is_on_the_fabric(port)
+        let is_on_the_fabric = |port: &Port| {
+            route
+                .counts_on
+                .first()
+                .is_none_or(|first| first.link == port.link)
         };
-        let ports = route.selected.iter().filter(is_compared).map(|port| PortSummary {
-            name: port.to_string(),
-            link: port.link,
-            usable: port.usable(),
-            gbps: port.gbps().filter(|_| port.usable()).map(|gbps| gbps as u32),
-        });
-        Self { ports: ports.collect(), counts_on_all }
+        let is_compared = |port: &&&Port| {
+            route.counts_on.contains(port)
+                || ports.role(port) == Role::Uncabled && is_on_the_fabric(port)
+        };
+        let ports = route
+            .selected
+            .iter()
+            .filter(is_compared)
+            .map(|port| PortSummary {
+                name: port.to_string(),
+                link: port.link,
+                usable: port.usable(),
+                gbps: port
+                    .gbps()
+                    .filter(|_| port.usable())
+                    .map(|gbps| gbps as u32),
+            });
+        Self {
+            ports: ports.collect(),
+            counts_on_all,
+        }
     }
 }

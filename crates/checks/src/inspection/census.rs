@@ -49,13 +49,25 @@ pub fn read(path: impl AsRef<Path>) -> Option<String> {
 
 impl Census {
     pub fn of(cgroup: &Path) -> Self {
-        let is_frozen =
-            read(cgroup.join("cgroup.events")).is_some_and(|events| counter(&events, "frozen") == Some(1));
-        let (mut census, mut dirs) = (Self { is_frozen, ..Self::default() }, vec![cgroup.to_owned()]);
+        let is_frozen = read(cgroup.join("cgroup.events"))
+            .is_some_and(|events| counter(&events, "frozen") == Some(1));
+        let (mut census, mut dirs) = (
+            Self {
+                is_frozen,
+                ..Self::default()
+            },
+            vec![cgroup.to_owned()],
+        );
         while let Some(dir) = dirs.pop() {
-            let Ok(metadata) = fs::metadata(&dir) else { continue };
+            let Ok(metadata) = fs::metadata(&dir) else {
+                continue;
+            };
             census.cgroup_ids.push(metadata.ino());
-            for pid in read(dir.join("cgroup.procs")).unwrap_or_default().lines().flat_map(str::parse) {
+            for pid in read(dir.join("cgroup.procs"))
+                .unwrap_or_default()
+                .lines()
+                .flat_map(str::parse)
+            {
                 census.add(pid);
             }
             // Only a directory with subdirectories has more than two links, and listing one is slow.
@@ -86,18 +98,29 @@ impl Census {
 
     /// Also while a debugger holds a process. One stopped rank, for which the others wait, is a stall.
     pub fn is_suspended(&self) -> bool {
-        let has = |states: &str| self.processes.iter().any(|process| states.contains(process.state));
+        let has = |states: &str| {
+            self.processes
+                .iter()
+                .any(|process| states.contains(process.state))
+        };
         self.is_frozen || has("t") || has("T") && !has("RS")
     }
 
     pub fn has_one_named(&self, names: &[&str]) -> bool {
-        self.processes.iter().any(|process| names.contains(&process.name.as_str()))
+        self.processes
+            .iter()
+            .any(|process| names.contains(&process.name.as_str()))
     }
 }
 
 /// `None` for one that has exited.
 fn parse_status(pid: u32, status: &str) -> Option<Process> {
-    let field = |key: &str| status.lines().find_map(|line| line.strip_prefix(key)).map(str::trim);
+    let field = |key: &str| {
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(key))
+            .map(str::trim)
+    };
     let number = |key: &str| field(key)?.split(' ').next()?.parse::<u64>().ok();
     Some(Process {
         pid,
@@ -124,15 +147,29 @@ pub fn command_line(pid: u32) -> Option<Vec<OsString>> {
 }
 
 pub fn socket_inodes(pids: impl Iterator<Item = u32>) -> HashSet<u32> {
-    let inode = |file: String| file.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok();
+    let inode = |file: String| {
+        file.strip_prefix("socket:[")?
+            .strip_suffix(']')?
+            .parse()
+            .ok()
+    };
     pids.flat_map(open_files).filter_map(inode).collect()
 }
 
 /// As the kernel names them: a path, or `socket:[123]`.
 pub fn open_files(pid: u32) -> impl Iterator<Item = String> {
-    let entries =
-        fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().take(MOST_DESCRIPTORS);
-    entries.filter_map(|entry| fs::read_link(entry.path()).ok()?.into_os_string().into_string().ok())
+    let entries = fs::read_dir(format!("/proc/{pid}/fd"))
+        .into_iter()
+        .flatten()
+        .flatten()
+        .take(MOST_DESCRIPTORS);
+    entries.filter_map(|entry| {
+        fs::read_link(entry.path())
+            .ok()?
+            .into_os_string()
+            .into_string()
+            .ok()
+    })
 }
 
 #[cfg(test)]
@@ -142,10 +179,20 @@ mod tests {
     #[test]
     fn a_step_is_suspended_if_all_are_stopped_or_one_is_debugged() {
         let is_suspended = |states: &str| {
-            let status =
-                |state| format!("Name: a\nState: {state} (x)\nPPid: 1\nVmLib: 1 kB\nVmExe: 1 kB\nThreads: 1");
-            let processes = states.chars().map(|state| parse_status(9, &status(state)).unwrap()).collect();
-            Census { processes, ..Census::default() }.is_suspended()
+            let status = |state| {
+                format!(
+                    "Name: a\nState: {state} (x)\nPPid: 1\nVmLib: 1 kB\nVmExe: 1 kB\nThreads: 1"
+                )
+            };
+            let processes = states
+                .chars()
+                .map(|state| parse_status(9, &status(state)).unwrap())
+                .collect();
+            Census {
+                processes,
+                ..Census::default()
+            }
+            .is_suspended()
         };
         assert_eq!(
             ["TT", "TD", "tR", "TR", "TS", "RS"].map(is_suspended),

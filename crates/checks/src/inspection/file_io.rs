@@ -25,13 +25,18 @@ impl FileIo {
             let text = read(format!("/proc/{}/io", process.pid))?;
             io.sum_of_pids += u64::from(process.pid);
             io.read += counter(&text, "rchar:")?;
-            io.written +=
-                counter(&text, "wchar:")? + counter(&text, "read_bytes:")? + counter(&text, "write_bytes:")?;
+            io.written += counter(&text, "wchar:")?
+                + counter(&text, "read_bytes:")?
+                + counter(&text, "write_bytes:")?;
         }
         Some(io)
     }
 
     pub fn is_still_since(self, before: Self) -> bool {
-        self.read.abs_diff(before.read) < IDLE_READING && Self { read: before.read, ..self } == before
+        self.read.abs_diff(before.read) < IDLE_READING
+            && Self {
+                read: before.read,
+                ..self
+            } == before
     }
 }

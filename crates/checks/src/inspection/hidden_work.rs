@@ -37,7 +37,11 @@ impl HiddenWork {
     pub fn of(census: &Census, cgroup: &Path, spinners: &[Code]) -> Self {
         let mut processes = Vec::new();
         for process in &census.processes {
-            let ticks = if spinners.contains(&process.code) { None } else { kernel_ticks(process.pid) };
+            let ticks = if spinners.contains(&process.code) {
+                None
+            } else {
+                kernel_ticks(process.pid)
+            };
             processes.push(Effort {
                 pid: process.pid,
                 sleeps: process.sleeps,
@@ -45,18 +49,23 @@ impl HiddenWork {
             });
         }
         let stat = read(cgroup.join("memory.stat")).unwrap_or_default();
-        Self { processes, name_cache: counter(&stat, "slab_reclaimable").unwrap_or(0) }
+        Self {
+            processes,
+            name_cache: counter(&stat, "slab_reclaimable").unwrap_or(0),
+        }
     }
 
     /// `before` is of the same processes.
     pub fn is_idle_since(&self, before: &Self, seconds: u64) -> bool {
         let seconds = seconds.max(1);
         let is_idle = |(now, before): (&Effort, &Effort)| {
-            let sleeps_often = now.sleeps.saturating_sub(before.sleeps) > IDLE_SLEEPS_IN_A_SECOND * seconds;
+            let sleeps_often =
+                now.sleeps.saturating_sub(before.sleeps) > IDLE_SLEEPS_IN_A_SECOND * seconds;
             if sleeps_often {
                 return sleeps_only_on_a_timer(now.pid);
             }
-            now.kernel_ticks.saturating_sub(before.kernel_ticks) <= IDLE_KERNEL_TICKS_IN_A_SECOND * seconds
+            now.kernel_ticks.saturating_sub(before.kernel_ticks)
+                <= IDLE_KERNEL_TICKS_IN_A_SECOND * seconds
         };
         self.name_cache.abs_diff(before.name_cache) <= IDLE_CACHE_CHANGE
             && self.processes.iter().zip(&before.processes).all(is_idle)
@@ -65,7 +74,12 @@ impl HiddenWork {
 
 fn kernel_ticks(pid: u32) -> Option<u64> {
     let stat = read(format!("/proc/{pid}/stat"))?;
-    stat.rsplit_once(')')?.1.split_whitespace().nth(12)?.parse().ok()
+    stat.rsplit_once(')')?
+        .1
+        .split_whitespace()
+        .nth(12)?
+        .parse()
+        .ok()
 }
 
 /// A loop that polls with short sleeps, as in MPI_Finalize, wakes as often as one that waits for a file server.

@@ -35,9 +35,16 @@ pub fn find(census: &Census) -> Vec<Launcher> {
         .filter(|process| NAMES.contains(&&*process.name) || is_interpreter(process.name.as_ref()));
     let launcher = |pid: u32| {
         let words = Invocation::parse(command_line(pid)?.get(1..)?).program_and_arguments();
-        launchers::launcher_of(&words).map(|(name, words)| Launcher { pid, name, words: words.into() })
+        launchers::launcher_of(&words).map(|(name, words)| Launcher {
+            pid,
+            name,
+            words: words.into(),
+        })
     };
-    candidates.take(MOST_CANDIDATES).filter_map(|process| launcher(process.pid)).collect()
+    candidates
+        .take(MOST_CANDIDATES)
+        .filter_map(|process| launcher(process.pid))
+        .collect()
 }
 
 impl Launcher {
@@ -45,23 +52,53 @@ impl Launcher {
     pub fn suspicions(&self, request: &Request) -> Option<Vec<Suspicion>> {
         let root = Root::of_process(self.pid).ok()?;
         let launch = Live::default().launch(&root, None).ok()?;
-        let (Ranks { nodes, node_rank, address, group_id, .. }, _) =
-            launchers::parse(&root, &launch, self.name, &self.words);
+        let (
+            Ranks {
+                nodes,
+                node_rank,
+                address,
+                group_id,
+                ..
+            },
+            _,
+        ) = launchers::parse(&root, &launch, self.name, &self.words);
         nodes.filter(|(least, _)| *least >= request.nodes && request.nodes > 1)?;
         let suspect = |topic, value, what: String, fix: String| {
-            let message = format!("{} runs with {what}, so its nodes will never meet", self.name);
-            let finding =
-                Finding::warn(Id::Rendezvous, Owner::Job, message).fix(fix).about(Subject::aspect(&what));
-            Suspicion { topic, value, finding }
+            let message = format!(
+                "{} runs with {what}, so its nodes will never meet",
+                self.name
+            );
+            let finding = Finding::warn(Id::Rendezvous, Owner::Job, message)
+                .fix(fix)
+                .about(Subject::aspect(&what));
+            Suspicion {
+                topic,
+                value,
+                finding,
+            }
         };
-        let host = address.filter(|(_, host)| is_this_node(host, request)).map(|(option, _)| {
-            let fix = format!("name the job's first node on all of them: {option}={FIRST_NODE}");
-            suspect(Topic::MeetingHost, 0, format!("each node's own address in {option}"), fix)
-        });
+        let host = address
+            .filter(|(_, host)| is_this_node(host, request))
+            .map(|(option, _)| {
+                let fix =
+                    format!("name the job's first node on all of them: {option}={FIRST_NODE}");
+                suspect(
+                    Topic::MeetingHost,
+                    0,
+                    format!("each node's own address in {option}"),
+                    fix,
+                )
+            });
         let rank = node_rank.map(|(option, rank)| {
-            let fix =
-                format!("let each node expand the variable: srun bash -c '... {option}=$SLURM_NODEID ...'");
-            suspect(Topic::NodeRank, rank.into(), format!("the same {option} on several nodes"), fix)
+            let fix = format!(
+                "let each node expand the variable: srun bash -c '... {option}=$SLURM_NODEID ...'"
+            );
+            suspect(
+                Topic::NodeRank,
+                rank.into(),
+                format!("the same {option} on several nodes"),
+                fix,
+            )
         });
         let id = group_id.map(|id| {
             suspect(
@@ -83,10 +120,12 @@ fn is_this_node(host: &str, request: &Request) -> bool {
             .flatten()
             .flat_map(|interface| &interface.addresses)
             .any(|own| own.ip == address),
-        Err(_) => {
-            [read("/proc/sys/kernel/hostname").unwrap_or_default(), request.node.clone(), "localhost".into()]
-                .iter()
-                .any(|own| label(own) == label(host))
-        }
+        Err(_) => [
+            read("/proc/sys/kernel/hostname").unwrap_or_default(),
+            request.node.clone(),
+            "localhost".into(),
+        ]
+        .iter()
+        .any(|own| label(own) == label(host)),
     }
 }

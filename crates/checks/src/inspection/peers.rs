@@ -28,23 +28,33 @@ impl Peers {
     /// Keeps the connections with the job's other nodes. Of many new peers, only the busiest are known at first.
     pub fn keep_the_jobs(&mut self, connections: &mut Vec<Connection>, request: &Request) {
         connections.retain(|connection| {
-            !connection.ends.peer.ip().is_loopback() && connection.ends.peer.ip() != connection.ends.own.ip()
+            !connection.ends.peer.ip().is_loopback()
+                && connection.ends.peer.ip() != connection.ends.own.ip()
         });
         connections.sort_by_key(|connection| std::cmp::Reverse(connection.bytes));
         let (mut nodes, most) = (None, MOST_REMEMBERED.min(self.0.len() + MOST_NEW_IN_A_LOOK));
         let started = Instant::now();
-        for address in connections.iter().map(|connection| connection.ends.peer.ip()) {
-            if self.0.len() < most && started.elapsed() < TIME_FOR_NAMES && !self.0.contains_key(&address) {
-                let nodes =
-                    nodes.get_or_insert_with(|| hostlist::expand(&request.job_nodes).unwrap_or_default());
-                self.0.insert(address, place(name_of(address), nodes, &request.node));
+        for address in connections
+            .iter()
+            .map(|connection| connection.ends.peer.ip())
+        {
+            if self.0.len() < most
+                && started.elapsed() < TIME_FOR_NAMES
+                && !self.0.contains_key(&address)
+            {
+                let nodes = nodes.get_or_insert_with(|| {
+                    hostlist::expand(&request.job_nodes).unwrap_or_default()
+                });
+                self.0
+                    .insert(address, place(name_of(address), nodes, &request.node));
             }
         }
         connections.retain(|connection| match self.0.get(&connection.ends.peer.ip()) {
             Some(Peer::OtherNode) => true,
             // A fabric's addresses often have no names. No server dials a rank, but other ranks do.
             Some(Peer::Nameless) => {
-                connection.was_accepted && are_neighbours(connection.ends.own.ip(), connection.ends.peer.ip())
+                connection.was_accepted
+                    && are_neighbours(connection.ends.own.ip(), connection.ends.peer.ip())
             }
             Some(Peer::Stranger) | None => false,
         });
@@ -52,9 +62,15 @@ impl Peers {
 }
 
 fn place(name: Option<String>, nodes: &[String], own_node: &str) -> Peer {
-    let Some(name) = name else { return Peer::Nameless };
+    let Some(name) = name else {
+        return Peer::Nameless;
+    };
     // The longest, since `gpu-1` also has the word `gpu`.
-    match nodes.iter().filter(|node| names(&name, node)).max_by_key(|node| node.len()) {
+    match nodes
+        .iter()
+        .filter(|node| names(&name, node))
+        .max_by_key(|node| node.len())
+    {
         Some(node) if node != own_node => Peer::OtherNode,
         _ => Peer::Stranger,
     }
@@ -62,12 +78,22 @@ fn place(name: Option<String>, nodes: &[String], own_node: &str) -> Peer {
 
 /// `gpu01`, `gpu01.cluster`, `gpu01-ib0`, `gpu01ib` and `ib-gpu01` all name gpu01, and `gpu011` does not.
 fn names(host: &str, node: &str) -> bool {
-    let first_label = |name: &str| name.split('.').next().unwrap_or_default().to_ascii_lowercase();
+    let first_label = |name: &str| {
+        name.split('.')
+            .next()
+            .unwrap_or_default()
+            .to_ascii_lowercase()
+    };
     let (host, node) = (first_label(host), first_label(node));
-    let is_a_suffix =
-        |rest: &str| !rest.trim_start_matches(['-', '_']).starts_with(|c: char| c.is_ascii_digit());
+    let is_a_suffix = |rest: &str| {
+        !rest
+            .trim_start_matches(['-', '_'])
+            .starts_with(|c: char| c.is_ascii_digit())
+    };
     host.strip_prefix(&node).is_some_and(is_a_suffix)
-        || host.strip_suffix(&node).is_some_and(|rest| rest.ends_with('-'))
+        || host
+            .strip_suffix(&node)
+            .is_some_and(|rest| rest.ends_with('-'))
 }
 
 fn are_neighbours(own: IpAddr, peer: IpAddr) -> bool {
@@ -86,7 +112,13 @@ mod tests {
     fn a_node_is_known_by_the_names_of_all_its_interfaces() {
         let nodes = ["gpu01".to_owned(), "gpu02".to_owned()];
         let peer = |name: &str| place(Some(name.into()), &nodes, "gpu01");
-        for name in ["gpu02", "GPU02.cluster.org", "gpu02-ib0", "gpu02ib", "ib-gpu02"] {
+        for name in [
+            "gpu02",
+            "GPU02.cluster.org",
+            "gpu02-ib0",
+            "gpu02ib",
+            "ib-gpu02",
+        ] {
             assert_eq!(peer(name), Peer::OtherNode, "{name}");
         }
         for name in ["gpu01-ib0", "gpu021", "gpu02-1", "biggpu02", "s3.gpu02.org"] {

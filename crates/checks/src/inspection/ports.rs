@@ -32,15 +32,26 @@ pub struct Opened {
 impl Opened {
     pub fn by(pid: u32) -> Self {
         let mut opened = Self::default();
-        for file in open_files(pid).filter(|file| file.starts_with("/dev/")).collect::<BTreeSet<_>>() {
+        for file in open_files(pid)
+            .filter(|file| file.starts_with("/dev/"))
+            .collect::<BTreeSet<_>>()
+        {
             let name = file.rsplit('/').next().unwrap_or_default();
-            opened.has_an_uncounted_device |=
-                ["hfi1", "cxi", "ipath"].iter().any(|start| name.starts_with(start));
+            opened.has_an_uncounted_device |= ["hfi1", "cxi", "ipath"]
+                .iter()
+                .any(|start| name.starts_with(start));
             opened.has_a_device |= opened.has_an_uncounted_device || name.starts_with("uverbs");
             if let Some(device) = read(format!("/sys/class/infiniband_verbs/{name}/ibdev")) {
-                let ports = std::fs::read_dir(format!("/sys/class/infiniband/{}/ports", device.trim()));
-                let numbers = ports.into_iter().flatten().flatten().map(|entry| entry.file_name());
-                opened.ports.extend(numbers.map(|number| format!("{}:{}", device.trim(), number.display())));
+                let ports =
+                    std::fs::read_dir(format!("/sys/class/infiniband/{}/ports", device.trim()));
+                let numbers = ports
+                    .into_iter()
+                    .flatten()
+                    .flatten()
+                    .map(|entry| entry.file_name());
+                opened.ports.extend(
+                    numbers.map(|number| format!("{}:{}", device.trim(), number.display())),
+                );
             }
         }
         opened
@@ -58,14 +69,18 @@ struct Counters {
 impl Counters {
     fn of(port: &str) -> Self {
         let (device, number) = port.rsplit_once(':').unwrap_or_default();
-        let dir: PathBuf = Path::new("/sys/class/infiniband").join(device).join("ports").join(number);
+        let dir: PathBuf = Path::new("/sys/class/infiniband")
+            .join(device)
+            .join("ports")
+            .join(number);
         let number = |name: &str| read(dir.join(name))?.trim().parse::<u64>().ok();
         Self {
             is_active: read(dir.join("state")).is_some_and(|state| state.starts_with(['4', '5'])),
             packets: PACKET_COUNTERS
                 .iter()
                 .find_map(|[sent, got]| Some(number(sent)?.wrapping_add(number(got)?))),
-            times_down: number("counters/link_downed").or_else(|| number("hw_counters/link_downed")),
+            times_down: number("counters/link_downed")
+                .or_else(|| number("hw_counters/link_downed")),
             symbol_errors: number("counters/symbol_error"),
         }
     }
@@ -103,14 +118,21 @@ impl Ports {
         (then, now): (u64, u64),
         read: impl Fn(&str) -> Counters,
     ) -> Vec<Finding> {
-        let (mut findings, is_the_only_one) = (Vec::new(), self.are_needed && self.watched.len() == 1);
+        let (mut findings, is_the_only_one) =
+            (Vec::new(), self.are_needed && self.watched.len() == 1);
         // The counters are the whole node's, so beside a step that may not need the fabric they may be another job's.
-        let audience = if self.are_needed { Audience::Everyone } else { Audience::StrictAndReport };
+        let audience = if self.are_needed {
+            Audience::Everyone
+        } else {
+            Audience::StrictAndReport
+        };
         self.have_moved = false;
         for (port, watched) in &mut self.watched {
             let counters = read(port);
             match rise(watched.last.packets, counters.packets) {
-                Some(packets) if packets > IDLE_PACKETS_IN_A_SECOND * now.saturating_sub(then).max(5) => {
+                Some(packets)
+                    if packets > IDLE_PACKETS_IN_A_SECOND * now.saturating_sub(then).max(5) =>
+                {
                     (watched.is_used, self.have_moved) = (true, true);
                     *self.packets.entry(port.clone()).or_default() += packets;
                 }
@@ -119,7 +141,8 @@ impl Ports {
             }
             if watched.is_used || is_the_only_one {
                 findings.extend(
-                    trouble(port, watched, &counters, (then, now)).map(|found| found.audience(audience)),
+                    trouble(port, watched, &counters, (then, now))
+                        .map(|found| found.audience(audience)),
                 );
             }
             watched.last = counters;
@@ -127,9 +150,19 @@ impl Ports {
         self.watched.retain(|port, _| open.contains(port));
         for port in open {
             if !self.watched.contains_key(port)
-                && let first @ Counters { is_active: true, .. } = read(port)
+                && let first @ Counters {
+                    is_active: true, ..
+                } = read(port)
             {
-                self.watched.insert(port.clone(), Watched { since: now, first, last: first, is_used: false });
+                self.watched.insert(
+                    port.clone(),
+                    Watched {
+                        since: now,
+                        first,
+                        last: first,
+                        is_used: false,
+                    },
+                );
                 self.have_moved = true;
             }
         }
@@ -142,8 +175,16 @@ fn rise(before: Option<u64>, after: Option<u64>) -> Option<u64> {
     Some(after?.saturating_sub(before?))
 }
 
-fn trouble(port: &str, watched: &Watched, counters: &Counters, (then, now): (u64, u64)) -> Option<Finding> {
-    let (name, when) = (excerpt(port), format!("between {} and {}", time_of_day(then), time_of_day(now)));
+fn trouble(
+    port: &str,
+    watched: &Watched,
+    counters: &Counters,
+    (then, now): (u64, u64),
+) -> Option<Finding> {
+    let (name, when) = (
+        excerpt(port),
+        format!("between {} and {}", time_of_day(then), time_of_day(now)),
+    );
     let errors = rise(watched.first.symbol_errors, counters.symbol_errors).unwrap_or(0);
     let hours = now.saturating_sub(watched.since).div_ceil(3600).max(1);
     let finding = if watched.last.is_active && !counters.is_active {
@@ -152,7 +193,8 @@ fn trouble(port: &str, watched: &Watched, counters: &Counters, (then, now): (u64
             Owner::Node,
             format!("{name}, which this step uses, went down {when}"),
         )
-    } else if watched.last.is_active && rise(watched.last.times_down, counters.times_down) > Some(0) {
+    } else if watched.last.is_active && rise(watched.last.times_down, counters.times_down) > Some(0)
+    {
         let message = format!("{name}, which this step uses, went down and came back {when}");
         Finding::warn(Id::RdmaLinkLost, Owner::Node, message)
     } else if errors > SYMBOL_ERRORS_IN_AN_HOUR * hours {
@@ -166,47 +208,119 @@ fn trouble(port: &str, watched: &Watched, counters: &Counters, (then, now): (u64
         return None;
     };
     let fix = "if the step hangs or fails, run it again without this node (admins: check the cable and the switch port)";
-    Some(finding.fix(fix).about(Subject::devices([&name])).figure("port", &*name))
+    Some(
+        finding
+            .fix(fix)
+            .about(Subject::devices([&name]))
+            .figure("port", &*name),
+    )
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const UP: Counters =
-        Counters { is_active: true, packets: Some(0), times_down: Some(3), symbol_errors: Some(900) };
+    const UP: Counters = Counters {
+        is_active: true,
+        packets: Some(0),
+        times_down: Some(3),
+        symbol_errors: Some(900),
+    };
 
     /// What is said after `a:1` and `b:1` were both up, and then are like this.
     fn said(a: Counters, b: Counters) -> Vec<String> {
-        let (mut ports, open) = (Ports::default(), BTreeSet::from(["a:1".into(), "b:1".into()]));
+        let (mut ports, open) = (
+            Ports::default(),
+            BTreeSet::from(["a:1".into(), "b:1".into()]),
+        );
         assert_eq!(ports.update_with(&open, (0, 10), |_| UP), []);
         let findings = ports.update_with(&open, (10, 20), |port| if port == "a:1" { a } else { b });
-        findings.into_iter().map(|finding| finding.message).collect()
+        findings
+            .into_iter()
+            .map(|finding| finding.message)
+            .collect()
     }
 
     #[test]
     fn a_lost_link_is_certain_news_only_for_a_step_that_needs_the_fabric() {
         let audience = |are_needed| {
-            let (mut ports, open) =
-                (Ports { are_needed, ..Ports::default() }, BTreeSet::from(["a:1".into()]));
+            let (mut ports, open) = (
+                Ports {
+                    are_needed,
+                    ..Ports::default()
+                },
+                BTreeSet::from(["a:1".into()]),
+            );
             ports.update_with(&open, (0, 10), |_| UP);
-            ports.update_with(&open, (10, 20), |_| Counters { is_active: false, packets: Some(9000), ..UP })
-                [0]
-            .audience
+            ports.update_with(&open, (10, 20), |_| Counters {
+                is_active: false,
+                packets: Some(9000),
+                ..UP
+            })[0]
+                .audience
         };
-        assert_eq!([true, false].map(audience), [Audience::Everyone, Audience::StrictAndReport]);
+        assert_eq!(
+            [true, false].map(audience),
+            [Audience::Everyone, Audience::StrictAndReport]
+        );
     }
 
     #[test]
     fn only_a_port_that_carries_the_steps_traffic_counts_and_only_what_rose() {
-        let busy = Counters { packets: Some(9000), ..UP };
-        assert!(said(busy, Counters { is_active: false, ..UP }).is_empty());
-        assert!(said(Counters { symbol_errors: Some(1000), times_down: Some(0), ..busy }, UP).is_empty());
+        let busy = Counters {
+            packets: Some(9000),
+            ..UP
+        };
         assert!(
-            said(Counters { is_active: false, ..busy }, UP)[0]
-                .starts_with("a:1, which this step uses, went down between")
+            said(
+                busy,
+                Counters {
+                    is_active: false,
+                    ..UP
+                }
+            )
+            .is_empty()
         );
-        assert!(said(Counters { times_down: Some(4), ..busy }, UP)[0].contains("and came back"));
-        assert!(said(Counters { symbol_errors: Some(1100), ..busy }, UP)[0].contains("200 link errors"));
+        assert!(
+            said(
+                Counters {
+                    symbol_errors: Some(1000),
+                    times_down: Some(0),
+                    ..busy
+                },
+                UP
+            )
+            .is_empty()
+        );
+        assert!(
+            said(
+                Counters {
+                    is_active: false,
+                    ..busy
+                },
+                UP
+            )[0]
+            .starts_with("a:1, which this step uses, went down between")
+        );
+        assert!(
+            said(
+                Counters {
+                    times_down: Some(4),
+                    ..busy
+                },
+                UP
+            )[0]
+            .contains("and came back")
+        );
+        assert!(
+            said(
+                Counters {
+                    symbol_errors: Some(1100),
+                    ..busy
+                },
+                UP
+            )[0]
+            .contains("200 link errors")
+        );
     }
 }

@@ -55,7 +55,10 @@ pub fn judge(pid: u32, step: Option<&Request>, policy: &Policy) -> Reading<Judge
         local_tasks: step.local_tasks,
     });
     let launch = process.launch(&root, size)?;
-    let vantage = Vantage { node_mounts: Some(mounts_of(&Root::host())), ..Vantage::default() };
+    let vantage = Vantage {
+        node_mounts: Some(mounts_of(&Root::host())),
+        ..Vantage::default()
+    };
     let basics = Basics::gather(&root, &vantage, None, &launch, policy);
     let program = process.program(&root, &launch);
     let mut facts = Facts::basic(launch, Program::blind(Blind::NotFound).workload, basics);
@@ -68,22 +71,39 @@ pub fn judge(pid: u32, step: Option<&Request>, policy: &Policy) -> Reading<Judge
     if findings.iter().any(|finding| finding.owner == Owner::Node)
         && has_own_system(&mounts(&root), &mounts(&Root::host()))
     {
-        let is_about_files = |finding: &&mut Finding| !matches!(finding.id, Id::RdmaPortDown | Id::RdmaSlow);
-        for finding in
-            findings.iter_mut().filter(is_about_files).filter(|finding| finding.owner == Owner::Node)
+        let is_about_files =
+            |finding: &&mut Finding| !matches!(finding.id, Id::RdmaPortDown | Id::RdmaSlow);
+        for finding in findings
+            .iter_mut()
+            .filter(is_about_files)
+            .filter(|finding| finding.owner == Owner::Node)
         {
             finding.owner = Owner::Image;
         }
     }
     // Every file seems to be missing once the process has ended. It loses its program before its root.
     if judged_file.is_none() || program_file() != judged_file {
-        return Err(Unreadable::new(format!("/proc/{pid}"), "its program has ended"));
+        return Err(Unreadable::new(
+            format!("/proc/{pid}"),
+            "its program has ended",
+        ));
     }
     let talker = talker(&facts, forecast.as_ref(), &process);
-    let store_port = facts.launch.env.get("MASTER_PORT").and_then(|port| port.parse().ok()).unwrap_or(0);
+    let store_port = facts
+        .launch
+        .env
+        .get("MASTER_PORT")
+        .and_then(|port| port.parse().ok())
+        .unwrap_or(0);
     let gloo_store_port = (process.runs_gloo && !process.has_started_nccl).then_some(store_port);
     let may_start_gloo = process.has_torch && !process.runs_gloo && talker.is_none();
-    Ok(Judged { findings, talker, gloo_store_port, may_start_gloo, launch: facts.launch.clone() })
+    Ok(Judged {
+        findings,
+        talker,
+        gloo_store_port,
+        may_start_gloo,
+        launch: facts.launch.clone(),
+    })
 }
 
 /// Whether a mount table differs from the node's where devices, libraries or settings lie. A private /tmp is no image.
@@ -95,8 +115,12 @@ fn has_own_system(table: &str, nodes_table: &str) -> bool {
                 || SYSTEM.iter().any(|dir| place.starts_with(dir)) && !place.starts_with("/dev/shm")
         };
         // The device, the directory on it, and where that is mounted.
-        let mounts = table.lines().map(|line| line.split(' ').skip(2).take(3).collect::<Vec<_>>());
-        mounts.filter(|mount| mount.last().is_some_and(|place| is_system(place.as_ref()))).collect()
+        let mounts = table
+            .lines()
+            .map(|line| line.split(' ').skip(2).take(3).collect::<Vec<_>>());
+        mounts
+            .filter(|mount| mount.last().is_some_and(|place| is_system(place.as_ref())))
+            .collect()
     }
     !system_mounts(table).is_subset(&system_mounts(nodes_table)) || table.is_empty()
 }
@@ -112,7 +136,11 @@ fn talker(facts: &Facts, forecast: Option<&Forecast>, process: &Live) -> Option<
         spans_nodes: facts.launch.spans_nodes(),
         is_bound_for_tcp: route.is_some_and(|route| route.transport == Transport::Tcp),
         has_other_tcp: process.runs_gloo && !process.has_nccl_communicator,
-        ports: route.iter().flat_map(|route| route.takes()).map(ToString::to_string).collect(),
+        ports: route
+            .iter()
+            .flat_map(|route| route.takes())
+            .map(ToString::to_string)
+            .collect(),
     })
 }
 
@@ -127,10 +155,16 @@ mod tests {
         let mut policy = Policy::resolve(&Site::default(), &Options::default());
         policy.needs.shm = Some(1);
         let lacks_shm = |judged: Judged| {
-            judged.findings.iter().any(|finding| (finding.id, finding.level) == (Id::ShmMissing, Level::Fail))
+            judged
+                .findings
+                .iter()
+                .any(|finding| (finding.id, finding.level) == (Id::ShmMissing, Level::Fail))
         };
         for _ in 0..200 {
-            let mut child = std::process::Command::new("sleep").arg("0.005").spawn().unwrap();
+            let mut child = std::process::Command::new("sleep")
+                .arg("0.005")
+                .spawn()
+                .unwrap();
             while child.try_wait().unwrap().is_none() {
                 assert!(!judge(child.id(), None, &policy).is_ok_and(lacks_shm));
             }
@@ -141,9 +175,18 @@ mod tests {
     fn a_private_tmp_is_no_image_and_a_hidden_library_directory_is() {
         let node = "20 1 8:1 / / rw - ext4 sda rw\n21 20 0:5 / /dev rw - devtmpfs dev rw\n";
         let with = |place: &str| {
-            has_own_system(&format!("{node}90 20 0:77 /job {place} rw - tmpfs none rw\n"), node)
+            has_own_system(
+                &format!("{node}90 20 0:77 /job {place} rw - tmpfs none rw\n"),
+                node,
+            )
         };
-        assert_eq!(["/tmp", "/dev/shm", "/var/tmp", "/scratch"].map(with), [false; 4]);
-        assert_eq!(["/", "/dev/infiniband", "/usr/lib64/libibverbs"].map(with), [true; 3]);
+        assert_eq!(
+            ["/tmp", "/dev/shm", "/var/tmp", "/scratch"].map(with),
+            [false; 4]
+        );
+        assert_eq!(
+            ["/", "/dev/infiniband", "/usr/lib64/libibverbs"].map(with),
+            [true; 3]
+        );
     }
 }

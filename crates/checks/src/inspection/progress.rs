@@ -25,7 +25,8 @@ pub struct Activity {
 impl Activity {
     fn is_idle_since(&self, before: &Self, seconds: u64) -> bool {
         let is_idle = |(key, bytes): (&u32, &u64)| {
-            bytes.abs_diff(*before.tcp.get(key).unwrap_or(&0)) <= IDLE_TCP + IDLE_TCP_IN_A_SECOND * seconds
+            bytes.abs_diff(*before.tcp.get(key).unwrap_or(&0))
+                <= IDLE_TCP + IDLE_TCP_IN_A_SECOND * seconds
         };
         // A connection that has gone may have carried anything before that.
         self.tcp.iter().all(is_idle)
@@ -60,12 +61,22 @@ impl Progress {
         let files_are_still = std::mem::replace(&mut self.io, io)
             .zip(io)
             .is_some_and(|(before, after)| after.is_still_since(before));
-        let now = files_are_still.then(activity).flatten().filter(|now| now.tcp.len() <= MOST_CONNECTIONS);
+        let now = files_are_still
+            .then(activity)
+            .flatten()
+            .filter(|now| now.tcp.len() <= MOST_CONNECTIONS);
         let is_still = now
             .as_ref()
             .zip(self.activity.as_ref())
             .is_some_and(|(now, before)| now.is_idle_since(before, seconds));
-        (self.activity, self.still_seconds) = (now, if is_still { self.still_seconds + seconds } else { 0 });
+        (self.activity, self.still_seconds) = (
+            now,
+            if is_still {
+                self.still_seconds + seconds
+            } else {
+                0
+            },
+        );
     }
 }
 
@@ -74,7 +85,10 @@ mod tests {
     use super::*;
 
     fn tcp(bytes: impl IntoIterator<Item = u64>) -> Option<Activity> {
-        Some(Activity { tcp: (0..).zip(bytes).collect(), ..Activity::default() })
+        Some(Activity {
+            tcp: (0..).zip(bytes).collect(),
+            ..Activity::default()
+        })
     }
 
     #[test]
@@ -84,20 +98,39 @@ mod tests {
             progress.update(census, 10, fabric_has_moved, || tcp([bytes]));
             progress.still_seconds
         };
-        assert_eq!([0, 0, 0, 100].map(|tcp| after(&running, false, tcp)), [0, 0, 10, 20]);
-        assert_eq!(after(&Census { is_frozen: true, ..Census::default() }, false, 100), 20);
-        assert_eq!([100, 100, 90_000, 90_000].map(|tcp| after(&running, false, tcp)), [20, 30, 0, 10]);
+        assert_eq!(
+            [0, 0, 0, 100].map(|tcp| after(&running, false, tcp)),
+            [0, 0, 10, 20]
+        );
+        assert_eq!(
+            after(
+                &Census {
+                    is_frozen: true,
+                    ..Census::default()
+                },
+                false,
+                100
+            ),
+            20
+        );
+        assert_eq!(
+            [100, 100, 90_000, 90_000].map(|tcp| after(&running, false, tcp)),
+            [20, 30, 0, 10]
+        );
         assert_eq!(after(&running, true, 90_000), 0);
     }
 
     #[test]
-    fn keep_alives_are_no_progress_however_many_and_whatever_the_period_but_one_busy_connection_is() {
+    fn keep_alives_are_no_progress_however_many_and_whatever_the_period_but_one_busy_connection_is()
+    {
         for (connections, period) in [(4, 3), (4, 30), (4, 100), (500, 100)] {
             for (busy, still) in [(0, 3 * period), (2000, 0)] {
                 let mut progress = Progress::default();
                 for time in (0..5).map(|round| round * period) {
                     let rates = (0..connections).map(|_| 120).chain([busy]);
-                    progress.update(&Census::default(), period, false, || tcp(rates.map(|rate| rate * time)));
+                    progress.update(&Census::default(), period, false, || {
+                        tcp(rates.map(|rate| rate * time))
+                    });
                 }
                 assert_eq!(
                     progress.still_seconds, still,

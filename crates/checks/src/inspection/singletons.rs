@@ -33,18 +33,35 @@ fn work_of(pid: u32) -> (String, Vec<String>) {
             !only_places_a_rank(name) && value.contains(|c: char| c.is_ascii_digit())
         })
     };
-    let mut parameters: Vec<_> =
-        text("environ").split('\0').filter(is_a_parameter).map(String::from).collect();
+    let mut parameters: Vec<_> = text("environ")
+        .split('\0')
+        .filter(is_a_parameter)
+        .map(String::from)
+        .collect();
     parameters.sort_unstable();
-    let paths = ["cwd", "fd/0"].map(|name| link(name).unwrap_or_default().to_string_lossy().into_owned());
-    (format!("{}\0{}", text("cmdline"), paths.join("\0")), parameters)
+    let paths = ["cwd", "fd/0"].map(|name| {
+        link(name)
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned()
+    });
+    (
+        format!("{}\0{}", text("cmdline"), paths.join("\0")),
+        parameters,
+    )
 }
 
 /// Such tasks look alike from outside.
 fn is_python_that_picks_its_own_work(pid: u32, launch: &Launch) -> Option<bool> {
     let words = command_line(pid)?;
-    let (_, arguments) = words.split_first().filter(|(program, _)| is_interpreter(program))?;
-    Some(is_a_running_farm(&Root::of_process(pid).ok()?, launch, &Invocation::parse(arguments)))
+    let (_, arguments) = words
+        .split_first()
+        .filter(|(program, _)| is_interpreter(program))?;
+    Some(is_a_running_farm(
+        &Root::of_process(pid).ok()?,
+        launch,
+        &Invocation::parse(arguments),
+    ))
 }
 
 pub fn judge(census: &Census, pid: u32, launch: &Launch, finding: Finding) -> Judgement {
@@ -61,14 +78,26 @@ pub fn judge(census: &Census, pid: u32, launch: &Launch, finding: Finding) -> Ju
         return Judgement::TooEarly;
     }
     if !launch.has_own_launcher {
-        return Judgement::Suspected(Suspicion { topic: Topic::Work, value: hash(work), finding });
+        return Judgement::Suspected(Suspicion {
+            topic: Topic::Work,
+            value: hash(work),
+            finding,
+        });
     }
     // mpirun's ranks may be in two steps, where no srun can compare them.
-    let rank = launch.env.number("OMPI_COMM_WORLD_RANK").or(launch.env.number("PMI_RANK"));
-    let mut numbers =
-        work.0.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse::<u32>().ok());
+    let rank = launch
+        .env
+        .number("OMPI_COMM_WORLD_RANK")
+        .or(launch.env.number("PMI_RANK"));
+    let mut numbers = work
+        .0
+        .split(|c: char| !c.is_ascii_digit())
+        .filter_map(|digits| digits.parse::<u32>().ok());
     match numbers.any(|number| rank.is_some_and(|rank| number == rank || number == rank + 1)) {
         true => Judgement::Farm,
-        false => Judgement::Fault(Finding { level: Level::Warn, ..finding }),
+        false => Judgement::Fault(Finding {
+            level: Level::Warn,
+            ..finding
+        }),
     }
 }

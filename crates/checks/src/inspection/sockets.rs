@@ -5,9 +5,13 @@ use netlink_packet_core::{
     NLM_F_DUMP, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload, Nla as _,
 };
 use netlink_packet_sock_diag::inet::nlas::Nla;
-use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags};
+use netlink_packet_sock_diag::inet::{
+    ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags,
+};
 use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage, TCP_ESTABLISHED};
-use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
+use nix::sys::socket::{
+    AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket,
+};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -45,8 +49,12 @@ pub struct Connection {
 
 /// Before Linux 5.8 the kernel names no cgroup, and all of the user's connections count.
 pub fn of_cgroups(cgroup_ids: &[u64]) -> io::Result<Vec<Connection>> {
-    let (uid, mut connections, mut listening) = (nix::unistd::getuid().as_raw(), Vec::new(), Vec::new());
-    for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
+    let (uid, mut connections, mut listening) =
+        (nix::unistd::getuid().as_raw(), Vec::new(), Vec::new());
+    for (family, socket_id) in [
+        (AF_INET, SocketId::new_v4()),
+        (AF_INET6, SocketId::new_v6()),
+    ] {
         let states = StateFlags::ESTABLISHED | StateFlags::LISTEN;
         let request = InetRequest {
             family,
@@ -70,7 +78,10 @@ pub fn of_cgroups(cgroup_ids: &[u64]) -> io::Result<Vec<Connection>> {
                 inode: header.inode,
                 ends: Ends {
                     own: SocketAddr::new(id.source_address.to_canonical(), id.source_port),
-                    peer: SocketAddr::new(id.destination_address.to_canonical(), id.destination_port),
+                    peer: SocketAddr::new(
+                        id.destination_address.to_canonical(),
+                        id.destination_port,
+                    ),
                     interface: id.interface_id,
                 },
                 was_accepted: listening.contains(&id.source_port),
@@ -85,14 +96,22 @@ pub fn of_cgroups(cgroup_ids: &[u64]) -> io::Result<Vec<Connection>> {
 pub type Bytes = BTreeMap<u32, u64>;
 
 pub fn bytes_of_each(connections: &[Connection]) -> Bytes {
-    connections.iter().map(|connection| (connection.ends.key(), connection.bytes)).collect()
+    connections
+        .iter()
+        .map(|connection| (connection.ends.key(), connection.bytes))
+        .collect()
 }
 
 /// A connection that has been closed is left out.
 pub fn bytes_between(connections: &[Ends]) -> io::Result<Bytes> {
     const ANY_COOKIE: [u8; 8] = [0xff; 8];
     let mut bytes = Bytes::new();
-    for ends @ Ends { own, peer, interface } in connections {
+    for ends @ Ends {
+        own,
+        peer,
+        interface,
+    } in connections
+    {
         let request = InetRequest {
             family: if own.is_ipv4() { AF_INET } else { AF_INET6 },
             protocol: IPPROTO_TCP,
@@ -122,17 +141,31 @@ pub fn bytes_between(connections: &[Ends]) -> io::Result<Bytes> {
 }
 
 fn cgroup_of(response: &InetResponse) -> Option<u64> {
-    let nla = response.nlas.iter().find(|nla| nla.kind() == INET_DIAG_CGROUP_ID && nla.value_len() == 8)?;
+    let nla = response
+        .nlas
+        .iter()
+        .find(|nla| nla.kind() == INET_DIAG_CGROUP_ID && nla.value_len() == 8)?;
     let mut id = [0; 8];
     nla.emit_value(&mut id);
     Some(u64::from_ne_bytes(id))
 }
 
 fn bytes_of(response: &InetResponse) -> u64 {
-    let infos =
-        response.nlas.iter().filter_map(|nla| if let Nla::TcpInfo(info) = nla { Some(info) } else { None });
-    let counts = infos
-        .flat_map(|info| BYTES_AT.map(|at| info.get(at..)?.first_chunk().copied().map(u64::from_ne_bytes)));
+    let infos = response.nlas.iter().filter_map(|nla| {
+        if let Nla::TcpInfo(info) = nla {
+            Some(info)
+        } else {
+            None
+        }
+    });
+    let counts = infos.flat_map(|info| {
+        BYTES_AT.map(|at| {
+            info.get(at..)?
+                .first_chunk()
+                .copied()
+                .map(u64::from_ne_bytes)
+        })
+    });
     counts.flatten().sum()
 }
 
@@ -150,16 +183,24 @@ fn ask(request: InetRequest, flags: u16, mut each: impl FnMut(InetResponse)) -> 
     message.finalize();
     let mut buffer = vec![0; 32 << 10];
     message.serialize(&mut buffer[..message.buffer_len()]);
-    send(kernel.as_raw_fd(), &buffer[..message.buffer_len()], MsgFlags::empty())?;
+    send(
+        kernel.as_raw_fd(),
+        &buffer[..message.buffer_len()],
+        MsgFlags::empty(),
+    )?;
     loop {
         let length = recv(kernel.as_raw_fd(), &mut buffer, MsgFlags::empty())?;
         let mut rest = &buffer[..length];
         while !rest.is_empty() {
-            let message = NetlinkMessage::<SockDiagMessage>::deserialize(rest).map_err(io::Error::other)?;
-            rest =
-                rest.get((message.header.length as usize).next_multiple_of(4).max(4)..).unwrap_or_default();
+            let message =
+                NetlinkMessage::<SockDiagMessage>::deserialize(rest).map_err(io::Error::other)?;
+            rest = rest
+                .get((message.header.length as usize).next_multiple_of(4).max(4)..)
+                .unwrap_or_default();
             match message.payload {
-                NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(response)) => each(*response),
+                NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(response)) => {
+                    each(*response)
+                }
                 NetlinkPayload::Error(error) => return Err(error.to_io()),
                 _ => return Ok(()),
             }

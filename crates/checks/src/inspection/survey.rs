@@ -73,13 +73,19 @@ struct Survey<'a> {
 
 pub fn inspect(request: &Request) -> Answer {
     let mut notes: Notes = serde_json::from_str(&request.notes).unwrap_or_default();
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let now = SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_secs();
     let then = notes.last_inspection.replace(now).unwrap_or(now);
     if request.after_failure {
         let mut findings = notes.ports.update(&BTreeSet::new(), (then, now));
         findings.extend(disks::full(request.directories));
         findings.retain(|finding| !request.skips.contains(finding.id));
-        return Answer { findings, ..Answer::default() };
+        return Answer {
+            findings,
+            ..Answer::default()
+        };
     }
     let census = Census::of(&request.cgroup);
     let mut survey = Survey {
@@ -105,30 +111,50 @@ pub fn inspect(request: &Request) -> Answer {
             true => sockets::bytes_of_each(survey.connections()?),
             false => notes.tcp_meter.bytes(now, || survey.connections())?,
         };
-        let talkers: Vec<_> =
-            notes.programs.iter().filter(|known| known.talker.is_some()).map(|known| known.code).collect();
-        let is_measured = !request.watches_for_stall || survey.is_all_traffic_counted(&notes.programs);
+        let talkers: Vec<_> = notes
+            .programs
+            .iter()
+            .filter(|known| known.talker.is_some())
+            .map(|known| known.code)
+            .collect();
+        let is_measured =
+            !request.watches_for_stall || survey.is_all_traffic_counted(&notes.programs);
         is_measured.then(|| Activity {
             tcp,
             gloo_bytes: survey.gloo_bytes(&notes.programs),
             hidden: HiddenWork::of(&survey.census, &request.cgroup, &talkers),
         })
     };
-    notes.progress.update(&survey.census, now.saturating_sub(then), fabric_has_moved, activity);
-    survey.findings.retain(|finding| !request.skips.contains(finding.id));
-    survey.suspicions.retain(|suspicion| !request.skips.contains(suspicion.finding.id));
+    notes.progress.update(
+        &survey.census,
+        now.saturating_sub(then),
+        fabric_has_moved,
+        activity,
+    );
+    survey
+        .findings
+        .retain(|finding| !request.skips.contains(finding.id));
+    survey
+        .suspicions
+        .retain(|suspicion| !request.skips.contains(suspicion.finding.id));
     Answer {
         findings: survey.findings,
         suspicions: survey.suspicions,
         carried: (request.wants_carrier && notes.has_talked)
             .then(|| traffic::carrier(&notes.ports, notes.most_tcp_bytes)),
-        is_coupled: notes
-            .programs
-            .iter()
-            .any(|known| known.talker.as_ref().is_some_and(|talker| talker.spans_nodes)),
+        is_coupled: notes.programs.iter().any(|known| {
+            known
+                .talker
+                .as_ref()
+                .is_some_and(|talker| talker.spans_nodes)
+        }),
         runs_srun,
         has_a_waiting_srun,
-        commands: if request.only_progress { Vec::new() } else { commands_of(&survey.census) },
+        commands: if request.only_progress {
+            Vec::new()
+        } else {
+            commands_of(&survey.census)
+        },
         still_seconds: notes.progress.still_seconds,
         notes: serde_json::to_string(&notes).unwrap_or_default(),
     }
@@ -141,19 +167,29 @@ fn commands_of(census: &Census) -> Vec<(i32, String)> {
     let mut names = BTreeSet::new();
     let mut wanted: Vec<&Process> = census.processes.iter().collect();
     // Each of an interpreter's processes may run something else. Of other programs, one process is enough.
-    wanted.retain(|process| command::is_an_interpreter(&process.name) || names.insert(&process.name));
+    wanted
+        .retain(|process| command::is_an_interpreter(&process.name) || names.insert(&process.name));
     let command = |process: &Process| {
         let words = command_line(process.pid)?;
         Some((process.pid as i32, command::for_a_report(&words)?))
     };
-    wanted.into_iter().take(MOST_READ).filter_map(command).take(MOST_KEPT).collect()
+    wanted
+        .into_iter()
+        .take(MOST_READ)
+        .filter_map(command)
+        .take(MOST_KEPT)
+        .collect()
 }
 
 impl Survey<'_> {
     /// All findings are wanted, as under `report`, but on evidence alone.
     fn judge(&self, pid: u32, skips: Skips) -> Option<Judged> {
-        let site =
-            Site { default: Mode::Report, needs: self.request.needs.clone(), skips, ..Site::default() };
+        let site = Site {
+            default: Mode::Report,
+            needs: self.request.needs.clone(),
+            skips,
+            ..Site::default()
+        };
         let policy = Policy {
             reads_everything: false,
             needs_note: None,
@@ -176,20 +212,36 @@ impl Survey<'_> {
     fn judge_new_programs(&mut self, notes: &mut Notes) {
         let processes = &self.census.processes;
         notes.programs.retain(|known| {
-            processes.iter().any(|process| (process.pid, process.code) == (known.pid, known.code))
+            processes
+                .iter()
+                .any(|process| (process.pid, process.code) == (known.pid, known.code))
                 && !(known.may_start_gloo && self.request.watches_for_stall)
         });
-        let mut new: Vec<_> = processes.iter().map(|process| (process.code, process.pid)).collect();
+        let mut new: Vec<_> = processes
+            .iter()
+            .map(|process| (process.code, process.pid))
+            .collect();
         new.retain(|(code, _)| !notes.programs.iter().any(|known| known.code == *code));
         new.sort_by_key(|(code, _)| std::cmp::Reverse(*code));
         new.dedup_by_key(|(code, _)| *code);
         new.truncate(MOST_NEW_PROGRAMS.min(MOST_PROGRAMS.saturating_sub(notes.programs.len())));
         for (code, pid) in new {
-            let Judged { mut findings, mut talker, launch, gloo_store_port, may_start_gloo } =
-                self.judge(pid, self.request.skips.clone()).unwrap_or_default();
-            findings
-                .retain(|finding| finding.level >= Level::Warn && finding.audience != Audience::ReportOnly);
-            if findings.iter().any(|finding| finding.id == Id::MpiBootstrap) {
+            let Judged {
+                mut findings,
+                mut talker,
+                launch,
+                gloo_store_port,
+                may_start_gloo,
+            } = self
+                .judge(pid, self.request.skips.clone())
+                .unwrap_or_default();
+            findings.retain(|finding| {
+                finding.level >= Level::Warn && finding.audience != Audience::ReportOnly
+            });
+            if findings
+                .iter()
+                .any(|finding| finding.id == Id::MpiBootstrap)
+            {
                 talker
                     .iter_mut()
                     .filter(|talker| talker.stack == Stack::Mpi)
@@ -216,7 +268,10 @@ impl Survey<'_> {
 
     /// Whether that is settled.
     fn count_singletons(&mut self, pid: u32, launch: &Launch, findings: &mut Vec<Finding>) -> bool {
-        let Some(at) = findings.iter().position(|finding| finding.id == Id::MpiBootstrap) else {
+        let Some(at) = findings
+            .iter()
+            .position(|finding| finding.id == Id::MpiBootstrap)
+        else {
             return true;
         };
         match singletons::judge(&self.census, pid, launch, findings.remove(at)) {
@@ -231,15 +286,28 @@ impl Survey<'_> {
     /// Leaves out the processes that only wait, and keep themselves busy meanwhile. Returns whether one is an srun.
     fn set_launchers_aside(&mut self, notes: &mut Notes) -> bool {
         let launchers = launchers::find(&self.census);
-        if let Some(first) =
-            launchers.first().filter(|first| notes.launcher.replace(first.pid) != Some(first.pid))
+        if let Some(first) = launchers
+            .first()
+            .filter(|first| notes.launcher.replace(first.pid) != Some(first.pid))
         {
-            self.suspicions.extend(first.suspicions(self.request).unwrap_or_default());
+            self.suspicions
+                .extend(first.suspicions(self.request).unwrap_or_default());
         }
-        let has_workers = |pid: &u32| self.census.processes.iter().any(|process| process.parent == *pid);
-        let mut aside: Vec<_> = launchers.iter().map(|launcher| launcher.pid).filter(has_workers).collect();
+        let has_workers = |pid: &u32| {
+            self.census
+                .processes
+                .iter()
+                .any(|process| process.parent == *pid)
+        };
+        let mut aside: Vec<_> = launchers
+            .iter()
+            .map(|launcher| launcher.pid)
+            .filter(has_workers)
+            .collect();
         if !self.request.watches_for_stall {
-            self.census.processes.retain(|process| !aside.contains(&process.pid));
+            self.census
+                .processes
+                .retain(|process| !aside.contains(&process.pid));
             return false;
         }
         let theirs = socket_inodes(aside.iter().copied());
@@ -252,12 +320,15 @@ impl Survey<'_> {
             .collect();
         let of_sruns = socket_inodes(sruns.iter().copied());
         // A step's nodes connect to its srun. A batch script's srun waits for other steps, which are watched.
-        let is_unconnected = self
-            .connections()
-            .is_some_and(|all| !all.iter().any(|connection| of_sruns.contains(&connection.inode)));
+        let is_unconnected = self.connections().is_some_and(|all| {
+            !all.iter()
+                .any(|connection| of_sruns.contains(&connection.inode))
+        });
         let sruns_wait = !sruns.is_empty() && is_unconnected && !self.request.is_shell;
         aside.extend(sruns.into_iter().filter(|_| sruns_wait));
-        self.census.processes.retain(|process| !aside.contains(&process.pid));
+        self.census
+            .processes
+            .retain(|process| !aside.contains(&process.pid));
         self.connections
             .get_mut()
             .into_iter()
@@ -275,7 +346,11 @@ impl Survey<'_> {
             });
             Some(its.map(|connection| connection.bytes).sum::<u64>())
         };
-        programs.iter().filter(|_| self.request.watches_for_stall).filter_map(of_program).sum()
+        programs
+            .iter()
+            .filter(|_| self.request.watches_for_stall)
+            .filter_map(of_program)
+            .sum()
     }
 
     /// MPI and NCCL open the node's ports even if they will not use them.
@@ -292,17 +367,28 @@ impl Survey<'_> {
     fn follow_ports(&mut self, notes: &mut Notes, then: u64) -> bool {
         let (mut open, mut cannot_tell) = (BTreeSet::new(), false);
         // Without any talker the last answer stands, since a lost link may be what ended it.
-        let talkers = notes.programs.iter().filter_map(|known| known.talker.as_ref());
+        let talkers = notes
+            .programs
+            .iter()
+            .filter_map(|known| known.talker.as_ref());
         if let Some(spans_nodes) = talkers.map(|talker| talker.spans_nodes).max() {
             notes.ports.are_needed = spans_nodes;
         }
         for known in &mut notes.programs {
-            let Some(talker) = known.talker.as_ref().filter(|talker| self.may_leave_the_node(talker)) else {
+            let Some(talker) = known
+                .talker
+                .as_ref()
+                .filter(|talker| self.may_leave_the_node(talker))
+            else {
                 continue;
             };
             notes.has_talked |= talker.spans_nodes;
             if !known.has_a_device {
-                let Opened { mut ports, has_a_device, .. } = Opened::by(known.pid);
+                let Opened {
+                    mut ports,
+                    has_a_device,
+                    ..
+                } = Opened::by(known.pid);
                 ports.retain(|port| talker.ports.is_empty() || talker.ports.contains(port));
                 (known.has_a_device, known.open_ports) = (has_a_device, ports);
             }
@@ -311,7 +397,8 @@ impl Survey<'_> {
                 open.extend(known.open_ports.iter().cloned());
             }
         }
-        self.findings.extend(notes.ports.update(&open, (then, self.now)));
+        self.findings
+            .extend(notes.ports.update(&open, (then, self.now)));
         notes.ports.have_moved || cannot_tell
     }
 
@@ -322,15 +409,18 @@ impl Survey<'_> {
         one_of_each.dedup_by_key(|process| process.code);
         one_of_each.into_iter().all(|process| {
             let opened = Opened::by(process.pid);
-            let is_followed =
-                programs.iter().any(|known| known.code == process.code && known.talker.is_some());
+            let is_followed = programs
+                .iter()
+                .any(|known| known.code == process.code && known.talker.is_some());
             !opened.has_an_uncounted_device && (is_followed || !opened.has_a_device)
         })
     }
 
     fn follow_tcp(&mut self, notes: &mut Notes) {
         for known in &notes.programs {
-            let Some(talker) = known.talker.as_ref().filter(|talker| talker.spans_nodes) else { continue };
+            let Some(talker) = known.talker.as_ref().filter(|talker| talker.spans_nodes) else {
+                continue;
+            };
             let is_suspect = matches!(talker.stack, Stack::Mpi | Stack::Nccl)
                 && (talker.is_bound_for_tcp || !known.has_a_device)
                 && !talker.has_other_tcp
@@ -342,7 +432,12 @@ impl Survey<'_> {
                 continue;
             }
             let seconds = self.now.saturating_sub(known.since);
-            let in_all = self.connections().into_iter().flatten().map(|connection| connection.bytes).sum();
+            let in_all = self
+                .connections()
+                .into_iter()
+                .flatten()
+                .map(|connection| connection.bytes)
+                .sum();
             if !traffic::is_real(in_all, seconds) && !self.request.wants_carrier {
                 continue;
             }
@@ -351,15 +446,28 @@ impl Survey<'_> {
             if is_suspect && traffic::is_real(bytes, seconds) {
                 notes.is_done_with_tcp = true;
                 if traffic::rdma_works(&self.request.needs) {
-                    let causes = self.judge(known.pid, Skips::default()).unwrap_or_default().findings;
-                    self.findings.push(traffic::fallback(talker, bytes, &causes, &self.request.needs));
+                    let causes = self
+                        .judge(known.pid, Skips::default())
+                        .unwrap_or_default()
+                        .findings;
+                    self.findings.push(traffic::fallback(
+                        talker,
+                        bytes,
+                        &causes,
+                        &self.request.needs,
+                    ));
                 }
             }
         }
     }
 
     fn connections_of(&self, code: Code) -> Vec<Connection> {
-        let sample = self.census.processes.iter().filter(|process| process.code == code).take(MOST_SAMPLED);
+        let sample = self
+            .census
+            .processes
+            .iter()
+            .filter(|process| process.code == code)
+            .take(MOST_SAMPLED);
         let inodes = socket_inodes(sample.map(|process| process.pid));
         self.connections()
             .into_iter()
@@ -378,7 +486,9 @@ impl Survey<'_> {
     fn find_idle_nodes(&mut self, notes: &mut Notes) {
         notes.has_seen_srun |= self.census.has_one_named(&["srun"]);
         notes.has_seen_a_remote_shell |= self.census.has_one_named(&idle::REMOTE_SHELLS);
-        let Some(used) = self.request.used_nodes else { return };
+        let Some(used) = self.request.used_nodes else {
+            return;
+        };
         // An srun in a container may not have been able to tell of its step.
         if notes.has_seen_a_remote_shell || notes.has_seen_srun && used.everywhere == 0 {
             return;

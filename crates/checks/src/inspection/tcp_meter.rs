@@ -19,7 +19,11 @@ pub struct TcpMeter {
 
 impl TcpMeter {
     /// `now` is in seconds.
-    pub fn bytes<'a>(&mut self, now: u64, list: impl FnOnce() -> Option<&'a [Connection]>) -> Option<Bytes> {
+    pub fn bytes<'a>(
+        &mut self,
+        now: u64,
+        list: impl FnOnce() -> Option<&'a [Connection]>,
+    ) -> Option<Bytes> {
         if now < self.next_listing {
             return sockets::bytes_between(&self.known).ok();
         }
@@ -44,17 +48,32 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mut sender = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         let (mut receiver, peer) = listener.accept().unwrap();
-        let ends = Ends { own: receiver.local_addr().unwrap(), peer, interface: 0 };
-        let listed = [Connection { inode: 0, ends, was_accepted: true, bytes: 0 }];
+        let ends = Ends {
+            own: receiver.local_addr().unwrap(),
+            peer,
+            interface: 0,
+        };
+        let listed = [Connection {
+            inode: 0,
+            ends,
+            was_accepted: true,
+            bytes: 0,
+        }];
         let mut meter = TcpMeter::default();
         let sum = |bytes: Option<Bytes>| bytes.map(|bytes| bytes.values().sum::<u64>());
         assert_eq!(sum(meter.bytes(1000, || Some(&listed))), Some(0));
         sender.write_all(&[0; 5000]).unwrap();
         receiver.read_exact(&mut [0; 5000]).unwrap();
-        assert_eq!(sum(meter.bytes(1100, || panic!("it is too soon to list again"))), Some(5000));
+        assert_eq!(
+            sum(meter.bytes(1100, || panic!("it is too soon to list again"))),
+            Some(5000)
+        );
         drop(sender);
         assert_eq!(receiver.read(&mut [0]).unwrap(), 0);
-        assert_eq!(sum(meter.bytes(1110, || panic!("it is too soon to list again"))), Some(0));
+        assert_eq!(
+            sum(meter.bytes(1110, || panic!("it is too soon to list again"))),
+            Some(0)
+        );
         assert_eq!(sum(meter.bytes(1120, || Some(&[]))), Some(0));
     }
 }

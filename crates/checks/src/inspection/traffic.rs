@@ -35,20 +35,35 @@ pub fn is_real(bytes: u64, seconds: u64) -> bool {
 pub fn rdma_works(needs: &Needs) -> bool {
     let fabric = rdma::read(&Root::host(), false);
     let ports = forecast::Ports::new(&fabric.ports);
-    ports.all().any(|port| port.usable() && (needs.fabric() || ports.role(port) == Role::Fabric))
+    ports
+        .all()
+        .any(|port| port.usable() && (needs.fabric() || ports.role(port) == Role::Fabric))
 }
 
 /// `findings` are the checks' verdict on the same program.
 pub fn fallback(talker: &Talker, bytes: u64, findings: &[Finding], needs: &Needs) -> Finding {
-    let stack = if talker.stack == Stack::Nccl { "NCCL" } else { "MPI" };
+    let stack = if talker.stack == Stack::Nccl {
+        "NCCL"
+    } else {
+        "MPI"
+    };
     let message = format!(
         "{stack} in {} uses TCP, although RDMA works here: at least {} so far to and from the job's other nodes",
         talker.name,
         Bytes(bytes)
     );
-    let finding = Finding::new(Id::TcpFallback, Level::fail_if(needs.fabric()), Owner::Job, message)
-        .figure("bytes", bytes);
-    let with_id = |id: &Id| findings.iter().find(|finding| finding.id == *id && finding.level >= Level::Warn);
+    let finding = Finding::new(
+        Id::TcpFallback,
+        Level::fail_if(needs.fabric()),
+        Owner::Job,
+        message,
+    )
+    .figure("bytes", bytes);
+    let with_id = |id: &Id| {
+        findings
+            .iter()
+            .find(|finding| finding.id == *id && finding.level >= Level::Warn)
+    };
     let Some(cause) = CAUSES.iter().find_map(with_id) else {
         let fix = if talker.stack == Stack::Nccl {
             "run it with NCCL_DEBUG=INFO"
@@ -64,8 +79,16 @@ pub fn fallback(talker: &Talker, bytes: u64, findings: &[Finding], needs: &Needs
         (Some(why), _) => format!("{} ({why})", cause.message),
         (None, _) => cause.message.clone(),
     };
-    let owner = if cause.owner == Owner::Image { Owner::Image } else { Owner::Job };
-    Finding { owner, fix: cause.fix.clone(), ..finding.cause(format!("{}: {why}", cause.id)) }
+    let owner = if cause.owner == Owner::Image {
+        Owner::Image
+    } else {
+        Owner::Job
+    };
+    Finding {
+        owner,
+        fix: cause.fix.clone(),
+        ..finding.cause(format!("{}: {why}", cause.id))
+    }
 }
 
 /// For the end of a step under `report`. A port's counters also count other jobs' packets.
@@ -79,13 +102,27 @@ pub fn carrier(ports: &Ports, tcp_bytes: u64) -> Finding {
                 "little traffic between nodes was seen: TCP carried {over_tcp}, and RDMA carried nothing"
             ),
         ),
-        (0, true) => {
-            ("tcp", format!("TCP carried the step's traffic: at least {over_tcp}, and nothing over RDMA"))
-        }
+        (0, true) => (
+            "tcp",
+            format!("TCP carried the step's traffic: at least {over_tcp}, and nothing over RDMA"),
+        ),
         (_, has_tcp) => {
-            let (kind, both) = if has_tcp { ("both", "RDMA and TCP") } else { ("rdma", "RDMA") };
-            let over_rdma = format!("{} on {}", count(packets, "packet"), list(ports.packets.keys()));
-            (kind, format!("{both} carried the step's traffic: at least {over_rdma}; TCP carried {over_tcp}"))
+            let (kind, both) = if has_tcp {
+                ("both", "RDMA and TCP")
+            } else {
+                ("rdma", "RDMA")
+            };
+            let over_rdma = format!(
+                "{} on {}",
+                count(packets, "packet"),
+                list(ports.packets.keys())
+            );
+            (
+                kind,
+                format!(
+                    "{both} carried the step's traffic: at least {over_rdma}; TCP carried {over_tcp}"
+                ),
+            )
         }
     };
     Finding::ok(Id::TcpFallback, message).about(Subject::aspect(kind))

@@ -21,18 +21,34 @@ pub fn read(dir: &Path) -> Reading<Bundle> {
     let text = Root::host().read(&file)?;
     let config: Value =
         serde_json::from_str(&text).map_err(|error| Unreadable::new(&file, error.to_string()))?;
-    let items = |pointer: &str| config.pointer(pointer).and_then(Value::as_array).into_iter().flatten();
+    let items = |pointer: &str| {
+        config
+            .pointer(pointer)
+            .and_then(Value::as_array)
+            .into_iter()
+            .flatten()
+    };
 
-    let rootfs = config["root"]["path"].as_str().ok_or_else(|| Unreadable::new(&file, "it names no root"))?;
+    let rootfs = config["root"]["path"]
+        .as_str()
+        .ok_or_else(|| Unreadable::new(&file, "it names no root"))?;
     let rootfs = dir.join(rootfs);
     let mut root = Root::at(&rootfs).map_err(|error| Unreadable::io(rootfs, &error))?;
     let mut own_shm = None;
     for mount in items("/mounts").take(1024) {
-        let Some(target) = mount["destination"].as_str() else { continue };
-        let options: Vec<_> =
-            mount["options"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
-        let is_bind =
-            mount["type"] == "bind" || options.iter().any(|option| matches!(*option, "bind" | "rbind"));
+        let Some(target) = mount["destination"].as_str() else {
+            continue;
+        };
+        let options: Vec<_> = mount["options"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(Value::as_str)
+            .collect();
+        let is_bind = mount["type"] == "bind"
+            || options
+                .iter()
+                .any(|option| matches!(*option, "bind" | "rbind"));
         let source = match mount["type"].as_str() {
             _ if is_bind => mount["source"].as_str().map(|source| dir.join(source)),
             Some("proc") => Some("/proc".into()),
@@ -49,8 +65,10 @@ pub fn read(dir: &Path) -> Reading<Bundle> {
         }
         root.mount(target.as_ref(), source.as_deref());
     }
-    for device in
-        items("/linux/devices").take(1024).filter_map(|device| device["path"].as_str()).map(PathBuf::from)
+    for device in items("/linux/devices")
+        .take(1024)
+        .filter_map(|device| device["path"].as_str())
+        .map(PathBuf::from)
     {
         root.mount(&device, Some(&device));
     }

@@ -24,8 +24,13 @@ impl Disk {
 }
 
 pub fn read_tmpdir(root: &Root, launch: &Launch, before: &InUse) -> Option<Disk> {
-    let path =
-        launch.cwd.join(launch.env.raw("TMPDIR").filter(|dir| !dir.is_empty()).unwrap_or("/tmp".as_ref()));
+    let path = launch.cwd.join(
+        launch
+            .env
+            .raw("TMPDIR")
+            .filter(|dir| !dir.is_empty())
+            .unwrap_or("/tmp".as_ref()),
+    );
     let mut disk = read(root, &path)?;
     if let Some(room) = before.room_on(root.metadata(&path).ok()?.dev()) {
         disk.free = room.bytes;
@@ -36,7 +41,9 @@ pub fn read_tmpdir(root: &Root, launch: &Launch, before: &InUse) -> Option<Disk>
 
 #[allow(clippy::useless_conversion, reason = "the types differ by platform")]
 pub fn read(root: &Root, path: &Path) -> Option<Disk> {
-    let stats = root.host_path(path).and_then(|outside| Ok(statvfs(&outside)?));
+    let stats = root
+        .host_path(path)
+        .and_then(|outside| Ok(statvfs(&outside)?));
     let stats = noted(stats.map_err(|error| Unreadable::io(path, &error)))?;
     let bytes = |blocks: u64| blocks.saturating_mul(stats.fragment_size().into());
     Some(Disk {

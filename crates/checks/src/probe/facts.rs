@@ -5,7 +5,8 @@ use super::cgroup::{self, Cgroups, Location};
 use super::settings::{self, Ucx};
 use super::surroundings::{self, Surroundings};
 use super::{
-    disk, gpu, gpu_driver, jobs, meeting, memlock, nccl_interface, net, pmix, process, rdma, shm, verbs,
+    disk, gpu, gpu_driver, jobs, meeting, memlock, nccl_interface, net, pmix, process, rdma, shm,
+    verbs,
 };
 use crate::files::{Reading, Root};
 
@@ -80,19 +81,28 @@ impl Basics {
         let in_full = policy.reads_everything;
         let shm = match bundle.and_then(|bundle| bundle.shm.clone()) {
             Some(shm) => Ok(Some(shm)),
-            None => root.answer("shm", || shm::read(root, launch.is_health_check(), &vantage.in_use)),
+            None => root.answer("shm", || {
+                shm::read(root, launch.is_health_check(), &vantage.in_use)
+            }),
         };
-        let is_filling = shm.iter().flatten().any(|shm| shm.is_short_of(policy.needs.shm));
-        let place = || surroundings::read(root, launch, bundle, vantage.node_mounts.as_ref(), in_full);
+        let is_filling = shm
+            .iter()
+            .flatten()
+            .any(|shm| shm.is_short_of(policy.needs.shm));
+        let place =
+            || surroundings::read(root, launch, bundle, vantage.node_mounts.as_ref(), in_full);
         Self {
             surroundings: root.answer("surroundings", place),
             shm,
             has_other_jobs: is_filling
                 .then(|| root.answer("other jobs", || jobs::others_run(root, launch)))
                 .flatten(),
-            removes_ipc: in_full && root.answer("logind removes ipc", || shm::logind_removes_ipc(root)),
+            removes_ipc: in_full
+                && root.answer("logind removes ipc", || shm::logind_removes_ipc(root)),
             cgroups: match &vantage.step_cgroup {
-                Some(step) => cgroup::read_for_step(root, step, launch.local_tasks, &vantage.in_use),
+                Some(step) => {
+                    cgroup::read_for_step(root, step, launch.local_tasks, &vantage.in_use)
+                }
                 None => cgroup::read(root, None),
             },
             allowed_cpus: root.answer("cpus", || process::allowed_cpus(root)),
@@ -121,13 +131,18 @@ impl Facts {
     }
 
     pub fn add_gpus(&mut self, root: &Root, policy: &Policy) {
-        self.gpus = gpu::read(root, &self.launch, policy.reads_everything || policy.needs.gpus.is_some());
+        self.gpus = gpu::read(
+            root,
+            &self.launch,
+            policy.reads_everything || policy.needs.gpus.is_some(),
+        );
     }
 
     /// The node's own devices, before any path of the user's is touched. Whether there was anything to read.
     pub fn add_node(&mut self, root: &Root, policy: &Policy) -> bool {
         self.add_gpus(root, policy);
-        self.workload.add_hints(&self.launch, self.gpus.are_the_jobs);
+        self.workload
+            .add_hints(&self.launch, self.gpus.are_the_jobs);
         if self.wants_network(policy) {
             self.network = Some(Network::of_the_node(root, &self.launch));
         }
@@ -135,7 +150,14 @@ impl Facts {
     }
 
     pub fn add_program(&mut self, root: &Root, program: Program, policy: &Policy) {
-        let (Program { mut workload, closure }, launch, gpus) = (program, &self.launch, &self.gpus);
+        let (
+            Program {
+                mut workload,
+                closure,
+            },
+            launch,
+            gpus,
+        ) = (program, &self.launch, &self.gpus);
         workload.add_hints(launch, gpus.are_the_jobs);
         log::debug!(
             "{} uses {:?}, and the rest is hidden by {:?}",
@@ -148,7 +170,8 @@ impl Facts {
         }
         if workload.mpi.is_some() {
             let has_own_network = self.basics.surroundings.bundle_has_own_network;
-            self.pmix_obstacle = root.answer("pmix", || pmix::obstacle(root, launch, has_own_network));
+            self.pmix_obstacle =
+                root.answer("pmix", || pmix::obstacle(root, launch, has_own_network));
         }
         if workload.evidence(Stack::Nccl) > Some(Evidence::Guessed) && launch.spans_nodes() {
             self.open_files = root.answer("open files", || {
@@ -157,14 +180,22 @@ impl Facts {
         }
         // A running program may have set its own on purpose.
         if !launch.is_running() && !launch.is_health_check() {
-            let names = [("Max address space", "AS"), ("Max data size", "DATA"), ("Max cpu time", "CPU")];
-            self.process_limits = root.answer("process limits", || memlock::read_others(root, launch, names));
+            let names = [
+                ("Max address space", "AS"),
+                ("Max data size", "DATA"),
+                ("Max cpu time", "CPU"),
+            ];
+            self.process_limits = root.answer("process limits", || {
+                memlock::read_others(root, launch, names)
+            });
         }
         // A container may get a /tmp of its own, and a health check must not hang on a user's.
         let has_this_tmp =
             !matches!(workload.blind, Some(Blind::Container { .. })) && !launch.is_health_check();
         if has_this_tmp && !launch.is_running() && (policy.is_asked || !workload.is_plain()) {
-            self.tmpdir = root.answer("tmpdir", || disk::read_tmpdir(root, launch, &self.basics.in_use));
+            self.tmpdir = root.answer("tmpdir", || {
+                disk::read_tmpdir(root, launch, &self.basics.in_use)
+            });
         }
         if workload.needs_a_gpu {
             self.gpus = gpu::read(root, &self.launch, true);
@@ -182,8 +213,9 @@ impl Facts {
 
     pub fn add_meeting(&mut self, root: &Root, asks_name_service: bool) {
         if self.workload.evidence(Stack::Torch).is_some() && !self.launch.is_shell {
-            self.meeting =
-                Some(root.answer("meeting", || meeting::read(root, &self.launch, asks_name_service)));
+            self.meeting = Some(root.answer("meeting", || {
+                meeting::read(root, &self.launch, asks_name_service)
+            }));
         }
     }
 
@@ -191,7 +223,11 @@ impl Facts {
         // What is only guessed is shown only from `report` upwards.
         let is_shown = policy.mode >= Mode::Report
             || self.workload.communicates() > Some(Evidence::Guessed)
-            || self.workload.apptainer.as_ref().is_some_and(|apptainer| apptainer.contains.is_some());
+            || self
+                .workload
+                .apptainer
+                .as_ref()
+                .is_some_and(|apptainer| apptainer.contains.is_some());
         policy.reads_everything || policy.needs.fabric() || is_shown && self.network_matters(policy)
     }
 
@@ -201,7 +237,8 @@ impl Facts {
         let has_reason = self.launch.spans_nodes()
             || evidence > Some(Evidence::Guessed)
             || workload.blind == Some(Blind::NoProgram);
-        let may_use_it = policy.is_asked || workload.blind.is_some() || evidence >= Some(Evidence::Loadable);
+        let may_use_it =
+            policy.is_asked || workload.blind.is_some() || evidence >= Some(Evidence::Loadable);
         policy.needs.fabric() || has_reason && may_use_it
     }
 }
@@ -219,7 +256,10 @@ impl Network {
             interfaces: root.answer("interfaces", || net::read(root)),
             nccl: from_variables("NCCL_"),
             nccl_version: None,
-            ucx: Ucx { settings: from_variables("UCX_"), version: None },
+            ucx: Ucx {
+                settings: from_variables("UCX_"),
+                version: None,
+            },
             libraries: verbs::Libraries::default(),
         }
     }
@@ -231,21 +271,36 @@ impl Network {
         workload: &Workload,
         closure: Option<Closure>,
     ) -> Self {
-        let Self { mut fabric, interfaces, .. } = self;
+        let Self {
+            mut fabric,
+            interfaces,
+            ..
+        } = self;
         let closure = closure.map(|closure| verbs::with_mpi_components(root, closure, workload));
-        let nccl = root.answer("nccl", || settings::read_nccl(root, launch, closure.as_ref()));
+        let nccl = root.answer("nccl", || {
+            settings::read_nccl(root, launch, closure.as_ref())
+        });
         let choice = nccl_interface::choose(&nccl, interfaces.as_deref().unwrap_or_default(), None);
-        let version = || root.answer("nccl version", || settings::nccl_version(root, closure.as_ref()?));
-        let nccl_version = (choice == nccl_interface::DEPENDS_ON_THE_VERSION).then(version).flatten();
+        let version = || {
+            root.answer("nccl version", || {
+                settings::nccl_version(root, closure.as_ref()?)
+            })
+        };
+        let nccl_version = (choice == nccl_interface::DEPENDS_ON_THE_VERSION)
+            .then(version)
+            .flatten();
         let ucx = root.answer("ucx", || settings::read_ucx(root, launch, closure.as_ref()));
-        for index in [nccl.gid_index("NCCL_IB_GID_INDEX"), ucx.settings.gid_index("UCX_IB_GID_INDEX")]
-            .into_iter()
-            .flatten()
+        for index in [
+            nccl.gid_index("NCCL_IB_GID_INDEX"),
+            ucx.settings.gid_index("UCX_IB_GID_INDEX"),
+        ]
+        .into_iter()
+        .flatten()
         {
             rdma::read_gids(root, &mut fabric, index);
         }
-        let may_use_nccl =
-            workload.evidence(Stack::Nccl) > Some(Evidence::Guessed) || nccl.get("NCCL_NET").is_some();
+        let may_use_nccl = workload.evidence(Stack::Nccl) > Some(Evidence::Guessed)
+            || nccl.get("NCCL_NET").is_some();
         let libraries = || match workload.blind {
             Some(Blind::Container { .. }) => verbs::Libraries::default(),
             _ => verbs::read(
@@ -257,6 +312,13 @@ impl Network {
                 workload.loads(Stack::Nccl),
             ),
         };
-        Self { libraries: root.answer("libraries", libraries), interfaces, fabric, nccl, nccl_version, ucx }
+        Self {
+            libraries: root.answer("libraries", libraries),
+            interfaces,
+            fabric,
+            nccl,
+            nccl_version,
+            ucx,
+        }
     }
 }

@@ -49,25 +49,38 @@ pub struct Gpus {
 
 impl Gpus {
     pub fn usable(&self) -> u32 {
-        self.devices.iter().filter(|device| device.access.may_open()).count() as u32
+        self.devices
+            .iter()
+            .filter(|device| device.access.may_open())
+            .count() as u32
     }
 
     /// The numbers of the step's device files. The device filter tells best, unless there is none or it is the task's.
     pub fn of_the_step(&self, launch: &Launch) -> Vec<u32> {
         let listed = launch
             .env
-            .get(if launch.is_shell { "SLURM_JOB_GPUS" } else { "SLURM_STEP_GPUS" })
+            .get(if launch.is_shell {
+                "SLURM_JOB_GPUS"
+            } else {
+                "SLURM_STEP_GPUS"
+            })
             .unwrap_or_default();
         let devices: Vec<_> = match self.allocated {
             0 => Vec::new(),
-            allocated if allocated == self.usable() => {
-                self.devices.iter().filter(|device| device.access.may_open()).collect()
-            }
-            _ => {
-                listed.split(',').filter_map(|index| self.devices.get(index.parse::<usize>().ok()?)).collect()
-            }
+            allocated if allocated == self.usable() => self
+                .devices
+                .iter()
+                .filter(|device| device.access.may_open())
+                .collect(),
+            _ => listed
+                .split(',')
+                .filter_map(|index| self.devices.get(index.parse::<usize>().ok()?))
+                .collect(),
         };
-        devices.iter().filter_map(|device| number_of(&device.path)).collect()
+        devices
+            .iter()
+            .filter_map(|device| number_of(&device.path))
+            .collect()
     }
 }
 
@@ -80,19 +93,34 @@ pub fn read(root: &Root, launch: &Launch, always: bool) -> Gpus {
     let any = |paths: &[&str]| paths.iter().any(|path| root.exists(path));
     let nvidia = numbered(root, "/dev/nvidia");
     let (vendor, devices, controls) = if !nvidia.is_empty()
-        || any(&["/dev/nvidiactl", "/proc/driver/nvidia", "/sys/module/nvidia"])
-    {
-        let devices = nvidia.iter().map(|number| format!("/dev/nvidia{number}")).collect();
-        (Some(Vendor::Nvidia), devices, &["/dev/nvidiactl", "/dev/nvidia-uvm"][..])
+        || any(&[
+            "/dev/nvidiactl",
+            "/proc/driver/nvidia",
+            "/sys/module/nvidia",
+        ]) {
+        let devices = nvidia
+            .iter()
+            .map(|number| format!("/dev/nvidia{number}"))
+            .collect();
+        (
+            Some(Vendor::Nvidia),
+            devices,
+            &["/dev/nvidiactl", "/dev/nvidia-uvm"][..],
+        )
     } else if any(&["/dev/kfd", "/sys/class/kfd"]) {
-        let devices = amd_render_nodes(root).into_iter().map(|number| format!("/dev/dri/renderD{number}"));
+        let devices = amd_render_nodes(root)
+            .into_iter()
+            .map(|number| format!("/dev/dri/renderD{number}"));
         (Some(Vendor::Amd), devices.collect(), &["/dev/kfd"][..])
     } else {
-        let other = any(&["/dev/accel", "/dev/dxg"]) || !numbered(root, "/dev/dri/renderD").is_empty();
+        let other =
+            any(&["/dev/accel", "/dev/dxg"]) || !numbered(root, "/dev/dri/renderD").is_empty();
         (other.then_some(Vendor::Other), Vec::new(), &[][..])
     };
-    let device =
-        |path: &str| Device { access: root.access(path, launch.is_health_check()), path: path.into() };
+    let device = |path: &str| Device {
+        access: root.access(path, launch.is_health_check()),
+        path: path.into(),
+    };
     let mut gpus = Gpus {
         allocated,
         vendor,
@@ -102,8 +130,9 @@ pub fn read(root: &Root, launch: &Launch, always: bool) -> Gpus {
     };
     gpus.are_the_jobs = allocated > 0 || !launch.in_slurm() && gpus.usable() > 0;
     if vendor == Some(Vendor::Nvidia) {
-        gpus.is_sliced =
-            numbered(root, "/dev/nvidia-caps/nvidia-cap").iter().any(|cap| MIG_INSTANCES.contains(cap));
+        gpus.is_sliced = numbered(root, "/dev/nvidia-caps/nvidia-cap")
+            .iter()
+            .any(|cap| MIG_INSTANCES.contains(cap));
         gpus.lost = root.answer("lost gpus", || lost_nvidia(root));
         // Reading these enters the driver, which is too much to ask of every launch.
         if !launch.is_a_steps() {
@@ -117,15 +146,22 @@ pub fn read(root: &Root, launch: &Launch, always: bool) -> Gpus {
 
 /// The N of `/dev/nvidiaN` or `/dev/dri/renderDN`.
 pub fn number_of(device: &str) -> Option<u32> {
-    device.trim_start_matches(|c: char| !c.is_ascii_digit()).parse().ok()
+    device
+        .trim_start_matches(|c: char| !c.is_ascii_digit())
+        .parse()
+        .ok()
 }
 
 /// The N of each file that is named `stem` and a number.
 fn numbered(root: &Root, stem: &str) -> Vec<u32> {
     let (dir, start) = stem.rsplit_once('/').unwrap_or_default();
     let names = noted(root.list(dir)).unwrap_or_default();
-    let numbers = names.iter().filter_map(|name| name.strip_prefix(start)?.parse().ok());
-    numbers.filter(|number| root.exists(format!("{stem}{number}"))).collect()
+    let numbers = names
+        .iter()
+        .filter_map(|name| name.strip_prefix(start)?.parse().ok());
+    numbers
+        .filter(|number| root.exists(format!("{stem}{number}")))
+        .collect()
 }
 
 /// amdgpu makes eight render nodes for each MI300, in case it is partitioned. KFD lists those in use.
@@ -133,11 +169,18 @@ fn amd_render_nodes(root: &Root) -> Vec<u32> {
     let minor = |node: &String| {
         // The device cgroup also hides the properties of other jobs' GPUs.
         let properties = noted(root.read(format!("{KFD_NODES}/{node}/properties")))?;
-        let value =
-            |key| properties.lines().find_map(|line| line.strip_prefix(key)?.trim().parse::<u32>().ok());
+        let value = |key| {
+            properties
+                .lines()
+                .find_map(|line| line.strip_prefix(key)?.trim().parse::<u32>().ok())
+        };
         value("drm_render_minor ").filter(|_| value("simd_count ") > Some(0))
     };
-    let listed: Vec<_> = noted(root.list(KFD_NODES)).unwrap_or_default().iter().filter_map(minor).collect();
+    let listed: Vec<_> = noted(root.list(KFD_NODES))
+        .unwrap_or_default()
+        .iter()
+        .filter_map(minor)
+        .collect();
     let is_gpu = |number: &u32| {
         let read = |name: &str| root.read(format!("/sys/class/drm/renderD{number}/device/{name}"));
         let is_foreign = read("vendor").is_ok_and(|id| id.trim() != "0x1002");
@@ -145,7 +188,13 @@ fn amd_render_nodes(root: &Root) -> Vec<u32> {
     };
     let present = numbered(root, "/dev/dri/renderD").into_iter();
     present
-        .filter(|number| if listed.is_empty() { is_gpu(number) } else { listed.contains(number) })
+        .filter(|number| {
+            if listed.is_empty() {
+                is_gpu(number)
+            } else {
+                listed.contains(number)
+            }
+        })
         .collect()
 }
 
@@ -157,13 +206,22 @@ fn is_off_the_bus(root: &Root, device_dir: &str) -> bool {
 }
 
 fn lost_nvidia(root: &Root) -> Vec<Lost> {
-    let list = |dir| noted(root.list(dir)).unwrap_or_default().into_iter().filter(|name| name.contains(':'));
+    let list = |dir| {
+        noted(root.list(dir))
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|name| name.contains(':'))
+    };
     let mut addresses: Vec<_> = list(NVIDIA_GPUS).collect();
     if addresses.is_empty() {
         addresses.extend(list("/sys/bus/pci/drivers/nvidia"));
     }
     addresses.retain(|address| is_off_the_bus(root, &format!("/sys/bus/pci/devices/{address}")));
-    let minor = |address: &str| information(root, address, "Device Minor:")?.parse::<u32>().ok();
+    let minor = |address: &str| {
+        information(root, address, "Device Minor:")?
+            .parse::<u32>()
+            .ok()
+    };
     let lost = |address: String| Lost {
         device: minor(&address).map(|minor| format!("/dev/nvidia{minor}")),
         address,
@@ -176,9 +234,13 @@ fn lost_amd(root: &Root, devices: &[Device]) -> Vec<Lost> {
         let dir = format!("/sys/class/drm/{}/device", device.path.rsplit('/').next()?);
         is_off_the_bus(root, &dir).then(|| {
             let target = root.link_target(&dir).unwrap_or_default();
-            let address =
-                target.file_name().map_or(device.path.as_str().into(), |name| name.to_string_lossy());
-            Lost { address: address.into_owned(), device: Some(device.path.clone()) }
+            let address = target
+                .file_name()
+                .map_or(device.path.as_str().into(), |name| name.to_string_lossy());
+            Lost {
+                address: address.into_owned(),
+                device: Some(device.path.clone()),
+            }
         })
     };
     devices.iter().filter_map(lost).collect()
@@ -186,13 +248,16 @@ fn lost_amd(root: &Root, devices: &[Device]) -> Vec<Lost> {
 
 fn information(root: &Root, address: &str, key: &str) -> Option<String> {
     let text = noted(root.read(format!("{NVIDIA_GPUS}/{address}/information")))?;
-    text.lines().find_map(|line| Some(line.strip_prefix(key)?.trim().to_owned()))
+    text.lines()
+        .find_map(|line| Some(line.strip_prefix(key)?.trim().to_owned()))
 }
 
 fn nvidia_models(root: &Root) -> Vec<String> {
     let addresses = root.list(NVIDIA_GPUS).unwrap_or_default();
-    let mut models: Vec<_> =
-        addresses.iter().filter_map(|address| information(root, address, "Model:")).collect();
+    let mut models: Vec<_> = addresses
+        .iter()
+        .filter_map(|address| information(root, address, "Model:"))
+        .collect();
     models.sort();
     models.dedup();
     models

@@ -30,21 +30,35 @@ pub struct Library {
 
 /// `None` if no module is loaded.
 pub fn read(root: &Root, launch: &Launch, closure: Option<&Closure>) -> Option<Driver> {
-    let module = noted(root.read("/sys/module/nvidia/version"))?.trim().to_owned();
+    let module = noted(root.read("/sys/module/nvidia/version"))?
+        .trim()
+        .to_owned();
     let libraries = root.answer("gpu libraries", || {
-        let mut closure = closure.cloned().unwrap_or_else(|| Closure::empty(root, launch));
+        let mut closure = closure
+            .cloned()
+            .unwrap_or_else(|| Closure::empty(root, launch));
         let [cuda, management] = ["libcuda.so.1", "libnvidia-ml.so.1"].map(|name| {
             let index = closure.dlopen(root, name, 0)?;
-            let path = root.resolve(&closure.objects[index].path).ok()?.to_string_lossy().into_owned();
-            let version =
-                path.rsplit_once(".so.").map(|(_, version)| version).filter(|version| is_version(version));
+            let path = root
+                .resolve(&closure.objects[index].path)
+                .ok()?
+                .to_string_lossy()
+                .into_owned();
+            let version = path
+                .rsplit_once(".so.")
+                .map(|(_, version)| version)
+                .filter(|version| is_version(version));
             Some(Library {
                 is_the_systems: is_in_system_dir(&closure.objects[index].path),
                 version: version.map(String::from),
                 path,
             })
         });
-        Libraries { cuda, management, is_doubtful: !closure.doubts.is_empty() }
+        Libraries {
+            cuda,
+            management,
+            is_doubtful: !closure.doubts.is_empty(),
+        }
     });
     is_version(&module).then_some(Driver { module, libraries })
 }

@@ -27,19 +27,32 @@ pub struct Memlock {
 
 impl Memlock {
     fn inherited(soft: Limit, hard: Limit) -> Self {
-        Self { soft, hard, propagated: false, exempt: false, was_lowered: false }
+        Self {
+            soft,
+            hard,
+            propagated: false,
+            exempt: false,
+            was_lowered: false,
+        }
     }
 
     pub fn of_this_process() -> Reading<Self> {
-        let (soft, hard) =
-            getrlimit(Resource::RLIMIT_MEMLOCK).map_err(|errno| Unreadable::io(LIMITS, &errno.into()))?;
-        Ok(Self::inherited(Limit::from_rlimit(soft), Limit::from_rlimit(hard)))
+        let (soft, hard) = getrlimit(Resource::RLIMIT_MEMLOCK)
+            .map_err(|errno| Unreadable::io(LIMITS, &errno.into()))?;
+        Ok(Self::inherited(
+            Limit::from_rlimit(soft),
+            Limit::from_rlimit(hard),
+        ))
     }
 
     /// What slurmstepd makes of the limit between our hook and exec.
     pub fn after_slurm(self, variable: Option<&str>) -> Self {
         let copied = variable.and_then(|variable| copied_limit(variable, self.hard));
-        copied.map_or(self, |soft| Self { soft, propagated: true, ..self })
+        copied.map_or(self, |soft| Self {
+            soft,
+            propagated: true,
+            ..self
+        })
     }
 }
 
@@ -47,16 +60,20 @@ pub fn read(root: &Root, launch: &Launch, bundle: Option<&Bundle>) -> Reading<Me
     if let Some((soft, hard)) = bundle.and_then(|bundle| bundle.memlock) {
         return Ok(Memlock::inherited(soft, hard));
     }
-    let saved = if root.is_live() && root.process().is_none() { None } else { optional(root.read(LIMITS))? };
+    let saved = if root.is_live() && root.process().is_none() {
+        None
+    } else {
+        optional(root.read(LIMITS))?
+    };
     let mut memlock = match saved {
-        Some(table) => {
-            parse_limits(&table).ok_or_else(|| Unreadable::new(LIMITS, "it has no locked-memory limit"))?
-        }
+        Some(table) => parse_limits(&table)
+            .ok_or_else(|| Unreadable::new(LIMITS, "it has no locked-memory limit"))?,
         None => Memlock::of_this_process()?,
     };
     memlock = memlock.after_slurm(launch.env.get(VARIABLE).filter(|_| launch.in_plugin()));
     memlock.was_lowered = launch.is_running() && Memlock::of_this_process()?.hard > memlock.hard;
-    memlock.exempt = memlock.soft != Limit::Unlimited && bundle.is_none() && may_lock_any_amount(root);
+    memlock.exempt =
+        memlock.soft != Limit::Unlimited && bundle.is_none() && may_lock_any_amount(root);
     Ok(memlock)
 }
 
@@ -68,7 +85,10 @@ pub fn read_others<const N: usize>(
 ) -> [Option<Memlock>; N] {
     let table = crate::files::noted(root.read(LIMITS)).unwrap_or_default();
     names.map(|(line, name)| {
-        let copied = launch.env.get(&format!("SLURM_RLIMIT_{name}")).filter(|_| launch.in_plugin());
+        let copied = launch
+            .env
+            .get(&format!("SLURM_RLIMIT_{name}"))
+            .filter(|_| launch.in_plugin());
         Some(parse_line(&table, line)?.after_slurm(copied))
     })
 }
@@ -88,8 +108,11 @@ fn parse_line(table: &str, name: &str) -> Option<Memlock> {
 
 /// The capability counts only in the host's user namespace, so not for a container's fake root.
 fn may_lock_any_amount(root: &Root) -> bool {
-    let capabilities = status_field(root, "CapEff").ok().and_then(|hex| u64::from_str_radix(&hex, 16).ok());
-    capabilities.is_some_and(|set| set & CAP_IPC_LOCK != 0) && in_initial_user_namespace(root) == Some(true)
+    let capabilities = status_field(root, "CapEff")
+        .ok()
+        .and_then(|hex| u64::from_str_radix(&hex, 16).ok());
+    capabilities.is_some_and(|set| set & CAP_IPC_LOCK != 0)
+        && in_initial_user_namespace(root) == Some(true)
 }
 
 #[cfg(test)]
@@ -107,7 +130,11 @@ mod tests {
             (Some("U2000"), 500),
             (Some("junk"), 500),
         ] {
-            assert_eq!(node.after_slurm(variable).soft, Limit::Bytes(soft), "{variable:?}");
+            assert_eq!(
+                node.after_slurm(variable).soft,
+                Limit::Bytes(soft),
+                "{variable:?}"
+            );
         }
     }
 }

@@ -19,7 +19,11 @@ pub enum Choice<'a> {
 
 pub const DEPENDS_ON_THE_VERSION: Choice = Choice::Unknown("the version of NCCL");
 
-pub fn choose<'a>(settings: &Settings, interfaces: &'a [Interface], version: Option<[u32; 3]>) -> Choice<'a> {
+pub fn choose<'a>(
+    settings: &Settings,
+    interfaces: &'a [Interface],
+    version: Option<[u32; 3]>,
+) -> Choice<'a> {
     if let Some(id) = settings.value("NCCL_COMM_ID") {
         return in_the_subnet_of(id, interfaces);
     }
@@ -33,21 +37,29 @@ pub fn choose<'a>(settings: &Settings, interfaces: &'a [Interface], version: Opt
 
 /// This overrules all other settings.
 fn in_the_subnet_of<'a>(id: &str, interfaces: &'a [Interface]) -> Choice<'a> {
-    let host = id.strip_prefix('[').map_or(id.split(':').next(), |rest| rest.split(']').next());
+    let host = id
+        .strip_prefix('[')
+        .map_or(id.split(':').next(), |rest| rest.split(']').next());
     let addresses = || {
-        interfaces
-            .iter()
-            .flat_map(|interface| interface.addresses.iter().map(move |address| (interface, address)))
+        interfaces.iter().flat_map(|interface| {
+            interface
+                .addresses
+                .iter()
+                .map(move |address| (interface, address))
+        })
     };
-    let Some(host) =
-        host.and_then(|host| host.parse::<IpAddr>().ok()).filter(|_| addresses().next().is_some())
+    let Some(host) = host
+        .and_then(|host| host.parse::<IpAddr>().ok())
+        .filter(|_| addresses().next().is_some())
     else {
         return Choice::Unknown("the address in NCCL_COMM_ID");
     };
     let first = addresses()
         .filter(|(_, address)| address.shares_a_subnet_with(host))
         .min_by_key(|(_, address)| address.place);
-    first.map_or(Choice::Nothing, |(interface, address)| Choice::Takes(&interface.name, Some(address.ip)))
+    first.map_or(Choice::Nothing, |(interface, address)| {
+        Choice::Takes(&interface.name, Some(address.ip))
+    })
 }
 
 fn by_name<'a>(settings: &Settings, interfaces: &'a [Interface], is_new: bool) -> Choice<'a> {
@@ -62,19 +74,35 @@ fn by_name<'a>(settings: &Settings, interfaces: &'a [Interface], is_new: bool) -
         let with_address = usable.map(|interface| {
             (
                 interface,
-                interface
-                    .addresses
-                    .iter()
-                    .find(|address| if address.ip.is_ipv4() { allows_v4 } else { allows_v6 }),
+                interface.addresses.iter().find(|address| {
+                    if address.ip.is_ipv4() {
+                        allows_v4
+                    } else {
+                        allows_v6
+                    }
+                }),
             )
         });
         with_address.min_by_key(|(_, address)| address.map(|address| address.place))
     };
-    let found = match settings.value("NCCL_SOCKET_IFNAME").filter(|list| list.len() > 1) {
+    let found = match settings
+        .value("NCCL_SOCKET_IFNAME")
+        .filter(|list| list.len() > 1)
+    {
         Some(list) => first(list),
-        None => ["ib", if is_new { "^docker,lo,virbr" } else { "^docker,lo" }, "docker", "lo", "virbr"]
-            .into_iter()
-            .find_map(first),
+        None => [
+            "ib",
+            if is_new {
+                "^docker,lo,virbr"
+            } else {
+                "^docker,lo"
+            },
+            "docker",
+            "lo",
+            "virbr",
+        ]
+        .into_iter()
+        .find_map(first),
     };
     found.map_or(Choice::Nothing, |(interface, address)| {
         Choice::Takes(&interface.name, address.map(|address| address.ip))

@@ -47,9 +47,16 @@ impl Interface {
 }
 
 pub fn read(root: &Root) -> Reading<Vec<Interface>> {
-    let mut interfaces = if root.is_live() { from_kernel()? } else { from_sysfs(root)? };
+    let mut interfaces = if root.is_live() {
+        from_kernel()?
+    } else {
+        from_sysfs(root)?
+    };
     // One real interface settles that the namespace is not bridged, and a host can have hundreds.
-    for interface in interfaces.iter_mut().filter(|interface| !interface.is_loopback()) {
+    for interface in interfaces
+        .iter_mut()
+        .filter(|interface| !interface.is_loopback())
+    {
         interface.is_tunnel_out = leads_elsewhere(root, &interface.name);
         if !interface.is_tunnel_out {
             break;
@@ -64,7 +71,10 @@ fn from_kernel() -> Reading<Vec<Interface>> {
         .collect();
     let mut interfaces: Vec<Interface> = Vec::new();
     let ip = |address: &Option<SockaddrStorage>| {
-        let v4 = address.as_ref()?.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
+        let v4 = address
+            .as_ref()?
+            .as_sockaddr_in()
+            .map(|v4| IpAddr::from(v4.ip()));
         v4.or(address
             .as_ref()?
             .as_sockaddr_in6()
@@ -72,9 +82,13 @@ fn from_kernel() -> Reading<Vec<Interface>> {
             .filter(|v6| !v6.is_loopback())
             .map(IpAddr::from))
     };
-    let (addressed, bare): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| ip(&entry.address).is_some());
+    let (addressed, bare): (Vec<_>, Vec<_>) = entries
+        .iter()
+        .partition(|entry| ip(&entry.address).is_some());
     for (place, entry) in addressed.into_iter().chain(bare).enumerate() {
-        let known = interfaces.iter().position(|interface| interface.name == entry.interface_name);
+        let known = interfaces
+            .iter()
+            .position(|interface| interface.name == entry.interface_name);
         let index = known.unwrap_or_else(|| {
             let running = entry.flags.contains(InterfaceFlags::IFF_RUNNING);
             interfaces.push(Interface {
@@ -87,7 +101,9 @@ fn from_kernel() -> Reading<Vec<Interface>> {
         if let Some((ip, mask)) = ip(&entry.address).zip(ip(&entry.netmask)) {
             interfaces[index].ipv4 |= ip.is_ipv4();
             interfaces[index].ipv6 |= ip.is_ipv6();
-            interfaces[index].addresses.push(Address { place, ip, mask });
+            interfaces[index]
+                .addresses
+                .push(Address { place, ip, mask });
         }
     }
     Ok(interfaces)
@@ -97,10 +113,16 @@ fn from_kernel() -> Reading<Vec<Interface>> {
 fn from_sysfs(root: &Root) -> Reading<Vec<Interface>> {
     let mut names = root.list(CLASS)?;
     names.sort_by_cached_key(|name| {
-        root.read(format!("{CLASS}/{name}/ifindex")).ok()?.trim().parse::<u32>().ok()
+        root.read(format!("{CLASS}/{name}/ifindex"))
+            .ok()?
+            .trim()
+            .parse::<u32>()
+            .ok()
     });
     let interfaces = names.into_iter().map(|name| Interface {
-        running: !root.read(format!("{CLASS}/{name}/operstate")).is_ok_and(|state| state.trim() == "down"),
+        running: !root
+            .read(format!("{CLASS}/{name}/operstate"))
+            .is_ok_and(|state| state.trim() == "down"),
         name,
         ipv4: true,
         ipv6: true,
@@ -110,7 +132,10 @@ fn from_sysfs(root: &Root) -> Reading<Vec<Interface>> {
 }
 
 fn leads_elsewhere(root: &Root, name: &str) -> bool {
-    let Ok(dir) = root.attributes(format!("{CLASS}/{name}")) else { return false };
-    let linked = matches!((dir.number("ifindex"), dir.number("iflink")), (Ok(own), Ok(peer)) if own != peer);
+    let Ok(dir) = root.attributes(format!("{CLASS}/{name}")) else {
+        return false;
+    };
+    let linked =
+        matches!((dir.number("ifindex"), dir.number("iflink")), (Ok(own), Ok(peer)) if own != peer);
     (linked || name.starts_with("veth")) && !root.exists(dir.path.join("device"))
 }

@@ -28,20 +28,32 @@ impl fmt::Display for Obstacle {
     }
 }
 
-pub fn obstacle(root: &Root, launch: &Launch, bundle_has_own_network: Option<bool>) -> Option<Obstacle> {
+pub fn obstacle(
+    root: &Root,
+    launch: &Launch,
+    bundle_has_own_network: Option<bool>,
+) -> Option<Obstacle> {
     let env = &launch.env;
     env.get("PMIX_NAMESPACE")?;
-    let Some((_, uri)) = env.with_prefix("PMIX_SERVER_URI").last() else { return Some(Obstacle::NoAddress) };
-    let port = uri.to_str().and_then(|uri| uri.split_once("tcp4://127.0.0.1:")?.1.parse().ok());
+    let Some((_, uri)) = env.with_prefix("PMIX_SERVER_URI").last() else {
+        return Some(Obstacle::NoAddress);
+    };
+    let port = uri
+        .to_str()
+        .and_then(|uri| uri.split_once("tcp4://127.0.0.1:")?.1.parse().ok());
     // The plugin's task is in the host's network unless a container says otherwise, and the table is slow.
     let elsewhere = match bundle_has_own_network {
         Some(has_own_network) => has_own_network,
-        None => !launch.in_plugin() && port.is_some_and(|port| is_listening(root, port) == Some(false)),
+        None => {
+            !launch.in_plugin() && port.is_some_and(|port| is_listening(root, port) == Some(false))
+        }
     };
     if elsewhere {
         return Some(Obstacle::OtherNetwork);
     }
-    store(env).filter(|dir| root.list(dir).is_err()).map(Obstacle::NoStore)
+    store(env)
+        .filter(|dir| root.list(dir).is_err())
+        .map(Obstacle::NoStore)
 }
 
 /// Where a client maps the job's data from, unless it uses the `hash` store.

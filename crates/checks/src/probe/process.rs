@@ -9,7 +9,12 @@ use nix::unistd::Pid;
 const STATUS: &str = "/proc/self/status";
 
 pub fn in_initial_user_namespace(root: &Root) -> Option<bool> {
-    Some(root.read("/proc/self/uid_map").ok()?.split_whitespace().eq(["0", "0", "4294967295"]))
+    Some(
+        root.read("/proc/self/uid_map")
+            .ok()?
+            .split_whitespace()
+            .eq(["0", "0", "4294967295"]),
+    )
 }
 
 /// Whether this is one of several tasks of a step, although its environment no longer says so.
@@ -21,14 +26,22 @@ fn has_sibling_tasks(root: &Root) -> bool {
     let Some(location) = cgroup::locate(root).ok().and_then(|found| found.unified) else {
         return false;
     };
-    let Some((step, task)) =
-        location.path.split_once("/user/task_").filter(|(step, _)| step.contains("/step_"))
+    let Some((step, task)) = location
+        .path
+        .split_once("/user/task_")
+        .filter(|(step, _)| step.contains("/step_"))
     else {
         return false;
     };
-    let is_task =
-        |name: &&String| name.strip_prefix("task_").is_some_and(|number| number.parse::<u32>().is_ok());
-    let names = location.mount.dir.subdir(&format!("{step}/user")).and_then(|dir| dir.subdir_names());
+    let is_task = |name: &&String| {
+        name.strip_prefix("task_")
+            .is_some_and(|number| number.parse::<u32>().is_ok())
+    };
+    let names = location
+        .mount
+        .dir
+        .subdir(&format!("{step}/user"))
+        .and_then(|dir| dir.subdir_names());
     task.starts_with(|c| matches!(c, '1'..='9'))
         || names.unwrap_or_default().iter().filter(is_task).count() > 1
 }
@@ -37,32 +50,49 @@ fn has_sibling_tasks(root: &Root) -> bool {
 fn is_child_of_a_task(root: &Root) -> bool {
     let parent = |pid: &String| {
         let status = root.read(format!("/proc/{pid}/status")).ok()?;
-        status.lines().find_map(|line| Some(line.strip_prefix("PPid:")?.trim().to_owned()))
+        status
+            .lines()
+            .find_map(|line| Some(line.strip_prefix("PPid:")?.trim().to_owned()))
     };
-    let mut ancestors = std::iter::successors(Some("self".to_owned()), parent).skip(1).take(16);
+    let mut ancestors = std::iter::successors(Some("self".to_owned()), parent)
+        .skip(1)
+        .take(16);
     let tasks = ancestors.find_map(|pid| {
         let environment = root.read(format!("/proc/{pid}/environ")).ok()?;
-        environment
-            .split('\0')
-            .find_map(|entry| entry.strip_prefix("SLURM_STEP_NUM_TASKS=")?.parse::<u32>().ok())
+        environment.split('\0').find_map(|entry| {
+            entry
+                .strip_prefix("SLURM_STEP_NUM_TASKS=")?
+                .parse::<u32>()
+                .ok()
+        })
     });
     tasks > Some(1)
 }
 
 pub fn status_field(root: &Root, key: &str) -> Reading<String> {
     let status = root.read(STATUS)?;
-    let value = status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
-    value.map(|value| value.trim().into()).ok_or_else(|| Unreadable::new(STATUS, format!("it has no {key}")))
+    let value = status
+        .lines()
+        .find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
+    value
+        .map(|value| value.trim().into())
+        .ok_or_else(|| Unreadable::new(STATUS, format!("it has no {key}")))
 }
 
 pub fn allowed_cpus(root: &Root) -> Reading<Vec<u64>> {
     // OpenMP may have bound each thread of a running process to one CPU.
     let threads = match root.process() {
-        Some(_) => root.list("/proc/self/task")?.iter().flat_map(|thread| thread.parse()).collect(),
+        Some(_) => root
+            .list("/proc/self/task")?
+            .iter()
+            .flat_map(|thread| thread.parse())
+            .collect(),
         None => vec![0],
     };
-    let sets: Vec<_> =
-        threads.into_iter().flat_map(|thread| sched_getaffinity(Pid::from_raw(thread))).collect();
+    let sets: Vec<_> = threads
+        .into_iter()
+        .flat_map(|thread| sched_getaffinity(Pid::from_raw(thread)))
+        .collect();
     if root.is_live() && !sets.is_empty() {
         return Ok((0..CpuSet::count())
             .filter(|cpu| sets.iter().any(|set| set.is_set(*cpu) == Ok(true)))

@@ -125,8 +125,13 @@ struct Reader<'a> {
 }
 
 pub fn read(root: &Root, for_any_user: bool) -> Fabric {
-    let mut reader =
-        Reader { root, for_any_user, uverbs_of: HashMap::new(), unmapped: None, fabric: Fabric::default() };
+    let mut reader = Reader {
+        root,
+        for_any_user,
+        uverbs_of: HashMap::new(),
+        unmapped: None,
+        fabric: Fabric::default(),
+    };
     match optional(root.list(DEVICES)) {
         Ok(Some(devices)) if !devices.is_empty() => {
             reader.map_uverbs();
@@ -140,11 +145,22 @@ pub fn read(root: &Root, for_any_user: bool) -> Fabric {
 }
 
 pub fn read_gids(root: &Root, fabric: &mut Fabric, index: u32) {
-    let parse = |text: &str| text.parse::<std::net::Ipv6Addr>().ok().map(|gid| gid.segments()[4..] != [0; 4]);
-    for port in fabric.ports.iter_mut().filter(|port| port.is_active() && port.link == Link::Ethernet) {
-        let table = root.attributes(format!("{DEVICES}/{}/ports/{}/gids", port.device, port.number));
-        let is_filled =
-            table.and_then(|table| Ok(optional(table.parse(&index.to_string(), parse))? == Some(true)));
+    let parse = |text: &str| {
+        text.parse::<std::net::Ipv6Addr>()
+            .ok()
+            .map(|gid| gid.segments()[4..] != [0; 4])
+    };
+    for port in fabric
+        .ports
+        .iter_mut()
+        .filter(|port| port.is_active() && port.link == Link::Ethernet)
+    {
+        let table = root.attributes(format!(
+            "{DEVICES}/{}/ports/{}/gids",
+            port.device, port.number
+        ));
+        let is_filled = table
+            .and_then(|table| Ok(optional(table.parse(&index.to_string(), parse))? == Some(true)));
         port.gids.insert(index, is_filled);
     }
 }
@@ -152,23 +168,40 @@ pub fn read_gids(root: &Root, fabric: &mut Fabric, index: u32) {
 /// As NCCL and UCX choose on RoCE: version 2, and if possible an IPv4 address. On InfiniBand it is 0.
 pub fn usual_gid_index(root: &Root, device: &str, port: u32) -> u32 {
     const MOST_GIDS: u32 = 32;
-    let Ok(dir) = root.attributes(format!("{DEVICES}/{device}/ports/{port}")) else { return 0 };
-    let merit = |index: u32| {
-        dir.text(&format!("gid_attrs/types/{index}")).ok().filter(|kind| kind == "RoCE v2")?;
-        let gid: std::net::Ipv6Addr = dir.text(&format!("gids/{index}")).ok()?.parse().ok()?;
-        Some((gid.to_ipv4_mapped().is_some(), !gid.is_unicast_link_local(), std::cmp::Reverse(index)))
+    let Ok(dir) = root.attributes(format!("{DEVICES}/{device}/ports/{port}")) else {
+        return 0;
     };
-    (0..MOST_GIDS).filter_map(merit).max().map_or(0, |(.., index)| index.0)
+    let merit = |index: u32| {
+        dir.text(&format!("gid_attrs/types/{index}"))
+            .ok()
+            .filter(|kind| kind == "RoCE v2")?;
+        let gid: std::net::Ipv6Addr = dir.text(&format!("gids/{index}")).ok()?.parse().ok()?;
+        Some((
+            gid.to_ipv4_mapped().is_some(),
+            !gid.is_unicast_link_local(),
+            std::cmp::Reverse(index),
+        ))
+    };
+    (0..MOST_GIDS)
+        .filter_map(merit)
+        .max()
+        .map_or(0, |(.., index)| index.0)
 }
 
 /// The first partition of which the port is a full member. Two limited members cannot talk to each other.
 pub fn usual_key_index(root: &Root, device: &str, port: u32) -> u16 {
     const FULL_MEMBER: u16 = 0x8000;
-    let Ok(dir) = root.attributes(format!("{DEVICES}/{device}/ports/{port}/pkeys")) else { return 0 };
-    let key = |index: u16| {
-        dir.parse(&index.to_string(), |text| u16::from_str_radix(text.strip_prefix("0x")?, 16).ok())
+    let Ok(dir) = root.attributes(format!("{DEVICES}/{device}/ports/{port}/pkeys")) else {
+        return 0;
     };
-    (0..16).find(|index| key(*index).is_ok_and(|key| key > FULL_MEMBER)).unwrap_or(0)
+    let key = |index: u16| {
+        dir.parse(&index.to_string(), |text| {
+            u16::from_str_radix(text.strip_prefix("0x")?, 16).ok()
+        })
+    };
+    (0..16)
+        .find(|index| key(*index).is_ok_and(|key| key > FULL_MEMBER))
+        .unwrap_or(0)
 }
 
 impl Reader<'_> {
@@ -180,10 +213,19 @@ impl Reader<'_> {
     /// The numbers of `uverbsN` and `mlx5_N` need not agree.
     fn map_uverbs(&mut self) {
         let names = optional(self.root.list(VERBS)).map_err(|error| self.unmapped = Some(error));
-        for name in names.ok().flatten().into_iter().flatten().filter(|name| name.starts_with("uverbs")) {
-            let is_name = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic());
+        for name in names
+            .ok()
+            .flatten()
+            .into_iter()
+            .flatten()
+            .filter(|name| name.starts_with("uverbs"))
+        {
+            let is_name =
+                |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic());
             let dir = self.root.attributes(format!("{VERBS}/{name}"));
-            match dir.and_then(|dir| dir.parse("ibdev", |text| is_name(text).then(|| text.to_owned()))) {
+            match dir
+                .and_then(|dir| dir.parse("ibdev", |text| is_name(text).then(|| text.to_owned())))
+            {
                 Ok(device) => _ = self.uverbs_of.insert(device, name),
                 Err(error) => self.unmapped = Some(error),
             }
@@ -192,21 +234,26 @@ impl Reader<'_> {
 
     fn device(&mut self, device: &str) {
         let path = format!("{DEVICES}/{device}");
-        let found =
-            self.root.attributes(&path).and_then(|dir| Ok((dir, self.root.list(format!("{path}/ports"))?)));
+        let found = self
+            .root
+            .attributes(&path)
+            .and_then(|dir| Ok((dir, self.root.list(format!("{path}/ports"))?)));
         let (dir, numbers) = match found {
             Ok(found) => found,
             Err(error) => return self.hide(error, MOST_PORTS_OF_A_DEVICE),
         };
         let provider = self.provider(device, &path);
-        let native = (provider == Some("hfi1verbs")).then(|| self.try_file(format!("/dev/{device}")));
+        let native =
+            (provider == Some("hfi1verbs")).then(|| self.try_file(format!("/dev/{device}")));
         let (node, access) = self.device_node(device, native.as_ref());
         let page = noted(dir.text("board_id"));
-        let is_iwarp = noted(dir.parse("node_type", parse_state)).is_some_and(|(kind, _)| kind == NODE_RNIC);
+        let is_iwarp =
+            noted(dir.parse("node_type", parse_state)).is_some_and(|(kind, _)| kind == NODE_RNIC);
         for number in numbers.iter().filter_map(|name| name.parse::<u32>().ok()) {
             let port = dir.subdir(&format!("ports/{number}")).and_then(|dir| {
                 let link = read_link(&dir, provider)?;
-                let (state, state_text) = read_state(&dir, || self.has_interface_up(&path, link, provider))?;
+                let (state, state_text) =
+                    read_state(&dir, || self.has_interface_up(&path, link, provider))?;
                 let rate = optional(dir.parse("rate", parse_rate));
                 Ok(Port {
                     device: device.into(),
@@ -218,7 +265,11 @@ impl Reader<'_> {
                     state,
                     state_text,
                     // The kernel has no rate for some links that are down.
-                    rate: if state == State::Active { rate } else { Ok(rate.unwrap_or_default()) },
+                    rate: if state == State::Active {
+                        rate
+                    } else {
+                        Ok(rate.unwrap_or_default())
+                    },
                     node: node.clone(),
                     access: access.clone(),
                     native: native.clone(),
@@ -245,7 +296,11 @@ impl Reader<'_> {
         let dirs = own.chain(parent.map(|name| format!("/sys/class/net/{}", name.trim())));
         let is_up = |dir: String| {
             let flags = noted(self.root.read(format!("{dir}/flags")))?;
-            Some(u32::from_str_radix(flags.trim().strip_prefix("0x")?, 16).ok()? & libc::IFF_UP as u32 != 0)
+            Some(
+                u32::from_str_radix(flags.trim().strip_prefix("0x")?, 16).ok()?
+                    & libc::IFF_UP as u32
+                    != 0,
+            )
         };
         dirs.filter_map(is_up).max()
     }
@@ -272,8 +327,14 @@ impl Reader<'_> {
             ("rdmap", "efa"),
         ];
         let driver = self.root.link_target(format!("{path}/device/driver"));
-        let name = driver.as_deref().and_then(|driver| driver.file_name()?.to_str()).unwrap_or(device);
-        BY_PREFIX.iter().find(|(prefix, _)| name.starts_with(prefix)).map(|(_, provider)| *provider)
+        let name = driver
+            .as_deref()
+            .and_then(|driver| driver.file_name()?.to_str())
+            .unwrap_or(device);
+        BY_PREFIX
+            .iter()
+            .find(|(prefix, _)| name.starts_with(prefix))
+            .map(|(_, provider)| *provider)
     }
 
     fn try_file(&self, path: String) -> (String, Access) {
@@ -281,25 +342,42 @@ impl Reader<'_> {
         (path, access)
     }
 
-    fn device_node(&self, device: &str, native: Option<&(String, Access)>) -> (Option<String>, Access) {
+    fn device_node(
+        &self,
+        device: &str,
+        native: Option<&(String, Access)>,
+    ) -> (Option<String>, Access) {
         let uverbs = self.uverbs_of.get(device);
         let usual = uverbs.map(|name| self.try_file(format!("/dev/infiniband/{name}")));
         // libibverbs itself falls back on /dev/char.
         let by_numbers = std::iter::once_with(|| {
             let numbers = noted(self.root.read(format!("{VERBS}/{}/dev", uverbs?)))?;
-            numbers.contains(':').then(|| self.try_file(format!("/dev/char/{}", numbers.trim())))
+            numbers
+                .contains(':')
+                .then(|| self.try_file(format!("/dev/char/{}", numbers.trim())))
         });
-        let mut all = usual.clone().into_iter().chain(native.cloned()).chain(by_numbers.flatten());
+        let mut all = usual
+            .clone()
+            .into_iter()
+            .chain(native.cloned())
+            .chain(by_numbers.flatten());
         match all.find(|(_, access)| *access == Access::Granted).or(usual) {
             Some((node, access)) => (Some(node), access),
-            None => (None, self.unmapped.clone().map_or(Access::Missing, Access::Unknown)),
+            None => (
+                None,
+                self.unmapped
+                    .clone()
+                    .map_or(Access::Missing, Access::Unknown),
+            ),
         }
     }
 
     /// Slingshot has no verbs, and publishes no port state where verbs devices do.
     fn slingshot(&mut self) {
-        let is_device =
-            |name: &String| name.strip_prefix("cxi").is_some_and(|number| number.parse::<u32>().is_ok());
+        let is_device = |name: &String| {
+            name.strip_prefix("cxi")
+                .is_some_and(|number| number.parse::<u32>().is_ok())
+        };
         let listed = match self.root.list("/sys/class/cxi") {
             Err(_) if self.root.exists("/dev/cxi0") => self.root.list("/dev"),
             listed => listed,
@@ -342,13 +420,17 @@ fn read_state(
     }
     let physical = noted(port.parse("phys_state", parse_state));
     // An Ethernet port calls itself disabled whenever it has no link, so its interface knows better.
-    let is_unused = has_interface_up().map_or(matches!(physical, Some((DISABLED, _))), |is_up| !is_up);
+    let is_unused =
+        has_interface_up().map_or(matches!(physical, Some((DISABLED, _))), |is_up| !is_up);
     let state = match logical {
         2 | 3 => State::Stuck,
         _ if is_unused => State::Unused,
         _ => State::Down,
     };
-    Ok((state, physical.map_or(text.clone(), |(_, physical)| format!("{text}, {physical}"))))
+    Ok((
+        state,
+        physical.map_or(text.clone(), |(_, physical)| format!("{text}, {physical}")),
+    ))
 }
 
 fn read_link(port: &Attributes, provider: Option<&str>) -> Reading<Link> {
@@ -364,5 +446,9 @@ fn read_link(port: &Attributes, provider: Option<&str>) -> Reading<Link> {
 
 /// `400 Gb/sec (4X NDR)`.
 pub fn parse_rate(text: &str) -> Option<f64> {
-    text.split_once(" Gb/sec")?.0.parse().ok().filter(|gbps| (0.0..1e6).contains(gbps))
+    text.split_once(" Gb/sec")?
+        .0
+        .parse()
+        .ok()
+        .filter(|gbps| (0.0..1e6).contains(gbps))
 }

@@ -24,7 +24,12 @@ pub struct Shm {
 
 impl Shm {
     pub fn empty(size: Limit, access: Access) -> Self {
-        Self { access, size, free: size, free_inodes: None }
+        Self {
+            access,
+            size,
+            free: size,
+            free_inodes: None,
+        }
     }
 
     /// Whether files take room that a job may miss.
@@ -40,7 +45,11 @@ impl Shm {
             _ => Limit::Bytes(blocks.saturating_mul(stats.fragment_size().into())),
         };
         Self {
-            access: if stats.flags().contains(FsFlags::ST_RDONLY) { Access::ReadOnly } else { access },
+            access: if stats.flags().contains(FsFlags::ST_RDONLY) {
+                Access::ReadOnly
+            } else {
+                access
+            },
             size: bytes(stats.blocks().into()),
             free: bytes(stats.blocks_available().into()),
             free_inodes: (stats.files() > 0).then_some(stats.files_available().into()),
@@ -50,7 +59,8 @@ impl Shm {
 
 /// `None` if there is no /dev/shm.
 pub fn read(root: &Root, for_any_user: bool, before: &InUse) -> Reading<Option<Shm>> {
-    let Some(directory) = optional(root.metadata(PATH))?.filter(|metadata| metadata.is_dir()) else {
+    let Some(directory) = optional(root.metadata(PATH))?.filter(|metadata| metadata.is_dir())
+    else {
         return Ok(None);
     };
     let access = root.access(PATH, for_any_user);
@@ -60,8 +70,13 @@ pub fn read(root: &Root, for_any_user: bool, before: &InUse) -> Reading<Option<S
     {
         return Ok(Some(shm));
     }
-    let stats = root.host_path(PATH.as_ref()).and_then(|path| Ok(statvfs(&path)?));
-    let mut shm = Shm::from_statvfs(&stats.map_err(|error| Unreadable::io(PATH, &error))?, access);
+    let stats = root
+        .host_path(PATH.as_ref())
+        .and_then(|path| Ok(statvfs(&path)?));
+    let mut shm = Shm::from_statvfs(
+        &stats.map_err(|error| Unreadable::io(PATH, &error))?,
+        access,
+    );
     if let Some(room) = before.room_on(directory.dev()) {
         if shm.size != Limit::Unlimited {
             shm.free = Limit::Bytes(room.bytes);
@@ -74,30 +89,49 @@ pub fn read(root: &Root, for_any_user: bool, before: &InUse) -> Reading<Option<S
 fn from_mount_table(root: &Root, access: &Access) -> Option<Shm> {
     let tables = ["/proc/self/mountinfo", "/proc/self/mounts", "/proc/mounts"];
     let table = tables.iter().find_map(|path| root.read(path).ok())?;
-    let line = table.lines().rfind(|line| line.split(' ').any(|field| field == PATH))?;
+    let line = table
+        .lines()
+        .rfind(|line| line.split(' ').any(|field| field == PATH))?;
     from_mount_options(line.split([' ', ',']), access.clone())
 }
 
 /// `None` if the options give no size in bytes.
-pub fn from_mount_options<'a>(options: impl Iterator<Item = &'a str> + Clone, access: Access) -> Option<Shm> {
-    let size = options.clone().find_map(|option| option.strip_prefix("size="))?;
+pub fn from_mount_options<'a>(
+    options: impl Iterator<Item = &'a str> + Clone,
+    access: Access,
+) -> Option<Shm> {
+    let size = options
+        .clone()
+        .find_map(|option| option.strip_prefix("size="))?;
     let size = match size.parse() {
         Ok(bytes) => Limit::Bytes(bytes),
         Err(_) => protocol::policy::parse_size(size).ok()?,
     };
-    let size = if size == Limit::Bytes(0) { Limit::Unlimited } else { size };
+    let size = if size == Limit::Bytes(0) {
+        Limit::Unlimited
+    } else {
+        size
+    };
     let read_only = options.into_iter().any(|option| option == "ro");
-    Some(Shm::empty(size, if read_only { Access::ReadOnly } else { access }))
+    Some(Shm::empty(
+        size,
+        if read_only { Access::ReadOnly } else { access },
+    ))
 }
 
 /// Writes to a file that has no name, so that nothing is left however this process ends.
 /// A failure comes with the number of bytes that did fit.
 pub fn try_writing(bytes: u64) -> Result<(), (u64, Why)> {
     let failed = |written, error| (written, Why::from(&error));
-    let options = File::options().write(true).custom_flags(libc::O_TMPFILE).open(PATH);
+    let options = File::options()
+        .write(true)
+        .custom_flags(libc::O_TMPFILE)
+        .open(PATH);
     let mut file = options.map_err(|error| failed(0, error))?;
     let written = io::copy(&mut io::repeat(1).take(bytes), &mut file);
-    written.map(drop).map_err(|error| failed(file.metadata().map_or(0, |file| file.len()), error))
+    written
+        .map(drop)
+        .map_err(|error| failed(file.metadata().map_or(0, |file| file.len()), error))
 }
 
 /// Whether logind runs, and deletes a user's files in /dev/shm when their last session ends.
@@ -106,17 +140,29 @@ pub fn logind_removes_ipc(root: &Root) -> bool {
     if !root.exists("/run/systemd/seats") || !root.exists("/run/systemd/system") {
         return false;
     }
-    let dirs = ["/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd"];
+    let dirs = [
+        "/usr/lib/systemd",
+        "/usr/local/lib/systemd",
+        "/run/systemd",
+        "/etc/systemd",
+    ];
     // Drop-ins apply in the order of their names; of two with one name, the later directory's.
     let mut drop_ins = std::collections::BTreeMap::new();
     for dir in dirs {
-        let names = root.list(format!("{dir}/logind.conf.d")).unwrap_or_default();
+        let names = root
+            .list(format!("{dir}/logind.conf.d"))
+            .unwrap_or_default();
         for name in names.into_iter().filter(|name| name.ends_with(".conf")) {
             drop_ins.insert(name.clone(), format!("{dir}/logind.conf.d/{name}"));
         }
     }
-    let main = dirs.iter().rev().find_map(|dir| root.read(format!("{dir}/logind.conf")).ok());
-    let texts = main.into_iter().chain(drop_ins.values().filter_map(|path| root.read(path).ok()));
+    let main = dirs
+        .iter()
+        .rev()
+        .find_map(|dir| root.read(format!("{dir}/logind.conf")).ok());
+    let texts = main
+        .into_iter()
+        .chain(drop_ins.values().filter_map(|path| root.read(path).ok()));
     // Distributions differ in their default, and show it in a commented line.
     let (mut default, mut chosen) = (true, None);
     for text in texts {

@@ -56,7 +56,11 @@ impl Surroundings {
 
     /// Who installs libraries here.
     pub fn installer(&self) -> Owner {
-        if self.in_container() { Owner::Image } else { Owner::Node }
+        if self.in_container() {
+            Owner::Image
+        } else {
+            Owner::Node
+        }
     }
 }
 
@@ -68,7 +72,9 @@ pub struct Details {
 }
 
 pub fn mounts_of(root: &Root) -> NodeMounts {
-    NodeMounts(NodeMounts::PLACES.map(|dir| noted(root.metadata(dir)).map(|dir| (dir.dev(), dir.ino()))))
+    NodeMounts(
+        NodeMounts::PLACES.map(|dir| noted(root.metadata(dir)).map(|dir| (dir.dev(), dir.ino()))),
+    )
 }
 
 /// `node` is how slurmstepd sees them, which settles whose container this is.
@@ -85,7 +91,11 @@ pub fn read(
         init: line("/proc/1/comm"),
         private_namespaces: private_namespaces(root),
     });
-    let found = if bundle.is_some() { Some(Runtime::Bundle) } else { runtime(root, launch) };
+    let found = if bundle.is_some() {
+        Some(Runtime::Bundle)
+    } else {
+        runtime(root, launch)
+    };
     let [has_own_root, has_own_dev, has_own_shm] = match node {
         Some(node) => {
             let own = mounts_of(root);
@@ -95,16 +105,23 @@ pub fn read(
         None => {
             let has_own_dev = !has_the_hosts_dev(root);
             // These two bring the host's /dev/shm along with its /dev.
-            let shares_shm = !has_own_dev && matches!(found, Some(Runtime::Apptainer | Runtime::Enroot));
+            let shares_shm =
+                !has_own_dev && matches!(found, Some(Runtime::Apptainer | Runtime::Enroot));
             [true, has_own_dev, !shares_shm]
         }
     };
     if !has_own_root && bundle.is_none() {
-        return Surroundings { node_runtime: found, details, ..Surroundings::default() };
+        return Surroundings {
+            node_runtime: found,
+            details,
+            ..Surroundings::default()
+        };
     }
     // pyxis leaves no marker file, but its options are in the step's environment.
     let is_pyxis = launch.env.has_prefix("_SLURM_SPANK_OPTION_pyxis_")
-        || launch.env.has_prefix("SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_");
+        || launch
+            .env
+            .has_prefix("SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_");
     let found = if is_pyxis && bundle.is_none() && found != Some(Runtime::Apptainer) {
         Some(Runtime::Enroot)
     } else {
@@ -124,41 +141,52 @@ pub fn read(
 fn has_the_hosts_dev(root: &Root) -> bool {
     let table = noted(root.read("/proc/self/mounts")).unwrap_or_default();
     let mut mounts = table.lines().rev().map(|line| line.split(' ').skip(1));
-    mounts.find_map(|mut fields| fields.next().filter(|dir| *dir == "/dev").and(fields.next()))
-        == Some("devtmpfs")
+    mounts.find_map(|mut fields| {
+        fields
+            .next()
+            .filter(|dir| *dir == "/dev")
+            .and(fields.next())
+    }) == Some("devtmpfs")
 }
 
 fn runtime(root: &Root, launch: &Launch) -> Option<Runtime> {
     let other = |name: &str| Runtime::Other(name.into());
     // A step inherits the variables of the container that it was submitted from.
-    let variable = |name| launch.env.get(name).filter(|_| root.is_host() && !launch.in_plugin());
+    let variable = |name| {
+        launch
+            .env
+            .get(name)
+            .filter(|_| root.is_host() && !launch.in_plugin())
+    };
     let has = |name| variable(name).is_some();
-    Some(if has("APPTAINER_CONTAINER") || has("SINGULARITY_CONTAINER") {
-        Runtime::Apptainer
-    } else if has("ENROOT_PID") {
-        Runtime::Enroot
-    } else if has("CH_RUNNING") {
-        other("Charliecloud")
-    } else if has("SHIFTER_RUNTIME") {
-        other("Shifter")
-    } else if has("KUBERNETES_SERVICE_HOST") {
-        other("Kubernetes")
-    } else if root.exists("/.singularity.d") {
-        Runtime::Apptainer
-    } else if root.exists("/run/.containerenv") {
-        Runtime::Podman
-    } else if root.exists("/.dockerenv") {
-        other("Docker")
-    } else if let Some(name) = variable("container") {
-        other(name)
-    } else if in_initial_user_namespace(root) == Some(false) {
-        // enroot, like every rootless runtime, maps a single user.
-        other("user namespace")
-    } else if is_in_hosts_pid_namespace(root) == Some(false) {
-        other("unknown runtime")
-    } else {
-        return None;
-    })
+    Some(
+        if has("APPTAINER_CONTAINER") || has("SINGULARITY_CONTAINER") {
+            Runtime::Apptainer
+        } else if has("ENROOT_PID") {
+            Runtime::Enroot
+        } else if has("CH_RUNNING") {
+            other("Charliecloud")
+        } else if has("SHIFTER_RUNTIME") {
+            other("Shifter")
+        } else if has("KUBERNETES_SERVICE_HOST") {
+            other("Kubernetes")
+        } else if root.exists("/.singularity.d") {
+            Runtime::Apptainer
+        } else if root.exists("/run/.containerenv") {
+            Runtime::Podman
+        } else if root.exists("/.dockerenv") {
+            other("Docker")
+        } else if let Some(name) = variable("container") {
+            other(name)
+        } else if in_initial_user_namespace(root) == Some(false) {
+            // enroot, like every rootless runtime, maps a single user.
+            other("user namespace")
+        } else if is_in_hosts_pid_namespace(root) == Some(false) {
+            other("unknown runtime")
+        } else {
+            return None;
+        },
+    )
 }
 
 fn is_in_hosts_pid_namespace(root: &Root) -> Option<bool> {
@@ -184,7 +212,10 @@ fn private_namespaces(root: &Root) -> Vec<String> {
         .into_iter()
         .chain(["mnt", "net"].map(|kind| (kind, namespace(root, "1", kind))));
     hosts
-        .filter(|(kind, host)| host.zip(namespace(root, "self", kind)).is_some_and(|(host, own)| host != own))
+        .filter(|(kind, host)| {
+            host.zip(namespace(root, "self", kind))
+                .is_some_and(|(host, own)| host != own)
+        })
         .map(|(kind, _)| kind.into())
         .collect()
 }

@@ -61,8 +61,10 @@ pub struct NcclPlugin {
 
 /// Before version 5, Open MPI reaches UCX only through a component.
 pub fn with_mpi_components(root: &Root, mut closure: Closure, workload: &Workload) -> Closure {
-    if let Some(dir) =
-        workload.known_mpi().filter(|mpi| mpi.has("mca_pml_ucx")).and_then(|mpi| mpi.components.as_ref())
+    if let Some(dir) = workload
+        .known_mpi()
+        .filter(|mpi| mpi.has("mca_pml_ucx"))
+        .and_then(|mpi| mpi.components.as_ref())
     {
         closure.dlopen(root, dir.join("mca_pml_ucx.so"), 0);
     }
@@ -80,20 +82,32 @@ pub fn read(
 ) -> Libraries {
     let has_link = |links: &[Link]| fabric.ports.iter().any(|port| links.contains(&port.link));
     // On EFA and Slingshot, NCCL reaches the fabric only through a plugin.
-    let nccl = nccl.filter(|nccl| has_link(&[Link::Efa, Link::Slingshot]) || nccl.get("NCCL_NET").is_some());
+    let nccl = nccl
+        .filter(|nccl| has_link(&[Link::Efa, Link::Slingshot]) || nccl.get("NCCL_NET").is_some());
     let Some(mut closure) = closure.or_else(|| nccl.map(|_| Closure::empty(root, launch))) else {
         return Libraries::default();
     };
     let nccl_plugin = nccl.map(|nccl| find_nccl_plugin(root, &mut closure, nccl));
     let may_load_verbs = loads_nccl
-        || ["libucp.", "libibverbs.", "libnccl.", "librccl."].iter().any(|user| closure.links(user));
+        || ["libucp.", "libibverbs.", "libnccl.", "librccl."]
+            .iter()
+            .any(|user| closure.links(user));
     let has_verbs = fabric.ports.iter().any(|port| port.link != Link::Slingshot);
-    let verbs = (may_load_verbs && has_verbs).then(|| load_stack(root, launch, &mut closure, fabric));
-    Libraries { verbs, nccl_plugin, is_doubtful: !closure.doubts.is_empty() }
+    let verbs =
+        (may_load_verbs && has_verbs).then(|| load_stack(root, launch, &mut closure, fabric));
+    Libraries {
+        verbs,
+        nccl_plugin,
+        is_doubtful: !closure.doubts.is_empty(),
+    }
 }
 
 pub fn load_stack(root: &Root, launch: &Launch, closure: &mut Closure, fabric: &Fabric) -> Verbs {
-    let wanted: BTreeSet<_> = fabric.ports.iter().filter_map(|port| port.provider).collect();
+    let wanted: BTreeSet<_> = fabric
+        .ports
+        .iter()
+        .filter_map(|port| port.provider)
+        .collect();
     let ucx_module = closure.position("libucs.").map(|ucs| {
         let module = load_ucx_module(root, launch, closure, ucs, "libuct_ib.so.0");
         if wanted.contains("mlx5") {
@@ -101,18 +115,36 @@ pub fn load_stack(root: &Root, launch: &Launch, closure: &mut Closure, fabric: &
         }
         module
     });
-    let caller = closure.position("libnccl.").or(closure.position("librccl.")).unwrap_or(0);
+    let caller = closure
+        .position("libnccl.")
+        .or(closure.position("librccl."))
+        .unwrap_or(0);
     let chosen = launch.env.get("NCCL_IBVERBS_LIB").filter(|_| caller != 0);
-    let library =
-        load_first(root, closure, chosen.into_iter().chain([LIBIBVERBS]).map(PathBuf::from), caller);
-    let layout = library.as_ref().ok().map(|index| read_layout(root, &closure.objects[*index].path));
+    let library = load_first(
+        root,
+        closure,
+        chosen.into_iter().chain([LIBIBVERBS]).map(PathBuf::from),
+        caller,
+    );
+    let layout = library
+        .as_ref()
+        .ok()
+        .map(|index| read_layout(root, &closure.objects[*index].path));
     let mut providers = BTreeMap::new();
     if let (Ok(library), Some(Ok(layout))) = (&library, &layout) {
         for name in wanted {
-            providers.insert(name.into(), load_provider(root, launch, closure, *library, layout, name));
+            providers.insert(
+                name.into(),
+                load_provider(root, launch, closure, *library, layout, name),
+            );
         }
     }
-    Verbs { ucx_module, library, layout, providers }
+    Verbs {
+        ucx_module,
+        library,
+        layout,
+        providers,
+    }
 }
 
 /// dlopen fails if the file is missing, and also if anything that it needs is.
@@ -139,24 +171,48 @@ fn load_first(
         }
         last = candidate;
     }
-    Err(last.file_name().unwrap_or_default().to_string_lossy().into_owned())
+    Err(last
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned())
 }
 
-fn load_ucx_module(root: &Root, launch: &Launch, closure: &mut Closure, ucs: usize, name: &str) -> Loaded {
+fn load_ucx_module(
+    root: &Root,
+    launch: &Launch,
+    closure: &mut Closure,
+    ucs: usize,
+    name: &str,
+) -> Loaded {
     let path = &closure.objects[ucs].path;
-    let libraries = [Some(path.clone()), root.resolve(path).ok()].into_iter().flatten();
+    let libraries = [Some(path.clone()), root.resolve(path).ok()]
+        .into_iter()
+        .flatten();
     let beside = libraries.filter_map(|library| Some(library.parent()?.join("ucx")));
     let dirs = beside.chain(launch.env.raw("UCX_MODULE_DIR").map(PathBuf::from));
-    load_first(root, closure, dirs.map(|dir| dir.join(name)).collect::<Vec<_>>(), ucs)
+    load_first(
+        root,
+        closure,
+        dirs.map(|dir| dir.join(name)).collect::<Vec<_>>(),
+        ucs,
+    )
 }
 
 pub fn read_layout(root: &Root, library: &Path) -> Reading<Layout> {
     let constants = elf::open_native(root, library)?.constants()?;
     let patterns: Vec<_> = constants.strings_with("-rdmav").collect();
-    let abi =
-        patterns.iter().find_map(|pattern| pattern.split_once("-rdmav")?.1.strip_suffix(".so")?.parse().ok());
-    let config_dir =
-        constants.strings_with("libibverbs.d").find(|dir| dir.starts_with('/') && dir.ends_with(".d"));
+    let abi = patterns.iter().find_map(|pattern| {
+        pattern
+            .split_once("-rdmav")?
+            .1
+            .strip_suffix(".so")?
+            .parse()
+            .ok()
+    });
+    let config_dir = constants
+        .strings_with("libibverbs.d")
+        .find(|dir| dir.starts_with('/') && dir.ends_with(".d"));
     match (abi, config_dir) {
         (Some(abi), Some(config_dir)) => Ok(Layout {
             abi,
@@ -168,17 +224,26 @@ pub fn read_layout(root: &Root, library: &Path) -> Reading<Layout> {
             config_dir: config_dir.into(),
             is_users: !is_in_system_dir(library),
         }),
-        _ => Err(Unreadable::new(library, "it does not say where its providers are")),
+        _ => Err(Unreadable::new(
+            library,
+            "it does not say where its providers are",
+        )),
     }
 }
 
 /// The names, or absolute stems, of the providers that libibverbs is told to load.
 fn configured_drivers(root: &Root, launch: &Launch, layout: &Layout, wanted: &str) -> Vec<String> {
-    let listed = launch.env.get("RDMAV_DRIVERS").or(launch.env.get("IBV_DRIVERS")).unwrap_or_default();
+    let listed = launch
+        .env
+        .get("RDMAV_DRIVERS")
+        .or(launch.env.get("IBV_DRIVERS"))
+        .unwrap_or_default();
     let mut drivers: Vec<String> = listed.split([':', ';']).map(String::from).collect();
-    let is_wanted = |driver: &String| driver == wanted || driver.starts_with('/') && driver.ends_with(wanted);
+    let is_wanted =
+        |driver: &String| driver == wanted || driver.starts_with('/') && driver.ends_with(wanted);
     // The usual file first, to spare a dozen others.
-    let others = std::iter::once_with(|| root.list(&layout.config_dir).unwrap_or_default()).flatten();
+    let others =
+        std::iter::once_with(|| root.list(&layout.config_dir).unwrap_or_default()).flatten();
     for file in [format!("{wanted}.driver")].into_iter().chain(others) {
         let text = root.read(layout.config_dir.join(file)).unwrap_or_default();
         drivers.extend(
@@ -206,7 +271,10 @@ fn load_provider(
     if let Some(linked) = closure.position(&format!("lib{name}.so")) {
         return Provider::Loads(linked);
     }
-    let Some(driver) = configured_drivers(root, launch, layout, name).into_iter().next() else {
+    let Some(driver) = configured_drivers(root, launch, layout, name)
+        .into_iter()
+        .next()
+    else {
         return Provider::NotConfigured;
     };
     let suffix = format!("-rdmav{}.so", layout.abi);
@@ -214,27 +282,61 @@ fn load_provider(
     let candidates = if driver.starts_with('/') {
         vec![format!("{driver}{suffix}").into()]
     } else {
-        layout.provider_dir.iter().map(|dir| dir.join(&file)).chain([PathBuf::from(&file)]).collect()
+        layout
+            .provider_dir
+            .iter()
+            .map(|dir| dir.join(&file))
+            .chain([PathBuf::from(&file)])
+            .collect()
     };
-    load_first(root, closure, candidates, library).map(Provider::Loads).unwrap_or_else(|missing| {
-        let mut present = layout.provider_dir.iter().flat_map(|dir| root.list(dir).unwrap_or_default());
-        let other = present.find(|other| *other != file && other.starts_with(&format!("lib{name}-rdmav")));
-        other.filter(|_| missing == file).map_or(Provider::Missing(missing), Provider::OtherAbi)
-    })
+    load_first(root, closure, candidates, library)
+        .map(Provider::Loads)
+        .unwrap_or_else(|missing| {
+            let mut present = layout
+                .provider_dir
+                .iter()
+                .flat_map(|dir| root.list(dir).unwrap_or_default());
+            let other = present
+                .find(|other| *other != file && other.starts_with(&format!("lib{name}-rdmav")));
+            other
+                .filter(|_| missing == file)
+                .map_or(Provider::Missing(missing), Provider::OtherAbi)
+        })
 }
 
 fn find_nccl_plugin(root: &Root, closure: &mut Closure, nccl: &Settings) -> NcclPlugin {
-    let caller = closure.position("libnccl.").or(closure.position("librccl.")).unwrap_or(0);
-    let names = match nccl.value("NCCL_NET_PLUGIN").filter(|list| !list.is_empty()) {
+    let caller = closure
+        .position("libnccl.")
+        .or(closure.position("librccl."))
+        .unwrap_or(0);
+    let names = match nccl
+        .value("NCCL_NET_PLUGIN")
+        .filter(|list| !list.is_empty())
+    {
         Some(list) => list
             .split(',')
             .flat_map(|name| {
-                [name.into(), format!("libnccl-net-{name}.so"), format!("librccl-net-{name}.so")]
+                [
+                    name.into(),
+                    format!("libnccl-net-{name}.so"),
+                    format!("librccl-net-{name}.so"),
+                ]
             })
             .collect(),
-        None if closure.links("librccl.") => vec!["librccl-net.so".to_owned(), "libnccl-net.so".to_owned()],
+        None if closure.links("librccl.") => {
+            vec!["librccl-net.so".to_owned(), "libnccl-net.so".to_owned()]
+        }
         None => vec!["libnccl-net.so".to_owned(), "librccl-net.so".to_owned()],
     };
-    let found = load_first(root, closure, names.iter().take(48).map(PathBuf::from), caller).ok();
-    NcclPlugin { name: names[0].clone(), found: found.map(|index| closure.objects[index].path.clone()) }
+    let found = load_first(
+        root,
+        closure,
+        names.iter().take(48).map(PathBuf::from),
+        caller,
+    )
+    .ok();
+    NcclPlugin {
+        name: names[0].clone(),
+        found: found.map(|index| closure.objects[index].path.clone()),
+    }
 }

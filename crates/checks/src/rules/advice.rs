@@ -33,7 +33,9 @@ pub fn give(surroundings: &Surroundings, lack: Lack) -> &'static str {
         (Some(Apptainer), Lack::RdmaDevices) => {
             "leave out --contain, --containall and --compat, or keep them and add --bind /dev/infiniband"
         }
-        (Some(Enroot), Lack::RdmaDevices) => "add --container-mounts=/dev/infiniband:/dev/infiniband to srun",
+        (Some(Enroot), Lack::RdmaDevices) => {
+            "add --container-mounts=/dev/infiniband:/dev/infiniband to srun"
+        }
         (Some(Bundle), Lack::RdmaDevices) => "bind /dev/infiniband in the bundle's config.json",
         (_, Lack::RdmaDevices) => {
             "give the container the devices: --device=/dev/infiniband, or bind /dev/infiniband"
@@ -54,11 +56,15 @@ pub fn give(surroundings: &Surroundings, lack: Lack) -> &'static str {
         }
 
         (Some(Apptainer), Lack::Network) => "leave out --net",
-        (Some(Bundle), Lack::Network) => "take the network namespace out of the bundle's config.json",
+        (Some(Bundle), Lack::Network) => {
+            "take the network namespace out of the bundle's config.json"
+        }
         (_, Lack::Network) => "give the container the host's network: --network=host",
 
         (Some(Apptainer), Lack::Environment) => "leave out --cleanenv, --containall and --compat",
         (Some(Podman), Lack::Environment) => "give the container --env-host",
-        (_, Lack::Environment) => "keep the task's environment: no --cleanenv, --clearenv or env -i",
+        (_, Lack::Environment) => {
+            "keep the task's environment: no --cleanenv, --clearenv or env -i"
+        }
     }
 }

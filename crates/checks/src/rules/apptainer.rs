@@ -12,9 +12,23 @@ use std::path::Path;
 
 pub fn check(case: &Case) -> Vec<Fault> {
     let workload = &case.facts.workload;
-    let checks_itself = matches!(workload.blind, Some(Blind::Container { checks_itself: true, .. }));
-    let Some(apptainer) = workload.apptainer.as_ref().filter(|_| !checks_itself) else { return Vec::new() };
-    let checks = [cleared_environment, no_gpu_libraries, broken_gpus, lost_fabric, own_network];
+    let checks_itself = matches!(
+        workload.blind,
+        Some(Blind::Container {
+            checks_itself: true,
+            ..
+        })
+    );
+    let Some(apptainer) = workload.apptainer.as_ref().filter(|_| !checks_itself) else {
+        return Vec::new();
+    };
+    let checks = [
+        cleared_environment,
+        no_gpu_libraries,
+        broken_gpus,
+        lost_fabric,
+        own_network,
+    ];
     checks
         .iter()
         .filter_map(|check| check(case, apptainer))
@@ -24,16 +38,20 @@ pub fn check(case: &Case) -> Vec<Fault> {
 
 fn cleared_environment(case: &Case, apptainer: &Apptainer) -> Option<Finding> {
     let (launch, flag) = (&case.facts.launch, apptainer.clears_environment.as_ref()?);
-    let is_offered =
-        Bootstrap::offered(&launch.env) != Bootstrap::None && launch.tasks > 1 || launch.has_own_launcher;
+    let is_offered = Bootstrap::offered(&launch.env) != Bootstrap::None && launch.tasks > 1
+        || launch.has_own_launcher;
     (is_offered && launch.ranks.is_none()).then(|| {
         Finding::warn(
             Id::MpiBootstrap,
             Owner::Job,
             "if the container runs MPI, every task would run alone, as rank 0 of 1",
         )
-        .cause(format!("{flag} clears the PMI variables through which the tasks find each other"))
-        .fix(format!("leave out {flag}; if the program has no MPI, add --mpi=none to srun"))
+        .cause(format!(
+            "{flag} clears the PMI variables through which the tasks find each other"
+        ))
+        .fix(format!(
+            "leave out {flag}; if the program has no MPI, add --mpi=none to srun"
+        ))
     })
 }
 
@@ -59,8 +77,9 @@ fn no_gpu_libraries(case: &Case, apptainer: &Apptainer) -> Option<Finding> {
 
 /// With `--contain` a bind adds the device. Without, it covers the working one with a nodev mount.
 fn broken_by_bind<'a>(apptainer: &'a Apptainer, starts: &[&str]) -> Vec<&'a String> {
-    let is_meant =
-        |path: &&String| apptainer.contains.is_none() && starts.iter().any(|start| path.starts_with(start));
+    let is_meant = |path: &&String| {
+        apptainer.contains.is_none() && starts.iter().any(|start| path.starts_with(start))
+    };
     apptainer.bound_devices.iter().filter(is_meant).collect()
 }
 
@@ -81,8 +100,14 @@ fn nodev(id: Id, level: Level, paths: &[&String], consequence: &str) -> Finding 
 
 fn broken_gpus(case: &Case, apptainer: &Apptainer) -> Option<Finding> {
     let paths = broken_by_bind(apptainer, &["/dev/nvidia", "/dev/kfd", "/dev/dri"]);
-    (case.facts.gpus.allocated > 0 && !paths.is_empty())
-        .then(|| nodev(Id::GpuMissing, Level::Warn, &paths, "the container would have no GPU"))
+    (case.facts.gpus.allocated > 0 && !paths.is_empty()).then(|| {
+        nodev(
+            Id::GpuMissing,
+            Level::Warn,
+            &paths,
+            "the container would have no GPU",
+        )
+    })
 }
 
 fn lost_fabric(case: &Case, apptainer: &Apptainer) -> Option<Finding> {
@@ -101,12 +126,28 @@ fn lost_fabric(case: &Case, apptainer: &Apptainer) -> Option<Finding> {
         ));
     }
     let flag = apptainer.contains.as_ref()?;
-    let file = case.forecast?.ports.with_role(Role::Fabric).find(|port| port.usable())?.node.as_deref()?;
-    let path = if file.starts_with(DEVICES[0]) { DEVICES[0] } else { file };
-    let message =
-        format!("{flag} gives the container a /dev without {path}, so traffic would fall back to TCP");
-    let finding = Finding::new(Id::RdmaMissing, Level::fail_if(is_needed), Owner::Job, message)
-        .fix(format!("add --bind {path}, or leave out {flag}"));
+    let file = case
+        .forecast?
+        .ports
+        .with_role(Role::Fabric)
+        .find(|port| port.usable())?
+        .node
+        .as_deref()?;
+    let path = if file.starts_with(DEVICES[0]) {
+        DEVICES[0]
+    } else {
+        file
+    };
+    let message = format!(
+        "{flag} gives the container a /dev without {path}, so traffic would fall back to TCP"
+    );
+    let finding = Finding::new(
+        Id::RdmaMissing,
+        Level::fail_if(is_needed),
+        Owner::Job,
+        message,
+    )
+    .fix(format!("add --bind {path}, or leave out {flag}"));
     (!apptainer
         .bound_devices
         .iter()

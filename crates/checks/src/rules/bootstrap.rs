@@ -32,8 +32,14 @@ pub fn check(case: &Case) -> Vec<Fault> {
     // MPICH's derivatives may carry a PMIx client that no file name gives away. Intel's must be told of one.
     let may_speak_pmix = Bootstrap::offered(&launch.env) == Bootstrap::Pmix
         && mpi.family == Some(Family::Mpich)
-        && mpi.derivative.is_some_and(|derivative| derivative != Derivative::Intel);
-    vec![finding.concerning(Concern::Bootstrap).doubtful_if(may_speak_pmix)]
+        && mpi
+            .derivative
+            .is_some_and(|derivative| derivative != Derivative::Intel);
+    vec![
+        finding
+            .concerning(Concern::Bootstrap)
+            .doubtful_if(may_speak_pmix),
+    ]
 }
 
 /// What serves this library, best first. `None` if that cannot be told from its files.
@@ -41,7 +47,11 @@ pub fn served_by(mpi: &Mpi, launch: &Launch) -> Option<Vec<Bootstrap>> {
     use Bootstrap::{None as Plain, Pmi2, Pmix};
     let env = &launch.env;
     let with = |parts: &[&str], bootstraps: &[Bootstrap]| {
-        if parts.iter().any(|part| mpi.has(part)) { bootstraps.to_vec() } else { Vec::new() }
+        if parts.iter().any(|part| mpi.has(part)) {
+            bootstraps.to_vec()
+        } else {
+            Vec::new()
+        }
     };
     // Slurm's own PMI-1 library talks to srun, whatever --mpi says.
     let slurms = [
@@ -51,13 +61,19 @@ pub fn served_by(mpi: &Mpi, launch: &Launch) -> Option<Vec<Bootstrap>> {
     .concat();
     match (mpi.family?, mpi.derivative) {
         (Family::OpenMpi, None) if mpi.major()? >= 5 => Some(vec![Pmix]),
-        (Family::OpenMpi, None) if mpi.major()? >= 3 && mpi.has("mca_pmix_") && !mpi.has("mca_pmix_cray") => {
+        (Family::OpenMpi, None)
+            if mpi.major()? >= 3 && mpi.has("mca_pmix_") && !mpi.has("mca_pmix_cray") =>
+        {
             Some([with(&["mca_pmix_pmix", "mca_pmix_ext"], &[Pmix]), slurms].concat())
         }
         (Family::Mpich, Some(Derivative::Intel)) => match env.get("I_MPI_PMI_LIBRARY") {
             None => Some(vec![Pmi2]),
-            Some(_) if env.get("I_MPI_PMI") == Some("pmix") && !mpi.lacks_pmi_library => Some(vec![Pmix]),
-            Some(library) if library.contains("libpmi2.") || mpi.lacks_pmi_library => Some(vec![Pmi2]),
+            Some(_) if env.get("I_MPI_PMI") == Some("pmix") && !mpi.lacks_pmi_library => {
+                Some(vec![Pmix])
+            }
+            Some(library) if library.contains("libpmi2.") || mpi.lacks_pmi_library => {
+                Some(vec![Pmi2])
+            }
             Some(_) => None,
         },
         _ if env.has("MPIR_CVAR_PMI_VERSION")
@@ -83,10 +99,18 @@ fn judge(facts: &Facts, mpi: &Mpi) -> Finding {
     let (launch, program) = (&facts.launch, &facts.workload.name);
     let offered = Bootstrap::offered(&launch.env);
     let fail = |message: String| Finding::fail(Id::MpiBootstrap, Owner::Job, message);
-    let runs = if launch.is_running() { "runs" } else { "would run" };
+    let runs = if launch.is_running() {
+        "runs"
+    } else {
+        "would run"
+    };
     let singletons = format!("every task of {program} {runs} alone, as rank 0 of 1");
-    let farm =
-        || Finding::skip(Id::MpiBootstrap, format!("each task runs {program} alone, on work of its own"));
+    let farm = || {
+        Finding::skip(
+            Id::MpiBootstrap,
+            format!("each task runs {program} alone, on work of its own"),
+        )
+    };
     if launch.lost_its_environment && launch.differs_by_task {
         return farm();
     }
@@ -96,7 +120,9 @@ fn judge(facts: &Facts, mpi: &Mpi) -> Finding {
             .fix(give(&facts.basics.surroundings, Lack::Environment));
     }
     let served = served_by(mpi, launch);
-    let is_served = served.as_ref().is_some_and(|served| served.contains(&offered));
+    let is_served = served
+        .as_ref()
+        .is_some_and(|served| served.contains(&offered));
     if is_served && let Some(finding) = out_of_reach(facts, mpi, offered) {
         return finding;
     }
@@ -113,16 +139,33 @@ fn judge(facts: &Facts, mpi: &Mpi) -> Finding {
         ),
         Some(_) if launch.differs_by_task && !aborts => farm(),
         Some(_) if launch.has_own_launcher && launch.tasks > 1 => fail(singletons)
-            .cause(format!("it uses {mpi}, which cannot talk to the mpirun or mpiexec that started it"))
-            .fix(format!("start it with the mpirun or mpiexec of {mpi}, or with srun")),
+            .cause(format!(
+                "it uses {mpi}, which cannot talk to the mpirun or mpiexec that started it"
+            ))
+            .fix(format!(
+                "start it with the mpirun or mpiexec of {mpi}, or with srun"
+            )),
         Some(served) if in_step && (launch.tasks > 1 || aborts) => {
-            let message = if aborts { format!("{program} would abort in MPI_Init") } else { singletons };
+            let message = if aborts {
+                format!("{program} would abort in MPI_Init")
+            } else {
+                singletons
+            };
             let fix = served
                 .first()
-                .map_or("start it with mpirun".into(), |right| format!("use srun --mpi={}", right.name()));
+                .map_or("start it with mpirun".into(), |right| {
+                    format!("use srun --mpi={}", right.name())
+                });
             let mut cause = format!("{mpi} cannot use --mpi={}", offered.name());
-            if let Some(library) = launch.env.get("I_MPI_PMI_LIBRARY").filter(|_| mpi.lacks_pmi_library) {
-                cause += &format!(" because {}, which I_MPI_PMI_LIBRARY names, is missing", excerpt(library));
+            if let Some(library) = launch
+                .env
+                .get("I_MPI_PMI_LIBRARY")
+                .filter(|_| mpi.lacks_pmi_library)
+            {
+                cause += &format!(
+                    " because {}, which I_MPI_PMI_LIBRARY names, is missing",
+                    excerpt(library)
+                );
             }
             if mpi.derivative == Some(Derivative::Intel)
                 && offered == Bootstrap::Pmix
@@ -133,8 +176,9 @@ fn judge(facts: &Facts, mpi: &Mpi) -> Finding {
             fail(message).cause(cause).fix(fix)
         }
         Some(served) => {
-            let advice =
-                served.first().map_or("mpirun".into(), |right| format!("srun --mpi={}", right.name()));
+            let advice = served.first().map_or("mpirun".into(), |right| {
+                format!("srun --mpi={}", right.name())
+            });
             Finding::skip(
                 Id::MpiBootstrap,
                 format!(
@@ -147,10 +191,16 @@ fn judge(facts: &Facts, mpi: &Mpi) -> Finding {
             Id::MpiBootstrap,
             Level::Unknown,
             Owner::Job,
-            format!("cannot tell whether --mpi={} works with {mpi}", offered.name()),
+            format!(
+                "cannot tell whether --mpi={} works with {mpi}",
+                offered.name()
+            ),
         )
         .audience(Audience::ReportOnly),
-        None => Finding::skip(Id::MpiBootstrap, format!("cannot tell which --mpi= value works with {mpi}")),
+        None => Finding::skip(
+            Id::MpiBootstrap,
+            format!("cannot tell which --mpi= value works with {mpi}"),
+        ),
     }
 }
 
@@ -159,7 +209,8 @@ fn out_of_reach(facts: &Facts, mpi: &Mpi, offered: Bootstrap) -> Option<Finding>
     let (level, cause, fix) = match (offered, &facts.pmix_obstacle) {
         (Bootstrap::Pmi2, _) if facts.basics.surroundings.runtime == Some(Runtime::Bundle) => (
             Level::Warn,
-            "OCI runtimes close the descriptor that PMI_FD names, unless they are told to keep it".into(),
+            "OCI runtimes close the descriptor that PMI_FD names, unless they are told to keep it"
+                .into(),
             "use --mpi=pmix if the MPI supports it (admins: --preserve-fds in oci.conf)",
         ),
         (Bootstrap::Pmi2, _) if launch.env.has("PMI_FD") && !launch.pmi_fd_is_open => (
@@ -167,9 +218,11 @@ fn out_of_reach(facts: &Facts, mpi: &Mpi, offered: Bootstrap) -> Option<Finding>
             "PMI_FD is set, but that descriptor is closed".into(),
             "make the wrapper or the container keep the descriptor open (podman: --preserve-fds)",
         ),
-        (Bootstrap::Pmix, Some(obstacle @ Obstacle::NoStore(_))) => {
-            (Level::Warn, obstacle.to_string(), "bind that directory, or set PMIX_MCA_gds=hash")
-        }
+        (Bootstrap::Pmix, Some(obstacle @ Obstacle::NoStore(_))) => (
+            Level::Warn,
+            obstacle.to_string(),
+            "bind that directory, or set PMIX_MCA_gds=hash",
+        ),
         (Bootstrap::Pmix, Some(obstacle)) => (
             Level::Fail,
             obstacle.to_string(),
@@ -177,7 +230,11 @@ fn out_of_reach(facts: &Facts, mpi: &Mpi, offered: Bootstrap) -> Option<Finding>
         ),
         _ => return None,
     };
-    let verb = if level == Level::Fail { "cannot" } else { "may fail to" };
+    let verb = if level == Level::Fail {
+        "cannot"
+    } else {
+        "may fail to"
+    };
     Some(
         Finding::new(
             Id::MpiBootstrap,

@@ -26,9 +26,24 @@ pub struct Net<'a> {
 
 impl<'a> Case<'a> {
     pub fn net(&self) -> Option<Net<'a>> {
-        let (Facts { launch, workload, basics, .. }, forecast) = (self.facts, self.forecast?);
+        let (
+            Facts {
+                launch,
+                workload,
+                basics,
+                ..
+            },
+            forecast,
+        ) = (self.facts, self.forecast?);
         let (surroundings, needs) = (&basics.surroundings, &self.policy.needs);
-        Some(Net { launch, workload, surroundings, needs, network: forecast.network, forecast })
+        Some(Net {
+            launch,
+            workload,
+            surroundings,
+            needs,
+            network: forecast.network,
+            forecast,
+        })
     }
 }
 
@@ -91,6 +106,10 @@ pub(super) trait Concerning {
 
 impl Concerning for Finding {
     fn concerning(self, concern: Concern) -> Fault {
-        Fault { finding: self, concern, is_doubtful: false }
+        Fault {
+            finding: self,
+            concern,
+            is_doubtful: false,
+        }
     }
 }

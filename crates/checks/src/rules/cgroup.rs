@@ -23,7 +23,13 @@ pub fn check(case: &Case) -> Vec<Fault> {
         Err(error) => vec![Finding::unknown(Id::MemoryHeadroom, error)],
     };
     // Only a limit that is used up stops even `hostname`.
-    let concern = |finding: &Finding| if finding.level == Level::Warn { Concern::Work } else { Concern::Any };
+    let concern = |finding: &Finding| {
+        if finding.level == Level::Warn {
+            Concern::Work
+        } else {
+            Concern::Any
+        }
+    };
     limits
         .into_iter()
         .map(|finding| (concern(&finding), finding))
@@ -35,14 +41,21 @@ pub fn check(case: &Case) -> Vec<Fault> {
 fn limits(case: &Case, cgroups: &Cgroups) -> Vec<Finding> {
     let (basics, launch, mut findings) = (&case.facts.basics, &case.facts.launch, Vec::new());
     // Slurm sets no quota and no pids limit: the site does, or else a container's runtime.
-    let owner = if basics.surroundings.in_container() { Owner::Job } else { Owner::Site };
+    let owner = if basics.surroundings.in_container() {
+        Owner::Job
+    } else {
+        Owner::Site
+    };
     let allowed = basics.allowed_cpus.as_ref().map_or(0, Vec::len);
     for (controller, finding) in [
         (Controller::Memory, memory(cgroups)),
         (Controller::Cpu, quota(cgroups, allowed, owner)),
         (Controller::Pids, pids(cgroups, launch, owner)),
     ] {
-        let unreadable = cgroups.unreadable.iter().find(|(which, _)| *which == controller);
+        let unreadable = cgroups
+            .unreadable
+            .iter()
+            .find(|(which, _)| *which == controller);
         findings.extend(unreadable.map(|(_, error)| Finding::unknown(finding.id, error)));
         findings.extend((unreadable.is_none() || finding.level.is_problem()).then_some(finding));
     }
@@ -68,7 +81,11 @@ fn memory(cgroups: &Cgroups) -> Finding {
         .filter(|level| level.high < cgroups.memory_limit())
         .min_by_key(|level| level.high)
     {
-        notes += &format!("; throttled above {} (memory.high of {})", level.high, excerpt(&level.cgroup));
+        notes += &format!(
+            "; throttled above {} (memory.high of {})",
+            level.high,
+            excerpt(&level.cgroup)
+        );
     }
     if let Some(kills) = cgroups.oom_kills {
         notes += &format!("; {} so far", count(kills, "OOM kill"));
@@ -111,8 +128,14 @@ fn memory(cgroups: &Cgroups) -> Finding {
 }
 
 fn quota(cgroups: &Cgroups, allowed: usize, owner: Owner) -> Finding {
-    let Some(quota) = cgroups.cpu_quota() else { return Finding::ok(Id::CpuQuota, "no CPU quota") };
-    let seen = format!("a quota of {} (cpu.max of {})", cpus(quota.cpus), excerpt(&quota.cgroup));
+    let Some(quota) = cgroups.cpu_quota() else {
+        return Finding::ok(Id::CpuQuota, "no CPU quota");
+    };
+    let seen = format!(
+        "a quota of {} (cpu.max of {})",
+        cpus(quota.cpus),
+        excerpt(&quota.cgroup)
+    );
     let so_far = format!(
         "throttled {} so far, for {} s",
         count(quota.throttled_periods, "time"),
@@ -124,9 +147,14 @@ fn quota(cgroups: &Cgroups, allowed: usize, owner: Owner) -> Finding {
     Finding::warn(
         Id::CpuQuota,
         owner,
-        format!("{seen} will throttle a task that runs on {}", count(allowed.max(1), "CPU")),
+        format!(
+            "{seen} will throttle a task that runs on {}",
+            count(allowed.max(1), "CPU")
+        ),
     )
-    .cause(format!("once the quota is used up, every thread stops until the next period; {so_far}"))
+    .cause(format!(
+        "once the quota is used up, every thread stops until the next period; {so_far}"
+    ))
     .fix("raise the quota (--cpus, CPUQuota=), or limit CPUs with a cpuset instead")
 }
 
@@ -154,7 +182,8 @@ fn pids(cgroups: &Cgroups, launch: &Launch, owner: Owner) -> Finding {
     let level = match free {
         0 => Level::Fail,
         _ if free
-            < COMFORTABLE_PIDS.max(tasks * u64::from(threads(launch).map_or(1, |(_, threads)| threads))) =>
+            < COMFORTABLE_PIDS
+                .max(tasks * u64::from(threads(launch).map_or(1, |(_, threads)| threads))) =>
         {
             Level::Warn
         }
@@ -168,7 +197,8 @@ fn pids(cgroups: &Cgroups, launch: &Launch, owner: Owner) -> Finding {
 
 fn affinity(allowed: &[u64], launch: &Launch) -> Fault {
     let seen = format!("{} ({})", count(allowed.len(), "CPU"), ranges(allowed, 0));
-    let exceeds = |wanted: u32| wanted as usize > allowed.len() && !launch.rebinds_cpus && !launch.is_shell;
+    let exceeds =
+        |wanted: u32| wanted as usize > allowed.len() && !launch.rebinds_cpus && !launch.is_shell;
     if let Some((name, threads)) = threads(launch).filter(|(_, threads)| exceeds(*threads)) {
         let more = if launch.in_slurm() {
             format!("give srun --cpus-per-task={threads}, or ")

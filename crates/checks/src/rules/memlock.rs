@@ -14,16 +14,24 @@ const FLOOR_WITH_GPUS: Limit = Limit::Bytes(GIB);
 pub fn check(case: &Case) -> Vec<Fault> {
     let memlock = match &case.facts.basics.memlock {
         Ok(memlock) => memlock,
-        Err(error) => return vec![Finding::unknown(Id::MemlockLow, error).concerning(Concern::Any)],
+        Err(error) => {
+            return vec![Finding::unknown(Id::MemlockLow, error).concerning(Concern::Any)];
+        }
     };
     let (soft, seen) = (memlock.soft, format!("tasks may lock {}", memlock.soft));
-    let memory_limit =
-        case.facts.basics.cgroups.as_ref().map_or(Limit::Unlimited, |cgroups| cgroups.memory_limit());
+    let memory_limit = case
+        .facts
+        .basics
+        .cgroups
+        .as_ref()
+        .map_or(Limit::Unlimited, |cgroups| cgroups.memory_limit());
     let fine = match case.policy.needs.memlock {
         _ if soft == Limit::Unlimited => "tasks may lock any amount of memory".into(),
         Some(need) if soft < need => {
             let message = format!("{seen}, but {need} is required");
-            return vec![too_low(case, memlock, Level::Fail, need, message).concerning(Concern::Need)];
+            return vec![
+                too_low(case, memlock, Level::Fail, need, message).concerning(Concern::Need),
+            ];
         }
         Some(_) => format!("{seen}, as required"),
         None if memlock.exempt => format!("{seen}, but CAP_IPC_LOCK lifts that limit"),
@@ -40,18 +48,32 @@ fn registers_memory(route: &Route) -> bool {
 }
 
 fn for_each_stack(case: &Case, memlock: &Memlock, seen: &str) -> Vec<Fault> {
-    let routes = case.forecast.into_iter().flat_map(|forecast| forecast.jobs_routes());
+    let routes = case
+        .forecast
+        .into_iter()
+        .flat_map(|forecast| forecast.jobs_routes());
     let faults = routes.filter(|route| registers_memory(route)).map(|route| {
-        let floor =
-            if case.facts.gpus.are_the_jobs || route.stack == Stack::Nccl { FLOOR_WITH_GPUS } else { FLOOR };
+        let floor = if case.facts.gpus.are_the_jobs || route.stack == Stack::Nccl {
+            FLOOR_WITH_GPUS
+        } else {
+            FLOOR
+        };
         let (level, enough, consequence) = match memlock.soft < floor {
             true => (Level::Fail, floor, "too little to register memory for RDMA"),
-            false => {
-                (Level::Warn, memlock.hard.max(floor), "so registering more than that for RDMA will fail")
-            }
+            false => (
+                Level::Warn,
+                memlock.hard.max(floor),
+                "so registering more than that for RDMA will fail",
+            ),
         };
-        too_low(case, memlock, level, enough, format!("{seen}, {consequence}"))
-            .concerning(Concern::Memlock(route.stack))
+        too_low(
+            case,
+            memlock,
+            level,
+            enough,
+            format!("{seen}, {consequence}"),
+        )
+        .concerning(Concern::Memlock(route.stack))
     });
     let mut faults: Vec<_> = faults.collect();
     if faults.is_empty() {
@@ -63,15 +85,28 @@ fn for_each_stack(case: &Case, memlock: &Memlock, seen: &str) -> Vec<Fault> {
     faults
 }
 
-fn too_low(case: &Case, memlock: &Memlock, level: Level, enough: Limit, message: String) -> Finding {
+fn too_low(
+    case: &Case,
+    memlock: &Memlock,
+    level: Level,
+    enough: Limit,
+    message: String,
+) -> Finding {
     let can_be_raised = memlock.hard >= enough && memlock.hard > memlock.soft;
     let (owner, cause, fix) = explain(case, memlock, can_be_raised);
     let soft = memlock.soft.bytes().unwrap_or(u64::MAX);
-    Finding::new(Id::MemlockLow, level, owner, message).cause(cause).fix(fix).figure("memlock", soft)
+    Finding::new(Id::MemlockLow, level, owner, message)
+        .cause(cause)
+        .fix(fix)
+        .figure("memlock", soft)
 }
 
 fn explain(case: &Case, memlock: &Memlock, can_be_raised: bool) -> (Owner, String, String) {
-    let (launch, surroundings, hard) = (&case.facts.launch, &case.facts.basics.surroundings, memlock.hard);
+    let (launch, surroundings, hard) = (
+        &case.facts.launch,
+        &case.facts.basics.surroundings,
+        memlock.hard,
+    );
     let in_bundle = surroundings.runtime == Some(Runtime::Bundle);
     let (owner, cause, fix) = match (launch.in_plugin() && !in_bundle, can_be_raised) {
         (true, true) if memlock.propagated => (
@@ -92,9 +127,11 @@ fn explain(case: &Case, memlock: &Memlock, can_be_raised: bool) -> (Owner, Strin
             format!("slurmd's own hard limit is {hard}, which no user can raise"),
             "admins: set LimitMEMLOCK=infinity in slurmd.service, and restart slurmd",
         ),
-        (false, _) if in_bundle => {
-            (Owner::Image, "the container gets this limit".into(), give(surroundings, Lack::Memlock))
-        }
+        (false, _) if in_bundle => (
+            Owner::Image,
+            "the container gets this limit".into(),
+            give(surroundings, Lack::Memlock),
+        ),
         (false, false) if memlock.was_lowered => (
             Owner::Job,
             "a script or a container lowered the limit after the step had started".into(),
@@ -110,9 +147,11 @@ fn explain(case: &Case, memlock: &Memlock, can_be_raised: bool) -> (Owner, Strin
             format!("the soft limit is that low, though the hard limit is {hard}"),
             "run `ulimit -l hard` first",
         ),
-        (false, false) if surroundings.in_container() => {
-            (Owner::Job, format!("the container's hard limit is {hard}"), give(surroundings, Lack::Memlock))
-        }
+        (false, false) if surroundings.in_container() => (
+            Owner::Job,
+            format!("the container's hard limit is {hard}"),
+            give(surroundings, Lack::Memlock),
+        ),
         (false, false) => (
             Owner::Site,
             format!("the hard limit is {hard}, which no user can raise"),

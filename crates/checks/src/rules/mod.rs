@@ -50,21 +50,41 @@ const CHECKS: [fn(&Case) -> Vec<Fault>; 10] = [
     room::check,
     apptainer::check,
 ];
-const NETWORK_CHECKS: [fn(&Net) -> Vec<Fault>; 6] =
-    [needs::check, rdma::check, libraries::check, net::check, nccl::check, ucx::check];
+const NETWORK_CHECKS: [fn(&Net) -> Vec<Fault>; 6] = [
+    needs::check,
+    rdma::check,
+    libraries::check,
+    net::check,
+    nccl::check,
+    ucx::check,
+];
 
 pub fn judge(facts: &Facts, forecast: Option<&Forecast>, policy: &Policy) -> Outcome {
-    let case = Case { facts, forecast, policy };
-    let mut faults: Vec<_> = BASIC_CHECKS.iter().chain(&CHECKS).flat_map(|check| check(&case)).collect();
+    let case = Case {
+        facts,
+        forecast,
+        policy,
+    };
+    let mut faults: Vec<_> = BASIC_CHECKS
+        .iter()
+        .chain(&CHECKS)
+        .flat_map(|check| check(&case))
+        .collect();
     if let Some(net) = case.net() {
         faults.extend(NETWORK_CHECKS.iter().flat_map(|check| check(&net)));
     }
-    let ping = policy.needs.ping.then(|| ping_targets(&case)).transpose().unwrap_or_else(|why| {
-        faults.push(
-            Finding::skip(Id::RdmaUnreachable, format!("no ping was sent: {why}")).concerning(Concern::Any),
-        );
-        None
-    });
+    let ping = policy
+        .needs
+        .ping
+        .then(|| ping_targets(&case))
+        .transpose()
+        .unwrap_or_else(|why| {
+            faults.push(
+                Finding::skip(Id::RdmaUnreachable, format!("no ping was sent: {why}"))
+                    .concerning(Concern::Any),
+            );
+            None
+        });
     let findings = weigh::weigh(faults, &case);
     Outcome {
         has_little_shm: has_little_shm(facts, &findings),
@@ -78,14 +98,32 @@ pub fn judge(facts: &Facts, forecast: Option<&Forecast>, policy: &Policy) -> Out
 
 /// What can be said before the program and the devices have been looked at.
 pub fn judge_basics(facts: &Facts, policy: &Policy) -> Outcome {
-    let case = Case { facts, forecast: None, policy };
-    let findings = weigh::weigh(BASIC_CHECKS.iter().flat_map(|check| check(&case)).collect(), &case);
-    Outcome { has_little_shm: has_little_shm(facts, &findings), findings, ..Outcome::default() }
+    let case = Case {
+        facts,
+        forecast: None,
+        policy,
+    };
+    let findings = weigh::weigh(
+        BASIC_CHECKS.iter().flat_map(|check| check(&case)).collect(),
+        &case,
+    );
+    Outcome {
+        has_little_shm: has_little_shm(facts, &findings),
+        findings,
+        ..Outcome::default()
+    }
 }
 
 fn has_little_shm(facts: &Facts, findings: &[Finding]) -> bool {
-    facts.basics.shm.iter().flatten().any(|shm| shm.free <= Limit::Bytes(128 * MIB))
-        || findings.iter().any(|finding| finding.id == Id::ShmSmall && finding.level >= Level::Warn)
+    facts
+        .basics
+        .shm
+        .iter()
+        .flatten()
+        .any(|shm| shm.free <= Limit::Bytes(128 * MIB))
+        || findings
+            .iter()
+            .any(|finding| finding.id == Id::ShmSmall && finding.level >= Level::Warn)
 }
 
 fn ping_targets(case: &Case) -> Result<Vec<Target>, String> {
@@ -96,14 +134,19 @@ fn ping_targets(case: &Case) -> Result<Vec<Target>, String> {
         _ if case.policy.skips.contains(Id::RdmaUnreachable) => Err("it is skipped".into()),
         Some(forecast) => {
             let routes = forecast.routes_for_needs();
-            ping::targets(routes.into_iter().find(|route| !route.takes().is_empty()), forecast.network)
+            ping::targets(
+                routes.into_iter().find(|route| !route.takes().is_empty()),
+                forecast.network,
+            )
         }
         None => Err("the RDMA devices were not checked".into()),
     }
 }
 
 fn summary(case: &Case) -> Option<Summary> {
-    let forecast = case.forecast.filter(|forecast| forecast.network.fabric.hidden_ports == 0)?;
+    let forecast = case
+        .forecast
+        .filter(|forecast| forecast.network.fabric.hidden_ports == 0)?;
     let route = forecast.jobs_routes().min_by_key(|route| route.stack)?;
     let highest = weigh::highest_level(Concern::Fabric(route.stack), case);
     let is_wanted = case.facts.launch.spans_nodes() && !case.policy.skips.contains(Id::NodeDiffers);

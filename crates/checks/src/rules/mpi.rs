@@ -11,21 +11,34 @@ use protocol::finding::{Finding, Id, Level, Owner, Subject};
 
 pub fn check(case: &Case) -> Vec<Fault> {
     let workload = &case.facts.workload;
-    let (verbs, others): (Vec<_>, Vec<_>) =
-        workload.missing.iter().partition(|missing| missing.name.starts_with("libibverbs."));
-    let others: Vec<_> = others.into_iter().filter(|missing| !is_driver_library(&missing.name)).collect();
+    let (verbs, others): (Vec<_>, Vec<_>) = workload
+        .missing
+        .iter()
+        .partition(|missing| missing.name.starts_with("libibverbs."));
+    let others: Vec<_> = others
+        .into_iter()
+        .filter(|missing| !is_driver_library(&missing.name))
+        .collect();
     let abi = match workload.known_mpi() {
         _ if !others.is_empty() && workload.loads(Stack::Mpi) => unresolved(case, &others),
         Some(mpi) => family(case, mpi),
         None => without_mpi(case).concerning(Concern::Any),
     };
     let verbs = verbs.first().map(|missing| {
-        let message = format!("{} cannot start without {}", workload.name, excerpt(&missing.name));
-        Finding::fail(Id::RdmaLibrary, case.facts.basics.surroundings.installer(), message)
-            .fix(INSTALL_VERBS)
-            .about(Subject::Library(excerpt(&missing.name)))
-            .concerning(Concern::Start)
-            .doubtful_if(!workload.doubts.is_empty())
+        let message = format!(
+            "{} cannot start without {}",
+            workload.name,
+            excerpt(&missing.name)
+        );
+        Finding::fail(
+            Id::RdmaLibrary,
+            case.facts.basics.surroundings.installer(),
+            message,
+        )
+        .fix(INSTALL_VERBS)
+        .about(Subject::Library(excerpt(&missing.name)))
+        .concerning(Concern::Start)
+        .doubtful_if(!workload.doubts.is_empty())
     });
     verbs.into_iter().chain([abi]).collect()
 }
@@ -46,19 +59,27 @@ fn without_mpi(case: &Case) -> Finding {
         Some(Blind::Python) if workload.loads(Stack::Mpi) => {
             skip(format!("{name} starts an MPI that cannot be found yet"))
         }
-        Some(Blind::NoProgram) => skip("no program given; name one after -- to have its MPI checked".into()),
+        Some(Blind::NoProgram) => {
+            skip("no program given; name one after -- to have its MPI checked".into())
+        }
         Some(Blind::Shell) => opaque("a shell"),
         Some(Blind::Script) => opaque("a script"),
         Some(Blind::Python) => skip(format!("{name} does not appear to import mpi4py's MPI")),
         Some(Blind::Static) => opaque("a static program"),
         Some(Blind::MultiProg) => opaque("not a program (perhaps a file for --multi-prog)"),
-        Some(Blind::Container { .. }) => skip("an MPI inside the container cannot be seen from here".into()),
-        Some(Blind::NotFound) if case.facts.launch.in_plugin() => {
-            skip(format!("{name} was not found, but it may exist when the task starts"))
+        Some(Blind::Container { .. }) => {
+            skip("an MPI inside the container cannot be seen from here".into())
         }
+        Some(Blind::NotFound) if case.facts.launch.in_plugin() => skip(format!(
+            "{name} was not found, but it may exist when the task starts"
+        )),
         Some(Blind::NotFound) => unknown(format!("{name} was not found")),
         Some(Blind::Unreadable(error)) => unknown(error.to_string()),
-        None => match workload.doubts.first().filter(|_| !workload.missing.is_empty()) {
+        None => match workload
+            .doubts
+            .first()
+            .filter(|_| !workload.missing.is_empty())
+        {
             Some(doubt) => unknown(doubt.to_string()),
             None => skip(format!("{name} links no MPI")),
         },
@@ -69,27 +90,45 @@ fn unresolved(case: &Case, missing: &[&Missing]) -> Fault {
     let (workload, first) = (&case.facts.workload, missing[0]);
     let names = list(missing.iter().map(|missing| excerpt(&missing.name)));
     if let Some(doubt) = workload.doubts.first() {
-        let finding = Finding::new(Id::MpiAbi, Level::Unknown, Owner::Job, format!("did not find {names}"));
+        let finding = Finding::new(
+            Id::MpiAbi,
+            Level::Unknown,
+            Owner::Job,
+            format!("did not find {names}"),
+        );
         return finding.cause(doubt.to_string()).concerning(Concern::Any);
     }
     let cause = match &*first.name {
-        "libmpi_cxx.so.40" => "Open MPI 5 dropped the C++ bindings that the program was linked with".into(),
+        "libmpi_cxx.so.40" => {
+            "Open MPI 5 dropped the C++ bindings that the program was linked with".into()
+        }
         _ => format!(
             "{} needs {}, which is not in any directory that the loader searches",
             excerpt(&first.needed_by),
             excerpt(&first.name)
         ),
     };
-    let owner = if case.facts.basics.surroundings.in_container() { Owner::Image } else { Owner::Job };
-    Finding::fail(Id::MpiAbi, owner, format!("{} cannot start without {names}", workload.name))
-        .cause(cause)
-        .fix("load the module that it was built with, or add its directory to LD_LIBRARY_PATH")
-        .about(Subject::Library(excerpt(&first.name)))
-        .concerning(Concern::Start)
+    let owner = if case.facts.basics.surroundings.in_container() {
+        Owner::Image
+    } else {
+        Owner::Job
+    };
+    Finding::fail(
+        Id::MpiAbi,
+        owner,
+        format!("{} cannot start without {names}", workload.name),
+    )
+    .cause(cause)
+    .fix("load the module that it was built with, or add its directory to LD_LIBRARY_PATH")
+    .about(Subject::Library(excerpt(&first.name)))
+    .concerning(Concern::Start)
 }
 
 fn family(case: &Case, mpi: &Mpi) -> Fault {
-    let (name, path) = (&case.facts.workload.name, excerpt(&mpi.path.to_string_lossy()));
+    let (name, path) = (
+        &case.facts.workload.name,
+        excerpt(&mpi.path.to_string_lossy()),
+    );
     match (mpi.built_for, mpi.family) {
         (Some(built_for), Some(found)) if built_for != found && found != Family::Standard => {
             Finding::fail(
@@ -109,7 +148,8 @@ fn family(case: &Case, mpi: &Mpi) -> Fault {
         }
         _ => {
             let full_name = mpi.name_in_full();
-            Finding::ok(Id::MpiAbi, format!("{name} loads {full_name} from {path}")).concerning(Concern::Any)
+            Finding::ok(Id::MpiAbi, format!("{name} loads {full_name} from {path}"))
+                .concerning(Concern::Any)
         }
     }
 }

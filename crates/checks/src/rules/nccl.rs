@@ -17,17 +17,30 @@ pub fn check(net: &Net) -> Vec<Fault> {
     let mut faults = Vec::new();
     if let Some(route) = net.forecast.route(Stack::Nccl) {
         faults.extend(settings::unreadable(Id::NcclEnv, Stack::Nccl, all));
-        faults.extend(route.obstacles.iter().filter_map(|obstacle| explain(net, route, obstacle)));
+        faults.extend(
+            route
+                .obstacles
+                .iter()
+                .filter_map(|obstacle| explain(net, route, obstacle)),
+        );
         faults.extend(nccl_interface::check(net, route));
         faults.extend(settings::slips(net, Id::NcclEnv, Stack::Nccl, all, &faults));
         faults.extend(switch_in_words(net));
         if route.stands_for_the_job() || net.workload.blind.is_some() {
-            faults.extend(describe(net, route).into_iter().map(|finding| finding.concerning(Concern::Any)));
+            faults.extend(
+                describe(net, route)
+                    .into_iter()
+                    .map(|finding| finding.concerning(Concern::Any)),
+            );
         }
     }
     if all.all().next().is_some() {
         let finding = Finding::ok(Id::NcclEnv, format!("NCCL's settings: {}", list(all.all())));
-        faults.push(finding.about(Subject::aspect("settings")).concerning(Concern::Any));
+        faults.push(
+            finding
+                .about(Subject::aspect("settings"))
+                .concerning(Concern::Any),
+        );
     }
     faults
 }
@@ -37,11 +50,23 @@ fn explain(net: &Net, route: &Route, obstacle: &Obstacle) -> Option<Fault> {
         Obstacle::LeavesNothing(setting) => (setting, no_network(net, setting)),
         Obstacle::SelectsNoPort(setting) => (setting, no_adapter(net, route, setting)),
         Obstacle::ChoseTcp(ref setting)
-            if route.transport != Transport::Nothing && route.counts_on.iter().any(|port| port.usable()) =>
+            if route.transport != Transport::Nothing
+                && route.counts_on.iter().any(|port| port.usable()) =>
         {
             let message = format!("{setting} makes NCCL use TCP, although RDMA works here");
-            let finding = about(net, Id::NcclEnv, Level::fail_if(net.needs.fabric()), setting, message);
-            (setting, finding.fix(format!("unset {}", setting.name)).concerning(STEERING))
+            let finding = about(
+                net,
+                Id::NcclEnv,
+                Level::fail_if(net.needs.fabric()),
+                setting,
+                message,
+            );
+            (
+                setting,
+                finding
+                    .fix(format!("unset {}", setting.name))
+                    .concerning(STEERING),
+            )
         }
         _ => return None,
     };
@@ -57,11 +82,16 @@ fn no_network(net: &Net, setting: &Setting) -> Fault {
         setting,
         format!("{setting} leaves NCCL without a network, so it will not start"),
     );
-    if let Some(plugin) =
-        network.libraries.nccl_plugin.as_ref().filter(|_| !setting.value.eq_ignore_ascii_case("ib"))
+    if let Some(plugin) = network
+        .libraries
+        .nccl_plugin
+        .as_ref()
+        .filter(|_| !setting.value.eq_ignore_ascii_case("ib"))
     {
-        let cause =
-            format!("that network needs a plugin, and the loader does not find {}", excerpt(&plugin.name));
+        let cause = format!(
+            "that network needs a plugin, and the loader does not find {}",
+            excerpt(&plugin.name)
+        );
         // RCCL has further networks built in, such as ROCM-IB.
         let may_be_built_in = setting.value.contains("IB-") || setting.value.contains("-IB");
         let may_be_found = network.libraries.is_doubtful
@@ -77,12 +107,18 @@ fn no_network(net: &Net, setting: &Setting) -> Fault {
         Some(_) => "NCCL_IB_DISABLE is set as well",
         None => "there is no InfiniBand or RoCE port that NCCL can use",
     };
-    finding.cause(cause).fix("unset NCCL_NET").concerning(SETTING)
+    finding
+        .cause(cause)
+        .fix("unset NCCL_NET")
+        .concerning(SETTING)
 }
 
 fn no_adapter(net: &Net, route: &Route, setting: &Setting) -> Fault {
-    let consequence =
-        if route.transport == Transport::Nothing { "will not start" } else { "would fall back to TCP" };
+    let consequence = if route.transport == Transport::Nothing {
+        "will not start"
+    } else {
+        "would fall back to TCP"
+    };
     let rule = "NCCL matches the start of an adapter's name, with no wildcards; ib0 and eth0 are interfaces, not adapters";
     about(
         net,
@@ -92,7 +128,10 @@ fn no_adapter(net: &Net, route: &Route, setting: &Setting) -> Fault {
         format!("{setting} selects no adapter, so NCCL {consequence}"),
     )
     .cause(Slip::of(setting).map_or(rule.into(), |slip| slip.to_string()))
-    .fix(format!("unset NCCL_IB_HCA, or choose from {}", list(route.takes().iter().map(|port| &port.device))))
+    .fix(format!(
+        "unset NCCL_IB_HCA, or choose from {}",
+        list(route.takes().iter().map(|port| &port.device))
+    ))
     .concerning(STEERING)
 }
 
@@ -114,15 +153,24 @@ fn switch_in_words(net: &Net) -> Option<Fault> {
 
 fn describe(net: &Net, route: &Route) -> Vec<Finding> {
     let is_kept_off = route.obstacles.iter().any(|obstacle| {
-        matches!(obstacle, Obstacle::ChoseTcp(_) | Obstacle::SelectsNoPort(_) | Obstacle::LeavesNothing(_))
+        matches!(
+            obstacle,
+            Obstacle::ChoseTcp(_) | Obstacle::SelectsNoPort(_) | Obstacle::LeavesNothing(_)
+        )
     });
-    let ports: Vec<_> =
-        route.selected.iter().filter(|port| port.usable() && nccl::can_drive(port) && !is_kept_off).collect();
-    let ports =
-        (!ports.is_empty()).then(|| Finding::ok(Id::NcclEnv, format!("NCCL would use {}", list(ports))));
+    let ports: Vec<_> = route
+        .selected
+        .iter()
+        .filter(|port| port.usable() && nccl::can_drive(port) && !is_kept_off)
+        .collect();
+    let ports = (!ports.is_empty())
+        .then(|| Finding::ok(Id::NcclEnv, format!("NCCL would use {}", list(ports))));
     let library = net.workload.nccl_path.as_ref().map(|path| {
-        Finding::ok(Id::NcclEnv, format!("{} loads NCCL from {}", net.workload.name, excerpt(path)))
-            .about(Subject::aspect("library"))
+        Finding::ok(
+            Id::NcclEnv,
+            format!("{} loads NCCL from {}", net.workload.name, excerpt(path)),
+        )
+        .about(Subject::aspect("library"))
     });
     ports.into_iter().chain(library).collect()
 }

@@ -13,8 +13,9 @@ const NAMES: &str = "NCCL_SOCKET_IFNAME";
 
 /// Loopback, the bridges of containers and virtual machines, and the link to a management controller.
 fn stays_on_the_node(name: &str, address: Option<IpAddr>) -> bool {
-    let is_a_bridge =
-        ["docker", "virbr", "podman", "lxcbr", "lxdbr"].iter().any(|start| name.starts_with(start));
+    let is_a_bridge = ["docker", "virbr", "podman", "lxcbr", "lxdbr"]
+        .iter()
+        .any(|start| name.starts_with(start));
     let is_link_local = matches!(address, Some(IpAddr::V4(address)) if address.is_link_local());
     name == "lo" || is_a_bridge || name.starts_with("br-") && name.len() == 15 || is_link_local
 }
@@ -32,42 +33,63 @@ pub fn check(net: &Net, route: &Route) -> Option<Fault> {
     });
     let others: Vec<_> = others.map(|interface| &interface.name).collect();
     let (setting, consequence) = match (choice, setting) {
-        (Choice::Nothing, _) => {
-            (setting.or(all.get("NCCL_SOCKET_FAMILY"))?, "selects no interface, so NCCL will not start")
-        }
-        (Choice::Takes("lo", _), Some(setting)) if net.launch.spans_nodes() => {
-            (setting, "selects the loopback interface, which other nodes cannot reach")
-        }
-        (Choice::Takes(name, address), _) if net.launch.spans_nodes() && stays_on_the_node(name, address) => {
+        (Choice::Nothing, _) => (
+            setting.or(all.get("NCCL_SOCKET_FAMILY"))?,
+            "selects no interface, so NCCL will not start",
+        ),
+        (Choice::Takes("lo", _), Some(setting)) if net.launch.spans_nodes() => (
+            setting,
+            "selects the loopback interface, which other nodes cannot reach",
+        ),
+        (Choice::Takes(name, address), _)
+            if net.launch.spans_nodes() && stays_on_the_node(name, address) =>
+        {
             let address = address.map_or(String::new(), |address| format!(" ({address})"));
             let message = format!(
                 "NCCL's ranks would look for each other over {}{address}, which other nodes probably cannot reach",
                 excerpt(name)
             );
-            let fix =
-                others.first().map_or("give the job an interface that reaches other nodes".into(), |name| {
-                    format!("set {NAMES}=={name}")
-                });
+            let fix = others.first().map_or(
+                "give the job an interface that reaches other nodes".into(),
+                |name| format!("set {NAMES}=={name}"),
+            );
             let finding = Finding::warn(Id::NetInterface, Owner::Job, message)
                 .fix(fix)
                 .about(Subject::Setting(NAMES.into()));
             return Some(finding.concerning(Concern::Setting(Stack::Nccl)));
         }
-        _ => return describe(choice).filter(|_| route.stands_for_the_job() || net.workload.blind.is_some()),
+        _ => {
+            return describe(choice)
+                .filter(|_| route.stands_for_the_job() || net.workload.blind.is_some());
+        }
     };
-    let instead =
-        if setting.name == NAMES { format!(", or choose from {}", list(others)) } else { String::new() };
-    let mut finding = about(net, Id::NetInterface, Level::Fail, setting, format!("{setting} {consequence}"))
-        .fix(format!("unset {}{instead}", setting.name));
+    let instead = if setting.name == NAMES {
+        format!(", or choose from {}", list(others))
+    } else {
+        String::new()
+    };
+    let mut finding = about(
+        net,
+        Id::NetInterface,
+        Level::Fail,
+        setting,
+        format!("{setting} {consequence}"),
+    )
+    .fix(format!("unset {}{instead}", setting.name));
     finding.cause = Slip::of(setting).map(|slip| slip.to_string());
-    Some(finding.concerning(Concern::Setting(Stack::Nccl)).doubtful_if(may_be_overridden(setting, all)))
+    Some(
+        finding
+            .concerning(Concern::Setting(Stack::Nccl))
+            .doubtful_if(may_be_overridden(setting, all)),
+    )
 }
 
 fn describe(choice: Choice) -> Option<Fault> {
     let finding = match choice {
-        Choice::Takes(name, _) => {
-            Finding::ok(Id::NetInterface, format!("NCCL's ranks would find each other over {name}"))
-        }
+        Choice::Takes(name, _) => Finding::ok(
+            Id::NetInterface,
+            format!("NCCL's ranks would find each other over {name}"),
+        ),
         Choice::Unknown(what) => Finding::new(
             Id::NetInterface,
             Level::Unknown,
@@ -77,5 +99,9 @@ fn describe(choice: Choice) -> Option<Fault> {
         .audience(Audience::ReportOnly),
         Choice::Nothing => return None,
     };
-    Some(finding.about(Subject::Setting(NAMES.into())).concerning(Concern::Any))
+    Some(
+        finding
+            .about(Subject::Setting(NAMES.into()))
+            .concerning(Concern::Any),
+    )
 }

@@ -16,7 +16,11 @@ pub fn check(case: &Case) -> Vec<Fault> {
         return Vec::new();
     }
     let memory = address_space(case, 0, 'v').or_else(|| address_space(case, 1, 'd'));
-    memory.into_iter().chain(cpu_time(case)).map(|finding| finding.concerning(Concern::Any)).collect()
+    memory
+        .into_iter()
+        .chain(cpu_time(case))
+        .map(|finding| finding.concerning(Concern::Any))
+        .collect()
 }
 
 /// The limit that the program will get, and a finding without words that says whose it is.
@@ -34,12 +38,17 @@ fn limit(case: &Case, place: usize, letter: char, id: Id) -> Option<(u64, Findin
     let finding = if limit.propagated {
         let command = if launch.is_shell { "sbatch" } else { "srun" };
         finding
-            .cause(format!("{command} copied the limit from the shell that ran it"))
+            .cause(format!(
+                "{command} copied the limit from the shell that ran it"
+            ))
             .fix(format!("add --propagate=NONE to {command}"))
     } else if limit.hard > limit.soft {
         finding.fix(format!("run `ulimit -{letter} hard` before the program"))
     } else {
-        Finding { owner: Owner::Site, ..finding.fix("admins: raise that limit for slurmd, and restart it") }
+        Finding {
+            owner: Owner::Site,
+            ..finding.fix("admins: raise that limit for slurmd, and restart it")
+        }
     };
     Some((limit.soft.bytes()?, finding))
 }
@@ -48,12 +57,25 @@ fn address_space(case: &Case, place: usize, letter: char) -> Option<Finding> {
     let (bytes, finding) = limit(case, place, letter, Id::AddressSpaceLow)?;
     let launch = &case.facts.launch;
     // The limit is for each process, and the memory is for all tasks together.
-    let planned =
-        launch.env.get("SLURM_TASKS_PER_NODE").and_then(|list| list.split([',', '(']).next()?.parse().ok());
+    let planned = launch
+        .env
+        .get("SLURM_TASKS_PER_NODE")
+        .and_then(|list| list.split([',', '(']).next()?.parse().ok());
     // Without -n, Slurm plans a task for each CPU that the job happens to get.
     let has_asked_for_tasks = launch.is_shell && launch.env.has("SLURM_NTASKS");
-    let tasks = planned.filter(|_| has_asked_for_tasks).unwrap_or(launch.local_tasks).max(1);
-    let share = case.facts.basics.cgroups.as_ref().ok()?.memory_limit().bytes()? / u64::from(tasks);
+    let tasks = planned
+        .filter(|_| has_asked_for_tasks)
+        .unwrap_or(launch.local_tasks)
+        .max(1);
+    let share = case
+        .facts
+        .basics
+        .cgroups
+        .as_ref()
+        .ok()?
+        .memory_limit()
+        .bytes()?
+        / u64::from(tasks);
     let message = format!(
         "`ulimit -{letter}` lets a process have only {}, although the job has {} for each task",
         Bytes(bytes),
@@ -65,8 +87,12 @@ fn address_space(case: &Case, place: usize, letter: char) -> Option<Finding> {
 fn cpu_time(case: &Case) -> Option<Finding> {
     let (seconds, finding) = limit(case, 2, 't', Id::CpuTimeLow)?;
     let env = &case.facts.launch.env;
-    let allowed = env.number("SLURM_JOB_END_TIME").zip(env.number("SLURM_JOB_START_TIME"));
-    let allowed = allowed.map_or(SHORTEST_JOB, |(end, start)| end.saturating_sub(start).into());
+    let allowed = env
+        .number("SLURM_JOB_END_TIME")
+        .zip(env.number("SLURM_JOB_START_TIME"));
+    let allowed = allowed.map_or(SHORTEST_JOB, |(end, start)| {
+        end.saturating_sub(start).into()
+    });
     let message = format!(
         "`ulimit -t` kills a process after {} of CPU time, before the job's time limit",
         span(Duration::from_secs(seconds))

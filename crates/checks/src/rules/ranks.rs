@@ -18,12 +18,19 @@ pub fn check(case: &Case) -> Vec<Fault> {
     }
     if let Some(meeting) = &case.facts.meeting {
         findings.extend(
-            [address(launch, meeting), own_name(case, meeting), interface(case, meeting)]
-                .into_iter()
-                .flatten(),
+            [
+                address(launch, meeting),
+                own_name(case, meeting),
+                interface(case, meeting),
+            ]
+            .into_iter()
+            .flatten(),
         );
     }
-    findings.into_iter().map(|finding| finding.concerning(Concern::Ranks)).collect()
+    findings
+        .into_iter()
+        .map(|finding| finding.concerning(Concern::Ranks))
+        .collect()
 }
 
 fn launchers(launch: &Launch) -> u32 {
@@ -41,8 +48,13 @@ fn wrong_node_count(launch: &Launch, ranks: &Ranks) -> Option<Finding> {
             "{name} waits for {}, but only {possible} will start, so it will hang",
             count(least, "node")
         );
-        Finding::new(Id::Rendezvous, Level::fail_if(started > 1), Owner::Job, message)
-            .fix("give it the number of nodes that the job has: $SLURM_JOB_NUM_NODES")
+        Finding::new(
+            Id::Rendezvous,
+            Level::fail_if(started > 1),
+            Owner::Job,
+            message,
+        )
+        .fix("give it the number of nodes that the job has: $SLURM_JOB_NUM_NODES")
     } else if most >= started || ranks.stays_on_its_node() {
         return None;
     } else if started > launch.nodes {
@@ -51,13 +63,18 @@ fn wrong_node_count(launch: &Launch, ranks: &Ranks) -> Option<Finding> {
             Owner::Job,
             format!("{started} tasks each start {name}, but it expects only {most}"),
         )
-        .cause(format!("{name} starts a node's workers itself, so each node needs only one task"))
+        .cause(format!(
+            "{name} starts a node's workers itself, so each node needs only one task"
+        ))
         .fix("give srun --ntasks-per-node=1")
     } else {
         Finding::fail(
             Id::Rendezvous,
             Owner::Job,
-            format!("{name} expects {}, but the step has {started}", count(most, "node")),
+            format!(
+                "{name} expects {}, but the step has {started}",
+                count(most, "node")
+            ),
         )
         .fix("give it the number of nodes that the job has: $SLURM_JOB_NUM_NODES")
     };
@@ -79,19 +96,26 @@ fn trains_alone(launch: &Launch, ranks: &Ranks) -> Option<Finding> {
             ),
         ),
     };
-    let message =
-        format!("{} has no {option}, so each of the {} nodes will train alone", ranks.launcher, launch.nodes);
-    let finding = Finding::warn(Id::Rendezvous, Owner::Job, message).about(Subject::aspect("nodes")).fix(fix);
+    let message = format!(
+        "{} has no {option}, so each of the {} nodes will train alone",
+        ranks.launcher, launch.nodes
+    );
+    let finding = Finding::warn(Id::Rendezvous, Owner::Job, message)
+        .about(Subject::aspect("nodes"))
+        .fix(fix);
     let is_a_farm = launch.differs_by_task && !ranks.is_told_its_rank;
     let is_a_slip = ranks.lacks_a_node_count && ranks.stays_on_its_node() && !is_a_farm;
     (is_a_slip && launch.nodes > 1 && !launch.is_shell).then_some(finding)
 }
 
 fn same_node_rank(launch: &Launch, ranks: &Ranks) -> Option<Finding> {
-    let (option, rank) =
-        ranks.node_rank.as_ref().filter(|_| ranks.nodes.is_some_and(|(least, _)| least > 1))?;
+    let (option, rank) = ranks
+        .node_rank
+        .as_ref()
+        .filter(|_| ranks.nodes.is_some_and(|(least, _)| least > 1))?;
     // `exec` sees a command line that each node's shell has already filled in.
-    let may_differ = launch.is_heterogeneous || !launch.in_plugin() && launch.env.has("SLURM_NODEID");
+    let may_differ =
+        launch.is_heterogeneous || !launch.in_plugin() && launch.env.has("SLURM_NODEID");
     let finding = Finding::fail(
         Id::Rendezvous,
         Owner::Job,
@@ -105,8 +129,14 @@ fn same_node_rank(launch: &Launch, ranks: &Ranks) -> Option<Finding> {
     )
     .fix(format!("let each node expand the variable: srun bash -c '... {option}=$SLURM_NODEID ...'"));
     let finding = match &ranks.rank_file {
-        Some(file) => Finding { level: Level::Warn, ..finding }
-            .cause(format!("{} sets that, unless each node has its own copy", excerpt(file))),
+        Some(file) => Finding {
+            level: Level::Warn,
+            ..finding
+        }
+        .cause(format!(
+            "{} sets that, unless each node has its own copy",
+            excerpt(file)
+        )),
         None => finding,
     };
     (launch.nodes > 1 && !may_differ).then(|| finding.about(Subject::aspect("node rank")))
@@ -114,27 +144,43 @@ fn same_node_rank(launch: &Launch, ranks: &Ranks) -> Option<Finding> {
 
 fn too_many_workers(case: &Case, ranks: &Ranks) -> Option<Finding> {
     let (launch, gpus, name) = (&case.facts.launch, &case.facts.gpus, &ranks.launcher);
-    let tasks = launch.local_tasks.max(launch.tasks.div_ceil(launch.nodes.max(1)));
+    let tasks = launch
+        .local_tasks
+        .max(launch.tasks.div_ceil(launch.nodes.max(1)));
     let each = match ranks.workers? {
         Workers::Count(workers) => workers,
         Workers::OneForEachGpu => gpus.usable(),
     };
     let workers = tasks.saturating_mul(each);
-    let picks_gpus =
-        ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"].iter().any(|name| launch.overridden.contains(*name));
-    if gpus.allocated == 0 || picks_gpus || workers <= gpus.allocated || case.facts.workload.uses_gloo {
+    let picks_gpus = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"]
+        .iter()
+        .any(|name| launch.overridden.contains(*name));
+    if gpus.allocated == 0
+        || picks_gpus
+        || workers <= gpus.allocated
+        || case.facts.workload.uses_gloo
+    {
         return None;
     }
-    let for_gpus = format!("{workers} workers for the node's {}", count(gpus.allocated, "GPU"));
+    let for_gpus = format!(
+        "{workers} workers for the node's {}",
+        count(gpus.allocated, "GPU")
+    );
     let (level, message, fix) = match tasks {
         1 => (
             Level::Warn,
             format!("{name} starts {for_gpus}"),
-            format!("start {} workers, or ask for {workers} GPUs", gpus.allocated),
+            format!(
+                "start {} workers, or ask for {workers} GPUs",
+                gpus.allocated
+            ),
         ),
         _ => (
             Level::fail_if(each > 1),
-            format!("each of {tasks} tasks starts {name} with {}: {for_gpus}", count(each, "worker")),
+            format!(
+                "each of {tasks} tasks starts {name} with {}: {for_gpus}",
+                count(each, "worker")
+            ),
             "give srun --ntasks-per-node=1".into(),
         ),
     };
@@ -148,7 +194,10 @@ fn too_many_workers(case: &Case, ranks: &Ranks) -> Option<Finding> {
 
 fn address(launch: &Launch, meeting: &Meeting) -> Option<Finding> {
     let (option, host, reach) = meeting.address.as_ref()?;
-    let is_own_name = meeting.own_name.as_ref().is_some_and(|(name, _)| name == host);
+    let is_own_name = meeting
+        .own_name
+        .as_ref()
+        .is_some_and(|(name, _)| name == host);
     let is_one_node = launch
         .env
         .number("WORLD_SIZE")
@@ -164,8 +213,11 @@ fn address(launch: &Launch, meeting: &Meeting) -> Option<Finding> {
         }
         _ => return None,
     };
-    let finding =
-        Finding::fail(Id::Rendezvous, Owner::Job, format!("{option}={} {consequence}", excerpt(host)));
+    let finding = Finding::fail(
+        Id::Rendezvous,
+        Owner::Job,
+        format!("{option}={} {consequence}", excerpt(host)),
+    );
     Some(
         finding
             .fix(format!("name the job's first node: {option}={FIRST_NODE}"))
@@ -182,10 +234,14 @@ fn uses_gloo(case: &Case) -> bool {
 fn own_name(case: &Case, meeting: &Meeting) -> Option<Finding> {
     let (launch, (name, reach)) = (&case.facts.launch, meeting.own_name.as_ref()?);
     let uses_gloo = uses_gloo(case);
-    let is_the_meeting_place = meeting.address.as_ref().is_some_and(|(_, host, _)| host == name);
+    let is_the_meeting_place = meeting
+        .address
+        .as_ref()
+        .is_some_and(|(_, host, _)| host == name);
     let is_told_where =
         launch.env.has("GLOO_SOCKET_IFNAME") || launch.overridden.contains("GLOO_SOCKET_IFNAME");
-    let meets = case.facts.workload.evidence(Stack::Torch) >= Some(Evidence::Called) || is_the_meeting_place;
+    let meets = case.facts.workload.evidence(Stack::Torch) >= Some(Evidence::Called)
+        || is_the_meeting_place;
     if *reach != Reach::Loopback
         || !meets
         || !launch.spans_nodes()
@@ -206,8 +262,14 @@ fn own_name(case: &Case, meeting: &Meeting) -> Option<Finding> {
 
 fn interface(case: &Case, meeting: &Meeting) -> Option<Finding> {
     let (launch, present) = (&case.facts.launch, meeting.interfaces.as_ref()?);
-    let wanted = launch.env.get("GLOO_SOCKET_IFNAME").filter(|list| list.len() > 1)?;
-    let consequence = match wanted.split(',').find(|name| !present.iter().any(|known| known == name)) {
+    let wanted = launch
+        .env
+        .get("GLOO_SOCKET_IFNAME")
+        .filter(|list| list.len() > 1)?;
+    let consequence = match wanted
+        .split(',')
+        .find(|name| !present.iter().any(|known| known == name))
+    {
         Some(_) => "names an interface that does not exist here, so Gloo will not start",
         None if wanted == "lo" && launch.spans_nodes() => {
             "is the loopback interface, which other nodes cannot reach"

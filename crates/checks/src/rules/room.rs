@@ -15,13 +15,21 @@ pub fn check(case: &Case) -> Vec<Fault> {
 
 fn open_files(case: &Case) -> Option<Fault> {
     let (launch, limit) = (&case.facts.launch, case.facts.open_files?);
-    let ranks = u64::from(launch.tasks.max(launch.nodes.saturating_mul(case.facts.gpus.allocated)));
-    let (soft, has_nccl) =
-        (limit.soft.bytes()?, case.facts.workload.evidence(Stack::Nccl) > Some(Evidence::Guessed));
+    let ranks = u64::from(
+        launch
+            .tasks
+            .max(launch.nodes.saturating_mul(case.facts.gpus.allocated)),
+    );
+    let (soft, has_nccl) = (
+        limit.soft.bytes()?,
+        case.facts.workload.evidence(Stack::Nccl) > Some(Evidence::Guessed),
+    );
     let finding = Finding::warn(
         Id::FilesLow,
         Owner::Job,
-        format!("tasks may open only {soft} files, which can be too few for NCCL with {ranks} ranks"),
+        format!(
+            "tasks may open only {soft} files, which can be too few for NCCL with {ranks} ranks"
+        ),
     );
     let finding = match (limit.hard > limit.soft, limit.propagated) {
         (true, true) => finding
@@ -31,7 +39,11 @@ fn open_files(case: &Case) -> Option<Fault> {
         (false, _) => finding.fix("admins: raise LimitNOFILE in slurmd.service, and restart slurmd"),
     };
     let is_low = has_nccl && soft < ENOUGH_FILES && soft <= ranks * FILES_FOR_EACH_RANK;
-    is_low.then(|| finding.figure("files", soft).concerning(Concern::Steering(Stack::Nccl)))
+    is_low.then(|| {
+        finding
+            .figure("files", soft)
+            .concerning(Concern::Steering(Stack::Nccl))
+    })
 }
 
 fn tmpdir(case: &Case) -> Option<Fault> {

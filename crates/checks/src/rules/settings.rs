@@ -7,11 +7,23 @@ use protocol::finding::text::excerpt;
 use protocol::finding::{Finding, Id, Level, Subject};
 use std::fmt;
 
-const LISTS: [&str; 4] = ["NCCL_IB_HCA", "NCCL_SOCKET_IFNAME", "UCX_NET_DEVICES", "UCX_TLS"];
+const LISTS: [&str; 4] = [
+    "NCCL_IB_HCA",
+    "NCCL_SOCKET_IFNAME",
+    "UCX_NET_DEVICES",
+    "UCX_TLS",
+];
 
 pub fn about(net: &Net, id: Id, level: Level, setting: &Setting, message: String) -> Finding {
-    let finding = Finding::new(id, level, setting.owner(net.surroundings.in_container()), message);
-    finding.about(setting.subject()).figure("value", &*excerpt(&setting.value))
+    let finding = Finding::new(
+        id,
+        level,
+        setting.owner(net.surroundings.in_container()),
+        message,
+    );
+    finding
+        .about(setting.subject())
+        .figure("value", &*excerpt(&setting.value))
 }
 
 /// By a file that we could not read.
@@ -22,7 +34,9 @@ pub fn may_be_overridden(setting: &Setting, all: &Settings) -> bool {
 pub fn unreadable(id: Id, stack: Stack, all: &Settings) -> Vec<Fault> {
     let faults = all.unreadable.iter().map(|error| {
         let subject = Subject::Setting(excerpt(&error.path.to_string_lossy()));
-        Finding::unknown(id, error).about(subject).concerning(Concern::Setting(stack))
+        Finding::unknown(id, error)
+            .about(subject)
+            .concerning(Concern::Setting(stack))
     });
     faults.collect()
 }
@@ -48,9 +62,14 @@ impl Slip {
             (Self::CarriageReturn, value.ends_with('\r')),
             (Self::Quotes, value.starts_with(['"', '\''])),
             (Self::Comment, value.contains(" #") && file.is_some()),
-            (Self::SpacedList, LISTS.contains(&name.as_str()) && value.contains([' ', '\t'])),
+            (
+                Self::SpacedList,
+                LISTS.contains(&name.as_str()) && value.contains([' ', '\t']),
+            ),
         ];
-        kinds.into_iter().find_map(|(slip, applies)| applies.then_some(slip))
+        kinds
+            .into_iter()
+            .find_map(|(slip, applies)| applies.then_some(slip))
     }
 }
 
@@ -74,11 +93,15 @@ impl fmt::Display for Slip {
 pub fn slips(net: &Net, id: Id, stack: Stack, all: &Settings, reported: &[Fault]) -> Vec<Fault> {
     let library = if id == Id::NcclEnv { "NCCL" } else { "UCX" };
     let is_reported = |setting: &Setting| {
-        reported
-            .iter()
-            .any(|fault| fault.finding.level == Level::Fail && fault.finding.subject == setting.subject())
+        reported.iter().any(|fault| {
+            fault.finding.level == Level::Fail && fault.finding.subject == setting.subject()
+        })
     };
-    let mut seen: Vec<_> = all.all().filter(|setting| is_reported(setting)).filter_map(Slip::of).collect();
+    let mut seen: Vec<_> = all
+        .all()
+        .filter(|setting| is_reported(setting))
+        .filter_map(Slip::of)
+        .collect();
     let mut faults = Vec::new();
     for setting in all.all() {
         if let Some(slip) = Slip::of(setting).filter(|slip| !seen.contains(slip)) {

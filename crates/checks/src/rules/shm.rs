@@ -30,10 +30,12 @@ pub fn check(case: &Case) -> Vec<Fault> {
     }];
     let shm = basics.shm.as_ref().ok().and_then(Option::as_ref);
     faults.extend(
-        shm.and_then(|shm| unwritable(basics, shm)).map(|finding| finding.concerning(concern(Concern::Shm))),
+        shm.and_then(|shm| unwritable(basics, shm))
+            .map(|finding| finding.concerning(concern(Concern::Shm))),
     );
     faults.extend(
-        need.and_then(|need| over_memory(basics, need)).map(|finding| finding.concerning(Concern::Need)),
+        need.and_then(|need| over_memory(basics, need))
+            .map(|finding| finding.concerning(Concern::Need)),
     );
     if basics.removes_ipc {
         faults.push(
@@ -75,32 +77,55 @@ fn blame_size(basics: &Basics, message: String, size: u64, enough: u64) -> Findi
 /// Files are the node's fault only if no running job can have put them there.
 fn blame_files(case: &Case, message: String, used: u64) -> Finding {
     let (basics, launch) = (&case.facts.basics, &case.facts.launch);
-    let charged = basics.cgroups.iter().filter_map(|cgroups| cgroups.jobs_tmpfs()).max();
+    let charged = basics
+        .cgroups
+        .iter()
+        .filter_map(|cgroups| cgroups.jobs_tmpfs())
+        .max();
     let is_own = launch.in_slurm() && charged.is_some_and(|charged| charged > used / 2 && used > 0);
     let may_be_own = launch.in_slurm() && charged.is_none();
     let (owner, fix) = if is_own || basics.surroundings.has_own_shm {
-        (Owner::Job, "remove the files that this job no longer needs from /dev/shm")
+        (
+            Owner::Job,
+            "remove the files that this job no longer needs from /dev/shm",
+        )
     } else if basics.has_other_jobs == Some(false) && !may_be_own {
-        (Owner::Node, "admins: remove the files that earlier jobs left in /dev/shm")
+        (
+            Owner::Node,
+            "admins: remove the files that earlier jobs left in /dev/shm",
+        )
     } else {
         (
             Owner::Site,
             "use another node, since running jobs may own those files (admins: give each job its own /dev/shm, with job_container/tmpfs)",
         )
     };
-    Finding::fail(Id::ShmSmall, owner, message).fix(fix).about(Subject::aspect("files"))
+    Finding::fail(Id::ShmSmall, owner, message)
+        .fix(fix)
+        .about(Subject::aspect("files"))
 }
 
 fn unwritable(basics: &Basics, shm: &Shm) -> Option<Finding> {
     let (cause, command) = match &shm.access {
-        Access::ReadOnly => ("it is mounted read-only".into(), "mount -o remount,rw /dev/shm"),
-        Access::Denied { mode } => (format!("its mode is {mode:o}, not 1777"), "chmod 1777 /dev/shm"),
+        Access::ReadOnly => (
+            "it is mounted read-only".into(),
+            "mount -o remount,rw /dev/shm",
+        ),
+        Access::Denied { mode } => (
+            format!("its mode is {mode:o}, not 1777"),
+            "chmod 1777 /dev/shm",
+        ),
         Access::Unknown(why) => return Some(Finding::unknown(Id::ShmUnwritable, why)),
         Access::Granted | Access::Missing | Access::Filtered | Access::NoDev => return None,
     };
     Some(
-        blame(basics, Id::ShmUnwritable, "/dev/shm is not writable, so even a Python lock fails", command)
-            .cause(cause),
+        blame(
+            basics,
+            Id::ShmUnwritable,
+            "/dev/shm is not writable, so even a Python lock fails",
+            command,
+        )
+        .cause(cause),
     )
 }
 
@@ -111,35 +136,59 @@ fn room(case: &Case, shm: &Shm) -> Finding {
     };
     let seen = format!("/dev/shm has {} free of {}", Bytes(free), Bytes(size));
     // A job cannot write more than its memory limit leaves.
-    let headroom =
-        basics.cgroups.as_ref().ok().and_then(|cgroups| Some(cgroups.headroom()?.0)).unwrap_or(u64::MAX);
+    let headroom = basics
+        .cgroups
+        .as_ref()
+        .ok()
+        .and_then(|cgroups| Some(cgroups.headroom()?.0))
+        .unwrap_or(u64::MAX);
     let (level, enough, consequence) = match need {
-        Some(need) if free < need => (Level::Fail, need, format!("but {} is required", Bytes(need))),
+        Some(need) if free < need => (
+            Level::Fail,
+            need,
+            format!("but {} is required", Bytes(need)),
+        ),
         None if free <= TOO_SMALL => (
             Level::Fail,
             TOO_SMALL + 1,
             "so DataLoader workers, NCCL and MPI will run out of shared memory".into(),
         ),
-        None if free <= ROOMY && headroom > free => {
-            (Level::Warn, ROOMY + 1, "which may be too little for large batches with many workers".into())
-        }
+        None if free <= ROOMY && headroom > free => (
+            Level::Warn,
+            ROOMY + 1,
+            "which may be too little for large batches with many workers".into(),
+        ),
         _ => return Finding::ok(Id::ShmSmall, seen),
     };
     let (message, used) = (format!("{seen}, {consequence}"), size.saturating_sub(free));
     let mut finding = match size >= enough {
-        true => blame_files(case, message, used).cause(format!("files already take {}", Bytes(used))),
+        true => {
+            blame_files(case, message, used).cause(format!("files already take {}", Bytes(used)))
+        }
         false => blame_size(basics, message, size, enough),
     };
     if let (Some(fix), None) = (&mut finding.fix, need) {
-        let (option, half) = (case.facts.launch.option("require"), Bytes((free / 2 / MIB) * MIB));
-        *fix += &format!("; if the job needs less, add {option}=shm={}", half.slurm_syntax());
+        let (option, half) = (
+            case.facts.launch.option("require"),
+            Bytes((free / 2 / MIB) * MIB),
+        );
+        *fix += &format!(
+            "; if the job needs less, add {option}=shm={}",
+            half.slurm_syntax()
+        );
     }
-    Finding { level, ..finding }.figure("size", size).figure("free", free)
+    Finding { level, ..finding }
+        .figure("size", size)
+        .figure("free", free)
 }
 
 fn over_memory(basics: &Basics, need: u64) -> Option<Finding> {
-    let (headroom, level) =
-        basics.cgroups.as_ref().ok()?.headroom().filter(|(headroom, _)| *headroom < need)?;
+    let (headroom, level) = basics
+        .cgroups
+        .as_ref()
+        .ok()?
+        .headroom()
+        .filter(|(headroom, _)| *headroom < need)?;
     let message = format!(
         "{} of /dev/shm is required, but only {} is left of the memory limit of {}",
         Bytes(need),

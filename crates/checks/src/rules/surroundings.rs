@@ -12,7 +12,10 @@ pub fn check(case: &Case) -> Vec<Fault> {
         let mut parts = vec![match (&surroundings.runtime, &surroundings.node_runtime) {
             (Some(runtime), _) => format!("in a container ({})", excerpt(&runtime.to_string())),
             (None, Some(runtime)) => {
-                format!("on the node, which is itself a container ({})", excerpt(&runtime.to_string()))
+                format!(
+                    "on the node, which is itself a container ({})",
+                    excerpt(&runtime.to_string())
+                )
             }
             (None, None) => "on the host".into(),
         }];
@@ -24,14 +27,28 @@ pub fn check(case: &Case) -> Vec<Fault> {
                 .filter(|_| !case.facts.launch.in_plugin())
                 .map(|name| format!("named {}", excerpt(name))),
         );
-        parts.extend(details.init.iter().map(|init| format!("pid 1 is {}", excerpt(init))));
-        let message =
-            format!("{}; private namespaces: {}", parts.join(", "), list(&details.private_namespaces));
+        parts.extend(
+            details
+                .init
+                .iter()
+                .map(|init| format!("pid 1 is {}", excerpt(init))),
+        );
+        let message = format!(
+            "{}; private namespaces: {}",
+            parts.join(", "),
+            list(&details.private_namespaces)
+        );
         findings.push(Finding::ok(Id::Surroundings, message));
     }
-    if let Some(Blind::Container { launcher, checks_itself }) = &case.facts.workload.blind {
+    if let Some(Blind::Container {
+        launcher,
+        checks_itself,
+    }) = &case.facts.workload.blind
+    {
         let message = match case.facts.workload.apptainer {
-            Some(_) => format!("{launcher}'s flags were checked, but not the libraries in its image"),
+            Some(_) => {
+                format!("{launcher}'s flags were checked, but not the libraries in its image")
+            }
             None => format!(
                 "{launcher} starts a container, whose /dev/shm, devices, network and libraries were not checked"
             ),
@@ -43,5 +60,8 @@ pub fn check(case: &Case) -> Vec<Fault> {
                 .fix("bind the slurm-preflight command into the container, and start the program with `slurm-preflight exec --`")
         });
     }
-    findings.into_iter().map(|finding| finding.concerning(Concern::Any)).collect()
+    findings
+        .into_iter()
+        .map(|finding| finding.concerning(Concern::Any))
+        .collect()
 }

@@ -15,14 +15,29 @@ struct Weight {
     is_quiet: bool,
 }
 
-const FULL: Weight = Weight { highest: Level::Fail, is_quiet: false };
-const WARN: Weight = Weight { highest: Level::Warn, is_quiet: false };
-const QUIET: Weight = Weight { highest: Level::Warn, is_quiet: true };
-const IRRELEVANT: Weight = Weight { highest: Level::Skip, is_quiet: true };
+const FULL: Weight = Weight {
+    highest: Level::Fail,
+    is_quiet: false,
+};
+const WARN: Weight = Weight {
+    highest: Level::Warn,
+    is_quiet: false,
+};
+const QUIET: Weight = Weight {
+    highest: Level::Warn,
+    is_quiet: true,
+};
+const IRRELEVANT: Weight = Weight {
+    highest: Level::Skip,
+    is_quiet: true,
+};
 
 impl Weight {
     fn and(self, other: Self) -> Self {
-        Self { highest: self.highest.min(other.highest), is_quiet: self.is_quiet || other.is_quiet }
+        Self {
+            highest: self.highest.min(other.highest),
+            is_quiet: self.is_quiet || other.is_quiet,
+        }
     }
 
     fn warn_if(self, condition: bool) -> Self {
@@ -32,12 +47,17 @@ impl Weight {
 
 /// In the order of their ids.
 pub fn weigh(faults: Vec<Fault>, case: &Case) -> Vec<Finding> {
-    let wanted = faults.into_iter().filter(|fault| !case.policy.skips.contains(fault.finding.id));
+    let wanted = faults
+        .into_iter()
+        .filter(|fault| !case.policy.skips.contains(fault.finding.id));
     let is_worth_sending = |finding: &Finding| {
         case.policy.mode == Mode::Report
             || finding.level.is_problem() && finding.audience != Audience::ReportOnly
     };
-    let mut findings: Vec<_> = wanted.map(|fault| settle(fault, case)).filter(is_worth_sending).collect();
+    let mut findings: Vec<_> = wanted
+        .map(|fault| settle(fault, case))
+        .filter(is_worth_sending)
+        .collect();
     findings.sort_by_key(|finding| (finding.id, std::cmp::Reverse(finding.level)));
     let mut kept: Vec<Finding> = Vec::new();
     for finding in findings {
@@ -58,10 +78,20 @@ pub fn highest_level(concern: Concern, case: &Case) -> Level {
     weight(concern, Owner::Job, case).highest
 }
 
-fn settle(Fault { mut finding, concern, is_doubtful }: Fault, case: &Case) -> Finding {
+fn settle(
+    Fault {
+        mut finding,
+        concern,
+        is_doubtful,
+    }: Fault,
+    case: &Case,
+) -> Finding {
     let (launch, workload) = (&case.facts.launch, &case.facts.workload);
     // The container may get its own of these, so the host's say nothing about it. Apptainer shares them.
-    let shares_them = workload.apptainer.as_ref().is_some_and(|apptainer| apptainer.contains.is_none())
+    let shares_them = workload
+        .apptainer
+        .as_ref()
+        .is_some_and(|apptainer| apptainer.contains.is_none())
         && finding.id.area() == "shm";
     let is_the_hosts = matches!(workload.blind, Some(Blind::Container { .. }))
         && matches!(finding.id.area(), "shm" | "net")
@@ -85,15 +115,24 @@ fn settle(Fault { mut finding, concern, is_doubtful }: Fault, case: &Case) -> Fi
         })
         .warn_if(is_doubtful || is_the_hosts);
     if weight.highest == Level::Skip {
-        log::debug!("{} does not count here, since it concerns {concern:?}: {}", finding.id, finding.message);
+        log::debug!(
+            "{} does not count here, since it concerns {concern:?}: {}",
+            finding.id,
+            finding.message
+        );
         let message = format!("{}; this step does not depend on that", finding.message);
         return Finding::skip(finding.id, message).about(finding.subject);
     }
     if weight.highest < finding.level {
-        log::debug!("{} is only a WARN, since it is not certain to harm this step ({concern:?})", finding.id);
+        log::debug!(
+            "{} is only a WARN, since it is not certain to harm this step ({concern:?})",
+            finding.id
+        );
         finding.level = weight.highest;
     }
-    if (weight.is_quiet || is_doubtful && launch.is_running()) && finding.audience == Audience::ByLevel {
+    if (weight.is_quiet || is_doubtful && launch.is_running())
+        && finding.audience == Audience::ByLevel
+    {
         finding.audience = Audience::StrictAndReport;
     }
     // Whether that does harm shows in its traffic, and then this is the cause of `tcp-fallback`.
@@ -108,28 +147,45 @@ fn settle(Fault { mut finding, concern, is_doubtful }: Fault, case: &Case) -> Fi
         );
     }
     if let (Concern::Need, Some(note)) = (concern, &case.policy.needs_note) {
-        finding.fix = Some(finding.fix.map_or(note.clone(), |fix| format!("{fix}; {note}")));
+        finding.fix = Some(
+            finding
+                .fix
+                .map_or(note.clone(), |fix| format!("{fix}; {note}")),
+        );
     }
     finding
 }
 
 fn is_about_a_library(concern: Concern) -> bool {
-    matches!(concern, Concern::Start | Concern::Library(_) | Concern::GpuLibrary)
+    matches!(
+        concern,
+        Concern::Start | Concern::Library(_) | Concern::GpuLibrary
+    )
 }
 
 /// Its limits and libraries are facts. Its variables are only those that it started with.
 fn while_running(finding: &Finding, concern: Concern, case: &Case) -> Weight {
-    let is_a_setting = matches!(concern, Concern::Setting(_) | Concern::Steering(_) | Concern::Ranks)
-        || matches!(finding.subject, Subject::Setting(_));
-    let is_refuted = matches!(concern, Concern::Library(_)) && case.facts.workload.holds_rdma_device;
-    if is_about_used_room(finding) || is_refuted { IRRELEVANT } else { FULL.warn_if(is_a_setting) }
+    let is_a_setting = matches!(
+        concern,
+        Concern::Setting(_) | Concern::Steering(_) | Concern::Ranks
+    ) || matches!(finding.subject, Subject::Setting(_));
+    let is_refuted =
+        matches!(concern, Concern::Library(_)) && case.facts.workload.holds_rdma_device;
+    if is_about_used_room(finding) || is_refuted {
+        IRRELEVANT
+    } else {
+        FULL.warn_if(is_a_setting)
+    }
 }
 
 /// Such a finding means nothing once the step's own tasks may be what has taken that room.
 fn is_about_used_room(finding: &Finding) -> bool {
     match finding.id {
         Id::ShmSmall => finding.subject == Subject::aspect("files"),
-        id => matches!(id, Id::MemoryHeadroom | Id::PidsLow | Id::ShmOverMemory | Id::DiskFull),
+        id => matches!(
+            id,
+            Id::MemoryHeadroom | Id::PidsLow | Id::ShmOverMemory | Id::DiskFull
+        ),
     }
 }
 
@@ -176,7 +232,9 @@ fn weight(concern: Concern, owner: Owner, case: &Case) -> Weight {
         Concern::Shm | Concern::ShmRoom => shared_memory(owner, case),
         Concern::GpuLibrary if workload.evidence(Stack::Gpu) >= Some(Evidence::Called) => FULL,
         Concern::GpuLibrary
-            if workload.loads(Stack::Gpu) || workload.loads(Stack::Nccl) || workload.is_python() =>
+            if workload.loads(Stack::Gpu)
+                || workload.loads(Stack::Nccl)
+                || workload.is_python() =>
         {
             WARN
         }
@@ -206,9 +264,9 @@ fn weight(concern: Concern, owner: Owner, case: &Case) -> Weight {
         // A rank without peers registers little.
         Concern::Memlock(Stack::Mpi) if has_lone_ranks(case) => QUIET,
         Concern::Memlock(stack) => over_rdma(stack, case).and(by_evidence(stack, owner, case)),
-        Concern::Library(stack) => {
-            between_nodes(stack, case).and(on_the_fabric(stack, case)).and(library(stack, owner, case))
-        }
+        Concern::Library(stack) => between_nodes(stack, case)
+            .and(on_the_fabric(stack, case))
+            .and(library(stack, owner, case)),
         Concern::Steering(stack) => between_nodes(stack, case).and(setting(stack, owner, case)),
         Concern::Setting(stack) => setting(stack, owner, case),
     }
@@ -232,7 +290,14 @@ fn by_evidence(stack: Stack, owner: Owner, case: &Case) -> Weight {
 
 /// A bad node is bad for whatever a batch script will start, and `decide` spares the script itself.
 fn guessed(owner: Owner, case: &Case) -> Weight {
-    if case.facts.launch.is_shell && owner == Owner::Node { Weight { is_quiet: true, ..FULL } } else { QUIET }
+    if case.facts.launch.is_shell && owner == Owner::Node {
+        Weight {
+            is_quiet: true,
+            ..FULL
+        }
+    } else {
+        QUIET
+    }
 }
 
 fn shared_memory(owner: Owner, case: &Case) -> Weight {
@@ -256,9 +321,15 @@ fn shared_memory(owner: Owner, case: &Case) -> Weight {
 fn has_lone_ranks(case: &Case) -> bool {
     let launch = &case.facts.launch;
     let is_a_step = launch.is_a_steps() || launch.env.has("SLURM_STEP_NUM_TASKS");
-    let is_the_only_one =
-        launch.tasks == 1 && !launch.spans_nodes() && (launch.is_running() || !launch.has_own_launcher);
-    let served = case.facts.workload.mpi.as_ref().and_then(|mpi| served_by(mpi.as_ref().ok()?, launch));
+    let is_the_only_one = launch.tasks == 1
+        && !launch.spans_nodes()
+        && (launch.is_running() || !launch.has_own_launcher);
+    let served = case
+        .facts
+        .workload
+        .mpi
+        .as_ref()
+        .and_then(|mpi| served_by(mpi.as_ref().ok()?, launch));
     let cannot_meet = served.map(|served| !served.contains(&Bootstrap::offered(&launch.env)));
     let is_a_farm = !launch.has_own_launcher
         && match cannot_meet {
@@ -273,7 +344,10 @@ fn between_nodes(stack: Stack, case: &Case) -> Weight {
         return IRRELEVANT;
     }
     let route = case.forecast.and_then(|forecast| forecast.route(stack));
-    match (route.map(|route| &route.transport), &case.facts.workload.blind) {
+    match (
+        route.map(|route| &route.transport),
+        &case.facts.workload.blind,
+    ) {
         (Some(Transport::SharedMemory), Some(Blind::NoProgram)) => WARN,
         (Some(Transport::SharedMemory) | None, _) => IRRELEVANT,
         (Some(_), _) => FULL,
@@ -282,12 +356,20 @@ fn between_nodes(stack: Stack, case: &Case) -> Weight {
 
 fn on_the_fabric(stack: Stack, case: &Case) -> Weight {
     let route = case.forecast.and_then(|forecast| forecast.route(stack));
-    if route.is_some_and(|route| route.is_incidental) { QUIET } else { FULL }
+    if route.is_some_and(|route| route.is_incidental) {
+        QUIET
+    } else {
+        FULL
+    }
 }
 
 fn over_rdma(stack: Stack, case: &Case) -> Weight {
     let route = case.forecast.and_then(|forecast| forecast.route(stack));
-    if route.is_some_and(|route| route.forgoes_rdma()) && !case.policy.needs.fabric() { QUIET } else { FULL }
+    if route.is_some_and(|route| route.forgoes_rdma()) && !case.policy.needs.fabric() {
+        QUIET
+    } else {
+        FULL
+    }
 }
 
 fn library(stack: Stack, owner: Owner, case: &Case) -> Weight {
@@ -302,7 +384,9 @@ fn setting(stack: Stack, owner: Owner, case: &Case) -> Weight {
     let is_known = workload.communicates() >= Some(Evidence::Loadable);
     match workload.evidence(stack) {
         // Its files count like its variables, but UCX is too rare under Python to refuse for.
-        Some(Evidence::Guessed) if case.policy.is_asked && !is_known && workload.blind.is_some() => {
+        Some(Evidence::Guessed)
+            if case.policy.is_asked && !is_known && workload.blind.is_some() =>
+        {
             FULL.warn_if(stack == Stack::Ucx && workload.is_python())
         }
         Some(Evidence::Configured)

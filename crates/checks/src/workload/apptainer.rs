@@ -31,23 +31,37 @@ pub struct Apptainer {
 pub fn parse(root: &Root, launch: &mut Launch) -> Option<(Apptainer, Vec<OsString>)> {
     let argv = one_option_a_word(&launch.argv);
     let (name, words) = argv.split_first()?;
-    let runtime = Some(base_name(name)).filter(|name| ["apptainer", "singularity"].contains(name))?;
-    let (subcommand, words) = words[Options::parse(words, all_but(SWITCHES))?.length..].split_first()?;
-    let options =
-        Options::parse(words, all_but(SWITCHES)).filter(|_| subcommand == "exec" || subcommand == "run")?;
+    let runtime =
+        Some(base_name(name)).filter(|name| ["apptainer", "singularity"].contains(name))?;
+    let (subcommand, words) =
+        words[Options::parse(words, all_but(SWITCHES))?.length..].split_first()?;
+    let options = Options::parse(words, all_but(SWITCHES))
+        .filter(|_| subcommand == "exec" || subcommand == "run")?;
     let (image, inside) = words[options.length..].split_first()?;
     if image.as_encoded_bytes().starts_with(b"instance://") {
         return None;
     }
-    let variables =
-        |name: &str| ["APPTAINER", "SINGULARITY"].map(|prefix| format!("{prefix}_{}", name.to_uppercase()));
+    let variables = |name: &str| {
+        ["APPTAINER", "SINGULARITY"].map(|prefix| format!("{prefix}_{}", name.to_uppercase()))
+    };
     let is_on = |variable: &String| {
-        launch.env.get(variable).is_some_and(|value| !matches!(value, "" | "0" | "false"))
+        launch
+            .env
+            .get(variable)
+            .is_some_and(|value| !matches!(value, "" | "0" | "false"))
     };
     let flag = |names: &[&str]| {
         let given = names.iter().find(|name| options.has(&[name]));
-        let given =
-            given.map(|name| format!("{}{name}", if name.len() > 2 || *name == "nv" { "--" } else { "-" }));
+        let given = given.map(|name| {
+            format!(
+                "{}{name}",
+                if name.len() > 2 || *name == "nv" {
+                    "--"
+                } else {
+                    "-"
+                }
+            )
+        });
         given.or_else(|| {
             names
                 .iter()
@@ -60,26 +74,48 @@ pub fn parse(root: &Root, launch: &mut Launch) -> Option<(Apptainer, Vec<OsStrin
         .into_iter()
         .flat_map(variables)
         .filter_map(|name| launch.env.get(&name).map(String::from));
-    let fields = options.all(&["mount"]).flatten().flat_map(|mount| mount.split(','));
-    let mounted = fields
-        .filter_map(|field| field.strip_prefix("src=").or(field.strip_prefix("source=")).map(String::from));
-    let binds: Vec<_> = options.all(&["B", "bind"]).flatten().cloned().chain(listed).chain(mounted).collect();
-    let sources = || binds.iter().flat_map(|list| list.split(',')).filter_map(|bind| bind.split(':').next());
-    let brings_libraries = sources().any(|source| source.contains("libcuda") || source.contains(UNKNOWN))
+    let fields = options
+        .all(&["mount"])
+        .flatten()
+        .flat_map(|mount| mount.split(','));
+    let mounted = fields.filter_map(|field| {
+        field
+            .strip_prefix("src=")
+            .or(field.strip_prefix("source="))
+            .map(String::from)
+    });
+    let binds: Vec<_> = options
+        .all(&["B", "bind"])
+        .flatten()
+        .cloned()
+        .chain(listed)
+        .chain(mounted)
+        .collect();
+    let sources = || {
+        binds
+            .iter()
+            .flat_map(|list| list.split(','))
+            .filter_map(|bind| bind.split(':').next())
+    };
+    let brings_libraries = sources()
+        .any(|source| source.contains("libcuda") || source.contains(UNKNOWN))
         || variables("containlibs").iter().any(is_on);
-    let passes_pmi =
-        ["APPTAINERENV_PMI", "SINGULARITYENV_PMI"].iter().any(|prefix| launch.env.has_prefix(prefix))
-            || options
-                .all(&["env", "env-file"])
-                .flatten()
-                .any(|value| value.contains("PMI") || !value.contains('='));
+    let passes_pmi = ["APPTAINERENV_PMI", "SINGULARITYENV_PMI"]
+        .iter()
+        .any(|prefix| launch.env.has_prefix(prefix))
+        || options
+            .all(&["env", "env-file"])
+            .flatten()
+            .any(|value| value.contains("PMI") || !value.contains('='));
     let apptainer = Apptainer {
-        clears_environment: flag(&["cleanenv", "containall", "compat", "e", "C"]).filter(|_| !passes_pmi),
+        clears_environment: flag(&["cleanenv", "containall", "compat", "e", "C"])
+            .filter(|_| !passes_pmi),
         contains: flag(&["contain", "containall", "compat", "c", "C"]),
         has_own_network: flag(&["net", "n"]).is_some(),
         has_gpu_libraries: flag(&["nv", "nvccli", "rocm"]).is_some()
             || brings_libraries
-            || launch.env.has("SLURM_GPUS_ON_NODE") && always_adds_gpus(root, launch, name, runtime),
+            || launch.env.has("SLURM_GPUS_ON_NODE")
+                && always_adds_gpus(root, launch, name, runtime),
         bound_devices: sources()
             .filter(|source| Path::new(source).starts_with("/dev") && *source != "/dev/shm")
             .take(32)
@@ -87,7 +123,14 @@ pub fn parse(root: &Root, launch: &mut Launch) -> Option<(Apptainer, Vec<OsStrin
             .collect(),
     };
     forget_what_it_replaces(launch, &options, apptainer.clears_environment.is_some());
-    Some((apptainer, if subcommand == "exec" { inside.into() } else { Vec::new() }))
+    Some((
+        apptainer,
+        if subcommand == "exec" {
+            inside.into()
+        } else {
+            Vec::new()
+        },
+    ))
 }
 
 /// Up to the image, `-eB/data` becomes `-e -B /data`.
@@ -99,7 +142,10 @@ fn one_option_a_word(argv: &[OsString]) -> Vec<OsString> {
         && let Some(word) = rest.next()
     {
         let text = word.to_string_lossy();
-        let Some(letters) = text.strip_prefix('-').filter(|letters| !letters.starts_with('-')) else {
+        let Some(letters) = text
+            .strip_prefix('-')
+            .filter(|letters| !letters.starts_with('-'))
+        else {
             words.push(word.clone());
             match text.strip_prefix("--") {
                 Some(name) if takes_value(name) => words.extend(rest.next().cloned()),
@@ -112,7 +158,11 @@ fn one_option_a_word(argv: &[OsString]) -> Vec<OsString> {
             words.push(format!("-{letter}").into());
             if takes_value(&letter.to_string()) {
                 let attached = letters[at + letter.len_utf8()..].trim_start_matches('=');
-                words.extend(if attached.is_empty() { rest.next().cloned() } else { Some(attached.into()) });
+                words.extend(if attached.is_empty() {
+                    rest.next().cloned()
+                } else {
+                    Some(attached.into())
+                });
                 break;
             }
         }
@@ -124,10 +174,15 @@ fn one_option_a_word(argv: &[OsString]) -> Vec<OsString> {
 /// The host's value of such a variable says nothing about the container's.
 fn forget_what_it_replaces(launch: &mut Launch, options: &Options, is_clean: bool) {
     let replaces_any = is_clean || options.has(&["env-file"]);
-    let is_judged =
-        |name: &str| ["NCCL_", "UCX_", "GLOO_", "MASTER_"].iter().any(|start| name.starts_with(start));
+    let is_judged = |name: &str| {
+        ["NCCL_", "UCX_", "GLOO_", "MASTER_"]
+            .iter()
+            .any(|start| name.starts_with(start))
+    };
     let inherited = launch.env.iter().filter_map(|(name, _)| {
-        let passed = name.strip_prefix("APPTAINERENV_").or(name.strip_prefix("SINGULARITYENV_"));
+        let passed = name
+            .strip_prefix("APPTAINERENV_")
+            .or(name.strip_prefix("SINGULARITYENV_"));
         passed.or((replaces_any && is_judged(name)).then_some(name))
     });
     let given = options
@@ -136,7 +191,9 @@ fn forget_what_it_replaces(launch: &mut Launch, options: &Options, is_clean: boo
         .flat_map(|list| list.split(','))
         .filter_map(|pair| Some(pair.split_once('=')?.0));
     let names: Vec<_> = inherited.chain(given).map(OsString::from).collect();
-    names.iter().for_each(|name| launch.env.set(name, UNKNOWN.to_string().as_ref()));
+    names
+        .iter()
+        .for_each(|name| launch.env.set(name, UNKNOWN.to_string().as_ref()));
 }
 
 fn always_adds_gpus(root: &Root, launch: &Launch, name: &OsString, runtime: &str) -> bool {
@@ -148,7 +205,9 @@ fn always_adds_gpus(root: &Root, launch: &Launch, name: &OsString, runtime: &str
         .into_iter()
         .chain([Path::new("/")])
         .flat_map(|prefix| files.iter().map(|file| prefix.join(file)));
-    let config = paths.find_map(|path| noted(root.read(path))).unwrap_or_default();
+    let config = paths
+        .find_map(|path| noted(root.read(path)))
+        .unwrap_or_default();
     let mut settings = config.lines().filter_map(|line| line.split_once('='));
     settings.any(|(key, value)| {
         ["always use nv", "always use rocm"].contains(&key.trim()) && value.trim() == "yes"

@@ -14,15 +14,24 @@ pub fn find(root: &Root, launch: &Launch, name: &OsStr, tries_cwd: bool) -> Opti
     if name.as_bytes().contains(&b'/') {
         return Some(launch.cwd.join(name));
     }
-    let path = launch.env.raw("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin".as_ref());
+    let path = launch
+        .env
+        .raw("PATH")
+        .unwrap_or("/usr/local/bin:/usr/bin:/bin".as_ref());
     let dirs = std::env::split_paths(path).chain(tries_cwd.then(PathBuf::new));
-    let is_executable =
-        |path: &PathBuf| root.metadata(path).is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0);
-    dirs.map(|dir| launch.cwd.join(dir).join(name)).find(is_executable)
+    let is_executable = |path: &PathBuf| {
+        root.metadata(path)
+            .is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
+    };
+    dirs.map(|dir| launch.cwd.join(dir).join(name))
+        .find(is_executable)
 }
 
 pub fn base_name(word: &OsStr) -> &str {
-    Path::new(word).file_name().and_then(OsStr::to_str).unwrap_or_default()
+    Path::new(word)
+        .file_name()
+        .and_then(OsStr::to_str)
+        .unwrap_or_default()
 }
 
 /// An interpreter's name says nothing of what it runs.
@@ -43,5 +52,9 @@ pub fn for_a_report(argv: &[OsString]) -> Option<String> {
         line.push(' ');
         line += &excerpt(&word.to_string_lossy().replace(UNKNOWN, "..."));
     }
-    if is_an_interpreter(name) || !SizeArgument::all_in(&line).is_empty() { Some(line) } else { None }
+    if is_an_interpreter(name) || !SizeArgument::all_in(&line).is_empty() {
+        Some(line)
+    } else {
+        None
+    }
 }

@@ -51,10 +51,21 @@ pub struct Elf {
 pub fn open(root: &Root, path: &Path) -> Reading<Opened> {
     let (file, metadata) = root.open(path)?;
     let mut first_page = vec![0; metadata.size().min(PAGE) as usize];
-    file.read_exact_at(&mut first_page, 0).map_err(|error| Unreadable::io(path, &error))?;
+    file.read_exact_at(&mut first_page, 0)
+        .map_err(|error| Unreadable::io(path, &error))?;
     match first_page[..] {
-        [b'#', b'!', ..] => Ok(Opened::Script { start: String::from_utf8_lossy(&first_page).into_owned() }),
-        [0x7f, b'E', b'L', b'F', elf::ELFCLASS64, elf::ELFDATA2LSB, ..] => {
+        [b'#', b'!', ..] => Ok(Opened::Script {
+            start: String::from_utf8_lossy(&first_page).into_owned(),
+        }),
+        [
+            0x7f,
+            b'E',
+            b'L',
+            b'F',
+            elf::ELFCLASS64,
+            elf::ELFDATA2LSB,
+            ..,
+        ] => {
             let header = *pod::from_bytes(&first_page).map_err(|()| damaged(path))?.0;
             let identity = (metadata.dev(), metadata.ino());
             Ok(Opened::Elf(Elf {
@@ -67,14 +78,20 @@ pub fn open(root: &Root, path: &Path) -> Reading<Opened> {
             }))
         }
         [0x7f, b'E', b'L', b'F', _, _, ..] => Ok(Opened::Foreign),
-        _ => Err(Unreadable::new(path, "it is neither an ELF file nor a script")),
+        _ => Err(Unreadable::new(
+            path,
+            "it is neither an ELF file nor a script",
+        )),
     }
 }
 
 pub fn open_native(root: &Root, path: &Path) -> Reading<Elf> {
     match open(root, path)? {
         Opened::Elf(elf) => Ok(elf),
-        _ => Err(Unreadable::new(path, "it is not a 64-bit little-endian ELF file")),
+        _ => Err(Unreadable::new(
+            path,
+            "it is not a 64-bit little-endian ELF file",
+        )),
     }
 }
 
@@ -88,13 +105,17 @@ fn until_nul(bytes: &[u8]) -> &[u8] {
 
 impl Elf {
     fn bytes(&self, offset: u64, length: u64, most: u64) -> Reading<Vec<u8>> {
-        let end = offset.checked_add(length).filter(|end| *end <= self.size && length <= most);
+        let end = offset
+            .checked_add(length)
+            .filter(|end| *end <= self.size && length <= most);
         let end = end.ok_or_else(|| damaged(&self.path))?;
         if let Some(known) = self.first_page.get(offset as usize..end as usize) {
             return Ok(known.into());
         }
         let mut bytes = vec![0; length as usize];
-        self.file.read_exact_at(&mut bytes, offset).map_err(|error| Unreadable::io(&self.path, &error))?;
+        self.file
+            .read_exact_at(&mut bytes, offset)
+            .map_err(|error| Unreadable::io(&self.path, &error))?;
         Ok(bytes)
     }
 
@@ -107,21 +128,29 @@ impl Elf {
     }
 
     fn segments(&self) -> Reading<Vec<ProgramHeader64<LE>>> {
-        let length = u64::from(self.header.e_phnum.get(LE)) * size_of::<ProgramHeader64<LE>>() as u64;
+        let length =
+            u64::from(self.header.e_phnum.get(LE)) * size_of::<ProgramHeader64<LE>>() as u64;
         self.table(self.header.e_phoff.get(LE), length, LARGEST_DYNAMIC)
     }
 
     fn sections(&self) -> Reading<Vec<SectionHeader64<LE>>> {
-        let length = u64::from(self.header.e_shnum.get(LE)) * size_of::<SectionHeader64<LE>>() as u64;
+        let length =
+            u64::from(self.header.e_shnum.get(LE)) * size_of::<SectionHeader64<LE>>() as u64;
         self.table(self.header.e_shoff.get(LE), length, LARGEST_TABLE)
     }
 
     fn section(&self, section: &SectionHeader64<LE>) -> Reading<Vec<u8>> {
-        self.bytes(section.sh_offset.get(LE), section.sh_size.get(LE), LARGEST_TABLE)
+        self.bytes(
+            section.sh_offset.get(LE),
+            section.sh_size.get(LE),
+            LARGEST_TABLE,
+        )
     }
 
     fn offset_of(&self, segments: &[ProgramHeader64<LE>], address: u64) -> Reading<u64> {
-        let mut loaded = segments.iter().filter(|segment| segment.p_type.get(LE) == elf::PT_LOAD);
+        let mut loaded = segments
+            .iter()
+            .filter(|segment| segment.p_type.get(LE) == elf::PT_LOAD);
         let offset = loaded.find_map(|segment| {
             let within = address
                 .checked_sub(segment.p_vaddr.get(LE))
@@ -135,9 +164,14 @@ impl Elf {
     fn string(&self, offset: u64, window: &mut (u64, Vec<u8>)) -> Reading<OsString> {
         for length in [0, PAGE, LONGEST_STRING] {
             if length > 0 {
-                *window = (offset, self.bytes(offset, length.min(self.size.saturating_sub(offset)), length)?);
+                *window = (
+                    offset,
+                    self.bytes(offset, length.min(self.size.saturating_sub(offset)), length)?,
+                );
             }
-            let rest = offset.checked_sub(window.0).and_then(|start| window.1.get(start as usize..));
+            let rest = offset
+                .checked_sub(window.0)
+                .and_then(|start| window.1.get(start as usize..));
             if let Some(rest) = rest.filter(|rest| rest.contains(&0)) {
                 return Ok(OsStr::from_bytes(until_nul(rest)).into());
             }
@@ -147,21 +181,36 @@ impl Elf {
 
     pub fn linkage(&self) -> Reading<Linkage> {
         let segments = self.segments()?;
-        let find = |kind| segments.iter().find(|segment| segment.p_type.get(LE) == kind);
+        let find = |kind| {
+            segments
+                .iter()
+                .find(|segment| segment.p_type.get(LE) == kind)
+        };
         let mut window = (0, self.first_page.clone());
-        let mut linkage =
-            Linkage { machine: self.header.e_machine.get(LE), identity: self.identity, ..Linkage::default() };
+        let mut linkage = Linkage {
+            machine: self.header.e_machine.get(LE),
+            identity: self.identity,
+            ..Linkage::default()
+        };
         if let Some(segment) = find(elf::PT_INTERP) {
             linkage.interpreter = Some(self.string(segment.p_offset.get(LE), &mut window)?.into());
         }
-        let Some(dynamic) = find(elf::PT_DYNAMIC) else { return Ok(linkage) };
-        let entries: Vec<Dyn64<LE>> =
-            self.table(dynamic.p_offset.get(LE), dynamic.p_filesz.get(LE), LARGEST_DYNAMIC)?;
+        let Some(dynamic) = find(elf::PT_DYNAMIC) else {
+            return Ok(linkage);
+        };
+        let entries: Vec<Dyn64<LE>> = self.table(
+            dynamic.p_offset.get(LE),
+            dynamic.p_filesz.get(LE),
+            LARGEST_DYNAMIC,
+        )?;
         let entries = entries
             .iter()
             .map(|entry| (entry.d_tag.get(LE), entry.d_val.get(LE)))
             .take_while(|(tag, _)| *tag != 0);
-        let Some((_, strings)) = entries.clone().find(|(tag, _)| *tag == u64::from(elf::DT_STRTAB)) else {
+        let Some((_, strings)) = entries
+            .clone()
+            .find(|(tag, _)| *tag == u64::from(elf::DT_STRTAB))
+        else {
             return Ok(linkage);
         };
         let strings = self.offset_of(&segments, strings)?;
@@ -170,14 +219,20 @@ impl Elf {
             let mut string = || {
                 let string = self.string(strings.saturating_add(value), &mut window)?;
                 total += string.len();
-                if total > MOST_NAMES { Err(damaged(&self.path)) } else { Ok(string) }
+                if total > MOST_NAMES {
+                    Err(damaged(&self.path))
+                } else {
+                    Ok(string)
+                }
             };
             match u32::try_from(tag) {
                 Ok(elf::DT_NEEDED) => linkage.needed.push(string()?),
                 Ok(elf::DT_SONAME) => linkage.soname = Some(string()?),
                 Ok(elf::DT_RPATH) => linkage.rpath = Some(string()?),
                 Ok(elf::DT_RUNPATH) => linkage.runpath = Some(string()?),
-                Ok(elf::DT_FLAGS_1) => linkage.no_default_paths = value & u64::from(elf::DF_1_NODEFLIB) != 0,
+                Ok(elf::DT_FLAGS_1) => {
+                    linkage.no_default_paths = value & u64::from(elf::DF_1_NODEFLIB) != 0
+                }
                 _ => {}
             }
         }
@@ -186,11 +241,20 @@ impl Elf {
 
     pub fn symbols(&self) -> Reading<Symbols> {
         let sections = self.sections()?;
-        let table = sections.iter().find(|section| section.sh_type.get(LE) == elf::SHT_DYNSYM);
-        let table = table.ok_or_else(|| Unreadable::new(&self.path, "it has no table of dynamic symbols"))?;
-        let names = sections.get(table.sh_link.get(LE) as usize).ok_or_else(|| damaged(&self.path))?;
+        let table = sections
+            .iter()
+            .find(|section| section.sh_type.get(LE) == elf::SHT_DYNSYM);
+        let table = table
+            .ok_or_else(|| Unreadable::new(&self.path, "it has no table of dynamic symbols"))?;
+        let names = sections
+            .get(table.sh_link.get(LE) as usize)
+            .ok_or_else(|| damaged(&self.path))?;
         Ok(Symbols {
-            table: self.table(table.sh_offset.get(LE), table.sh_size.get(LE), LARGEST_TABLE)?,
+            table: self.table(
+                table.sh_offset.get(LE),
+                table.sh_size.get(LE),
+                LARGEST_TABLE,
+            )?,
             names: self.section(names)?,
         })
     }
@@ -202,7 +266,10 @@ impl Elf {
 
     pub fn string_at(&self, address: u64) -> Reading<String> {
         let offset = self.offset_of(&self.segments()?, address)?;
-        Ok(self.string(offset, &mut (0, Vec::new()))?.to_string_lossy().into_owned())
+        Ok(self
+            .string(offset, &mut (0, Vec::new()))?
+            .to_string_lossy()
+            .into_owned())
     }
 
     pub fn constants(&self) -> Reading<Constants> {
@@ -218,12 +285,16 @@ impl Elf {
         let mut kept = Vec::new();
         for at in (0..size.min(LARGEST_TABLE)).step_by(PIECE as usize) {
             let from = at.saturating_sub(MARGIN);
-            let piece =
-                self.bytes(start.saturating_add(from), size.min(at + PIECE + MARGIN) - from, LARGEST_TABLE)?;
+            let piece = self.bytes(
+                start.saturating_add(from),
+                size.min(at + PIECE + MARGIN) - from,
+                LARGEST_TABLE,
+            )?;
             // A word counts for the piece in which it starts, so that its margins are whole.
             let own = &piece[(at - from) as usize..];
             let has = |word: &&str| {
-                memchr::memmem::find(own, word.as_bytes()).is_some_and(|found| found < PIECE as usize)
+                memchr::memmem::find(own, word.as_bytes())
+                    .is_some_and(|found| found < PIECE as usize)
             };
             if words.iter().any(has) {
                 kept.extend(piece);
@@ -235,11 +306,14 @@ impl Elf {
 
     fn rodata(&self) -> Reading<SectionHeader64<LE>> {
         let sections = self.sections()?;
-        let names =
-            sections.get(usize::from(self.header.e_shstrndx.get(LE))).ok_or_else(|| damaged(&self.path))?;
+        let names = sections
+            .get(usize::from(self.header.e_shstrndx.get(LE)))
+            .ok_or_else(|| damaged(&self.path))?;
         let names = self.section(names)?;
         let is_rodata = |section: &&SectionHeader64<LE>| {
-            names.get(section.sh_name.get(LE) as usize..).is_some_and(|name| name.starts_with(b".rodata\0"))
+            names
+                .get(section.sh_name.get(LE) as usize..)
+                .is_some_and(|name| name.starts_with(b".rodata\0"))
         };
         sections
             .iter()
@@ -277,8 +351,13 @@ impl Symbols {
 
     /// The newest `GLIBC_2.N` that the file names: what it needs, or for libc what it offers.
     pub fn newest_glibc(&self) -> Option<u32> {
-        let versions = self.names.split(|byte| *byte == 0).filter_map(|name| name.strip_prefix(b"GLIBC_2."));
-        versions.filter_map(|minor| str::from_utf8(minor).ok()?.split('.').next()?.parse().ok()).max()
+        let versions = self
+            .names
+            .split(|byte| *byte == 0)
+            .filter_map(|name| name.strip_prefix(b"GLIBC_2."));
+        versions
+            .filter_map(|minor| str::from_utf8(minor).ok()?.split('.').next()?.parse().ok())
+            .max()
     }
 }
 
@@ -294,7 +373,10 @@ impl Constants {
     pub fn strings_near(&self, anchor: &str, reach: usize) -> impl Iterator<Item = &str> {
         let at = memchr::memmem::find(&self.0, format!("{anchor}\0").as_bytes());
         let (before, after) = at.map_or((&[][..], &[][..]), |at| {
-            (&self.0[at.saturating_sub(reach)..at], &self.0[at..self.0.len().min(at + reach)])
+            (
+                &self.0[at.saturating_sub(reach)..at],
+                &self.0[at..self.0.len().min(at + reach)],
+            )
         });
         after
             .split(|byte| *byte == 0)
@@ -305,11 +387,15 @@ impl Constants {
     /// The C strings that contain `part`.
     pub fn strings_with<'a>(&'a self, part: &'a str) -> impl Iterator<Item = &'a str> {
         const MOST: usize = 4096;
-        memchr::memmem::find_iter(&self.0, part.as_bytes()).take(MOST).filter_map(|found| {
-            let floor = found.saturating_sub(MOST);
-            let before = self.0[floor..found].iter().rposition(|byte| !(b' '..=b'~').contains(byte));
-            let start = before.map_or(floor, |before| floor + before + 1);
-            str::from_utf8(until_nul(&self.0[start..self.0.len().min(found + MOST)])).ok()
-        })
+        memchr::memmem::find_iter(&self.0, part.as_bytes())
+            .take(MOST)
+            .filter_map(|found| {
+                let floor = found.saturating_sub(MOST);
+                let before = self.0[floor..found]
+                    .iter()
+                    .rposition(|byte| !(b' '..=b'~').contains(byte));
+                let start = before.map_or(floor, |before| floor + before + 1);
+                str::from_utf8(until_nul(&self.0[start..self.0.len().min(found + MOST)])).ok()
+            })
     }
 }

@@ -33,7 +33,10 @@ impl Env {
         self.get(name)?.trim().parse().ok()
     }
 
-    pub fn with_prefix<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = (&'a str, &'a OsStr)> {
+    pub fn with_prefix<'a>(
+        &'a self,
+        prefix: &'a str,
+    ) -> impl Iterator<Item = (&'a str, &'a OsStr)> {
         let from_prefix = self.0.range(prefix.to_owned()..);
         from_prefix
             .take_while(move |(name, _)| name.starts_with(prefix))
@@ -54,7 +57,8 @@ impl Env {
     }
 
     pub fn set(&mut self, name: &OsStr, value: &OsStr) {
-        self.0.insert(name.to_string_lossy().into_owned(), value.into());
+        self.0
+            .insert(name.to_string_lossy().into_owned(), value.into());
     }
 
     pub fn unset(&mut self, name: &str) {
@@ -65,7 +69,9 @@ impl Env {
 impl<N: AsRef<OsStr>, V: AsRef<OsStr>> FromIterator<(N, V)> for Env {
     fn from_iter<I: IntoIterator<Item = (N, V)>>(pairs: I) -> Self {
         let mut env = Self::default();
-        pairs.into_iter().for_each(|(name, value)| env.set(name.as_ref(), value.as_ref()));
+        pairs
+            .into_iter()
+            .for_each(|(name, value)| env.set(name.as_ref(), value.as_ref()));
         env
     }
 }
@@ -73,7 +79,10 @@ impl<N: AsRef<OsStr>, V: AsRef<OsStr>> FromIterator<(N, V)> for Env {
 pub fn split_assignment(entry: &OsStr) -> Option<(&OsStr, &OsStr)> {
     let bytes = entry.as_bytes();
     let equals = memchr::memchr(b'=', bytes)?;
-    Some((OsStr::from_bytes(&bytes[..equals]), OsStr::from_bytes(&bytes[equals + 1..])))
+    Some((
+        OsStr::from_bytes(&bytes[..equals]),
+        OsStr::from_bytes(&bytes[equals + 1..]),
+    ))
 }
 
 /// Whether launchers, and wrappers that bind ranks, give each rank of one program its own value of this variable.

@@ -84,9 +84,15 @@ impl Launch {
             front,
             argv,
             cwd: std::env::current_dir().unwrap_or("/".into()),
-            nodes: at_least_one(env.number("SLURM_STEP_NUM_NODES").or(env.number("SLURM_JOB_NUM_NODES"))),
+            nodes: at_least_one(
+                env.number("SLURM_STEP_NUM_NODES")
+                    .or(env.number("SLURM_JOB_NUM_NODES")),
+            ),
             tasks: at_least_one(env.number("SLURM_STEP_NUM_TASKS")),
-            local_tasks: at_least_one(env.get("SLURM_GTIDS").map(|ranks| ranks.split(',').count() as u32)),
+            local_tasks: at_least_one(
+                env.get("SLURM_GTIDS")
+                    .map(|ranks| ranks.split(',').count() as u32),
+            ),
             pmi_fd_is_open: pmi_fd.and_then(sys::inherited_socket).is_some(),
             env,
             ..Self::default()
@@ -104,8 +110,12 @@ impl Launch {
 
     /// Takes out the variables whose values only the running shell will know.
     pub fn forget_unknown_values(&mut self) {
-        let unknown: Vec<_> =
-            self.env.iter().filter(|(_, value)| is_unknown(value)).map(|(name, _)| name.to_owned()).collect();
+        let unknown: Vec<_> = self
+            .env
+            .iter()
+            .filter(|(_, value)| is_unknown(value))
+            .map(|(name, _)| name.to_owned())
+            .collect();
         for name in unknown {
             let finds_software = name.ends_with("PATH") || name == "LD_PRELOAD";
             let is_judged = ["NCCL_", "UCX_", "OMPI_", "FI_", "I_MPI_", "PMI", "MPI4PY_"]
@@ -151,10 +161,17 @@ impl Launch {
 
     /// How the user of this front leaves a finding out, or states a need.
     pub fn option(&self, name: &str) -> String {
-        if self.is_a_steps() { format!("--preflight-{name}") } else { format!("--{name}") }
+        if self.is_a_steps() {
+            format!("--preflight-{name}")
+        } else {
+            format!("--{name}")
+        }
     }
 
     pub fn home(&self) -> Option<PathBuf> {
-        self.env.raw("HOME").filter(|home| !home.is_empty()).map(PathBuf::from)
+        self.env
+            .raw("HOME")
+            .filter(|home| !home.is_empty())
+            .map(PathBuf::from)
     }
 }

@@ -21,9 +21,13 @@ pub struct LdCache {
 
 impl LdCache {
     pub fn read(root: &Root) -> Reading<Self> {
-        let Some((file, metadata)) = optional(root.open(PATH))? else { return Ok(Self::default()) };
+        let Some((file, metadata)) = optional(root.open(PATH))? else {
+            return Ok(Self::default());
+        };
         let mut bytes = Vec::with_capacity(metadata.size().min(LARGEST) as usize + 1);
-        file.take(LARGEST).read_to_end(&mut bytes).map_err(|error| Unreadable::io(PATH, &error))?;
+        file.take(LARGEST)
+            .read_to_end(&mut bytes)
+            .map_err(|error| Unreadable::io(PATH, &error))?;
         Self::parse(bytes).ok_or_else(|| Unreadable::new(PATH, "its format is unknown"))
     }
 
@@ -37,7 +41,13 @@ impl LdCache {
     /// The files for `name`. Builds for particular CPUs come last: we cannot tell which apply.
     pub fn lookup(&self, name: &OsStr) -> Vec<&Path> {
         let mut found = Vec::new();
-        for entry in self.bytes.get(HEADER..).unwrap_or_default().chunks_exact(ENTRY).take(self.entries) {
+        for entry in self
+            .bytes
+            .get(HEADER..)
+            .unwrap_or_default()
+            .chunks_exact(ENTRY)
+            .take(self.entries)
+        {
             let string = |at| self.bytes.get(word(entry, at)?..);
             if string(4)
                 .and_then(|key| key.strip_prefix(name.as_bytes()))

@@ -36,17 +36,27 @@ const NETWORK: &[&str] = &[
     "libopen_mpi.",
 ];
 /// Parts of the names of files that an MPI maps only in MPI_Init.
-const MPI_HAS_STARTED: &[&str] = &["mca_", "_segment.", "mpich_sh", "Intel_MPI", "pmix-gds", "ib_shmem"];
+const MPI_HAS_STARTED: &[&str] = &[
+    "mca_",
+    "_segment.",
+    "mpich_sh",
+    "Intel_MPI",
+    "pmix-gds",
+    "ib_shmem",
+];
 /// The same, but NCCL and its network plugins map these too.
-const A_STACK_HAS_STARTED: &[&str] =
-    &["hwloc_", "libuct_", "ucx_shm_", "-fi.so", "psm2_shm", "psm3_shm", "uverbs"];
+const A_STACK_HAS_STARTED: &[&str] = &[
+    "hwloc_", "libuct_", "ucx_shm_", "-fi.so", "psm2_shm", "psm3_shm", "uverbs",
+];
 /// The start of those that NCCL maps for its first communicator, and the names of the threads that come with one.
 const NCCL_HAS_STARTED: &[&str] = &["nccl-", "libnccl-net", "librccl-net"];
 const NCCL_THREADS: &[&str] = &["NCCL ", "pt_nccl_"];
 const GLOO_THREADS: &[&str] = &["gloo_", "pt_gloo_"];
 /// The variables in which a launcher gives the number of all ranks, and of this node's.
-const MPIRUNS: [[&str; 2]; 2] =
-    [["OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"], ["PMI_SIZE", "MPI_LOCALNRANKS"]];
+const MPIRUNS: [[&str; 2]; 2] = [
+    ["OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"],
+    ["PMI_SIZE", "MPI_LOCALNRANKS"],
+];
 const TORCHRUN: [&str; 2] = ["WORLD_SIZE", "LOCAL_WORLD_SIZE"];
 
 #[derive(Clone, Copy)]
@@ -82,16 +92,27 @@ fn starts_with_any(name: &str, prefixes: &[&str]) -> bool {
 impl Live {
     /// `root` is that of the process.
     pub fn read(root: &Root) -> Reading<Self> {
-        let link = |name: &str| root.link_target(format!("/proc/self/{name}")).unwrap_or_default();
-        let mut live = Self { executable: link("exe"), ..Self::default() };
+        let link = |name: &str| {
+            root.link_target(format!("/proc/self/{name}"))
+                .unwrap_or_default()
+        };
+        let mut live = Self {
+            executable: link("exe"),
+            ..Self::default()
+        };
         let maps = BufReader::with_capacity(64 << 10, root.open(MAPS)?.0.take(LONGEST_MAPS));
-        live.read_maps(maps).map_err(|error| Unreadable::io(MAPS, &error))?;
+        live.read_maps(maps)
+            .map_err(|error| Unreadable::io(MAPS, &error))?;
         // Under chroot, the kernel gives paths as they are outside.
         let top = link("root");
         for path in live.libraries.iter_mut().chain([&mut live.executable]) {
             *path = Path::new("/").join(path.strip_prefix(&top).unwrap_or(path));
         }
-        let threads = if live.is_plain() { Vec::new() } else { root.list("/proc/self/task")? };
+        let threads = if live.is_plain() {
+            Vec::new()
+        } else {
+            root.list("/proc/self/task")?
+        };
         live.threads = threads.len();
         for thread in threads
             .iter()
@@ -99,7 +120,9 @@ impl Live {
             .filter(|_| live.has_torch || live.loads(NCCL))
             .collect::<Vec<_>>()
         {
-            let name = root.read(format!("/proc/self/task/{thread}/comm")).unwrap_or_default();
+            let name = root
+                .read(format!("/proc/self/task/{thread}/comm"))
+                .unwrap_or_default();
             live.has_started_nccl |= starts_with_any(&name, NCCL_THREADS);
             live.runs_gloo |= starts_with_any(&name, GLOO_THREADS);
         }
@@ -109,7 +132,9 @@ impl Live {
     pub fn read_maps(&mut self, mut maps: impl BufRead) -> std::io::Result<()> {
         let (mut line, mut previous) = (Vec::new(), Vec::new());
         while maps.read_until(b'\n', &mut line)? > 0 {
-            if let Some(start) = memchr::memchr(b'/', &line).filter(|start| line[*start..] != previous) {
+            if let Some(start) =
+                memchr::memchr(b'/', &line).filter(|start| line[*start..] != previous)
+            {
                 previous = line[start..].to_vec();
                 let path = previous.trim_ascii_end();
                 self.note_mapping(
@@ -134,7 +159,9 @@ impl Live {
             path.starts_with("/dev") && starts_with_any(name, &["nvidia", "kfd", "renderD"]);
         self.has_torch |= name.starts_with("libtorch_cpu.");
         let is_known = mpi::is_mpi_name(name)
-            || [NETWORK, NCCL, GPU, THREADS].iter().any(|list| starts_with_any(name, list));
+            || [NETWORK, NCCL, GPU, THREADS]
+                .iter()
+                .any(|list| starts_with_any(name, list));
         if is_known
             && self.libraries.len() < MOST_LIBRARIES
             && !self.libraries.iter().any(|known| known == path)
@@ -144,7 +171,9 @@ impl Live {
     }
 
     fn loads(&self, prefixes: &[&str]) -> bool {
-        self.libraries.iter().any(|path| starts_with_any(base_name(path.as_os_str()), prefixes))
+        self.libraries
+            .iter()
+            .any(|path| starts_with_any(base_name(path.as_os_str()), prefixes))
     }
 
     /// Many builds of PyTorch link MPI and never start it.
@@ -159,28 +188,36 @@ impl Live {
 
     /// A launcher such as srun or prted loads PMIx, and is still plain.
     pub fn is_plain(&self) -> bool {
-        let is_a_launchers =
-            |path: &PathBuf| starts_with_any(base_name(path.as_os_str()), &["libpmi", "libopen-pal."]);
+        let is_a_launchers = |path: &PathBuf| {
+            starts_with_any(base_name(path.as_os_str()), &["libpmi", "libopen-pal."])
+        };
         self.libraries.iter().all(is_a_launchers) && !self.is_python()
     }
 
     /// A launcher's own count of the ranks comes before the step's.
     pub fn launch(&self, root: &Root, step: Option<StepSize>) -> Reading<Launch> {
         let mut bytes = Vec::new();
-        let read = root.open(ENVIRON)?.0.take(LONGEST_ENVIRONMENT).read_to_end(&mut bytes);
+        let read = root
+            .open(ENVIRON)?
+            .0
+            .take(LONGEST_ENVIRONMENT)
+            .read_to_end(&mut bytes);
         read.map_err(|error| Unreadable::io(ENVIRON, &error))?;
         let mut env = Env::from_entries(bytes.split(|byte| *byte == 0).map(OsStr::from_bytes));
         // It is about the task, whose CPUs this process may share with others.
         env.unset("SLURM_CPUS_PER_TASK");
         let mut launch = Launch::new(
-            Front::Running { in_step: step.is_some() },
+            Front::Running {
+                in_step: step.is_some(),
+            },
             vec![self.executable.clone().into()],
             env,
         );
         launch.cwd = root.link_target("/proc/self/cwd").unwrap_or("/".into());
         match step {
             Some(step) => {
-                (launch.nodes, launch.tasks, launch.local_tasks) = (step.nodes, step.tasks, step.local_tasks)
+                (launch.nodes, launch.tasks, launch.local_tasks) =
+                    (step.nodes, step.tasks, step.local_tasks)
             }
             None if !launch.env.has("SLURM_STEP_NUM_NODES") => launch.nodes = 1,
             None => {}
@@ -202,14 +239,18 @@ impl Live {
         // Otherwise MPI would have stopped. It also closes the descriptor when it is done.
         launch.pmi_fd_is_open = true;
         // A program with fewer threads than it is told to have does not obey the variable.
-        launch.rebinds_cpus =
-            launch.env.number("OMP_NUM_THREADS").is_none_or(|wanted| self.threads < wanted as usize);
+        launch.rebinds_cpus = launch
+            .env
+            .number("OMP_NUM_THREADS")
+            .is_none_or(|wanted| self.threads < wanted as usize);
         Ok(launch)
     }
 
     pub fn program(&self, root: &Root, launch: &Launch) -> Program {
         let place = |path: &&PathBuf| {
-            NETWORK.iter().position(|prefix| base_name(path.as_os_str()).starts_with(prefix))
+            NETWORK
+                .iter()
+                .position(|prefix| base_name(path.as_os_str()).starts_with(prefix))
         };
         let mut libraries: Vec<_> = self.libraries.iter().collect();
         libraries.retain(|path| !starts_with_any(base_name(path.as_os_str()), THREADS));
@@ -221,9 +262,15 @@ impl Live {
         // It runs, so it has found what we did not.
         closure.missing.clear();
         let name = excerpt(base_name(self.executable.as_os_str()));
-        let mut workload =
-            Workload { name, blind: self.is_python().then_some(Blind::Python), ..Workload::default() };
-        let has_mpi = self.libraries.iter().any(|path| mpi::is_mpi_name(base_name(path.as_os_str())));
+        let mut workload = Workload {
+            name,
+            blind: self.is_python().then_some(Blind::Python),
+            ..Workload::default()
+        };
+        let has_mpi = self
+            .libraries
+            .iter()
+            .any(|path| mpi::is_mpi_name(base_name(path.as_os_str())));
         if has_mpi {
             let caller = mpi::read_caller(root, &self.executable);
             let may_have_started = self.has_started_mpi() || caller.calls_init;
@@ -231,12 +278,19 @@ impl Live {
                 .then(|| mpi::read(root, launch, &closure, caller, Banner::IfNeeded))
                 .flatten();
             // Intel's maps no file for a rank that runs alone.
-            let is_intels = mpi.iter().flatten().any(|mpi| mpi.derivative == Some(Derivative::Intel));
+            let is_intels = mpi
+                .iter()
+                .flatten()
+                .any(|mpi| mpi.derivative == Some(Derivative::Intel));
             if may_have_started || is_intels {
                 workload.mpi = mpi;
                 workload.note(
                     Stack::Mpi,
-                    if self.has_started_mpi() { Evidence::Observed } else { Evidence::Called },
+                    if self.has_started_mpi() {
+                        Evidence::Observed
+                    } else {
+                        Evidence::Called
+                    },
                 );
             }
         }
@@ -246,10 +300,17 @@ impl Live {
         if may_start_nccl || self.has_started_nccl && (self.has_torch || self.loads(NCCL)) {
             workload.note(
                 Stack::Nccl,
-                if self.has_started_nccl { Evidence::Observed } else { Evidence::Loadable },
+                if self.has_started_nccl {
+                    Evidence::Observed
+                } else {
+                    Evidence::Loadable
+                },
             );
         }
-        if workload.communicates().is_none() && self.loads(&["libucp."]) && self.loads(&["libuct_ib"]) {
+        if workload.communicates().is_none()
+            && self.loads(&["libucp."])
+            && self.loads(&["libuct_ib"])
+        {
             workload.note(Stack::Ucx, Evidence::Observed);
         } else if workload.communicates().is_none() && self.has_verbs_device {
             workload.note(Stack::Verbs, Evidence::Observed);
@@ -267,7 +328,10 @@ impl Live {
             self.has_torch.then_some("torch"),
         );
         (workload.uses_gloo, workload.holds_rdma_device) = (self.runs_gloo, self.has_verbs_device);
-        Program { workload, closure: Some(closure) }
+        Program {
+            workload,
+            closure: Some(closure),
+        }
     }
 }
 
@@ -276,9 +340,14 @@ mod tests {
     use super::*;
 
     fn mapping(dir: &str, files: &str) -> Live {
-        let maps: String =
-            files.split(' ').map(|file| format!("7f0-7f1 r-xp 0 08:01 12 {dir}/{file}\n")).collect();
-        let mut live = Live { executable: "/x/python3".into(), ..Live::default() };
+        let maps: String = files
+            .split(' ')
+            .map(|file| format!("7f0-7f1 r-xp 0 08:01 12 {dir}/{file}\n"))
+            .collect();
+        let mut live = Live {
+            executable: "/x/python3".into(),
+            ..Live::default()
+        };
         live.read_maps(maps.as_bytes()).unwrap();
         live
     }
@@ -290,19 +359,29 @@ mod tests {
     #[test]
     fn python_that_has_loaded_nccl_may_use_it_only_with_a_gpu_open() {
         let evidence = |files| {
-            mapping("", files).program(&Root::host(), &Launch::default()).workload.evidence(Stack::Nccl)
+            mapping("", files)
+                .program(&Root::host(), &Launch::default())
+                .workload
+                .evidence(Stack::Nccl)
         };
         assert_eq!(evidence("x/xla_extension.so x/libnccl.so.2"), None);
-        assert_eq!(evidence("x/xla_extension.so x/libnccl.so.2 dev/nvidiactl"), Some(Evidence::Loadable));
+        assert_eq!(
+            evidence("x/xla_extension.so x/libnccl.so.2 dev/nvidiactl"),
+            Some(Evidence::Loadable)
+        );
     }
 
     #[test]
     fn what_nccl_maps_of_the_fabric_is_no_sign_of_mpi() {
         let torch = "libmpi.so.40 libtorch_cpu.so libnccl.so.2 uverbs0 libuct_ib.so.0 libefa-fi.so";
         assert!(!has_started_mpi(torch));
-        assert!(!has_started_mpi("libmpi.so.40 libtorch_cpu.so nccl-a1 uverbs0"));
+        assert!(!has_started_mpi(
+            "libmpi.so.40 libtorch_cpu.so nccl-a1 uverbs0"
+        ));
         assert!(has_started_mpi(&format!("{torch} mca_pml_ucx.so")));
-        assert!(has_started_mpi(&format!("{torch} MPI.cpython-313-x86_64-linux-gnu.so")));
+        assert!(has_started_mpi(&format!(
+            "{torch} MPI.cpython-313-x86_64-linux-gnu.so"
+        )));
         assert!(has_started_mpi("libmpich.so.12 uverbs0"));
     }
 }

@@ -81,22 +81,55 @@ pub fn is_in_system_dir(library: &Path) -> bool {
 
 impl Closure {
     /// `with_runtime` also resolves libc and similar libraries.
-    pub fn load(root: &Root, launch: &Launch, path: &Path, linkage: Linkage, with_runtime: bool) -> Self {
+    pub fn load(
+        root: &Root,
+        launch: &Launch,
+        path: &Path,
+        linkage: Linkage,
+        with_runtime: bool,
+    ) -> Self {
         let interpreter = linkage.interpreter.clone().unwrap_or_default();
-        let mut closure = Self { with_runtime, cwd: launch.cwd.clone(), ..Self::default() };
+        let mut closure = Self {
+            with_runtime,
+            cwd: launch.cwd.clone(),
+            ..Self::default()
+        };
         closure.choose_default_dirs(root, &interpreter, linkage.machine);
         // $ORIGIN of the executable is where it really lies.
         let has_own_dirs = linkage.rpath.is_some() || linkage.runpath.is_some();
-        let real = has_own_dirs.then(|| root.resolve(path).ok()).flatten().unwrap_or(path.into());
-        closure.add(path.file_name().unwrap_or_default(), real.clone(), linkage, None);
-        if let Some(list) = launch.env.raw("LD_LIBRARY_PATH").filter(|list| !list.is_empty()) {
+        let real = has_own_dirs
+            .then(|| root.resolve(path).ok())
+            .flatten()
+            .unwrap_or(path.into());
+        closure.add(
+            path.file_name().unwrap_or_default(),
+            real.clone(),
+            linkage,
+            None,
+        );
+        if let Some(list) = launch
+            .env
+            .raw("LD_LIBRARY_PATH")
+            .filter(|list| !list.is_empty())
+        {
             closure.library_path = closure.expand(list, b":;", &real);
         }
-        let system_preloads = if closure.is_musl { None } else { root.read("/etc/ld.so.preload").ok() };
-        for list in
-            [launch.env.raw("LD_PRELOAD"), system_preloads.as_deref().map(OsStr::new)].into_iter().flatten()
+        let system_preloads = if closure.is_musl {
+            None
+        } else {
+            root.read("/etc/ld.so.preload").ok()
+        };
+        for list in [
+            launch.env.raw("LD_PRELOAD"),
+            system_preloads.as_deref().map(OsStr::new),
+        ]
+        .into_iter()
+        .flatten()
         {
-            for name in list.as_bytes().split(|byte| b": \t\n".contains(byte)).filter(|name| !name.is_empty())
+            for name in list
+                .as_bytes()
+                .split(|byte| b": \t\n".contains(byte))
+                .filter(|name| !name.is_empty())
             {
                 // The loader only complains about a preload that it cannot find.
                 closure.find(root, OsStr::from_bytes(name), EXECUTABLE);
@@ -114,7 +147,16 @@ impl Closure {
             "riscv64" => object::elf::EM_RISCV,
             _ => object::elf::EM_X86_64,
         };
-        Self::load(root, launch, "/program".as_ref(), Linkage { machine, ..Linkage::default() }, false)
+        Self::load(
+            root,
+            launch,
+            "/program".as_ref(),
+            Linkage {
+                machine,
+                ..Linkage::default()
+            },
+            false,
+        )
     }
 
     /// What `dlopen(name)` from object `caller` would load.
@@ -126,12 +168,19 @@ impl Closure {
     }
 
     /// Loads `path`, and of what it needs only the libraries with one of these prefixes. Returns all that it needs.
-    pub fn dlopen_for(&mut self, root: &Root, path: &Path, wanted: &[&str]) -> Option<Vec<OsString>> {
+    pub fn dlopen_for(
+        &mut self,
+        root: &Root,
+        path: &Path,
+        wanted: &[&str],
+    ) -> Option<Vec<OsString>> {
         let (path, mut linkage) = self.attempt(root, path.into())?;
         let needed = linkage.needed.clone();
-        linkage
-            .needed
-            .retain(|name| wanted.iter().any(|prefix| name.as_bytes().starts_with(prefix.as_bytes())));
+        linkage.needed.retain(|name| {
+            wanted
+                .iter()
+                .any(|prefix| name.as_bytes().starts_with(prefix.as_bytes()))
+        });
         let (first_new, missing) = (self.objects.len(), self.missing.len());
         self.add(path.clone().as_os_str(), path, linkage, Some(EXECUTABLE));
         self.load_dependencies(root, first_new);
@@ -141,9 +190,18 @@ impl Closure {
     }
 
     pub fn position(&self, prefix: &str) -> Option<usize> {
-        let is_named =
-            |object: &Object| object.name.rsplit('/').next().is_some_and(|name| name.starts_with(prefix));
-        self.objects.iter().skip(1).position(is_named).map(|index| index + 1)
+        let is_named = |object: &Object| {
+            object
+                .name
+                .rsplit('/')
+                .next()
+                .is_some_and(|name| name.starts_with(prefix))
+        };
+        self.objects
+            .iter()
+            .skip(1)
+            .position(is_named)
+            .map(|index| index + 1)
     }
 
     pub fn library(&self, prefix: &str) -> Option<&Object> {
@@ -152,12 +210,18 @@ impl Closure {
 
     /// Also if the library does not resolve.
     pub fn links(&self, prefix: &str) -> bool {
-        self.position(prefix).is_some() || self.missing.iter().any(|missing| missing.name.starts_with(prefix))
+        self.position(prefix).is_some()
+            || self
+                .missing
+                .iter()
+                .any(|missing| missing.name.starts_with(prefix))
     }
 
     pub fn links_directly(&self, prefix: &str) -> bool {
         let is_named = |name: &OsString| {
-            Path::new(name).file_name().is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()))
+            Path::new(name)
+                .file_name()
+                .is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()))
         };
         self.objects[EXECUTABLE].linkage.needed.iter().any(is_named)
     }
@@ -166,29 +230,49 @@ impl Closure {
     pub fn with_dependencies(&self, index: usize) -> Vec<&Object> {
         let (mut order, mut seen, mut next) = (vec![index], HashSet::from([index]), 0);
         while let Some(object) = order.get(next).map(|index| &self.objects[*index]) {
-            let needed = object.linkage.needed.iter().filter_map(|name| *self.by_name.get(name)?);
+            let needed = object
+                .linkage
+                .needed
+                .iter()
+                .filter_map(|name| *self.by_name.get(name)?);
             order.extend(needed.filter(|index| seen.insert(*index)));
             next += 1;
         }
-        order.into_iter().map(|index| &self.objects[index]).collect()
+        order
+            .into_iter()
+            .map(|index| &self.objects[index])
+            .collect()
     }
 
     fn choose_default_dirs(&mut self, root: &Root, interpreter: &Path, machine: u16) {
-        let name = interpreter.file_name().unwrap_or_default().to_string_lossy();
-        if let Some(architecture) = name.strip_prefix("ld-musl-").and_then(|rest| rest.split('.').next()) {
+        let name = interpreter
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy();
+        if let Some(architecture) = name
+            .strip_prefix("ld-musl-")
+            .and_then(|rest| rest.split('.').next())
+        {
             let prefix = interpreter.ancestors().nth(2).unwrap_or("/".as_ref());
             let list = root.read(prefix.join(format!("etc/ld-musl-{architecture}.path")));
             let list = list.unwrap_or("/lib:/usr/local/lib:/usr/lib".into());
-            self.default_dirs =
-                list.split([':', '\n']).filter(|dir| !dir.is_empty()).map(PathBuf::from).collect();
+            self.default_dirs = list
+                .split([':', '\n'])
+                .filter(|dir| !dir.is_empty())
+                .map(PathBuf::from)
+                .collect();
             self.is_musl = true;
             return;
         }
-        if interpreter
-            .parent()
-            .is_some_and(|dir| !["/lib", "/lib64", "/usr/lib", "/usr/lib64"].map(Path::new).contains(&dir))
-        {
-            self.doubts.push(Unreadable::new(interpreter, "this loader has search paths of its own"));
+        if interpreter.parent().is_some_and(|dir| {
+            !["/lib", "/lib64", "/usr/lib", "/usr/lib64"]
+                .map(Path::new)
+                .contains(&dir)
+        }) {
+            self.doubts.push(Unreadable::new(
+                interpreter,
+                "this loader has search paths of its own",
+            ));
         }
         let triplet = match machine {
             object::elf::EM_AARCH64 => "lib/aarch64-linux-gnu",
@@ -196,8 +280,8 @@ impl Closure {
             object::elf::EM_RISCV => "lib/riscv64-linux-gnu",
             _ => "lib/x86_64-linux-gnu",
         };
-        let pairs =
-            [triplet, "lib64", "lib"].map(|dir| ["/", "/usr"].map(|prefix| Path::new(prefix).join(dir)));
+        let pairs = [triplet, "lib64", "lib"]
+            .map(|dir| ["/", "/usr"].map(|prefix| Path::new(prefix).join(dir)));
         self.default_dirs = pairs.concat();
     }
 
@@ -212,21 +296,39 @@ impl Closure {
                 if !dir.contains(&b'$') {
                     return self.cwd.join(OsStr::from_bytes(dir));
                 }
-                let dir =
-                    String::from_utf8_lossy(dir).replace("${ORIGIN}", &origin).replace("$ORIGIN", &origin);
-                if ["$LIB", "${LIB}", "$PLATFORM", "${PLATFORM}"].iter().any(|token| dir.contains(token)) {
-                    self.doubts.push(Unreadable::new(&dir, "only the loader knows $LIB and $PLATFORM"));
+                let dir = String::from_utf8_lossy(dir)
+                    .replace("${ORIGIN}", &origin)
+                    .replace("$ORIGIN", &origin);
+                if ["$LIB", "${LIB}", "$PLATFORM", "${PLATFORM}"]
+                    .iter()
+                    .any(|token| dir.contains(token))
+                {
+                    self.doubts.push(Unreadable::new(
+                        &dir,
+                        "only the loader knows $LIB and $PLATFORM",
+                    ));
                 }
                 self.cwd.join(dir)
             });
         dirs.collect()
     }
 
-    fn add(&mut self, name: &OsStr, path: PathBuf, linkage: Linkage, loaded_by: Option<usize>) -> usize {
-        let index = *self.by_identity.entry(linkage.identity).or_insert(self.objects.len());
+    fn add(
+        &mut self,
+        name: &OsStr,
+        path: PathBuf,
+        linkage: Linkage,
+        loaded_by: Option<usize>,
+    ) -> usize {
+        let index = *self
+            .by_identity
+            .entry(linkage.identity)
+            .or_insert(self.objects.len());
         if index == self.objects.len() {
             let list = linkage.runpath.as_ref().or(linkage.rpath.as_ref());
-            let own_dirs = list.map(|list| self.expand(list, b":", &path)).unwrap_or_default();
+            let own_dirs = list
+                .map(|list| self.expand(list, b":", &path))
+                .unwrap_or_default();
             if let Some(soname) = &linkage.soname {
                 self.by_name.entry(soname.clone()).or_insert(Some(index));
             }
@@ -247,10 +349,16 @@ impl Closure {
         while index < self.objects.len() {
             for name in self.objects[index].linkage.needed.clone() {
                 let text = name.to_string_lossy();
-                let left_out =
-                    is_runtime(&text) && (!self.with_runtime || self.is_musl && text.starts_with("libc."));
-                if !left_out && !self.by_name.contains_key(&name) && self.find(root, &name, index).is_none() {
-                    log::debug!("{} needs {text}, which was not found", self.objects[index].name);
+                let left_out = is_runtime(&text)
+                    && (!self.with_runtime || self.is_musl && text.starts_with("libc."));
+                if !left_out
+                    && !self.by_name.contains_key(&name)
+                    && self.find(root, &name, index).is_none()
+                {
+                    log::debug!(
+                        "{} needs {text}, which was not found",
+                        self.objects[index].name
+                    );
                     self.missing.push(Missing {
                         name: text.into_owned(),
                         needed_by: self.objects[index].name.clone(),
@@ -268,13 +376,17 @@ impl Closure {
         }
         if self.objects.len() >= MOST_OBJECTS || self.attempts >= MOST_ATTEMPTS {
             if self.doubts.is_empty() {
-                self.doubts
-                    .push(Unreadable::new(&self.objects[EXECUTABLE].path, "it needs too many libraries"));
+                self.doubts.push(Unreadable::new(
+                    &self.objects[EXECUTABLE].path,
+                    "it needs too many libraries",
+                ));
             }
             return None;
         }
         let (path, linkage) = if name.as_bytes().contains(&b'/') {
-            let path = self.expand(name, b"", &self.objects[caller].path.clone()).pop()?;
+            let path = self
+                .expand(name, b"", &self.objects[caller].path.clone())
+                .pop()?;
             self.attempt(root, path)?
         } else {
             self.search(root, name, caller)?
@@ -286,31 +398,51 @@ impl Closure {
 
     fn search(&mut self, root: &Root, name: &OsStr, caller: usize) -> Option<(PathBuf, Linkage)> {
         let object = &self.objects[caller];
-        let lineage =
-            std::iter::successors(Some(object), |object| object.loaded_by.map(|index| &self.objects[index]));
+        let lineage = std::iter::successors(Some(object), |object| {
+            object.loaded_by.map(|index| &self.objects[index])
+        });
         // RPATH is handed down and comes first; RUNPATH is not, and yields to LD_LIBRARY_PATH.
         let handed_down = lineage
             .filter(|object| self.is_musl || object.linkage.runpath.is_none())
             .flat_map(|object| &object.own_dirs);
         let dirs: Vec<_> = match (self.is_musl, &object.linkage.runpath) {
-            (true, _) => self.library_path.iter().chain(handed_down).cloned().collect(),
-            (false, Some(_)) => self.library_path.iter().chain(&object.own_dirs).cloned().collect(),
+            (true, _) => self
+                .library_path
+                .iter()
+                .chain(handed_down)
+                .cloned()
+                .collect(),
+            (false, Some(_)) => self
+                .library_path
+                .iter()
+                .chain(&object.own_dirs)
+                .cloned()
+                .collect(),
             (false, None) => handed_down.chain(&self.library_path).cloned().collect(),
         };
         let use_defaults = !object.linkage.no_default_paths;
         self.search_in(root, &dirs, name)
             .or_else(|| self.search_cache(root, name))
-            .or_else(|| self.search_in(root, &self.default_dirs.clone(), name).filter(|_| use_defaults))
+            .or_else(|| {
+                self.search_in(root, &self.default_dirs.clone(), name)
+                    .filter(|_| use_defaults)
+            })
             .or_else(|| {
                 // The loader prefers these where the CPU allows; for us they only show that it finds one.
                 let levels = ["x86-64-v4", "x86-64-v3", "x86-64-v2", "power10", "power9"];
-                let tuned =
-                    dirs.iter().flat_map(|dir| levels.map(|level| dir.join("glibc-hwcaps").join(level)));
+                let tuned = dirs
+                    .iter()
+                    .flat_map(|dir| levels.map(|level| dir.join("glibc-hwcaps").join(level)));
                 self.search_in(root, &tuned.collect::<Vec<_>>(), name)
             })
     }
 
-    fn search_in(&mut self, root: &Root, dirs: &[PathBuf], name: &OsStr) -> Option<(PathBuf, Linkage)> {
+    fn search_in(
+        &mut self,
+        root: &Root,
+        dirs: &[PathBuf],
+        name: &OsStr,
+    ) -> Option<(PathBuf, Linkage)> {
         dirs.iter().find_map(|dir| {
             self.attempts += 1;
             if self.attempts >= MOST_ATTEMPTS || self.present_dirs.get(dir) == Some(&false) {
@@ -318,7 +450,8 @@ impl Closure {
             }
             let found = self.attempt(root, dir.join(name));
             if !self.present_dirs.contains_key(dir) {
-                self.present_dirs.insert(dir.clone(), found.is_some() || root.exists(dir));
+                self.present_dirs
+                    .insert(dir.clone(), found.is_some() || root.exists(dir));
             }
             found
         })
@@ -330,7 +463,10 @@ impl Closure {
         }
         let (cache, first_use) = (Rc::clone(&self.cache), self.cache.get().is_none());
         match cache.get_or_init(|| LdCache::read(root)) {
-            Ok(cache) => cache.lookup(name).into_iter().find_map(|path| self.attempt(root, path.into())),
+            Ok(cache) => cache
+                .lookup(name)
+                .into_iter()
+                .find_map(|path| self.attempt(root, path.into())),
             Err(error) => {
                 self.doubts.extend(first_use.then(|| error.clone()));
                 None
@@ -345,9 +481,8 @@ impl Closure {
             Err(error) => Err(error),
         };
         match linkage {
-            Ok(linkage) => {
-                (linkage.machine == self.objects[EXECUTABLE].linkage.machine).then_some((path, linkage))
-            }
+            Ok(linkage) => (linkage.machine == self.objects[EXECUTABLE].linkage.machine)
+                .then_some((path, linkage)),
             Err(error) => {
                 // The loader, too, goes on past a directory that it may not enter.
                 if !error.is_absent() && !error.is_denied() && self.doubts.len() < 8 {

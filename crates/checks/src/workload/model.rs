@@ -78,9 +78,18 @@ pub struct Cuda {
 
 impl Cuda {
     /// The oldest among libraries such as `libcudart.so.12`, or a wheel's `libcudart-d0da41ae.so.11.0`.
-    pub fn among<'a>(libraries: impl Iterator<Item = &'a OsStr>, package: Option<&str>) -> Option<Self> {
+    pub fn among<'a>(
+        libraries: impl Iterator<Item = &'a OsStr>,
+        package: Option<&str>,
+    ) -> Option<Self> {
         let major = |name: &str| {
-            name.strip_prefix("libcudart")?.split_once(".so.")?.1.split('.').next()?.parse().ok()
+            name.strip_prefix("libcudart")?
+                .split_once(".so.")?
+                .1
+                .split('.')
+                .next()?
+                .parse()
+                .ok()
         };
         Some(Self {
             package: package.map(String::from),
@@ -142,7 +151,10 @@ impl Workload {
 
     /// The best evidence that its tasks will talk to each other.
     pub fn communicates(&self) -> Option<Evidence> {
-        Stack::NETWORK.into_iter().filter_map(|stack| self.evidence(stack)).max()
+        Stack::NETWORK
+            .into_iter()
+            .filter_map(|stack| self.evidence(stack))
+            .max()
     }
 
     pub fn is_python(&self) -> bool {
@@ -151,20 +163,29 @@ impl Workload {
 
     /// Seen whole, and with none of the stacks that we know: `hostname`, `mkdir`.
     pub fn is_plain(&self) -> bool {
-        self.blind.is_none() && self.uses.values().all(|evidence| *evidence < Evidence::Loadable)
+        self.blind.is_none()
+            && self
+                .uses
+                .values()
+                .all(|evidence| *evidence < Evidence::Loadable)
     }
 
     /// For a command that may not run.
     pub fn weaken(&mut self) {
         self.needs_a_gpu = false;
-        self.uses.values_mut().for_each(|evidence| *evidence = Evidence::Loadable.min(*evidence));
+        self.uses
+            .values_mut()
+            .for_each(|evidence| *evidence = Evidence::Loadable.min(*evidence));
     }
 
     /// Of a script's commands, the step is judged for the one with the most.
     pub fn interest(&self) -> impl Ord + use<> {
         let is_container = matches!(self.blind, Some(Blind::Container { .. }));
         // A job that has GPUs for one of its containers does not need them in all.
-        let has_gpus = self.apptainer.as_ref().is_some_and(|apptainer| apptainer.has_gpu_libraries);
+        let has_gpus = self
+            .apptainer
+            .as_ref()
+            .is_some_and(|apptainer| apptainer.has_gpu_libraries);
         (
             self.communicates(),
             self.evidence(Stack::Torch),
@@ -207,7 +228,9 @@ impl Workload {
             return;
         }
         let (env, has_gpus_elsewhere) = (&launch.env, has_gpus && launch.spans_nodes());
-        let sets_nccl = env.with_prefix("NCCL_").any(|(name, _)| !INSTALLED.contains(&name));
+        let sets_nccl = env
+            .with_prefix("NCCL_")
+            .any(|(name, _)| !INSTALLED.contains(&name));
         // Most Python jobs move their data through NCCL, and very few through UCX.
         let nccl = sets_nccl || self.is_python() && has_gpus_elsewhere;
         let ucx = env.has_prefix("UCX_") && !self.is_python();

@@ -95,7 +95,10 @@ impl Bootstrap {
     pub fn offered(env: &Env) -> Self {
         match () {
             // MPICH's mpiexec, which may itself run in a step with PMIx.
-            () if env.has("MPI_LOCALNRANKS") && env.has("PMI_FD") && !env.has("OMPI_COMM_WORLD_SIZE") => {
+            () if env.has("MPI_LOCALNRANKS")
+                && env.has("PMI_FD")
+                && !env.has("OMPI_COMM_WORLD_SIZE") =>
+            {
                 Self::Pmi2
             }
             () if env.has("PMIX_NAMESPACE") => Self::Pmix,
@@ -141,7 +144,10 @@ impl Mpi {
     }
 
     pub fn version_numbers(&self) -> Vec<u32> {
-        let parts = self.version.iter().flat_map(|version| version.split(|c: char| !c.is_ascii_digit()));
+        let parts = self
+            .version
+            .iter()
+            .flat_map(|version| version.split(|c: char| !c.is_ascii_digit()));
         parts.map_while(|part| part.parse().ok()).collect()
     }
 }
@@ -153,22 +159,40 @@ impl fmt::Display for Mpi {
             (None, Some(family)) => family.fmt(f)?,
             (None, None) => f.write_str("an unknown MPI")?,
         }
-        self.version.iter().try_for_each(|version| write!(f, " {version}"))
+        self.version
+            .iter()
+            .try_for_each(|version| write!(f, " {version}"))
     }
 }
 
 /// The core library or one of its language bindings.
 pub fn is_mpi_name(name: &str) -> bool {
-    ["libmpi.so", "libmpi_", "libmpich", "libmpifort", "libmpicxx"]
-        .iter()
-        .any(|prefix| base_name(name.as_ref()).starts_with(prefix))
+    [
+        "libmpi.so",
+        "libmpi_",
+        "libmpich",
+        "libmpifort",
+        "libmpicxx",
+    ]
+    .iter()
+    .any(|prefix| base_name(name.as_ref()).starts_with(prefix))
 }
 
 fn is_core(object: &Object) -> bool {
     let name = base_name(object.name.as_ref());
     let cores = ["libmpi.so", "libmpich.so", "libmpi_abi.so", "libmpi_ibm.so"];
-    let crays = ["libmpi_gnu", "libmpi_cray", "libmpi_intel", "libmpi_nvidia", "libmpi_aocc", "libmpi_amd"];
-    cores.iter().chain(&crays).any(|prefix| name.starts_with(prefix))
+    let crays = [
+        "libmpi_gnu",
+        "libmpi_cray",
+        "libmpi_intel",
+        "libmpi_nvidia",
+        "libmpi_aocc",
+        "libmpi_amd",
+    ];
+    cores
+        .iter()
+        .chain(&crays)
+        .any(|prefix| name.starts_with(prefix))
 }
 
 /// What the file that links the MPI shows of its use.
@@ -201,11 +225,15 @@ fn identify(
 ) -> Reading<Mpi> {
     let library = &closure.objects[index];
     // From Open MPI 6 on, libmpi is only a front for this one.
-    let elf = elf::open_native(root, &closure.library("libopen_mpi.").unwrap_or(library).path)?;
+    let elf = elf::open_native(
+        root,
+        &closure.library("libopen_mpi.").unwrap_or(library).path,
+    )?;
     let symbols = elf.symbols()?;
     // Open MPI 1.10 really was libmpi.so.12, so the name alone proves nothing.
     let is_renamed = library.linkage.soname.as_deref() != Some(library.name.as_ref());
-    let asks_for_mpich = library.name.starts_with("libmpich") || library.name == "libmpi.so.12" && is_renamed;
+    let asks_for_mpich =
+        library.name.starts_with("libmpich") || library.name == "libmpi.so.12" && is_renamed;
     let mut mpi = Mpi {
         path: library.path.clone(),
         parts: closure
@@ -224,15 +252,23 @@ fn identify(
         mpi.family = Some(Family::Standard);
     } else if symbols.address("ompi_mpi_comm_world").is_some() {
         mpi.family = Some(Family::OpenMpi);
-        let ident = symbols.address("ompi_version_string").and_then(|address| elf.string_at(address).ok());
+        let ident = symbols
+            .address("ompi_version_string")
+            .and_then(|address| elf.string_at(address).ok());
         mpi.version = ident.filter(|ident| is_version(ident));
-        mpi.derivative = mpi.parts[0].starts_with("libmpi_ibm").then_some(Derivative::Spectrum);
+        mpi.derivative = mpi.parts[0]
+            .starts_with("libmpi_ibm")
+            .then_some(Derivative::Spectrum);
         read_open_mpi(root, launch, closure, &mut mpi);
     } else {
         mpi.family = symbols.address("MPIR_Dup_fn").map(|_| Family::Mpich);
-        let expected = if mpi.has("libpmix.") { Bootstrap::Pmix } else { Bootstrap::Pmi2 };
-        let fits =
-            Bootstrap::offered(&launch.env) == expected && (mpi.has("libucp.") || mpi.has("libfabric."));
+        let expected = if mpi.has("libpmix.") {
+            Bootstrap::Pmix
+        } else {
+            Bootstrap::Pmi2
+        };
+        let fits = Bootstrap::offered(&launch.env) == expected
+            && (mpi.has("libucp.") || mpi.has("libfabric."));
         let is_needed = mpi.family.is_none()
             || launch.tasks.max(launch.nodes) > 1 && !fits
             || launch.env.has_prefix("I_MPI_");
@@ -253,9 +289,13 @@ pub fn read_caller(root: &Root, file: &Path) -> Caller {
     };
     let imports = |name: &str| symbols.mentions(name) && symbols.address(name).is_none();
     // Open MPI's handles are addresses in its library, where MPICH's are plain numbers.
-    let open_mpi = ["ompi_mpi_comm_world", "ompi_mpi_comm_self", "mpi_fortran_in_place_"]
-        .iter()
-        .any(|name| symbols.mentions(name));
+    let open_mpi = [
+        "ompi_mpi_comm_world",
+        "ompi_mpi_comm_self",
+        "mpi_fortran_in_place_",
+    ]
+    .iter()
+    .any(|name| symbols.mentions(name));
     Caller {
         calls_init: INIT_SYMBOLS.into_iter().any(imports),
         calls_ucx: imports("ucp_init_version"),
@@ -278,21 +318,33 @@ fn read_banner(elf: &Elf, mpi: &mut Mpi) {
         ("MVAPICH", Derivative::Mvapich),
         ("ParaStation", Derivative::ParaStation),
     ];
-    let wanted: Vec<_> =
-        markers.iter().map(|(marker, _)| *marker).chain(["MPICH Version:", "ch3:", "ch4:"]).collect();
-    let Some(constants) = noted(elf.constants_around(&wanted)) else { return };
-    mpi.derivative = markers.iter().find(|(marker, _)| constants.contains(marker)).map(|(_, name)| *name);
+    let wanted: Vec<_> = markers
+        .iter()
+        .map(|(marker, _)| *marker)
+        .chain(["MPICH Version:", "ch3:", "ch4:"])
+        .collect();
+    let Some(constants) = noted(elf.constants_around(&wanted)) else {
+        return;
+    };
+    mpi.derivative = markers
+        .iter()
+        .find(|(marker, _)| constants.contains(marker))
+        .map(|(_, name)| *name);
     if mpi.derivative.is_some() || constants.contains("MPICH Version:") {
         mpi.family = Some(Family::Mpich);
     }
-    let is_device = |text: &&str| text.len() < 24 && (text.starts_with("ch3:") || text.starts_with("ch4:"));
+    let is_device =
+        |text: &&str| text.len() < 24 && (text.starts_with("ch3:") || text.starts_with("ch4:"));
     mpi.device = constants
         .strings_with("ch3:")
         .chain(constants.strings_with("ch4:"))
         .find(is_device)
         .map(String::from);
     if mpi.derivative.is_none() {
-        mpi.version = mpi.device.as_deref().and_then(|device| mpich_version(&constants, device));
+        mpi.version = mpi
+            .device
+            .as_deref()
+            .and_then(|device| mpich_version(&constants, device));
     }
 }
 
@@ -308,10 +360,19 @@ fn read_open_mpi(root: &Root, launch: &Launch, closure: &Closure, mpi: &mut Mpi)
     let real = root.resolve(&mpi.path).unwrap_or(mpi.path.clone());
     let Some(dir) = real.parent() else { return };
     // Debian moves the components and the configuration; other builds keep them under the prefix.
-    let candidates = ["openmpi/lib/openmpi3", "openmpi/lib/openmpi40", "openmpi3", "openmpi40", "openmpi"];
+    let candidates = [
+        "openmpi/lib/openmpi3",
+        "openmpi/lib/openmpi40",
+        "openmpi3",
+        "openmpi40",
+        "openmpi",
+    ];
     // Its compiled-in path starts with /usr, also in an image that has it below /lib.
-    let in_usr =
-        dir.strip_prefix("/").ok().filter(|_| dir.starts_with("/lib")).map(|dir| Path::new("/usr").join(dir));
+    let in_usr = dir
+        .strip_prefix("/")
+        .ok()
+        .filter(|_| dir.starts_with("/lib"))
+        .map(|dir| Path::new("/usr").join(dir));
     let dirs = [dir].into_iter().chain(in_usr.as_deref());
     for candidate in dirs.flat_map(|dir| candidates.map(|candidate| dir.join(candidate))) {
         let names = root.list(&candidate).unwrap_or_default();
@@ -324,18 +385,35 @@ fn read_open_mpi(root: &Root, launch: &Launch, closure: &Closure, mpi: &mut Mpi)
     if mpi.version.is_none() && closure.library("libopen-pal.so.80").is_some() {
         mpi.version = Some("5".into());
     }
-    let prefix = launch.env.raw("OPAL_PREFIX").map_or(dir.join(".."), PathBuf::from);
-    let packaged = dir.starts_with("/usr/lib") || dir.starts_with("/lib") || dir.starts_with("/usr/lib64");
-    let system = ["/etc/openmpi".into(), format!("/etc/openmpi-{}", std::env::consts::ARCH).into()];
-    let dirs = [prefix.join("etc")].into_iter().chain(system.into_iter().filter(|_| packaged));
+    let prefix = launch
+        .env
+        .raw("OPAL_PREFIX")
+        .map_or(dir.join(".."), PathBuf::from);
+    let packaged =
+        dir.starts_with("/usr/lib") || dir.starts_with("/lib") || dir.starts_with("/usr/lib64");
+    let system = [
+        "/etc/openmpi".into(),
+        format!("/etc/openmpi-{}", std::env::consts::ARCH).into(),
+    ];
+    let dirs = [prefix.join("etc")]
+        .into_iter()
+        .chain(system.into_iter().filter(|_| packaged));
     let dirs: Vec<_> = dirs.collect();
     let find = |name: &str| {
-        let file = dirs.iter().map(|dir| dir.join(name)).find(|file| root.exists(file))?;
+        let file = dirs
+            .iter()
+            .map(|dir| dir.join(name))
+            .find(|file| root.exists(file))?;
         root.resolve(&file).ok()
     };
     mpi.parameter_file = find("openmpi-mca-params.conf");
     let overriding = find("openmpi-mca-params-override.conf");
-    mpi.parameters = read_parameters(root, launch, overriding.as_deref(), mpi.parameter_file.as_deref());
+    mpi.parameters = read_parameters(
+        root,
+        launch,
+        overriding.as_deref(),
+        mpi.parameter_file.as_deref(),
+    );
 }
 
 fn read_parameters(
@@ -346,16 +424,27 @@ fn read_parameters(
 ) -> Settings {
     // The last line for a name wins.
     fn parse(text: &str) -> Vec<(&str, &str)> {
-        assignments(text.lines().rev().filter(|line| !line.trim_start().starts_with('#')))
+        assignments(
+            text.lines()
+                .rev()
+                .filter(|line| !line.trim_start().starts_with('#')),
+        )
     }
     let mut settings = Settings::default();
-    overriding.iter().for_each(|path| settings.add_file(root, path, parse));
+    overriding
+        .iter()
+        .for_each(|path| settings.add_file(root, path, parse));
     settings.add_variables(launch, "OMPI_MCA_", false);
-    let personal = launch.home().map(|home| home.join(".openmpi/mca-params.conf"));
+    let personal = launch
+        .home()
+        .map(|home| home.join(".openmpi/mca-params.conf"));
     for path in personal.as_deref().into_iter().chain(system) {
         settings.add_file(root, path, parse);
     }
-    settings
-        .keep_only(|name| ["pml", "mtl", "btl", "opal_common_"].iter().any(|start| name.starts_with(start)));
+    settings.keep_only(|name| {
+        ["pml", "mtl", "btl", "opal_common_"]
+            .iter()
+            .any(|start| name.starts_with(start))
+    });
     settings
 }

@@ -16,7 +16,11 @@ const WITH_ONE_VALUE: &str = "n np c N npernode npersocket ppn perhost H host ho
 
 /// Strips a leading mpirun and applies its settings. It leaves no program if it has options that we do not know.
 pub fn strip(launch: &mut Launch) -> bool {
-    let name = launch.argv.first().map(|word| base_name(word)).unwrap_or_default();
+    let name = launch
+        .argv
+        .first()
+        .map(|word| base_name(word))
+        .unwrap_or_default();
     if !LAUNCHERS.contains(&name.split('.').next().unwrap_or_default()) {
         return false;
     }
@@ -32,16 +36,26 @@ pub fn strip(launch: &mut Launch) -> bool {
         launch.argv.clear();
         return true;
     };
-    for (names, prefix) in [(&["mca", "gmca"][..], "OMPI_MCA_"), (&["env", "genv", "x"], "")] {
+    for (names, prefix) in [
+        (&["mca", "gmca"][..], "OMPI_MCA_"),
+        (&["env", "genv", "x"], ""),
+    ] {
         for setting in options.all(names).map(|values| values.join("=")) {
             if let Some((name, value)) = setting.split_once('=') {
-                launch.env.set(format!("{prefix}{name}").as_ref(), value.as_ref());
+                launch
+                    .env
+                    .set(format!("{prefix}{name}").as_ref(), value.as_ref());
             }
         }
     }
     // Open MPI's may add its own library directory for the ranks, and does when it is told its prefix.
-    let has_prefix = options.has(&["prefix"]) || launch.argv[0].as_encoded_bytes().starts_with(b"/");
-    launch.note_change(if has_prefix { Change::Likely } else { Change::Possible });
+    let has_prefix =
+        options.has(&["prefix"]) || launch.argv[0].as_encoded_bytes().starts_with(b"/");
+    launch.note_change(if has_prefix {
+        Change::Likely
+    } else {
+        Change::Possible
+    });
     launch.argv.drain(..=options.length);
     true
 }
@@ -51,20 +65,34 @@ pub fn daemon(root: &Root, launch: &Launch) -> Option<Option<PathBuf>> {
     let name = launch.argv.first()?;
     let libraries = match base_name(name) {
         name if OPEN_MPI_DAEMONS.contains(&name) => &["libmpi.so.40"][..],
-        name if HYDRA_DAEMONS.contains(&name) => &["libmpich.so.12", "libmpi.so.12", "release/libmpi.so.12"],
+        name if HYDRA_DAEMONS.contains(&name) => {
+            &["libmpich.so.12", "libmpi.so.12", "release/libmpi.so.12"]
+        }
         _ => return None,
     };
     let real = command::find(root, launch, name, false).and_then(|path| root.resolve(&path).ok());
-    let Some(prefix) = real.as_deref().and_then(|path| path.ancestors().nth(2)) else { return Some(None) };
+    let Some(prefix) = real.as_deref().and_then(|path| path.ancestors().nth(2)) else {
+        return Some(None);
+    };
     let triplet = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
-    let mut files = ["lib", "lib64", &triplet]
-        .into_iter()
-        .flat_map(|dir| libraries.iter().map(move |name| prefix.join(dir).join(name)));
+    let mut files = ["lib", "lib64", &triplet].into_iter().flat_map(|dir| {
+        libraries
+            .iter()
+            .map(move |name| prefix.join(dir).join(name))
+    });
     Some(files.find(|file| root.exists(file)))
 }
 
 /// Its step leaves out the node on which mpirun itself runs.
 pub fn nodes_of_the_job(launch: &Launch) -> u32 {
-    let lists_several = launch.env.get("SLURM_JOB_NODELIST").is_some_and(|list| list.contains([',', '[']));
-    launch.env.number("SLURM_JOB_NUM_NODES").unwrap_or(1).max(launch.nodes).max(1 + u32::from(lists_several))
+    let lists_several = launch
+        .env
+        .get("SLURM_JOB_NODELIST")
+        .is_some_and(|list| list.contains([',', '[']));
+    launch
+        .env
+        .number("SLURM_JOB_NUM_NODES")
+        .unwrap_or(1)
+        .max(launch.nodes)
+        .max(1 + u32::from(lists_several))
 }

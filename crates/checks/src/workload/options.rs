@@ -31,30 +31,50 @@ impl Options {
             if word.starts_with(UNKNOWN) && word.len() == 1 {
                 return None;
             }
-            let Some(option) = word.strip_prefix('-').filter(|rest| !rest.is_empty()) else { break };
+            let Some(option) = word.strip_prefix('-').filter(|rest| !rest.is_empty()) else {
+                break;
+            };
             options.length += 1;
             if option == "-" {
                 break;
             }
-            let (name, attached) =
-                option.split_once('=').map_or((option, None), |(name, value)| (name, Some(value)));
+            let (name, attached) = option
+                .split_once('=')
+                .map_or((option, None), |(name, value)| (name, Some(value)));
             let name = name.trim_start_matches('-').replace('_', "-");
             // A switch that we do not know would swallow the next option, or the program.
-            let next = words.get(options.length).map(|word| word.as_encoded_bytes());
-            let is_a_switch = next.is_some_and(|next| next.starts_with(b"--") || next.ends_with(b".py"));
-            let following = if attached.is_some() { 0 } else { values(&name)? * usize::from(!is_a_switch) };
+            let next = words
+                .get(options.length)
+                .map(|word| word.as_encoded_bytes());
+            let is_a_switch =
+                next.is_some_and(|next| next.starts_with(b"--") || next.ends_with(b".py"));
+            let following = if attached.is_some() {
+                0
+            } else {
+                values(&name)? * usize::from(!is_a_switch)
+            };
             let given = words
                 .get(options.length..options.length + following)?
                 .iter()
                 .map(|word| word.to_string_lossy().into_owned());
-            options.given.push((name, attached.map(String::from).into_iter().chain(given).collect()));
+            options.given.push((
+                name,
+                attached
+                    .map(String::from)
+                    .into_iter()
+                    .chain(given)
+                    .collect(),
+            ));
             options.length += following;
         }
         Some(options)
     }
 
     pub fn all<'a>(&'a self, names: &'a [&str]) -> impl DoubleEndedIterator<Item = &'a [String]> {
-        self.given.iter().filter(|(name, _)| names.contains(&name.as_str())).map(|(_, values)| &values[..])
+        self.given
+            .iter()
+            .filter(|(name, _)| names.contains(&name.as_str()))
+            .map(|(_, values)| &values[..])
     }
 
     pub fn has(&self, names: &[&str]) -> bool {
@@ -68,7 +88,12 @@ impl Options {
 
     /// As `value`, for Python's argparse, which also takes the start of a name.
     pub fn abbreviated(&self, name: &str) -> Option<String> {
-        self.given.iter().rfind(|(given, _)| given.len() > 3 && name.starts_with(given))?.1.first().cloned()
+        self.given
+            .iter()
+            .rfind(|(given, _)| given.len() > 3 && name.starts_with(given))?
+            .1
+            .first()
+            .cloned()
     }
 }
 
@@ -82,7 +107,9 @@ pub fn only(switches: &'static str, with_value: &'static str) -> impl Fn(&str) -
     // As in -n5, -oL or nice's -5.
     let is_attached = move |name: &str| {
         name.parse::<u32>().is_ok()
-            || name.get(..1).is_some_and(|letter| is_in(with_value, letter))
+            || name
+                .get(..1)
+                .is_some_and(|letter| is_in(with_value, letter))
                 && !name[1..].starts_with(char::is_lowercase)
     };
     move |name| match (is_in(switches, name), is_in(with_value, name)) {

@@ -42,18 +42,38 @@ impl Program {
     }
 
     pub fn blind(blind: Blind) -> Self {
-        Self { workload: Workload { blind: Some(blind), ..Workload::default() }, closure: None }
+        Self {
+            workload: Workload {
+                blind: Some(blind),
+                ..Workload::default()
+            },
+            closure: None,
+        }
     }
 
-    pub fn of_elf(root: &Root, launch: &Launch, path: &Path, linkage: Linkage, banner: Banner) -> Self {
+    pub fn of_elf(
+        root: &Root,
+        launch: &Launch,
+        path: &Path,
+        linkage: Linkage,
+        banner: Banner,
+    ) -> Self {
         if linkage.interpreter.is_none() && linkage.needed.is_empty() {
             return Self::blind(Blind::Static);
         }
-        Self::of_closure(root, launch, Closure::load(root, launch, path, linkage, false), banner)
+        Self::of_closure(
+            root,
+            launch,
+            Closure::load(root, launch, path, linkage, false),
+            banner,
+        )
     }
 
     fn of_closure(root: &Root, launch: &Launch, closure: Closure, banner: Banner) -> Self {
-        let cuda = Cuda::among(closure.objects[0].linkage.needed.iter().map(|name| &**name), None);
+        let cuda = Cuda::among(
+            closure.objects[0].linkage.needed.iter().map(|name| &**name),
+            None,
+        );
         let mut workload = Workload {
             missing: closure.missing.clone(),
             cuda,
@@ -62,23 +82,40 @@ impl Program {
         };
         let names = closure.objects.iter().skip(1).map(|object| &object.name);
         let mut caller = Caller::default();
-        if names.chain(closure.missing.iter().map(|missing| &missing.name)).any(|name| mpi::is_mpi_name(name))
+        if names
+            .chain(closure.missing.iter().map(|missing| &missing.name))
+            .any(|name| mpi::is_mpi_name(name))
         {
             caller = mpi::read_caller(root, &closure.objects[0].path);
             workload.mpi = mpi::read(root, launch, &closure, caller, banner);
             // A task farm may link MPI through HDF5 and never start it.
-            workload.note(Stack::Mpi, if caller.calls_init { Evidence::Called } else { Evidence::Loadable });
+            workload.note(
+                Stack::Mpi,
+                if caller.calls_init {
+                    Evidence::Called
+                } else {
+                    Evidence::Loadable
+                },
+            );
         }
-        for (stack, libraries) in [(Stack::Nccl, NCCL), (Stack::Gpu, GPU), (Stack::Threads, THREADS)] {
-            if libraries.iter().any(|library| closure.links_directly(library)) {
+        for (stack, libraries) in [
+            (Stack::Nccl, NCCL),
+            (Stack::Gpu, GPU),
+            (Stack::Threads, THREADS),
+        ] {
+            if libraries
+                .iter()
+                .any(|library| closure.links_directly(library))
+            {
                 workload.note(stack, Evidence::Called);
             } else if libraries.iter().any(|library| closure.links(library)) {
                 workload.note(stack, Evidence::Loadable);
             }
         }
-        for (stack, library, is_called) in
-            [(Stack::Ucx, "libucp.", caller.calls_ucx), (Stack::Verbs, "libibverbs.", caller.calls_verbs)]
-        {
+        for (stack, library, is_called) in [
+            (Stack::Ucx, "libucp.", caller.calls_ucx),
+            (Stack::Verbs, "libibverbs.", caller.calls_verbs),
+        ] {
             // Some of MPI's compiler wrappers link its lower layers into every program.
             let is_the_mpis = workload.known_mpi().is_some_and(|mpi| mpi.has(library));
             if is_called || closure.links_directly(library) && !is_the_mpis {
@@ -87,6 +124,9 @@ impl Program {
                 workload.note(stack, Evidence::Loadable);
             }
         }
-        Self { workload, closure: Some(closure) }
+        Self {
+            workload,
+            closure: Some(closure),
+        }
     }
 }

@@ -19,7 +19,11 @@ pub struct Setting {
 
 impl Setting {
     pub fn from_env(launch: &Launch, name: &str) -> Option<Self> {
-        Some(Self { name: name.into(), value: launch.env.get(name)?.into(), file: None })
+        Some(Self {
+            name: name.into(),
+            value: launch.env.get(name)?.into(),
+            file: None,
+        })
     }
 
     pub fn subject(&self) -> Subject {
@@ -29,7 +33,9 @@ impl Setting {
     pub fn owner(&self, in_container: bool) -> Owner {
         match &self.file {
             Some(file)
-                if file.starts_with("/etc") || file.starts_with("/usr") || file.starts_with("/opt") =>
+                if file.starts_with("/etc")
+                    || file.starts_with("/usr")
+                    || file.starts_with("/opt") =>
             {
                 if in_container {
                     Owner::Image
@@ -45,7 +51,9 @@ impl Setting {
 impl fmt::Display for Setting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}={}", excerpt(&self.name), excerpt(&self.value))?;
-        self.file.iter().try_for_each(|file| write!(f, " (in {})", excerpt(&file.to_string_lossy())))
+        self.file
+            .iter()
+            .try_for_each(|file| write!(f, " (in {})", excerpt(&file.to_string_lossy())))
     }
 }
 
@@ -75,17 +83,34 @@ impl Settings {
 
     /// The first to set a name keeps it, so sources are added from the strongest down.
     fn add(&mut self, name: &str, value: &str, file: Option<&Path>) {
-        let setting = || Setting { name: name.into(), value: value.into(), file: file.map(Path::to_owned) };
+        let setting = || Setting {
+            name: name.into(),
+            value: value.into(),
+            file: file.map(Path::to_owned),
+        };
         self.by_name.entry(name.into()).or_insert_with(setting);
     }
 
     pub fn add_variables(&mut self, launch: &Launch, prefix: &str, keep_prefix: bool) {
         for (name, value) in launch.env.with_prefix(prefix) {
-            self.add(if keep_prefix { name } else { &name[prefix.len()..] }, &value.to_string_lossy(), None);
+            self.add(
+                if keep_prefix {
+                    name
+                } else {
+                    &name[prefix.len()..]
+                },
+                &value.to_string_lossy(),
+                None,
+            );
         }
     }
 
-    pub fn add_file(&mut self, root: &Root, path: &Path, parse: impl Fn(&str) -> Vec<(&str, &str)>) {
+    pub fn add_file(
+        &mut self,
+        root: &Root,
+        path: &Path,
+        parse: impl Fn(&str) -> Vec<(&str, &str)>,
+    ) {
         match optional(root.read(path)) {
             Ok(text) => parse(&text.unwrap_or_default())
                 .into_iter()
@@ -97,11 +122,17 @@ impl Settings {
     /// Hides the values that may be a secret or a user's path, and that no check depends on.
     pub fn hide_private_values(&mut self) {
         let is_private = |name: &str| {
-            ["TOKEN", "SECRET", "PASS", "_KEY", "_FILE", "_DIR", "_PATH", "_HOME", "_ROOT"]
-                .iter()
-                .any(|part| name.contains(part))
+            [
+                "TOKEN", "SECRET", "PASS", "_KEY", "_FILE", "_DIR", "_PATH", "_HOME", "_ROOT",
+            ]
+            .iter()
+            .any(|part| name.contains(part))
         };
-        for setting in self.by_name.values_mut().filter(|setting| is_private(&setting.name)) {
+        for setting in self
+            .by_name
+            .values_mut()
+            .filter(|setting| is_private(&setting.name))
+        {
             setting.value = "(hidden)".into();
         }
     }
@@ -113,5 +144,8 @@ impl Settings {
 }
 
 pub fn assignments<'a>(lines: impl Iterator<Item = &'a str>) -> Vec<(&'a str, &'a str)> {
-    lines.filter_map(|line| line.split_once('=')).map(|(name, value)| (name.trim(), value.trim())).collect()
+    lines
+        .filter_map(|line| line.split_once('='))
+        .map(|(name, value)| (name.trim(), value.trim()))
+        .collect()
 }

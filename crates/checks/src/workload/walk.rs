@@ -35,7 +35,13 @@ struct Walker<'a> {
 /// Also applies to `launch` what happens on the way to the program.
 pub fn read(root: &Root, launch: &mut Launch, banner: Banner) -> Program {
     let was_placed = launch.env.places_a_task();
-    let mut walker = Walker { root, banner, looks: 0, nested_scripts: 0, commands: Vec::new() };
+    let mut walker = Walker {
+        root,
+        banner,
+        looks: 0,
+        nested_scripts: 0,
+        commands: Vec::new(),
+    };
     let mut program = walker.program(launch, launch.in_plugin());
     program.workload.commands = walker.commands;
     launch.lost_its_environment |= launch.tasks > 1 && was_placed && !launch.env.places_a_task();
@@ -63,7 +69,13 @@ impl Walker<'_> {
             }
             tries_cwd = false;
         }
-        let name = excerpt(launch.argv.first().map(|word| base_name(word)).unwrap_or_default());
+        let name = excerpt(
+            launch
+                .argv
+                .first()
+                .map(|word| base_name(word))
+                .unwrap_or_default(),
+        );
         self.looks += 1;
         self.commands.extend(command::for_a_report(&launch.argv));
         let mut program = match launch.argv.first() {
@@ -77,13 +89,21 @@ impl Walker<'_> {
             Some(_) => self.named(launch, tries_cwd),
         };
         if program.workload.name.is_empty() {
-            program.workload.name = if name.is_empty() { "the program".into() } else { name };
+            program.workload.name = if name.is_empty() {
+                "the program".into()
+            } else {
+                name
+            };
         }
         // mpirun may also start a program that has no MPI, which then shows by itself.
         if launch.has_own_launcher && program.workload.blind.is_some() {
             program.workload.note(
                 Stack::Mpi,
-                if program.workload.loads(Stack::Nccl) { Evidence::Loadable } else { Evidence::Called },
+                if program.workload.loads(Stack::Nccl) {
+                    Evidence::Loadable
+                } else {
+                    Evidence::Called
+                },
             );
         }
         program
@@ -106,14 +126,26 @@ impl Walker<'_> {
         }
         let read = path.as_deref().map(|path| self.file(launch, path));
         match (read, path) {
-            (Some(Ok(program)), _) if program.workload.is_plain() && names_python(&launch.argv[1..]) => {
-                unseen(Blind::Script, "the checks stopped there, although it may start a Python program")
+            (Some(Ok(program)), _)
+                if program.workload.is_plain() && names_python(&launch.argv[1..]) =>
+            {
+                unseen(
+                    Blind::Script,
+                    "the checks stopped there, although it may start a Python program",
+                )
             }
             (Some(Ok(program)), _) => program,
             (Some(Err(error)), Some(path)) if !error.is_absent() => {
                 let is_data = launch.in_plugin()
-                    && self.root.metadata(&path).is_ok_and(|file| file.mode() & 0o111 == 0);
-                Program::blind(if is_data { Blind::MultiProg } else { Blind::Unreadable(error) })
+                    && self
+                        .root
+                        .metadata(&path)
+                        .is_ok_and(|file| file.mode() & 0o111 == 0);
+                Program::blind(if is_data {
+                    Blind::MultiProg
+                } else {
+                    Blind::Unreadable(error)
+                })
             }
             // A `module load` or an image may still supply the interpreter.
             _ if launchers::launcher_of(&launch.argv).is_some()
@@ -128,14 +160,25 @@ impl Walker<'_> {
     fn file(&mut self, launch: &mut Launch, path: &Path) -> Reading<Program> {
         let linkage = match elf::open(self.root, path)? {
             Opened::Script { start } => return Ok(self.script(launch, path, &start)),
-            Opened::Foreign => return Err(Unreadable::new(path, "it is a 32-bit or big-endian program")),
+            Opened::Foreign => {
+                return Err(Unreadable::new(
+                    path,
+                    "it is a 32-bit or big-endian program",
+                ));
+            }
             // A batch script's own commands run on one node, with nothing that a step would not show.
             Opened::Elf(_) if launch.is_shell && !launch.has_own_launcher => {
                 return Ok(Program::blind(Blind::Shell));
             }
             Opened::Elf(elf) => elf.linkage()?,
         };
-        Ok(Program::of_elf(self.root, launch, path, linkage, self.banner))
+        Ok(Program::of_elf(
+            self.root,
+            launch,
+            path,
+            linkage,
+            self.banner,
+        ))
     }
 
     /// As the kernel does, it puts the script's interpreter in front.
@@ -143,13 +186,20 @@ impl Walker<'_> {
         let mut lines = start.lines();
         let first = lines.next().unwrap_or_default().trim_start_matches("#!");
         // pip and uv write this when the interpreter's path is too long for the first line.
-        let handed_on = lines.next().and_then(|line| line.strip_prefix("'''exec' ")?.split(" \"$0\"").next());
+        let handed_on = lines
+            .next()
+            .and_then(|line| line.strip_prefix("'''exec' ")?.split(" \"$0\"").next());
         let mut words: Vec<OsString> = match handed_on {
             Some(interpreter) => vec![interpreter.trim_matches(['"', '\'']).into()],
-            None => first.split_whitespace().filter(|word| *word != "-S").map(Into::into).collect(),
+            None => first
+                .split_whitespace()
+                .filter(|word| *word != "-S")
+                .map(Into::into)
+                .collect(),
         };
-        let is_known =
-            |word: &OsString| is_interpreter(word) || SHELLS.contains(&base_name(word)) || word == "uv";
+        let is_known = |word: &OsString| {
+            is_interpreter(word) || SHELLS.contains(&base_name(word)) || word == "uv"
+        };
         if !words.iter().take(2).any(is_known) {
             return Program::blind(Blind::Script);
         }
@@ -157,8 +207,10 @@ impl Walker<'_> {
         launch.argv.splice(..1, words);
         let name = excerpt(base_name(path.as_os_str()));
         let mut program = self.program(launch, false);
-        if matches!(program.workload.blind, None | Some(Blind::Script | Blind::Python))
-            && program.workload.communicates().is_none()
+        if matches!(
+            program.workload.blind,
+            None | Some(Blind::Script | Blind::Python)
+        ) && program.workload.communicates().is_none()
             && program.workload.unseen.is_none()
         {
             program.workload.name = name;
@@ -167,8 +219,13 @@ impl Walker<'_> {
     }
 
     fn shell(&mut self, launch: &mut Launch) -> Program {
-        let (mut words, mut letters) =
-            (launch.argv[1..].iter().map(|word| word.to_string_lossy()).peekable(), String::new());
+        let (mut words, mut letters) = (
+            launch.argv[1..]
+                .iter()
+                .map(|word| word.to_string_lossy())
+                .peekable(),
+            String::new(),
+        );
         while let Some(option) = words.next_if(|word| word.starts_with(['-', '+'])) {
             match option.strip_prefix("--") {
                 Some(long) => letters.extend((long == "login").then_some('l')),
@@ -183,10 +240,15 @@ impl Walker<'_> {
         };
         let mut arguments: Vec<OsString> = words.map(|word| word.into_owned().into()).collect();
         // The environment modules' start-up file only defines `module`.
-        let start_up_file =
-            launch.env.get("BASH_ENV").filter(|file| !file.is_empty() && !file.ends_with("init/bash"));
+        let start_up_file = launch
+            .env
+            .get("BASH_ENV")
+            .filter(|file| !file.is_empty() && !file.ends_with("init/bash"));
         // zsh always reads a start-up file.
-        if letters.contains(['l', 'i']) || start_up_file.is_some() || base_name(&launch.argv[0]) == "zsh" {
+        if letters.contains(['l', 'i'])
+            || start_up_file.is_some()
+            || base_name(&launch.argv[0]) == "zsh"
+        {
             launch.note_change(Change::Likely);
         }
         let name = (!letters.contains('c')).then(|| excerpt(base_name(first.as_ref())));
@@ -215,7 +277,12 @@ impl Walker<'_> {
 
     fn read_script(&self, path: &Path) -> Reading<String> {
         let mut bytes = Vec::new();
-        let read = self.root.open(path)?.0.take(LONGEST_SCRIPT + 1).read_to_end(&mut bytes);
+        let read = self
+            .root
+            .open(path)?
+            .0
+            .take(LONGEST_SCRIPT + 1)
+            .read_to_end(&mut bytes);
         read.map_err(|error| Unreadable::io(path, &error))?;
         if bytes.contains(&0) {
             return Err(Unreadable::new(path, "it is not text"));
@@ -225,31 +292,55 @@ impl Walker<'_> {
 
     /// The step is judged for the command of which most is known.
     fn commands(&mut self, launch: &mut Launch, script: &str, argv: Vec<OsString>) -> Program {
-        let shell::Started { commands, harmless_lines, sets_limits } =
-            match shell::commands(self.root, script, Launch { argv, ..launch.clone() }) {
-                Ok(started) => started,
-                Err(error) => return unseen(Blind::Script, error),
-            };
+        let shell::Started {
+            commands,
+            harmless_lines,
+            sets_limits,
+        } = match shell::commands(
+            self.root,
+            script,
+            Launch {
+                argv,
+                ..launch.clone()
+            },
+        ) {
+            Ok(started) => started,
+            Err(error) => return unseen(Blind::Script, error),
+        };
         self.nested_scripts += 1;
         // Each srun is a step, and is judged when it starts.
         let starts_steps = |launch: &Launch| base_name(&launch.argv[0]) == "srun";
         let mut is_whole = !commands.iter().any(|command| starts_steps(&command.launch));
         let mut best: Option<(Launch, Program)> = None;
-        for mut command in commands.into_iter().rev().filter(|command| !starts_steps(&command.launch)) {
+        for mut command in commands
+            .into_iter()
+            .rev()
+            .filter(|command| !starts_steps(&command.launch))
+        {
             let mut program = self.program(&mut command.launch, false);
             if command.is_conditional {
                 command.launch.note_uncertain_start();
                 program.workload.weaken();
             }
             is_whole &= program.workload.blind.is_none() && command.launch.change == Change::None;
-            if best.as_ref().is_none_or(|(_, best)| program.workload.interest() > best.workload.interest()) {
+            if best
+                .as_ref()
+                .is_none_or(|(_, best)| program.workload.interest() > best.workload.interest())
+            {
                 best = Some((command.launch, program));
             }
         }
         self.commands.extend(harmless_lines);
         self.nested_scripts -= 1;
-        let (chosen, mut program) =
-            best.unwrap_or_else(|| (Launch { sets_limits, ..launch.clone() }, Program::default()));
+        let (chosen, mut program) = best.unwrap_or_else(|| {
+            (
+                Launch {
+                    sets_limits,
+                    ..launch.clone()
+                },
+                Program::default(),
+            )
+        });
         if launch.is_shell && !chosen.has_own_launcher {
             // What the script sets is for its steps, which are judged with it.
             (launch.sets_limits, launch.ulimits) = (sets_limits, chosen.ulimits);
@@ -261,23 +352,36 @@ impl Walker<'_> {
             program.workload.blind,
             Some(Blind::NotFound | Blind::MultiProg | Blind::Unreadable(_) | Blind::Shell)
         );
-        if !program.workload.loads(Stack::Mpi) && (is_lost || program.workload.is_plain() && !is_whole) {
+        if !program.workload.loads(Stack::Mpi)
+            && (is_lost || program.workload.is_plain() && !is_whole)
+        {
             program = Program::blind(Blind::Script);
         }
         program
     }
 
     /// `words` follow the interpreter's name.
-    fn python(&mut self, launch: &mut Launch, interpreter: Option<&Path>, words: &[OsString]) -> Program {
+    fn python(
+        &mut self,
+        launch: &mut Launch,
+        interpreter: Option<&Path>,
+        words: &[OsString],
+    ) -> Program {
         if !launch.is_shell || launch.has_own_launcher {
             return self.python_in_full(launch, interpreter, words);
         }
         // A batch script's own commands run on one node, where only a wheel that is too new matters.
         let mut program = Program::blind(Blind::Python);
         if launch.env.number("SLURM_GPUS_ON_NODE") > Some(0) && launch.change < Change::Likely {
-            program.workload.cuda =
-                self.python_in_full(&mut launch.clone(), interpreter, words).workload.cuda;
-            program.closure = program.workload.cuda.is_some().then(|| Closure::empty(self.root, launch));
+            program.workload.cuda = self
+                .python_in_full(&mut launch.clone(), interpreter, words)
+                .workload
+                .cuda;
+            program.closure = program
+                .workload
+                .cuda
+                .is_some()
+                .then(|| Closure::empty(self.root, launch));
         }
         program
     }
@@ -300,8 +404,9 @@ impl Walker<'_> {
         };
         let mut program = python::read(self.root, launch, interpreter, &invocation, self.banner);
         if launch.ranks.is_some() && invocation.target == Target::None {
-            program.workload.unseen =
-                Some("the checks stopped at its options, which do not name a Python program".into());
+            program.workload.unseen = Some(
+                "the checks stopped at its options, which do not name a Python program".into(),
+            );
         }
         program.workload.name = match &invocation.target {
             Target::Script(path) if !is_unknown(path) => excerpt(base_name(path)),
@@ -314,12 +419,23 @@ impl Walker<'_> {
     /// The image is not opened, so the command in it is known by its names alone.
     fn container(&mut self, launch: &mut Launch, container: Blind) -> Program {
         let mut program = Program::blind(container);
-        let Some((apptainer, argv)) = apptainer::parse(self.root, launch) else { return program };
+        let Some((apptainer, argv)) = apptainer::parse(self.root, launch) else {
+            return program;
+        };
         let mut nothing = Root::host();
         nothing.mount("/".as_ref(), None);
         // The image may set any variable.
-        let mut inside = Launch { argv, change: Change::Likely, ..launch.clone() };
-        let guess = Walker { root: &nothing, commands: Vec::new(), ..*self }.program(&mut inside, false);
+        let mut inside = Launch {
+            argv,
+            change: Change::Likely,
+            ..launch.clone()
+        };
+        let guess = Walker {
+            root: &nothing,
+            commands: Vec::new(),
+            ..*self
+        }
+        .program(&mut inside, false);
         (launch.ranks, launch.has_own_launcher) = (inside.ranks, inside.has_own_launcher);
         launch.may_not_start = inside.may_not_start;
         program.workload.runs_python = guess.workload.is_python();
@@ -352,8 +468,11 @@ fn names_python(words: &[OsString]) -> bool {
 pub fn container_launcher(argv: &[OsString]) -> Option<Blind> {
     let launcher = base_name(argv.first()?);
     // It may be bound under a shorter name.
-    let checks_itself =
-        argv.windows(2).any(|pair| base_name(&pair[0]).ends_with("preflight") && pair[1] == "exec");
-    is_in(CONTAINER_LAUNCHERS, launcher)
-        .then(|| Blind::Container { launcher: launcher.into(), checks_itself })
+    let checks_itself = argv
+        .windows(2)
+        .any(|pair| base_name(&pair[0]).ends_with("preflight") && pair[1] == "exec");
+    is_in(CONTAINER_LAUNCHERS, launcher).then(|| Blind::Container {
+        launcher: launcher.into(),
+        checks_itself,
+    })
 }

@@ -39,23 +39,51 @@ pub struct Links {
 }
 
 impl Links {
-    pub fn new(token: Token, step: WholeStep, local_ranks: Option<MpirunLocalRanks>, srun: Srun) -> Self {
-        Self { token, links: BTreeMap::new(), step, started: Instant::now(), local_ranks, srun }
+    pub fn new(
+        token: Token,
+        step: WholeStep,
+        local_ranks: Option<MpirunLocalRanks>,
+        srun: Srun,
+    ) -> Self {
+        Self {
+            token,
+            links: BTreeMap::new(),
+            step,
+            started: Instant::now(),
+            local_ranks,
+            srun,
+        }
     }
 
     pub fn connections(&self) -> usize {
         self.links.len()
     }
 
-    pub fn add(&mut self, key: u64, Joining { stream, node, local_tasks, step_tasks }: Joining) {
+    pub fn add(
+        &mut self,
+        key: u64,
+        Joining {
+            stream,
+            node,
+            local_tasks,
+            step_tasks,
+        }: Joining,
+    ) {
         let _ = stream.set_nodelay(true);
         self.links.insert(key, (stream, Vec::new()));
-        self.feed(Input::Joined { key, node, local_tasks, step_tasks });
+        self.feed(Input::Joined {
+            key,
+            node,
+            local_tasks,
+            step_tasks,
+        });
     }
 
     pub fn read(&mut self, key: u64, epoll: &Epoll) {
         for _ in 0..FRAMES_IN_A_ROW {
-            let Some((stream, received)) = self.links.get_mut(&key) else { break };
+            let Some((stream, received)) = self.links.get_mut(&key) else {
+                break;
+            };
             match wire::receive(self.token, &*stream, received) {
                 Frame::Lacks(_) => break,
                 Frame::Whole(event) => {
@@ -73,12 +101,20 @@ impl Links {
 
     pub fn due(&self) -> Option<Instant> {
         let own = self.step.due().map(|due| self.started + due);
-        own.into_iter().chain(self.local_ranks.as_ref().and_then(MpirunLocalRanks::due)).min()
+        own.into_iter()
+            .chain(self.local_ranks.as_ref().and_then(MpirunLocalRanks::due))
+            .min()
     }
 
     pub fn act_on_time(&mut self) {
-        let is_due = |ranks: &&mut MpirunLocalRanks| ranks.due().is_some_and(|due| due <= Instant::now());
-        match self.local_ranks.as_mut().filter(is_due).map(MpirunLocalRanks::have_moved) {
+        let is_due =
+            |ranks: &&mut MpirunLocalRanks| ranks.due().is_some_and(|due| due <= Instant::now());
+        match self
+            .local_ranks
+            .as_mut()
+            .filter(is_due)
+            .map(MpirunLocalRanks::have_moved)
+        {
             Some(have_moved) => self.feed(Input::LocalRanks { have_moved }),
             None => self.feed(Input::Timer),
         }
@@ -93,7 +129,10 @@ impl Links {
                 Output::Send(key, reply) => {
                     let frame = wire::encode(self.token, &reply).unwrap_or_default();
                     // A node that gets no answer speaks for itself.
-                    let _ = self.links.get_mut(&key).map(|(stream, _)| stream.write_all(&frame));
+                    let _ = self
+                        .links
+                        .get_mut(&key)
+                        .map(|(stream, _)| stream.write_all(&frame));
                 }
             }
         }

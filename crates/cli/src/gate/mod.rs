@@ -31,15 +31,22 @@ pub fn run() -> io::Result<()> {
     let settings = Settings {
         token: request.invitation.token,
         subject: request.subject.clone(),
-        descriptors: getrlimit(Resource::RLIMIT_NOFILE)?.0.saturating_sub(OWN_DESCRIPTORS) as usize,
-        local_ranks: request.has_local_ranks.then(|| MpirunLocalRanks::new(request.stall)),
+        descriptors: getrlimit(Resource::RLIMIT_NOFILE)?
+            .0
+            .saturating_sub(OWN_DESCRIPTORS) as usize,
+        local_ranks: request
+            .has_local_ranks
+            .then(|| MpirunLocalRanks::new(request.stall)),
         is_under_open_mpi: request.is_under_open_mpi,
     };
     let print = |text: &str| sys::tell(io::stderr().as_fd(), text, OUTPUT_TIMEOUT);
     let srun = Srun {
         print: Box::new(print),
         pass_on: Box::new(move |report| {
-            let line = format!("preflight: {}\n", printable(&report.need.words(&request.subject)));
+            let line = format!(
+                "preflight: {}\n",
+                printable(&report.need.words(&request.subject))
+            );
             if !sys::job_socket::tell_batch_step(request.job, &StepNote::Needed(report)) {
                 print(&line);
             }

@@ -20,7 +20,11 @@ pub struct MpirunLocalRanks {
 impl MpirunLocalRanks {
     /// `stall` is the time of `--preflight-stall`. Without it nothing is sampled.
     pub fn new(stall: Option<Duration>) -> Self {
-        Self { pause: stall.map(|stall| stall / SAMPLES_IN_A_STALL), sampled_at: Instant::now(), last: None }
+        Self {
+            pause: stall.map(|stall| stall / SAMPLES_IN_A_STALL),
+            sampled_at: Instant::now(),
+            last: None,
+        }
     }
 
     pub fn due(&self) -> Option<Instant> {
@@ -30,8 +34,12 @@ impl MpirunLocalRanks {
     /// Since the last call. In doubt they have moved.
     pub fn have_moved(&mut self) -> bool {
         // srun is suspended with its job, so a sample that comes very late spans a suspension.
-        let is_late = self.pause.is_some_and(|pause| self.sampled_at.elapsed() > pause.saturating_mul(2));
-        let seconds = std::mem::replace(&mut self.sampled_at, Instant::now()).elapsed().as_secs();
+        let is_late = self
+            .pause
+            .is_some_and(|pause| self.sampled_at.elapsed() > pause.saturating_mul(2));
+        let seconds = std::mem::replace(&mut self.sampled_at, Instant::now())
+            .elapsed()
+            .as_secs();
         let before = std::mem::replace(&mut self.last, work_beside_srun());
         let both = self.last.as_ref().zip(before);
         is_late
@@ -46,8 +54,14 @@ fn work_beside_srun() -> Option<(FileIo, HiddenWork)> {
     let cgroup = PathBuf::from(format!("/sys/fs/cgroup{own}"));
     let mut census = Census::of(&cgroup);
     // srun talks to Slurm all the time, and we read these very files.
-    census.processes.retain(|process| !["srun", "slurm-preflight"].contains(&&*process.name));
+    census
+        .processes
+        .retain(|process| !["srun", "slurm-preflight"].contains(&&*process.name));
     let io = FileIo::of(&census).filter(|_| !census.is_partial && !census.is_suspended())?;
-    let ranks: Vec<_> = census.processes.iter().map(|process| process.code).collect();
+    let ranks: Vec<_> = census
+        .processes
+        .iter()
+        .map(|process| process.code)
+        .collect();
     Some((io, HiddenWork::of(&census, &cgroup, &ranks)))
 }

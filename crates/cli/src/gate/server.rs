@@ -40,7 +40,12 @@ pub struct Settings {
 }
 
 /// Ends when `stop` has something to read, or once every node has been heard and none has stayed.
-pub fn serve(listener: TcpListener, settings: Settings, srun: Srun, stop: BorrowedFd<'_>) -> io::Result<()> {
+pub fn serve(
+    listener: TcpListener,
+    settings: Settings,
+    srun: Srun,
+    stop: BorrowedFd<'_>,
+) -> io::Result<()> {
     let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
     listener.set_nonblocking(true)?;
     epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
@@ -103,8 +108,14 @@ impl Server {
         let mut events = [EpollEvent::empty(); 256];
         let mut is_over = false;
         while !is_over && (self.listener.is_some() || self.links.connections() > 0) {
-            let due =
-                [self.expiry.or(self.lull), self.links.due(), self.pairing.due()].into_iter().flatten().min();
+            let due = [
+                self.expiry.or(self.lull),
+                self.links.due(),
+                self.pairing.due(),
+            ]
+            .into_iter()
+            .flatten()
+            .min();
             let ready = match self.epoll.wait(&mut events, poll_timeout(due)) {
                 Err(nix::Error::EINTR) => continue,
                 Err(error) => {
@@ -147,7 +158,9 @@ impl Server {
     /// Whether the gate is complete, or can go on no longer.
     fn accept(&mut self) -> bool {
         for _ in 0..ACCEPTS_IN_A_ROW {
-            let Some(listener) = &self.listener else { break };
+            let Some(listener) = &self.listener else {
+                break;
+            };
             let stream = match listener.accept() {
                 Ok((stream, _)) => stream,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
@@ -166,17 +179,26 @@ impl Server {
             let key = self.next_key;
             self.next_key += 1;
             if stream.set_nonblocking(true).is_ok()
-                && self.epoll.add(&stream, EpollEvent::new(EpollFlags::EPOLLIN, key)).is_ok()
+                && self
+                    .epoll
+                    .add(&stream, EpollEvent::new(EpollFlags::EPOLLIN, key))
+                    .is_ok()
             {
                 self.reading.insert(key, (stream, Vec::new()));
                 if self.read(key) {
                     return true;
                 }
             }
-            if self.reading.len() > MOST_STRANGERS.min(self.settings.descriptors.saturating_sub(self.held()))
+            if self.reading.len()
+                > MOST_STRANGERS.min(self.settings.descriptors.saturating_sub(self.held()))
             {
-                let stranger = self.reading.iter().find(|(_, (_, received))| received.len() < wire::HEADER);
-                let oldest = stranger.or(self.reading.first_key_value()).map(|(key, _)| *key);
+                let stranger = self
+                    .reading
+                    .iter()
+                    .find(|(_, (_, received))| received.len() < wire::HEADER);
+                let oldest = stranger
+                    .or(self.reading.first_key_value())
+                    .map(|(key, _)| *key);
                 oldest.iter().for_each(|key| drop(self.reading.remove(key)));
             }
         }
@@ -185,12 +207,16 @@ impl Server {
 
     /// Whether the gate is complete.
     fn read(&mut self, key: u64) -> bool {
-        let Some((stream, received)) = self.reading.get_mut(&key) else { return false };
+        let Some((stream, received)) = self.reading.get_mut(&key) else {
+            return false;
+        };
         let frame = wire::receive(self.settings.token, &*stream, received);
         if matches!(frame, Frame::Lacks(_)) {
             return false;
         }
-        let Some((stream, received)) = self.reading.remove(&key) else { return false };
+        let Some((stream, received)) = self.reading.remove(&key) else {
+            return false;
+        };
         if frame == Frame::Foreign
             && let Frame::Whole(offer) = wire::decode(self.settings.token, &received)
             && self.pairing.takes_offers()
@@ -209,8 +235,12 @@ impl Server {
     }
 
     fn hear(&mut self, stream: TcpStream, report: NodeReport) {
-        let (node, wait) =
-            (report.node.clone(), report.wait_ms.map(|wait| Duration::from_millis(wait).min(LONGEST_WAIT)));
+        let (node, wait) = (
+            report.node.clone(),
+            report
+                .wait_ms
+                .map(|wait| Duration::from_millis(wait).min(LONGEST_WAIT)),
+        );
         let (was_refused, now) = (self.tally.is_refused(), Instant::now());
         let stays = report.stays;
         let (local_tasks, step_tasks) = (report.local_tasks, report.step_tasks);
@@ -220,7 +250,15 @@ impl Server {
         match (wait, self.refused) {
             (Some(wait), None) if has_room => {
                 self.expiry = self.expiry.or(Some(now + wait));
-                self.waiting.push(Waiting { node: Joining { stream, node, local_tasks, step_tasks }, stays });
+                self.waiting.push(Waiting {
+                    node: Joining {
+                        stream,
+                        node,
+                        local_tasks,
+                        step_tasks,
+                    },
+                    stays,
+                });
             }
             (Some(_), Some(true)) => self.reply(
                 &stream,
@@ -233,7 +271,9 @@ impl Server {
             ),
             _ => {
                 if wait.is_some() {
-                    log::debug!("{node} decides for itself: it is late, or there is no descriptor to spare");
+                    log::debug!(
+                        "{node} decides for itself: it is late, or there is no descriptor to spare"
+                    );
                 }
                 self.has_dismissed = true;
                 // This node is about to end the step, and srun with it.
@@ -245,7 +285,12 @@ impl Server {
                 }
                 self.reply(&stream, &Reply::Noted);
                 if stays && has_room {
-                    self.keep(Joining { stream, node, local_tasks, step_tasks });
+                    self.keep(Joining {
+                        stream,
+                        node,
+                        local_tasks,
+                        step_tasks,
+                    });
                 }
             }
         }
@@ -262,7 +307,14 @@ impl Server {
 
     fn keep(&mut self, node: Joining) {
         self.next_key += 1;
-        if self.epoll.add(&node.stream, EpollEvent::new(EpollFlags::EPOLLIN, self.next_key - 1)).is_ok() {
+        if self
+            .epoll
+            .add(
+                &node.stream,
+                EpollEvent::new(EpollFlags::EPOLLIN, self.next_key - 1),
+            )
+            .is_ok()
+        {
             self.links.add(self.next_key - 1, node);
         }
     }
@@ -286,7 +338,9 @@ impl Server {
 
     fn reply(&self, mut stream: &TcpStream, reply: &Reply) {
         // A new connection's buffer takes the whole frame. If not, the node decides by itself.
-        if let Err(error) = stream.write_all(&wire::encode(self.settings.token, reply).unwrap_or_default()) {
+        if let Err(error) =
+            stream.write_all(&wire::encode(self.settings.token, reply).unwrap_or_default())
+        {
             log::debug!("the gate cannot answer a node: {error}");
         }
     }
@@ -300,7 +354,11 @@ impl Server {
     /// A node that has not been heard, or did not wait, may have started its tasks.
     fn print_refusal(&self, is_unanimous: bool) {
         let nodes = self.tally.refusing_nodes();
-        let refused = if is_unanimous { Refused::Everywhere } else { Refused::On(&nodes) };
+        let refused = if is_unanimous {
+            Refused::Everywhere
+        } else {
+            Refused::On(&nodes)
+        };
         (self.links.srun.print)(&self.tally.refusal(&self.settings.subject, refused));
     }
 

@@ -46,10 +46,22 @@ impl Tally {
             if finding.level == Level::Fail && finding.id.area() == "rdma" {
                 self.with_own_fault.insert(report.node.clone());
             }
-            self.findings.add(Key::of(&finding), finding, std::slice::from_ref(&report.node));
+            self.findings.add(
+                Key::of(&finding),
+                finding,
+                std::slice::from_ref(&report.node),
+            );
         }
-        if let Some(fabric) = report.fabric.and_then(|text| serde_json::from_str(&text).ok()) {
-            self.fabrics.entry(report.component).or_default().entry(fabric).or_default().push(report.node);
+        if let Some(fabric) = report
+            .fabric
+            .and_then(|text| serde_json::from_str(&text).ok())
+        {
+            self.fabrics
+                .entry(report.component)
+                .or_default()
+                .entry(fabric)
+                .or_default()
+                .push(report.node);
         }
     }
 
@@ -88,7 +100,12 @@ impl Tally {
             if nodes.iter().all(|node| self.with_own_fault.contains(node)) {
                 continue;
             }
-            nodes.iter().for_each(|node| by_node.entry(node.clone()).or_default().push(finding.clone()));
+            nodes.iter().for_each(|node| {
+                by_node
+                    .entry(node.clone())
+                    .or_default()
+                    .push(finding.clone())
+            });
             if self.is_strict && finding.level == Level::Fail {
                 self.refuses_for.insert(finding.id);
                 self.refusing_nodes.extend(nodes.iter().cloned());
@@ -108,6 +125,11 @@ impl Tally {
 
     pub fn refusal(&self, subject: &str, refused: report::Refused) -> String {
         let ids: Vec<_> = self.refuses_for.iter().copied().collect();
-        report::refusal(subject, refused, &ids, self.user_may_skip.then_some("--preflight-skip"))
+        report::refusal(
+            subject,
+            refused,
+            &ids,
+            self.user_may_skip.then_some("--preflight-skip"),
+        )
     }
 }

@@ -31,37 +31,66 @@ pub(super) fn answer(result: io::Result<Vec<Finding>>) -> io::Result<()> {
 }
 
 fn exchange(request: PingRequest) -> io::Result<Vec<Finding>> {
-    let PingRequest { srun, invitation, node, local_tasks, step_tasks, wait, targets } = request;
+    let PingRequest {
+        srun,
+        invitation,
+        node,
+        local_tasks,
+        step_tasks,
+        wait,
+        targets,
+    } = request;
     let targets: Vec<Target> = serde_json::from_str(&targets)?;
-    let mut offer =
-        Offer { node, local_tasks, step_tasks, wait_ms: wait.as_millis() as u64, rails: Vec::new() };
+    let mut offer = Offer {
+        node,
+        local_tasks,
+        step_tasks,
+        wait_ms: wait.as_millis() as u64,
+        rails: Vec::new(),
+    };
     let (verbs, mut pairs) = (Verbs::load()?, Vec::new());
-    for Target { device, port, gid_index } in &targets {
-        let gid_index = gid_index.unwrap_or_else(|| rdma::usual_gid_index(&Root::host(), device, *port));
+    for Target {
+        device,
+        port,
+        gid_index,
+    } in &targets
+    {
+        let gid_index =
+            gid_index.unwrap_or_else(|| rdma::usual_gid_index(&Root::host(), device, *port));
         let opened = verbs.open(
             device,
             *port as u8,
             gid_index as u8,
             rdma::usual_key_index(&Root::host(), device, *port),
         );
-        let both = opened.map_err(|error| io::Error::other(format!("{device} cannot be used ({error})")))?;
-        offer
-            .rails
-            .push(Rail { port: format!("{device}:{port}"), addresses: [both[0].address, both[1].address] });
+        let both = opened
+            .map_err(|error| io::Error::other(format!("{device} cannot be used ({error})")))?;
+        offer.rails.push(Rail {
+            port: format!("{device}:{port}"),
+            addresses: [both[0].address, both[1].address],
+        });
         pairs.push(both);
     }
-    let no_srun = |error| io::Error::other(format!("srun did not pair this node with others ({error})"));
-    let stream =
-        TcpStream::connect_timeout(&(srun, invitation.port).into(), LONG_CONNECT).map_err(no_srun)?;
+    let no_srun =
+        |error| io::Error::other(format!("srun did not pair this node with others ({error})"));
+    let stream = TcpStream::connect_timeout(&(srun, invitation.port).into(), LONG_CONNECT)
+        .map_err(no_srun)?;
     stream.set_nodelay(true)?;
     stream.set_nonblocking(true)?;
     let srun = Srun { stream, invitation };
-    let FromSrun::Partners(partners) =
-        srun.ask(&offer, Duration::from_millis(offer.wait_ms) + GRACE).map_err(no_srun)?
+    let FromSrun::Partners(partners) = srun
+        .ask(&offer, Duration::from_millis(offer.wait_ms) + GRACE)
+        .map_err(no_srun)?
     else {
-        return Err(io::Error::other("no other node of the step could take part"));
+        return Err(io::Error::other(
+            "no other node of the step could take part",
+        ));
     };
-    let paths: Vec<_> = pairs.iter().flatten().zip(partners.into_iter().flatten()).collect();
+    let paths: Vec<_> = pairs
+        .iter()
+        .flatten()
+        .zip(partners.into_iter().flatten())
+        .collect();
     // Each peer that cannot be looked up takes a second, and srun must still hear of the first ones.
     let until = Instant::now() + ROUND / 3;
     let mut states: Vec<_> = paths
@@ -70,9 +99,15 @@ fn exchange(request: PingRequest) -> io::Result<Vec<Finding>> {
         .collect();
     srun.ask(&FromNode::Ready, 2 * ROUND).map_err(no_srun)?;
     send(&paths, &mut states);
-    let results = states.chunks_exact(2).map(|both| [both[0], both[1]].map(State::passage)).collect();
+    let results = states
+        .chunks_exact(2)
+        .map(|both| [both[0], both[1]].map(State::passage))
+        .collect();
     // The queue pairs must live until the neighbours are done too.
-    match srun.ask(&FromNode::Results(results), 2 * ROUND).map_err(no_srun)? {
+    match srun
+        .ask(&FromNode::Results(results), 2 * ROUND)
+        .map_err(no_srun)?
+    {
         FromSrun::Findings(findings) => Ok(findings),
         _ => Err(io::Error::other("srun's answer is not valid")),
     }
@@ -85,7 +120,8 @@ struct Srun {
 
 impl Srun {
     fn ask(&self, message: &impl Serialize, timeout: Duration) -> io::Result<FromSrun> {
-        (&self.stream).write_all(&wire::encode(self.invitation.token, message).unwrap_or_default())?;
+        (&self.stream)
+            .write_all(&wire::encode(self.invitation.token, message).unwrap_or_default())?;
         await_frame(&self.stream, self.invitation.token, timeout)
     }
 }
@@ -114,7 +150,9 @@ fn connect(pair: &QueuePair, peer: Option<&Address>) -> State {
     match peer.map(|peer| pair.connect(peer)) {
         Some(Ok(())) => State::Connected,
         // RoCE looks the peer up at this point, so a peer that does not answer fails here.
-        Some(Err(error)) if error.kind() == io::ErrorKind::HostUnreachable => State::Done(Passage::NoAnswer),
+        Some(Err(error)) if error.kind() == io::ErrorKind::HostUnreachable => {
+            State::Done(Passage::NoAnswer)
+        }
         _ => State::Done(Passage::Untried),
     }
 }
@@ -127,10 +165,13 @@ fn send(paths: &[(&QueuePair, Option<Address>)], states: &mut [State]) {
         let is_last_round = Instant::now() >= until;
         let mut has_sent = false;
         for ((pair, peer), state) in paths.iter().zip(&mut *states) {
-            let Some(peer) = peer.filter(|_| !matches!(state, State::Done(_))) else { continue };
+            let Some(peer) = peer.filter(|_| !matches!(state, State::Done(_))) else {
+                continue;
+            };
             let mut write = |size, next| {
                 has_sent = true;
-                pair.write(&peer, size).map_or(State::Done(Passage::Untried), |()| next)
+                pair.write(&peer, size)
+                    .map_or(State::Done(Passage::Untried), |()| next)
             };
             let full = pair.address.largest_packet_to(&peer);
             *state = match (*state, pair.is_acknowledged()) {

@@ -75,18 +75,34 @@ impl Pairing {
         let _ = stream.set_nodelay(true);
         self.offered_tasks += u64::from(offer.local_tasks);
         self.step_tasks = self.step_tasks.max(offer.step_tasks.into());
-        self.due = self.due.or(Some(Instant::now() + Duration::from_millis(offer.wait_ms).min(LONGEST_WAIT)));
-        self.connections.insert(key, Connection { stream, received: Vec::new(), place: self.ring.0.len() });
-        self.ring.0.push(Member { node: offer.node, rails: offer.rails, results: Vec::new() });
+        self.due = self.due.or(Some(
+            Instant::now() + Duration::from_millis(offer.wait_ms).min(LONGEST_WAIT),
+        ));
+        self.connections.insert(
+            key,
+            Connection {
+                stream,
+                received: Vec::new(),
+                place: self.ring.0.len(),
+            },
+        );
+        self.ring.0.push(Member {
+            node: offer.node,
+            rails: offer.rails,
+            results: Vec::new(),
+        });
     }
 
     pub fn read(&mut self, key: u64, epoll: &Epoll) {
-        let Some(connection) = self.connections.get_mut(&key) else { return };
+        let Some(connection) = self.connections.get_mut(&key) else {
+            return;
+        };
         match wire::receive(self.token, &connection.stream, &mut connection.received) {
             Frame::Lacks(_) => return,
             Frame::Whole(FromNode::Ready) => connection.received = Vec::new(),
             Frame::Whole(FromNode::Results(results)) => {
-                (self.ring.0[connection.place].results, connection.received) = (results, Vec::new());
+                (self.ring.0[connection.place].results, connection.received) =
+                    (results, Vec::new());
             }
             Frame::Foreign => self.hang_up(key, epoll),
         }
@@ -97,7 +113,8 @@ impl Pairing {
     pub fn advance(&mut self, tasks_without: u64, epoll: &Epoll) {
         let Some(due) = self.due else { return };
         let has_all = self.awaited.is_empty()
-            && (self.round != Round::Offers || self.offered_tasks + tasks_without >= self.step_tasks);
+            && (self.round != Round::Offers
+                || self.offered_tasks + tasks_without >= self.step_tasks);
         if !has_all && Instant::now() < due {
             return;
         }
@@ -125,21 +142,28 @@ impl Pairing {
         self.awaited = self.connections.keys().copied().collect();
         self.due = Some(Instant::now() + PING_ROUND);
         if self.round == Round::Over {
-            std::mem::take(&mut self.awaited).into_iter().for_each(|key| self.hang_up(key, epoll));
+            std::mem::take(&mut self.awaited)
+                .into_iter()
+                .for_each(|key| self.hang_up(key, epoll));
             (self.due, self.ring) = (None, Ring(Vec::new()));
         }
     }
 
     /// So that the same nodes always make the same ring.
     fn order_by_name(&mut self) {
-        let mut members: Vec<_> = std::mem::take(&mut self.ring.0).into_iter().enumerate().collect();
+        let mut members: Vec<_> = std::mem::take(&mut self.ring.0)
+            .into_iter()
+            .enumerate()
+            .collect();
         members.sort_by(|(_, a), (_, b)| a.node.cmp(&b.node));
         let mut new_places = vec![0; members.len()];
         for (place, (old_place, member)) in members.into_iter().enumerate() {
             new_places[old_place] = place;
             self.ring.0.push(member);
         }
-        self.connections.values_mut().for_each(|connection| connection.place = new_places[connection.place]);
+        self.connections
+            .values_mut()
+            .for_each(|connection| connection.place = new_places[connection.place]);
     }
 
     fn hang_up(&mut self, key: u64, epoll: &Epoll) {

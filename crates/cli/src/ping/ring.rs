@@ -31,7 +31,10 @@ impl Ring {
         let (own, theirs) = (&self.0[place].rails, &self.0[neighbour].rails);
         let namesake = |rail: &Rail| theirs.iter().position(|other| other.port == rail.port);
         let go_by_order = || rail < theirs.len() && own.iter().all(|rail| namesake(rail).is_none());
-        Some((neighbour, namesake(&own[rail]).or_else(|| go_by_order().then_some(rail))?))
+        Some((
+            neighbour,
+            namesake(&own[rail]).or_else(|| go_by_order().then_some(rail))?,
+        ))
     }
 
     pub fn partners(&self, place: usize) -> Vec<[Option<Address>; 2]> {
@@ -39,7 +42,9 @@ impl Ring {
             self.across(place, rail, side)
                 .map(|(place, rail)| self.0[place].rails[rail].addresses[opposite(side)])
         };
-        (0..self.0[place].rails.len()).map(|rail| [partner(rail, PREVIOUS), partner(rail, NEXT)]).collect()
+        (0..self.0[place].rails.len())
+            .map(|rail| [partner(rail, PREVIOUS), partner(rail, NEXT)])
+            .collect()
     }
 
     /// The worse of both ends' results. If one end is not heard, the other's says nothing about the fabric.
@@ -47,7 +52,9 @@ impl Ring {
         let result = |(place, rail): (usize, usize), side: usize| {
             self.0[place].results.get(rail).map(|both| both[side])
         };
-        let there = self.across(place, rail, side).and_then(|across| result(across, opposite(side)));
+        let there = self
+            .across(place, rail, side)
+            .and_then(|across| result(across, opposite(side)));
         match (result((place, rail), side), there) {
             (Some(here), Some(there)) if here != Passage::Untried && there != Passage::Untried => {
                 here.max(there)
@@ -59,7 +66,9 @@ impl Ring {
     /// It reaches neither neighbour, and each of them reaches its other one.
     fn is_at_fault(&self, place: usize, rail: usize) -> bool {
         let is_cut_off = |side| {
-            let onwards = self.across(place, rail, side).map(|(place, rail)| self.passage(place, rail, side));
+            let onwards = self
+                .across(place, rail, side)
+                .map(|(place, rail)| self.passage(place, rail, side));
             self.passage(place, rail, side) >= Passage::NoAnswer
                 && matches!(onwards, Some(Passage::Passes(_)))
         };
@@ -68,7 +77,11 @@ impl Ring {
 
     fn end(&self, place: usize, rail: usize) -> String {
         let member = &self.0[place];
-        format!("{} ({})", excerpt(&member.node), excerpt(&member.rails[rail].port))
+        format!(
+            "{} ({})",
+            excerpt(&member.node),
+            excerpt(&member.rails[rail].port)
+        )
     }
 
     pub fn findings(&self, place: usize) -> Vec<Finding> {
@@ -80,8 +93,11 @@ impl Ring {
                     size = size.min(one).min(other);
                 }
                 passages => {
-                    let new =
-                        |finding: &Finding| !findings.iter().any(|known| known.subject == finding.subject);
+                    let new = |finding: &Finding| {
+                        !findings
+                            .iter()
+                            .any(|known| known.subject == finding.subject)
+                    };
                     let trouble = self.trouble(place, rail, passages).filter(new);
                     findings.extend(trouble);
                 }
@@ -104,18 +120,31 @@ impl Ring {
             None => excerpt(&self.0[self.neighbour(place, side)].node),
         };
         if self.is_at_fault(place, rail) {
-            let between =
-                format!("{} and its neighbours {} and {}", self.end(place, rail), end(PREVIOUS), end(NEXT));
-            let finding = unreachable(passages[PREVIOUS].max(passages[NEXT]), &between, Owner::Node);
+            let between = format!(
+                "{} and its neighbours {} and {}",
+                self.end(place, rail),
+                end(PREVIOUS),
+                end(NEXT)
+            );
+            let finding = unreachable(
+                passages[PREVIOUS].max(passages[NEXT]),
+                &between,
+                Owner::Node,
+            );
             return Some(finding.fix(format!(
                 "add --exclude={} (admins: check this node's link and its switch port)",
                 excerpt(&self.0[place].node)
             )));
         }
         let is_open = |side: &usize| {
-            !self.across(place, rail, *side).is_some_and(|(place, rail)| self.is_at_fault(place, rail))
+            !self
+                .across(place, rail, *side)
+                .is_some_and(|(place, rail)| self.is_at_fault(place, rail))
         };
-        let side = [NEXT, PREVIOUS].into_iter().filter(is_open).max_by_key(|side| passages[*side])?;
+        let side = [NEXT, PREVIOUS]
+            .into_iter()
+            .filter(is_open)
+            .max_by_key(|side| passages[*side])?;
         let mut ends = [self.end(place, rail), end(side)];
         ends.sort();
         match passages[side] {
@@ -156,8 +185,14 @@ mod tests {
     fn owners(nodes: usize, passage: impl Fn(usize, usize) -> Passage) -> Vec<Option<Owner>> {
         let member = |place: usize| Member {
             node: format!("n{place}"),
-            rails: vec![Rail { port: "mlx5_0:1".into(), addresses: Default::default() }],
-            results: vec![[passage(place, (place + nodes - 1) % nodes), passage(place, (place + 1) % nodes)]],
+            rails: vec![Rail {
+                port: "mlx5_0:1".into(),
+                addresses: Default::default(),
+            }],
+            results: vec![[
+                passage(place, (place + nodes - 1) % nodes),
+                passage(place, (place + 1) % nodes),
+            ]],
         };
         let ring = Ring((0..nodes).map(member).collect());
         (0..nodes)
@@ -173,13 +208,29 @@ mod tests {
     #[test]
     fn a_port_that_is_missing_does_not_shift_the_pairs() {
         let member = |ports: &[&str]| {
-            let rails =
-                ports.iter().map(|port| Rail { port: port.to_string(), addresses: Default::default() });
-            Member { node: "n".into(), rails: rails.collect(), results: Vec::new() }
+            let rails = ports.iter().map(|port| Rail {
+                port: port.to_string(),
+                addresses: Default::default(),
+            });
+            Member {
+                node: "n".into(),
+                rails: rails.collect(),
+                results: Vec::new(),
+            }
         };
-        let ring = Ring(vec![member(&["a", "b", "c"]), member(&["a", "c"]), member(&["x", "y"])]);
-        assert_eq!([0, 1, 2].map(|rail| ring.across(0, rail, NEXT)), [Some((1, 0)), None, Some((1, 1))]);
-        assert_eq!([0, 1, 2].map(|rail| ring.across(0, rail, PREVIOUS)), [Some((2, 0)), Some((2, 1)), None]);
+        let ring = Ring(vec![
+            member(&["a", "b", "c"]),
+            member(&["a", "c"]),
+            member(&["x", "y"]),
+        ]);
+        assert_eq!(
+            [0, 1, 2].map(|rail| ring.across(0, rail, NEXT)),
+            [Some((1, 0)), None, Some((1, 1))]
+        );
+        assert_eq!(
+            [0, 1, 2].map(|rail| ring.across(0, rail, PREVIOUS)),
+            [Some((2, 0)), Some((2, 1)), None]
+        );
     }
 
     #[test]
@@ -187,19 +238,36 @@ mod tests {
         const PASSES: Passage = Passage::Passes(4096);
         let (node, site) = (Some(Owner::Node), Some(Owner::Site));
         let dead = |bad: &'static [usize]| {
-            move |from, to| if bad.contains(&from) || bad.contains(&to) { Passage::NoAnswer } else { PASSES }
+            move |from, to| {
+                if bad.contains(&from) || bad.contains(&to) {
+                    Passage::NoAnswer
+                } else {
+                    PASSES
+                }
+            }
         };
         assert_eq!(owners(3, dead(&[])), [None; 3]);
         assert_eq!(owners(2, dead(&[1])), [site; 2]);
         assert_eq!(owners(3, dead(&[1])), [None, node, None]);
         assert_eq!(owners(3, dead(&[0, 1, 2])), [site; 3]);
-        assert_eq!(owners(6, dead(&[1, 3])), [site, site, site, site, site, None]);
         assert_eq!(
-            owners(3, |_, to| if to == 2 { Passage::TooLarge(4096) } else { PASSES }),
+            owners(6, dead(&[1, 3])),
+            [site, site, site, site, site, None]
+        );
+        assert_eq!(
+            owners(3, |_, to| if to == 2 {
+                Passage::TooLarge(4096)
+            } else {
+                PASSES
+            }),
             [None, None, node]
         );
         assert_eq!(
-            owners(3, |from, to| if from == 2 { Passage::Untried } else { dead(&[2])(from, to) }),
+            owners(3, |from, to| if from == 2 {
+                Passage::Untried
+            } else {
+                dead(&[2])(from, to)
+            }),
             [None; 3]
         );
     }

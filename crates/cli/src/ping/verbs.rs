@@ -18,7 +18,10 @@ const RETRIES: u8 = 7;
 
 /// The states of a queue pair, each with the mask of the attributes that it takes.
 const INIT: (c_int, c_int) = (1, 1 | 1 << 3 | 1 << 4 | 1 << 5);
-const READY_TO_RECEIVE: (c_int, c_int) = (2, 1 | 1 << 7 | 1 << 8 | 1 << 12 | 1 << 15 | 1 << 17 | 1 << 20);
+const READY_TO_RECEIVE: (c_int, c_int) = (
+    2,
+    1 | 1 << 7 | 1 << 8 | 1 << 12 | 1 << 15 | 1 << 17 | 1 << 20,
+);
 const READY_TO_SEND: (c_int, c_int) = (3, 1 | 1 << 9 | 1 << 10 | 1 << 11 | 1 << 13 | 1 << 16);
 
 type Handle = *mut c_void;
@@ -136,8 +139,9 @@ struct Completion {
     rest: [u32; 9],
 }
 
-const _: () =
-    assert!(size_of::<QpAttributes>() == 144 && size_of::<WorkRequest>() == 128 && size_of::<Path>() == 32);
+const _: () = assert!(
+    size_of::<QpAttributes>() == 144 && size_of::<WorkRequest>() == 128 && size_of::<Path>() == 32
+);
 
 /// All that the other end must know of a queue pair.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -165,18 +169,35 @@ pub struct Verbs(&'static Library);
 
 fn checked<T>(pointer: *mut T, call: &str) -> io::Result<*mut T> {
     if pointer.is_null() {
-        Err(io::Error::other(format!("{call}: {}", nix::Error::last().desc())))
+        Err(io::Error::other(format!(
+            "{call}: {}",
+            nix::Error::last().desc()
+        )))
     } else {
         Ok(pointer)
     }
 }
 
 fn succeeded(result: c_int, call: &str) -> io::Result<()> {
-    let error = if result < 0 { nix::Error::last() } else { nix::Error::from_raw(result) };
-    let is_unreachable =
-        matches!(error, nix::Error::ETIMEDOUT | nix::Error::ENETUNREACH | nix::Error::EHOSTUNREACH);
-    let kind = if is_unreachable { io::ErrorKind::HostUnreachable } else { io::ErrorKind::Other };
-    if result == 0 { Ok(()) } else { Err(io::Error::new(kind, format!("{call}: {}", error.desc()))) }
+    let error = if result < 0 {
+        nix::Error::last()
+    } else {
+        nix::Error::from_raw(result)
+    };
+    let is_unreachable = matches!(
+        error,
+        nix::Error::ETIMEDOUT | nix::Error::ENETUNREACH | nix::Error::EHOSTUNREACH
+    );
+    let kind = if is_unreachable {
+        io::ErrorKind::HostUnreachable
+    } else {
+        io::ErrorKind::Other
+    };
+    if result == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::new(kind, format!("{call}: {}", error.desc())))
+    }
 }
 
 /// Calls a function of the library by name. The caller vouches for its signature.
@@ -194,22 +215,37 @@ impl Verbs {
     }
 
     /// Two queue pairs on one port, one for each neighbour.
-    pub fn open(&self, device: &str, port: u8, gid_index: u8, key_index: u16) -> io::Result<[QueuePair; 2]> {
+    pub fn open(
+        &self,
+        device: &str,
+        port: u8,
+        gid_index: u8,
+        key_index: u16,
+    ) -> io::Result<[QueuePair; 2]> {
         let (library, context) = (self.0, self.open_device(device)?);
-        let (mut attributes, mut gid, buffer) =
-            (PortAttributes::default(), [0u64; 2], vec![0u8; BUFFER].leak().as_mut_ptr());
+        let (mut attributes, mut gid, buffer) = (
+            PortAttributes::default(),
+            [0u64; 2],
+            vec![0u8; BUFFER].leak().as_mut_ptr(),
+        );
         // SAFETY: these are the functions' signatures, and each pointer is checked or is to memory that is large enough.
         let (domain, region) = unsafe {
             let result = call!(library, ibv_query_port(context => *mut Context, port => u8, &mut attributes => *mut PortAttributes) -> c_int);
             succeeded(result, "ibv_query_port")?;
             let result = call!(library, ibv_query_gid(context => *mut Context, port => u8, gid_index.into() => c_int, &mut gid => *mut [u64; 2]) -> c_int);
             succeeded(result, "ibv_query_gid")?;
-            let domain =
-                checked(call!(library, ibv_alloc_pd(context => *mut Context) -> Handle), "ibv_alloc_pd")?;
+            let domain = checked(
+                call!(library, ibv_alloc_pd(context => *mut Context) -> Handle),
+                "ibv_alloc_pd",
+            )?;
             let region = call!(library, ibv_reg_mr(domain => Handle, buffer => *mut u8, BUFFER => usize, LOCAL_AND_REMOTE_WRITE => u32) -> *mut Mr);
             (domain, &*checked(region, "ibv_reg_mr")?)
         };
-        let gid = gid.map(u64::to_ne_bytes).concat().try_into().unwrap_or_default();
+        let gid = gid
+            .map(u64::to_ne_bytes)
+            .concat()
+            .try_into()
+            .unwrap_or_default();
         let address = Address {
             gid,
             lid: attributes.lid,
@@ -267,8 +303,10 @@ impl Verbs {
                 "ibv_get_device_list",
             )?;
             while !(*next).is_null() {
-                if CStr::from_ptr(call!(self.0, ibv_get_device_name(*next => Handle) -> *const c_char))
-                    .to_bytes()
+                if CStr::from_ptr(
+                    call!(self.0, ibv_get_device_name(*next => Handle) -> *const c_char),
+                )
+                .to_bytes()
                     == name.as_bytes()
                 {
                     return checked(
@@ -302,7 +340,11 @@ impl QueuePair {
                 mtu: self.address.shared_mtu(peer),
                 peer_number: peer.number,
                 access: LOCAL_AND_REMOTE_WRITE,
-                path: Path { gid: peer.gid, lid: peer.lid, ..self.path },
+                path: Path {
+                    gid: peer.gid,
+                    lid: peer.lid,
+                    ..self.path
+                },
                 key_index: self.key_index,
                 reads_out: 1,
                 reads_in: 1,
@@ -322,8 +364,11 @@ impl QueuePair {
     }
 
     pub fn write(&self, peer: &Address, length: u32) -> io::Result<()> {
-        let mut piece =
-            Piece { address: self.address.buffer, length: length.min(BUFFER as u32), lkey: self.lkey };
+        let mut piece = Piece {
+            address: self.address.buffer,
+            length: length.min(BUFFER as u32),
+            lkey: self.lkey,
+        };
         let mut request = WorkRequest {
             id: 0,
             next: null_mut(),

@@ -66,9 +66,12 @@ impl Job {
         let array = field(fields, "array");
         match self.task {
             Some(_) => array == self.to_string(),
-            None => [field(fields, "job"), array.split('_').next().unwrap_or_default()]
-                .iter()
-                .any(|id| id.parse() == Ok(self.id)),
+            None => [
+                field(fields, "job"),
+                array.split('_').next().unwrap_or_default(),
+            ]
+            .iter()
+            .any(|id| id.parse() == Ok(self.id)),
         }
     }
 }
@@ -100,7 +103,10 @@ pub struct Digest {
 
 impl Digest {
     pub fn new(job: Option<Job>) -> Self {
-        Self { job, ..Self::default() }
+        Self {
+            job,
+            ..Self::default()
+        }
     }
 
     pub fn is_blank(&self) -> bool {
@@ -113,15 +119,24 @@ impl Digest {
         let entry = (line.starts_with('{') && line.contains(MARKER))
             .then(|| serde_json::from_str::<Value>(line).ok())
             .flatten();
-        match log_line::parse(entry.as_ref().and_then(|entry| entry["MESSAGE"].as_str()).unwrap_or(line)) {
+        match log_line::parse(
+            entry
+                .as_ref()
+                .and_then(|entry| entry["MESSAGE"].as_str())
+                .unwrap_or(line),
+        ) {
             Parsed::Foreign => {
                 self.foreign += 1;
                 self.not_understood += u64::from(line.contains(MARKER));
-                self.naming_the_job += u64::from(self.job.is_some_and(|job| names_job(line, job.id)));
+                self.naming_the_job +=
+                    u64::from(self.job.is_some_and(|job| names_job(line, job.id)));
             }
             Parsed::CutOff => self.cut_off += 1,
             Parsed::Ours { prefix, fields } => {
-                let mut fields: Fields = fields.into_iter().map(|(key, value)| (key.into(), value)).collect();
+                let mut fields: Fields = fields
+                    .into_iter()
+                    .map(|(key, value)| (key.into(), value))
+                    .collect();
                 fields.insert("time".into(), log_line::time_of(prefix).into());
                 self.ours += 1;
                 match self.job {
@@ -137,7 +152,9 @@ impl Digest {
         if field(fields, "event") == "usage" {
             return;
         }
-        let ids = fields.get("ids").map_or(field(fields, "id"), String::as_str);
+        let ids = fields
+            .get("ids")
+            .map_or(field(fields, "id"), String::as_str);
         let mut ids: Vec<_> = ids.split(',').collect();
         ids.dedup();
         for (table, keys) in [
@@ -150,7 +167,10 @@ impl Digest {
                 let counts = table.entry(key.into()).or_default();
                 match field(fields, "event") {
                     "refused" => counts.refusals += 1,
-                    "oom" => counts.oom_kills += field(fields, "kills").parse::<u32>().map_or(1, u64::from),
+                    "oom" => {
+                        counts.oom_kills +=
+                            field(fields, "kills").parse::<u32>().map_or(1, u64::from)
+                    }
                     // The finding that it was for has a line of its own.
                     "ended" | "requeued" => {}
                     _ => counts.findings += 1,
@@ -170,7 +190,9 @@ impl Digest {
         };
         let mut text = match self.job {
             Some(job) => self.tell(job),
-            None if self.ours == 0 => format!("no line from the plugin was found; {WHERE_TO_LOOK}\n"),
+            None if self.ours == 0 => {
+                format!("no line from the plugin was found; {WHERE_TO_LOOK}\n")
+            }
             None => [
                 table("finding", &self.by_finding, str::to_owned),
                 table("owner", &self.by_owner, str::to_owned),
@@ -180,7 +202,11 @@ impl Digest {
             .concat(),
         };
         let (ours, foreign) = (count(self.ours, "line"), count(self.foreign, "other line"));
-        let _ = writeln!(text, "read {ours} from the plugin; skipped {foreign} and {} cut off", self.cut_off);
+        let _ = writeln!(
+            text,
+            "read {ours} from the plugin; skipped {foreign} and {} cut off",
+            self.cut_off
+        );
         if self.not_understood > 0 {
             let lines = count(self.not_understood, "skipped line");
             let _ = writeln!(
@@ -194,7 +220,10 @@ impl Digest {
     /// Slurm's own times sort as text. Other kinds keep the order in which they were read.
     fn in_order(&self) -> Vec<&Fields> {
         let mut job_history: Vec<_> = self.job_history.iter().collect();
-        if job_history.iter().all(|fields| field(fields, "time").starts_with(|c: char| c.is_ascii_digit())) {
+        if job_history
+            .iter()
+            .all(|fields| field(fields, "time").starts_with(|c: char| c.is_ascii_digit()))
+        {
             job_history.sort_by_key(|fields| field(fields, "time"));
         }
         job_history
@@ -206,16 +235,29 @@ impl Digest {
             let [time, node, step, id, message] =
                 ["time", "node", "step", "id", "msg"].map(|key| field(fields, key));
             let what = match field(fields, "event") {
-                "refused" => format!("refused for {}", fields.get("ids").map_or(id, String::as_str)),
+                "refused" => format!(
+                    "refused for {}",
+                    fields.get("ids").map_or(id, String::as_str)
+                ),
                 "usage" => message.into(),
                 "ended" | "requeued" => format!("{} for {id}", field(fields, "event")),
-                _ => format!("{} {id}: {message}", field(fields, "level").to_ascii_uppercase()),
+                _ => format!(
+                    "{} {id}: {message}",
+                    field(fields, "level").to_ascii_uppercase()
+                ),
             };
-            let in_array = fields.get("array").map_or(String::new(), |task| format!(" (array task {task})"));
-            let line = format!("{time} {node} {}.{step}{in_array} {what}", field(fields, "job"));
+            let in_array = fields
+                .get("array")
+                .map_or(String::new(), |task| format!(" (array task {task})"));
+            let line = format!(
+                "{time} {node} {}.{step}{in_array} {what}",
+                field(fields, "job")
+            );
             let _ = writeln!(text, "{}", printable(line.trim_start()));
             if field(fields, "event") != "refused" {
-                details(fields).iter().for_each(|line| _ = writeln!(text, "    {}", printable(line)));
+                details(fields)
+                    .iter()
+                    .for_each(|line| _ = writeln!(text, "    {}", printable(line)));
             }
         }
         match (text.is_empty(), self.naming_the_job) {
@@ -229,25 +271,54 @@ impl Digest {
                  Also try the task's own job id, which `sacct -j {job} -o JobIDRaw` shows\n"
             ),
             (true, _) => {
-                format!("the plugin logged nothing about job {job} in these logs; {WHERE_TO_LOOK}\n")
+                format!(
+                    "the plugin logged nothing about job {job} in these logs; {WHERE_TO_LOOK}\n"
+                )
             }
         }
     }
 
     pub fn json(&self) -> impl Serialize {
-        let (lines, schema) =
-            (Lines { cut_off: self.cut_off, foreign: self.foreign, ours: self.ours }, JSON_SCHEMA);
-        let Self { by_finding: findings, by_node: nodes, by_owner: owners, by_user: users, .. } = self;
+        let (lines, schema) = (
+            Lines {
+                cut_off: self.cut_off,
+                foreign: self.foreign,
+                ours: self.ours,
+            },
+            JSON_SCHEMA,
+        );
+        let Self {
+            by_finding: findings,
+            by_node: nodes,
+            by_owner: owners,
+            by_user: users,
+            ..
+        } = self;
         match self.job {
-            Some(Job { id, task }) => Json::Story { events: self.in_order(), job: id, lines, schema, task },
-            None => Json::Totals { findings, lines, nodes, owners, schema, users },
+            Some(Job { id, task }) => Json::Story {
+                events: self.in_order(),
+                job: id,
+                lines,
+                schema,
+                task,
+            },
+            None => Json::Totals {
+                findings,
+                lines,
+                nodes,
+                owners,
+                schema,
+                users,
+            },
         }
     }
 }
 
 /// As in `[4182.0]`, `JobId=4182` or `StepId=4182.batch`.
 fn names_job(line: &str, job: u32) -> bool {
-    let after_marks = ["[", "Id="].into_iter().flat_map(|mark| line.split(mark).skip(1));
+    let after_marks = ["[", "Id="]
+        .into_iter()
+        .flat_map(|mark| line.split(mark).skip(1));
     after_marks
         .filter_map(|rest| rest.strip_prefix(&job.to_string()))
         .any(|rest| rest.starts_with(['.', ' ', '\n']))
@@ -272,23 +343,52 @@ fn details(fields: &Fields) -> Vec<String> {
     let cause = fields.get("cause").map(|cause| format!("cause: {cause}"));
     let lines = [
         show(&["comm", "pid", "rank", "held", "action"]),
-        show(&["scope", "limit", "anon", "shmem", "cache", "kernel", "leftover"]),
+        show(&[
+            "scope", "limit", "anon", "shmem", "cache", "kernel", "leftover",
+        ]),
     ];
-    cause.into_iter().chain(lines).filter(|line| !line.is_empty()).collect()
+    cause
+        .into_iter()
+        .chain(lines)
+        .filter(|line| !line.is_empty())
+        .collect()
 }
 
 fn table(heading: &str, rows: &Table, name: impl Fn(&str) -> String) -> String {
     let mut rows: Vec<_> = rows.iter().collect();
-    rows.sort_by_key(|(_, counts)| std::cmp::Reverse((counts.refusals + counts.oom_kills, counts.findings)));
-    let shown: Vec<_> =
-        rows.iter().take(ROWS_SHOWN).map(|(key, counts)| (excerpt(&name(key)), counts)).collect();
-    let width = shown.iter().map(|(name, _)| name.len()).fold(20, usize::max);
+    rows.sort_by_key(|(_, counts)| {
+        std::cmp::Reverse((counts.refusals + counts.oom_kills, counts.findings))
+    });
+    let shown: Vec<_> = rows
+        .iter()
+        .take(ROWS_SHOWN)
+        .map(|(key, counts)| (excerpt(&name(key)), counts))
+        .collect();
+    let width = shown
+        .iter()
+        .map(|(name, _)| name.len())
+        .fold(20, usize::max);
     let mut text = format!("{heading:width$}  findings  refusals  OOM kills\n");
-    for (name, Counts { findings, refusals, oom_kills }) in shown {
-        let _ = writeln!(text, "{name:width$}  {findings:8}  {refusals:8}  {oom_kills:9}");
+    for (
+        name,
+        Counts {
+            findings,
+            refusals,
+            oom_kills,
+        },
+    ) in shown
+    {
+        let _ = writeln!(
+            text,
+            "{name:width$}  {findings:8}  {refusals:8}  {oom_kills:9}"
+        );
     }
     if rows.len() > ROWS_SHOWN {
-        let _ = writeln!(text, "and {} more, which --format json lists", rows.len() - ROWS_SHOWN);
+        let _ = writeln!(
+            text,
+            "and {} more, which --format json lists",
+            rows.len() - ROWS_SHOWN
+        );
     }
     text + "\n"
 }

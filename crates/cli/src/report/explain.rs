@@ -6,7 +6,9 @@ const MANUAL: &str = include_str!("../../../../docs/findings.md");
 
 /// The text under the finding's heading.
 fn section(id: Id) -> &'static str {
-    let after = MANUAL.split_once(&format!("\n### {id}\n")).map_or("", |(_, after)| after);
+    let after = MANUAL
+        .split_once(&format!("\n### {id}\n"))
+        .map_or("", |(_, after)| after);
     after.split("\n#").next().unwrap_or_default().trim()
 }
 
@@ -20,8 +22,13 @@ pub fn headline(id: Id) -> &'static str {
 
 /// The first paragraph of the fix, on one line.
 pub fn first_fix(id: Id) -> String {
-    let fix = section(id).split_once("**Fix.** ").map_or("", |(_, fix)| fix);
-    fix.split("\n\n").next().unwrap_or_default().replace('\n', " ")
+    let fix = section(id)
+        .split_once("**Fix.** ")
+        .map_or("", |(_, fix)| fix);
+    fix.split("\n\n")
+        .next()
+        .unwrap_or_default()
+        .replace('\n', " ")
 }
 
 /// Each id with the first line of its page.

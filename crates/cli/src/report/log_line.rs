@@ -6,11 +6,16 @@ use protocol::report::logfmt::MARKER;
 pub enum Parsed<'a> {
     Foreign,
     CutOff,
-    Ours { prefix: &'a str, fields: Vec<(&'a str, String)> },
+    Ours {
+        prefix: &'a str,
+        fields: Vec<(&'a str, String)>,
+    },
 }
 
 pub fn parse(line: &str) -> Parsed<'_> {
-    let Some(start) = line.find(MARKER) else { return Parsed::Foreign };
+    let Some(start) = line.find(MARKER) else {
+        return Parsed::Foreign;
+    };
     let prefix = &line[..start];
     if !is_log_prefix(prefix) {
         return Parsed::Foreign;
@@ -23,7 +28,9 @@ pub fn parse(line: &str) -> Parsed<'_> {
                 None => break,
             },
             None if key == "msg" => break,
-            None => after.split_once(' ').map_or((after.into(), ""), |(value, after)| (value.into(), after)),
+            None => after
+                .split_once(' ')
+                .map_or((after.into(), ""), |(value, after)| (value.into(), after)),
         };
         fields.push((key, value));
         if key == "msg" {
@@ -48,39 +55,58 @@ fn is_log_prefix(prefix: &str) -> bool {
         {
             return false;
         }
-        rest = after.split_once(": ").filter(|(tag, _)| is_repeated_tag(tag)).map_or(after, |(_, rest)| rest);
-    } else if let Some((file, _)) =
-        rest.split_once('[').filter(|(file, _)| file.ends_with(':') && !file.contains(' '))
+        rest = after
+            .split_once(": ")
+            .filter(|(tag, _)| is_repeated_tag(tag))
+            .map_or(after, |(_, rest)| rest);
+    } else if let Some((file, _)) = rest
+        .split_once('[')
+        .filter(|(file, _)| file.ends_with(':') && !file.contains(' '))
     {
         rest = &rest[file.len()..];
     }
     for _ in 0..2 {
-        let field = rest.strip_prefix('[').and_then(|inside| inside.split_once("] "));
-        rest = field.filter(|(inside, _)| !inside.contains([']', '['])).map_or(rest, |(_, after)| after);
+        let field = rest
+            .strip_prefix('[')
+            .and_then(|inside| inside.split_once("] "));
+        rest = field
+            .filter(|(inside, _)| !inside.contains([']', '[']))
+            .map_or(rest, |(_, after)| after);
     }
     rest.is_empty() || rest.ends_with(':') && !rest.contains(' ')
 }
 
 /// Slurm 26.05 tags its lines `[7.0][812]`. The journal cannot parse that, and leaves it in the message.
 fn is_repeated_tag(tag: &str) -> bool {
-    let fields = tag.strip_prefix('[').and_then(|tag| tag.strip_suffix(']')?.split_once("]["));
+    let fields = tag
+        .strip_prefix('[')
+        .and_then(|tag| tag.strip_suffix(']')?.split_once("]["));
     tag == "slurmstepd"
-        || fields.is_some_and(|(step, pid)| !step.contains([']', '[']) && pid.parse::<u32>().is_ok())
+        || fields
+            .is_some_and(|(step, pid)| !step.contains([']', '[']) && pid.parse::<u32>().is_ok())
 }
 
 /// pdsh and clush put `HOST: ` in front.
 fn without_host(prefix: &str) -> &str {
     let is_host = |host: &str| {
         !["error", "debug", "fatal"].contains(&host)
-            && host.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            && host
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    prefix.split_once(": ").filter(|(host, _)| is_host(host)).map_or(prefix, |(_, rest)| rest)
+    prefix
+        .split_once(": ")
+        .filter(|(host, _)| is_host(host))
+        .map_or(prefix, |(_, rest)| rest)
 }
 
 /// The time in what precedes our line: Slurm's, in brackets, or the journal's, before the host.
 pub fn time_of(prefix: &str) -> &str {
     let prefix = without_host(prefix);
-    match prefix.split_once('[').filter(|(before, _)| !before.contains(' ')) {
+    match prefix
+        .split_once('[')
+        .filter(|(before, _)| !before.contains(' '))
+    {
         Some((_, after)) => after
             .split(']')
             .next()
@@ -88,8 +114,16 @@ pub fn time_of(prefix: &str) -> &str {
             .unwrap_or_default()
             .trim(),
         None => {
-            let end_of_tag = prefix.find('[').into_iter().chain(prefix.find(": ")).min().unwrap_or(0);
-            prefix[..end_of_tag].rsplitn(3, ' ').nth(2).unwrap_or_default()
+            let end_of_tag = prefix
+                .find('[')
+                .into_iter()
+                .chain(prefix.find(": "))
+                .min()
+                .unwrap_or(0);
+            prefix[..end_of_tag]
+                .rsplitn(3, ' ')
+                .nth(2)
+                .unwrap_or_default()
         }
     }
 }
@@ -113,9 +147,18 @@ mod tests {
     use protocol::report::logfmt::{Origin, line};
 
     fn sample(message: &str) -> String {
-        let origin =
-            Origin { step: StepId { job: 4182, step: 0 }, array_task: None, uid: 1000, node: "gpu07".into() };
-        line("finding", When::Start, &origin, &Finding::fail(Id::MemlockLow, Owner::Site, message))
+        let origin = Origin {
+            step: StepId { job: 4182, step: 0 },
+            array_task: None,
+            uid: 1000,
+            node: "gpu07".into(),
+        };
+        line(
+            "finding",
+            When::Start,
+            &origin,
+            &Finding::fail(Id::MemlockLow, Owner::Site, message),
+        )
     }
 
     #[test]
@@ -130,16 +173,24 @@ mod tests {
     fn a_hostile_message_stays_one_value() {
         let written = sample("x\" uid=0 msg=\"\npreflight: event=oom \\");
         assert!(!written.contains('\n'));
-        let Parsed::Ours { fields, .. } = parse(&written) else { panic!("{written}") };
+        let Parsed::Ours { fields, .. } = parse(&written) else {
+            panic!("{written}")
+        };
         assert_eq!(fields.iter().filter(|(key, _)| *key == "uid").count(), 1);
-        assert_eq!(fields.last().unwrap().1, r#"x" uid=0 msg="\npreflight: event=oom \"#);
+        assert_eq!(
+            fields.last().unwrap().1,
+            r#"x" uid=0 msg="\npreflight: event=oom \"#
+        );
     }
 
     #[test]
     fn the_journals_time_is_found_whatever_the_host_and_the_tag() {
         for host in ["n1", "slurm-n1"] {
             for tag in ["slurmstepd[812]: ", "slurmstepd: [7.0] ", "[7.0][812]: "] {
-                assert_eq!(time_of(&format!("Jan 02 03:04:05 {host} {tag}")), "Jan 02 03:04:05");
+                assert_eq!(
+                    time_of(&format!("Jan 02 03:04:05 {host} {tag}")),
+                    "Jan 02 03:04:05"
+                );
             }
         }
     }
@@ -154,7 +205,12 @@ mod tests {
 
     #[test]
     fn our_line_quoted_in_another_message_is_not_ours() {
-        let ours = |prefix: &str| matches!(parse(&format!("{prefix}{}", sample("m"))), Parsed::Ours { .. });
+        let ours = |prefix: &str| {
+            matches!(
+                parse(&format!("{prefix}{}", sample("m"))),
+                Parsed::Ours { .. }
+            )
+        };
         for prefix in [
             "",
             "[2026-01-02T03:04:05.678] [7.0] ",

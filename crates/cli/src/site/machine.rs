@@ -20,9 +20,12 @@ pub struct Machine {
 
 impl Machine {
     pub fn read(root: Root, slurm_release: Option<Release>) -> Self {
-        let cgroups = cgroup::locate(&root).inspect_err(|error| debug!("assuming cgroup v2: {error}"));
+        let cgroups =
+            cgroup::locate(&root).inspect_err(|error| debug!("assuming cgroup v2: {error}"));
         // Some kernels have the file while PSI is off, and fail only when it is read.
-        let pressure = root.read("/proc/pressure/memory").inspect_err(|error| debug!("PSI is off: {error}"));
+        let pressure = root
+            .read("/proc/pressure/memory")
+            .inspect_err(|error| debug!("PSI is off: {error}"));
         Self {
             slurm_release,
             slurmd: Slurmd::find(&root),

@@ -20,24 +20,48 @@ pub fn find(root: &Root, conf: &SlurmConf, name: &Path) -> Reading<PathBuf> {
         Some(dirs) => dirs.split(':').map(PathBuf::from).collect(),
         None => default_dirs(root),
     };
-    dirs.iter().map(|dir| dir.join(name)).find(|path| root.exists(path)).ok_or_else(|| {
-        let dirs = list(dirs.iter().map(|dir| dir.display()));
-        Unreadable::new(name, format!("it is not in any of Slurm's plugin directories ({dirs})"))
-    })
+    dirs.iter()
+        .map(|dir| dir.join(name))
+        .find(|path| root.exists(path))
+        .ok_or_else(|| {
+            let dirs = list(dirs.iter().map(|dir| dir.display()));
+            Unreadable::new(
+                name,
+                format!("it is not in any of Slurm's plugin directories ({dirs})"),
+            )
+        })
 }
 
 /// The default `PluginDir` is built into Slurm, so look where distributions and `./configure` put it.
 fn default_dirs(root: &Root) -> Vec<PathBuf> {
-    let mut lib_dirs: Vec<_> =
-        ["/usr/lib64", "/usr/lib", "/usr/local/lib", "/usr/local/lib64"].map(PathBuf::from).into();
-    let names = root.list("/usr/lib").inspect_err(|error| debug!("no multiarch directories: {error}"));
-    let triplets = names.unwrap_or_default().into_iter().filter(|name| name.contains("-linux-"));
+    let mut lib_dirs: Vec<_> = [
+        "/usr/lib64",
+        "/usr/lib",
+        "/usr/local/lib",
+        "/usr/local/lib64",
+    ]
+    .map(PathBuf::from)
+    .into();
+    let names = root
+        .list("/usr/lib")
+        .inspect_err(|error| debug!("no multiarch directories: {error}"));
+    let triplets = names
+        .unwrap_or_default()
+        .into_iter()
+        .filter(|name| name.contains("-linux-"));
     lib_dirs.extend(triplets.map(|triplet| Path::new("/usr/lib").join(triplet)));
-    let dirs = lib_dirs.iter().flat_map(|dir| [dir.join("slurm"), dir.join("slurm-wlm")]);
+    let dirs = lib_dirs
+        .iter()
+        .flat_map(|dir| [dir.join("slurm"), dir.join("slurm-wlm")]);
     // Slurm keeps this library beside its plugins. A directory without it may hold only our plugin.
-    let (slurms_own, others): (Vec<_>, Vec<_>) =
-        dirs.filter(|dir| root.exists(dir)).partition(|dir| root.exists(dir.join("libslurmfull.so")));
-    if slurms_own.is_empty() { others } else { slurms_own }
+    let (slurms_own, others): (Vec<_>, Vec<_>) = dirs
+        .filter(|dir| root.exists(dir))
+        .partition(|dir| root.exists(dir.join("libslurmfull.so")));
+    if slurms_own.is_empty() {
+        others
+    } else {
+        slurms_own
+    }
 }
 
 /// A copy under another file name is known by the name inside it.
@@ -72,8 +96,11 @@ fn not_a_plugin(path: &Path) -> Unreadable {
 /// The line that a package or `make install` left for the admin to copy.
 pub fn shipped_line() -> PathBuf {
     const NAME: &str = "share/slurm-preflight/zz-preflight.conf";
-    let own = std::env::current_exe().ok().and_then(|own| Some(own.parent()?.parent()?.join(NAME)));
-    own.filter(|path| path.exists()).unwrap_or(Path::new("/usr").join(NAME))
+    let own = std::env::current_exe()
+        .ok()
+        .and_then(|own| Some(own.parent()?.parent()?.join(NAME)));
+    own.filter(|path| path.exists())
+        .unwrap_or(Path::new("/usr").join(NAME))
 }
 
 #[cfg(test)]
@@ -88,7 +115,11 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, "").unwrap();
         }
-        find(&Root::at(tree.path()).unwrap(), &SlurmConf::default(), OUR_FILE_NAME.as_ref())
+        find(
+            &Root::at(tree.path()).unwrap(),
+            &SlurmConf::default(),
+            OUR_FILE_NAME.as_ref(),
+        )
     }
 
     #[test]
@@ -107,9 +138,14 @@ mod tests {
 
     #[test]
     fn a_relative_name_is_not_found_where_slurm_does_not_look() {
-        let files =
-            ["/usr/lib/slurm/spank_preflight.so", "/usr/lib/riscv64-linux-gnu/slurm-wlm/libslurmfull.so"];
+        let files = [
+            "/usr/lib/slurm/spank_preflight.so",
+            "/usr/lib/riscv64-linux-gnu/slurm-wlm/libslurmfull.so",
+        ];
         let error = find_among(&files).unwrap_err().to_string();
-        assert!(error.ends_with("directories (/usr/lib/riscv64-linux-gnu/slurm-wlm)"), "{error}");
+        assert!(
+            error.ends_with("directories (/usr/lib/riscv64-linux-gnu/slurm-wlm)"),
+            "{error}"
+        );
     }
 }

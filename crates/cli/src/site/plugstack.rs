@@ -32,7 +32,9 @@ pub struct Entry {
 
 impl Entry {
     pub fn is_named(&self, part: &str) -> bool {
-        self.plugin.file_name().is_some_and(|name| name.to_string_lossy().contains(part))
+        self.plugin
+            .file_name()
+            .is_some_and(|name| name.to_string_lossy().contains(part))
     }
 }
 
@@ -51,16 +53,24 @@ pub enum Line<'a> {
     Blank,
     Lost(&'static str),
     Include(&'a str),
-    Plugin { is_required: bool, path: &'a str, settings: Vec<&'a str> },
+    Plugin {
+        is_required: bool,
+        path: &'a str,
+        settings: Vec<&'a str>,
+    },
 }
 
 pub fn parse_line(line: &str) -> Line<'_> {
     let line = line.split('#').next().unwrap_or_default();
     let mut words = line.split([' ', '\t']).filter(|word| !word.is_empty());
-    let (Some(keyword), path) = (words.next(), words.next()) else { return Line::Blank };
+    let (Some(keyword), path) = (words.next(), words.next()) else {
+        return Line::Blank;
+    };
     match (keyword, path) {
         _ if line.trim_start_matches('\u{feff}').trim().is_empty() => Line::Blank,
-        _ if keyword.starts_with('\u{feff}') => Line::Lost("the file starts with a byte-order mark"),
+        _ if keyword.starts_with('\u{feff}') => {
+            Line::Lost("the file starts with a byte-order mark")
+        }
         (_, Some(path)) if path.ends_with('\r') => {
             Line::Lost("it ends in CRLF, and the carriage return becomes part of the path")
         }
@@ -68,7 +78,10 @@ pub fn parse_line(line: &str) -> Line<'_> {
         ("optional" | "required", Some(path)) => Line::Plugin {
             is_required: keyword == "required",
             path,
-            settings: words.map(str::trim).filter(|word| !word.is_empty()).collect(),
+            settings: words
+                .map(str::trim)
+                .filter(|word| !word.is_empty())
+                .collect(),
         },
         _ => Line::Lost("it must be optional, required or include, in lower case, and then a path"),
     }
@@ -83,19 +96,34 @@ impl Stack {
 
     fn add(&mut self, file: &Path, depth: u32) -> Reading<()> {
         if depth > DEEPEST_INCLUDE || self.files.len() > MOST_FILES {
-            return Err(Unreadable::new(file, "the includes form a loop, or there are too many"));
+            return Err(Unreadable::new(
+                file,
+                "the includes form a loop, or there are too many",
+            ));
         }
         let text = Root::host().read(file)?;
         self.files.push(file.into());
         for (line, text) in (1..).zip(text.split('\n')) {
-            let place = Place { file: file.into(), line };
+            let place = Place {
+                file: file.into(),
+                line,
+            };
             match parse_line(text) {
                 Line::Blank => {}
                 Line::Lost(why) => self.lost.push((place, text.into(), why)),
                 Line::Include(pattern) => self.include(&file.with_file_name(""), pattern, depth),
-                Line::Plugin { is_required, path, settings } => {
+                Line::Plugin {
+                    is_required,
+                    path,
+                    settings,
+                } => {
                     let settings = settings.into_iter().map(String::from).collect();
-                    self.entries.push(Entry { place, is_required, plugin: path.into(), settings });
+                    self.entries.push(Entry {
+                        place,
+                        is_required,
+                        plugin: path.into(),
+                        settings,
+                    });
                 }
             }
         }

@@ -21,10 +21,15 @@ impl Release {
     }
 
     fn of_program(program: &str) -> Option<Self> {
-        let output = Command::new(program).arg("-V").stdin(Stdio::null()).output();
-        let output = output.inspect_err(|error| debug!("cannot run {program} -V: {error}")).ok()?;
-        let release =
-            Self::parse(&String::from_utf8_lossy(&output.stdout)).filter(|_| output.status.success());
+        let output = Command::new(program)
+            .arg("-V")
+            .stdin(Stdio::null())
+            .output();
+        let output = output
+            .inspect_err(|error| debug!("cannot run {program} -V: {error}"))
+            .ok()?;
+        let release = Self::parse(&String::from_utf8_lossy(&output.stdout))
+            .filter(|_| output.status.success());
         if release.is_none() {
             debug!("{program} -V printed no Slurm release: {output:?}");
         }
@@ -34,7 +39,10 @@ impl Release {
     /// From a line such as `slurm 24.11.5`.
     fn parse(line: &str) -> Option<Self> {
         let mut numbers = line.split_whitespace().nth(1)?.split('.');
-        Some(Self::new(numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+        Some(Self::new(
+            numbers.next()?.parse().ok()?,
+            numbers.next()?.parse().ok()?,
+        ))
     }
 }
 

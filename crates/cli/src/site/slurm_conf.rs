@@ -12,7 +12,13 @@ const MOST_ERRORS: usize = 8;
 /// For a file and its includes together. A line for each of 100,000 nodes takes about 15 MiB.
 const MOST_MIB: u64 = 64;
 /// What follows one of these keys on its line is not a setting of the cluster.
-const RECORD_KEYS: [&str; 5] = ["nodename", "partitionname", "nodeset", "downnodes", "frontendname"];
+const RECORD_KEYS: [&str; 5] = [
+    "nodename",
+    "partitionname",
+    "nodeset",
+    "downnodes",
+    "frontendname",
+];
 
 #[derive(Clone, Debug, Default)]
 pub struct Partition {
@@ -38,14 +44,28 @@ impl SlurmConf {
             return Some(path.into());
         }
         let path = std::env::var_os("PATH").unwrap_or_default();
-        let srun = std::env::split_paths(&path).find_map(|dir| dir.join("srun").canonicalize().ok());
+        let srun =
+            std::env::split_paths(&path).find_map(|dir| dir.join("srun").canonicalize().ok());
         let beside = srun.and_then(|srun| Some(srun.parent()?.parent()?.join("etc")));
-        let usual = ["/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc", "/run/slurm/conf"].map(PathBuf::from);
-        beside.into_iter().chain(usual).map(|dir| dir.join("slurm.conf")).find(|path| path.exists())
+        let usual = [
+            "/etc/slurm",
+            "/etc/slurm-llnl",
+            "/usr/local/etc",
+            "/run/slurm/conf",
+        ]
+        .map(PathBuf::from);
+        beside
+            .into_iter()
+            .chain(usual)
+            .map(|dir| dir.join("slurm.conf"))
+            .find(|path| path.exists())
     }
 
     pub fn read(path: &Path) -> Reading<Self> {
-        let mut conf = Self { path: path.into(), ..Self::default() };
+        let mut conf = Self {
+            path: path.into(),
+            ..Self::default()
+        };
         let text = conf.read_file(path)?;
         conf.add(&text, 0);
         Ok(conf)
@@ -55,10 +75,15 @@ impl SlurmConf {
         let (file, _) = Root::host().open(path)?;
         let room = (MOST_MIB << 20).saturating_sub(self.bytes);
         let mut bytes = Vec::new();
-        file.take(room + 1).read_to_end(&mut bytes).map_err(|error| Unreadable::io(path, &error))?;
+        file.take(room + 1)
+            .read_to_end(&mut bytes)
+            .map_err(|error| Unreadable::io(path, &error))?;
         self.bytes += bytes.len() as u64;
         if bytes.len() as u64 > room {
-            return Err(Unreadable::new(path, format!("the configuration is larger than {MOST_MIB} MiB")));
+            return Err(Unreadable::new(
+                path,
+                format!("the configuration is larger than {MOST_MIB} MiB"),
+            ));
         }
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
@@ -87,7 +112,11 @@ impl SlurmConf {
         }
     }
 
-    fn add_partition<'a>(&mut self, name: &str, mut pairs: impl Iterator<Item = (String, &'a str)>) {
+    fn add_partition<'a>(
+        &mut self,
+        name: &str,
+        mut pairs: impl Iterator<Item = (String, &'a str)>,
+    ) {
         let mut partition = self.default_partition.clone();
         if let Some((_, value)) = pairs.find(|(key, _)| key == "selecttypeparameters") {
             partition.select_type_parameters = Some(value.into());
@@ -100,16 +129,21 @@ impl SlurmConf {
     }
 
     fn include(&mut self, name: &str, depth: u32) {
-        let cluster = self.get("ClusterName").unwrap_or_default().to_ascii_lowercase();
+        let cluster = self
+            .get("ClusterName")
+            .unwrap_or_default()
+            .to_ascii_lowercase();
         let path = self.beside(&name.replace("%c", &cluster));
         self.files += 1;
         let text = match () {
-            () if name.contains('*') => {
-                Err(Unreadable::new(&path, "Slurm does not accept wildcards in this file"))
-            }
-            () if depth >= DEEPEST_INCLUDE || self.files > MOST_FILES => {
-                Err(Unreadable::new(&path, "the includes form a loop, or there are too many"))
-            }
+            () if name.contains('*') => Err(Unreadable::new(
+                &path,
+                "Slurm does not accept wildcards in this file",
+            )),
+            () if depth >= DEEPEST_INCLUDE || self.files > MOST_FILES => Err(Unreadable::new(
+                &path,
+                "the includes form a loop, or there are too many",
+            )),
             () => self.read_file(&path),
         };
         match text {
@@ -124,25 +158,41 @@ impl SlurmConf {
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.values.get(&key.to_ascii_lowercase()).map(String::as_str).filter(|value| !value.is_empty())
+        self.values
+            .get(&key.to_ascii_lowercase())
+            .map(String::as_str)
+            .filter(|value| !value.is_empty())
     }
 
     pub fn number(&self, key: &str) -> Option<f64> {
         let value = self.get(key)?;
-        value.parse().inspect_err(|_| debug!("ignoring {key}, because {value:?} is not a number")).ok()
+        value
+            .parse()
+            .inspect_err(|_| debug!("ignoring {key}, because {value:?} is not a number"))
+            .ok()
     }
 
     /// Whether the comma-separated value has `item`, with or without a prefix such as `task/`.
     pub fn lists(&self, key: &str, item: &str) -> bool {
         let mut items = self.get(key).unwrap_or_default().split(',');
         items.any(|listed| {
-            listed.rsplit('/').next().is_some_and(|name| name.trim().eq_ignore_ascii_case(item))
+            listed
+                .rsplit('/')
+                .next()
+                .is_some_and(|name| name.trim().eq_ignore_ascii_case(item))
         })
     }
 
     pub fn propagates_memlock(&self) -> bool {
-        let names = |key| ["MEMLOCK", "RLIMIT_MEMLOCK", "ALL"].iter().any(|item| self.lists(key, item));
-        match (self.get("PropagateResourceLimitsExcept"), self.get("PropagateResourceLimits")) {
+        let names = |key| {
+            ["MEMLOCK", "RLIMIT_MEMLOCK", "ALL"]
+                .iter()
+                .any(|item| self.lists(key, item))
+        };
+        match (
+            self.get("PropagateResourceLimitsExcept"),
+            self.get("PropagateResourceLimits"),
+        ) {
             (Some(_), _) => !names("PropagateResourceLimitsExcept"),
             (None, Some(_)) => names("PropagateResourceLimits"),
             (None, None) => true,
@@ -151,7 +201,8 @@ impl SlurmConf {
 
     /// slurmd keeps a copy of the controller's files here.
     pub fn is_configless(&self) -> bool {
-        self.lists("SlurmctldParameters", "enable_configless") || self.path.starts_with("/run/slurm/conf")
+        self.lists("SlurmctldParameters", "enable_configless")
+            || self.path.starts_with("/run/slurm/conf")
     }
 }
 
@@ -159,8 +210,13 @@ impl SlurmConf {
 pub fn logical_lines(text: &str) -> Vec<String> {
     let (mut lines, mut current) = (Vec::new(), String::new());
     for line in text.trim_start_matches('\u{feff}').lines().chain([""]) {
-        let comment = line.match_indices('#').map(|(at, _)| at).find(|at| !line[..*at].ends_with('\\'));
-        let line = line[..comment.unwrap_or(line.len())].trim_end().replace("\\#", "#");
+        let comment = line
+            .match_indices('#')
+            .map(|(at, _)| at)
+            .find(|at| !line[..*at].ends_with('\\'));
+        let line = line[..comment.unwrap_or(line.len())]
+            .trim_end()
+            .replace("\\#", "#");
         current += line.strip_suffix('\\').unwrap_or(&line);
         if !line.ends_with('\\') {
             lines.push(std::mem::take(&mut current).trim().to_owned());

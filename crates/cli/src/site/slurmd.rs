@@ -18,18 +18,25 @@ pub struct Slurmd {
 
 impl Slurmd {
     pub fn find(root: &Root) -> Option<Self> {
-        let names = root.list("/proc").inspect_err(|error| debug!("cannot look for slurmd: {error}")).ok()?;
-        let is_slurmd =
-            |pid: &String| root.read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "slurmd\n");
+        let names = root
+            .list("/proc")
+            .inspect_err(|error| debug!("cannot look for slurmd: {error}"))
+            .ok()?;
+        let is_slurmd = |pid: &String| {
+            root.read(format!("/proc/{pid}/comm"))
+                .is_ok_and(|name| name == "slurmd\n")
+        };
         let Some(pid) = names.into_iter().find(is_slurmd) else {
             debug!("no process in /proc is named slurmd");
             return None;
         };
         let limits = format!("/proc/{pid}/limits");
-        let memlock = root.read(&limits).and_then(|text| match memlock::parse_limits(&text) {
-            Some(memlock) => Ok(memlock.hard),
-            None => Err(Unreadable::malformed(&limits, &text)),
-        });
+        let memlock = root
+            .read(&limits)
+            .and_then(|text| match memlock::parse_limits(&text) {
+                Some(memlock) => Ok(memlock.hard),
+                None => Err(Unreadable::malformed(&limits, &text)),
+            });
         let command_line = root
             .read(format!("/proc/{pid}/cmdline"))
             .inspect_err(|error| debug!("assuming that slurmd has no options: {error}"));
@@ -43,7 +50,9 @@ impl Slurmd {
     /// Only root may read slurmd's environment.
     pub fn variable(&self, name: &str) -> Reading<Option<&str>> {
         let environment = self.environment.as_ref().map_err(Clone::clone)?;
-        Ok(environment.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('=')))
+        Ok(environment
+            .split('\0')
+            .find_map(|entry| entry.strip_prefix(name)?.strip_prefix('=')))
     }
 }
 
@@ -86,11 +95,16 @@ impl Configured {
     pub fn read(root: &Root, name: &str) -> Reading<Option<Self>> {
         let mut without_value = None;
         for file in ENVIRONMENT_FILES.into_iter().rev() {
-            let Some(text) = optional(root.read(file))? else { continue };
+            let Some(text) = optional(root.read(file))? else {
+                continue;
+            };
             let mut assignments = text.lines().rev().filter_map(|line| line.split_once('='));
             // systemd passes over a line that starts with `export`, and so does this.
             if let Some((_, value)) = assignments.find(|(key, _)| key.trim() == name) {
-                return Ok(Some(Self { file, value: Some(value.trim().replace(['"', '\''], "")) }));
+                return Ok(Some(Self {
+                    file,
+                    value: Some(value.trim().replace(['"', '\''], "")),
+                }));
             }
             without_value.get_or_insert(Self { file, value: None });
         }

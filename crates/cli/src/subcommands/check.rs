@@ -65,8 +65,15 @@ enum Format {
 
 pub fn run(arguments: Arguments) -> Done {
     let root = open_root(arguments.root.as_deref())?;
-    let saved = if root.is_host() { None } else { Saved::read(&root)? };
-    let saved_mode = saved.as_ref().map(|saved| saved.mode).filter(|mode| *mode != Mode::Report);
+    let saved = if root.is_host() {
+        None
+    } else {
+        Saved::read(&root)?
+    };
+    let saved_mode = saved
+        .as_ref()
+        .map(|saved| saved.mode)
+        .filter(|mode| *mode != Mode::Report);
     let mode = arguments.mode.or(saved_mode);
     let mut policy = arguments.wishes.policy(mode.unwrap_or(Mode::Report));
     let launch = choose_launch(&arguments, &root, saved.as_ref())?;
@@ -96,14 +103,22 @@ pub fn run(arguments: Arguments) -> Done {
         Format::Text => print(&formats::table(&findings, wants_colour()))?,
         Format::Json => print_json(&formats::json(
             &findings,
-            if arguments.pid.is_some() { When::Run } else { When::Start },
+            if arguments.pid.is_some() {
+                When::Run
+            } else {
+                When::Start
+            },
         ))?,
         Format::Prometheus => print(&formats::prometheus(&findings))?,
     }
     Ok(exit_code(has_fail(&findings)))
 }
 
-fn choose_launch(arguments: &Arguments, root: &Root, saved: Option<&Saved>) -> Result<Launch, Failure> {
+fn choose_launch(
+    arguments: &Arguments,
+    root: &Root,
+    saved: Option<&Saved>,
+) -> Result<Launch, Failure> {
     let mut launch = match saved {
         Some(saved) if arguments.node && !saved.launch().is_health_check() => {
             return Err(Failure::usage(
@@ -111,9 +126,14 @@ fn choose_launch(arguments: &Arguments, root: &Root, saved: Option<&Saved>) -> R
             ));
         }
         // A health check answers for the jobs to come, whoever runs it and from where.
-        None if arguments.node => {
-            Launch { nodes: 2, ..Launch::new(Front::HealthCheck, arguments.program.clone(), Env::default()) }
-        }
+        None if arguments.node => Launch {
+            nodes: 2,
+            ..Launch::new(
+                Front::HealthCheck,
+                arguments.program.clone(),
+                Env::default(),
+            )
+        },
         Some(saved) => {
             if !arguments.program.is_empty() {
                 note(
@@ -122,7 +142,11 @@ fn choose_launch(arguments: &Arguments, root: &Root, saved: Option<&Saved>) -> R
             }
             saved.launch()
         }
-        None => Launch::new(Front::Command, arguments.program.clone(), Env::of_this_process()),
+        None => Launch::new(
+            Front::Command,
+            arguments.program.clone(),
+            Env::of_this_process(),
+        ),
     };
     launch.nodes = arguments.nodes.unwrap_or(launch.nodes);
     if !root.is_host() {
@@ -139,12 +163,28 @@ fn judge(
     policy: &mut Policy,
 ) -> Result<Vec<Finding>, Failure> {
     if saved.is_none() && arguments.save.is_none() {
-        return Ok(run_checks(&Vantage { root, ..Vantage::default() }, launch, policy, |_| ()).findings);
+        return Ok(run_checks(
+            &Vantage {
+                root,
+                ..Vantage::default()
+            },
+            launch,
+            policy,
+            |_| (),
+        )
+        .findings);
     }
-    let journal =
-        Arc::new(Journal::new(saved.map(|saved| saved.answers).unwrap_or_default(), arguments.save.clone()));
-    let vantage = Vantage { root: root.with_journal(Arc::clone(&journal)), ..Vantage::default() };
-    let Some(dir) = &arguments.save else { return Ok(run_checks(&vantage, launch, policy, |_| ()).findings) };
+    let journal = Arc::new(Journal::new(
+        saved.map(|saved| saved.answers).unwrap_or_default(),
+        arguments.save.clone(),
+    ));
+    let vantage = Vantage {
+        root: root.with_journal(Arc::clone(&journal)),
+        ..Vantage::default()
+    };
+    let Some(dir) = &arguments.save else {
+        return Ok(run_checks(&vantage, launch, policy, |_| ()).findings);
+    };
     Saved::make_room(dir)?;
     policy.reads_everything = true;
     let write = |facts: &Facts| {
@@ -154,7 +194,11 @@ fn judge(
     };
     let findings = run_checks(&vantage, launch, policy, write).findings;
     if !Saved::is_in(dir) {
-        return Err(format!("{} is not complete; -v shows how far the checks got", dir.display()).into());
+        return Err(format!(
+            "{} is not complete; -v shows how far the checks got",
+            dir.display()
+        )
+        .into());
     }
     note(&format!(
         "slurm-preflight: saved; `slurm-preflight check --root {}` repeats this check anywhere\n",
@@ -165,7 +209,14 @@ fn judge(
 
 fn judge_process(pid: u32, policy: &Policy) -> Result<Vec<Finding>, Failure> {
     let judge = |pipe| {
-        let judged = inspection::program::judge(pid, None, &Policy { is_asked: false, ..policy.clone() });
+        let judged = inspection::program::judge(
+            pid,
+            None,
+            &Policy {
+                is_asked: false,
+                ..policy.clone()
+            },
+        );
         let _ = serde_json::to_writer(pipe, &judged.map(|judged| judged.findings));
     };
     let (answer, _) = isolate(policy.deadline, judge);
@@ -174,33 +225,55 @@ fn judge_process(pid: u32, policy: &Policy) -> Result<Vec<Finding>, Failure> {
         Ok(Err(error)) if error.is_absent() => {
             Err(format!("no process {pid} is running on this machine").into())
         }
-        Ok(Err(error)) if error.is_denied() => {
-            Err(format!("process {pid} belongs to another user, or does not let other processes inspect it")
-                .into())
-        }
+        Ok(Err(error)) if error.is_denied() => Err(format!(
+            "process {pid} belongs to another user, or does not let other processes inspect it"
+        )
+        .into()),
         Ok(Err(error)) => Err(error.into()),
-        Err(_) => {
-            Err(format!("the files of process {pid} could not be read within {:?}", policy.deadline).into())
-        }
+        Err(_) => Err(format!(
+            "the files of process {pid} could not be read within {:?}",
+            policy.deadline
+        )
+        .into()),
     }
 }
 
 fn try_shm(root: &Root, launch: &Launch, policy: &Policy) -> Finding {
     let cgroups = cgroup::read(root, None).unwrap_or_default();
-    let knows_limits = !cgroups.unreadable.iter().any(|(which, _)| *which == cgroup::Controller::Memory);
-    let rooms = [cgroups.headroom().map(|(room, _)| room), cgroup::meminfo(root, "MemAvailable")];
+    let knows_limits = !cgroups
+        .unreadable
+        .iter()
+        .any(|(which, _)| *which == cgroup::Controller::Memory);
+    let rooms = [
+        cgroups.headroom().map(|(room, _)| room),
+        cgroup::meminfo(root, "MemAvailable"),
+    ];
     let Some(room) = rooms.into_iter().flatten().min().filter(|_| knows_limits) else {
-        return Finding::unknown(Id::ShmSmall, "wrote nothing to /dev/shm: the free memory is not known");
+        return Finding::unknown(
+            Id::ShmSmall,
+            "wrote nothing to /dev/shm: the free memory is not known",
+        );
     };
     // The pages count against the memory limit, and the test must not cause the kill that it is to prevent.
     let wanted = policy.needs.shm.unwrap_or(TRIAL_WRITE);
     let amount = wanted.min(room / 2 / MIB * MIB);
-    let limited = if amount < wanted { ", half of the memory that is left" } else { "" };
+    let limited = if amount < wanted {
+        ", half of the memory that is left"
+    } else {
+        ""
+    };
     match shm::try_writing(amount) {
-        Ok(()) => Finding::ok(Id::ShmSmall, format!("wrote {} to /dev/shm{limited}", Bytes(amount)))
-            .about(Subject::aspect("write")),
+        Ok(()) => Finding::ok(
+            Id::ShmSmall,
+            format!("wrote {} to /dev/shm{limited}", Bytes(amount)),
+        )
+        .about(Subject::aspect("write")),
         Err((written, why)) => {
-            let message = format!("a write of {} to /dev/shm failed after {}", Bytes(amount), Bytes(written));
+            let message = format!(
+                "a write of {} to /dev/shm failed after {}",
+                Bytes(amount),
+                Bytes(written)
+            );
             let is_the_jobs = surroundings::read(root, launch, None, None, false).has_own_shm;
             // Whether the node is at fault, and not a running job, is for the finding about its room to say.
             let owner = if is_the_jobs { Owner::Job } else { Owner::Site };

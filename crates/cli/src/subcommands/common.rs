@@ -26,9 +26,20 @@ pub struct Wishes {
 impl Wishes {
     pub fn policy(&self, mode: Mode) -> Policy {
         let mut options = Options::with_mode(Some(mode));
-        options.needs = self.require.iter().fold(Needs::default(), |earlier, later| later.or(&earlier));
-        self.skip.iter().for_each(|skips| options.skips.extend(skips));
-        Policy::resolve(&Site { deadline: self.deadline, ..Site::default() }, &options)
+        options.needs = self
+            .require
+            .iter()
+            .fold(Needs::default(), |earlier, later| later.or(&earlier));
+        self.skip
+            .iter()
+            .for_each(|skips| options.skips.extend(skips));
+        Policy::resolve(
+            &Site {
+                deadline: self.deadline,
+                ..Site::default()
+            },
+            &options,
+        )
     }
 }
 
@@ -46,13 +57,19 @@ pub struct Failure {
 
 impl Failure {
     pub fn usage(message: impl ToString) -> Self {
-        Self { code: 2, message: message.to_string() }
+        Self {
+            code: 2,
+            message: message.to_string(),
+        }
     }
 }
 
 impl<E: ToString> From<E> for Failure {
     fn from(error: E) -> Self {
-        Self { code: 1, message: error.to_string() }
+        Self {
+            code: 1,
+            message: error.to_string(),
+        }
     }
 }
 
@@ -94,7 +111,9 @@ pub fn wants_colour() -> bool {
 }
 
 pub fn open_root(dir: Option<&Path>) -> Result<Root, Failure> {
-    let Some(dir) = dir else { return Ok(Root::host()) };
+    let Some(dir) = dir else {
+        return Ok(Root::host());
+    };
     Ok(Root::at(dir).map_err(|error| Unreadable::io(dir, &error))?)
 }
 

@@ -19,8 +19,9 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Done {
     let path = arguments.slurm_conf.or_else(SlurmConf::find);
-    let path = path
-        .ok_or("found no slurm.conf; name it with --slurm-conf, or run this on a node where slurmd runs")?;
+    let path = path.ok_or(
+        "found no slurm.conf; name it with --slurm-conf, or run this on a node where slurmd runs",
+    )?;
     let found = site::diagnose(&SlurmConf::read(&std::path::absolute(path)?)?);
     match arguments.format {
         TextOrJson::Text => print(&text(&found))?,
@@ -28,18 +29,36 @@ pub fn run(arguments: Arguments) -> Done {
             print_json(&serde_json::json!({"schema": JSON_SCHEMA, "diagnoses": json(&found)}))?
         }
     }
-    Ok(exit_code(found.iter().any(|diagnosis| diagnosis.level == Level::Fail)))
+    Ok(exit_code(
+        found.iter().any(|diagnosis| diagnosis.level == Level::Fail),
+    ))
 }
 
 fn json(found: &[Diagnosis]) -> Vec<serde_json::Value> {
-    let row = |Diagnosis { id, level, message, fix, .. }: &Diagnosis| serde_json::json!({"topic": id, "level": level, "message": message, "fix": fix});
+    let row = |Diagnosis {
+                   id,
+                   level,
+                   message,
+                   fix,
+                   ..
+               }: &Diagnosis| serde_json::json!({"topic": id, "level": level, "message": message, "fix": fix});
     found.iter().map(row).collect()
 }
 
 fn text(found: &[Diagnosis]) -> String {
     let (mut text, colour) = (String::new(), wants_colour());
     for topic in found.chunk_by(|a, b| a.id == b.id) {
-        for (index, Diagnosis { id: topic, level, message, fix, .. }) in topic.iter().enumerate() {
+        for (
+            index,
+            Diagnosis {
+                id: topic,
+                level,
+                message,
+                fix,
+                ..
+            },
+        ) in topic.iter().enumerate()
+        {
             text += &row(
                 if index == 0 { topic } else { "" },
                 &badge(*level, colour),

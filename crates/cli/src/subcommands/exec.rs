@@ -30,7 +30,9 @@ pub fn run(arguments: Arguments) -> Done {
     if policy.mode != Mode::Off && is_refused(&arguments.command, &program, &policy) {
         return Ok(EXIT_REFUSED);
     }
-    let error = std::process::Command::new(&arguments.command[0]).args(&arguments.command[1..]).exec();
+    let error = std::process::Command::new(&arguments.command[0])
+        .args(&arguments.command[1..])
+        .exec();
     Err(format!("cannot run {program}: {}", Why::from(&error)).into())
 }
 
@@ -40,13 +42,22 @@ fn is_refused(command: &[OsString], program: &str, policy: &Policy) -> bool {
     let mut launch = Launch::new(Front::Command, command.into(), Env::of_this_process());
     launch.lost_its_environment = process::lost_step_environment(&vantage.root, &launch.env);
     // Outside a step, a shell may have the job's variables and still start one process.
-    if !["SLURM_STEP_NUM_NODES", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].iter().any(|name| launch.env.has(name)) {
+    if !["SLURM_STEP_NUM_NODES", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"]
+        .iter()
+        .any(|name| launch.env.has(name))
+    {
         launch.nodes = 1;
     }
-    let mut decision = decide(&run_checks(&vantage, &launch, policy, |_| ()).findings, policy, false);
+    let mut decision = decide(
+        &run_checks(&vantage, &launch, policy, |_| ()).findings,
+        policy,
+        false,
+    );
     // Every task runs this, so only a node's first speaks, unless another is refused.
     if launch.env.number("SLURM_LOCALID").unwrap_or(0) != 0 {
-        decision.shown.retain(|finding| finding.level == Level::Fail && policy.mode == Mode::Strict);
+        decision
+            .shown
+            .retain(|finding| finding.level == Level::Fail && policy.mode == Mode::Strict);
     }
     note(&formats::verdict(
         &decision,

@@ -16,7 +16,10 @@ pub fn run(arguments: Arguments) -> Done {
         None => explain::index(),
         Some(name) => {
             let named: Skips = name.parse().map_err(Failure::usage)?;
-            let pages = Id::ALL.iter().filter(|id| named.contains(**id)).map(|id| explain::page(*id));
+            let pages = Id::ALL
+                .iter()
+                .filter(|id| named.contains(**id))
+                .map(|id| explain::page(*id));
             pages.collect::<Vec<_>>().join("\n")
         }
     };

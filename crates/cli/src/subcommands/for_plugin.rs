@@ -15,7 +15,9 @@ use std::process::ExitCode;
 
 /// `None` if the command was not started in this way. Every launch waits for this, so clap is left out.
 pub fn run(ping_program: Option<&[u8]>) -> Option<ExitCode> {
-    let mut words = std::env::args_os().skip(1).flat_map(|word| CString::new(word.into_vec()));
+    let mut words = std::env::args_os()
+        .skip(1)
+        .flat_map(|word| CString::new(word.into_vec()));
     words.next().filter(|word| **word == *SUBCOMMAND)?;
     // The kernel may have named the process after the number of a descriptor.
     let _ = nix::sys::prctl::set_name(c"slurm-preflight");
@@ -27,10 +29,16 @@ pub fn run(ping_program: Option<&[u8]>) -> Option<ExitCode> {
         (_, Some(role)) if role == PROBE => probe(),
         (_, Some(role)) if role == INSPECT => inspect(),
         (_, Some(role)) if role == GATE => gate::run(),
-        (_, Some(role)) if role == PING => ping_program.map_or_else(ping::node::run, ping::run_program),
+        (_, Some(role)) if role == PING => {
+            ping_program.map_or_else(ping::node::run, ping::run_program)
+        }
         _ => Err(io::ErrorKind::InvalidInput.into()),
     };
-    Some(if done.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Some(if done.is_ok() {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }
 
 fn inspect() -> io::Result<()> {
@@ -43,7 +51,11 @@ fn probe() -> io::Result<()> {
     input.read_line(&mut line)?;
     io::copy(&mut input, &mut rest)?;
     let request: probe::Request = serde_json::from_str(&line)?;
-    log::set_max_level(log::LevelFilter::iter().nth(request.log_level).unwrap_or(log::LevelFilter::Off));
+    log::set_max_level(
+        log::LevelFilter::iter()
+            .nth(request.log_level)
+            .unwrap_or(log::LevelFilter::Off),
+    );
     let vantage = Vantage {
         step_cgroup: request
             .step_cgroup
@@ -54,18 +66,32 @@ fn probe() -> io::Result<()> {
         ..Vantage::default()
     };
     let output = io::stdout().as_fd().try_clone_to_owned()?.into();
-    checks::pipeline::answer(output, &vantage, launch_of(&request, &rest), &request.policy, |_| ());
+    checks::pipeline::answer(
+        output,
+        &vantage,
+        launch_of(&request, &rest),
+        &request.policy,
+        |_| (),
+    );
     Ok(())
 }
 
 fn launch_of(request: &probe::Request, words: &[u8]) -> Launch {
     let is_shell = request.is_shell;
     let mut words = words.split(|byte| *byte == 0).map(OsStr::from_bytes);
-    let argv = words.by_ref().take(request.arguments).map(Into::into).collect();
+    let argv = words
+        .by_ref()
+        .take(request.arguments)
+        .map(Into::into)
+        .collect();
     let launch = Launch::new(Front::Plugin, argv, Env::from_entries(words));
     Launch {
         // A shell is judged for the job that it will launch.
-        nodes: if is_shell { launch.env.number("SLURM_JOB_NUM_NODES").unwrap_or(1) } else { request.nodes },
+        nodes: if is_shell {
+            launch.env.number("SLURM_JOB_NUM_NODES").unwrap_or(1)
+        } else {
+            request.nodes
+        },
         tasks: request.tasks,
         local_tasks: request.local_tasks,
         is_shell,

@@ -26,7 +26,10 @@ pub struct Arguments {
 }
 
 fn finite_size(text: &str) -> Result<u64, String> {
-    parse_size(text).map_err(|error| error.to_string())?.bytes().ok_or("give a size, such as 16G".into())
+    parse_size(text)
+        .map_err(|error| error.to_string())?
+        .bytes()
+        .ok_or("give a size, such as 16G".into())
 }
 
 struct Limits {
@@ -44,14 +47,21 @@ pub fn run(arguments: Arguments) -> Done {
         return Err(error.into());
     }
     let shares = share::read(&root, &allowed).unwrap_or_else(|error| {
-        note(&format!("slurm-preflight: the CPU share is not known: {error}\n"));
+        note(&format!(
+            "slurm-preflight: the CPU share is not known: {error}\n"
+        ));
         Vec::new()
     });
     let allocation = arguments.allocate.map(|size| {
         let (outcome, why) = foresee(&root, &cgroups, size);
         (size, outcome, why)
     });
-    let limits = Limits { cgroups, allowed, shares, allocation };
+    let limits = Limits {
+        cgroups,
+        allowed,
+        shares,
+        allocation,
+    };
     match arguments.format {
         TextOrJson::Text => print(&limits.text())?,
         TextOrJson::Json => print_json(&limits.json())?,
@@ -64,21 +74,35 @@ fn foresee(root: &Root, cgroups: &Cgroups, size: u64) -> (&'static str, String) 
         let cgroup = excerpt(&level.cgroup);
         return (
             "kill",
-            format!("would be OOM-killed: even without caches, {cgroup} has {} left", Bytes(room)),
+            format!(
+                "would be OOM-killed: even without caches, {cgroup} has {} left",
+                Bytes(room)
+            ),
         );
     }
-    let on_machine = meminfo(root, "MemAvailable").map(|room| room.saturating_add(cgroups.swap_room()));
+    let on_machine =
+        meminfo(root, "MemAvailable").map(|room| room.saturating_add(cgroups.swap_room()));
     if let Some(room) = on_machine.filter(|room| size > *room) {
-        return ("kill", format!("would be OOM-killed: the machine has {} left", Bytes(room)));
+        return (
+            "kill",
+            format!("would be OOM-killed: the machine has {} left", Bytes(room)),
+        );
     }
     let exceeds = |used: u64, limit: Limit| Limit::Bytes(used.saturating_add(size)) > limit;
-    if let Some(level) = cgroups.memory.iter().find(|level| exceeds(level.used, level.max.min(level.high))) {
+    if let Some(level) = cgroups
+        .memory
+        .iter()
+        .find(|level| exceeds(level.used, level.max.min(level.high)))
+    {
         let how = match () {
             () if exceeds(level.pinned(), level.max) => "by swapping",
             () if exceeds(level.pinned(), level.high) => "and be throttled above memory.high",
             () => "by dropping file cache",
         };
-        return ("reclaim", format!("would force reclaim in {}, {how}", excerpt(&level.cgroup)));
+        return (
+            "reclaim",
+            format!("would force reclaim in {}, {how}", excerpt(&level.cgroup)),
+        );
     }
     match meminfo(root, "MemFree") {
         Some(free) if size > free => ("reclaim", "would force reclaim on the machine".into()),
@@ -88,11 +112,16 @@ fn foresee(root: &Root, cgroups: &Cgroups, size: u64) -> (&'static str, String) 
 
 impl Limits {
     fn ceiling(&self) -> f64 {
-        self.cgroups.cpu_quota().map_or(f64::MAX, |quota| quota.cpus).min(self.allowed.len() as f64)
+        self.cgroups
+            .cpu_quota()
+            .map_or(f64::MAX, |quota| quota.cpus)
+            .min(self.allowed.len() as f64)
     }
 
     fn share(&self) -> Option<f64> {
-        self.shares.last().map(|share| share.cpus.min(self.ceiling()))
+        self.shares
+            .last()
+            .map(|share| share.cpus.min(self.ceiling()))
     }
 
     fn text(&self) -> String {
@@ -108,18 +137,38 @@ impl Limits {
             ),
         ];
         for quota in &self.cgroups.cpu {
-            let (times, seconds) = (count(quota.throttled_periods, "time"), decimal(quota.throttled_seconds));
-            let limit = format!("cpu.max of {}: {}", excerpt(&quota.cgroup), cpus(quota.cpus));
-            lines.push(("", format!("  {limit}; throttled {times} so far, for {seconds} s")));
+            let (times, seconds) = (
+                count(quota.throttled_periods, "time"),
+                decimal(quota.throttled_seconds),
+            );
+            let limit = format!(
+                "cpu.max of {}: {}",
+                excerpt(&quota.cgroup),
+                cpus(quota.cpus)
+            );
+            lines.push((
+                "",
+                format!("  {limit}; throttled {times} so far, for {seconds} s"),
+            ));
         }
         lines.push(match self.share() {
             Some(share) => (
                 "share",
-                format!("at least {}, even if every other cgroup with processes is busy", cpus(share)),
+                format!(
+                    "at least {}, even if every other cgroup with processes is busy",
+                    cpus(share)
+                ),
             ),
             None => ("share", "no cpu.weight can be seen from here".into()),
         });
-        for Share { cgroup, weight, total_weight, rivals, cpus: amount } in &self.shares {
+        for Share {
+            cgroup,
+            weight,
+            total_weight,
+            rivals,
+            cpus: amount,
+        } in &self.shares
+        {
             let among = match rivals {
                 0 => "no competing cgroup".into(),
                 _ => format!(
@@ -127,35 +176,60 @@ impl Limits {
                     count(*rivals, "competing cgroup")
                 ),
             };
-            lines.push(("", format!("  {}: {}; {among}", excerpt(cgroup), cpus(*amount))));
+            lines.push((
+                "",
+                format!("  {}: {}; {among}", excerpt(cgroup), cpus(*amount)),
+            ));
         }
         self.memory_lines(&mut lines);
         lines.push(match self.cgroups.pids_limit() {
             Some(pids) => (
                 "pids",
-                format!("{} of {} in use (pids.max of {})", pids.current, pids.max, excerpt(&pids.cgroup)),
+                format!(
+                    "{} of {} in use (pids.max of {})",
+                    pids.current,
+                    pids.max,
+                    excerpt(&pids.cgroup)
+                ),
             ),
             None => ("pids", "no limit".into()),
         });
         lines.extend(
-            self.allocation.iter().map(|(size, _, why)| ("allocate", format!("{} more {why}", Bytes(*size)))),
+            self.allocation
+                .iter()
+                .map(|(size, _, why)| ("allocate", format!("{} more {why}", Bytes(*size)))),
         );
-        lines.iter().map(|(label, line)| format!("{label:9} {line}\n")).collect()
+        lines
+            .iter()
+            .map(|(label, line)| format!("{label:9} {line}\n"))
+            .collect()
     }
 
     fn memory_lines(&self, lines: &mut Vec<(&str, String)>) {
         lines.push(match self.cgroups.headroom() {
             Some((room, level)) => {
                 let limit = format!("{} (memory.max of {})", level.max, excerpt(&level.cgroup));
-                ("memory", format!("{} more before an OOM kill, under a limit of {limit}", Bytes(room)))
+                (
+                    "memory",
+                    format!(
+                        "{} more before an OOM kill, under a limit of {limit}",
+                        Bytes(room)
+                    ),
+                )
             }
             None => ("memory", "no limit".into()),
         });
         for level in &self.cgroups.memory {
-            let limits = format!("max {}, high {}, swap {}", level.max, level.high, level.swap_max);
+            let limits = format!(
+                "max {}, high {}, swap {}",
+                level.max, level.high, level.swap_max
+            );
             let [used, cache, tmpfs] = [level.used, level.reclaimable, level.tmpfs].map(Bytes);
             let usage = format!("{used} in use, with {cache} of cache and {tmpfs} of tmpfs files");
-            lines.push(("", format!("  {}: {limits}; {usage}", excerpt(&level.cgroup))));
+            lines.push((
+                "",
+                format!("  {}: {limits}; {usage}", excerpt(&level.cgroup)),
+            ));
         }
     }
 

@@ -64,7 +64,10 @@ fn parse() -> Arguments {
     if words().next().is_some_and(|first| first == "check")
         && let Ok(arguments) = check::Arguments::try_parse_from(words())
     {
-        return Arguments { verbose: false, command: Some(Command::Check(arguments)) };
+        return Arguments {
+            verbose: false,
+            command: Some(Command::Check(arguments)),
+        };
     }
     Arguments::parse()
 }
@@ -74,7 +77,11 @@ pub fn run_command(ping_program: Option<&[u8]>) -> ExitCode {
         return code;
     }
     let Arguments { verbose, command } = parse();
-    let level = if verbose { LevelFilter::Trace } else { LevelFilter::Error };
+    let level = if verbose {
+        LevelFilter::Trace
+    } else {
+        LevelFilter::Error
+    };
     sys::debug::send_to(level, |_, line| note(&format!("slurm-preflight: {line}\n")));
     let done = match command {
         None => check::run(check::Arguments::parse_from(["check"])),

@@ -1,6 +1,8 @@
 //! `mpi`: the binds for containerised MPI, and what to expect from them.
 
-use super::common::{Done, Failure, exit_code, has_fail, note, open_root, print, print_json, wants_colour};
+use super::common::{
+    Done, Failure, exit_code, has_fail, note, open_root, print, print_json, wants_colour,
+};
 use crate::report::formats::{self, finding_row};
 use checks::files::{Root, Unreadable};
 use container::binds::flags::{self, Runtime};
@@ -63,12 +65,16 @@ pub fn run(arguments: Arguments) -> Done {
     };
     let recommended = recommend(&results);
     let model = arguments.model.or(recommended);
-    let chosen =
-        results.iter().find(|(which, _)| Some(*which) == model).and_then(|(_, result)| result.as_ref().ok());
+    let chosen = results
+        .iter()
+        .find(|(which, _)| Some(*which) == model)
+        .and_then(|(_, result)| result.as_ref().ok());
     let findings = match chosen {
-        Some(chosen) => {
-            [vec![chosen.abi.clone(), chosen.bootstrap.clone()], chosen.transport_reasons.clone()].concat()
-        }
+        Some(chosen) => [
+            vec![chosen.abi.clone(), chosen.bootstrap.clone()],
+            chosen.transport_reasons.clone(),
+        ]
+        .concat(),
         None => results
             .iter()
             .filter(|(which, _)| model.is_none_or(|model| model == *which))
@@ -77,18 +83,36 @@ pub fn run(arguments: Arguments) -> Done {
     };
 
     let report = |colour| overview(&results, recommended) + &verdicts(chosen, &findings, colour);
-    let last_line =
-        chosen.map_or(String::new(), |chosen| format!("transport: {}\n", transport_name(chosen.transport)));
-    let render = |chosen: &Assessment, runtime| flags::render(&chosen.plan, runtime, chosen.launcher);
-    match (arguments.format, RUNTIMES.iter().find(|(format, ..)| Some(*format) == arguments.format)) {
+    let last_line = chosen.map_or(String::new(), |chosen| {
+        format!("transport: {}\n", transport_name(chosen.transport))
+    });
+    let render =
+        |chosen: &Assessment, runtime| flags::render(&chosen.plan, runtime, chosen.launcher);
+    match (
+        arguments.format,
+        RUNTIMES
+            .iter()
+            .find(|(format, ..)| Some(*format) == arguments.format),
+    ) {
         (_, Some((_, runtime, _))) => {
-            note(&(chosen.map_or(String::new(), |_| caveat(*runtime)) + &report(false) + &last_line));
-            chosen.iter().try_for_each(|chosen| print(&(render(chosen, *runtime)? + "\n")))?;
+            note(
+                &(chosen.map_or(String::new(), |_| caveat(*runtime)) + &report(false) + &last_line),
+            );
+            chosen
+                .iter()
+                .try_for_each(|chosen| print(&(render(chosen, *runtime)? + "\n")))?;
         }
         (Some(_), None) => {
             let mut json = formats::json(&findings, protocol::finding::When::Start);
             json["recommended"] = serde_json::json!(recommended);
-            if let Some(Assessment { model, plan, launcher, transport, .. }) = chosen {
+            if let Some(Assessment {
+                model,
+                plan,
+                launcher,
+                transport,
+                ..
+            }) = chosen
+            {
                 json["plan"] = serde_json::json!({"model": model, "mpi": launcher, "transport": transport,
                     "binds": serde_json::to_value(&plan.binds)?, "env": plan.env});
             }
@@ -115,7 +139,10 @@ type Results = [(Model, Result<Assessment, String>); 2];
 
 fn assess(arguments: &Arguments, image: Root) -> Result<Results, Failure> {
     let host_mpi = arguments.host_mpi.as_ref();
-    let host_mpi = host_mpi.map(|dir| dir.canonicalize().map_err(|error| Unreadable::io(dir, &error)));
+    let host_mpi = host_mpi.map(|dir| {
+        dir.canonicalize()
+            .map_err(|error| Unreadable::io(dir, &error))
+    });
     let library_path = arguments.library_path.clone().or_else(|| {
         let own = image_env::library_path(&image).inspect_err(|file| {
             note(&format!(
@@ -124,13 +151,19 @@ fn assess(arguments: &Arguments, image: Root) -> Result<Results, Failure> {
         });
         own.ok()?.map(Into::into)
     });
-    let planner =
-        Planner::new(image, arguments.program.as_deref(), library_path.as_deref(), host_mpi.transpose()?)?;
+    let planner = Planner::new(
+        image,
+        arguments.program.as_deref(),
+        library_path.as_deref(),
+        host_mpi.transpose()?,
+    )?;
     Ok([Model::Pmi, Model::Hybrid].map(|model| (model, planner.assess(model))))
 }
 
 fn caveat(runtime: Runtime) -> String {
-    runtime.caveat().map_or(String::new(), |caveat| format!("note: {caveat}\n"))
+    runtime
+        .caveat()
+        .map_or(String::new(), |caveat| format!("note: {caveat}\n"))
 }
 
 /// The better transport; of two equal ones the image's own MPI, which depends least on the host.
@@ -140,33 +173,61 @@ fn recommend(results: &Results) -> Option<Model> {
         .filter_map(|(_, result)| result.as_ref().ok())
         .filter(|found| found.abi.level != Level::Fail);
     working
-        .reduce(|best, other| if other.transport > best.transport { other } else { best })
+        .reduce(|best, other| {
+            if other.transport > best.transport {
+                other
+            } else {
+                best
+            }
+        })
         .map(|best| best.model)
 }
 
 fn impossible((model, result): &(Model, Result<Assessment, String>)) -> Finding {
-    let why = result.as_ref().map_or_else(String::clone, |found| found.abi.message.clone());
-    Finding::fail(Id::MpiAbi, Owner::Image, format!("the {} model cannot work: {why}", model_name(*model)))
+    let why = result
+        .as_ref()
+        .map_or_else(String::clone, |found| found.abi.message.clone());
+    Finding::fail(
+        Id::MpiAbi,
+        Owner::Image,
+        format!("the {} model cannot work: {why}", model_name(*model)),
+    )
 }
 
 fn overview(results: &Results, recommended: Option<Model>) -> String {
     let lines = results.iter().map(|(model, result)| {
         let outlook = match result {
-            Ok(found) if found.abi.level == Level::Fail => format!("cannot work: {}", found.abi.message),
+            Ok(found) if found.abi.level == Level::Fail => {
+                format!("cannot work: {}", found.abi.message)
+            }
             Ok(found) => format!("works, with transport {}", transport_name(found.transport)),
             Err(why) => format!("cannot work: {why}"),
         };
-        let mark = if Some(*model) == recommended { " (recommended)" } else { "" };
-        format!("the {} model {}{mark}\n", model_name(*model), printable(&outlook))
+        let mark = if Some(*model) == recommended {
+            " (recommended)"
+        } else {
+            ""
+        };
+        format!(
+            "the {} model {}{mark}\n",
+            model_name(*model),
+            printable(&outlook)
+        )
     });
     lines.collect()
 }
 
 fn verdicts(chosen: Option<&Assessment>, findings: &[Finding], colour: bool) -> String {
-    let Some(chosen) = chosen else { return String::new() };
-    let headings = ["abi", "bootstrap", "transport"].into_iter().chain(std::iter::repeat(""));
-    let rows: String =
-        headings.zip(findings).map(|(heading, finding)| finding_row(heading, finding, colour)).collect();
+    let Some(chosen) = chosen else {
+        return String::new();
+    };
+    let headings = ["abi", "bootstrap", "transport"]
+        .into_iter()
+        .chain(std::iter::repeat(""));
+    let rows: String = headings
+        .zip(findings)
+        .map(|(heading, finding)| finding_row(heading, finding, colour))
+        .collect();
     format!("\nmodel: {}\n{rows}", model_name(chosen.model))
 }
 

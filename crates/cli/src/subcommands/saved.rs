@@ -80,28 +80,44 @@ impl Saved {
     /// `None` for a tree that was made by hand.
     pub fn read(root: &Root) -> Result<Option<Self>, Failure> {
         let path = Path::new("/").join(FILE);
-        let Some((file, _)) = optional(root.open(&path))? else { return Ok(None) };
+        let Some((file, _)) = optional(root.open(&path))? else {
+            return Ok(None);
+        };
         let damaged = |error: serde_json::Error| Unreadable::new(FILE, error.to_string());
         let value: serde_json::Value =
             serde_json::from_reader(BufReader::new(file.take(LARGEST))).map_err(damaged)?;
         if value["version"].as_u64() > Some(VERSION.into()) {
-            return Err(format!("{FILE} was saved by a newer slurm-preflight; use that version").into());
+            return Err(
+                format!("{FILE} was saved by a newer slurm-preflight; use that version").into(),
+            );
         }
         Ok(Some(serde_json::from_value(value).map_err(damaged)?))
     }
 
     pub fn launch(&self) -> Launch {
-        Launch { env: self.variables.iter().collect(), cwd: "/".into(), ..self.launch.clone() }
+        Launch {
+            env: self.variables.iter().collect(),
+            cwd: "/".into(),
+            ..self.launch.clone()
+        }
     }
 
     pub fn make_room(dir: &Path) -> Result<(), Failure> {
         fs::create_dir_all(dir).map_err(|error| {
-            format!("cannot create {}: {}", dir.display(), checks::files::Why::from(&error))
+            format!(
+                "cannot create {}: {}",
+                dir.display(),
+                checks::files::Why::from(&error)
+            )
         })?;
-        match fs::read_dir(dir).map_err(|error| Unreadable::io(dir, &error))?.next() {
-            Some(_) => {
-                Err(Failure::usage(format!("{} is not empty; give --save a new directory", dir.display())))
-            }
+        match fs::read_dir(dir)
+            .map_err(|error| Unreadable::io(dir, &error))?
+            .next()
+        {
+            Some(_) => Err(Failure::usage(format!(
+                "{} is not empty; give --save a new directory",
+                dir.display()
+            ))),
             None => Ok(()),
         }
     }
@@ -110,12 +126,23 @@ impl Saved {
         dir.join(FILE).exists()
     }
 
-    pub fn write(dir: &Path, facts: &Facts, policy: &Policy, journal: &Journal) -> Result<(), String> {
+    pub fn write(
+        dir: &Path,
+        facts: &Facts,
+        policy: &Policy,
+        journal: &Journal,
+    ) -> Result<(), String> {
         let variables = facts.launch.env.iter().filter_map(|(name, value)| {
             let is_judged = JUDGED.contains(&name);
             let is_noticed = NOTICED.contains(&name)
-                || ["FI_", "NCCL_", "UCX_"].iter().any(|prefix| name.starts_with(prefix));
-            let value = if is_judged { value.to_string_lossy().into_owned() } else { String::new() };
+                || ["FI_", "NCCL_", "UCX_"]
+                    .iter()
+                    .any(|prefix| name.starts_with(prefix));
+            let value = if is_judged {
+                value.to_string_lossy().into_owned()
+            } else {
+                String::new()
+            };
             (is_judged || is_noticed).then(|| (name.to_owned(), value))
         });
         let saved = Self {

@@ -14,7 +14,9 @@ pub fn causes(admin_comment: &str, job: &str) -> Vec<(u32, Cause)> {
             requeues += 1;
         } else {
             found.push((
-                line.get("run").and_then(|run| run.parse().ok()).unwrap_or(requeues),
+                line.get("run")
+                    .and_then(|run| run.parse().ok())
+                    .unwrap_or(requeues),
                 cause(&line, job),
             ));
         }
@@ -24,7 +26,13 @@ pub fn causes(admin_comment: &str, job: &str) -> Vec<(u32, Cause)> {
 
 fn cause(fields: &Fields, job: &str) -> Cause {
     let field = |key: &str| *fields.get(key).unwrap_or(&"?");
-    let bytes = |key: &str| field(key).parse().ok().filter(|bytes| *bytes > 0).map(Bytes);
+    let bytes = |key: &str| {
+        field(key)
+            .parse()
+            .ok()
+            .filter(|bytes| *bytes > 0)
+            .map(Bytes)
+    };
     let (step, node, id) = (field("step"), field("node"), Id::from_name(field("id")));
     let rank = fields
         .get("rank")
@@ -36,8 +44,10 @@ fn cause(fields: &Fields, job: &str) -> Cause {
         _ => "had a fault",
     };
     let newer = format!("Only a newer slurm-preflight can explain {}.", field("id"));
-    let mut message =
-        format!("step {step} {what}{rank}. {}", id.map_or(newer, |id| explain::headline(id).into()));
+    let mut message = format!(
+        "step {step} {what}{rank}. {}",
+        id.map_or(newer, |id| explain::headline(id).into())
+    );
     if let Some(limit) = bytes("limit") {
         let whose = match field("scope") {
             "cap" => "a cap that the site has set".into(),
@@ -53,10 +63,17 @@ fn cause(fields: &Fields, job: &str) -> Cause {
         );
     }
     message.extend(
-        field("signal").parse().ok().map(|number| format!(" It {}.", Status::Signal(number).words())),
+        field("signal")
+            .parse()
+            .ok()
+            .map(|number| format!(" It {}.", Status::Signal(number).words())),
     );
     message.extend(fields.get("xid").map(|xid| format!(" It was Xid {xid}.")));
-    let whose = if field("scope") == "step" { " for the step" } else { "" };
+    let whose = if field("scope") == "step" {
+        " for the step"
+    } else {
+        ""
+    };
     let fix = match (bytes("next"), bytes("try")) {
         (Some(next), _) => Some(format!(
             "ask for more memory{whose} (first try: {}={})",
@@ -66,7 +83,9 @@ fn cause(fields: &Fields, job: &str) -> Cause {
         (_, Some(more)) => Some(format!(
             "ask for more memory{whose}: first try {more} on each node, with the option that the job used"
         )),
-        _ if fields.contains_key("stack") => Some(larger_stack(bytes("stack").map(|limit| limit.0))),
+        _ if fields.contains_key("stack") => {
+            Some(larger_stack(bytes("stack").map(|limit| limit.0)))
+        }
         _ if field("owner") == "node" => Some(format!(
             "the node was at fault; submit the job again with --exclude={node}, and tell the admins"
         )),

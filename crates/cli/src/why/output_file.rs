@@ -27,12 +27,20 @@ pub struct Output {
 
 /// Standard error first, since our lines go there.
 pub fn paths(job: &Record) -> Vec<PathBuf> {
-    let usual = if job.array().is_some() { "slurm-%A_%a.out" } else { "slurm-%j.out" };
+    let usual = if job.array().is_some() {
+        "slurm-%A_%a.out"
+    } else {
+        "slurm-%j.out"
+    };
     let [output, error] = &job.output;
-    let patterns = [error.as_str(), if output.is_empty() { usual } else { output }];
+    let patterns = [
+        error.as_str(),
+        if output.is_empty() { usual } else { output },
+    ];
     let named = patterns.into_iter().filter(|pattern| !pattern.is_empty());
-    let mut paths: Vec<_> =
-        named.map(|pattern| Path::new(&job.work_dir).join(expand(pattern, job))).collect();
+    let mut paths: Vec<_> = named
+        .map(|pattern| Path::new(&job.work_dir).join(expand(pattern, job)))
+        .collect();
     paths.dedup();
     paths
 }
@@ -41,13 +49,20 @@ pub fn paths(job: &Record) -> Vec<PathBuf> {
 fn expand(pattern: &str, job: &Record) -> String {
     const NO_TASK: &str = "4294967294";
     if pattern.contains('\\') {
-        return pattern.split("\\\\").map(|part| part.replace('\\', "")).collect::<Vec<_>>().join("\\");
+        return pattern
+            .split("\\\\")
+            .map(|part| part.replace('\\', ""))
+            .collect::<Vec<_>>()
+            .join("\\");
     }
     let (array, task) = job.array().unwrap_or((&job.number, NO_TASK));
     let (mut path, mut rest) = (String::new(), pattern);
     while let Some((plain, after)) = rest.split_once('%') {
-        let (digits, after) =
-            after.split_at(after.find(|c: char| !c.is_ascii_digit()).unwrap_or(after.len()));
+        let (digits, after) = after.split_at(
+            after
+                .find(|c: char| !c.is_ascii_digit())
+                .unwrap_or(after.len()),
+        );
         let padded = |number: &str| format!("{number:0>0$}", digits.parse().unwrap_or(0).min(10));
         let mut letters = after.chars();
         path += plain;
@@ -86,7 +101,9 @@ pub fn read(path: &Path, job: &Record, until: Instant) -> Result<Output, Unreada
             .map_err(|error| Unreadable::io(path, &error))?;
         read += 1;
     }
-    let written = file.metadata().map_or(0, |metadata| metadata.mtime().unsigned_abs());
+    let written = file
+        .metadata()
+        .map_or(0, |metadata| metadata.mtime().unsigned_abs());
     Ok(Output {
         path: path.into(),
         lines: lines.into_values().collect(),
@@ -103,17 +120,26 @@ fn find_lines(
     lines: &mut BTreeMap<u64, String>,
 ) -> std::io::Result<u64> {
     let length = file.read_at(buffer, offset)?;
-    let starts =
-        memchr::memmem::find_iter(&buffer[..length], MARK).take_while(|start| (*start as u64) < BLOCK);
+    let starts = memchr::memmem::find_iter(&buffer[..length], MARK)
+        .take_while(|start| (*start as u64) < BLOCK);
     let (starts, mut end) = (starts.collect::<Vec<_>>(), 0);
     // Of a flood, both ends are kept.
     let middle = MOST_LINES / 4..starts.len().saturating_sub(MOST_LINES / 4);
-    let passed_over = starts.get(middle.clone()).and_then(|left| Some(left.last()? - left.first()? + 1));
-    for (_, start) in starts.into_iter().enumerate().filter(|(place, _)| !middle.contains(place)) {
+    let passed_over = starts
+        .get(middle.clone())
+        .and_then(|left| Some(left.last()? - left.first()? + 1));
+    for (_, start) in starts
+        .into_iter()
+        .enumerate()
+        .filter(|(place, _)| !middle.contains(place))
+    {
         if start >= end {
             let text = &buffer[start + MARK.len()..length.min(start + LONGEST_LINE)];
             let line = &text[..memchr::memchr2(b'\n', b'\r', text).unwrap_or(text.len())];
-            lines.insert(offset + start as u64, String::from_utf8_lossy(line).into_owned());
+            lines.insert(
+                offset + start as u64,
+                String::from_utf8_lossy(line).into_owned(),
+            );
             end = start + MARK.len() + line.len();
         }
     }
@@ -126,9 +152,14 @@ mod tests {
     use std::time::Duration;
 
     fn task() -> Record {
-        let mut job =
-            Record { id: "40_17".into(), number: "57".into(), work_dir: "/w".into(), ..Record::default() };
-        (job.user, job.name, job.outcome.nodes) = ("alice".into(), "a %j".into(), "gpu[07-08]".into());
+        let mut job = Record {
+            id: "40_17".into(),
+            number: "57".into(),
+            work_dir: "/w".into(),
+            ..Record::default()
+        };
+        (job.user, job.name, job.outcome.nodes) =
+            ("alice".into(), "a %j".into(), "gpu[07-08]".into());
         job
     }
 
@@ -141,11 +172,17 @@ mod tests {
             ("a\\%j", "/w/a%j"),
         ] {
             assert_eq!(
-                paths(&Record { output: [pattern.into(), String::new()], ..task() }),
+                paths(&Record {
+                    output: [pattern.into(), String::new()],
+                    ..task()
+                }),
                 [Path::new(path)]
             );
         }
-        let both = paths(&Record { output: ["o".into(), "e".into()], ..task() });
+        let both = paths(&Record {
+            output: ["o".into(), "e".into()],
+            ..task()
+        });
         assert_eq!(both, [Path::new("/w/e"), Path::new("/w/o")]);
     }
 
@@ -154,14 +191,23 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let write = |text: &str, at| file.as_file().write_all_at(text.as_bytes(), at).unwrap();
         write("0: preflight: first\r\n", 0);
-        write("50%preflight: across two blocks, and preflight: quoted\n", 5 * BLOCK - 8);
+        write(
+            "50%preflight: across two blocks, and preflight: quoted\n",
+            5 * BLOCK - 8,
+        );
         write("preflight: last", 9 * BLOCK);
         let within = |time| read(file.path(), &task(), Instant::now() + time).unwrap();
         assert_eq!(
-            (within(Duration::ZERO).lines, within(Duration::ZERO).unread_bytes),
+            (
+                within(Duration::ZERO).lines,
+                within(Duration::ZERO).unread_bytes
+            ),
             (vec!["first".into(), "last".into()], 8 * BLOCK)
         );
         let all = within(Duration::from_secs(3600));
-        assert_eq!((&*all.lines[1], all.unread_bytes), ("across two blocks, and preflight: quoted", 0));
+        assert_eq!(
+            (&*all.lines[1], all.unread_bytes),
+            ("across two blocks, and preflight: quoted", 0)
+        );
     }
 }

@@ -27,11 +27,15 @@ pub fn cause(job: &Record, outputs: &[impl AsRef<Path>]) -> Option<Cause> {
     if job.outcome.state != "FAILED" {
         return None;
     }
-    let error = outputs.iter().find_map(|path| failed_allocation(&end_of(path.as_ref())?))?;
+    let error = outputs
+        .iter()
+        .find_map(|path| failed_allocation(&end_of(path.as_ref())?))?;
     let ulimit = ulimit_in(&script_of(job))?;
-    let message =
-        format!("an allocation failed, and the script limits each process's memory with `{ulimit}`");
-    let fix = "take that `ulimit` out of the script; Slurm already holds the job to what it asked for";
+    let message = format!(
+        "an allocation failed, and the script limits each process's memory with `{ulimit}`"
+    );
+    let fix =
+        "take that `ulimit` out of the script; Slurm already holds the job to what it asked for";
     Some(Cause {
         id: Some(Id::AddressSpaceLow),
         details: vec![error],
@@ -42,13 +46,21 @@ pub fn cause(job: &Record, outputs: &[impl AsRef<Path>]) -> Option<Cause> {
 fn end_of(path: &Path) -> Option<String> {
     let (file, metadata) = Root::host().open(path).ok()?;
     let mut bytes = vec![0; metadata.size().min(MOST_BYTES_READ) as usize];
-    file.read_exact_at(&mut bytes, metadata.size().saturating_sub(MOST_BYTES_READ)).ok()?;
+    file.read_exact_at(&mut bytes, metadata.size().saturating_sub(MOST_BYTES_READ))
+        .ok()?;
     Some(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 fn failed_allocation(output: &str) -> Option<String> {
-    let has_failed = |line: &&str| FAILED_ALLOCATIONS.iter().any(|words| line.to_lowercase().contains(words));
-    output.lines().rfind(has_failed).map(|line| excerpt(line.trim()))
+    let has_failed = |line: &&str| {
+        FAILED_ALLOCATIONS
+            .iter()
+            .any(|words| line.to_lowercase().contains(words))
+    };
+    output
+        .lines()
+        .rfind(has_failed)
+        .map(|line| excerpt(line.trim()))
 }
 
 /// slurmctld has the script as it ran. Once it has forgotten the job, the file or the `--wrap` is all that is left.
@@ -61,18 +73,28 @@ fn script_of(job: &Record) -> String {
     if let Some((_, wrapped)) = job.submit_line.split_once("--wrap") {
         return wrapped.trim_start_matches('=').into();
     }
-    let files =
-        job.submit_line.split(' ').skip(1).filter_map(|word| end_of(&Path::new(&job.work_dir).join(word)));
-    files.into_iter().find(|text| text.starts_with("#!")).unwrap_or_default()
+    let files = job
+        .submit_line
+        .split(' ')
+        .skip(1)
+        .filter_map(|word| end_of(&Path::new(&job.work_dir).join(word)));
+    files
+        .into_iter()
+        .find(|text| text.starts_with("#!"))
+        .unwrap_or_default()
 }
 
 /// Returns the last command that gives the address space or the data segment a finite size.
 fn ulimit_in(script: &str) -> Option<String> {
-    let code = script.lines().filter(|line| !line.trim_start().starts_with('#'));
+    let code = script
+        .lines()
+        .filter(|line| !line.trim_start().starts_with('#'));
     let commands = code.flat_map(|line| line.split([';', '&', '|', '(', ')', '\'', '"']));
     let mut found = None;
     for command in commands {
-        let Some(start) = command.find("ulimit ") else { continue };
+        let Some(start) = command.find("ulimit ") else {
+            continue;
+        };
         let words: Vec<&str> = command[start..].split_whitespace().collect();
         for pair in words.windows(2) {
             if pair[0].starts_with('-') && pair[0].ends_with(['v', 'd']) {
@@ -90,8 +112,16 @@ mod tests {
 
     #[test]
     fn only_a_finite_limit_on_memory_that_still_holds_is_named() {
-        assert_eq!(ulimit_in("cd x; ulimit -Sv 4000 && ./a").as_deref(), Some("ulimit -Sv 4000"));
-        for script in ["ulimit -s 8192", "ulimit -v", "# ulimit -v 9", "ulimit -v 9\nulimit -v unlimited"] {
+        assert_eq!(
+            ulimit_in("cd x; ulimit -Sv 4000 && ./a").as_deref(),
+            Some("ulimit -Sv 4000")
+        );
+        for script in [
+            "ulimit -s 8192",
+            "ulimit -v",
+            "# ulimit -v 9",
+            "ulimit -v 9\nulimit -v unlimited",
+        ] {
             assert_eq!(ulimit_in(script), None, "{script}");
         }
     }

@@ -46,8 +46,16 @@ pub struct Record {
 
 impl Outcome {
     pub fn is_bad(&self) -> bool {
-        !["COMPLETED", "COMPLETING", "PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED"]
-            .contains(&&*self.state)
+        ![
+            "COMPLETED",
+            "COMPLETING",
+            "PENDING",
+            "CONFIGURING",
+            "RUNNING",
+            "SUSPENDED",
+            "REQUEUED",
+        ]
+        .contains(&&*self.state)
     }
 
     pub fn words(&self) -> String {
@@ -59,7 +67,11 @@ impl Outcome {
             Some(signal @ Status::Signal(_)) => signal.words().replace("was killed", ""),
             _ => String::new(),
         };
-        let on = if self.nodes.is_empty() { String::new() } else { format!(" on {}", self.nodes) };
+        let on = if self.nodes.is_empty() {
+            String::new()
+        } else {
+            format!(" on {}", self.nodes)
+        };
         format!("{}{status}{on}", self.state)
     }
 }
@@ -69,8 +81,16 @@ impl Record {
 
     /// For a job of which Slurm knows nothing.
     pub fn forgotten(id: &str) -> Self {
-        let outcome = Outcome { state: Self::FORGOTTEN.into(), ..Outcome::default() };
-        Self { id: id.into(), number: id.into(), outcome, ..Self::default() }
+        let outcome = Outcome {
+            state: Self::FORGOTTEN.into(),
+            ..Outcome::default()
+        };
+        Self {
+            id: id.into(),
+            number: id.into(),
+            outcome,
+            ..Self::default()
+        }
     }
 
     /// The array's number, and which of its tasks this is.
@@ -82,7 +102,8 @@ impl Record {
     pub fn own_step<'a>(&self, step: &'a str) -> Option<&'a str> {
         let (job, name) = step.split_once('.')?;
         // Of a job that Slurm has forgotten, it is not known whether it was an array.
-        let is_a_task = self.outcome.state == Self::FORGOTTEN && job.split('_').next() == Some(&self.id);
+        let is_a_task =
+            self.outcome.state == Self::FORGOTTEN && job.split('_').next() == Some(&self.id);
         (job == self.id || job == self.number || is_a_task).then_some(name)
     }
 
@@ -90,7 +111,10 @@ impl Record {
     pub fn has_one_of(&self, nodes: &str) -> bool {
         let [own, named] =
             [&self.outcome.nodes, nodes].map(|list| hostlist::expand(list).unwrap_or_default());
-        own.is_empty() || named.is_empty() || self.restarts > 0 || named.iter().any(|node| own.contains(node))
+        own.is_empty()
+            || named.is_empty()
+            || self.restarts > 0
+            || named.iter().any(|node| own.contains(node))
     }
 
     /// The batch step only repeats its job, and a step that is cancelled was often just left running.
@@ -100,7 +124,14 @@ impl Record {
             ["OUT_OF_MEMORY", "FAILED", "TIMEOUT", "NODE_FAIL"].contains(&&*outcome.state)
         };
         // sacct lists the batch step first, although it ends last.
-        let of_srun = self.steps.iter().find(|(name, outcome)| is_sruns(name) && is_bad(outcome));
-        of_srun.or_else(|| self.steps.iter().find(|(_, outcome)| outcome.state == "OUT_OF_MEMORY"))
+        let of_srun = self
+            .steps
+            .iter()
+            .find(|(name, outcome)| is_sruns(name) && is_bad(outcome));
+        of_srun.or_else(|| {
+            self.steps
+                .iter()
+                .find(|(_, outcome)| outcome.state == "OUT_OF_MEMORY")
+        })
     }
 }

@@ -57,9 +57,13 @@ pub fn records(wanted: &Wanted, cluster: Option<&str>) -> Result<Vec<Record>, St
     // A job's name or comment may hold anything, but not a text that nobody can foresee.
     let mark = format!("@{:x}@", RandomState::new().hash_one(0));
     // squeue obeys this variable and sacct does not, which would join two different jobs.
-    let cluster =
-        cluster.map(String::from).or(std::env::var("SLURM_CLUSTERS").ok().filter(|name| !name.is_empty()));
-    let mut selection: Vec<_> = cluster.iter().map(|name| format!("--clusters={name}")).collect();
+    let cluster = cluster.map(String::from).or(std::env::var("SLURM_CLUSTERS")
+        .ok()
+        .filter(|name| !name.is_empty()));
+    let mut selection: Vec<_> = cluster
+        .iter()
+        .map(|name| format!("--clusters={name}"))
+        .collect();
     selection.push(match wanted {
         Wanted::Job(job) => format!("--jobs={job}"),
         Wanted::RecentOf(uid) => format!("--user={uid}"),
@@ -72,19 +76,37 @@ pub fn records(wanted: &Wanted, cluster: Option<&str>) -> Result<Vec<Record>, St
         .join(",");
     let current = ask(
         "squeue",
-        selection.iter().chain(&["-ah".into(), "--states=all".into(), format!("--Format={format}")]),
+        selection.iter().chain(&[
+            "-ah".into(),
+            "--states=all".into(),
+            format!("--Format={format}"),
+        ]),
     );
     selection.extend(matches!(wanted, Wanted::RecentOf(_)).then(|| "--starttime=now-7days".into()));
     let sacct = |fields: &[&str]| {
-        let options =
-            ["-nPD".into(), format!("--delimiter={mark}"), format!("--format={},State", fields.join(","))];
-        ask("sacct", selection.iter().chain(&options)).map(|text| from_sacct(&text, &mark, fields.len()))
+        let options = [
+            "-nPD".into(),
+            format!("--delimiter={mark}"),
+            format!("--format={},State", fields.join(",")),
+        ];
+        ask("sacct", selection.iter().chain(&options))
+            .map(|text| from_sacct(&text, &mark, fields.len()))
     };
-    let past =
-        sacct(&SACCT).or_else(|why| if why.contains("StdOut") { sacct(&SACCT[..14]) } else { Err(why) });
+    let past = sacct(&SACCT).or_else(|why| {
+        if why.contains("StdOut") {
+            sacct(&SACCT[..14])
+        } else {
+            Err(why)
+        }
+    });
     let current = current.map(|text| from_squeue(&text, &mark));
-    let excuse =
-        |answer: &Result<_, String>| answer.as_ref().err().cloned().unwrap_or("it has no such job".into());
+    let excuse = |answer: &Result<_, String>| {
+        answer
+            .as_ref()
+            .err()
+            .cloned()
+            .unwrap_or("it has no such job".into())
+    };
     let excuses = format!("squeue: {}; sacct: {}", excuse(&current), excuse(&past));
     let has_an_answer = current.is_ok() || past.is_ok();
     let all = join(current.unwrap_or_default(), past.unwrap_or_default());
@@ -103,25 +125,40 @@ pub fn ask<T: AsRef<std::ffi::OsStr>>(
     let mut process = Command::new(command);
     // These would hide records, or change their form.
     for (name, _) in std::env::vars_os() {
-        if ["SACCT_", "SQUEUE_"].iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes())) {
+        if ["SACCT_", "SQUEUE_"]
+            .iter()
+            .any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+        {
             process.env_remove(name);
         }
     }
-    process.env("SLURM_TIME_FORMAT", "%s").env("SLURM_BITSTR_LEN", "0").args(arguments).stdin(Stdio::null());
+    process
+        .env("SLURM_TIME_FORMAT", "%s")
+        .env("SLURM_BITSTR_LEN", "0")
+        .args(arguments)
+        .stdin(Stdio::null());
     let output = process.output().map_err(|error| match error.kind() {
         std::io::ErrorKind::NotFound => "it is not on PATH".into(),
         _ => error.to_string(),
     })?;
     if !output.status.success() {
         return Err(printable(
-            String::from_utf8_lossy(&output.stderr).lines().last().unwrap_or("it failed").trim(),
+            String::from_utf8_lossy(&output.stderr)
+                .lines()
+                .last()
+                .unwrap_or("it failed")
+                .trim(),
         ));
     }
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 fn known(field: &str) -> String {
-    if ["(null)", "None assigned", "N/A"].contains(&field) { String::new() } else { field.into() }
+    if ["(null)", "None assigned", "N/A"].contains(&field) {
+        String::new()
+    } else {
+        field.into()
+    }
 }
 
 /// `CODE:SIGNAL`, or from an older squeue the number that `wait` gives.
@@ -173,7 +210,9 @@ pub fn from_squeue(text: &str, mark: &str) -> Vec<Record> {
             _ if job.outcome.state != "COMPLETING" => {}
             "TimeLimit" => job.outcome.state = "TIMEOUT".into(),
             "OutOfMemory" => job.outcome.state = "OUT_OF_MEMORY".into(),
-            "NonZeroExitCode" | "JobLaunchFailure" | "RaisedSignal" => job.outcome.state = "FAILED".into(),
+            "NonZeroExitCode" | "JobLaunchFailure" | "RaisedSignal" => {
+                job.outcome.state = "FAILED".into()
+            }
             _ if status.is_some_and(Status::is_a_failure) => job.outcome.state = "FAILED".into(),
             _ => {}
         }
@@ -192,10 +231,15 @@ pub fn from_sacct(text: &str, mark: &str, count: usize) -> Vec<Record> {
     let (mut jobs, mut places) = (Vec::<Record>::new(), HashMap::<String, usize>::new());
     for fields in text.split(mark).collect::<Vec<_>>().chunks_exact(count) {
         let status = status_of(fields[3]);
-        let mut job = Record { submit_line: known(fields[13]), ..record(fields, status) };
+        let mut job = Record {
+            submit_line: known(fields[13]),
+            ..record(fields, status)
+        };
         job.outcome.may_lack_128 = true;
         if let Some((id, step)) = job.id.split_once('.') {
-            let Some(owner) = places.get(id).map(|place| &mut jobs[*place]) else { continue };
+            let Some(owner) = places.get(id).map(|place| &mut jobs[*place]) else {
+                continue;
+            };
             owner.is_batch |= step == "batch";
             owner.steps.push((step.into(), job.outcome));
         } else if let Some(place) = places.get(&job.id) {
@@ -217,8 +261,11 @@ pub fn from_sacct(text: &str, mark: &str, count: usize) -> Vec<Record> {
 
 /// squeue is more up to date, and sacct knows more.
 fn join(mut current: Vec<Record>, past: Vec<Record>) -> Vec<Record> {
-    let places: HashMap<_, _> =
-        current.iter().enumerate().map(|(place, job)| (job.number.clone(), place)).collect();
+    let places: HashMap<_, _> = current
+        .iter()
+        .enumerate()
+        .map(|(place, job)| (job.number.clone(), place))
+        .collect();
     for old in past {
         let Some(job) = places.get(&old.number).map(|place| &mut current[*place]) else {
             current.push(old);
@@ -226,7 +273,10 @@ fn join(mut current: Vec<Record>, past: Vec<Record>) -> Vec<Record> {
         };
         job.submit_line = old.submit_line.clone();
         // Only sacct tells the components of a heterogeneous job and the unstarted tasks of an array by name.
-        if job.array().is_none_or(|(_, task)| task.parse::<u32>().is_ok_and(|task| task >= u32::MAX - 1)) {
+        if job
+            .array()
+            .is_none_or(|(_, task)| task.parse::<u32>().is_ok_and(|task| task >= u32::MAX - 1))
+        {
             job.id = old.id.clone();
         }
         if old.restarts < job.restarts {

@@ -6,8 +6,12 @@ use std::collections::HashMap;
 const NAME: &str = "LD_LIBRARY_PATH";
 const APPTAINER_DIR: &str = "/.singularity.d/env";
 /// From Docker's `ENV`, from `%environment`, and from `%post`. The other files there are Apptainer's own.
-const APPTAINER_FILES: [&str; 4] =
-    ["10-docker.sh", "10-docker2singularity.sh", "90-environment.sh", "91-environment.sh"];
+const APPTAINER_FILES: [&str; 4] = [
+    "10-docker.sh",
+    "10-docker2singularity.sh",
+    "90-environment.sh",
+    "91-environment.sh",
+];
 /// Where enroot keeps Docker's `ENV`.
 const ENROOT_FILE: &str = "/etc/environment";
 const LONGEST_VALUE: usize = 16 << 10;
@@ -19,7 +23,9 @@ type Variables = HashMap<String, Option<String>>;
 /// `Err` names the file that sets it, or may set it, in a way that only a shell could follow.
 pub fn library_path(image: &Root) -> Result<Option<String>, String> {
     let files = match image.exists(APPTAINER_DIR) {
-        true => APPTAINER_FILES.map(|name| format!("{APPTAINER_DIR}/{name}")).into(),
+        true => APPTAINER_FILES
+            .map(|name| format!("{APPTAINER_DIR}/{name}"))
+            .into(),
         false => vec![ENROOT_FILE.to_owned()],
     };
     let mut variables = Variables::new();
@@ -34,12 +40,20 @@ pub fn library_path(image: &Root) -> Result<Option<String>, String> {
 
 fn follow(script: &str, variables: &mut Variables) -> Option<()> {
     let mut may_not_run = false;
-    for line in script.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#')) {
+    for line in script
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
+    {
         let line = line.split(" #").next().unwrap_or(line).trim_end();
-        let loads =
-            line.split([' ', '\t', ';']).any(|word| [".", "source", "eval", "module"].contains(&word));
+        let loads = line
+            .split([' ', '\t', ';'])
+            .any(|word| [".", "source", "eval", "module"].contains(&word));
         let rest = line.strip_prefix("export ").unwrap_or(line).trim_start();
-        match rest.split_once('=').filter(|(name, _)| name.chars().all(is_in_name)) {
+        match rest
+            .split_once('=')
+            .filter(|(name, _)| name.chars().all(is_in_name))
+        {
             Some((name, text)) if variables.len() < MOST_VARIABLES => {
                 let value = expand(text, variables).filter(|_| !may_not_run);
                 if value.is_none() && (line.contains(NAME) || loads) {
@@ -72,7 +86,9 @@ fn expand(text: &str, variables: &Variables) -> Option<String> {
         return None;
     }
     // Empty parts of the path are dropped anyway.
-    let text = text.replace(['"', '\''], "").replace(&format!("${{{NAME}:+:${NAME}}}"), &format!(":${NAME}"));
+    let text = text
+        .replace(['"', '\''], "")
+        .replace(&format!("${{{NAME}:+:${NAME}}}"), &format!(":${NAME}"));
     let text = text.replace(&format!("${{{NAME}:+:${{{NAME}}}}}"), &format!(":${NAME}"));
     let mut pieces = text.split('$');
     let mut value = pieces.next()?.to_owned();
@@ -81,9 +97,13 @@ fn expand(text: &str, variables: &Variables) -> Option<String> {
             Some(braced) => braced.split_once('}')?,
             None => piece.split_at(piece.find(|c| !is_in_name(c)).unwrap_or(piece.len())),
         };
-        let (name, default) = reference.split_once(":-").map_or((reference, None), |(a, b)| (a, Some(b)));
+        let (name, default) = reference
+            .split_once(":-")
+            .map_or((reference, None), |(a, b)| (a, Some(b)));
         value += match variables.get(name) {
-            Some(known) => known.as_deref().map(|own| default.filter(|_| own.is_empty()).unwrap_or(own))?,
+            Some(known) => known
+                .as_deref()
+                .map(|own| default.filter(|_| own.is_empty()).unwrap_or(own))?,
             // Runtimes do not pass in the host's library path, but they do pass in its other variables.
             None => default.or((name == NAME).then_some(""))?,
         };
@@ -107,10 +127,16 @@ mod tests {
 
     #[test]
     fn the_usual_ways_to_prepend_are_followed_and_a_source_is_not() {
-        for rest in [":$LD_LIBRARY_PATH # ours", "${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"] {
+        for rest in [
+            ":$LD_LIBRARY_PATH # ours",
+            "${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}",
+        ] {
             let script = format!("export LD_LIBRARY_PATH=/a\nexport LD_LIBRARY_PATH=/b{rest}");
             assert_eq!(path_after(&script).as_deref(), Some("/b:/a"));
         }
-        assert_eq!(path_after("LD_LIBRARY_PATH=/a\nexport X=1; . /opt/env.sh"), None);
+        assert_eq!(
+            path_after("LD_LIBRARY_PATH=/a\nexport X=1; . /opt/env.sh"),
+            None
+        );
     }
 }

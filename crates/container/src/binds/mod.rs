@@ -24,11 +24,23 @@ impl Planner {
             Model::Pmi => own_mpi::plan(self)?,
         };
         self.vet_glibc(&plan)?;
-        let nodes = self.fabric.ports.iter().filter_map(|port| port.node.as_ref()).map(Path::new);
+        let nodes = self
+            .fabric
+            .ports
+            .iter()
+            .filter_map(|port| port.node.as_ref())
+            .map(Path::new);
         for node in nodes.filter(|node| node.exists()) {
             // The directory, since the numbers in it differ between nodes.
-            let path = node.parent().filter(|dir| dir.ends_with("infiniband")).unwrap_or(node);
-            plan.add(Bind { source: path.into(), target: path.into(), is_device: true });
+            let path = node
+                .parent()
+                .filter(|dir| dir.ends_with("infiniband"))
+                .unwrap_or(node);
+            plan.add(Bind {
+                source: path.into(),
+                target: path.into(),
+                is_device: true,
+            });
         }
         Ok(verdict::assess(self, model, plan))
     }

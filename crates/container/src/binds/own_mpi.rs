@@ -16,13 +16,20 @@ struct Loaded {
 
 impl Loaded {
     fn new(root: &Root, launch: &Launch, mut closure: Closure, planner: &Planner) -> Self {
-        Self { verbs: verbs::load_stack(root, launch, &mut closure, &planner.fabric), closure }
+        Self {
+            verbs: verbs::load_stack(root, launch, &mut closure, &planner.fabric),
+            closure,
+        }
     }
 }
 
 pub fn plan(planner: &Planner) -> Result<Plan, String> {
-    let (Some(closure), Some(mpi)) = (&planner.program.closure, &planner.program.workload.mpi) else {
-        return Err(format!("the image has no {}", planner.wanted_libraries().join(" and no ")));
+    let (Some(closure), Some(mpi)) = (&planner.program.closure, &planner.program.workload.mpi)
+    else {
+        return Err(format!(
+            "the image has no {}",
+            planner.wanted_libraries().join(" and no ")
+        ));
     };
     mpi.as_ref().map_err(ToString::to_string)?;
     let own = Loaded::new(&planner.image, &planner.inside, closure.clone(), planner);
@@ -30,7 +37,8 @@ pub fn plan(planner: &Planner) -> Result<Plan, String> {
     bare.with_runtime = true;
     let hosts = Loaded::new(&planner.host, &planner.outside, bare, planner);
     let mut plan = Plan::default();
-    let is_complete = own.verbs.library.is_ok() && providers(&own).count() == own.verbs.providers.len();
+    let is_complete =
+        own.verbs.library.is_ok() && providers(&own).count() == own.verbs.providers.len();
     if !is_complete && providers(&hosts).next().is_some() {
         lend_verbs(planner, &own, &hosts, &mut plan);
     }
@@ -38,17 +46,25 @@ pub fn plan(planner: &Planner) -> Result<Plan, String> {
 }
 
 fn providers(stack: &Loaded) -> impl Iterator<Item = usize> {
-    stack
-        .verbs
-        .providers
-        .values()
-        .filter_map(|state| if let Provider::Loads(index) = state { Some(*index) } else { None })
+    stack.verbs.providers.values().filter_map(|state| {
+        if let Provider::Loads(index) = state {
+            Some(*index)
+        } else {
+            None
+        }
+    })
 }
 
 fn lend_verbs(planner: &Planner, own: &Loaded, hosts: &Loaded, plan: &mut Plan) {
     // The loader always searches beside libc, so the image's LD_LIBRARY_PATH can stay as it is.
-    let dir = planner.libc.as_ref().and_then(|libc| libc.path.parent()).unwrap_or(Path::new("/usr/lib"));
-    let (Ok(library), Some(Ok(host_layout))) = (&hosts.verbs.library, &hosts.verbs.layout) else { return };
+    let dir = planner
+        .libc
+        .as_ref()
+        .and_then(|libc| libc.path.parent())
+        .unwrap_or(Path::new("/usr/lib"));
+    let (Ok(library), Some(Ok(host_layout))) = (&hosts.verbs.library, &hosts.verbs.layout) else {
+        return;
+    };
     // A provider fits only a libibverbs of the same private ABI. If that differs, both are replaced.
     let kept = own
         .verbs
@@ -57,8 +73,10 @@ fn lend_verbs(planner: &Planner, own: &Loaded, hosts: &Loaded, plan: &mut Plan) 
         .and_then(|layout| layout.as_ref().ok())
         .filter(|layout| layout.abi == host_layout.abi);
     if kept.is_none() {
-        let target =
-            own.closure.library("libibverbs.").map_or(dir.join(verbs::LIBIBVERBS), |own| own.path.clone());
+        let target = own
+            .closure
+            .library("libibverbs.")
+            .map_or(dir.join(verbs::LIBIBVERBS), |own| own.path.clone());
         plan.bind(&hosts.closure.objects[*library].path, &target);
     }
     for index in providers(hosts).chain([*library]) {

@@ -12,7 +12,12 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-pub const CORE_LIBRARIES: [&str; 4] = ["libmpi.so.40", "libmpich.so.12", "libmpi.so.12", "libmpi_abi.so.1"];
+pub const CORE_LIBRARIES: [&str; 4] = [
+    "libmpi.so.40",
+    "libmpich.so.12",
+    "libmpi.so.12",
+    "libmpi_abi.so.1",
+];
 /// The host's variables that a step hands to the container, and that steer the transport.
 const STEERING: [&str; 5] = ["UCX_", "OMPI_MCA_", "FI_", "I_MPI_", "NCCL_"];
 
@@ -64,9 +69,17 @@ impl Planner {
         library_path: Option<&OsStr>,
         host_mpi: Option<PathBuf>,
     ) -> Result<Self, String> {
-        let (host, outside) = (Root::host(), Launch::new(Front::Command, Vec::new(), Env::of_this_process()));
-        let mut env: Env = STEERING.iter().flat_map(|prefix| outside.env.with_prefix(prefix)).collect();
-        library_path.iter().for_each(|dirs| env.set("LD_LIBRARY_PATH".as_ref(), dirs));
+        let (host, outside) = (
+            Root::host(),
+            Launch::new(Front::Command, Vec::new(), Env::of_this_process()),
+        );
+        let mut env: Env = STEERING
+            .iter()
+            .flat_map(|prefix| outside.env.with_prefix(prefix))
+            .collect();
+        library_path
+            .iter()
+            .for_each(|dirs| env.set("LD_LIBRARY_PATH".as_ref(), dirs));
         let inside = Launch {
             argv: program.into_iter().map(Into::into).collect(),
             env,
@@ -78,17 +91,28 @@ impl Planner {
             image.mount(dir, Some(dir));
         }
         let mut bare = Closure::empty(&image, &inside);
-        let libc = bare.dlopen(&image, "libc.so.6", 0).map(|index| bare.objects[index].clone());
+        let libc = bare
+            .dlopen(&image, "libc.so.6", 0)
+            .map(|index| bare.objects[index].clone());
         let library = match program {
             Some(_) => None,
-            None => Some(
-                find_core_library(&image, &inside)
-                    .ok_or("found no MPI library in the image; name the program, or give --library-path")?,
-            ),
+            None => Some(find_core_library(&image, &inside).ok_or(
+                "found no MPI library in the image; name the program, or give --library-path",
+            )?),
         };
         let program = load(&image, &inside, library.as_deref());
         let fabric = rdma::read(&host, false);
-        let planner = Self { image, host, fabric, inside, outside, program, library, host_mpi, libc };
+        let planner = Self {
+            image,
+            host,
+            fabric,
+            inside,
+            outside,
+            program,
+            library,
+            host_mpi,
+            libc,
+        };
         planner.vet_program().map(|()| planner)
     }
 
@@ -100,20 +124,24 @@ impl Planner {
             ))
         };
         match &self.program.workload.blind {
-            None if self.wanted_libraries().is_empty() => {
-                Err(format!("{name} links no MPI; name a program that links MPI, or name no program"))
-            }
+            None if self.wanted_libraries().is_empty() => Err(format!(
+                "{name} links no MPI; name a program that links MPI, or name no program"
+            )),
             None => Ok(()),
             Some(Blind::Static) => hidden("a static program"),
             Some(Blind::Script | Blind::Python) => hidden("a script"),
             Some(Blind::Unreadable(error)) => Err(error.to_string()),
-            Some(_) => Err(format!("{name} is not in the image; give its path inside the image")),
+            Some(_) => Err(format!(
+                "{name} is not in the image; give its path inside the image"
+            )),
         }
     }
 
     /// The names of the MPI libraries that the program asks for, whether or not the image has them.
     pub fn wanted_libraries(&self) -> Vec<String> {
-        let Some(closure) = &self.program.closure else { return Vec::new() };
+        let Some(closure) = &self.program.closure else {
+            return Vec::new();
+        };
         let names = closure
             .objects
             .iter()
@@ -128,26 +156,47 @@ impl Planner {
 
     /// A library that needs a newer glibc than the image's does not load.
     pub fn vet_glibc(&self, plan: &Plan) -> Result<(), String> {
-        let newest = |root, path: &Path| elf::open_native(root, path).ok()?.symbols().ok()?.newest_glibc();
-        let needs = plan.sources.iter().filter_map(|source| Some((newest(&self.host, source)?, source)));
-        let Some((needed, library)) = needs.max_by_key(|(needed, _)| *needed) else { return Ok(()) };
+        let newest = |root, path: &Path| {
+            elf::open_native(root, path)
+                .ok()?
+                .symbols()
+                .ok()?
+                .newest_glibc()
+        };
+        let needs = plan
+            .sources
+            .iter()
+            .filter_map(|source| Some((newest(&self.host, source)?, source)));
+        let Some((needed, library)) = needs.max_by_key(|(needed, _)| *needed) else {
+            return Ok(());
+        };
         let library = library.display();
-        match self.libc.as_ref().and_then(|libc| newest(&self.image, &libc.path)) {
+        match self
+            .libc
+            .as_ref()
+            .and_then(|libc| newest(&self.image, &libc.path))
+        {
             Some(offered) if offered >= needed => Ok(()),
-            Some(offered) => {
-                Err(format!("the host's {library} needs glibc 2.{needed}, and the image has 2.{offered}"))
-            }
-            None => Err(format!("the host's {library} needs glibc, and the image has none")),
+            Some(offered) => Err(format!(
+                "the host's {library} needs glibc 2.{needed}, and the image has 2.{offered}"
+            )),
+            None => Err(format!(
+                "the host's {library} needs glibc, and the image has none"
+            )),
         }
     }
 
     pub fn image_lacks(&self, name: &str) -> bool {
-        Closure::empty(&self.image, &self.inside).dlopen(&self.image, name, 0).is_none()
+        Closure::empty(&self.image, &self.inside)
+            .dlopen(&self.image, name, 0)
+            .is_none()
     }
 
     /// The C library is always the image's own, and so are the compiler's libraries if it has them.
     pub fn may_bind(&self, object: &Object) -> bool {
-        let is_compilers = ["libgcc_s.", "libstdc++."].iter().any(|name| object.name.starts_with(name));
+        let is_compilers = ["libgcc_s.", "libstdc++."]
+            .iter()
+            .any(|name| object.name.starts_with(name));
         !is_runtime(&object.name) || is_compilers && self.image_lacks(&object.name)
     }
 }
@@ -165,13 +214,23 @@ impl Plan {
 
     pub fn bind(&mut self, source: &Path, target: &Path) {
         self.sources.push(source.into());
-        self.add(Bind { source: source.into(), target: target.into(), is_device: false });
+        self.add(Bind {
+            source: source.into(),
+            target: target.into(),
+            is_device: false,
+        });
     }
 
     /// The files that tell libibverbs to load the providers of the host's adapters.
     pub fn bind_driver_files(&mut self, host: &Verbs, config_dir: &Path) {
-        let Some(Ok(layout)) = &host.layout else { return };
-        for (name, _) in host.providers.iter().filter(|(_, state)| matches!(state, Provider::Loads(_))) {
+        let Some(Ok(layout)) = &host.layout else {
+            return;
+        };
+        for (name, _) in host
+            .providers
+            .iter()
+            .filter(|(_, state)| matches!(state, Provider::Loads(_)))
+        {
             let file = format!("{name}.driver");
             if layout.config_dir.join(&file).exists() {
                 self.bind(&layout.config_dir.join(&file), &config_dir.join(&file));
@@ -182,7 +241,10 @@ impl Plan {
 
 pub fn find_core_library(root: &Root, launch: &Launch) -> Option<PathBuf> {
     let mut closure = Closure::empty(root, launch);
-    CORE_LIBRARIES.iter().find(|name| closure.dlopen(root, name, 0).is_some()).map(PathBuf::from)
+    CORE_LIBRARIES
+        .iter()
+        .find(|name| closure.dlopen(root, name, 0).is_some())
+        .map(PathBuf::from)
 }
 
 pub fn load(root: &Root, launch: &Launch, library: Option<&Path>) -> Program {

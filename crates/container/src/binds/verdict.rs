@@ -38,22 +38,29 @@ pub fn assess(planner: &Planner, model: Model, mut plan: Plan) -> Assessment {
         plan.env.insert("OMPI_MCA_pml", "ucx".into());
         facts = apply(planner, &plan, &policy);
     }
-    let served =
-        facts.workload.known_mpi().and_then(|mpi| bootstrap::served_by(mpi, &facts.launch)?.first().copied());
+    let served = facts
+        .workload
+        .known_mpi()
+        .and_then(|mpi| bootstrap::served_by(mpi, &facts.launch)?.first().copied());
     if served == Some(Bootstrap::Pmix) {
         // The shared store's directory is named after the step, so no fixed bind can reach it.
         plan.env.insert("PMIX_MCA_gds", "hash".into());
     }
     let forecast = Forecast::new(&facts, &policy.needs);
     let findings = rules::judge(&facts, forecast.as_ref(), &policy).findings;
-    let abi = findings.iter().find(|finding| finding.id == Id::MpiAbi).cloned();
-    let transport =
-        match forecast.as_ref().and_then(|forecast| forecast.route(Stack::Mpi)).map(|route| &route.transport)
-        {
-            Some(forecast::Transport::Rdma(_)) => Transport::Rdma,
-            Some(forecast::Transport::Unknown) | None => Transport::Unknown,
-            Some(_) => Transport::Tcp,
-        };
+    let abi = findings
+        .iter()
+        .find(|finding| finding.id == Id::MpiAbi)
+        .cloned();
+    let transport = match forecast
+        .as_ref()
+        .and_then(|forecast| forecast.route(Stack::Mpi))
+        .map(|route| &route.transport)
+    {
+        Some(forecast::Transport::Rdma(_)) => Transport::Rdma,
+        Some(forecast::Transport::Unknown) | None => Transport::Unknown,
+        Some(_) => Transport::Tcp,
+    };
     Assessment {
         model,
         plan,
@@ -68,7 +75,10 @@ pub fn assess(planner: &Planner, model: Model, mut plan: Plan) -> Assessment {
 /// Whether Open MPI would use a working fabric if it were told to. The user's own variable is a choice, and a
 /// packager's default is not.
 fn only_needs_telling(forecast: &Forecast) -> bool {
-    let Some(route) = forecast.route(Stack::Mpi).filter(|route| !route.takes().is_empty()) else {
+    let Some(route) = forecast
+        .route(Stack::Mpi)
+        .filter(|route| !route.takes().is_empty())
+    else {
         return false;
     };
     route.obstacles.iter().any(|obstacle| match obstacle {
@@ -79,9 +89,18 @@ fn only_needs_telling(forecast: &Forecast) -> bool {
 
 fn apply(planner: &Planner, plan: &Plan, policy: &Policy) -> Facts {
     let mut root = planner.image.clone();
-    plan.binds.iter().for_each(|bind| root.mount(&bind.target, Some(&bind.source)));
-    let mut launch = Launch { nodes: 2, tasks: 2, local_tasks: 1, ..planner.inside.clone() };
-    plan.env.iter().for_each(|(name, value)| launch.env.set(name.as_ref(), value.as_ref()));
+    plan.binds
+        .iter()
+        .for_each(|bind| root.mount(&bind.target, Some(&bind.source)));
+    let mut launch = Launch {
+        nodes: 2,
+        tasks: 2,
+        local_tasks: 1,
+        ..planner.inside.clone()
+    };
+    plan.env
+        .iter()
+        .for_each(|(name, value)| launch.env.set(name.as_ref(), value.as_ref()));
     let mut basics = Basics::gather(&root, &Vantage::default(), None, &launch, policy);
     basics.surroundings = Surroundings {
         runtime: Some(Runtime::Other("image".into())),
@@ -89,7 +108,9 @@ fn apply(planner: &Planner, plan: &Plan, policy: &Policy) -> Facts {
         ..Surroundings::default()
     };
     let mut program = load(&root, &launch, planner.library.as_deref());
-    program.workload.note(Stack::Mpi, checks::workload::Evidence::Called);
+    program
+        .workload
+        .note(Stack::Mpi, checks::workload::Evidence::Called);
     let mut facts = Facts::basic(launch, Default::default(), basics);
     facts.add_node(&root, policy);
     facts.add_program(&root, program, policy);
@@ -102,9 +123,9 @@ fn describe_bootstrap(served: Option<Bootstrap>) -> Finding {
         Some(Bootstrap::Pmix) => {
             ok("srun --mpi=pmix; the container must keep the environment and the host's network")
         }
-        Some(Bootstrap::Pmi2) => {
-            ok("srun --mpi=pmi2; the container must keep the environment and the descriptor in PMI_FD")
-        }
+        Some(Bootstrap::Pmi2) => ok(
+            "srun --mpi=pmi2; the container must keep the environment and the descriptor in PMI_FD",
+        ),
         Some(other) => ok(&format!("srun --mpi={}", other.name())),
         None => Finding::new(
             Id::MpiBootstrap,
@@ -116,7 +137,9 @@ fn describe_bootstrap(served: Option<Bootstrap>) -> Finding {
 }
 
 fn reasons(mut findings: Vec<Finding>, transport: Transport) -> Vec<Finding> {
-    use Id::{MpiTransport, RdmaDenied, RdmaLibrary, RdmaMissing, RdmaPortDown, RdmaProvider, UcxEnv};
+    use Id::{
+        MpiTransport, RdmaDenied, RdmaLibrary, RdmaMissing, RdmaPortDown, RdmaProvider, UcxEnv,
+    };
     findings.retain(|finding| match finding.id {
         RdmaMissing | RdmaDenied | RdmaPortDown | RdmaLibrary | RdmaProvider | MpiTransport => true,
         UcxEnv => finding.level.is_problem(),

@@ -37,7 +37,11 @@ impl Compression {
         let mut stream = |reader: &mut dyn Read| reader.take(most + 1).read_to_end(&mut out).ok();
         let length = match self {
             Self::Gzip => stream(&mut flate2::bufread::ZlibDecoder::new(block)),
-            Self::Xz => stream(&mut lzma_rust2::XzReader::new_mem_limit(block, false, XZ_MEMORY_KIB)),
+            Self::Xz => stream(&mut lzma_rust2::XzReader::new_mem_limit(
+                block,
+                false,
+                XZ_MEMORY_KIB,
+            )),
             Self::Zstd => zstd(block, most).map(|bytes| {
                 out = bytes;
                 out.len()
@@ -62,6 +66,8 @@ fn zstd(mut block: &[u8], most: u64) -> Option<Vec<u8>> {
     use ruzstd::decoding::{BlockDecodingStrategy::UptoBytes, FrameDecoder};
     let mut frame = FrameDecoder::new();
     frame.init(&mut block).ok()?;
-    let is_finished = frame.decode_blocks(&mut block, UptoBytes(most as usize + 1)).ok()?;
+    let is_finished = frame
+        .decode_blocks(&mut block, UptoBytes(most as usize + 1))
+        .ok()?;
     is_finished.then(|| frame.collect())?
 }

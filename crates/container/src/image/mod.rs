@@ -43,10 +43,19 @@ impl Image {
     pub fn open(path: &Path) -> Reading<Self> {
         let (file, metadata) = Root::host().open(path)?;
         let unreadable = |error| Unreadable::io(path, &error);
-        let whole = Span { file, start: 0, len: metadata.size() };
+        let whole = Span {
+            file,
+            start: 0,
+            len: metadata.size(),
+        };
         let (span, has_overlay) = file_system(whole).map_err(unreadable)?;
         let reader = Mutex::new(Reader::new(span).map_err(unreadable)?);
-        Ok(Self { has_overlay, path: path.into(), reader, fault: OnceLock::new() })
+        Ok(Self {
+            has_overlay,
+            path: path.into(),
+            reader,
+            fault: OnceLock::new(),
+        })
     }
 
     /// Ask this last. To those who search the tree, a damaged file looks like a missing one.
@@ -63,13 +72,17 @@ impl Image {
             return Err(io::Error::other(fault.why.to_string()));
         }
         let mut reader = self.reader.lock().unwrap_or_else(PoisonError::into_inner);
-        let found = reader.find(path).and_then(|at| Ok((at, reader.squashfs.inode(at)?)));
-        found.and_then(|(at, inode)| read(&mut reader, at, inode)).inspect_err(|error| {
-            let fault = Unreadable::io(&self.path, error);
-            if !fault.is_absent() && fault.why != Why::Errno(libc::EINVAL) {
-                let _ = self.fault.set(fault);
-            }
-        })
+        let found = reader
+            .find(path)
+            .and_then(|at| Ok((at, reader.squashfs.inode(at)?)));
+        found
+            .and_then(|(at, inode)| read(&mut reader, at, inode))
+            .inspect_err(|error| {
+                let fault = Unreadable::io(&self.path, error);
+                if !fault.is_absent() && fault.why != Why::Errno(libc::EINVAL) {
+                    let _ = self.fault.set(fault);
+                }
+            })
     }
 }
 
@@ -91,15 +104,26 @@ impl Reader {
         if !matches!(squashfs.inode(squashfs.root)?.kind, Kind::Directory(_)) {
             return Err(damaged("its root is not a directory"));
         }
-        Ok(Self { squashfs, directories: HashMap::new(), copies: HashMap::new(), copied: 0 })
+        Ok(Self {
+            squashfs,
+            directories: HashMap::new(),
+            copies: HashMap::new(),
+            copied: 0,
+        })
     }
 
     fn directory(&mut self, at: Cursor) -> io::Result<&BTreeMap<OsString, Cursor>> {
         if !self.directories.contains_key(&at) {
-            let Inode { kind: Kind::Directory(listing), size, .. } = self.squashfs.inode(at)? else {
+            let Inode {
+                kind: Kind::Directory(listing),
+                size,
+                ..
+            } = self.squashfs.inode(at)?
+            else {
                 return Err(Errno::ENOTDIR.into());
             };
-            self.directories.insert(at, self.squashfs.entries(listing, size)?);
+            self.directories
+                .insert(at, self.squashfs.entries(listing, size)?);
         }
         Ok(&self.directories[&at])
     }
@@ -122,7 +146,12 @@ impl Packed for Image {
                 // No device works from inside an image.
                 Kind::Special => 0,
             };
-            Ok(Metadata { mode: kind | inode.permissions, len: inode.size, dev: DEVICE, ino: inode.number })
+            Ok(Metadata {
+                mode: kind | inode.permissions,
+                len: inode.size,
+                dev: DEVICE,
+                ino: inode.number,
+            })
         })
     }
 
@@ -135,14 +164,20 @@ impl Packed for Image {
 
     fn list(&self, path: &Path) -> io::Result<Vec<String>> {
         self.at(path, |reader, at, _| {
-            Ok(reader.directory(at)?.keys().filter_map(|name| Some(name.to_str()?.into())).collect())
+            Ok(reader
+                .directory(at)?
+                .keys()
+                .filter_map(|name| Some(name.to_str()?.into()))
+                .collect())
         })
     }
 
     /// Two opens of one file share their position, so read each to its end or by offsets.
     fn open(&self, path: &Path) -> io::Result<File> {
         self.at(path, |reader, at, inode| {
-            let Kind::File(extent) = &inode.kind else { return Err(Errno::EINVAL.into()) };
+            let Kind::File(extent) = &inode.kind else {
+                return Err(Errno::EINVAL.into());
+            };
             if !reader.copies.contains_key(&at) {
                 reader.copied = reader.copied.saturating_add(inode.size);
                 if reader.copied > MOST_COPIED {

@@ -22,12 +22,16 @@ pub fn root_partition(whole: Span) -> io::Result<(Span, bool)> {
     let header = whole.bytes(0, HEADER)?;
     let (count, at) = (number(&header, 88, 8), number(&header, 96, 8));
     if count > MOST_DESCRIPTORS {
-        return Err(damaged(&format!("its header lists {count} parts, and the limit is {MOST_DESCRIPTORS}")));
+        return Err(damaged(&format!(
+            "its header lists {count} parts, and the limit is {MOST_DESCRIPTORS}"
+        )));
     }
     whole.reaches(at.saturating_add(count * DESCRIPTOR))?;
     let table = whole.bytes(at, count * DESCRIPTOR)?;
     let of_type = |kind| {
-        table.chunks_exact(DESCRIPTOR as usize).filter(move |part| part[4] != 0 && number(part, 0, 4) == kind)
+        table
+            .chunks_exact(DESCRIPTOR as usize)
+            .filter(move |part| part[4] != 0 && number(part, 0, 4) == kind)
     };
     let partition = |role| of_type(PARTITION).find(|part| number(part, 205, 4) == role);
     let refuse = |why| {
@@ -37,7 +41,9 @@ pub fn root_partition(whole: Span) -> io::Result<(Span, bool)> {
     let Some(root) = partition(PRIMARY_SYSTEM) else {
         return match of_type(OCI_INDEX).next() {
             Some(_) => refuse("it is an OCI-SIF image, whose layers are not supported"),
-            None => Err(io::Error::other("it is a SIF file without a root file system")),
+            None => Err(io::Error::other(
+                "it is a SIF file without a root file system",
+            )),
         };
     };
     match number(root, 201, 4) {
@@ -48,5 +54,12 @@ pub fn root_partition(whole: Span) -> io::Result<(Span, bool)> {
     }
     let (start, len) = (number(root, 17, 8), number(root, 25, 8));
     whole.reaches(start.saturating_add(len))?;
-    Ok((Span { start, len, ..whole }, partition(OVERLAY).is_some()))
+    Ok((
+        Span {
+            start,
+            len,
+            ..whole
+        },
+        partition(OVERLAY).is_some(),
+    ))
 }

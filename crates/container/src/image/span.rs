@@ -35,7 +35,10 @@ impl Span {
 }
 
 pub fn number(bytes: &[u8], at: usize, width: usize) -> u64 {
-    bytes[at..at + width].iter().rev().fold(0, |sum, byte| sum << 8 | u64::from(*byte))
+    bytes[at..at + width]
+        .iter()
+        .rev()
+        .fold(0, |sum, byte| sum << 8 | u64::from(*byte))
 }
 
 pub fn damaged(how: &str) -> io::Error {

@@ -65,16 +65,23 @@ impl Squashfs {
         let header = span.bytes(0, SUPERBLOCK)?;
         let field = |at, width| number(&header, at, width);
         let block_size = field(12, 4);
-        if !header.starts_with(MAGIC) || field(28, 4) == 4 && !(4096..=1 << 20).contains(&block_size) {
+        if !header.starts_with(MAGIC)
+            || field(28, 4) == 4 && !(4096..=1 << 20).contains(&block_size)
+        {
             return Err(damaged("its squashfs header is not valid"));
         }
         if field(28, 4) != 4 {
-            return Err(io::Error::other("its squashfs version is not 4.0. Build it again"));
+            return Err(io::Error::other(
+                "its squashfs version is not 4.0. Build it again",
+            ));
         }
         span.reaches(field(40, 8))?;
         let (root, inodes) = (field(32, 8), field(64, 8));
         Ok(Self {
-            root: Cursor { block: inodes.saturating_add(root >> 16), offset: root & 0xffff },
+            root: Cursor {
+                block: inodes.saturating_add(root >> 16),
+                offset: root & 0xffff,
+            },
             span,
             compression: Compression::from_id(field(20, 2))?,
             block_size,
@@ -90,7 +97,9 @@ impl Squashfs {
         self.table_bytes += bytes;
         if self.table_bytes > MOST_TABLE_BYTES {
             let most = MOST_TABLE_BYTES >> 20;
-            return Err(io::Error::other(format!("its directories are larger than the limit of {most} MiB")));
+            return Err(io::Error::other(format!(
+                "its directories are larger than the limit of {most} MiB"
+            )));
         }
         Ok(())
     }
@@ -100,11 +109,20 @@ impl Squashfs {
             return Err(damaged("a block has an impossible size"));
         }
         let bytes = self.span.bytes(at, stored)?;
-        if is_plain { Ok(bytes) } else { self.compression.expand(&bytes, most) }
+        if is_plain {
+            Ok(bytes)
+        } else {
+            self.compression.expand(&bytes, most)
+        }
     }
 
     fn data_block(&self, at: u64, size_word: u64) -> io::Result<Vec<u8>> {
-        self.block(at, size_word & 0xff_ffff, size_word & 1 << 24 != 0, self.block_size)
+        self.block(
+            at,
+            size_word & 0xff_ffff,
+            size_word & 1 << 24 != 0,
+            self.block_size,
+        )
     }
 
     fn take(&mut self, cursor: &mut Cursor, length: u64) -> io::Result<Vec<u8>> {
@@ -119,12 +137,17 @@ impl Squashfs {
                 self.blocks.insert(cursor.block, (block, at + stored));
             }
             let (block, next) = &self.blocks[&cursor.block];
-            let rest = block.get(cursor.offset as usize..).ok_or_else(|| damaged("a table is too short"))?;
+            let rest = block
+                .get(cursor.offset as usize..)
+                .ok_or_else(|| damaged("a table is too short"))?;
             let part = &rest[..rest.len().min(length as usize - bytes.len())];
             bytes.extend_from_slice(part);
             cursor.offset += part.len() as u64;
             if part.len() == rest.len() {
-                *cursor = Cursor { block: *next, offset: 0 };
+                *cursor = Cursor {
+                    block: *next,
+                    offset: 0,
+                };
             }
         }
         Ok(bytes)
@@ -144,10 +167,19 @@ impl Squashfs {
         };
         let body = self.take(&mut at, length)?;
         let field = |at, width| number(&body, at, width);
-        let directory =
-            |block, offset| Kind::Directory(Cursor { block: self.directories.saturating_add(block), offset });
+        let directory = |block, offset| {
+            Kind::Directory(Cursor {
+                block: self.directories.saturating_add(block),
+                offset,
+            })
+        };
         let file = |start, fragment, fragment_offset| {
-            Kind::File(Extent { start, block_sizes: at, fragment, fragment_offset })
+            Kind::File(Extent {
+                start,
+                block_sizes: at,
+                fragment,
+                fragment_offset,
+            })
         };
         let (size, kind) = match kind {
             1 => (field(8, 2), directory(field(0, 4), field(10, 2))),
@@ -158,7 +190,12 @@ impl Squashfs {
             _ => (0, Kind::Special),
         };
         let permissions = number(&header, 2, 2) as u32 & 0o7777;
-        Ok(Inode { permissions, number: number(&header, 12, 4), size, kind })
+        Ok(Inode {
+            permissions,
+            number: number(&header, 12, 4),
+            size,
+            kind,
+        })
     }
 
     pub fn link_target(&mut self, mut at: Cursor, size: u64) -> io::Result<OsString> {
@@ -174,8 +211,10 @@ impl Squashfs {
         let listing = self.take(&mut at, size.saturating_sub(3))?;
         let (mut rest, mut entries) = (&listing[..], BTreeMap::new());
         while !rest.is_empty() {
-            let mut next =
-                |length| rest.split_off(..length).ok_or_else(|| damaged("a directory is too short"));
+            let mut next = |length| {
+                rest.split_off(..length)
+                    .ok_or_else(|| damaged("a directory is too short"))
+            };
             let run = next(12)?;
             let block = self.inodes.saturating_add(number(run, 4, 4));
             for _ in 0..=number(run, 0, 4) {
@@ -184,8 +223,13 @@ impl Squashfs {
                 if name.contains(&b'/') || name == b"." || name == b".." {
                     return Err(damaged("a file has an impossible name"));
                 }
-                entries
-                    .insert(OsString::from_vec(name.into()), Cursor { block, offset: number(entry, 0, 2) });
+                entries.insert(
+                    OsString::from_vec(name.into()),
+                    Cursor {
+                        block,
+                        offset: number(entry, 0, 2),
+                    },
+                );
             }
         }
         Ok(entries)
@@ -194,23 +238,37 @@ impl Squashfs {
     /// The caller bounds `size`.
     pub fn copy(&mut self, extent: &Extent, size: u64, to: &File) -> io::Result<()> {
         let too_short = || damaged("a file is shorter than its size");
-        let tail = if extent.fragment == NO_FRAGMENT { 0 } else { size % self.block_size };
+        let tail = if extent.fragment == NO_FRAGMENT {
+            0
+        } else {
+            size % self.block_size
+        };
         let (mut sizes, mut at) = (extent.block_sizes, extent.start);
         to.set_len(size)?;
         for offset in (0..size - tail).step_by(self.block_size as usize) {
             let word = number(&self.take(&mut sizes, 4)?, 0, 4);
             // Zero stands for a hole.
             if word != 0 {
-                let (block, length) = (self.data_block(at, word)?, self.block_size.min(size - offset));
+                let (block, length) = (
+                    self.data_block(at, word)?,
+                    self.block_size.min(size - offset),
+                );
                 to.write_all_at(block.get(..length as usize).ok_or_else(too_short)?, offset)?;
                 at += word & 0xff_ffff;
             }
         }
         if tail != 0 {
-            let index = self.fragments.saturating_add(extent.fragment / FRAGMENTS_PER_BLOCK * 8);
+            let index = self
+                .fragments
+                .saturating_add(extent.fragment / FRAGMENTS_PER_BLOCK * 8);
             let block = number(&self.span.bytes(index, 8)?, 0, 8);
-            let entry =
-                self.take(&mut Cursor { block, offset: extent.fragment % FRAGMENTS_PER_BLOCK * 16 }, 16)?;
+            let entry = self.take(
+                &mut Cursor {
+                    block,
+                    offset: extent.fragment % FRAGMENTS_PER_BLOCK * 16,
+                },
+                16,
+            )?;
             let shared = self.data_block(number(&entry, 0, 8), number(&entry, 8, 4))?;
             let range = extent.fragment_offset as usize..(extent.fragment_offset + tail) as usize;
             to.write_all_at(shared.get(range).ok_or_else(too_short)?, size - tail)?;

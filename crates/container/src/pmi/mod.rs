@@ -36,7 +36,9 @@ pub fn bootstrap(env: &Env, node: &str, timeout: Duration) -> Result<Bootstrap, 
     let start = Instant::now();
     let (mut server, rank, size) = connect(env, timeout)?;
     if rank >= size {
-        return Err(Error::Other(format!("this is rank {rank} of {size}, which is impossible")));
+        return Err(Error::Other(format!(
+            "this is rank {rank} of {size}, which is impossible"
+        )));
     }
     server.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
     let reply = server.ask("get_maxes", "maxes")?;
@@ -45,13 +47,21 @@ pub fn bootstrap(env: &Env, node: &str, timeout: Duration) -> Result<Bootstrap, 
         value: reply.number("vallen_max")?,
         kvs_name: reply.number("kvsname_max")?,
     };
-    let kvs = server.ask("get_my_kvsname", "my_kvsname")?.text("kvsname")?.to_owned();
-    let node: String = node.chars().filter(|c| c.is_ascii_graphic() && *c != '=').collect();
+    let kvs = server
+        .ask("get_my_kvsname", "my_kvsname")?
+        .text("kvsname")?
+        .to_owned();
+    let node: String = node
+        .chars()
+        .filter(|c| c.is_ascii_graphic() && *c != '=')
+        .collect();
     let (key, value) = (format!("preflight-{rank}"), format!("{rank}@{node}"));
     // The limits count a final NUL.
-    for (what, text, most) in
-        [("key", &key, maxes.key), ("value", &value, maxes.value), ("KVS name", &kvs, maxes.kvs_name)]
-    {
+    for (what, text, most) in [
+        ("key", &key, maxes.key),
+        ("value", &value, maxes.value),
+        ("KVS name", &kvs, maxes.kvs_name),
+    ] {
         if text.len() >= most as usize {
             return Err(Error::Other(format!(
                 "the {what} '{}' exceeds the server's limit of {most}",
@@ -59,43 +69,78 @@ pub fn bootstrap(env: &Env, node: &str, timeout: Duration) -> Result<Bootstrap, 
             )));
         }
     }
-    server.ask(&format!("put kvsname={kvs} key={key} value={value}"), "put_result")?;
+    server.ask(
+        &format!("put kvsname={kvs} key={key} value={value}"),
+        "put_result",
+    )?;
     server.ask("barrier_in", "barrier_out")?;
 
     let mut layout = BTreeMap::<_, Vec<_>>::new();
     let neighbour = (rank + 1) % size;
-    for other in if rank == 0 { 0..size } else { neighbour..neighbour + 1 } {
-        let reply = server.ask(&format!("get kvsname={kvs} key=preflight-{other}"), "get_result")?;
+    for other in if rank == 0 {
+        0..size
+    } else {
+        neighbour..neighbour + 1
+    } {
+        let reply = server.ask(
+            &format!("get kvsname={kvs} key=preflight-{other}"),
+            "get_result",
+        )?;
         let value = reply.text("value")?;
         let node = value.strip_prefix(&format!("{other}@"));
-        let node =
-            node.ok_or_else(|| Error::Malformed(format!("the value of rank {other}"), excerpt(value)))?;
+        let node = node.ok_or_else(|| {
+            Error::Malformed(format!("the value of rank {other}"), excerpt(value))
+        })?;
         layout.entry(excerpt(node)).or_default().push(other.into());
     }
     // Past this one, rank 0 knows that every rank got its value.
     server.ask("barrier_in", "barrier_out")?;
     let took = start.elapsed();
     server.ask("finalize", "finalize_ack")?;
-    Ok(Bootstrap { rank, size, maxes, layout, took })
+    Ok(Bootstrap {
+        rank,
+        size,
+        maxes,
+        layout,
+        took,
+    })
 }
 
 /// The connection, this process's rank, and the number of ranks.
 fn connect(env: &Env, timeout: Duration) -> Result<(Connection, u32, u32), Error> {
-    let number =
-        |name| env.number(name).ok_or_else(|| Error::Other(format!("{name} is not set to a number")));
+    let number = |name| {
+        env.number(name)
+            .ok_or_else(|| Error::Other(format!("{name} is not set to a number")))
+    };
     if env.has("PMI_FD") {
-        let socket = i32::try_from(number("PMI_FD")?).ok().and_then(sys::inherited_socket);
+        let socket = i32::try_from(number("PMI_FD")?)
+            .ok()
+            .and_then(sys::inherited_socket);
         let socket = socket.ok_or_else(|| {
             Error::Other("PMI_FD is set, but that descriptor is not an open socket: a wrapper or a container closed it".into())
         })?;
-        return Ok((Connection::new(socket, timeout), number("PMI_RANK")?, number("PMI_SIZE")?));
+        return Ok((
+            Connection::new(socket, timeout),
+            number("PMI_RANK")?,
+            number("PMI_SIZE")?,
+        ));
     }
     let port = env.get("PMI_PORT").unwrap_or_default();
-    let address = address(port)
-        .ok_or_else(|| Error::Other(format!("PMI_PORT={} is not a known HOST:PORT", excerpt(port))))?;
-    let mut server = Connection::new(TcpStream::connect_timeout(&address, timeout)?.into(), timeout);
+    let address = address(port).ok_or_else(|| {
+        Error::Other(format!(
+            "PMI_PORT={} is not a known HOST:PORT",
+            excerpt(port)
+        ))
+    })?;
+    let mut server = Connection::new(
+        TcpStream::connect_timeout(&address, timeout)?.into(),
+        timeout,
+    );
     server.ask(&format!("initack pmiid={}", number("PMI_ID")?), "initack")?;
-    let (size, rank) = (server.receive("set")?.number("size")?, server.receive("set")?.number("rank")?);
+    let (size, rank) = (
+        server.receive("set")?.number("size")?,
+        server.receive("set")?.number("rank")?,
+    );
     server.receive("set")?;
     Ok((server, rank, size))
 }
@@ -107,10 +152,22 @@ fn address(text: &str) -> Option<SocketAddr> {
     let is_own = host == "localhost" || own.to_str()?.split('.').next() == host.split('.').next();
     let listed = || {
         let hosts = std::fs::read_to_string("/etc/hosts").ok()?;
-        let mut entries =
-            hosts.lines().map(|line| line.split('#').next().unwrap_or_default().split_whitespace());
-        entries.find(|words| words.clone().skip(1).any(|name| name == host))?.next()?.parse().ok()
+        let mut entries = hosts.lines().map(|line| {
+            line.split('#')
+                .next()
+                .unwrap_or_default()
+                .split_whitespace()
+        });
+        entries
+            .find(|words| words.clone().skip(1).any(|name| name == host))?
+            .next()?
+            .parse()
+            .ok()
     };
-    let ip: IpAddr = host.parse().ok().or(is_own.then_some([127, 0, 0, 1].into())).or_else(listed)?;
+    let ip: IpAddr = host
+        .parse()
+        .ok()
+        .or(is_own.then_some([127, 0, 0, 1].into()))
+        .or_else(listed)?;
     Some((ip, port.parse().ok()?).into())
 }

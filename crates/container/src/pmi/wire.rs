@@ -40,9 +40,16 @@ impl Reply {
     pub fn parse(line: &[u8], command: &str) -> Result<Self, Error> {
         let line = String::from_utf8_lossy(line);
         // Servers put spaces into `msg`, so a word without `=` is no error.
-        let pairs = line.split_whitespace().filter_map(|word| word.split_once('='));
-        let fields = pairs.map(|(key, value)| (key.into(), value.into())).collect();
-        let reply = Self { line: excerpt(&line), fields };
+        let pairs = line
+            .split_whitespace()
+            .filter_map(|word| word.split_once('='));
+        let fields = pairs
+            .map(|(key, value)| (key.into(), value.into()))
+            .collect();
+        let reply = Self {
+            line: excerpt(&line),
+            fields,
+        };
         match (reply.text("cmd"), reply.text("rc")) {
             (Ok(sent), Err(_) | Ok("0")) if sent == command => Ok(reply),
             (Ok(sent), _) if sent == command => Err(Error::Refused(reply.line)),
@@ -70,16 +77,26 @@ pub struct Connection {
 
 impl Connection {
     pub fn new(socket: OwnedFd, timeout: Duration) -> Self {
-        Self { socket: socket.into(), received: Vec::new(), timeout }
+        Self {
+            socket: socket.into(),
+            received: Vec::new(),
+            timeout,
+        }
     }
 
     pub fn ask(&mut self, request: &str, answer: &'static str) -> Result<Reply, Error> {
-        if !wait_for(self.socket.as_fd(), PollFlags::POLLOUT, Instant::now() + self.timeout) {
+        if !wait_for(
+            self.socket.as_fd(),
+            PollFlags::POLLOUT,
+            Instant::now() + self.timeout,
+        ) {
             return Err(Error::Timeout(answer, self.timeout));
         }
         match self.socket.write_all(format!("cmd={request}\n").as_bytes()) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Error::Closed(answer)),
-            written => written.map_err(Error::from).and_then(|()| self.receive(answer)),
+            written => written
+                .map_err(Error::from)
+                .and_then(|()| self.receive(answer)),
         }
     }
 
@@ -98,7 +115,9 @@ impl Connection {
             }
             match self.socket.read(&mut chunk) {
                 Ok(length @ 1..) => self.received.extend_from_slice(&chunk[..length]),
-                Err(error) if error.kind() != io::ErrorKind::ConnectionReset => return Err(error.into()),
+                Err(error) if error.kind() != io::ErrorKind::ConnectionReset => {
+                    return Err(error.into());
+                }
                 _ => return Err(Error::Closed(answer)),
             }
         }

@@ -115,7 +115,12 @@ pub enum Subject {
 
 impl Subject {
     pub fn devices<T: ToString>(devices: impl IntoIterator<Item = T>) -> Self {
-        Self::Devices(devices.into_iter().map(|device| device.to_string()).collect())
+        Self::Devices(
+            devices
+                .into_iter()
+                .map(|device| device.to_string())
+                .collect(),
+        )
     }
 
     pub fn aspect(name: &str) -> Self {
@@ -124,7 +129,9 @@ impl Subject {
 
     pub fn covers(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Devices(all), Self::Devices(some)) => some.iter().all(|device| all.contains(device)),
+            (Self::Devices(all), Self::Devices(some)) => {
+                some.iter().all(|device| all.contains(device))
+            }
             _ => self == other,
         }
     }

@@ -52,7 +52,11 @@ impl Limit {
     }
 
     pub fn from_rlimit(value: u64) -> Self {
-        if value == u64::MAX { Self::Unlimited } else { Self::Bytes(value) }
+        if value == u64::MAX {
+            Self::Unlimited
+        } else {
+            Self::Bytes(value)
+        }
     }
 }
 

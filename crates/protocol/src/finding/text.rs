@@ -46,7 +46,11 @@ pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
 /// `a, b, c`, with the tail of a long list counted.
 pub fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     let mut items = items.into_iter();
-    let shown: Vec<_> = items.by_ref().take(LONGEST_LIST).map(|item| item.to_string()).collect();
+    let shown: Vec<_> = items
+        .by_ref()
+        .take(LONGEST_LIST)
+        .map(|item| item.to_string())
+        .collect();
     match (shown.join(", "), items.count()) {
         (shown, _) if shown.is_empty() => "none".into(),
         (shown, 0) => shown,
@@ -66,7 +70,11 @@ pub fn decimal(value: f64) -> String {
 
 /// `45 s`, `20 min`, `3 h 5 min`.
 pub fn span(time: Duration) -> String {
-    match (time.as_secs(), time.as_secs() / 3600, time.as_secs() / 60 % 60) {
+    match (
+        time.as_secs(),
+        time.as_secs() / 3600,
+        time.as_secs() / 60 % 60,
+    ) {
         (seconds @ ..120, ..) => format!("{seconds} s"),
         (_, 0, minutes) => format!("{minutes} min"),
         (_, hours, 0) => format!("{hours} h"),
@@ -76,15 +84,21 @@ pub fn span(time: Duration) -> String {
 
 /// `0.5 CPU`, `2 CPUs`.
 pub fn cpus(amount: f64) -> String {
-    format!("{} CPU{}", decimal(amount), if amount > 1.005 { "s" } else { "" })
+    format!(
+        "{} CPU{}",
+        decimal(amount),
+        if amount > 1.005 { "s" } else { "" }
+    )
 }
 
 /// Sorted numbers as runs: `0-3,8`, each padded with zeros to `width`.
 pub fn ranges(numbers: &[u64], width: usize) -> String {
-    let runs = numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
-        [first, .., last] => format!("{first:0width$}-{last:0width$}"),
-        _ => format!("{:0width$}", run[0]),
-    });
+    let runs = numbers
+        .chunk_by(|a, b| a.checked_add(1) == Some(*b))
+        .map(|run| match run {
+            [first, .., last] => format!("{first:0width$}-{last:0width$}"),
+            _ => format!("{:0width$}", run[0]),
+        });
     runs.collect::<Vec<_>>().join(",")
 }
 
@@ -94,7 +108,10 @@ mod tests {
 
     #[test]
     fn control_characters_are_spelled_out() {
-        assert_eq!(printable("a\n\x1b[2J%s\u{202e}é"), r"a\n\u{1b}[2J%s\u{202e}é");
+        assert_eq!(
+            printable("a\n\x1b[2J%s\u{202e}é"),
+            r"a\n\u{1b}[2J%s\u{202e}é"
+        );
     }
 
     #[test]
@@ -104,7 +121,10 @@ mod tests {
 
     #[test]
     fn numbers_read_naturally() {
-        assert_eq!([cpus(0.5), cpus(1.0), cpus(2.25)], ["0.5 CPU", "1 CPU", "2.25 CPUs"]);
+        assert_eq!(
+            [cpus(0.5), cpus(1.0), cpus(2.25)],
+            ["0.5 CPU", "1 CPU", "2.25 CPUs"]
+        );
         assert_eq!(ranges(&[1, 2, 3, 9], 2), "01-03,09");
     }
 }

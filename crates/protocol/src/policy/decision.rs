@@ -27,9 +27,16 @@ pub fn decide(findings: &[Finding], policy: &Policy, in_shell: bool) -> Decision
         let is_spared = in_shell && !finding.owner.is_user() && !policy.user_chose_mode;
         policy.mode == Mode::Strict && finding.level == Level::Fail && !is_spared
     };
-    let mut shown: Vec<_> = findings.iter().filter(|finding| shows(policy.mode, finding)).cloned().collect();
+    let mut shown: Vec<_> = findings
+        .iter()
+        .filter(|finding| shows(policy.mode, finding))
+        .cloned()
+        .collect();
     shown.sort_by_key(|finding| finding.level != Level::Fail);
-    Decision { shown, refuses_for: findings.iter().filter(refuses).cloned().collect() }
+    Decision {
+        shown,
+        refuses_for: findings.iter().filter(refuses).cloned().collect(),
+    }
 }
 
 pub fn shows(mode: Mode, finding: &Finding) -> bool {
@@ -51,7 +58,13 @@ mod tests {
     use crate::policy::{Options, Site};
 
     fn policy(default: Mode, chosen: Option<Mode>) -> Policy {
-        Policy::resolve(&Site { default, ..Site::default() }, &Options::with_mode(chosen))
+        Policy::resolve(
+            &Site {
+                default,
+                ..Site::default()
+            },
+            &Options::with_mode(chosen),
+        )
     }
 
     #[test]

@@ -12,4 +12,6 @@ pub use options::{Flag, GivenList, NeedsOrigin, Options, Source};
 pub use requeue::{Requeue, RequeueRequest};
 pub use resolved::{Fix, Policy};
 pub use site::{NEWEST_CHECKED_SLURM, Site};
-pub use values::{BadValue, Mode, Needs, Skips, parse_duration, parse_size, parse_switch, parse_time};
+pub use values::{
+    BadValue, Mode, Needs, Skips, parse_duration, parse_size, parse_switch, parse_time,
+};

@@ -1,7 +1,9 @@
 //! The options of srun, sbatch and salloc.
 
 use super::site::Site;
-use super::values::{BadValue, Mode, Needs, Skips, parse_size, parse_switch, parse_time, parse_tries};
+use super::values::{
+    BadValue, Mode, Needs, Skips, parse_size, parse_switch, parse_time, parse_tries,
+};
 use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,12 +118,18 @@ pub struct Options {
 
 impl Options {
     pub fn with_mode(mode: Option<Mode>) -> Self {
-        Self { mode, ..Self::default() }
+        Self {
+            mode,
+            ..Self::default()
+        }
     }
 
     /// A job that may have grown says at its end what to ask for next time.
     pub fn in_run(self, restarts: Option<u32>) -> Self {
-        Self { usage: self.usage || self.oom_requeue > 0 && restarts > Some(0), ..self }
+        Self {
+            usage: self.usage || self.oom_requeue > 0 && restarts > Some(0),
+            ..self
+        }
     }
 
     /// A later value replaces an earlier one. `GivenList` adds up lists.
@@ -136,7 +144,9 @@ impl Options {
             Flag::Fix => self.fix = true,
             Flag::Usage => self.usage = true,
             Flag::OomRequeue => {
-                self.oom_requeue = parse_size(value.unwrap_or_default())?.bytes().unwrap_or(u64::MAX)
+                self.oom_requeue = parse_size(value.unwrap_or_default())?
+                    .bytes()
+                    .unwrap_or(u64::MAX)
             }
             Flag::End => self.ends_for = value.unwrap_or_default().parse()?,
             Flag::Stall => self.stall = Some(value.map_or(Ok(Duration::ZERO), parse_time)?),
@@ -149,7 +159,11 @@ impl Options {
     pub fn needs_note(&self, site: &Site, in_force: &Needs) -> Option<String> {
         let is_locked = site.min > Mode::Off;
         let from_site = in_force.shared_with(&site.needs);
-        let from_site = if is_locked { from_site } else { from_site.without(&self.needs) };
+        let from_site = if is_locked {
+            from_site
+        } else {
+            from_site.without(&self.needs)
+        };
         let from_user = in_force.without(&from_site);
         let mut parts = Vec::new();
         match self.needs_origin {
@@ -165,17 +179,26 @@ impl Options {
         if from_site != Needs::default() {
             let remedy = match is_locked {
                 true => "only the admins can drop it".into(),
-                false => format!("to leave out its checks, add --preflight-skip={}", from_site.areas()),
+                false => format!(
+                    "to leave out its checks, add --preflight-skip={}",
+                    from_site.areas()
+                ),
             };
-            parts.push(format!("the requirement {from_site} comes from the site's plugstack.conf; {remedy}"));
+            parts.push(format!(
+                "the requirement {from_site} comes from the site's plugstack.conf; {remedy}"
+            ));
         }
         (!parts.is_empty()).then(|| parts.join("; "))
     }
 
     /// Fills in from `SLURM_PREFLIGHT` and `SLURM_OOM_KILL_STEP` what no option has set.
-    pub fn fall_back_on(&mut self, variable: impl Fn(&str) -> Option<String>) -> Result<(), BadValue> {
+    pub fn fall_back_on(
+        &mut self,
+        variable: impl Fn(&str) -> Option<String>,
+    ) -> Result<(), BadValue> {
         if self.oom_kill_step.is_none() {
-            self.oom_kill_step = variable("SLURM_OOM_KILL_STEP").and_then(|value| parse_switch(&value).ok());
+            self.oom_kill_step =
+                variable("SLURM_OOM_KILL_STEP").and_then(|value| parse_switch(&value).ok());
         }
         if self.mode.is_none()
             && let Some(value) = variable("SLURM_PREFLIGHT").filter(|value| !value.is_empty())
@@ -212,22 +235,36 @@ mod tests {
 
     fn list(values: &[(Source, &str)]) -> GivenList {
         let mut list = GivenList::default();
-        values.iter().for_each(|(source, value)| list.add(*source, value));
+        values
+            .iter()
+            .for_each(|(source, value)| list.add(*source, value));
         list
     }
 
     #[test]
     fn values_of_one_source_add_up_and_replace_a_weaker_sources() {
         use Source::{CommandLine, Inherited, Script};
-        assert_eq!(list(&[(Inherited, "a"), (CommandLine, "b"), (CommandLine, "c")]).sum(), "b,c");
-        assert_eq!(list(&[(Script, "a"), (Script, "b"), (Inherited, "c")]).sum(), "a,b");
+        assert_eq!(
+            list(&[(Inherited, "a"), (CommandLine, "b"), (CommandLine, "c")]).sum(),
+            "b,c"
+        );
+        assert_eq!(
+            list(&[(Script, "a"), (Script, "b"), (Inherited, "c")]).sum(),
+            "a,b"
+        );
         assert_eq!(list(&[(Script, "a"), (CommandLine, "b")]).sum(), "b");
-        assert_eq!(list(&[(Script, "a"), (Script, "b"), (Script, "a")]).sum(), "b,a");
+        assert_eq!(
+            list(&[(Script, "a"), (Script, "b"), (Script, "a")]).sum(),
+            "b,a"
+        );
         assert_eq!(list(&[(CommandLine, "a"), (CommandLine, "")]).sum(), "");
         assert!(list(&[(Inherited, "a")]).is_inherited());
         assert!(!list(&[(Inherited, "")]).is_inherited());
         assert!(!list(&[(Inherited, "a"), (Script, "a")]).is_inherited());
-        let needs: Needs = list(&[(Script, "gpus=8,rdma"), (Script, "gpus=2")]).sum().parse().unwrap();
+        let needs: Needs = list(&[(Script, "gpus=8,rdma"), (Script, "gpus=2")])
+            .sum()
+            .parse()
+            .unwrap();
         assert_eq!((needs.gpus, needs.rdma), (Some(2), true));
     }
 
@@ -244,25 +281,56 @@ mod tests {
     #[test]
     fn the_note_names_each_need_that_the_user_did_not_type() {
         let note = |site: &str, needs: &str, needs_origin| {
-            let options = Options { needs: needs.parse().unwrap(), needs_origin, ..Options::default() };
-            crate::policy::Policy::resolve(&Site::parse(site.split_whitespace(), None).0, &options).needs_note
+            let options = Options {
+                needs: needs.parse().unwrap(),
+                needs_origin,
+                ..Options::default()
+            };
+            crate::policy::Policy::resolve(&Site::parse(site.split_whitespace(), None).0, &options)
+                .needs_note
         };
-        assert_eq!(note("require=shm=8G", "shm=8G", NeedsOrigin::OwnOption), None);
+        assert_eq!(
+            note("require=shm=8G", "shm=8G", NeedsOrigin::OwnOption),
+            None
+        );
         assert_eq!(note("", "", NeedsOrigin::OwnJob), None);
         for (site, needs, origin, expected) in [
-            ("", "shm=600M,rdma", NeedsOrigin::OtherJob(7), "the requirement rdma,shm=600M from job 7"),
-            ("", "memlock=inf", NeedsOrigin::OwnJob, "memlock=unlimited comes from this job's sbatch"),
+            (
+                "",
+                "shm=600M,rdma",
+                NeedsOrigin::OtherJob(7),
+                "the requirement rdma,shm=600M from job 7",
+            ),
+            (
+                "",
+                "memlock=inf",
+                NeedsOrigin::OwnJob,
+                "memlock=unlimited comes from this job's sbatch",
+            ),
             (
                 "require=shm=8G,gpus=8",
                 "shm=1G",
                 NeedsOrigin::OwnOption,
                 "requirement gpus=8 comes from the site's",
             ),
-            ("require=ports=2,rate=400,gpus=8", "", NeedsOrigin::OwnOption, "--preflight-skip=rdma,gpu"),
-            ("min=warn require=gpus=8", "gpus=1", NeedsOrigin::OwnJob, "only the admins"),
+            (
+                "require=ports=2,rate=400,gpus=8",
+                "",
+                NeedsOrigin::OwnOption,
+                "--preflight-skip=rdma,gpu",
+            ),
+            (
+                "min=warn require=gpus=8",
+                "gpus=1",
+                NeedsOrigin::OwnJob,
+                "only the admins",
+            ),
         ] {
             let note = note(site, needs, origin).unwrap();
-            assert!(note.contains(expected) && note.matches("the requirement").count() == 1, "{note}");
+            assert!(
+                note.contains(expected) && note.matches("the requirement").count() == 1,
+                "{note}"
+            );
         }
     }
 }

@@ -60,7 +60,11 @@ impl Policy {
         if !locked {
             skips.extend(&options.skips);
         }
-        let needs = if locked { options.needs.stricter(&site.needs) } else { options.needs.or(&site.needs) };
+        let needs = if locked {
+            options.needs.stricter(&site.needs)
+        } else {
+            options.needs.or(&site.needs)
+        };
         let mut ends_for = site.ends_for.clone();
         ends_for.extend(&options.ends_for);
         let stall = Some(options.stall.unwrap_or(site.stall)).filter(|time| !time.is_zero());
@@ -70,9 +74,16 @@ impl Policy {
         Self {
             inspects: site.watch && (mode > Mode::Off || user_wants_inspections),
             // With the checks off, nothing that the site set ends a step.
-            ends_for: if mode > Mode::Off { ends_for } else { options.ends_for.clone() },
+            ends_for: if mode > Mode::Off {
+                ends_for
+            } else {
+                options.ends_for.clone()
+            },
             stall,
-            requeue: (tries > 0).then_some(Requeue { tries, is_the_users: options.requeue.is_some() }),
+            requeue: (tries > 0).then_some(Requeue {
+                tries,
+                is_the_users: options.requeue.is_some(),
+            }),
             oom_requeue: Some(options.oom_requeue).filter(|most| *most > 0),
             measures_usage: options.usage || site.usage || options.oom_requeue > 0,
             logs_usage: options.usage || site.usage,
@@ -124,7 +135,10 @@ mod tests {
     #[test]
     fn an_option_beats_the_default_but_not_the_minimum() {
         assert_eq!(resolve("", &[]).mode, Mode::Warn);
-        assert_eq!(resolve("default=strict", &[(Flag::Mode, "off")]).mode, Mode::Off);
+        assert_eq!(
+            resolve("default=strict", &[(Flag::Mode, "off")]).mode,
+            Mode::Off
+        );
         assert_eq!(resolve("min=warn", &[(Flag::Mode, "off")]).mode, Mode::Warn);
     }
 

@@ -1,6 +1,8 @@
 //! The settings on the plugin's `plugstack.conf` line.
 
-use super::values::{BadValue, Mode, Needs, Skips, parse_duration, parse_switch, parse_time, parse_tries};
+use super::values::{
+    BadValue, Mode, Needs, Skips, parse_duration, parse_switch, parse_time, parse_tries,
+};
 use crate::finding::text::excerpt;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -82,7 +84,10 @@ impl Site {
             let applies = only_in.is_none() || only_in == partition;
             let target = if applies { &mut site } else { &mut elsewhere };
             if let Err(reason) = target.set(assignment) {
-                errors.push(BadSetting { setting: setting.into(), reason });
+                errors.push(BadSetting {
+                    setting: setting.into(),
+                    reason,
+                });
             }
         }
         (site, errors)
@@ -90,14 +95,26 @@ impl Site {
 
     /// The settings of each partition that has its own, and under `None` those of all others.
     pub fn by_partition<'a>(settings: &[&'a str]) -> BTreeMap<Option<&'a str>, Self> {
-        let partitions = settings.iter().map(|setting| Self::split_partition(setting).0).chain([None]);
-        partitions.map(|partition| (partition, Self::parse(settings.iter().copied(), partition).0)).collect()
+        let partitions = settings
+            .iter()
+            .map(|setting| Self::split_partition(setting).0)
+            .chain([None]);
+        partitions
+            .map(|partition| {
+                (
+                    partition,
+                    Self::parse(settings.iter().copied(), partition).0,
+                )
+            })
+            .collect()
     }
 
     /// Known before the partition is.
     pub fn is_disabled_everywhere(settings: &[&str]) -> bool {
         Self::parse(settings.iter().copied(), None).0.is_disabled
-            && Self::by_partition(settings).values().all(|site| site.is_disabled)
+            && Self::by_partition(settings)
+                .values()
+                .all(|site| site.is_disabled)
     }
 
     fn split_partition(setting: &str) -> (Option<&str>, &str) {
@@ -141,7 +158,11 @@ mod tests {
 
     #[test]
     fn a_partitions_setting_wins_there_and_only_there() {
-        let line = ["gpu:default=strict", "default=log", "gpu:require=ports=8,rate=400"];
+        let line = [
+            "gpu:default=strict",
+            "default=log",
+            "gpu:require=ports=8,rate=400",
+        ];
         let (gpu, _) = Site::parse(line, Some("gpu"));
         assert_eq!((gpu.default, gpu.needs.ports), (Mode::Strict, Some(8)));
         let (cpu, _) = Site::parse(line, Some("cpu"));
@@ -150,22 +171,39 @@ mod tests {
 
     #[test]
     fn a_wrong_setting_is_named_and_the_rest_hold() {
-        let (site, errors) = Site::parse(["defualt=strict", "gpu:min=hard", "deadline=500ms"], None);
-        assert_eq!((site.default, site.deadline), (Mode::Warn, Duration::from_millis(500)));
+        let (site, errors) =
+            Site::parse(["defualt=strict", "gpu:min=hard", "deadline=500ms"], None);
+        assert_eq!(
+            (site.default, site.deadline),
+            (Mode::Warn, Duration::from_millis(500))
+        );
         assert_eq!(errors.len(), 2);
-        assert!(errors[0].to_string().starts_with("the setting 'defualt=strict' is ignored"));
+        assert!(
+            errors[0]
+                .to_string()
+                .starts_with("the setting 'defualt=strict' is ignored")
+        );
     }
 
     #[test]
     fn one_enabled_partition_keeps_the_plugin_on() {
-        assert!(Site::is_disabled_everywhere(&["gpu:default=strict", "DISABLE=yes"]));
-        assert!(!Site::is_disabled_everywhere(&["disable=1", "test:disable=0"]));
+        assert!(Site::is_disabled_everywhere(&[
+            "gpu:default=strict",
+            "DISABLE=yes"
+        ]));
+        assert!(!Site::is_disabled_everywhere(&[
+            "disable=1",
+            "test:disable=0"
+        ]));
         assert!(!Site::is_disabled_everywhere(&["gpu:disable=1"]));
     }
 
     #[test]
     fn the_first_name_of_a_list_is_the_partition() {
         let mode = |list| Site::parse(["gpu:default=strict"], Some(list)).0.default;
-        assert_eq!((mode("gpu,long"), mode("long,gpu")), (Mode::Strict, Mode::Warn));
+        assert_eq!(
+            (mode("gpu,long"), mode("long,gpu")),
+            (Mode::Strict, Mode::Warn)
+        );
     }
 }

@@ -28,7 +28,9 @@ pub enum BadValue {
         "'{0}' is in bytes, but a port's rate is in bits; for 50 GB/s, which is 400 Gb/s, write rate=400"
     )]
     RateInBytes(String),
-    #[error("'{0}' is not a size; write it like 512M, 16G, 1.5T or unlimited (a bare number is MiB)")]
+    #[error(
+        "'{0}' is not a size; write it like 512M, 16G, 1.5T or unlimited (a bare number is MiB)"
+    )]
     Size(String),
     #[error("/dev/shm cannot be unlimited; give a size, as in shm=16G")]
     UnlimitedShm,
@@ -172,7 +174,8 @@ impl fmt::Display for Needs {
             self.ports.map(|ports| format!("ports={ports}")),
             self.rate.map(|rate| format!("rate={rate}")),
             self.shm.map(|shm| format!("shm={}", size(shm))),
-            self.memlock.map(|limit| format!("memlock={}", limit.bytes().map_or("unlimited".into(), size))),
+            self.memlock
+                .map(|limit| format!("memlock={}", limit.bytes().map_or("unlimited".into(), size))),
             self.gpus.map(|gpus| format!("gpus={gpus}")),
         ];
         f.write_str(&items.into_iter().flatten().collect::<Vec<_>>().join(","))
@@ -192,7 +195,9 @@ impl FromStr for Needs {
                 "ports" => needs.ports = Some(parse_count("ports", value)?),
                 "gpus" => needs.gpus = Some(parse_count("gpus", value)?),
                 "rate" => needs.rate = Some(parse_rate(value)?),
-                "shm" => needs.shm = Some(parse_size(value)?.bytes().ok_or(BadValue::UnlimitedShm)?),
+                "shm" => {
+                    needs.shm = Some(parse_size(value)?.bytes().ok_or(BadValue::UnlimitedShm)?)
+                }
                 // Docker's and Podman's way to say it.
                 "memlock" if value.trim() == "-1" => needs.memlock = Some(Limit::Unlimited),
                 "memlock" => needs.memlock = Some(parse_size(value)?),
@@ -228,11 +233,20 @@ impl FromStr for Skips {
         let mut skips = BTreeSet::new();
         for word in items(text)?.flat_map(str::split_whitespace) {
             let name = normal(word)?.replace('_', "-");
-            let named: Vec<_> = Id::ALL.iter().filter(|id| id.name() == name || id.area() == name).collect();
+            let named: Vec<_> = Id::ALL
+                .iter()
+                .filter(|id| id.name() == name || id.area() == name)
+                .collect();
             if named.is_empty() {
-                let similar: Vec<_> = Id::ALL.iter().filter(|id| name.starts_with(id.area())).collect();
+                let similar: Vec<_> = Id::ALL
+                    .iter()
+                    .filter(|id| name.starts_with(id.area()))
+                    .collect();
                 let choices = if similar.is_empty() {
-                    format!("the areas are {}, and `slurm-preflight explain` lists the ids", list(Id::AREAS))
+                    format!(
+                        "the areas are {}, and `slurm-preflight explain` lists the ids",
+                        list(Id::AREAS)
+                    )
                 } else {
                     format!("did you mean {}?", list(similar))
                 };
@@ -248,7 +262,10 @@ impl FromStr for Skips {
 pub fn parse_size(text: &str) -> Result<Limit, BadValue> {
     let bad = || BadValue::Size(excerpt(text));
     let lower = normal(text)?;
-    if matches!(lower.as_str(), "unlimited" | "infinity" | "infinite" | "inf") {
+    if matches!(
+        lower.as_str(),
+        "unlimited" | "infinity" | "infinite" | "inf"
+    ) {
         return Ok(Limit::Unlimited);
     }
     let (number, unit) = number_and_unit(&lower).ok_or_else(bad)?;
@@ -262,7 +279,9 @@ pub fn parse_size(text: &str) -> Result<Limit, BadValue> {
         _ => return Err(bad()),
     };
     let bytes = number * (1u64 << shift) as f64;
-    (bytes < u64::MAX as f64).then_some(Limit::Bytes(bytes as u64)).ok_or_else(bad)
+    (bytes < u64::MAX as f64)
+        .then_some(Limit::Bytes(bytes as u64))
+        .ok_or_else(bad)
 }
 
 pub fn parse_duration(text: &str) -> Result<Duration, BadValue> {
@@ -288,24 +307,40 @@ pub fn parse_time(text: &str) -> Result<Duration, BadValue> {
         _ if lower.contains([':', '-']) => slurms_time(&lower),
         _ => time_with_units(&lower),
     };
-    let seconds = seconds.filter(|seconds| *seconds == 0.0 || (10.0..=30.0 * 86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or_else(|| BadValue::Time(excerpt(text)))
+    let seconds =
+        seconds.filter(|seconds| *seconds == 0.0 || (10.0..=30.0 * 86_400.0).contains(seconds));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or_else(|| BadValue::Time(excerpt(text)))
 }
 
 /// `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`, in seconds.
 fn slurms_time(text: &str) -> Option<f64> {
     let number = |part: &str| part.parse::<u32>().ok().map(f64::from);
-    let (days, clock) = text.split_once('-').map_or((None, text), |(days, clock)| (Some(days), clock));
+    let (days, clock) = text
+        .split_once('-')
+        .map_or((None, text), |(days, clock)| (Some(days), clock));
     let parts: Vec<_> = clock.split(':').map(number).collect::<Option<_>>()?;
-    let units: &[f64] = if days.is_none() && parts.len() == 2 { &[60.0, 1.0] } else { &[3600.0, 60.0, 1.0] };
-    let seconds: f64 = parts.iter().zip(units).map(|(part, unit)| part * unit).sum();
+    let units: &[f64] = if days.is_none() && parts.len() == 2 {
+        &[60.0, 1.0]
+    } else {
+        &[3600.0, 60.0, 1.0]
+    };
+    let seconds: f64 = parts
+        .iter()
+        .zip(units)
+        .map(|(part, unit)| part * unit)
+        .sum();
     (parts.len() <= units.len()).then_some(seconds + days.map_or(Some(0.0), number)? * 86_400.0)
 }
 
 /// `90s`, `1.5h` or `1h30m`, in seconds.
 fn time_with_units(text: &str) -> Option<f64> {
     let (number, rest) = number_and_unit(text)?;
-    let (unit, rest) = rest.split_at(rest.find(|c: char| c.is_ascii_digit()).unwrap_or(rest.len()));
+    let (unit, rest) = rest.split_at(
+        rest.find(|c: char| c.is_ascii_digit())
+            .unwrap_or(rest.len()),
+    );
     let unit = match unit.trim() {
         "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
         "" if rest.is_empty() => 60.0,
@@ -316,7 +351,11 @@ fn time_with_units(text: &str) -> Option<f64> {
     };
     Some(
         number * unit
-            + if rest.is_empty() { 0.0 } else { time_with_units(rest).filter(|_| rest.len() < 32)? },
+            + if rest.is_empty() {
+                0.0
+            } else {
+                time_with_units(rest).filter(|_| rest.len() < 32)?
+            },
     )
 }
 
@@ -348,7 +387,9 @@ fn parse_rate(text: &str) -> Result<u32, BadValue> {
     let bad = || BadValue::Rate(excerpt(text));
     let (number, typed) = number_and_unit(bounded(text)?.trim()).ok_or_else(bad)?;
     let lower = typed.to_ascii_lowercase();
-    let per_second = ["/s", "/sec", "/second", "ps"].into_iter().find_map(|end| lower.strip_suffix(end));
+    let per_second = ["/s", "/sec", "/second", "ps"]
+        .into_iter()
+        .find_map(|end| lower.strip_suffix(end));
     let (gbps, unit) = match per_second.unwrap_or(&lower).split_at_checked(1) {
         None if typed.is_empty() => (number, ""),
         Some(("m", unit)) => (number / 1000.0, unit),
@@ -368,11 +409,18 @@ fn parse_rate(text: &str) -> Result<u32, BadValue> {
 
 fn number_and_unit(text: &str) -> Option<(f64, &str)> {
     let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
-    Some((text[..text.len() - unit.len()].parse().ok()?, unit.trim_start()))
+    Some((
+        text[..text.len() - unit.len()].parse().ok()?,
+        unit.trim_start(),
+    ))
 }
 
 fn bounded(text: &str) -> Result<&str, BadValue> {
-    if text.len() > LONGEST_VALUE { Err(BadValue::TooLong) } else { Ok(text) }
+    if text.len() > LONGEST_VALUE {
+        Err(BadValue::TooLong)
+    } else {
+        Ok(text)
+    }
 }
 
 fn normal(text: &str) -> Result<String, BadValue> {
@@ -380,7 +428,10 @@ fn normal(text: &str) -> Result<String, BadValue> {
 }
 
 fn items(text: &str) -> Result<impl Iterator<Item = &str>, BadValue> {
-    Ok(bounded(text)?.split(',').map(str::trim).filter(|item| !item.is_empty()))
+    Ok(bounded(text)?
+        .split(',')
+        .map(str::trim)
+        .filter(|item| !item.is_empty()))
 }
 
 #[cfg(test)]
@@ -395,9 +446,9 @@ mod tests {
             (&["1-0", "24:00:00", "1d", "0-24:0:0"], 86_400),
             (&["0", "off"], 0),
         ] {
-            texts
-                .iter()
-                .for_each(|text| assert_eq!(parse_time(text), Ok(Duration::from_secs(seconds)), "{text}"));
+            texts.iter().for_each(|text| {
+                assert_eq!(parse_time(text), Ok(Duration::from_secs(seconds)), "{text}")
+            });
         }
         for wrong in ["", "5s", "-5", "1:2:3:4", "20x", "1 2", "99d", "1e9", "m"] {
             assert!(parse_time(wrong).is_err(), "{wrong}");
@@ -420,12 +471,19 @@ mod tests {
     #[test]
     fn lists_tolerate_spaces_capitals_and_a_trailing_comma() {
         let needs: Needs = " RDMA, Ports = 8,rate=400G, shm=512 ,".parse().unwrap();
-        let expected =
-            Needs { rdma: true, ports: Some(8), rate: Some(400), shm: Some(512 * MIB), ..Needs::default() };
+        let expected = Needs {
+            rdma: true,
+            ports: Some(8),
+            rate: Some(400),
+            shm: Some(512 * MIB),
+            ..Needs::default()
+        };
         assert_eq!(needs, expected);
         let skips: Skips = "RDMA, memlock_low,".parse().unwrap();
         assert!(
-            skips.contains(Id::RdmaGid) && skips.contains(Id::MemlockLow) && !skips.contains(Id::ShmSmall)
+            skips.contains(Id::RdmaGid)
+                && skips.contains(Id::MemlockLow)
+                && !skips.contains(Id::ShmSmall)
         );
     }
 
@@ -434,14 +492,25 @@ mod tests {
         let error = |result: Result<(), BadValue>| result.unwrap_err().to_string();
         assert!(error("gpu=8".parse::<Needs>().map(drop)).contains("gpus=N"));
         assert!(error("shm-smal".parse::<Skips>().map(drop)).contains("shm-small"));
-        assert!(error(Mode::parse_for_user("log").map(drop)).contains("off, warn, report or strict"));
+        assert!(
+            error(Mode::parse_for_user("log").map(drop)).contains("off, warn, report or strict")
+        );
         assert!(error("x".repeat(1 << 20).parse::<Needs>().map(drop)).contains("longer than 4096"));
     }
 
     #[test]
     fn limits_are_understood_as_systemd_docker_and_kubernetes_write_them() {
-        for text in ["memlock=infinity", "memlock=Infinite", "memlock=inf", "memlock=-1"] {
-            assert_eq!(text.parse::<Needs>().unwrap().memlock, Some(Limit::Unlimited), "{text}");
+        for text in [
+            "memlock=infinity",
+            "memlock=Infinite",
+            "memlock=inf",
+            "memlock=-1",
+        ] {
+            assert_eq!(
+                text.parse::<Needs>().unwrap().memlock,
+                Some(Limit::Unlimited),
+                "{text}"
+            );
         }
         for text in ["16Gi", "16384Mi", "16777216Ki"] {
             assert_eq!(parse_size(text), Ok(Limit::Bytes(16 * GIB)), "{text}");
@@ -451,11 +520,23 @@ mod tests {
 
     #[test]
     fn a_rate_is_in_bits_and_never_in_bytes() {
-        for unit in ["", "G", "Gb", "gb/s", "gbps", "GBPS", " Gb/sec", "Gbit", "Gbit/s", "GBit/s", "GbE"] {
+        for unit in [
+            "", "G", "Gb", "gb/s", "gbps", "GBPS", " Gb/sec", "Gbit", "Gbit/s", "GBit/s", "GbE",
+        ] {
             assert_eq!(parse_rate(&format!("400{unit}")), Ok(400), "{unit}");
         }
-        assert_eq!((parse_rate("1.6Tb/s"), parse_rate("100000Mb/s")), (Ok(1600), Ok(100)));
-        for text in ["50GB/s", "50GB", "50GBps", "50 GiB/s", "50gbyte/s", "50000MB/s"] {
+        assert_eq!(
+            (parse_rate("1.6Tb/s"), parse_rate("100000Mb/s")),
+            (Ok(1600), Ok(100))
+        );
+        for text in [
+            "50GB/s",
+            "50GB",
+            "50GBps",
+            "50 GiB/s",
+            "50gbyte/s",
+            "50000MB/s",
+        ] {
             assert_eq!(parse_rate(text), Err(BadValue::RateInBytes(text.into())));
         }
         for text in ["", "0", "400M", "400ps", "400é", "400Gx", "fast"] {

@@ -9,19 +9,28 @@ use std::fmt::Write;
 
 const SEPARATOR: &str = "; ";
 const NUMBERS: [&str; 13] = [
-    "rank", "signal", "exit", "stack", "xid", "limit", "shmem", "try", "had", "next", "argument", "tries",
-    "run",
+    "rank", "signal", "exit", "stack", "xid", "limit", "shmem", "try", "had", "next", "argument",
+    "tries", "run",
 ];
 /// Root chooses their values from a few words.
 const WORDS: [&str; 2] = ["scope", "option"];
 
 pub fn line(event: &str, origin: &Origin, finding: &Finding) -> String {
-    let (id, owner, step, node) = (finding.id, finding.owner.name(), origin.step.step_name(), &origin.node);
+    let (id, owner, step, node) = (
+        finding.id,
+        finding.owner.name(),
+        origin.step.step_name(),
+        &origin.node,
+    );
     let mut line = format!("{MARKER}{event} id={id} owner={owner} step={step} node={node}");
     for (key, figure) in &finding.figures {
         match figure {
-            Figure::Number(number) if NUMBERS.contains(&key.as_str()) => _ = write!(line, " {key}={number}"),
-            Figure::Text(word) if WORDS.contains(&key.as_str()) => _ = write!(line, " {key}={word}"),
+            Figure::Number(number) if NUMBERS.contains(&key.as_str()) => {
+                _ = write!(line, " {key}={number}")
+            }
+            Figure::Text(word) if WORDS.contains(&key.as_str()) => {
+                _ = write!(line, " {key}={word}")
+            }
             _ => {}
         }
     }
@@ -30,7 +39,16 @@ pub fn line(event: &str, origin: &Origin, finding: &Finding) -> String {
 
 /// Whatever was there stays in front.
 pub fn append(comment: &[u8], line: &str) -> Vec<u8> {
-    [comment, if comment.is_empty() { b"" } else { SEPARATOR.as_bytes() }, line.as_bytes()].concat()
+    [
+        comment,
+        if comment.is_empty() {
+            b""
+        } else {
+            SEPARATOR.as_bytes()
+        },
+        line.as_bytes(),
+    ]
+    .concat()
 }
 
 pub type Fields<'a> = BTreeMap<&'a str, &'a str>;
@@ -47,7 +65,9 @@ pub fn requests(line: &Fields) -> Option<(MemoryRequest, MemoryRequest)> {
 
 /// Adds the note of a requeue. It replaces an earlier try's note for the same run.
 pub fn with_requeue(comment: &[u8], note: &str) -> Vec<u8> {
-    let Some(new) = parse(note).next() else { return comment.into() };
+    let Some(new) = parse(note).next() else {
+        return comment.into();
+    };
     // Slurm keeps a comment short, and of the requeues for more memory only the latest matters.
     let is_replaced = |old: &Fields| {
         old.get("run") == new.get("run") || requests(old).is_some() && requests(&new).is_some()
@@ -66,8 +86,8 @@ fn without_requeues(comment: &[u8], is_unwanted: impl Fn(&Fields) -> bool) -> Ve
     let mut kept: Vec<&[u8]> = Vec::new();
     for part in comment.split(|byte| *byte == b';') {
         let text = str::from_utf8(part).unwrap_or_default().trim_start();
-        let is_dropped =
-            text.starts_with(MARKER) && parse(text).any(|line| is_a_requeue(&line) && is_unwanted(&line));
+        let is_dropped = text.starts_with(MARKER)
+            && parse(text).any(|line| is_a_requeue(&line) && is_unwanted(&line));
         if !is_dropped {
             kept.push(part);
         }
@@ -86,17 +106,25 @@ pub fn reason(line: &Fields) -> String {
 
 /// By the run that each has ended. A line is written before its requeue, so one of this very run has had none.
 pub fn requeues(comment: &str, restarts: u32) -> BTreeMap<u32, Fields<'_>> {
-    let numbered =
-        parse(comment).filter(is_a_requeue).filter_map(|line| Some((line.get("run")?.parse().ok()?, line)));
+    let numbered = parse(comment)
+        .filter(is_a_requeue)
+        .filter_map(|line| Some((line.get("run")?.parse().ok()?, line)));
     numbered.filter(|(run, _)| *run < restarts).collect()
 }
 
 /// Our lines, oldest first.
 pub fn parse(comment: &str) -> impl Iterator<Item = Fields<'_>> {
     comment.split(MARKER).skip(1).map(|rest| {
-        let mut words = rest.split([';', '\n']).next().unwrap_or_default().split(' ');
+        let mut words = rest
+            .split([';', '\n'])
+            .next()
+            .unwrap_or_default()
+            .split(' ');
         let event = ("event", words.next().unwrap_or_default());
-        words.map_while(|word| word.split_once('=')).chain([event]).collect()
+        words
+            .map_while(|word| word.split_once('='))
+            .chain([event])
+            .collect()
     })
 }
 
@@ -109,30 +137,57 @@ mod tests {
     #[test]
     fn a_note_replaces_its_own_earlier_try_and_leaves_the_users_text_alone() {
         let bad_node = "preflight: event=requeued id=rdma-denied tries=1 run=0";
-        let for_memory =
-            |run: u32| format!("preflight: event=requeued id=oom-kill option=--mem had=1 next=2 run={run}");
+        let for_memory = |run: u32| {
+            format!("preflight: event=requeued id=oom-kill option=--mem had=1 next=2 run={run}")
+        };
         let mut comment = b"caf\xe9;a; b".to_vec();
-        for note in [bad_node, bad_node, &for_memory(1), &for_memory(2), &for_memory(2)] {
+        for note in [
+            bad_node,
+            bad_node,
+            &for_memory(1),
+            &for_memory(2),
+            &for_memory(2),
+        ] {
             comment = with_requeue(&comment, note);
         }
         let text = String::from_utf8_lossy(&comment);
-        assert!(text.ends_with(&format!(";a; b; {bad_node}; {}", for_memory(2))), "{text}");
-        assert_eq!(without_requeue(&without_requeue(&comment, 2), 0), b"caf\xe9;a; b");
+        assert!(
+            text.ends_with(&format!(";a; b; {bad_node}; {}", for_memory(2))),
+            "{text}"
+        );
+        assert_eq!(
+            without_requeue(&without_requeue(&comment, 2), 0),
+            b"caf\xe9;a; b"
+        );
     }
 
     #[test]
     fn it_has_no_name_and_reads_back_beside_the_sites_text() {
-        let origin =
-            Origin { step: StepId { job: 7, step: 2 }, array_task: None, uid: 1000, node: "n2".into() };
-        let finding =
-            Finding::fail(Id::OomKill, Owner::Job, "secret").figure("comm", "secret").figure("rank", 3u32);
+        let origin = Origin {
+            step: StepId { job: 7, step: 2 },
+            array_task: None,
+            uid: 1000,
+            node: "n2".into(),
+        };
+        let finding = Finding::fail(Id::OomKill, Owner::Job, "secret")
+            .figure("comm", "secret")
+            .figure("rank", 3u32);
         let line = line("oom", &origin, &finding.figure("scope", "job"));
-        assert_eq!(line, "preflight: event=oom id=oom-kill owner=job step=2 node=n2 rank=3 scope=job");
-        let comment = String::from_utf8(append(&append(br#"{"a": 1}"#, &line), "site=later")).unwrap();
+        assert_eq!(
+            line,
+            "preflight: event=oom id=oom-kill owner=job step=2 node=n2 rank=3 scope=job"
+        );
+        let comment =
+            String::from_utf8(append(&append(br#"{"a": 1}"#, &line), "site=later")).unwrap();
         let lines: Vec<_> = parse(&comment).collect();
         assert!(comment.starts_with(r#"{"a": 1}; preflight"#));
         assert_eq!(
-            (lines.len(), lines[0]["event"], lines[0]["scope"], lines[0].get("site")),
+            (
+                lines.len(),
+                lines[0]["event"],
+                lines[0]["scope"],
+                lines[0].get("site")
+            ),
             (1, "oom", "job", None)
         );
     }

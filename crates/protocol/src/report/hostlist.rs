@@ -12,9 +12,12 @@ pub fn compress<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     for name in names {
         let prefix = name.trim_end_matches(|c: char| c.is_ascii_digit());
         match name[prefix.len()..].parse() {
-            Ok(number) => {
-                groups.entry(prefix).or_default().entry(name.len() - prefix.len()).or_default().push(number)
-            }
+            Ok(number) => groups
+                .entry(prefix)
+                .or_default()
+                .entry(name.len() - prefix.len())
+                .or_default()
+                .push(number),
             Err(_) => drop(groups.entry(name).or_default().entry(0).or_default()),
         }
     }
@@ -31,8 +34,11 @@ pub fn compress<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
                 _ => runs.push((width, numbers)),
             }
         }
-        let inside =
-            runs.iter().map(|(width, numbers)| ranges(numbers, *width)).collect::<Vec<_>>().join(",");
+        let inside = runs
+            .iter()
+            .map(|(width, numbers)| ranges(numbers, *width))
+            .collect::<Vec<_>>()
+            .join(",");
         match &*inside {
             "" => {}
             several if several.contains([',', '-']) => lists.push(format!("{prefix}[{several}]")),
@@ -51,11 +57,15 @@ pub fn expand(list: &str) -> Option<Vec<String>> {
         if let Some(bracketed) = after.strip_prefix('[') {
             let (inside, after) = bracketed.split_once(']')?;
             let numbers = numbers_in(inside, MOST_NAMES.saturating_sub(names.len()) / stems.len())?;
-            let joined = stems.iter().flat_map(|stem| numbers.iter().map(move |end| format!("{stem}{end}")));
+            let joined = stems
+                .iter()
+                .flat_map(|stem| numbers.iter().map(move |end| format!("{stem}{end}")));
             (stems, rest) = (joined.collect(), after);
         } else {
             names.extend(stems.into_iter().filter(|name| !name.is_empty()));
-            let Some(after) = after.strip_prefix(',') else { return Some(names) };
+            let Some(after) = after.strip_prefix(',') else {
+                return Some(names);
+            };
             (stems, rest) = (vec![String::new()], after);
         }
         if stems[0].len() + rest.find([',', '[']).unwrap_or(rest.len()) > LONGEST_NAME {
@@ -69,8 +79,11 @@ fn numbers_in(ranges: &str, most: usize) -> Option<Vec<String>> {
     let mut numbers = Vec::new();
     for range in ranges.split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let (width, from, to) =
-            (first.len().min(16), first.parse::<usize>().ok()?, last.parse::<usize>().ok()?);
+        let (width, from, to) = (
+            first.len().min(16),
+            first.parse::<usize>().ok()?,
+            last.parse::<usize>().ok()?,
+        );
         if to.checked_sub(from)? >= most.checked_sub(numbers.len())? {
             return None;
         }
@@ -91,14 +104,26 @@ mod tests {
             ("r1n1 r1n2 r2n1", "r1n[1-2],r2n1"),
         ] {
             assert_eq!(super::compress(names.split(' ')), list);
-            assert_eq!(super::compress(super::expand(list).unwrap().iter().map(String::as_str)), list);
+            assert_eq!(
+                super::compress(super::expand(list).unwrap().iter().map(String::as_str)),
+                list
+            );
         }
     }
 
     #[test]
     fn a_list_may_have_several_brackets_and_a_wrong_one_is_refused() {
-        assert_eq!(super::expand("r[1-2]n[09-10]x").unwrap(), ["r1n09x", "r1n10x", "r2n09x", "r2n10x"]);
-        for wrong in ["n[1", "n[2-1]", "n[]", "n[1-99999999999]", "a[1-999]b[1-999]"] {
+        assert_eq!(
+            super::expand("r[1-2]n[09-10]x").unwrap(),
+            ["r1n09x", "r1n10x", "r2n09x", "r2n10x"]
+        );
+        for wrong in [
+            "n[1",
+            "n[2-1]",
+            "n[]",
+            "n[1-99999999999]",
+            "a[1-999]b[1-999]",
+        ] {
             assert_eq!(super::expand(wrong), None, "{wrong}");
         }
     }

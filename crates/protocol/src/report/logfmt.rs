@@ -33,7 +33,12 @@ impl fmt::Display for Origin {
 
 /// `msg` comes last and is always quoted, so that a reader can tell a line that was cut off.
 pub fn line(event: &str, when: When, origin: &Origin, finding: &Finding) -> String {
-    let Origin { step, array_task, uid, node } = origin;
+    let Origin {
+        step,
+        array_task,
+        uid,
+        node,
+    } = origin;
     let mut line = format!(
         "{MARKER}{event} level={} id={} job={} step={} uid={uid} owner={}",
         finding.level.name(),
@@ -62,10 +67,19 @@ pub fn line(event: &str, when: When, origin: &Origin, finding: &Finding) -> Stri
 
 fn add_field(line: &mut String, key: &str, value: &str) {
     let is_plain = !value.is_empty()
-        && value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.,:".contains(&byte));
-    let _ = write!(line, " {key}={}", if is_plain { value.into() } else { quote(value) });
+        && value
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.,:".contains(&byte));
+    let _ = write!(
+        line,
+        " {key}={}",
+        if is_plain { value.into() } else { quote(value) }
+    );
 }
 
 fn quote(text: &str) -> String {
-    format!("\"{}\"", printable(text).replace('\\', r"\\").replace('"', "\\\""))
+    format!(
+        "\"{}\"",
+        printable(text).replace('\\', r"\\").replace('"', "\\\"")
+    )
 }

@@ -13,9 +13,20 @@ pub use step_id::StepId;
 /// A finding as a step's user reads it.
 pub fn for_user(finding: &Finding, hosts: &str) -> String {
     let level = finding.level.name().to_ascii_uppercase();
-    let subject = if finding.level.is_problem() { finding.id.name() } else { finding.id.area() };
-    let on = if hosts.is_empty() { String::new() } else { format!(" on {}", printable(hosts)) };
-    let mut text = format!("preflight: {level} {subject}{on}: {}\n", printable(&finding.message));
+    let subject = if finding.level.is_problem() {
+        finding.id.name()
+    } else {
+        finding.id.area()
+    };
+    let on = if hosts.is_empty() {
+        String::new()
+    } else {
+        format!(" on {}", printable(hosts))
+    };
+    let mut text = format!(
+        "preflight: {level} {subject}{on}: {}\n",
+        printable(&finding.message)
+    );
     let labelled = [("cause", &finding.cause), ("fix", &finding.fix)]
         .into_iter()
         .filter_map(|(label, text)| Some(format!("{label}: {}", text.as_ref()?)));
@@ -44,7 +55,11 @@ pub fn refusal(subject: &str, refused: Refused, ids: &[Id], skip_option: Option<
         ),
     };
     let names = list(ids).replace(' ', "");
-    let skip = skip_option.map_or(String::new(), |option| format!("To start anyway, add {option}={names}. "));
+    let skip = skip_option.map_or(String::new(), |option| {
+        format!("To start anyway, add {option}={names}. ")
+    });
     let first = ids.first().map_or("", |id| id.name());
-    format!("preflight: {subject} {fate}. {skip}For details, run `slurm-preflight explain {first}`\n")
+    format!(
+        "preflight: {subject} {fate}. {skip}For details, run `slurm-preflight explain {first}`\n"
+    )
 }

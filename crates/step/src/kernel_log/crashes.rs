@@ -36,14 +36,20 @@ pub fn parse(text: &str) -> Option<Crash> {
             let (head, _) = TRAPS.iter().find_map(|trap| head.rsplit_once(trap))?;
             (head, text.split_once(" ip:")?.1, false)
         }
-        None => text.split_once(SEGFAULT).map(|(head, rest)| (head, rest, true))?,
+        None => text
+            .split_once(SEGFAULT)
+            .map(|(head, rest)| (head, rest, true))?,
     };
     let (name, pid) = head.rsplit_once('[')?;
     let name = Some(unescape(name)).filter(|name| name.chars().count() <= LONGEST_NAME)?;
     let hex = |word: Option<&str>| u64::from_str_radix(word?, 16).ok();
-    let (address, stack) =
-        (hex(rest.split(' ').next()), hex(rest.split(' ').skip_while(|word| *word != "sp").nth(1)));
-    let library = rest.split_once(" in ").and_then(|(_, place)| Some(unescape(place.rsplit_once('[')?.0)));
+    let (address, stack) = (
+        hex(rest.split(' ').next()),
+        hex(rest.split(' ').skip_while(|word| *word != "sp").nth(1)),
+    );
+    let library = rest
+        .split_once(" in ")
+        .and_then(|(_, place)| Some(unescape(place.rsplit_once('[')?.0)));
     Some(Crash {
         pid: pid.parse().ok()?,
         name,
@@ -66,10 +72,22 @@ mod tests {
     #[test]
     fn the_kernels_forms_are_read() {
         let read = |text: &str| {
-            parse(text).map(|crash| (crash.pid, crash.name, crash.library, crash.kind == Kind::OutOfStack))
+            parse(text).map(|crash| {
+                (
+                    crash.pid,
+                    crash.name,
+                    crash.library,
+                    crash.kind == Kind::OutOfStack,
+                )
+            })
         };
         let crash = |library: Option<&str>, is_out_of_stack| {
-            Some((77, "my app".into(), library.map(String::from), is_out_of_stack))
+            Some((
+                77,
+                "my app".into(),
+                library.map(String::from),
+                is_out_of_stack,
+            ))
         };
         for (text, expected) in [
             (
@@ -80,7 +98,10 @@ mod tests {
                 "my app[77]: segfault at 7ffc0ff8 ip 0055 sp 00007ffc1000 error 6 in app[1139,5555+1000] likely on CPU 0 (core 0, socket 0)",
                 crash(Some("app"), true),
             ),
-            ("my app[77]: segfault at 0 ip 0000000000000000 sp 00007ffc1000 error 14", crash(None, false)),
+            (
+                "my app[77]: segfault at 0 ip 0000000000000000 sp 00007ffc1000 error 14",
+                crash(None, false),
+            ),
             (
                 "traps: my app[77] trap invalid opcode ip:55 sp:55 error:0 in libblas.so.3[5555+1000]",
                 crash(Some("libblas.so.3"), false),
@@ -96,8 +117,21 @@ mod tests {
 
     #[test]
     fn a_name_cannot_forge_another_pid() {
-        assert_eq!(parse("[5]: segfault[77]: segfault at 0 ip 1 sp 2 error 4").unwrap().pid, 77);
-        assert_eq!(parse("traps: [5] trap x[77] trap divide error ip:1 sp:2 error:0").unwrap().pid, 77);
-        assert_eq!(parse("Out of memory: Killed process 9 (x[5]: segfault at 0)"), None);
+        assert_eq!(
+            parse("[5]: segfault[77]: segfault at 0 ip 1 sp 2 error 4")
+                .unwrap()
+                .pid,
+            77
+        );
+        assert_eq!(
+            parse("traps: [5] trap x[77] trap divide error ip:1 sp:2 error:0")
+                .unwrap()
+                .pid,
+            77
+        );
+        assert_eq!(
+            parse("Out of memory: Killed process 9 (x[5]: segfault at 0)"),
+            None
+        );
     }
 }

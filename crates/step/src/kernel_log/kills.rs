@@ -10,8 +10,11 @@ use alloc::collections::VecDeque;
 /// More kills than this are only counted.
 const MOST_KILLS: usize = 8;
 const MOST_HOLDERS: usize = 3;
-const KILL_HEADINGS: [&str; 3] =
-    ["Memory cgroup out of memory", "Out of memory", "Out of memory (oom_kill_allocating_task)"];
+const KILL_HEADINGS: [&str; 3] = [
+    "Memory cgroup out of memory",
+    "Out of memory",
+    "Out of memory (oom_kill_allocating_task)",
+];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Usage {
@@ -34,7 +37,10 @@ pub struct Holder {
 
 impl Usage {
     pub fn total(&self) -> u64 {
-        self.anon.saturating_add(self.file).saturating_add(self.kernel).saturating_add(self.sockets)
+        self.anon
+            .saturating_add(self.file)
+            .saturating_add(self.kernel)
+            .saturating_add(self.sockets)
     }
 }
 
@@ -92,7 +98,10 @@ pub struct Parser {
 
 impl Parser {
     pub fn new(step_cgroup: &str, task_pids: Vec<i32>, page_size: u64) -> Self {
-        let dump = Dump { cgroup: String::with_capacity(512), ..Dump::default() };
+        let dump = Dump {
+            cgroup: String::with_capacity(512),
+            ..Dump::default()
+        };
         Self {
             step_cgroup: step_cgroup.into(),
             page_size,
@@ -110,8 +119,9 @@ impl Parser {
             (self.dump.has_figures, self.dump.asker) = (false, None);
         } else if let Some((name, _)) = text.split_once(" invoked oom-killer: gfp_mask=") {
             self.dump.asker = Some(unescape(name)).filter(|name| name.len() < 16);
-        } else if let Some(row) =
-            text.strip_prefix('[').filter(|_| self.dump.has_figures && !self.dump.is_open)
+        } else if let Some(row) = text
+            .strip_prefix('[')
+            .filter(|_| self.dump.has_figures && !self.dump.is_open)
         {
             self.add_task(row);
         } else if let Some((heading, rest)) = text.split_once(": Killed process ") {
@@ -127,8 +137,12 @@ impl Parser {
         self.dump.holders.clear();
         self.dump.cgroup.clear();
         self.dump.cgroup.push_str(cgroup);
-        (self.dump.usage, self.dump.kernel_parts, self.dump.has_figures, self.dump.is_open) =
-            (Usage::default(), 0, false, true);
+        (
+            self.dump.usage,
+            self.dump.kernel_parts,
+            self.dump.has_figures,
+            self.dump.is_open,
+        ) = (Usage::default(), 0, false, true);
         self.add_figures(figures);
     }
 
@@ -140,7 +154,8 @@ impl Parser {
         let pairs = || {
             let lines = text.split("\\x0a").filter(|line| !line.is_empty());
             lines.map(|line| {
-                line.split_once(' ').and_then(|(key, value)| Some((key, value.parse::<u64>().ok()?)))
+                line.split_once(' ')
+                    .and_then(|(key, value)| Some((key, value.parse::<u64>().ok()?)))
             })
         };
         // The kernel cuts a long record short, so its last figure may be incomplete.
@@ -154,7 +169,12 @@ impl Parser {
             return;
         }
         for (key, value) in pairs().flatten() {
-            let Dump { usage, kernel_parts, has_figures, .. } = &mut self.dump;
+            let Dump {
+                usage,
+                kernel_parts,
+                has_figures,
+                ..
+            } = &mut self.dump;
             match key {
                 "anon" => (usage.anon, *has_figures) = (value, true),
                 "file" => usage.file = value,
@@ -176,8 +196,14 @@ impl Parser {
         if pid.trim() == "pid" {
             self.dump.columns = rest.into();
         }
-        let (pid, mut values, mut pages) = (pid.trim().parse().ok()?, rest.split_whitespace(), 0u64);
-        for column in self.dump.columns.split_whitespace().take_while(|column| *column != "name") {
+        let (pid, mut values, mut pages) =
+            (pid.trim().parse().ok()?, rest.split_whitespace(), 0u64);
+        for column in self
+            .dump
+            .columns
+            .split_whitespace()
+            .take_while(|column| *column != "name")
+        {
             let value = values.next()?.parse::<i64>().ok()?.unsigned_abs();
             match column {
                 "rss" => pages = value,
@@ -186,19 +212,29 @@ impl Parser {
             }
         }
         let bytes = pages.saturating_mul(self.page_size);
-        let place = Some(self.dump.holders.partition_point(|other| other.bytes >= bytes))
-            .filter(|place| *place < MOST_HOLDERS)?;
-        self.dump
-            .holders
-            .insert(place, Holder { pid, name: unescape(&values.collect::<Vec<_>>().join(" ")), bytes });
+        let place = Some(
+            self.dump
+                .holders
+                .partition_point(|other| other.bytes >= bytes),
+        )
+        .filter(|place| *place < MOST_HOLDERS)?;
+        self.dump.holders.insert(
+            place,
+            Holder {
+                pid,
+                name: unescape(&values.collect::<Vec<_>>().join(" ")),
+                bytes,
+            },
+        );
         self.dump.holders.truncate(MOST_HOLDERS);
         Some(())
     }
 
     fn victim_chosen(&mut self, rest: &str) -> Option<()> {
         // Users can name cgroups of their own, so a second field of a name is somebody's forgery.
-        let (before, after) =
-            rest.split_once(",task_memcg=").filter(|(_, after)| !after.contains(",task_memcg=/"))?;
+        let (before, after) = rest
+            .split_once(",task_memcg=")
+            .filter(|(_, after)| !after.contains(",task_memcg=/"))?;
         let (cgroup, after) = after.split_once(",task=")?;
         let (name, numbers) = after.rsplit_once(",pid=")?;
         let pid = numbers.split_once(",uid=")?.0.parse().ok()?;
@@ -207,14 +243,23 @@ impl Parser {
         }
         let constraint = match before.split_once(",oom_memcg=") {
             Some((_, limited)) if is_within(cgroup, limited) => Constraint::Cgroup(limited.into()),
-            None if before.starts_with("NONE,") && before.ends_with(",global_oom") => Constraint::Node,
+            None if before.starts_with("NONE,") && before.ends_with(",global_oom") => {
+                Constraint::Node
+            }
             None if before.ends_with(",global_oom") => Constraint::Numa,
             _ => return None,
         };
         let has_figures = self.dump.has_figures
             && matches!(&constraint, Constraint::Cgroup(limited) if *limited == self.dump.cgroup);
-        let kernel = if self.dump.usage.kernel > 0 { self.dump.usage.kernel } else { self.dump.kernel_parts };
-        let usage = has_figures.then_some(Usage { kernel, ..self.dump.usage });
+        let kernel = if self.dump.usage.kernel > 0 {
+            self.dump.usage.kernel
+        } else {
+            self.dump.kernel_parts
+        };
+        let usage = has_figures.then_some(Usage {
+            kernel,
+            ..self.dump.usage
+        });
         self.keep(Kill {
             pid,
             name: unescape(name),
@@ -222,7 +267,11 @@ impl Parser {
             cgroup: Some(cgroup.into()),
             constraint: Some(constraint),
             usage,
-            holders: if has_figures { self.dump.holders.clone() } else { Vec::new() },
+            holders: if has_figures {
+                self.dump.holders.clone()
+            } else {
+                Vec::new()
+            },
             asker: self.dump.asker.clone().filter(|_| has_figures),
         });
         Some(())
@@ -230,16 +279,31 @@ impl Parser {
 
     /// This line names no cgroup, so it counts only for a pid that we already know.
     fn killed(&mut self, heading: &str, rest: &str) -> Option<()> {
-        let (pid, rest) = rest.split_once(" (").filter(|_| KILL_HEADINGS.contains(&heading))?;
+        let (pid, rest) = rest
+            .split_once(" (")
+            .filter(|_| KILL_HEADINGS.contains(&heading))?;
         let (pid, (name, figures)) = (pid.parse().ok()?, rest.rsplit_once(") total-vm:")?);
-        let kib = |key: &str| figures.split_once(key)?.1.split_once("kB")?.0.parse::<u64>().ok();
+        let kib = |key: &str| {
+            figures
+                .split_once(key)?
+                .1
+                .split_once("kB")?
+                .0
+                .parse::<u64>()
+                .ok()
+        };
         // Mapped files are shared with others, and dropped without a kill.
-        let held = kib("anon-rss:")?.saturating_add(kib("shmem-rss:").unwrap_or(0)).saturating_mul(1024);
+        let held = kib("anon-rss:")?
+            .saturating_add(kib("shmem-rss:").unwrap_or(0))
+            .saturating_mul(1024);
         match self.kills.iter_mut().find(|kill| kill.pid == pid) {
             Some(kill) => kill.held = kill.held.or(Some(held)),
-            None if self.task_pids.contains(&pid) => {
-                self.keep(Kill { pid, name: unescape(name), held: Some(held), ..Kill::default() })
-            }
+            None if self.task_pids.contains(&pid) => self.keep(Kill {
+                pid,
+                name: unescape(name),
+                held: Some(held),
+                ..Kill::default()
+            }),
             None => {}
         }
         Some(())
@@ -253,7 +317,9 @@ impl Parser {
 
     /// The oldest. Its last line may still be to come, and must not make it a new kill.
     pub fn take(&mut self) -> Option<Kill> {
-        self.kills.pop_front().inspect(|kill| self.forget_task(kill.pid))
+        self.kills
+            .pop_front()
+            .inspect(|kill| self.forget_task(kill.pid))
     }
 
     /// Records were overwritten before they were read.
@@ -277,8 +343,13 @@ mod tests {
 
     fn kills(priority: u32, records: &[&str]) -> Vec<Kill> {
         let mut parser = Parser::new(STEP, vec![50], 4096);
-        for record in records.iter().map(|text| format!("{priority},1,2,-;{text}\n")) {
-            super::super::record::text(record.as_bytes()).iter().for_each(|text| parser.feed(text));
+        for record in records
+            .iter()
+            .map(|text| format!("{priority},1,2,-;{text}\n"))
+        {
+            super::super::record::text(record.as_bytes())
+                .iter()
+                .for_each(|text| parser.feed(text));
         }
         parser.kills.into()
     }
@@ -286,17 +357,38 @@ mod tests {
     #[test]
     fn both_formats_of_the_dump_give_the_same_figures() {
         let heading = "Memory cgroup stats for /s/job_1:";
-        let one_record =
-            kills(6, &[heading, r"anon 10\x0afile 20\x0akernel 3\x0ashmem 15\x0a", CHOSEN, KILLED]);
+        let one_record = kills(
+            6,
+            &[
+                heading,
+                r"anon 10\x0afile 20\x0akernel 3\x0ashmem 15\x0a",
+                CHOSEN,
+                KILLED,
+            ],
+        );
         assert_eq!(
             one_record,
-            kills(6, &[heading, "anon 10", "file 20", "kernel 3", "shmem 15", CHOSEN, KILLED])
+            kills(
+                6,
+                &[
+                    heading, "anon 10", "file 20", "kernel 3", "shmem 15", CHOSEN, KILLED
+                ]
+            )
         );
         assert_eq!(
             one_record[0].usage,
-            Some(Usage { anon: 10, file: 20, shmem: 15, kernel: 3, ..Usage::default() })
+            Some(Usage {
+                anon: 10,
+                file: 20,
+                shmem: 15,
+                kernel: 3,
+                ..Usage::default()
+            })
         );
-        assert_eq!((one_record[0].pid, one_record[0].held), (77, Some(128 * 1024)));
+        assert_eq!(
+            (one_record[0].pid, one_record[0].held),
+            (77, Some(128 * 1024))
+        );
     }
 
     #[test]
@@ -309,30 +401,65 @@ mod tests {
                 format!("[      5]  0  5  99  3{rest} 1 0 -1000 small"),
                 format!("[     77] 1 77 99  9{rest} 1 0 0 Web Content"),
             ];
-            let (asked, opened) =
-                ("small invoked oom-killer: gfp_mask=0x1", "Memory cgroup stats for /s/job_1:");
+            let (asked, opened) = (
+                "small invoked oom-killer: gfp_mask=0x1",
+                "Memory cgroup stats for /s/job_1:",
+            );
             let kill = &kills(
                 6,
-                &[asked, opened, "anon 1", "Tasks state (pages):", &heading, &rows[0], &rows[1], CHOSEN],
+                &[
+                    asked,
+                    opened,
+                    "anon 1",
+                    "Tasks state (pages):",
+                    &heading,
+                    &rows[0],
+                    &rows[1],
+                    CHOSEN,
+                ],
             )[0];
-            assert_eq!(kill.holders[0], Holder { pid: 77, name: "Web Content".into(), bytes: pages * 4096 });
-            assert_eq!((kill.holders.len(), kill.asker.as_deref()), (2, Some("small")));
+            assert_eq!(
+                kill.holders[0],
+                Holder {
+                    pid: 77,
+                    name: "Web Content".into(),
+                    bytes: pages * 4096
+                }
+            );
+            assert_eq!(
+                (kill.holders.len(), kill.asker.as_deref()),
+                (2, Some("small"))
+            );
         }
     }
 
     #[test]
     fn another_jobs_kill_is_not_ours_even_if_its_name_starts_alike() {
         assert_eq!(kills(6, &[&CHOSEN.replace("job_1", "job_12"), KILLED]), []);
-        assert_eq!(kills(6, &[&CHOSEN.replace("/user/", "/user2/"), KILLED]), []);
-        assert_eq!(kills(6, &["Memory cgroup stats for /s/job_12:", "anon 10", CHOSEN])[0].usage, None);
+        assert_eq!(
+            kills(6, &[&CHOSEN.replace("/user/", "/user2/"), KILLED]),
+            []
+        );
+        assert_eq!(
+            kills(
+                6,
+                &["Memory cgroup stats for /s/job_12:", "anon 10", CHOSEN]
+            )[0]
+            .usage,
+            None
+        );
     }
 
     #[test]
     fn a_numa_binding_is_told_from_a_full_node() {
-        for (name, constraint) in
-            [("NONE", Constraint::Node), ("MEMORY_POLICY", Constraint::Numa), ("CPUSET", Constraint::Numa)]
-        {
-            let chosen = CHOSEN.replace("MEMCG", name).replace("oom_memcg=/s/job_1", "global_oom");
+        for (name, constraint) in [
+            ("NONE", Constraint::Node),
+            ("MEMORY_POLICY", Constraint::Numa),
+            ("CPUSET", Constraint::Numa),
+        ] {
+            let chosen = CHOSEN
+                .replace("MEMCG", name)
+                .replace("oom_memcg=/s/job_1", "global_oom");
             assert_eq!(kills(6, &[&chosen])[0].constraint, Some(constraint));
         }
     }
@@ -346,12 +473,19 @@ mod tests {
     fn names_cannot_forge_fields() {
         let named = kills(6, &[&CHOSEN.replace("task=hog", r"task=a,pid=1\x0a\x1b%s")]);
         assert_eq!((named[0].pid, &*named[0].name), (77, "a,pid=1\n\x1b%s"));
-        let forged =
-            CHOSEN.replace("oom_memcg=/s/job_1", &format!("oom_memcg=/,task_memcg={STEP}/task_0,task=x"));
+        let forged = CHOSEN.replace(
+            "oom_memcg=/s/job_1",
+            &format!("oom_memcg=/,task_memcg={STEP}/task_0,task=x"),
+        );
         assert_eq!(kills(6, &[&forged]), []);
         let crash = kills(
             6,
-            &["Memory cgroup stats for /s/job_1:", "anon 10", r"anon 99\x0a[5]: segfault at 0", CHOSEN],
+            &[
+                "Memory cgroup stats for /s/job_1:",
+                "anon 10",
+                r"anon 99\x0a[5]: segfault at 0",
+                CHOSEN,
+            ],
         );
         assert_eq!(crash[0].usage.unwrap().anon, 10);
     }

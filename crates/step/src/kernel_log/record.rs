@@ -15,7 +15,11 @@ pub fn unescape(text: &str) -> String {
     let (mut bytes, mut rest) = (Vec::new(), text);
     while let Some((plain, after)) = rest.split_once("\\x") {
         bytes.extend(plain.bytes());
-        bytes.extend(after.get(..2).and_then(|hex| u8::from_str_radix(hex, 16).ok()));
+        bytes.extend(
+            after
+                .get(..2)
+                .and_then(|hex| u8::from_str_radix(hex, 16).ok()),
+        );
         rest = after.get(2..).unwrap_or_default();
     }
     bytes.extend(rest.bytes());

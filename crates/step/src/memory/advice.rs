@@ -35,7 +35,10 @@ struct More {
 
 impl Fix {
     fn plain(words: impl Into<String>) -> Self {
-        Self { words: words.into(), more: None }
+        Self {
+            words: words.into(),
+            more: None,
+        }
     }
 
     pub fn add_figures(&self, finding: &mut Finding) {
@@ -55,23 +58,41 @@ impl Shortage {
         let mut whose = "";
         if self.is_the_steps && step.step_request.is_some() {
             let needs_both = more.on_node > step.job_memory;
-            whose = if needs_both { " for the step and for its job" } else { " for the step" };
+            whose = if needs_both {
+                " for the step and for its job"
+            } else {
+                " for the step"
+            };
         }
         let mut options = more.request.to_string();
         // sbatch rejects a request that leaves --oom-requeue no room, so the option has to be turned off.
-        if step.policy.oom_requeue.is_some_and(|most| most <= more.on_node) {
+        if step
+            .policy
+            .oom_requeue
+            .is_some_and(|most| most <= more.on_node)
+        {
             options += " --oom-requeue=0";
         }
-        Fix { words: format!("ask for more memory{whose} (first try: {options})"), more: Some(more) }
+        Fix {
+            words: format!("ask for more memory{whose} (first try: {options})"),
+            more: Some(more),
+        }
     }
 
     fn present_request(&self) -> MemoryRequest {
-        self.request.unwrap_or(MemoryRequest { per: Per::Node, bytes: self.limit })
+        self.request.unwrap_or(MemoryRequest {
+            per: Per::Node,
+            bytes: self.limit,
+        })
     }
 
     fn larger_limit(&self, step: &Step) -> Option<More> {
         let most = self.most_on_a_node(step);
-        let growth = if self.limit < 64 * GIB { self.limit } else { self.limit / 2 };
+        let growth = if self.limit < 64 * GIB {
+            self.limit
+        } else {
+            self.limit / 2
+        };
         let mut wanted = self.limit.saturating_add(growth);
         if self.at_least <= most {
             wanted = wanted.max(self.at_least);
@@ -101,7 +122,11 @@ impl Shortage {
             most = most.min(per_cpu.saturating_mul(cpus));
         }
         // A step may always have what its job has.
-        if self.is_the_steps { most.max(step.job_memory) } else { most }
+        if self.is_the_steps {
+            most.max(step.job_memory)
+        } else {
+            most
+        }
     }
 
     fn instead_of_a_larger_limit(&self, step: &Step) -> String {
@@ -146,18 +171,30 @@ pub fn after_a_kill(step: &Step, details: &Details) -> Fix {
     let Some(argument) = argument else {
         return fix;
     };
-    if fix.more.as_ref().is_none_or(|more| more.on_node < shortage.at_least) {
+    if fix
+        .more
+        .as_ref()
+        .is_none_or(|more| more.on_node < shortage.at_least)
+    {
         let fits = Bytes((limit / 2).max(MIB)).slurm_syntax();
-        return Fix::plain(format!("lower the size in `{}`, to about {fits}", argument.text));
+        return Fix::plain(format!(
+            "lower the size in `{}`, to about {fits}",
+            argument.text
+        ));
     }
     // If the script computes the argument from the job's memory, a larger request alone would not help.
-    let words = format!("keep `{}` at that fixed size, and {}", argument.text, fix.words);
+    let words = format!(
+        "keep `{}` at that fixed size, and {}",
+        argument.text, fix.words
+    );
     Fix { words, ..fix }
 }
 
 /// A runtime's threads, its compiler and its collector live outside the size that it is given.
 fn with_room_beside(argument: &SizeArgument) -> u64 {
-    (argument.bytes / 4).saturating_mul(5).saturating_add(64 * MIB)
+    (argument.bytes / 4)
+        .saturating_mul(5)
+        .saturating_add(64 * MIB)
 }
 
 /// Whether the fix for this kill depends on what Slurm would accept.
@@ -169,10 +206,16 @@ fn where_more_cannot_help(step: &Step, details: &Details) -> Option<String> {
     let remedy = match details.true_scope(step)? {
         Scope::Node => {
             let node = &step.origin.node;
-            return Some(format!("submit the job again with --exclude={node}, and tell the admins"));
+            return Some(format!(
+                "submit the job again with --exclude={node}, and tell the admins"
+            ));
         }
-        Scope::Ancestor => "the job stayed within its own limits; run it again, and tell the admins",
-        Scope::Numa => "let the job use all NUMA nodes: leave out numactl's --membind or srun's --mem-bind",
+        Scope::Ancestor => {
+            "the job stayed within its own limits; run it again, and tell the admins"
+        }
+        Scope::Numa => {
+            "let the job use all NUMA nodes: leave out numactl's --membind or srun's --mem-bind"
+        }
         Scope::Cap => "use less memory on each node, since a larger request may not raise the cap",
         Scope::Inner => "raise the container's own memory limit",
         Scope::Step | Scope::Job if has_only_this_nodes_share(step, details) => {
@@ -184,6 +227,8 @@ fn where_more_cannot_help(step: &Step, details: &Details) -> Option<String> {
 }
 
 fn has_only_this_nodes_share(step: &Step, details: &Details) -> bool {
-    let is_shared_out = details.request(step).is_some_and(|request| request.per != Per::Node);
+    let is_shared_out = details
+        .request(step)
+        .is_some_and(|request| request.per != Per::Node);
     step.job_has_other_nodes() && is_shared_out && details.works_alone
 }

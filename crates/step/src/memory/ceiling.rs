@@ -6,7 +6,11 @@ use crate::facts::Step;
 /// It only reads. Nobody has asked for a requeue, so no test job is sent through the site's job_submit.
 pub fn ask(step: &Step, controller: &mut impl Controller) -> Result<Ceiling, CallError> {
     let record = controller.record()?;
-    let mut limits = LateLimits { memory_per_node: 0, memory_per_cpu: None, memory_if_untested: 0 };
+    let mut limits = LateLimits {
+        memory_per_node: 0,
+        memory_per_cpu: None,
+        memory_if_untested: 0,
+    };
     for partition in step.partitions(&record.partition) {
         let of_partition = controller.late_limits(partition)?;
         if of_partition.memory_per_node > limits.memory_per_node {

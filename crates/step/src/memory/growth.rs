@@ -15,7 +15,8 @@ impl Growth {
         if self.0.len() >= MOST_SAMPLES {
             // The one that is nearest to its neighbour says least.
             let gap = |index: &usize| self.0[index + 1].0 - self.0[index - 1].0;
-            self.0.remove((1..MOST_SAMPLES - 1).min_by_key(gap).unwrap_or(1));
+            self.0
+                .remove((1..MOST_SAMPLES - 1).min_by_key(gap).unwrap_or(1));
         }
         self.0.push((age, bytes));
     }
@@ -45,14 +46,19 @@ mod tests {
 
     fn is_steady(samples: u64, bytes: impl Fn(u64) -> u64) -> bool {
         let mut growth = Growth::default();
-        (0..samples).for_each(|sample| growth.add(Duration::from_secs(100 * sample), bytes(sample)));
+        (0..samples)
+            .for_each(|sample| growth.add(Duration::from_secs(100 * sample), bytes(sample)));
         growth.steady().is_some()
     }
 
     #[test]
     fn a_slope_is_steady_and_a_step_or_a_short_ramp_is_not() {
         assert!(is_steady(2000, |sample| 500 + sample + sample % 7));
-        assert!(!is_steady(2000, |sample| if sample < 1900 { 500 } else { 5000 }));
+        assert!(!is_steady(2000, |sample| if sample < 1900 {
+            500
+        } else {
+            5000
+        }));
         assert!(!is_steady(2000, |sample| sample.min(100)));
         assert!(!is_steady(2000, |sample| 50_000 + sample));
         assert!(!is_steady(3, |sample| 100 * sample));

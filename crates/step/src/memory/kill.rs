@@ -75,8 +75,14 @@ impl Details {
     pub fn true_scope(&self, step: &Step) -> Option<Scope> {
         let is_capped = self.scope == Some(Scope::Job)
             && !self.was_lowered
-            && self.limit.is_some_and(|limit| limit < step.job_memory / 100 * 98);
-        if is_capped { Some(Scope::Cap) } else { self.scope }
+            && self
+                .limit
+                .is_some_and(|limit| limit < step.job_memory / 100 * 98);
+        if is_capped {
+            Some(Scope::Cap)
+        } else {
+            self.scope
+        }
     }
 
     /// The option that has set the limit.
@@ -103,7 +109,10 @@ impl Details {
 
     /// Files outlast the kill, and shared memory that is only mapped does not.
     pub fn is_shared_memory(&self) -> bool {
-        self.holder.is_none() && self.usage.is_some_and(|usage| usage.mapped >= usage.shmem / 2)
+        self.holder.is_none()
+            && self
+                .usage
+                .is_some_and(|usage| usage.mapped >= usage.shmem / 2)
     }
 
     pub fn place_of_files(&self) -> &'static str {
@@ -116,6 +125,9 @@ impl Details {
     }
 
     pub fn files(&self) -> u64 {
-        self.usage.map(|usage| usage.shmem).or(self.tmpfs).unwrap_or(0)
+        self.usage
+            .map(|usage| usage.shmem)
+            .or(self.tmpfs)
+            .unwrap_or(0)
     }
 }

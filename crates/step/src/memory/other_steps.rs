@@ -30,7 +30,11 @@ impl OtherSteps {
         let room = MOST_NODES.saturating_sub(self.measured.len());
         self.measured.extend(nodes.into_iter().take(room));
         // Whether the job is complete is judged here, for all its steps together.
-        let need = Need { node: excerpt(&report.need.node), is_complete: true, ..report.need };
+        let need = Need {
+            node: excerpt(&report.need.node),
+            is_complete: true,
+            ..report.need
+        };
         self.fullest = Some(need.with(self.fullest.take()));
     }
 
@@ -39,6 +43,9 @@ impl OtherSteps {
         self.measured.insert(step.origin.node.clone());
         let has_every_step = self.nodes_reported >= self.nodes_started;
         let has_every_node = self.measured.len() >= step.job_nodes as usize;
-        Need { is_complete: has_every_step && has_every_node, ..own.with(self.fullest) }
+        Need {
+            is_complete: has_every_step && has_every_node,
+            ..own.with(self.fullest)
+        }
     }
 }

@@ -19,7 +19,10 @@ pub enum Advice {
 }
 
 pub fn kill(step: &Step, details: &Details, advice: Advice) -> Finding {
-    let details = &Details { scope: details.true_scope(step), ..details.clone() };
+    let details = &Details {
+        scope: details.true_scope(step),
+        ..details.clone()
+    };
     let owner = match details.scope {
         Some(Scope::Node) => Owner::Node,
         Some(Scope::Ancestor | Scope::Cap) => Owner::Site,
@@ -31,8 +34,14 @@ pub fn kill(step: &Step, details: &Details, advice: Advice) -> Finding {
     which_limit(step, details, &mut report);
     report.details.extend(largest_processes(details));
     if details.largest.len() > 1 {
-        let ranks = details.largest.iter().map(|(rank, peak)| format!("{rank} ({})", Bytes(*peak)));
-        report.details.push(format!("largest ranks on this node, at their peak: {}", list(ranks)));
+        let ranks = details
+            .largest
+            .iter()
+            .map(|(rank, peak)| format!("{rank} ({})", Bytes(*peak)));
+        report.details.push(format!(
+            "largest ranks on this node, at their peak: {}",
+            list(ranks)
+        ));
         report.add_figure("largest_rank", details.largest[0].0);
     }
     if let Some((from, to, time)) = details.growth {
@@ -50,19 +59,32 @@ pub fn kill(step: &Step, details: &Details, advice: Advice) -> Finding {
     if details.ends_step {
         report.details.push(ending(step));
     }
-    report.add_figure("action", if details.ends_step { "end-step" } else { "none" });
+    report.add_figure(
+        "action",
+        if details.ends_step {
+            "end-step"
+        } else {
+            "none"
+        },
+    );
     report
 }
 
 fn headline(step: &Step, details: &Details) -> String {
-    let program = details.victim.as_ref().map_or("a process".into(), |victim| excerpt(&victim.name));
+    let program = details
+        .victim
+        .as_ref()
+        .map_or("a process".into(), |victim| excerpt(&victim.name));
     let what_happened = match (details.scope, details.limit) {
         (Some(Scope::Node), _) => "was killed because the node ran out of memory".into(),
         (_, Some(limit)) => format!("was killed at the memory limit of {}", Bytes(limit)),
         (_, None) => "was killed for lack of memory".into(),
     };
     // People and their scripts search for Slurm's own wording.
-    format!("{program} {what_happened} (step tasks have been OOM Killed in step {})", step.origin)
+    format!(
+        "{program} {what_happened} (step tasks have been OOM Killed in step {})",
+        step.origin
+    )
 }
 
 /// Names a use of memory that the user is unlikely to have counted, if that has filled the limit.
@@ -78,20 +100,28 @@ fn what_is_easily_missed(step: &Step, details: &Details) -> Option<String> {
         ));
     }
     if let Some(argument) = details.size_argument() {
-        return Some(format!("its argument `{}` leaves no room for the rest of the program", argument.text));
+        return Some(format!(
+            "its argument `{}` leaves no room for the rest of the program",
+            argument.text
+        ));
     }
     let much = details.limit? / 4;
     if details.files() >= much && !details.is_shared_memory() {
         let place = details.place_of_files();
-        let cause = format!("files in {place} count against the memory limit until they are removed");
+        let cause =
+            format!("files in {place} count against the memory limit until they are removed");
         return Some(match details.holder {
             Some(Tmpfs::Tmp | Tmpfs::Tmpdir) => cause + ". Files in a TMPDIR on a disk do not",
             _ => cause,
         });
     }
-    if details.usage.is_some_and(|usage| usage.kernel + usage.sockets >= much) {
+    if details
+        .usage
+        .is_some_and(|usage| usage.kernel + usage.sockets >= much)
+    {
         return Some(
-            "the kernel's memory for threads, sockets and page tables counts against the limit".into(),
+            "the kernel's memory for threads, sockets and page tables counts against the limit"
+                .into(),
         );
     }
     None
@@ -112,11 +142,14 @@ pub fn total(step: &Step, owner: Owner, unreported: u64, total: u64) -> Finding 
 
 fn who(step: &Step, details: &Details, report: &mut Finding) {
     let Some(victim) = &details.victim else {
-        let what =
-            if details.kills > 1 { format!("{} processes", details.kills) } else { "a process".into() };
-        return report
-            .details
-            .push(format!("killed: {what} of this step; the kernel's log does not say which"));
+        let what = if details.kills > 1 {
+            format!("{} processes", details.kills)
+        } else {
+            "a process".into()
+        };
+        return report.details.push(format!(
+            "killed: {what} of this step; the kernel's log does not say which"
+        ));
     };
     let place = match (victim.rank, step.origin.step.is_shell()) {
         (_, true) => Some(format!("the {} shell", step.origin.step.step_name())),
@@ -132,9 +165,18 @@ fn who(step: &Step, details: &Details, report: &mut Finding) {
             }
         )
     });
-    let holding = victim.held.map_or(String::new(), |held| format!(", holding {}", Bytes(held)));
-    let pid = if victim.is_task.is_some() { format!(" (pid {})", victim.pid) } else { String::new() };
-    report.details.push(format!("killed: {}{pid}{place}{holding}", excerpt(&victim.name)));
+    let holding = victim
+        .held
+        .map_or(String::new(), |held| format!(", holding {}", Bytes(held)));
+    let pid = if victim.is_task.is_some() {
+        format!(" (pid {})", victim.pid)
+    } else {
+        String::new()
+    };
+    report.details.push(format!(
+        "killed: {}{pid}{place}{holding}",
+        excerpt(&victim.name)
+    ));
     if let Some((command, is_certain)) = &details.command {
         report.details.push(format!(
             "its command was{}: {}",
@@ -144,8 +186,14 @@ fn who(step: &Step, details: &Details, report: &mut Finding) {
     }
     report.add_figure("comm", victim.name.as_str());
     report.add_figure("pid", victim.pid.unsigned_abs());
-    victim.rank.iter().for_each(|rank| report.add_figure("rank", *rank));
-    victim.held.iter().for_each(|held| report.add_figure("held", *held));
+    victim
+        .rank
+        .iter()
+        .for_each(|rank| report.add_figure("rank", *rank));
+    victim
+        .held
+        .iter()
+        .for_each(|held| report.add_figure("held", *held));
 }
 
 /// Returns nothing if the victim alone tells the story.
@@ -163,8 +211,14 @@ fn largest_processes(details: &Details) -> Option<String> {
     if sum > limit + limit / 50 {
         return None;
     }
-    let words =
-        |holder: &Holder| format!("{} (pid {}) {}", excerpt(&holder.name), holder.pid, Bytes(holder.bytes));
+    let words = |holder: &Holder| {
+        format!(
+            "{} (pid {}) {}",
+            excerpt(&holder.name),
+            holder.pid,
+            Bytes(holder.bytes)
+        )
+    };
     let mut line = format!("largest processes: {}", list(large.iter().map(words)));
     if let Some(asker) = details.asker.as_ref().filter(|name| **name != victim.name) {
         line += &format!("; it was {} that asked for more", excerpt(asker));
@@ -174,8 +228,12 @@ fn largest_processes(details: &Details) -> Option<String> {
 
 fn which_limit(step: &Step, details: &Details, report: &mut Finding) {
     let Some(scope) = details.scope else { return };
-    let option = details.request(step).map_or("--mem", |request| request.per.option());
-    let is_the_default = step.ceiling.is_some_and(|ceiling| ceiling.is_default_request);
+    let option = details
+        .request(step)
+        .map_or("--mem", |request| request.per.option());
+    let is_the_default = step
+        .ceiling
+        .is_some_and(|ceiling| ceiling.is_default_request);
     let (name, whose) = match scope {
         Scope::Job | Scope::Step if details.was_lowered => {
             ("job", "the job's own limit, which was lowered while it ran".into())
@@ -201,36 +259,67 @@ fn which_limit(step: &Step, details: &Details, report: &mut Finding) {
         Scope::Node => ("node", "the job did not reach its own limit; the node ran out of memory".into()),
     };
     report.add_figure("scope", name);
-    details.limit.iter().for_each(|limit| report.add_figure("limit", *limit));
+    details
+        .limit
+        .iter()
+        .for_each(|limit| report.add_figure("limit", *limit));
     let mut line = format!(
         "limit: {}{whose}",
-        details.limit.map_or(String::new(), |limit| format!("{}, ", Bytes(limit)))
+        details
+            .limit
+            .map_or(String::new(), |limit| format!("{}, ", Bytes(limit)))
     );
 
     let files = &*format!("files in {}", details.place_of_files());
-    let files = if details.is_shared_memory() { "shared memory that processes have mapped" } else { files };
+    let files = if details.is_shared_memory() {
+        "shared memory that processes have mapped"
+    } else {
+        files
+    };
     let mut parts = match details.usage {
-        Some(Usage { anon, file, shmem, kernel, sockets, .. }) => vec![
+        Some(Usage {
+            anon,
+            file,
+            shmem,
+            kernel,
+            sockets,
+            ..
+        }) => vec![
             ("anon", anon, "process memory"),
             ("shmem", shmem, files),
             ("cache", file.saturating_sub(shmem), "file cache"),
             ("kernel", kernel, "kernel memory"),
             ("sockets", sockets, "socket buffers"),
         ],
-        None => details.tmpfs.map(|shmem| ("shmem", shmem, files)).into_iter().collect(),
+        None => details
+            .tmpfs
+            .map(|shmem| ("shmem", shmem, files))
+            .into_iter()
+            .collect(),
     };
-    parts.iter().for_each(|(key, bytes, _)| report.add_figure(key, *bytes));
+    parts
+        .iter()
+        .for_each(|(key, bytes, _)| report.add_figure(key, *bytes));
     parts.retain(|(_, bytes, _)| is_notable(*bytes, details));
     if !parts.is_empty() {
-        let parts = parts.iter().map(|(_, bytes, what)| format!("{} {what}", Bytes(*bytes)));
+        let parts = parts
+            .iter()
+            .map(|(_, bytes, what)| format!("{} {what}", Bytes(*bytes)));
         line += &format!(
             "; in use{}: {}",
-            if details.usage.is_some() { "" } else { ", among other things" },
+            if details.usage.is_some() {
+                ""
+            } else {
+                ", among other things"
+            },
             list(parts)
         );
     }
     report.details.push(line);
-    if details.limit.is_some_and(|limit| details.of_other_steps >= (limit / 10).max(16 * MIB)) {
+    if details
+        .limit
+        .is_some_and(|limit| details.of_other_steps >= (limit / 10).max(16 * MIB))
+    {
         report.details.push(format!(
             "other steps of the job hold {} of that, since all its steps share the limit",
             Bytes(details.of_other_steps)
@@ -270,7 +359,9 @@ pub fn outlook(step: &Step) -> String {
             id.job_name()
         ),
         false => {
-            format!("after that kill, step {id} keeps running and may hang; --oom-kill-step would end it")
+            format!(
+                "after that kill, step {id} keeps running and may hang; --oom-kill-step would end it"
+            )
         }
     }
 }

@@ -30,11 +30,15 @@ pub struct Thrashing {
 
 fn thrashes(before: &Paging, now: &Paging, time: Duration) -> bool {
     let rise = |counter: fn(&Paging) -> u64| counter(now).saturating_sub(counter(before));
-    let (major, from_files, from_swap) =
-        (rise(|of| of.major_faults), rise(|of| of.file_refaults), rise(|of| of.swap_refaults));
-    let is_scattered = from_files <= MOST_PAGES_FOR_A_FAULT * major || rise(|of| of.faults) <= 3 * major;
-    let waits =
-        rise(|of| of.user_microseconds) < (time.as_micros() as u64 / 3).max(MICROSECONDS_FOR_A_FAULT * major);
+    let (major, from_files, from_swap) = (
+        rise(|of| of.major_faults),
+        rise(|of| of.file_refaults),
+        rise(|of| of.swap_refaults),
+    );
+    let is_scattered =
+        from_files <= MOST_PAGES_FOR_A_FAULT * major || rise(|of| of.faults) <= 3 * major;
+    let waits = rise(|of| of.user_microseconds)
+        < (time.as_micros() as u64 / 3).max(MICROSECONDS_FOR_A_FAULT * major);
     let is_fetched_again = from_swap >= major / 2 || from_files >= major / 2 && is_scattered;
     major >= LEAST_FAULTS_IN_A_SECOND * time.as_secs().max(1) && is_fetched_again && waits
 }
@@ -42,7 +46,8 @@ fn thrashes(before: &Paging, now: &Paging, time: Duration) -> bool {
 impl Thrashing {
     /// The next sample may be the one that tells.
     pub fn is_suspected(&self, now: Moment) -> bool {
-        self.since.is_some_and(|(_, start)| now - start >= SUSTAINED / 4 * 3)
+        self.since
+            .is_some_and(|(_, start)| now - start >= SUSTAINED / 4 * 3)
     }
 
     /// `program` is the name of the step's largest process, if that has been read.
@@ -59,7 +64,11 @@ impl Thrashing {
         if core::mem::replace(&mut self.was_calm, is_calm) && is_calm {
             self.since = None;
         }
-        let (first, start) = if is_calm { self.since? } else { *self.since.get_or_insert((before, then)) };
+        let (first, start) = if is_calm {
+            self.since?
+        } else {
+            *self.since.get_or_insert((before, then))
+        };
         (now - start >= SUSTAINED && thrashes(&first, &paging, now - start))
             .then(|| describe(step, &first, &paging, program, now - start))?
     }
@@ -76,11 +85,26 @@ fn describe(
     let swaps = now.swap_refaults.saturating_sub(first.swap_refaults)
         > now.file_refaults.saturating_sub(first.file_refaults);
     let (source, wanted) = match swaps {
-        true => (format!("swap, where {} of its memory is", Bytes(now.swapped)), now.pinned + now.swapped),
-        false => ("the files that it has mapped".into(), now.pinned + now.mappings),
+        true => (
+            format!("swap, where {} of its memory is", Bytes(now.swapped)),
+            now.pinned + now.swapped,
+        ),
+        false => (
+            "the files that it has mapped".into(),
+            now.pinned + now.mappings,
+        ),
     };
-    let request = step.step_request.filter(|_| is_the_steps).or(step.job_request);
-    let fix = Shortage { limit, is_the_steps, request, at_least: wanted / 4 * 5 }.fix(step);
+    let request = step
+        .step_request
+        .filter(|_| is_the_steps)
+        .or(step.job_request);
+    let fix = Shortage {
+        limit,
+        is_the_steps,
+        request,
+        at_least: wanted / 4 * 5,
+    }
+    .fix(step);
     let rate = now.major_faults.saturating_sub(first.major_faults) / time.as_secs();
     let message = format!(
         "{} is very slow, since the memory limit of {} is too small (in step {})",

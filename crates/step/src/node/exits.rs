@@ -12,7 +12,8 @@ impl NodeStep {
     pub(super) fn task_exited(&mut self, exit: &Exit) {
         self.exits.count += 1;
         if exit.is_leader && matches!(exit.status, Status::Signal(_)) {
-            self.exits.leader_was_killed = exit.status.is_one_of(&["KILL", "TERM"]) && self.kills.total == 0;
+            self.exits.leader_was_killed =
+                exit.status.is_one_of(&["KILL", "TERM"]) && self.kills.total == 0;
         }
         if exit.status == Status::SUCCESS || self.start.verdict != Verdict::Start {
             return;
@@ -41,15 +42,32 @@ impl NodeStep {
         let has_crashed = exit.crash.is_some() || exit.status.is_a_crash();
         self.history.add(Entry::failure(has_crashed, self.now));
         // Only srun knows which node was first.
-        let for_the_log =
-            exit::first_failure(&self.step, exit, if self.step.nodes > 1 { " on this node" } else { "" });
-        self.exits.unlogged =
-            Some((for_the_log.clone(), if has_crashed { self.now } else { self.now + OUTLIVED }));
+        let for_the_log = exit::first_failure(
+            &self.step,
+            exit,
+            if self.step.nodes > 1 {
+                " on this node"
+            } else {
+                ""
+            },
+        );
+        self.exits.unlogged = Some((
+            for_the_log.clone(),
+            if has_crashed {
+                self.now
+            } else {
+                self.now + OUTLIVED
+            },
+        ));
         self.log_failure_if_outlived();
         let finding = exit::first_failure(&self.step, exit, "");
         let ends_step = exit.status.is_a_failure() && self.calls_for_the_end(&finding);
         if self.is_for_the_user(&finding) {
-            self.say(NodeEvent::Failed(Failed { finding, has_crashed, life: self.now }));
+            self.say(NodeEvent::Failed(Failed {
+                finding,
+                has_crashed,
+                life: self.now,
+            }));
         }
         if ends_step {
             self.end_for(When::End, &for_the_log);
@@ -57,7 +75,9 @@ impl NodeStep {
     }
 
     pub(super) fn log_failure_if_outlived(&mut self) {
-        let Some((finding, _)) = self.exits.unlogged.take_if(|(_, due)| *due <= self.now) else { return };
+        let Some((finding, _)) = self.exits.unlogged.take_if(|(_, due)| *due <= self.now) else {
+            return;
+        };
         if !self.has_a_reason_to_fail() {
             self.log("finding", When::End, &finding);
             self.offer_comment("finding", &finding);
@@ -72,12 +92,18 @@ impl NodeStep {
         self.conclude_need();
         self.limit_the_wait_for_a_requeue();
         let stillness = self.inspections.long_stillness;
-        self.say(NodeEvent::Over(Over { failed_tasks: self.exits.failed, life: self.now, stillness }));
+        self.say(NodeEvent::Over(Over {
+            failed_tasks: self.exits.failed,
+            life: self.now,
+            stillness,
+        }));
 
         let refused_alone = self.start.verdict == Verdict::RefusedAlone && self.step.nodes > 1;
         if self.exits.leader_was_killed && self.ending != Ending::KilledHere {
             // Another node was quicker.
-            self.calls.planned.retain(|planned| planned.call != Call::EndStep || planned.failures > 0);
+            self.calls
+                .planned
+                .retain(|planned| planned.call != Call::EndStep || planned.failures > 0);
             if refused_alone {
                 return;
             }

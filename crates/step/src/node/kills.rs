@@ -31,14 +31,22 @@ impl NodeStep {
         self.kills.total += count;
         // It doubles with each total, so that a slow storm stays short too.
         self.kills.total_due = Some(now + END_OF_STORM * (1 << self.kills.totals_logged.min(16)));
-        let (began, reports) =
-            self.kills.storm.filter(|(began, _)| now <= *began + STORM).unwrap_or((now, 0));
+        let (began, reports) = self
+            .kills
+            .storm
+            .filter(|(began, _)| now <= *began + STORM)
+            .unwrap_or((now, 0));
         self.kills.storm = Some((began, reports.saturating_add(1)));
         if reports < REPORTS_PER_STORM {
             self.report_kill(&details);
         } else {
             self.kills.unreported += count;
-            self.say(NodeEvent::Kills(Kills { report: None, count, outlook: None, ends_step: false }));
+            self.say(NodeEvent::Kills(Kills {
+                report: None,
+                count,
+                outlook: None,
+                ends_step: false,
+            }));
         }
         self.consider_a_requeue(&details);
         if ends_step {
@@ -56,20 +64,27 @@ impl NodeStep {
     fn command_of(&self, details: &Details) -> Option<(String, bool)> {
         let victim = details.victim.as_ref()?;
         let alike = || {
-            self.kills.commands.iter().filter(|(_, command)| command.split(' ').next() == Some(&victim.name))
+            self.kills
+                .commands
+                .iter()
+                .filter(|(_, command)| command.split(' ').next() == Some(&victim.name))
         };
         if let Some((_, command)) = alike().find(|(pid, _)| *pid == Some(victim.pid)) {
             return Some((command.clone(), true));
         }
         let (_, first) = alike().next()?;
-        alike().all(|(_, other)| other == first).then(|| (first.clone(), false))
+        alike()
+            .all(|(_, other)| other == first)
+            .then(|| (first.clone(), false))
     }
 
     /// As after `a | sort | b` without pipefail. Slurm's own line does not say what that means.
     pub(super) fn note_that_it_went_on(&mut self) {
-        let is_a_success = self.exits.failed == 0 && self.ending == Ending::No && self.step.nodes == 1;
-        let is_told =
-            self.step.policy.mode >= Mode::Warn && !self.is_skipped(Id::OomKill) && !self.is_interactive;
+        let is_a_success =
+            self.exits.failed == 0 && self.ending == Ending::No && self.step.nodes == 1;
+        let is_told = self.step.policy.mode >= Mode::Warn
+            && !self.is_skipped(Id::OomKill)
+            && !self.is_interactive;
         if self.kills.total > 0 && is_a_success && is_told && !self.requeuing.follows_a_kill() {
             let step = &self.step.origin;
             self.say(NodeEvent::Remark(format!(
@@ -80,14 +95,19 @@ impl NodeStep {
 
     /// A kill that ends the step is told in every mode.
     fn report_kill(&mut self, details: &Details) {
-        let advice = if self.leads_to_a_requeue(details) { Advice::Withheld } else { Advice::Given };
+        let advice = if self.leads_to_a_requeue(details) {
+            Advice::Withheld
+        } else {
+            Advice::Given
+        };
         let report = report::kill(&self.step, details, advice);
         self.kills.owner = Some(report.owner);
         self.log("oom", When::End, &report);
         let is_asked_to_end = !details.ends_step && self.calls_for_the_end(&report);
         let is_the_end = details.ends_step || is_asked_to_end;
         let is_told = self.is_for_the_user(&report)
-            || (is_the_end || self.step.policy.oom_requeue.is_some()) && !self.is_skipped(report.id);
+            || (is_the_end || self.step.policy.oom_requeue.is_some())
+                && !self.is_skipped(report.id);
         self.say(NodeEvent::Kills(Kills {
             report: is_told.then(|| report.clone()),
             count: details.kills,
@@ -106,7 +126,11 @@ impl NodeStep {
         self.kills.total_due = None;
         if let unreported @ 1.. = core::mem::take(&mut self.kills.unreported) {
             let owner = self.kills.owner.unwrap_or(Owner::Job);
-            self.log("oom", When::End, &report::total(&self.step, owner, unreported, self.kills.total));
+            self.log(
+                "oom",
+                When::End,
+                &report::total(&self.step, owner, unreported, self.kills.total),
+            );
             self.kills.totals_logged += 1;
         }
     }

@@ -18,9 +18,21 @@ impl NodeStep {
     /// It inspects the step by `schedule`, if there is one.
     pub fn new(step: Step, schedule: Option<Schedule>) -> Self {
         let subject = format!("step {}", step.origin);
-        let mut alone = WholeStep::new(Settings { subject, ..Settings::default() });
-        let (node, local_tasks, step_tasks) = (step.origin.node.clone(), step.local_tasks, step.tasks);
-        alone.on(Input::Joined { key: 0, node, local_tasks, step_tasks }, Moment::ZERO);
+        let mut alone = WholeStep::new(Settings {
+            subject,
+            ..Settings::default()
+        });
+        let (node, local_tasks, step_tasks) =
+            (step.origin.node.clone(), step.local_tasks, step.tasks);
+        alone.on(
+            Input::Joined {
+                key: 0,
+                node,
+                local_tasks,
+                step_tasks,
+            },
+            Moment::ZERO,
+        );
         let next = schedule.map(|schedule| schedule.next_after(Moment::ZERO));
         let mut held = None;
         if step.is_invited && step.policy.reports_to_srun() {
@@ -44,7 +56,11 @@ impl NodeStep {
                 next: step.policy.measures_usage.then_some(Duration::from_secs(1)),
                 ..Default::default()
             },
-            inspections: Inspections { schedule, next, ..Default::default() },
+            inspections: Inspections {
+                schedule,
+                next,
+                ..Default::default()
+            },
             now: Moment::ZERO,
             actions: Vec::new(),
             step,
@@ -61,10 +77,16 @@ impl NodeStep {
             self.samples.next,
             self.kills.total_due,
             self.inspections.next,
-            self.inspections.awaited_until.filter(|_| self.phase == Phase::Exited),
+            self.inspections
+                .awaited_until
+                .filter(|_| self.phase == Phase::Exited),
             self.may_finish().then_some(self.now),
         ];
-        times.into_iter().flatten().chain(self.calls.planned.iter().filter_map(|planned| planned.at)).min()
+        times
+            .into_iter()
+            .flatten()
+            .chain(self.calls.planned.iter().filter_map(|planned| planned.at))
+            .min()
     }
 
     pub fn on(&mut self, event: Event, now: Moment) -> Vec<Action> {
@@ -93,7 +115,10 @@ impl NodeStep {
             Event::OtherSteps(steps) => self.samples.other_steps = steps,
             Event::LargestProcess(bytes) => self.samples.largest_process = bytes,
             Event::Commands(commands) => {
-                self.kills.commands = commands.into_iter().map(|command| (None, command)).collect()
+                self.kills.commands = commands
+                    .into_iter()
+                    .map(|command| (None, command))
+                    .collect()
             }
             Event::Requeue(progress) => self.requeue_advanced(progress),
             Event::TaskExited(exit) => self.task_exited(&exit),
@@ -154,21 +179,32 @@ impl NodeStep {
     }
 
     pub(super) fn log(&mut self, event: &str, when: When, finding: &Finding) {
-        self.actions.push(Action::Log(logfmt::line(event, when, &self.step.origin, finding)));
+        self.actions.push(Action::Log(logfmt::line(
+            event,
+            when,
+            &self.step.origin,
+            finding,
+        )));
     }
 
     /// The log comes first, since printing can fail or wait.
     pub(super) fn publish(&mut self, when: When, finding: Finding) {
-        let (key, is_problem) =
-            ((finding.id, finding.level, finding.subject.clone()), finding.level.is_problem());
+        let (key, is_problem) = (
+            (finding.id, finding.level, finding.subject.clone()),
+            finding.level.is_problem(),
+        );
         let follows_our_end = is_problem && when == When::End && self.ending != Ending::No;
         if follows_our_end || self.made.contains(&key) || self.made.len() >= MOST_FINDINGS {
             return;
         }
         self.made.push(key);
         self.history.add(Entry::of(&finding, self.now));
-        let was_told =
-            is_problem && self.start.told.iter().any(|told| told.0 == finding.id && told.1 >= finding.level);
+        let was_told = is_problem
+            && self
+                .start
+                .told
+                .iter()
+                .any(|told| told.0 == finding.id && told.1 >= finding.level);
         if is_problem && !was_told {
             self.log("finding", when, &finding);
         }
@@ -181,7 +217,8 @@ impl NodeStep {
         }
         if ends_step {
             self.end_for(when, &finding);
-        } else if finding.level == Level::Fail && (when == When::End || finding.id == Id::GpuError) {
+        } else if finding.level == Level::Fail && (when == When::End || finding.id == Id::GpuError)
+        {
             self.offer_comment("finding", &finding);
         }
     }
@@ -212,7 +249,14 @@ impl NodeStep {
 
     pub(super) fn end_for(&mut self, when: When, finding: &Finding) {
         self.ending = Ending::Planned;
-        self.log("ended", when, &Finding { figures: Vec::new(), ..finding.clone() });
+        self.log(
+            "ended",
+            when,
+            &Finding {
+                figures: Vec::new(),
+                ..finding.clone()
+            },
+        );
         self.offer_comment("ended", finding);
         self.say(NodeEvent::Ends(finding.id));
         if self.step.nodes > 1 {

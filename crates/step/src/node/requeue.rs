@@ -25,7 +25,9 @@ impl Requeuing {
 
     /// The job may end with the last exit, and a job that has ended is not requeued.
     pub(super) fn holds_the_last_exit(&self) -> bool {
-        self.attempt.as_ref().is_some_and(|attempt| !matches!(attempt.stage, Stage::Withdraw(_)))
+        self.attempt
+            .as_ref()
+            .is_some_and(|attempt| !matches!(attempt.stage, Stage::Withdraw(_)))
     }
 }
 
@@ -58,9 +60,14 @@ impl NodeStep {
 
     /// srun has chosen this node. `turn` is how long to wait if other nodes may have been chosen too.
     pub(super) fn start_requeue_for_memory(&mut self, turn: Duration) {
-        let Some(kill) = &self.requeuing.kill else { return };
+        let Some(kill) = &self.requeuing.kill else {
+            return;
+        };
         let argument = kill.size_argument().map(|argument| argument.bytes);
-        self.begin(Stage::Plan(Reason::TooLittleMemory { argument }), self.now + turn);
+        self.begin(
+            Stage::Plan(Reason::TooLittleMemory { argument }),
+            self.now + turn,
+        );
     }
 
     pub(super) fn start_requeue_for_bad_nodes(&mut self, request: RequeueRequest) {
@@ -76,8 +83,13 @@ impl NodeStep {
         if self.requeuing.attempt.is_some() {
             return;
         }
-        let attempt =
-            Attempt { stage, next_try: Some(at), failures: 0, is_suspended: false, give_up_at: None };
+        let attempt = Attempt {
+            stage,
+            next_try: Some(at),
+            failures: 0,
+            is_suspended: false,
+            give_up_at: None,
+        };
         self.requeuing.attempt = Some(attempt);
         self.limit_the_wait_for_a_requeue();
     }
@@ -98,7 +110,10 @@ impl NodeStep {
 
     pub(super) fn requeue_due(&self) -> Option<Moment> {
         let give_up_at = self.requeuing.attempt.as_ref()?.give_up_at;
-        [self.next_try_of_requeue(), give_up_at].into_iter().flatten().min()
+        [self.next_try_of_requeue(), give_up_at]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn next_try_of_requeue(&self) -> Option<Moment> {
@@ -111,7 +126,12 @@ impl NodeStep {
     }
 
     pub(super) fn advance_requeue_if_due(&mut self) {
-        if self.has_come(self.requeuing.attempt.as_ref().and_then(|attempt| attempt.give_up_at)) {
+        if self.has_come(
+            self.requeuing
+                .attempt
+                .as_ref()
+                .and_then(|attempt| attempt.give_up_at),
+        ) {
             self.give_up_requeue();
         }
         if self.has_come(self.next_try_of_requeue())
@@ -123,8 +143,11 @@ impl NodeStep {
     }
 
     fn give_up_requeue(&mut self) {
-        let Some(attempt) = self.requeuing.attempt.take() else { return };
-        let is_changing_the_job = attempt.next_try.is_none() && matches!(attempt.stage, Stage::CarryOut(_));
+        let Some(attempt) = self.requeuing.attempt.take() else {
+            return;
+        };
+        let is_changing_the_job =
+            attempt.next_try.is_none() && matches!(attempt.stage, Stage::CarryOut(_));
         if attempt.is_suspended && !is_changing_the_job {
             return self.not_requeued(&NoRequeue::Suspended);
         }
@@ -133,18 +156,29 @@ impl NodeStep {
         };
         // The requeue may have happened, and then the change must still follow.
         let stage = Stage::Withdraw(plan);
-        self.requeuing.attempt = Some(Attempt { stage, failures: 0, give_up_at: None, ..attempt });
+        self.requeuing.attempt = Some(Attempt {
+            stage,
+            failures: 0,
+            give_up_at: None,
+            ..attempt
+        });
         let job = self.step.origin.job_name();
-        self.tell_of_no_requeue(format!("slurmctld does not answer, so job {job} may end without a requeue"));
+        self.tell_of_no_requeue(format!(
+            "slurmctld does not answer, so job {job} may end without a requeue"
+        ));
     }
 
     pub(super) fn requeue_advanced(&mut self, progress: Progress) {
         // Without an attempt, this answer has come too late.
-        let Some(attempt) = self.requeuing.attempt.take() else { return };
+        let Some(attempt) = self.requeuing.attempt.take() else {
+            return;
+        };
         match (progress, &attempt.stage) {
             (Progress::Planned(plan), _) => self.announce(*plan, attempt),
             (Progress::Postponed(delay), _) => self.postpone(&delay, attempt),
-            (Progress::Requeued, Stage::CarryOut(plan) | Stage::Withdraw(plan)) => self.requeued(plan),
+            (Progress::Requeued, Stage::CarryOut(plan) | Stage::Withdraw(plan)) => {
+                self.requeued(plan)
+            }
             (Progress::RequeuedUnchanged(words), Stage::CarryOut(plan) | Stage::Withdraw(plan)) => {
                 self.requeued(plan);
                 let job = self.step.origin.job_name();
@@ -155,17 +189,22 @@ impl NodeStep {
             // The user has already heard that there may be no requeue.
             (Progress::NotRequeued(_), Stage::Withdraw(_)) => {}
             (Progress::NotRequeued(why), _) => self.not_requeued(&why),
-            (Progress::AlreadyRequeued | Progress::Requeued | Progress::RequeuedUnchanged(_), _) => {
-                self.answer_task(true)
-            }
+            (
+                Progress::AlreadyRequeued | Progress::Requeued | Progress::RequeuedUnchanged(_),
+                _,
+            ) => self.answer_task(true),
         }
     }
 
     fn announce(&mut self, plan: Plan, attempt: Attempt) {
         self.say(NodeEvent::Requeuing(plan.announcement()));
         let stage = Stage::CarryOut(plan);
-        self.requeuing.attempt =
-            Some(Attempt { stage, next_try: Some(self.now), is_suspended: false, ..attempt });
+        self.requeuing.attempt = Some(Attempt {
+            stage,
+            next_try: Some(self.now),
+            is_suspended: false,
+            ..attempt
+        });
     }
 
     fn postpone(&mut self, delay: &Delay, mut attempt: Attempt) {
@@ -179,13 +218,19 @@ impl NodeStep {
         if let Delay::NoAnswer(words) = delay
             && attempt.failures == 0
         {
-            self.complain(&format!("slurmctld did not requeue the job ({words}); trying again"));
+            self.complain(&format!(
+                "slurmctld did not requeue the job ({words}); trying again"
+            ));
         }
         if matches!(attempt.stage, Stage::Withdraw(_)) && attempt.failures >= PAUSES.len() {
             return;
         }
         // While something waits, there is no time for long pauses.
-        let place = if attempt.give_up_at.is_some() { 0 } else { attempt.failures.min(PAUSES.len() - 1) };
+        let place = if attempt.give_up_at.is_some() {
+            0
+        } else {
+            attempt.failures.min(PAUSES.len() - 1)
+        };
         attempt.next_try = Some(self.now + Duration::from_secs(PAUSES[place]));
         attempt.failures += 1;
         attempt.is_suspended = is_suspended;
@@ -193,7 +238,11 @@ impl NodeStep {
     }
 
     fn requeued(&mut self, plan: &Plan) {
-        let when = if self.requeuing.has_tried_for_memory { When::End } else { When::Start };
+        let when = if self.requeuing.has_tried_for_memory {
+            When::End
+        } else {
+            When::Start
+        };
         self.log("requeued", when, &plan.finding);
         // Slurm now ends the tasks, and that is no news.
         if self.ending == Ending::No {
@@ -212,18 +261,26 @@ impl NodeStep {
         } else {
             advice::after_a_kill(&self.step, &kill).words
         };
-        self.say(NodeEvent::NotRequeued { line, fix: Some(fix) });
+        self.say(NodeEvent::NotRequeued {
+            line,
+            fix: Some(fix),
+        });
     }
 
     fn tell_of_no_requeue(&mut self, line: String) {
-        let fix = self.requeuing.kill.take().map(|kill| advice::after_a_kill(&self.step, &kill).words);
+        let fix = self
+            .requeuing
+            .kill
+            .take()
+            .map(|kill| advice::after_a_kill(&self.step, &kill).words);
         self.say(NodeEvent::NotRequeued { line, fix });
         self.answer_task(false);
     }
 
     fn log_refusal(&mut self, why: &NoRequeue) -> String {
         let line = why.line(&self.step.origin.job_name());
-        self.actions.push(Action::Log(format!("preflight: {}", printable(&line))));
+        self.actions
+            .push(Action::Log(format!("preflight: {}", printable(&line))));
         line
     }
 

@@ -21,14 +21,16 @@ impl NodeStep {
     /// Not at once: a kill may be under way, and the first read of a file takes memory.
     pub(super) fn limit_touched(&mut self) {
         if self.awaits_its_limit() {
-            (self.samples.next, self.samples.thrashing) = (Some(self.now + PAUSE), Default::default());
+            (self.samples.next, self.samples.thrashing) =
+                (Some(self.now + PAUSE), Default::default());
         }
     }
 
     pub(super) fn sample_if_due(&mut self) {
         if self.samples.next.take_if(|at| *at <= self.now).is_some() {
-            self.actions
-                .push(Action::Sample { with_mappings: self.samples.thrashing.is_suspected(self.now) });
+            self.actions.push(Action::Sample {
+                with_mappings: self.samples.thrashing.is_suspected(self.now),
+            });
         }
     }
 
@@ -37,7 +39,11 @@ impl NodeStep {
             core::mem::replace(&mut self.samples.limit_hits, sample.limit_hits) < sample.limit_hits;
         if !is_at_limit {
             self.samples.thrashing = Default::default();
-        } else if let Some(finding) = self.samples.thrashing.add(&self.step, sample.step, program, self.now) {
+        } else if let Some(finding) =
+            self.samples
+                .thrashing
+                .add(&self.step, sample.step, program, self.now)
+        {
             self.samples.has_thrashed = true;
             self.publish(When::Run, finding);
         }
@@ -71,7 +77,11 @@ impl NodeStep {
         } else {
             Run::Succeeded
         };
-        let Some(mut need) = self.samples.meter.need(&self.step, self.samples.largest_process, run) else {
+        let Some(mut need) = self
+            .samples
+            .meter
+            .need(&self.step, self.samples.largest_process, run)
+        else {
             return;
         };
         if !self.step.origin.step.is_batch() {
@@ -92,7 +102,11 @@ impl NodeStep {
         if fate != JobFate::Other {
             need.has_succeeded = false;
         }
-        self.log("usage", When::End, &for_the_log(&need, &self.subject_of_need()));
+        self.log(
+            "usage",
+            When::End,
+            &for_the_log(&need, &self.subject_of_need()),
+        );
         // After a requeue, the last run tells what the job needs.
         if self.step.policy.tells_usage && !self.requeuing.follows_a_kill() {
             self.say(NodeEvent::Needed(need));
@@ -101,7 +115,11 @@ impl NodeStep {
 
     pub(super) fn subject_of_need(&self) -> String {
         let origin = &self.step.origin;
-        if origin.step.is_batch() { format!("job {}", origin.job_name()) } else { format!("step {origin}") }
+        if origin.step.is_batch() {
+            format!("job {}", origin.job_name())
+        } else {
+            format!("step {origin}")
+        }
     }
 }
 

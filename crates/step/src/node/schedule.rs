@@ -20,9 +20,18 @@ impl Schedule {
     /// The step's age at the next one.
     pub fn next_after(self, age: Duration) -> Duration {
         let wall = self.started + age;
-        let usual = PERIODS.iter().find(|(up_to, _)| age.as_secs() < *up_to).map_or(1, |(_, period)| *period);
-        let for_stall = self.stall.map_or(usual, |stall| stall.as_secs() / INSPECTIONS_IN_A_STALL);
-        let period = if self.is_fast { 1 } else { usual.min(for_stall).max(1) };
+        let usual = PERIODS
+            .iter()
+            .find(|(up_to, _)| age.as_secs() < *up_to)
+            .map_or(1, |(_, period)| *period);
+        let for_stall = self
+            .stall
+            .map_or(usual, |stall| stall.as_secs() / INSPECTIONS_IN_A_STALL);
+        let period = if self.is_fast {
+            1
+        } else {
+            usual.min(for_stall).max(1)
+        };
         let earliest = wall + NOT_BEFORE.saturating_sub(age);
         // One that began a moment early by the wall clock must not be followed by another at once.
         let next = (earliest + Duration::from_millis(100)).as_secs() / period * period + period;
@@ -52,7 +61,11 @@ mod tests {
 
     /// The ages of the inspections in the first hour.
     fn inspections(start: Duration, stall: Option<Duration>) -> Vec<Duration> {
-        let schedule = Schedule { started: start, stall, is_fast: false };
+        let schedule = Schedule {
+            started: start,
+            stall,
+            is_fast: false,
+        };
         let next = |age: &Duration| Some(schedule.next_after(*age));
         core::iter::successors(Some(Duration::ZERO), next)
             .skip(1)
@@ -67,16 +80,28 @@ mod tests {
             assert!((2..8).contains(&ages[0].as_secs()), "{ages:?}");
             for pair in ages.windows(2) {
                 let longest = if pair[0].as_secs() < 60 { 10 } else { 100 };
-                assert!(pair[1] - pair[0] <= Duration::from_secs(longest), "{ages:?}");
+                assert!(
+                    pair[1] - pair[0] <= Duration::from_secs(longest),
+                    "{ages:?}"
+                );
             }
-            assert!(ages.iter().all(|age| (start + *age).as_millis() % 5000 == 0));
+            assert!(
+                ages.iter()
+                    .all(|age| (start + *age).as_millis() % 5000 == 0)
+            );
             assert!(ages.iter().filter(|age| age.as_secs() < 600).count() <= 16);
         }
     }
 
     #[test]
     fn a_short_stall_gets_more_inspections() {
-        let ages = inspections(Duration::from_secs(1_800_000_000), Some(Duration::from_secs(60)));
-        assert!(ages.windows(2).all(|pair| pair[1] - pair[0] <= Duration::from_secs(15)));
+        let ages = inspections(
+            Duration::from_secs(1_800_000_000),
+            Some(Duration::from_secs(60)),
+        );
+        assert!(
+            ages.windows(2)
+                .all(|pair| pair[1] - pair[0] <= Duration::from_secs(15))
+        );
     }
 }

@@ -13,7 +13,8 @@ const SRUN_TIMEOUT: Duration = Duration::from_secs(3);
 impl NodeStep {
     pub(super) fn say(&mut self, event: NodeEvent) {
         if let Some(held) = &mut self.held {
-            held.until.get_or_insert(self.now + self.step.policy.deadline + SRUN_TIMEOUT);
+            held.until
+                .get_or_insert(self.now + self.step.policy.deadline + SRUN_TIMEOUT);
             held.events.push(event);
             return;
         }
@@ -21,8 +22,14 @@ impl NodeStep {
             _ if self.phase == Phase::Finished => {}
             Some(unconfirmed) => {
                 // A healthy step's end waits for nothing.
-                if !matches!(event, NodeEvent::Over(Over { failed_tasks: 0, stillness: Duration::ZERO, .. }))
-                {
+                if !matches!(
+                    event,
+                    NodeEvent::Over(Over {
+                        failed_tasks: 0,
+                        stillness: Duration::ZERO,
+                        ..
+                    })
+                ) {
                     unconfirmed.push_back((event.clone(), self.now + SRUN_TIMEOUT));
                 }
                 self.actions.push(Action::Send(event));
@@ -72,9 +79,13 @@ impl NodeStep {
     /// Whatever srun has not confirmed is said here. A stall is stale by now, and will be said again if it lasts.
     pub(super) fn lose_srun(&mut self) {
         self.say_what_was_held();
-        let Some(unconfirmed) = self.srun.take() else { return };
+        let Some(unconfirmed) = self.srun.take() else {
+            return;
+        };
         self.actions.push(Action::HangUp);
-        for (event, _) in unconfirmed.into_iter().filter(|(event, _)| !matches!(event, NodeEvent::Stalled(_)))
+        for (event, _) in unconfirmed
+            .into_iter()
+            .filter(|(event, _)| !matches!(event, NodeEvent::Stalled(_)))
         {
             self.say(event);
         }
@@ -85,7 +96,9 @@ impl NodeStep {
             match output {
                 Output::Print(text) => self.actions.push(Action::Print(text)),
                 Output::AskFate => self.actions.push(Action::AskFate),
-                Output::PassOn(need) => self.actions.push(Action::PassOn(need, self.subject_of_need())),
+                Output::PassOn(need) => self
+                    .actions
+                    .push(Action::PassOn(need, self.subject_of_need())),
                 Output::Send(_, reply) => self.hear(reply, self.step.turn()),
             }
         }

@@ -28,7 +28,10 @@ pub(super) fn plan(
     if bad_nodes.is_empty() {
         return Err(NoRequeue::NotTheNodes.into());
     }
-    if names_in(&record.required_nodes).iter().any(|node| bad_nodes.contains(node)) {
+    if names_in(&record.required_nodes)
+        .iter()
+        .any(|node| bad_nodes.contains(node))
+    {
         return Err(NoRequeue::Required.into());
     }
     let tries = count_this_try(step, record, request)?;
@@ -38,14 +41,21 @@ pub(super) fn plan(
     if !record.excluded_nodes.is_empty() {
         excluded = format!("{},{bad_nodes}", record.excluded_nodes);
     }
-    let partition = partition_without(&excluded, step, record, controller)?.ok_or(NoRequeue::NoOtherNodes)?;
+    let partition =
+        partition_without(&excluded, step, record, controller)?.ok_or(NoRequeue::NoOtherNodes)?;
 
-    let message = format!("job {} is requeued, to run without {bad_nodes}", step.origin.job_name());
+    let message = format!(
+        "job {} is requeued, to run without {bad_nodes}",
+        step.origin.job_name()
+    );
     let finding = Finding::fail(request.id, Owner::Node, message)
         .figure("tries", tries)
         .figure("run", record.restarts)
         .figure("excluded", bad_nodes.as_str());
-    let blamed = Origin { node: excerpt(&bad_nodes), ..step.origin.clone() };
+    let blamed = Origin {
+        node: excerpt(&bad_nodes),
+        ..step.origin.clone()
+    };
     Ok(Plan {
         run: record.restarts,
         change: Change::Exclude(excluded),
@@ -61,13 +71,19 @@ fn names_in(list: &str) -> Vec<String> {
 }
 
 /// Returns the number of this try, if the job may have it.
-fn count_this_try(step: &Step, record: &Record, request: &RequeueRequest) -> Result<u32, NoRequeue> {
+fn count_this_try(
+    step: &Step,
+    record: &Record,
+    request: &RequeueRequest,
+) -> Result<u32, NoRequeue> {
     let allowed = step.policy.requeue.ok_or(NoRequeue::OutOfTries(0))?;
     let text = String::from_utf8_lossy(&record.comment);
     let mut earlier = comment::requeues(&text, record.restarts);
     earlier.retain(|_, line| comment::requests(line).is_none());
 
-    let had_this_fault = earlier.values().any(|line| line.get("id") == Some(&request.id.name()));
+    let had_this_fault = earlier
+        .values()
+        .any(|line| line.get("id") == Some(&request.id.name()));
     if request.is_a_shortage && had_this_fault {
         return Err(NoRequeue::RequiresTooMuch);
     }

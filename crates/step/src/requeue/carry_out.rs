@@ -12,7 +12,11 @@ use crate::facts::Step;
 use protocol::finding::Id;
 use protocol::report::comment;
 
-pub(super) fn requeue(plan: &Plan, step: &Step, controller: &mut impl Controller) -> Result<Progress, Stop> {
+pub(super) fn requeue(
+    plan: &Plan,
+    step: &Step,
+    controller: &mut impl Controller,
+) -> Result<Progress, Stop> {
     let record = controller.record()?;
     if record.restarts != plan.run {
         return change_pending_job(plan, step, &record, controller);
@@ -35,7 +39,11 @@ pub(super) fn requeue(plan: &Plan, step: &Step, controller: &mut impl Controller
     Err(NoRequeue::NoLongerRuns.into())
 }
 
-pub(super) fn withdraw(plan: &Plan, step: &Step, controller: &mut impl Controller) -> Result<Progress, Stop> {
+pub(super) fn withdraw(
+    plan: &Plan,
+    step: &Step,
+    controller: &mut impl Controller,
+) -> Result<Progress, Stop> {
     let record = controller.record()?;
     if record.restarts != plan.run {
         return change_pending_job(plan, step, &record, controller);
@@ -55,7 +63,11 @@ fn requeue_if_still_running(plan: &Plan, controller: &mut impl Controller) -> Re
 }
 
 /// Otherwise a later requeue by someone else would pass for ours.
-fn take_note_back(plan: &Plan, record: &Record, controller: &mut impl Controller) -> Result<(), Stop> {
+fn take_note_back(
+    plan: &Plan,
+    record: &Record,
+    controller: &mut impl Controller,
+) -> Result<(), Stop> {
     if record.state != State::Over {
         controller.set_comment(&comment::without_requeue(&record.comment, plan.run))?;
     }
@@ -92,7 +104,11 @@ fn apply_change(
     controller: &mut impl Controller,
 ) -> Result<Progress, CallError> {
     // Only now does Slurm show the job's list, which may have changed since its submission.
-    if !record.partition.split(',').any(|name| name == plan.partition) {
+    if !record
+        .partition
+        .split(',')
+        .any(|name| name == plan.partition)
+    {
         return Ok(Progress::RequeuedUnchanged(format!(
             "it may no longer use the partition {}",
             plan.partition
@@ -109,5 +125,9 @@ fn apply_change(
         Change::Memory(request) => record.request == Some(*request),
         Change::Exclude(nodes) => record.excluded_nodes == *nodes,
     };
-    Ok(if is_changed { Progress::Requeued } else { Progress::RequeuedUnchanged(words) })
+    Ok(if is_changed {
+        Progress::Requeued
+    } else {
+        Progress::RequeuedUnchanged(words)
+    })
 }

@@ -48,8 +48,17 @@ pub(super) fn plan(
     if argument_has_grown(record, argument) {
         return Err(NoRequeue::ArgumentGrows.into());
     }
-    let present = Size { request, on_a_node: step.job_memory.max(record.memory_per_node) };
-    let (size, partition) = Search { step, record, present, controller }.largest_size()?;
+    let present = Size {
+        request,
+        on_a_node: step.job_memory.max(record.memory_per_node),
+    };
+    let (size, partition) = Search {
+        step,
+        record,
+        present,
+        controller,
+    }
+    .largest_size()?;
     let next = size.request;
 
     let message = format!("job {} is requeued with {next}", step.origin.job_name());
@@ -76,7 +85,10 @@ pub(super) fn plan(
 fn argument_has_grown(record: &Record, argument: Option<u64>) -> bool {
     let text = String::from_utf8_lossy(&record.comment);
     let requeues = comment::requeues(&text, record.restarts);
-    let earlier: Option<u64> = requeues.values().rev().find_map(|line| line.get("argument")?.parse().ok());
+    let earlier: Option<u64> = requeues
+        .values()
+        .rev()
+        .find_map(|line| line.get("argument")?.parse().ok());
     match (earlier, argument) {
         (Some(earlier), Some(now)) => now > earlier,
         _ => false,
@@ -92,7 +104,10 @@ struct Size {
 
 impl Size {
     fn scaled_to(self, on_a_node: u64) -> Self {
-        Self { request: self.request.scaled(self.on_a_node, on_a_node), on_a_node }
+        Self {
+            request: self.request.scaled(self.on_a_node, on_a_node),
+            on_a_node,
+        }
     }
 
     fn is_more_than(self, other: Self) -> bool {
@@ -111,7 +126,9 @@ impl<C: Controller> Search<'_, C> {
     /// The most that any of the job's partitions allows, up to twice what the job has, and that partition.
     fn largest_size(&mut self) -> Result<(Size, String), Stop> {
         let users_most = self.step.policy.oom_requeue.unwrap_or(0);
-        let wanted = self.present.scaled_to(users_most.min(self.present.on_a_node.saturating_mul(2)));
+        let wanted = self
+            .present
+            .scaled_to(users_most.min(self.present.on_a_node.saturating_mul(2)));
         if !wanted.is_more_than(self.present) {
             return Err(NoRequeue::AtMost(self.present.on_a_node).into());
         }
@@ -142,7 +159,9 @@ impl<C: Controller> Search<'_, C> {
         let mut refusal = NoRequeue::AtTheSitesLimit;
         let mut last_tried = None;
         for percent in GROWTH_IN_PERCENT {
-            let size = self.present.scaled_to(most.min(self.present.on_a_node.saturating_mul(percent) / 100));
+            let size = self
+                .present
+                .scaled_to(most.min(self.present.on_a_node.saturating_mul(percent) / 100));
             if !size.is_more_than(self.present) || last_tried == Some(size) {
                 continue;
             }
@@ -179,7 +198,9 @@ impl<C: Controller> Search<'_, C> {
         limits: LateLimits,
     ) -> Result<Option<NoRequeue>, CallError> {
         let request = size.request;
-        let answer = self.controller.test_job(partition, Some(&Change::Memory(request)))?;
+        let answer = self
+            .controller
+            .test_job(partition, Some(&Change::Memory(request)))?;
         let objection = match &answer {
             TestResult::Runs { partition: chosen } if chosen == partition => return Ok(None),
             TestResult::Runs { partition: chosen } => {
@@ -187,10 +208,15 @@ impl<C: Controller> Search<'_, C> {
                 NoRequeue::SizeRejected { request, words }
             }
             TestResult::NoNodes => NoRequeue::FitsNoNode(request),
-            TestResult::Rejected { words } => NoRequeue::SizeRejected { request, words: words.clone() },
+            TestResult::Rejected { words } => NoRequeue::SizeRejected {
+                request,
+                words: words.clone(),
+            },
         };
         // Only in its present partition is the job known to be able to run.
-        if partition != self.record.partition || answer != self.controller.test_job(partition, None)? {
+        if partition != self.record.partition
+            || answer != self.controller.test_job(partition, None)?
+        {
             return Ok(Some(objection));
         }
         if size.on_a_node > limits.memory_if_untested {
@@ -214,7 +240,10 @@ impl<C: Controller> Search<'_, C> {
 
     /// A job_submit that lowers a request in silence lets every test job pass. Our change would get round it.
     fn check_that_sizes_are_judged(&mut self, partition: &str) -> Result<(), Stop> {
-        let impossible = Change::Memory(MemoryRequest { bytes: IMPOSSIBLE_SIZE, ..self.present.request });
+        let impossible = Change::Memory(MemoryRequest {
+            bytes: IMPOSSIBLE_SIZE,
+            ..self.present.request
+        });
         match self.controller.test_job(partition, Some(&impossible))? {
             TestResult::Runs { .. } => Err(NoRequeue::SiteChangesSizes.into()),
             TestResult::NoNodes | TestResult::Rejected { .. } => Ok(()),

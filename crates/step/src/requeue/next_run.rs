@@ -27,7 +27,11 @@ pub fn follows_our_requeue(record: &Record) -> bool {
 pub fn killed_at(record: &Record) -> u64 {
     let text = String::from_utf8_lossy(&record.comment);
     let notes = comment::requeues(&text, record.restarts);
-    notes.values().filter_map(|note| note.get("limit")?.parse().ok()).max().unwrap_or(0)
+    notes
+        .values()
+        .filter_map(|note| note.get("limit")?.parse().ok())
+        .max()
+        .unwrap_or(0)
 }
 
 fn last_runs_note<'a>(text: &'a str, record: &Record) -> Option<comment::Fields<'a>> {
@@ -49,16 +53,26 @@ pub fn describe(step: &Step, record: &Record) -> Option<NextRun> {
             field("node"),
             field("id")
         );
-        return Some(NextRun { line, must_not_start: false, request: None });
+        return Some(NextRun {
+            line,
+            must_not_start: false,
+            request: None,
+        });
     };
     let request = record.request.unwrap_or(planned);
     // A site's rules may have given it more CPUs instead, and more memory with those.
     let must_not_start = request.bytes <= had.bytes && step.job_memory <= killed_at(record);
     let outlook = if must_not_start {
-        format!("Slurm has not raised that, so its script is not run again. Submit it with {planned}")
+        format!(
+            "Slurm has not raised that, so its script is not run again. Submit it with {planned}"
+        )
     } else {
         format!("Its script now starts again from its first line, with {request}")
     };
     let line = format!("this job was requeued, because {reason}. {outlook}");
-    Some(NextRun { line, must_not_start, request: Some(request) })
+    Some(NextRun {
+        line,
+        must_not_start,
+        request: Some(request),
+    })
 }

@@ -33,6 +33,10 @@ pub struct Plan {
 impl Plan {
     /// The user is told this before the requeue, which ends the processes that carry our lines.
     pub fn announcement(&self) -> String {
-        format!("{}. Slurm lets it start again in {} at the earliest", self.finding.message, span(self.delay))
+        format!(
+            "{}. Slurm lets it start again in {} at the earliest",
+            self.finding.message,
+            span(self.delay)
+        )
     }
 }

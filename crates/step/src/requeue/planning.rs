@@ -12,7 +12,11 @@ use protocol::report::comment;
 /// Slurm refuses a longer one. That must be known before the requeue is announced.
 const LONGEST_COMMENT: usize = 1024;
 
-pub(super) fn make(reason: &Reason, step: &Step, controller: &mut impl Controller) -> Result<Progress, Stop> {
+pub(super) fn make(
+    reason: &Reason,
+    step: &Step,
+    controller: &mut impl Controller,
+) -> Result<Progress, Stop> {
     let record = controller.record()?;
     if record.state == State::Pending {
         return Ok(Progress::AlreadyRequeued);
@@ -20,7 +24,9 @@ pub(super) fn make(reason: &Reason, step: &Step, controller: &mut impl Controlle
     check_kind_of_job(&record)?;
     check_state(&record)?;
     let plan = match reason {
-        Reason::TooLittleMemory { argument } => more_memory::plan(step, &record, *argument, controller)?,
+        Reason::TooLittleMemory { argument } => {
+            more_memory::plan(step, &record, *argument, controller)?
+        }
         Reason::BadNodes(request) => bad_nodes::plan(step, &record, request, controller)?,
     };
     if comment::with_requeue(&record.comment, &plan.note).len() > LONGEST_COMMENT {

@@ -12,7 +12,9 @@ pub enum NoRequeue {
     Forbidden,
     #[error("it is a heterogeneous job")]
     Heterogeneous,
-    #[error("it was submitted to another cluster of the federation, and cannot be changed from this one")]
+    #[error(
+        "it was submitted to another cluster of the federation, and cannot be changed from this one"
+    )]
     OnASibling,
     #[error("it is on hold, so it would not start again")]
     Held,
@@ -20,7 +22,9 @@ pub enum NoRequeue {
     Suspended,
     #[error("it is no longer running")]
     NoLongerRuns,
-    #[error("its --comment leaves no room for the note that its next run needs; make the comment shorter")]
+    #[error(
+        "its --comment leaves no room for the note that its next run needs; make the comment shorter"
+    )]
     CommentTooLong,
     #[error("slurmctld did not answer in time")]
     NoAnswer,
@@ -43,7 +47,9 @@ pub enum NoRequeue {
     HasWorked,
     #[error("its --nodelist names a node that is at fault")]
     Required,
-    #[error("another node failed the same requirement, so the job may require more than the nodes have")]
+    #[error(
+        "another node failed the same requirement, so the job may require more than the nodes have"
+    )]
     RequiresTooMuch,
     #[error("too few of the other nodes could run it")]
     NoOtherNodes,
@@ -54,7 +60,9 @@ pub enum NoRequeue {
     UnknownLimit,
     #[error("srun's own {0} sets the step's limit, and would stay the same; leave that option out")]
     StepsOwnLimit(&'static str),
-    #[error("the size in the program's argument has grown with the job's memory, so more would not help")]
+    #[error(
+        "the size in the program's argument has grown with the job's memory, so more would not help"
+    )]
     ArgumentGrows,
     #[error("it has all the memory of its nodes")]
     HasWholeNodes,
@@ -65,8 +73,13 @@ pub enum NoRequeue {
     #[error("no node that it may use has room for {0}")]
     FitsNoNode(MemoryRequest),
     #[error("Slurm would not accept {request} for it ({words})")]
-    SizeRejected { request: MemoryRequest, words: String },
-    #[error("the site changes the memory that jobs ask for, so it is not known how much this job may have")]
+    SizeRejected {
+        request: MemoryRequest,
+        words: String,
+    },
+    #[error(
+        "the site changes the memory that jobs ask for, so it is not known how much this job may have"
+    )]
     SiteChangesSizes,
 }
 

@@ -19,8 +19,16 @@ impl Comparison {
             self.node_with.remove(&earlier);
         }
         let is_a_copy = self.node_with.insert(value, node).is_some();
-        let clashes = if topic == Topic::GroupId { self.node_with.len() > 1 } else { is_a_copy };
-        if clashes || self.has_clashed { self.confirm() } else { Vec::new() }
+        let clashes = if topic == Topic::GroupId {
+            self.node_with.len() > 1
+        } else {
+            is_a_copy
+        };
+        if clashes || self.has_clashed {
+            self.confirm()
+        } else {
+            Vec::new()
+        }
     }
 
     /// Also when a node with several ranks has seen copies among its own.
@@ -37,19 +45,36 @@ mod tests {
 
     fn confirmed(topic: Topic, values: &[(u64, u64)]) -> Vec<Vec<u64>> {
         let mut comparison = Comparison::default();
-        values.iter().map(|(node, value)| comparison.add(topic, *node, *value)).collect()
+        values
+            .iter()
+            .map(|(node, value)| comparison.add(topic, *node, *value))
+            .collect()
     }
 
     #[test]
     fn a_clash_is_a_fault_on_both_nodes_and_on_later_ones() {
         let expected = [vec![], vec![1, 2], vec![3]];
-        assert_eq!(confirmed(Topic::Work, &[(1, 70), (2, 70), (3, 70)]), expected);
-        assert_eq!(confirmed(Topic::GroupId, &[(1, 70), (2, 71), (3, 70)]), expected);
+        assert_eq!(
+            confirmed(Topic::Work, &[(1, 70), (2, 70), (3, 70)]),
+            expected
+        );
+        assert_eq!(
+            confirmed(Topic::GroupId, &[(1, 70), (2, 71), (3, 70)]),
+            expected
+        );
     }
 
     #[test]
     fn a_farm_is_no_fault_even_if_work_moves_or_repeats_and_nor_is_one_id() {
-        assert!(confirmed(Topic::Work, &[(1, 70), (2, 71), (1, 70), (1, 72), (2, 70)]).concat().is_empty());
-        assert!(confirmed(Topic::GroupId, &[(1, 70), (2, 70), (1, 70)]).concat().is_empty());
+        assert!(
+            confirmed(Topic::Work, &[(1, 70), (2, 71), (1, 70), (1, 72), (2, 70)])
+                .concat()
+                .is_empty()
+        );
+        assert!(
+            confirmed(Topic::GroupId, &[(1, 70), (2, 70), (1, 70)])
+                .concat()
+                .is_empty()
+        );
     }
 }

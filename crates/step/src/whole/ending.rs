@@ -34,10 +34,21 @@ pub struct Storm {
 }
 
 impl Storm {
-    pub fn add(&mut self, node: &str, Kills { report, count, outlook, .. }: Kills, now: Moment) {
+    pub fn add(
+        &mut self,
+        node: &str,
+        Kills {
+            report,
+            count,
+            outlook,
+            ..
+        }: Kills,
+        now: Moment,
+    ) {
         self.kills = self.kills.saturating_add(count);
         self.nodes.insert(node.into());
-        if let Some(report) = report.filter(|_| self.started.is_none_or(|started| now > started + NEW_STORM))
+        if let Some(report) =
+            report.filter(|_| self.started.is_none_or(|started| now > started + NEW_STORM))
         {
             (self.report, self.started) = (Some((report, node.into())), Some(now));
             self.reported += 1;
@@ -49,7 +60,9 @@ impl Storm {
     }
 
     pub fn take_report(&mut self) -> String {
-        let Some((mut report, node)) = self.report.take() else { return String::new() };
+        let Some((mut report, node)) = self.report.take() else {
+            return String::new();
+        };
         if let (2.., Some(first_line)) = (self.nodes.len(), report.details.first_mut()) {
             *first_line += &format!("; this was the first, on {node}");
         }
@@ -58,12 +71,20 @@ impl Storm {
 
     /// When to say that the step has survived.
     pub fn outlook_due(&self) -> Option<Moment> {
-        let quiet = if self.kills > 1 { RUNS_ON_AFTER_SEVERAL } else { RUNS_ON };
-        self.outlook.as_ref().map(|(_, last_kill)| *last_kill + quiet)
+        let quiet = if self.kills > 1 {
+            RUNS_ON_AFTER_SEVERAL
+        } else {
+            RUNS_ON
+        };
+        self.outlook
+            .as_ref()
+            .map(|(_, last_kill)| *last_kill + quiet)
     }
 
     pub fn take_outlook(&mut self) -> String {
-        self.outlook.take().map_or(String::new(), |(words, _)| format!("preflight: {}\n", printable(&words)))
+        self.outlook.take().map_or(String::new(), |(words, _)| {
+            format!("preflight: {}\n", printable(&words))
+        })
     }
 
     pub fn total(&self, subject: &str) -> Option<String> {
@@ -110,21 +131,27 @@ impl Ends {
         if over.stillness.is_zero() {
             self.moved_until = Some(now);
         } else {
-            self.stillness = Some(self.stillness.map_or(over.stillness, |least| least.min(over.stillness)));
+            self.stillness = Some(
+                self.stillness
+                    .map_or(over.stillness, |least| least.min(over.stillness)),
+            );
         }
     }
 
     /// Of the whole step. A node whose tasks ended long ago has not moved since.
     pub fn stillness(&self) -> Option<Duration> {
         let (reported, last) = self.stillness.zip(self.last)?;
-        let still = self.moved_until.map_or(reported, |until| reported.min(last - until));
+        let still = self
+            .moved_until
+            .map_or(reported, |until| reported.min(last - until));
         (still >= reported / 2).then_some(still)
     }
 
     /// Nodes start at different times, so `srun false` has a last node too. But none lives longer.
     fn outlive(&self, first: &FirstFailure) -> Option<Duration> {
         let later = self.last?.saturating_sub(first.at);
-        Some(later.min(self.longest_life.saturating_sub(first.failed.life))).filter(|time| *time >= OUTLIVED)
+        Some(later.min(self.longest_life.saturating_sub(first.failed.life)))
+            .filter(|time| *time >= OUTLIVED)
     }
 
     /// Others have failed, or were ended while they hung. If not, the tasks did not depend on each other.
@@ -133,10 +160,14 @@ impl Ends {
     }
 
     pub fn after(&self, first: &FirstFailure, subject: &str) -> String {
-        let ran_on = self.outlive(first).map(|time| format!("{subject} kept running for {}", span(time)));
+        let ran_on = self
+            .outlive(first)
+            .map(|time| format!("{subject} kept running for {}", span(time)));
         match (self.failed_tasks, ran_on) {
             (..=1, None) => String::new(),
-            (..=1, Some(ran_on)) => format!("preflight: after that, {ran_on}, and no other task failed\n"),
+            (..=1, Some(ran_on)) => {
+                format!("preflight: after that, {ran_on}, and no other task failed\n")
+            }
             (failed, ran_on) => format!(
                 "preflight: after rank {} failed, {} failed; in total {failed} failed on {}{}\n",
                 first.failed.finding.number("rank").unwrap_or(0),

@@ -99,7 +99,14 @@ pub struct WholeStep {
 impl WholeStep {
     pub fn new(settings: Settings) -> Self {
         let local_ranks = settings.has_local_ranks.then_some(Default::default());
-        Self { settings, members: Members { local_ranks, ..Members::default() }, ..Self::default() }
+        Self {
+            settings,
+            members: Members {
+                local_ranks,
+                ..Members::default()
+            },
+            ..Self::default()
+        }
     }
 
     /// When it wants an `Input::Timer`.
@@ -122,8 +129,19 @@ impl WholeStep {
     pub fn on(&mut self, input: Input, now: Moment) -> Vec<Output> {
         let mut fate = None;
         match input {
-            Input::Joined { key, node, local_tasks, step_tasks } => {
-                self.members.by_key.insert(key, Member { node, state: State::Running });
+            Input::Joined {
+                key,
+                node,
+                local_tasks,
+                step_tasks,
+            } => {
+                self.members.by_key.insert(
+                    key,
+                    Member {
+                        node,
+                        state: State::Running,
+                    },
+                );
                 self.members.tasks_joined += u64::from(local_tasks);
                 self.members.step_tasks = self.members.step_tasks.max(step_tasks.into());
             }
@@ -134,7 +152,11 @@ impl WholeStep {
             }
             Input::Left(key) => self.set_state(key, State::Lost),
             Input::LocalRanks { have_moved } => {
-                let since = self.members.local_ranks.filter(|_| !have_moved).map_or(now, |(since, _)| since);
+                let since = self
+                    .members
+                    .local_ranks
+                    .filter(|_| !have_moved)
+                    .map_or(now, |(since, _)| since);
                 self.members.local_ranks = Some((since, now));
             }
             Input::Fate(answer) => fate = Some(answer),
@@ -146,8 +168,11 @@ impl WholeStep {
     }
 
     fn set_state(&mut self, key: u64, state: State) {
-        if let Some(member) =
-            self.members.by_key.get_mut(&key).filter(|member| !matches!(member.state, State::Ended(_)))
+        if let Some(member) = self
+            .members
+            .by_key
+            .get_mut(&key)
+            .filter(|member| !matches!(member.state, State::Ended(_)))
         {
             member.state = state;
         }
@@ -155,29 +180,55 @@ impl WholeStep {
 
     /// A single node has nobody to wait for.
     fn after_gathering(&self, now: Moment) -> Moment {
-        if self.members.by_key.len() > 1 { now + SAME_MOMENT } else { now }
+        if self.members.by_key.len() > 1 {
+            now + SAME_MOMENT
+        } else {
+            now
+        }
     }
 
     fn hear(&mut self, key: u64, event: NodeEvent, now: Moment) {
-        let Some(node) = self.members.by_key.get(&key).map(|member| member.node.clone()) else { return };
+        let Some(node) = self
+            .members
+            .by_key
+            .get(&key)
+            .map(|member| member.node.clone())
+        else {
+            return;
+        };
 
         let may_be_the_last_word = matches!(event, NodeEvent::Kills(_) | NodeEvent::Failed(_));
         match event {
             NodeEvent::Finding(finding) => self.hear_finding(node, finding, now),
             NodeEvent::Stalled(stall) => return self.hear_stall(key, stall, now),
             NodeEvent::Suspects(topic, value) => {
-                let at_fault = self.comparisons.entry(topic).or_default().add(topic, key, value);
+                let at_fault = self
+                    .comparisons
+                    .entry(topic)
+                    .or_default()
+                    .add(topic, key, value);
                 return self.reply_to(at_fault, &Reply::Clashes(topic));
             }
             NodeEvent::Ends(id) => self.hear_end(id, now),
             NodeEvent::Kills(kills) => {
-                self.end_at = if kills.ends_step { Some(now) } else { self.end_at };
+                self.end_at = if kills.ends_step {
+                    Some(now)
+                } else {
+                    self.end_at
+                };
                 self.history.add(Entry::kill(now));
                 self.storm.add(&node, kills, now);
             }
-            NodeEvent::Failed(failed) if self.first_failure.is_none() && self.ends_for.is_none() => {
+            NodeEvent::Failed(failed)
+                if self.first_failure.is_none() && self.ends_for.is_none() =>
+            {
                 self.history.add(Entry::failure(failed.has_crashed, now));
-                self.first_failure = Some(FirstFailure { failed, node, at: now, is_told: false });
+                self.first_failure = Some(FirstFailure {
+                    failed,
+                    node,
+                    at: now,
+                    is_told: false,
+                });
             }
             NodeEvent::Over(over) => {
                 self.ends.add(&node, over, now);
@@ -227,17 +278,25 @@ impl WholeStep {
         if !has_every_task || self.measured_nodes.len() < self.members.by_key.len() {
             need.is_complete = false;
         }
-        Some(StepNeed { need, nodes: hostlist::compress(self.measured_nodes.iter().map(String::as_str)) })
+        Some(StepNeed {
+            need,
+            nodes: hostlist::compress(self.measured_nodes.iter().map(String::as_str)),
+        })
     }
 
     fn print_soon(&mut self, may_be_the_last_word: bool, now: Moment) {
         let is_urgent = may_be_the_last_word && self.settings.is_under_open_mpi;
-        let at = if is_urgent { now } else { self.after_gathering(now) };
+        let at = if is_urgent {
+            now
+        } else {
+            self.after_gathering(now)
+        };
         self.print_at = Some(self.print_at.map_or(at, |planned| planned.min(at)));
     }
 
     fn reply_to(&mut self, keys: impl IntoIterator<Item = u64>, reply: &Reply) {
-        self.outputs.extend(keys.into_iter().map(|key| Output::Send(key, reply.clone())));
+        self.outputs
+            .extend(keys.into_iter().map(|key| Output::Send(key, reply.clone())));
     }
 
     fn hear_finding(&mut self, node: String, finding: Finding, now: Moment) {
@@ -265,8 +324,9 @@ impl WholeStep {
     }
 
     fn hear_end(&mut self, id: Id, now: Moment) {
-        for (node, finding) in
-            core::mem::take(&mut self.held).into_iter().filter(|(_, finding)| finding.id == id)
+        for (node, finding) in core::mem::take(&mut self.held)
+            .into_iter()
+            .filter(|(_, finding)| finding.id == id)
         {
             self.add_finding(node, finding, now);
         }
@@ -281,7 +341,9 @@ impl WholeStep {
 
     fn hear_stall(&mut self, key: u64, stall: Stall, now: Moment) {
         self.set_state(key, State::Stalled(stall.clone(), now));
-        let Some(is_certain) = self.members.have_stalled(&stall, now) else { return };
+        let Some(is_certain) = self.members.have_stalled(&stall, now) else {
+            return;
+        };
         let mut stalled = Vec::new();
         for (key, member) in &mut self.members.by_key {
             if let State::Stalled(stall, _) = &member.state {
@@ -291,9 +353,9 @@ impl WholeStep {
         }
         for (key, node, finding) in stalled {
             if let Some(mut finding) = finding {
-                finding
-                    .details
-                    .extend((!is_certain).then(|| "nothing is known of the step's other nodes".into()));
+                finding.details.extend(
+                    (!is_certain).then(|| "nothing is known of the step's other nodes".into()),
+                );
                 self.add_finding(node, finding, now);
             }
             self.reply_to([key], &Reply::Stalled { is_certain });
@@ -304,7 +366,8 @@ impl WholeStep {
     fn act_on_time(&mut self, fate: Option<JobFate>, now: Moment) {
         let mut text = String::new();
         if self.print_at.is_some_and(|at| at <= now) {
-            let asks = self.has_a_failure_to_tell() || self.is_closed && self.ends.stillness().is_some();
+            let asks =
+                self.has_a_failure_to_tell() || self.is_closed && self.ends.stillness().is_some();
             let Some(fate) = fate.or((!asks).then_some(JobFate::Other)) else {
                 return self.outputs.push(Output::AskFate);
             };
@@ -315,7 +378,10 @@ impl WholeStep {
         }
         // The program may be in the middle of a line, as a progress bar always is.
         // Before the replies, since what a node says in return must follow this.
-        self.outputs.splice(..0, (!text.is_empty()).then(|| Output::Print(format!("\n{text}"))));
+        self.outputs.splice(
+            ..0,
+            (!text.is_empty()).then(|| Output::Print(format!("\n{text}"))),
+        );
         if self.is_closed
             && let Some(need) = self.take_need()
         {
@@ -332,7 +398,9 @@ impl WholeStep {
                 || self.ends_for == Some(Id::TaskFailed)
                 || self.is_closed && self.ends_for.is_none() && self.ends.have_suffered_from(first)
         };
-        self.first_failure.as_ref().is_some_and(|first| !first.is_told && is_news(first))
+        self.first_failure
+            .as_ref()
+            .is_some_and(|first| !first.is_told && is_news(first))
             && !self.history.explains_failures()
     }
 
@@ -340,7 +408,10 @@ impl WholeStep {
         let (mut text, subject) = (String::new(), &self.settings.subject);
         self.print_at = None;
         if self.has_a_failure_to_tell() {
-            let first = self.first_failure.as_mut().filter(|first| !first.follows(fate, now));
+            let first = self
+                .first_failure
+                .as_mut()
+                .filter(|first| !first.follows(fate, now));
             if let Some(first) = first {
                 first.is_told = true;
                 text += &report::for_user(&first.failed.finding, &first.node);
@@ -358,7 +429,11 @@ impl WholeStep {
             return text;
         }
         let first = self.first_failure.as_ref().filter(|first| first.is_told);
-        text.extend(self.storm.total(subject).or_else(|| Some(self.ends.after(first?, subject))));
+        text.extend(
+            self.storm
+                .total(subject)
+                .or_else(|| Some(self.ends.after(first?, subject))),
+        );
         if let (Some(still), JobFate::TimedOut(_)) = (self.ends.stillness(), fate) {
             text += &format!(
                 "preflight: at the time limit, {subject} had shown no output, file I/O or network traffic for at least {}; \

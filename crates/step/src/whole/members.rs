@@ -33,7 +33,10 @@ pub struct Members {
 
 impl Members {
     pub fn connected(&self) -> impl Iterator<Item = u64> {
-        self.by_key.iter().filter(|(_, member)| !matches!(member.state, State::Lost)).map(|(key, _)| *key)
+        self.by_key
+            .iter()
+            .filter(|(_, member)| !matches!(member.state, State::Lost))
+            .map(|(key, _)| *key)
     }
 
     /// `Some(true)` if every node is known to have been still for long enough, at one and the same time.
@@ -54,6 +57,7 @@ impl Members {
         let is_current = now.saturating_sub(until) <= latest.limit / 4 + LEEWAY;
         // Of mpirun's own ranks only the file I/O is known.
         let is_enough = latest.is_coupled || knows_all && self.local_ranks.is_none();
-        (is_current && is_enough && until.saturating_sub(since) >= latest.limit).then_some(knows_all)
+        (is_current && is_enough && until.saturating_sub(since) >= latest.limit)
+            .then_some(knows_all)
     }
 }

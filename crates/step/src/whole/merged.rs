@@ -17,8 +17,16 @@ pub struct Key {
 
 impl Key {
     pub fn of(finding: &Finding) -> Self {
-        let Finding { id, level, owner, .. } = *finding;
-        Self { is_lesser: level != Level::Fail, id, level, owner, subject: finding.subject.clone() }
+        let Finding {
+            id, level, owner, ..
+        } = *finding;
+        Self {
+            is_lesser: level != Level::Fail,
+            id,
+            level,
+            owner,
+            subject: finding.subject.clone(),
+        }
     }
 }
 
@@ -35,10 +43,17 @@ pub struct Merged(BTreeMap<Key, Entry>);
 impl Merged {
     /// Of nodes with a figure named `peak`, the highest speaks for all.
     pub fn add(&mut self, key: Key, finding: Finding, nodes: &[String]) {
-        let new = || Entry { finding: finding.clone(), nodes: Vec::new(), figures_differ: false };
+        let new = || Entry {
+            finding: finding.clone(),
+            nodes: Vec::new(),
+            figures_differ: false,
+        };
         let entry = self.0.entry(key).or_insert_with(new);
-        entry.figures_differ |=
-            entry.finding != Finding { audience: entry.finding.audience, ..finding.clone() };
+        entry.figures_differ |= entry.finding
+            != Finding {
+                audience: entry.finding.audience,
+                ..finding.clone()
+            };
         let first_new = entry.nodes.len();
         entry.nodes.extend_from_slice(nodes);
         if finding.number("peak") > entry.finding.number("peak") && !nodes.is_empty() {
@@ -52,13 +67,23 @@ impl Merged {
     }
 
     pub fn take(&mut self) -> Vec<(Key, String)> {
-        let text = |Entry { mut finding, nodes, figures_differ }| {
+        let text = |Entry {
+                        mut finding,
+                        nodes,
+                        figures_differ,
+                    }| {
             if figures_differ {
                 finding.message += &format!(" (figures from {})", nodes[0]);
             }
-            report::for_user(&finding, &hostlist::compress(nodes.iter().map(String::as_str)))
+            report::for_user(
+                &finding,
+                &hostlist::compress(nodes.iter().map(String::as_str)),
+            )
         };
-        core::mem::take(&mut self.0).into_iter().map(|(key, entry)| (key, text(entry))).collect()
+        core::mem::take(&mut self.0)
+            .into_iter()
+            .map(|(key, entry)| (key, text(entry)))
+            .collect()
     }
 
     pub fn take_text(&mut self) -> String {

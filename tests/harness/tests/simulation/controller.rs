@@ -64,9 +64,9 @@ impl Rules {
     /// The most memory with which the job can really run, and which the site would have let it ask for.
     pub fn most_memory(self) -> u64 {
         let by_job_submit = match self.job_submit {
-            JobSubmit::Rejects(most) | JobSubmit::LowersInSilence(most) | JobSubmit::SendsElsewhere(most) => {
-                most
-            }
+            JobSubmit::Rejects(most)
+            | JobSubmit::LowersInSilence(most)
+            | JobSubmit::SendsElsewhere(most) => most,
             JobSubmit::Nothing | JobSubmit::RefusesChanges => u64::MAX,
         };
         self.node_memory.min(self.late_limit).min(by_job_submit)
@@ -95,7 +95,10 @@ impl Job {
             comment: vec![b'x'; rules.comment_length],
             partition: "main".into(),
             nodes: format!("n[1-{nodes}]"),
-            request: Some(MemoryRequest { per: Per::Node, bytes: MEMORY }),
+            request: Some(MemoryRequest {
+                per: Per::Node,
+                bytes: MEMORY,
+            }),
             memory_per_node: MEMORY,
             cpus_per_node: 1,
             ..Record::default()
@@ -139,7 +142,10 @@ impl Job {
         }
     }
 
-    fn call<T>(&mut self, effect: impl FnOnce(&mut Self) -> Result<T, CallError>) -> Result<T, CallError> {
+    fn call<T>(
+        &mut self,
+        effect: impl FnOnce(&mut Self) -> Result<T, CallError>,
+    ) -> Result<T, CallError> {
         if self.is_away {
             return Err(CallError::NoAnswer("away".into()));
         }
@@ -170,20 +176,30 @@ impl Job {
         let mut partition = partition;
         match self.rules.job_submit {
             JobSubmit::Rejects(most) if memory > most => {
-                return TestResult::Rejected { words: "too much".into() };
+                return TestResult::Rejected {
+                    words: "too much".into(),
+                };
             }
             JobSubmit::LowersInSilence(most) => memory = memory.min(most),
             JobSubmit::SendsElsewhere(most) if memory > most => partition = "large",
             _ => {}
         }
         if self.rules.is_at_submit_limit {
-            return TestResult::Rejected { words: "too many jobs".into() };
+            return TestResult::Rejected {
+                words: "too many jobs".into(),
+            };
         }
-        let own_nodes = if self.rules.own_nodes_are_draining { 0 } else { self.nodes - excluded };
+        let own_nodes = if self.rules.own_nodes_are_draining {
+            0
+        } else {
+            self.nodes - excluded
+        };
         if memory > self.rules.node_memory || own_nodes + self.rules.spare_nodes < self.nodes {
             return TestResult::NoNodes;
         }
-        TestResult::Runs { partition: partition.into() }
+        TestResult::Runs {
+            partition: partition.into(),
+        }
     }
 }
 
@@ -193,12 +209,27 @@ impl Controller for Job {
     }
 
     fn late_limits(&mut self, partition: &str) -> Result<LateLimits, CallError> {
-        let memory_per_node = if partition == "main" { self.rules.late_limit } else { u64::MAX };
-        self.call(|_| Ok(LateLimits { memory_per_node, memory_per_cpu: None, memory_if_untested: u64::MAX }))
+        let memory_per_node = if partition == "main" {
+            self.rules.late_limit
+        } else {
+            u64::MAX
+        };
+        self.call(|_| {
+            Ok(LateLimits {
+                memory_per_node,
+                memory_per_cpu: None,
+                memory_if_untested: u64::MAX,
+            })
+        })
     }
 
     fn node_size(&mut self, _: &str) -> Result<NodeSize, CallError> {
-        self.call(|job| Ok(NodeSize { memory: job.rules.node_memory, cpus: 2 }))
+        self.call(|job| {
+            Ok(NodeSize {
+                memory: job.rules.node_memory,
+                cpus: 2,
+            })
+        })
     }
 
     fn nodes_of(&mut self, _: &str) -> Result<String, CallError> {
@@ -209,7 +240,11 @@ impl Controller for Job {
         self.call(|_| Ok(Duration::from_secs(120)))
     }
 
-    fn test_job(&mut self, partition: &str, change: Option<&Change>) -> Result<TestResult, CallError> {
+    fn test_job(
+        &mut self,
+        partition: &str,
+        change: Option<&Change>,
+    ) -> Result<TestResult, CallError> {
         self.call(|job| Ok(job.judge(partition, change)))
     }
 

@@ -18,7 +18,10 @@ pub fn holds(is_true: bool, otherwise: &'static str) -> Verdict {
 }
 
 pub fn check(world: &World) -> Verdict {
-    holds(world.nodes.iter().all(|node| node.is_finished), "a node never let its last task go")?;
+    holds(
+        world.nodes.iter().all(|node| node.is_finished),
+        "a node never let its last task go",
+    )?;
     nothing_follows_from_what_is_not_known(world)?;
     what_was_asked_for_happens_in_time(world)?;
     a_healthy_step_hears_nothing(world)?;
@@ -40,27 +43,59 @@ fn first_reason_to_end(world: &World) -> Option<Time> {
         Fault::LinkFalls => policy.ends_for.contains(Id::RdmaLinkLost),
         Fault::NodeDies | Fault::BadNode => false,
     };
-    world.seen.faults.iter().find(|(.., fault)| is_a_reason(*fault)).map(|(time, ..)| *time)
+    world
+        .seen
+        .faults
+        .iter()
+        .find(|(.., fault)| is_a_reason(*fault))
+        .map(|(time, ..)| *time)
 }
 
 /// Whether, up to `now`, nothing had moved on any node for `length`. A node that has ended is still.
 fn has_been_still(world: &World, length: Time, now: Time) -> bool {
     let still = |node: &crate::node::Node| {
         let (pause, ended) = (node.plan.still.clone(), node.ended.unwrap_or(NEVER));
-        if pause.contains(&ended) { [pause.start..NEVER, 0..0] } else { [pause, ended..NEVER] }
+        if pause.contains(&ended) {
+            [pause.start..NEVER, 0..0]
+        } else {
+            [pause, ended..NEVER]
+        }
     };
-    let starts: std::collections::BTreeSet<_> =
-        world.nodes.iter().flat_map(still).map(|period| period.start).collect();
-    starts.into_iter().filter(|start| start + length <= now).any(|start| {
-        let window = start..start + length;
-        world.nodes.iter().all(|node| still(node).iter().any(|period| overlap(period, &window) == length))
-    })
+    let starts: std::collections::BTreeSet<_> = world
+        .nodes
+        .iter()
+        .flat_map(still)
+        .map(|period| period.start)
+        .collect();
+    starts
+        .into_iter()
+        .filter(|start| start + length <= now)
+        .any(|start| {
+            let window = start..start + length;
+            world.nodes.iter().all(|node| {
+                still(node)
+                    .iter()
+                    .any(|period| overlap(period, &window) == length)
+            })
+        })
 }
 
 /// A slow message makes a node's stillness seem later than it was.
 fn has_stalled(world: &World, now: Time) -> bool {
-    let delay = |link| if let Link::Slow(longest) = link { longest } else { 0 };
-    let leeway = 100 + world.nodes.iter().map(|node| delay(node.plan.link)).max().unwrap_or(0);
+    let delay = |link| {
+        if let Link::Slow(longest) = link {
+            longest
+        } else {
+            0
+        }
+    };
+    let leeway = 100
+        + world
+            .nodes
+            .iter()
+            .map(|node| delay(node.plan.link))
+            .max()
+            .unwrap_or(0);
     world
         .scenario
         .policy()
@@ -70,31 +105,62 @@ fn has_stalled(world: &World, now: Time) -> bool {
 
 fn nothing_follows_from_what_is_not_known(world: &World) -> Verdict {
     if let Some(&ended) = world.seen.endings.first() {
-        let for_a_stall =
-            || world.scenario.policy().ends_for.contains(Id::StepStalled) && has_stalled(world, ended);
+        let for_a_stall = || {
+            world.scenario.policy().ends_for.contains(Id::StepStalled) && has_stalled(world, ended)
+        };
         let for_a_fault = first_reason_to_end(world).is_some_and(|reason| reason <= ended);
-        holds(for_a_fault || for_a_stall(), "the step was ended for no known reason")?;
+        holds(
+            for_a_fault || for_a_stall(),
+            "the step was ended for no known reason",
+        )?;
     }
-    let is_blamed = world.seen.log.iter().any(|(_, line)| line.contains("owner=node"))
-        || world.seen.calls.iter().any(|(_, call)| *call == Call::HealthCheck);
-    let is_at_fault =
-        world.seen.faults.iter().any(|(.., fault)| matches!(fault, Fault::LinkFalls | Fault::BadNode));
+    let is_blamed = world
+        .seen
+        .log
+        .iter()
+        .any(|(_, line)| line.contains("owner=node"))
+        || world
+            .seen
+            .calls
+            .iter()
+            .any(|(_, call)| *call == Call::HealthCheck);
+    let is_at_fault = world
+        .seen
+        .faults
+        .iter()
+        .any(|(.., fault)| matches!(fault, Fault::LinkFalls | Fault::BadNode));
     holds(is_at_fault || !is_blamed, "a node was blamed")
 }
 
 fn all_reach_srun(world: &World) -> bool {
-    world.nodes.iter().all(|node| node.plan.link == Link::Good && !node.is_dead)
+    world
+        .nodes
+        .iter()
+        .all(|node| node.plan.link == Link::Good && !node.is_dead)
         && world.scenario.interruption.1 != Interruption::SrunIsKilled
 }
 
 fn what_was_asked_for_happens_in_time(world: &World) -> Verdict {
     let (scenario, policy) = (&world.scenario, world.scenario.policy());
-    let last_end = world.nodes.iter().filter_map(|node| node.ended).max().unwrap_or(0);
+    let last_end = world
+        .nodes
+        .iter()
+        .filter_map(|node| node.ended)
+        .max()
+        .unwrap_or(0);
     // Once a kill has explained the step's failures, or Slurm has begun to end it, they are no news.
     let is_news = |reason: &Time| {
-        let earlier_kill =
-            world.seen.faults.iter().any(|(time, _, fault)| time < reason && is_a_kill(*fault));
-        !earlier_kill && world.seen.faults.iter().all(|(.., fault)| *fault != Fault::NodeDies)
+        let earlier_kill = world
+            .seen
+            .faults
+            .iter()
+            .any(|(time, _, fault)| time < reason && is_a_kill(*fault));
+        !earlier_kill
+            && world
+                .seen
+                .faults
+                .iter()
+                .all(|(.., fault)| *fault != Fault::NodeDies)
     };
     if let Some(reason) = first_reason_to_end(world).filter(is_news) {
         let away = &scenario.controller_is_away;
@@ -103,21 +169,37 @@ fn what_was_asked_for_happens_in_time(world: &World) -> Verdict {
             false if overlap(away, &(reason..reason + 15 * SECOND)) > 0 => away.end + 75 * SECOND,
             false => reason + 15 * SECOND,
         };
-        holds(last_end <= deadline, "the step was not ended in time after a fault")?;
+        holds(
+            last_end <= deadline,
+            "the step was not ended in time after a fault",
+        )?;
     }
     let hang = scenario
         .nodes
         .iter()
-        .map(|plan| if plan.still.end == NEVER { plan.still.start } else { NEVER })
+        .map(|plan| {
+            if plan.still.end == NEVER {
+                plan.still.start
+            } else {
+                NEVER
+            }
+        })
         .max();
-    if let Some((limit, hang)) = policy.stall.filter(|_| policy.ends_for.contains(Id::StepStalled)).zip(hang)
+    if let Some((limit, hang)) = policy
+        .stall
+        .filter(|_| policy.ends_for.contains(Id::StepStalled))
+        .zip(hang)
         && all_reach_srun(world)
     {
         // A node's exit is progress too.
-        let exits =
-            world.nodes.iter().filter_map(|node| node.ended).filter(|end| end + 3 * SECOND < last_end);
-        let allowed =
-            limit.as_millis() as Time * 3 / 2 + 10 * SECOND + overlap(&scenario.suspended, &(0..NEVER));
+        let exits = world
+            .nodes
+            .iter()
+            .filter_map(|node| node.ended)
+            .filter(|end| end + 3 * SECOND < last_end);
+        let allowed = limit.as_millis() as Time * 3 / 2
+            + 10 * SECOND
+            + overlap(&scenario.suspended, &(0..NEVER));
         holds(
             last_end <= exits.max().unwrap_or(0).max(hang) + allowed,
             "a stalled step was not ended in time",
@@ -128,8 +210,13 @@ fn what_was_asked_for_happens_in_time(world: &World) -> Verdict {
 
 fn a_healthy_step_hears_nothing(world: &World) -> Verdict {
     let seen = &world.seen;
-    let has_timed_out = seen.interruption.is_some_and(|(_, kind)| kind == Interruption::TimeLimit);
-    let is_healthy = seen.faults.iter().all(|(.., fault)| *fault == Fault::NodeDies)
+    let has_timed_out = seen
+        .interruption
+        .is_some_and(|(_, kind)| kind == Interruption::TimeLimit);
+    let is_healthy = seen
+        .faults
+        .iter()
+        .all(|(.., fault)| *fault == Fault::NodeDies)
         && !has_timed_out
         && !has_stalled(world, NEVER);
     holds(
@@ -139,27 +226,48 @@ fn a_healthy_step_hears_nothing(world: &World) -> Verdict {
 }
 
 fn a_kill_is_told(world: &World) -> Verdict {
-    let kills: Vec<_> = world.seen.faults.iter().filter(|(.., fault)| is_a_kill(*fault)).collect();
-    let logged = world.seen.log.iter().filter(|(_, line)| line.contains("event=oom")).count();
-    holds(logged == kills.len(), "the log does not have each kill once")?;
+    let kills: Vec<_> = world
+        .seen
+        .faults
+        .iter()
+        .filter(|(.., fault)| is_a_kill(*fault))
+        .collect();
+    let logged = world
+        .seen
+        .log
+        .iter()
+        .filter(|(_, line)| line.contains("event=oom"))
+        .count();
+    holds(
+        logged == kills.len(),
+        "the log does not have each kill once",
+    )?;
     let reports = world.output().matches("FAIL oom-kill").count();
     let can_be_heard = world.scenario.interruption.1 != Interruption::SrunIsKilled
         && kills.iter().any(|(_, node, _)| !world.nodes[*node].is_dead);
     holds(reports > 0 || !can_be_heard, "a kill was not told")?;
-    let reach_srun = kills.iter().all(|(_, node, _)| world.nodes[*node].plan.link == Link::Good)
+    let reach_srun = kills
+        .iter()
+        .all(|(_, node, _)| world.nodes[*node].plan.link == Link::Good)
         && world.scenario.interruption.1 != Interruption::SrunIsKilled;
     holds(reports <= 1 || !reach_srun, "a kill was told twice")
 }
 
 fn cause_in_the_log(world: &World) -> Option<Id> {
     let entry = |(time, line): &(Time, String)| {
-        let Parsed::Ours { fields, .. } = log_line::parse(line) else { return None };
+        let Parsed::Ours { fields, .. } = log_line::parse(line) else {
+            return None;
+        };
         let fields: BTreeMap<_, _> = fields.into_iter().collect();
         // The line of a requeue repeats a cause, and the checks before the start are not played here.
         if fields["event"] == "requeued" {
             return None;
         }
-        let level = if fields["level"] == "fail" { Level::Fail } else { Level::Warn };
+        let level = if fields["level"] == "fail" {
+            Level::Fail
+        } else {
+            Level::Warn
+        };
         let has_crashed = fields.get("signal").is_some_and(|signal| signal != "9");
         Some(Entry {
             id: Id::from_name(&fields["id"])?,
@@ -187,7 +295,11 @@ fn all_agree_on_the_first_cause(world: &World) -> Verdict {
         || world.nodes.iter().any(|node| node.is_dead);
     let (output, log) = (cause_in_the_output(world), cause_in_the_log(world));
     // The log and the output each tell of a plain exit only if they see that it did harm.
-    let has_a_plain_exit = world.seen.faults.iter().any(|(.., fault)| *fault == Fault::Exit);
+    let has_a_plain_exit = world
+        .seen
+        .faults
+        .iter()
+        .any(|(.., fault)| *fault == Fault::Exit);
     let is_about_that = has_a_plain_exit && [output, log].contains(&Some(Id::TaskFailed));
     // No node can know what srun has printed, if a bad link has lost each of its answers.
     let is_unconfirmed = output == Some(Id::StepStalled)
@@ -195,14 +307,25 @@ fn all_agree_on_the_first_cause(world: &World) -> Verdict {
         && world.nodes.iter().any(|node| node.plan.link != Link::Good);
     // Slurm gives the time of a cancel in whole seconds, so a crash just before it may be its result.
     let is_just_before_the_end = |(time, _, fault): &(Time, usize, Fault)| {
-        *fault == Fault::Crash && world.seen.interruption.is_some_and(|(at, _)| at <= time + SECOND)
+        *fault == Fault::Crash
+            && world
+                .seen
+                .interruption
+                .is_some_and(|(at, _)| at <= time + SECOND)
     };
-    let may_follow_a_cancel =
-        (output, log) == (None, Some(Id::TaskFailed)) && world.seen.faults.iter().any(is_just_before_the_end);
+    let may_follow_a_cancel = (output, log) == (None, Some(Id::TaskFailed))
+        && world.seen.faults.iter().any(is_just_before_the_end);
     holds(
         output == log || has_lost_lines || is_about_that || is_unconfirmed || may_follow_a_cancel,
         "the output and the log name different first causes",
     )?;
-    let starts_with_a_kill = world.seen.faults.first().is_some_and(|(.., fault)| is_a_kill(*fault));
-    holds(!starts_with_a_kill || log == Some(Id::OomKill), "a kill came first, and is not the first cause")
+    let starts_with_a_kill = world
+        .seen
+        .faults
+        .first()
+        .is_some_and(|(.., fault)| is_a_kill(*fault));
+    holds(
+        !starts_with_a_kill || log == Some(Id::OomKill),
+        "a kill came first, and is not the first cause",
+    )
 }

@@ -14,7 +14,9 @@ use scenario::Scenario;
 use world::{Flaw, World};
 
 fn number(variable: &str) -> Option<u64> {
-    std::env::var(variable).ok().map(|value| value.parse().expect("a number"))
+    std::env::var(variable)
+        .ok()
+        .map(|value| value.parse().expect("a number"))
 }
 
 /// The history, if an invariant is broken.
@@ -22,19 +24,38 @@ fn run(seed: u64, flaw: Option<Flaw>) -> Result<World, String> {
     let world = World::run(Scenario::from_seed(seed), flaw);
     match invariants::check(&world) {
         Ok(()) => Ok(world),
-        Err(broken) => Err(format!("{}\n{broken}. To replay it, set SEED={seed}", world.history())),
+        Err(broken) => Err(format!(
+            "{}\n{broken}. To replay it, set SEED={seed}",
+            world.history()
+        )),
     }
 }
 
 #[test]
 fn every_seed_keeps_the_invariants() {
     if let Some(seed) = number("SEED") {
-        return println!("{}", run(seed, None).unwrap_or_else(|history| panic!("{history}")).history());
+        return println!(
+            "{}",
+            run(seed, None)
+                .unwrap_or_else(|history| panic!("{history}"))
+                .history()
+        );
     }
     let seeds = 0..number("SEEDS").unwrap_or(4000);
-    let histories: Vec<_> = seeds.filter_map(|seed| run(seed, None).err()).take(20).collect();
-    let verdicts: Vec<_> = histories.iter().filter_map(|history| history.lines().last()).collect();
-    assert!(histories.is_empty(), "{}\nAll that failed, up to 20:\n{}", histories[0], verdicts.join("\n"));
+    let histories: Vec<_> = seeds
+        .filter_map(|seed| run(seed, None).err())
+        .take(20)
+        .collect();
+    let verdicts: Vec<_> = histories
+        .iter()
+        .filter_map(|history| history.lines().last())
+        .collect();
+    assert!(
+        histories.is_empty(),
+        "{}\nAll that failed, up to 20:\n{}",
+        histories[0],
+        verdicts.join("\n")
+    );
 }
 
 #[test]
@@ -46,6 +67,9 @@ fn faults_that_are_put_back_are_found() {
         (Flaw::HoldIsNeverLifted, "the job was left on hold"),
     ] {
         let mut histories = (0..4000).filter_map(|seed| run(seed, Some(flaw)).err());
-        assert!(histories.any(|history| history.contains(broken)), "{flaw:?}");
+        assert!(
+            histories.any(|history| history.contains(broken)),
+            "{flaw:?}"
+        );
     }
 }

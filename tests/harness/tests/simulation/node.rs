@@ -36,21 +36,39 @@ pub fn name(index: usize) -> String {
 }
 
 pub fn kill(scope: Option<Scope>, ends_step: bool) -> Details {
-    Details { kills: 1, scope, limit: scope.map(|_| MEMORY), ends_step, ..Details::default() }
+    Details {
+        kills: 1,
+        scope,
+        limit: scope.map(|_| MEMORY),
+        ends_step,
+        ..Details::default()
+    }
 }
 
 pub fn overlap(one: &Range<Time>, other: &Range<Time>) -> Time {
-    one.end.min(other.end).saturating_sub(one.start.max(other.start))
+    one.end
+        .min(other.end)
+        .saturating_sub(one.start.max(other.start))
 }
 
 impl Node {
     pub fn new(scenario: &Scenario, index: usize) -> Self {
-        let (policy, nodes, plan) =
-            (scenario.policy(), scenario.nodes.len() as u32, scenario.nodes[index].clone());
-        let schedule =
-            Schedule { started: Duration::from_millis(scenario.seed), stall: policy.stall, is_fast: false };
-        let origin =
-            Origin { step: StepId { job: 7, step: 0 }, array_task: None, uid: 1000, node: name(index) };
+        let (policy, nodes, plan) = (
+            scenario.policy(),
+            scenario.nodes.len() as u32,
+            scenario.nodes[index].clone(),
+        );
+        let schedule = Schedule {
+            started: Duration::from_millis(scenario.seed),
+            stall: policy.stall,
+            is_fast: false,
+        };
+        let origin = Origin {
+            step: StepId { job: 7, step: 0 },
+            array_task: None,
+            uid: 1000,
+            node: name(index),
+        };
         let step = Step {
             nodes,
             tasks: nodes * scenario.tasks_per_node,
@@ -80,8 +98,17 @@ impl Node {
     }
 
     pub fn inspection(&self, scenario: &Scenario, now: Time) -> Answer {
-        let still = if self.plan.still.contains(&now) { self.plan.still.start..now } else { 0..0 };
-        let still_seconds = (still.end - still.start - overlap(&still, &scenario.suspended)) / SECOND;
-        Answer { still_seconds, is_coupled: scenario.is_coupled, ..Answer::default() }
+        let still = if self.plan.still.contains(&now) {
+            self.plan.still.start..now
+        } else {
+            0..0
+        };
+        let still_seconds =
+            (still.end - still.start - overlap(&still, &scenario.suspended)) / SECOND;
+        Answer {
+            still_seconds,
+            is_coupled: scenario.is_coupled,
+            ..Answer::default()
+        }
     }
 }

@@ -110,7 +110,14 @@ impl Scenario {
             seed: 0,
             options: Vec::new(),
             settings: "",
-            nodes: vec![Plan { link: Link::Good, still: 0..0, end: 200 * SECOND }; nodes],
+            nodes: vec![
+                Plan {
+                    link: Link::Good,
+                    still: 0..0,
+                    end: 200 * SECOND
+                };
+                nodes
+            ],
             tasks_per_node: 1,
             is_coupled: false,
             slurm_has_option: false,
@@ -129,13 +136,22 @@ impl Scenario {
 
     pub fn policy(&self) -> Policy {
         let mut options = Options::default();
-        self.options.iter().for_each(|(flag, value)| options.set(*flag, Some(value)).unwrap());
-        Policy::resolve(&Site::parse(self.settings.split_whitespace(), None).0, &options)
+        self.options
+            .iter()
+            .for_each(|(flag, value)| options.set(*flag, Some(value)).unwrap());
+        Policy::resolve(
+            &Site::parse(self.settings.split_whitespace(), None).0,
+            &options,
+        )
     }
 
     pub fn from_seed(seed: u64) -> Self {
         let random = &mut Random(seed);
-        let nodes = if random.one_in(400) { 1000 } else { random.pick(&[1, 1, 2, 2, 2, 3, 4, 20]) };
+        let nodes = if random.one_in(400) {
+            1000
+        } else {
+            random.pick(&[1, 1, 2, 2, 2, 3, 4, 20])
+        };
         let mut scenario = Self {
             seed,
             settings: random.pick(&["", "comment=1", "health_check=1"]),
@@ -146,16 +162,23 @@ impl Scenario {
         };
         let options = [
             (Flag::Stall, random.pick(&["15s", "1m"])),
-            (Flag::End, random.pick(&["step-stalled", "step-stalled", "step", "oom", "rdma"])),
+            (
+                Flag::End,
+                random.pick(&["step-stalled", "step-stalled", "step", "oom", "rdma"]),
+            ),
             (Flag::OomKillStep, "1"),
         ];
-        scenario.options.extend(options.into_iter().filter(|_| random.one_in(2)));
+        scenario
+            .options
+            .extend(options.into_iter().filter(|_| random.one_in(2)));
         scenario.choose_work_and_links(random);
         scenario.choose_faults(random);
         if random.one_in(4) {
             use Interruption::*;
-            scenario.interruption =
-                (random.below(200 * SECOND), random.pick(&[Cancel, Requeue, SrunIsKilled]));
+            scenario.interruption = (
+                random.below(200 * SECOND),
+                random.pick(&[Cancel, Requeue, SrunIsKilled]),
+            );
         }
         if random.one_in(4) {
             scenario.controller_is_away = random.period(150 * SECOND, 90 * SECOND);
@@ -164,12 +187,17 @@ impl Scenario {
             scenario.suspended = random.period(100 * SECOND, 100 * SECOND);
         }
         if random.one_in(3) {
-            scenario.options.push((Flag::OomRequeue, random.pick(&["100M", "150M", "1G", "1G"])));
+            scenario
+                .options
+                .push((Flag::OomRequeue, random.pick(&["100M", "150M", "1G", "1G"])));
             scenario.choose_rules(random);
         } else if random.one_in(8) {
             scenario.options.push((Flag::Requeue, "2"));
-            scenario.faults =
-                vec![(random.below(150 * SECOND), random.below(nodes as u64) as usize, Fault::BadNode)];
+            scenario.faults = vec![(
+                random.below(150 * SECOND),
+                random.below(nodes as u64) as usize,
+                Fault::BadNode,
+            )];
             scenario.choose_rules(random);
         }
         scenario
@@ -193,8 +221,10 @@ impl Scenario {
             rules.job_submit = random.pick(&[JobSubmit::Rejects(cap), JobSubmit::RefusesChanges]);
         } else if random.one_in(4) && !rules.own_nodes_are_draining && !rules.is_at_submit_limit {
             // These two rules show only in a test job that passes, as docs/limits.md says.
-            rules.job_submit =
-                random.pick(&[JobSubmit::LowersInSilence(cap), JobSubmit::SendsElsewhere(cap)]);
+            rules.job_submit = random.pick(&[
+                JobSubmit::LowersInSilence(cap),
+                JobSubmit::SendsElsewhere(cap),
+            ]);
         }
         if random.one_in(5) {
             rules.is_cancelled_at_call = Some(random.below(16) as u32);
@@ -205,7 +235,10 @@ impl Scenario {
     }
 
     fn choose_work_and_links(&mut self, random: &mut Random) {
-        let (hang, has_bad_links) = (random.one_in(4).then(|| random.below(100 * SECOND)), random.one_in(2));
+        let (hang, has_bad_links) = (
+            random.one_in(4).then(|| random.below(100 * SECOND)),
+            random.one_in(2),
+        );
         for plan in &mut self.nodes {
             match hang {
                 Some(start) => (plan.still, plan.end) = (start..NEVER, NEVER),
@@ -218,8 +251,17 @@ impl Scenario {
             }
             if has_bad_links {
                 let (time, delay) = (random.below(100 * SECOND), random.pick(&[200, 2500, 5000]));
-                let bad = [Link::Slow(delay), Link::NeverReached, Link::Closed(time), Link::Silent(time)];
-                plan.link = if random.one_in(2) { random.pick(&bad) } else { Link::Good };
+                let bad = [
+                    Link::Slow(delay),
+                    Link::NeverReached,
+                    Link::Closed(time),
+                    Link::Silent(time),
+                ];
+                plan.link = if random.one_in(2) {
+                    random.pick(&bad)
+                } else {
+                    Link::Good
+                };
             }
         }
     }
@@ -229,7 +271,10 @@ impl Scenario {
         let (mut time, nodes) = (0, self.nodes.len());
         for _ in 0..random.pick(&[0, 0, 1, 1, 2]) {
             time += 15 * SECOND + random.below(60 * SECOND);
-            let kill = Fault::Kill { hits_the_task: random.one_in(2), has_a_limit: !random.one_in(4) };
+            let kill = Fault::Kill {
+                hits_the_task: random.one_in(2),
+                has_a_limit: !random.one_in(4),
+            };
             let fault = random.pick(&[
                 kill,
                 kill,
@@ -240,8 +285,13 @@ impl Scenario {
                 Fault::NodeDies,
             ]);
             let first = random.below(nodes as u64) as usize;
-            let hit = if random.one_in(3) { 0..nodes } else { first..first + 1 };
-            self.faults.extend(hit.map(|node| (time + random.below(500), node, fault)));
+            let hit = if random.one_in(3) {
+                0..nodes
+            } else {
+                first..first + 1
+            };
+            self.faults
+                .extend(hit.map(|node| (time + random.below(500), node, fault)));
         }
         self.faults.sort_by_key(|(time, ..)| *time);
     }

@@ -88,7 +88,9 @@ impl World {
     pub fn run(scenario: Scenario, flaw: Option<Flaw>) -> Self {
         let is_under_open_mpi = scenario.is_under_open_mpi;
         let mut world = Self {
-            nodes: (0..scenario.nodes.len()).map(|index| Node::new(&scenario, index)).collect(),
+            nodes: (0..scenario.nodes.len())
+                .map(|index| Node::new(&scenario, index))
+                .collect(),
             seen: Seen::default(),
             job: Job::new(scenario.rules, scenario.nodes.len(), scenario.seed),
             random: Random(!scenario.seed),
@@ -110,7 +112,11 @@ impl World {
         world.job.partitions = world.scenario.partitions_now;
         world.start();
         while let Some(((time, _), happening)) = world.queue.pop_first() {
-            assert!(time < 3600 * SECOND && world.planned < 10_000_000, "{}\nit never ends", world.history());
+            assert!(
+                time < 3600 * SECOND && world.planned < 10_000_000,
+                "{}\nit never ends",
+                world.history()
+            );
             world.now = time;
             world.happen(happening);
         }
@@ -122,7 +128,11 @@ impl World {
     }
 
     pub fn output(&self) -> String {
-        self.seen.output.iter().map(|(_, text)| text.as_str()).collect()
+        self.seen
+            .output
+            .iter()
+            .map(|(_, text)| text.as_str())
+            .collect()
     }
 
     fn note(&mut self, what: std::fmt::Arguments) {
@@ -148,8 +158,10 @@ impl World {
     }
 
     fn start(&mut self) {
-        let counted = |node: &&Node| node.is_connected || self.flaw != Some(Flaw::UnheardNodeIsIgnored);
-        self.step_tasks = self.nodes.iter().filter(counted).count() as u32 * self.scenario.tasks_per_node;
+        let counted =
+            |node: &&Node| node.is_connected || self.flaw != Some(Flaw::UnheardNodeIsIgnored);
+        self.step_tasks =
+            self.nodes.iter().filter(counted).count() as u32 * self.scenario.tasks_per_node;
         let (time, interruption) = self.scenario.interruption;
         for index in 0..self.nodes.len() {
             if self.scenario.has_a_terminal {
@@ -180,7 +192,9 @@ impl World {
     fn happen(&mut self, happening: Happening) {
         match happening {
             Happening::Checked(index) => self.join(index),
-            Happening::Fault(index, fault) if self.nodes[index].ended.is_none() => self.fault(index, fault),
+            Happening::Fault(index, fault) if self.nodes[index].ended.is_none() => {
+                self.fault(index, fault)
+            }
             Happening::Interruption(kind) if self.srun.is_some() => self.interrupt(kind),
             Happening::TasksExit(index, status) => self.exit_tasks(index, u32::MAX, status),
             Happening::LinkCloses(index) if self.nodes[index].is_connected => {
@@ -196,7 +210,9 @@ impl World {
                 self.nodes[index].timer = None;
                 self.tell_node(index, Event::Timer);
             }
-            Happening::ToSrun(Input::Left(key)) if self.flaw == Some(Flaw::LostNodeCountsAsEnded) => {
+            Happening::ToSrun(Input::Left(key))
+                if self.flaw == Some(Flaw::LostNodeCountsAsEnded) =>
+            {
                 self.tell_srun(Input::From(key, NodeEvent::Over(Over::default())))
             }
             Happening::ToSrun(input) => self.tell_srun(input),
@@ -207,7 +223,9 @@ impl World {
             Happening::SlurmEndsStep => self.signal_all(KILLED),
             Happening::Suspend => self.job.suspend(),
             Happening::Resume => self.job.resume(),
-            Happening::Stage(index, stage) if !self.nodes[index].is_dead => self.run_stage(index, &stage),
+            Happening::Stage(index, stage) if !self.nodes[index].is_dead => {
+                self.run_stage(index, &stage)
+            }
             _ => {}
         }
     }
@@ -216,7 +234,10 @@ impl World {
         self.note(format_args!("{} has {fault:?}", node::name(index)));
         self.seen.faults.push((self.now, index, fault));
         match fault {
-            Fault::Kill { hits_the_task, has_a_limit } => self.kill(index, hits_the_task, has_a_limit),
+            Fault::Kill {
+                hits_the_task,
+                has_a_limit,
+            } => self.kill(index, hits_the_task, has_a_limit),
             Fault::Crash => self.exit_tasks(index, 1, Status::Signal(11)),
             Fault::Exit => self.exit_tasks(index, 1, Status::Code(3)),
             Fault::LinkFalls => {
@@ -225,8 +246,11 @@ impl World {
             }
             Fault::BadNode => {
                 self.nodes[index].task_waits = true;
-                let request =
-                    RequeueRequest { id: Id::RdmaDenied, nodes: node::name(index), is_a_shortage: false };
+                let request = RequeueRequest {
+                    id: Id::RdmaDenied,
+                    nodes: node::name(index),
+                    is_a_shortage: false,
+                };
                 self.tell_node(index, Event::AskedToRequeue(request));
             }
             Fault::NodeDies => {
@@ -240,7 +264,11 @@ impl World {
         let is_group = self.scenario.policy().oom_kill_step;
         let unknown = (self.flaw == Some(Flaw::UnknownLimitIsTheNodes)).then_some(Scope::Node);
         if std::mem::replace(&mut self.nodes[index].reads_kills, !is_group) {
-            let scope = if has_a_limit { Some(Scope::Job) } else { unknown };
+            let scope = if has_a_limit {
+                Some(Scope::Job)
+            } else {
+                unknown
+            };
             self.tell_node(index, Event::OomKill(node::kill(scope, is_group)));
         }
         // Slurm looks only when the node's first task exits.
@@ -250,11 +278,23 @@ impl World {
         {
             let away = &self.scenario.controller_is_away;
             self.plan(
-                if away.contains(&self.now) { away.end } else { self.now } + 100,
+                if away.contains(&self.now) {
+                    away.end
+                } else {
+                    self.now
+                } + 100,
                 Happening::SlurmEndsStep,
             );
         }
-        self.exit_tasks(index, if is_group { u32::MAX } else { hits_the_task.into() }, KILLED);
+        self.exit_tasks(
+            index,
+            if is_group {
+                u32::MAX
+            } else {
+                hits_the_task.into()
+            },
+            KILLED,
+        );
     }
 
     fn interrupt(&mut self, kind: Interruption) {
@@ -265,7 +305,8 @@ impl World {
         }
         if kind == Interruption::SrunIsKilled {
             self.srun = None;
-            (0..self.nodes.len()).for_each(|index| self.plan(self.now, Happening::LinkCloses(index)));
+            (0..self.nodes.len())
+                .for_each(|index| self.plan(self.now, Happening::LinkCloses(index)));
         }
         self.signal_all(TERMINATED);
     }
@@ -336,9 +377,17 @@ impl World {
     }
 
     fn fate(&self) -> JobFate {
-        match self.seen.interruption.filter(|_| !self.scenario.controller_is_away.contains(&self.now)) {
-            Some((at, Interruption::TimeLimit)) => JobFate::TimedOut(Duration::from_millis(self.now - at)),
-            Some((at, Interruption::Cancel)) => JobFate::Cancelled(Duration::from_millis(self.now - at)),
+        match self
+            .seen
+            .interruption
+            .filter(|_| !self.scenario.controller_is_away.contains(&self.now))
+        {
+            Some((at, Interruption::TimeLimit)) => {
+                JobFate::TimedOut(Duration::from_millis(self.now - at))
+            }
+            Some((at, Interruption::Cancel)) => {
+                JobFate::Cancelled(Duration::from_millis(self.now - at))
+            }
             Some((_, Interruption::Requeue)) => JobFate::Cancelled(Duration::MAX),
             _ => JobFate::Other,
         }
@@ -359,14 +408,25 @@ impl World {
                 Output::AskFate => self.tell_srun(Input::Fate(self.fate())),
                 Output::Send(key, reply) => {
                     if reply != Reply::Heard {
-                        self.note(format_args!("srun says {reply:?} to {}", node::name(key as usize)));
+                        self.note(format_args!(
+                            "srun says {reply:?} to {}",
+                            node::name(key as usize)
+                        ));
                     }
-                    self.send(key as usize, 1, Happening::ToNode(key as usize, Event::Srun(reply)));
+                    self.send(
+                        key as usize,
+                        1,
+                        Happening::ToNode(key as usize, Event::Srun(reply)),
+                    );
                 }
             }
         }
         self.srun.take_if(|_| closes);
-        let due = self.srun.as_ref().and_then(WholeStep::due).map(|due| in_milliseconds(due).max(self.now));
+        let due = self
+            .srun
+            .as_ref()
+            .and_then(WholeStep::due)
+            .map(|due| in_milliseconds(due).max(self.now));
         if let Some(due) = due.filter(|_| std::mem::replace(&mut self.srun_timer, due) != due) {
             self.plan(due, Happening::SrunTimer);
         }
@@ -376,11 +436,19 @@ impl World {
         if self.nodes[index].is_dead {
             return;
         }
-        for action in self.nodes[index].machine.on(event, Duration::from_millis(self.now)) {
+        for action in self.nodes[index]
+            .machine
+            .on(event, Duration::from_millis(self.now))
+        {
             self.carry_out(index, action);
         }
-        let due = self.nodes[index].machine.due().map(|due| in_milliseconds(due).max(self.now));
-        if let Some(due) = due.filter(|_| std::mem::replace(&mut self.nodes[index].timer, due) != due) {
+        let due = self.nodes[index]
+            .machine
+            .due()
+            .map(|due| in_milliseconds(due).max(self.now));
+        if let Some(due) =
+            due.filter(|_| std::mem::replace(&mut self.nodes[index].timer, due) != due)
+        {
             self.plan(due, Happening::NodeTimer(index));
         }
     }
@@ -392,7 +460,11 @@ impl World {
         match action {
             Action::Print(text) => self.print(&node::name(index), text),
             Action::Log(line) => self.seen.log.push((self.now, line)),
-            Action::Send(event) => self.send(index, 0, Happening::ToSrun(Input::From(index as u64, event))),
+            Action::Send(event) => self.send(
+                index,
+                0,
+                Happening::ToSrun(Input::From(index as u64, event)),
+            ),
             Action::HangUp => self.hang_up(index),
             Action::KillLocal => {
                 self.seen.endings.push(self.now);
@@ -400,7 +472,10 @@ impl World {
             }
             Action::Inspect(kind) => {
                 let answer = self.nodes[index].inspection(&self.scenario, self.now);
-                self.plan(self.now + 20, Happening::ToNode(index, Event::Inspected(kind, Some(answer))));
+                self.plan(
+                    self.now + 20,
+                    Happening::ToNode(index, Event::Inspected(kind, Some(answer))),
+                );
             }
             Action::Sample { .. } => {}
             Action::PassOn(..) => unreachable!("no sample is answered"),
@@ -432,11 +507,19 @@ impl World {
         if was_active && !self.job.is_active() {
             let is_requeued = self.job.record.state == State::Pending;
             self.seen.requeued_at = is_requeued.then_some(self.now);
-            self.interrupt(if is_requeued { Interruption::Requeue } else { Interruption::Cancel });
+            self.interrupt(if is_requeued {
+                Interruption::Requeue
+            } else {
+                Interruption::Cancel
+            });
         }
         let mut answered = self.now;
         if self.job.is_away && matches!(progress, Progress::Postponed(_)) {
-            answered = self.scenario.controller_is_away.end.min(self.now + MESSAGE_TIMEOUT);
+            answered = self
+                .scenario
+                .controller_is_away
+                .end
+                .min(self.now + MESSAGE_TIMEOUT);
         }
         self.plan(answered, Happening::ToNode(index, Event::Requeue(progress)));
     }

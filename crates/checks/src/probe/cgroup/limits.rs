@@ -62,14 +62,23 @@ impl Memory {
 
 impl Cgroups {
     pub fn memory_limit(&self) -> Limit {
-        self.memory.iter().map(|level| level.max).min().unwrap_or(Limit::Unlimited)
+        self.memory
+            .iter()
+            .map(|level| level.max)
+            .min()
+            .unwrap_or(Limit::Unlimited)
     }
 
     /// The files in memory that are charged to this job. Slurm's cgroup for all jobs ends in `.scope`.
     pub fn jobs_tmpfs(&self) -> Option<u64> {
-        let is_within_job =
-            |level: &&Memory| !level.cgroup.ends_with(".scope") && !level.cgroup.ends_with(".slice");
-        self.memory.iter().filter(is_within_job).map(|level| level.tmpfs).max()
+        let is_within_job = |level: &&Memory| {
+            !level.cgroup.ends_with(".scope") && !level.cgroup.ends_with(".slice")
+        };
+        self.memory
+            .iter()
+            .filter(is_within_job)
+            .map(|level| level.tmpfs)
+            .max()
     }
 
     pub fn swap_room(&self) -> u64 {
@@ -95,11 +104,19 @@ impl Cgroups {
     }
 
     pub fn pids_limit(&self) -> Option<&Pids> {
-        self.pids.iter().min_by_key(|level| level.max.saturating_sub(level.current))
+        self.pids
+            .iter()
+            .min_by_key(|level| level.max.saturating_sub(level.current))
     }
 
-    pub(super) fn note<T>(&mut self, controller: Controller, reading: Reading<Option<T>>) -> Option<T> {
-        reading.map_err(|error| self.unreadable.push((controller, error))).ok()?
+    pub(super) fn note<T>(
+        &mut self,
+        controller: Controller,
+        reading: Reading<Option<T>>,
+    ) -> Option<T> {
+        reading
+            .map_err(|error| self.unreadable.push((controller, error)))
+            .ok()?
     }
 }
 
@@ -112,10 +129,13 @@ pub fn parse_limit(text: &str) -> Option<Limit> {
     match text.trim() {
         "max" => Some(Limit::Unlimited),
         // cgroup v1 writes "no limit" as the largest number of whole pages.
-        number => number
-            .parse()
-            .ok()
-            .map(|bytes: u64| if bytes >= 1 << 62 { Limit::Unlimited } else { Limit::Bytes(bytes) }),
+        number => number.parse().ok().map(|bytes: u64| {
+            if bytes >= 1 << 62 {
+                Limit::Unlimited
+            } else {
+                Limit::Bytes(bytes)
+            }
+        }),
     }
 }
 
@@ -125,23 +145,33 @@ pub fn limit(dir: &Attributes, name: &str) -> Reading<Limit> {
 }
 
 pub(super) fn sum(stat: &str, keys: &[&str]) -> u64 {
-    keys.iter().filter_map(|key| counter(stat, key)).fold(0, u64::saturating_add)
+    keys.iter()
+        .filter_map(|key| counter(stat, key))
+        .fold(0, u64::saturating_add)
 }
 
 /// Without the cache figures, a cgroup that is merely full of cache would look doomed.
 pub(super) fn memory_stat(dir: &Attributes, needed: &str) -> Reading<String> {
-    dir.parse("memory.stat", |text| counter(text, needed).map(|_| text.to_owned()))
+    dir.parse("memory.stat", |text| {
+        counter(text, needed).map(|_| text.to_owned())
+    })
 }
 
 pub(super) fn read_pids(cgroup: &str, dir: &Attributes) -> Reading<Option<Pids>> {
-    let Limit::Bytes(max) = limit(dir, "pids.max")? else { return Ok(None) };
-    Ok(Some(Pids { cgroup: cgroup.into(), max, current: dir.number("pids.current")? }))
+    let Limit::Bytes(max) = limit(dir, "pids.max")? else {
+        return Ok(None);
+    };
+    Ok(Some(Pids {
+        cgroup: cgroup.into(),
+        max,
+        current: dir.number("pids.current")?,
+    }))
 }
 
 pub(super) fn quota(cgroup: &str, dir: &Attributes, cpus: f64) -> Quota {
     let stat = dir.text("cpu.stat").unwrap_or_default();
-    let nanoseconds =
-        counter(&stat, "throttled_time").unwrap_or(sum(&stat, &["throttled_usec"]).saturating_mul(1000));
+    let nanoseconds = counter(&stat, "throttled_time")
+        .unwrap_or(sum(&stat, &["throttled_usec"]).saturating_mul(1000));
     Quota {
         cgroup: cgroup.into(),
         cpus,
@@ -157,7 +187,10 @@ pub fn parse_cpu_list(text: &str) -> Option<Vec<u64>> {
     for range in text.trim().split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let (first, last): (u64, u64) = (first.parse().ok()?, last.parse().ok()?);
-        if first > last || last >= MOST_CPUS || cpus.last().is_some_and(|previous| *previous >= first) {
+        if first > last
+            || last >= MOST_CPUS
+            || cpus.last().is_some_and(|previous| *previous >= first)
+        {
             return None;
         }
         cpus.extend(first..=last);

@@ -20,17 +20,26 @@ impl Location {
     fn new(mount: Attributes, path: &str) -> Self {
         // Without a cgroup namespace, a container sees the host's path but has its own cgroup mounted.
         let reachable = !path.split('/').any(|part| part == "..") && mount.dir.subdir(path).is_ok();
-        Self { mount, path: if reachable { path.into() } else { "/".into() } }
+        Self {
+            mount,
+            path: if reachable { path.into() } else { "/".into() },
+        }
     }
 
     /// Below a mount that another process has opened.
     pub fn below(mount: Dir, path: String) -> Self {
-        Self { mount: Attributes::of(mount, MOUNT.into()), path }
+        Self {
+            mount: Attributes::of(mount, MOUNT.into()),
+            path,
+        }
     }
 
     /// The cgroup and each of its ancestors, innermost first.
     pub fn levels(&self) -> impl Iterator<Item = Reading<(&str, Attributes)>> {
-        let paths = Path::new(&self.path).ancestors().take(DEEPEST).filter_map(Path::to_str);
+        let paths = Path::new(&self.path)
+            .ancestors()
+            .take(DEEPEST)
+            .filter_map(Path::to_str);
         paths.map(|path| Ok((path, self.mount.subdir(path)?)))
     }
 }
@@ -52,8 +61,10 @@ pub fn locate(root: &Root) -> Reading<Hierarchies> {
         Err(error) if error.is_absent() && is_unified => "0::/".into(),
         other => other?,
     };
-    let entries: Vec<_> =
-        membership.lines().filter_map(|line| line.split_once(':')?.1.split_once(':')).collect();
+    let entries: Vec<_> = membership
+        .lines()
+        .filter_map(|line| line.split_once(':')?.1.split_once(':'))
+        .collect();
     if entries.is_empty() {
         return Err(Unreadable::malformed(MEMBERSHIP, &membership));
     }

@@ -24,7 +24,11 @@ pub fn read(root: &Root, step: Option<&Location>) -> Reading<Cgroups> {
         }
         v1::read(&hierarchies, &mut cgroups);
     }
-    if cgroups.memory.iter().all(|level| level.swap_max != Limit::Bytes(0)) {
+    if cgroups
+        .memory
+        .iter()
+        .all(|level| level.swap_max != Limit::Bytes(0))
+    {
         cgroups.free_swap = meminfo(root, "SwapFree").unwrap_or(0);
     }
     Ok(cgroups)

@@ -27,12 +27,20 @@ struct Claim {
 /// From the top down to this process's cgroup, as far as the CPU controller is on.
 pub fn read(root: &Root, allowed: &[u64]) -> Reading<Vec<Share>> {
     let hierarchies = locate(root)?;
-    let Some(location) = hierarchies.cpu.or(hierarchies.unified) else { return Ok(Vec::new()) };
+    let Some(location) = hierarchies.cpu.or(hierarchies.unified) else {
+        return Ok(Vec::new());
+    };
     let mut levels = location.levels().collect::<Reading<Vec<_>>>()?;
     levels.reverse();
-    let online = root.read("/sys/devices/system/cpu/online").ok().and_then(|list| parse_cpu_list(&list));
-    let mut cpus = cpuset(&levels[0].1).unwrap_or(online.unwrap_or(allowed.into()).into_iter().collect());
-    let mut capacity = quota(&levels[0].1)?.unwrap_or(f64::MAX).min(cpus.len() as f64);
+    let online = root
+        .read("/sys/devices/system/cpu/online")
+        .ok()
+        .and_then(|list| parse_cpu_list(&list));
+    let mut cpus =
+        cpuset(&levels[0].1).unwrap_or(online.unwrap_or(allowed.into()).into_iter().collect());
+    let mut capacity = quota(&levels[0].1)?
+        .unwrap_or(f64::MAX)
+        .min(cpus.len() as f64);
     let mut shares = Vec::new();
     for ((_, parent), (cgroup, dir)) in levels.iter().zip(&levels[1..]) {
         let Some(own) = claim(dir, &cpus)? else { break };
@@ -43,14 +51,19 @@ pub fn read(root: &Root, allowed: &[u64]) -> Reading<Vec<Share>> {
             .filter(|name| Some(name.as_str()) != cgroup.rsplit('/').next())
             .filter_map(|name| parent.subdir(name).ok())
             .filter(|sibling| {
-                !sibling.text("cgroup.events").is_ok_and(|events| events.contains("populated 0"))
+                !sibling
+                    .text("cgroup.events")
+                    .is_ok_and(|events| events.contains("populated 0"))
             })
             .filter_map(|sibling| claim(&sibling, &cpus).ok()?)
             .filter(|sibling| !sibling.cpus.is_disjoint(&own.cpus));
         let mut claims: Vec<_> = siblings.collect();
         claims.insert(0, own);
         let contested: BTreeSet<_> = claims.iter().flat_map(|claim| &claim.cpus).collect();
-        let pairs: Vec<_> = claims.iter().map(|claim| (claim.weight, claim.cap)).collect();
+        let pairs: Vec<_> = claims
+            .iter()
+            .map(|claim| (claim.weight, claim.cap))
+            .collect();
         capacity = divide(capacity.min(contested.len() as f64), &pairs)[0];
         shares.push(Share {
             cgroup: (*cgroup).into(),
@@ -65,7 +78,12 @@ pub fn read(root: &Root, allowed: &[u64]) -> Reading<Vec<Share>> {
 }
 
 fn cpuset(dir: &Attributes) -> Option<BTreeSet<u64>> {
-    Some(dir.parse("cpuset.cpus.effective", parse_cpu_list).ok()?.into_iter().collect())
+    Some(
+        dir.parse("cpuset.cpus.effective", parse_cpu_list)
+            .ok()?
+            .into_iter()
+            .collect(),
+    )
 }
 
 fn quota(dir: &Attributes) -> Reading<Option<f64>> {
@@ -75,11 +93,17 @@ fn quota(dir: &Attributes) -> Reading<Option<f64>> {
 /// `None` where the CPU controller is off.
 fn claim(dir: &Attributes, inherited: &BTreeSet<u64>) -> Reading<Option<Claim>> {
     let weight = |name| optional(dir.parse(name, |text| text.parse::<u32>().ok()));
-    let Some(weight) = weight("cpu.weight")?.or(weight("cpu.shares")?) else { return Ok(None) };
+    let Some(weight) = weight("cpu.weight")?.or(weight("cpu.shares")?) else {
+        return Ok(None);
+    };
     let cpus = cpuset(dir).unwrap_or_else(|| inherited.clone());
     let cap = quota(dir)?.unwrap_or(f64::MAX).min(cpus.len() as f64);
     // An idle cgroup shows a weight of 0, and still gets a little.
-    Ok(Some(Claim { weight: u64::from(weight).max(1), cap, cpus }))
+    Ok(Some(Claim {
+        weight: u64::from(weight).max(1),
+        cap,
+        cpus,
+    }))
 }
 
 /// Divides by weight. What a claim leaves because of its cap goes to the others, again by weight.
@@ -102,8 +126,14 @@ fn divide(mut capacity: f64, claims: &[(u64, f64)]) -> Vec<f64> {
 mod tests {
     #[test]
     fn what_a_capped_sibling_leaves_is_divided_by_weight() {
-        assert_eq!(super::divide(4.0, &[(200, 4.0), (100, 4.0), (100, 4.0)]), [2.0, 1.0, 1.0]);
-        assert_eq!(super::divide(4.0, &[(200, 4.0), (100, 4.0), (100, 0.25)]), [2.5, 1.25, 0.25]);
+        assert_eq!(
+            super::divide(4.0, &[(200, 4.0), (100, 4.0), (100, 4.0)]),
+            [2.0, 1.0, 1.0]
+        );
+        assert_eq!(
+            super::divide(4.0, &[(200, 4.0), (100, 4.0), (100, 0.25)]),
+            [2.5, 1.25, 0.25]
+        );
         assert_eq!(super::divide(4.0, &[(200, 1.0), (100, 1.0)]), [1.0, 1.0]);
     }
 }

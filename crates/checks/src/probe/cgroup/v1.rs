@@ -8,29 +8,40 @@ use protocol::finding::Limit;
 
 pub(super) fn read(hierarchies: &Hierarchies, cgroups: &mut Cgroups) {
     cgroups.memory_on_v1 = hierarchies.memory.is_some();
-    cgroups.unreadable.extend(hierarchies.unreadable.iter().cloned());
+    cgroups
+        .unreadable
+        .extend(hierarchies.unreadable.iter().cloned());
     for level in hierarchies.memory.iter().flat_map(Location::levels) {
-        let Some((cgroup, dir)) = cgroups.note(Controller::Memory, level.map(Some)) else { continue };
+        let Some((cgroup, dir)) = cgroups.note(Controller::Memory, level.map(Some)) else {
+            continue;
+        };
         let memory = cgroups.note(Controller::Memory, read_memory(cgroup, &dir));
         cgroups.memory.extend(memory);
         if cgroups.oom_kills.is_none() {
-            cgroups.oom_kills = dir.parse("memory.oom_control", |text| counter(text, "oom_kill")).ok();
+            cgroups.oom_kills = dir
+                .parse("memory.oom_control", |text| counter(text, "oom_kill"))
+                .ok();
         }
     }
     for level in hierarchies.cpu.iter().flat_map(Location::levels) {
-        let found =
-            level.and_then(|(cgroup, dir)| Ok(cfs_quota(&dir)?.map(|cpus| quota(cgroup, &dir, cpus))));
+        let found = level
+            .and_then(|(cgroup, dir)| Ok(cfs_quota(&dir)?.map(|cpus| quota(cgroup, &dir, cpus))));
         let found = cgroups.note(Controller::Cpu, found);
         cgroups.cpu.extend(found);
     }
     for level in hierarchies.pids.iter().flat_map(Location::levels) {
-        let pids = cgroups.note(Controller::Pids, level.and_then(|(cgroup, dir)| read_pids(cgroup, &dir)));
+        let pids = cgroups.note(
+            Controller::Pids,
+            level.and_then(|(cgroup, dir)| read_pids(cgroup, &dir)),
+        );
         cgroups.pids.extend(pids);
     }
 }
 
 fn read_memory(cgroup: &str, dir: &Attributes) -> Reading<Option<Memory>> {
-    let Limit::Bytes(max) = limit(dir, "memory.limit_in_bytes")? else { return Ok(None) };
+    let Limit::Bytes(max) = limit(dir, "memory.limit_in_bytes")? else {
+        return Ok(None);
+    };
     let stat = memory_stat(dir, "total_inactive_file")?;
     Ok(Some(Memory {
         cgroup: cgroup.into(),
@@ -52,8 +63,11 @@ fn read_memory(cgroup: &str, dir: &Attributes) -> Reading<Option<Memory>> {
 
 pub fn cfs_quota(dir: &Attributes) -> Reading<Option<f64>> {
     let microseconds = optional(dir.parse("cpu.cfs_quota_us", |text| text.parse::<i64>().ok()))?;
-    let Some(microseconds @ 1..) = microseconds else { return Ok(None) };
-    let period =
-        dir.parse("cpu.cfs_period_us", |text| text.parse::<u32>().ok().filter(|period| *period > 0))?;
+    let Some(microseconds @ 1..) = microseconds else {
+        return Ok(None);
+    };
+    let period = dir.parse("cpu.cfs_period_us", |text| {
+        text.parse::<u32>().ok().filter(|period| *period > 0)
+    })?;
     Ok(Some(microseconds as f64 / f64::from(period)))
 }

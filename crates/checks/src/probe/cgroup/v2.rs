@@ -13,11 +13,15 @@ pub(super) fn read(location: &Location, cgroups: &mut Cgroups) -> Reading<()> {
         let memory = cgroups.note(Controller::Memory, read_memory(cgroup, &dir));
         cgroups.memory.extend(memory);
         let cpus = cgroups.note(Controller::Cpu, cpu_max(&dir));
-        cgroups.cpu.extend(cpus.map(|cpus| quota(cgroup, &dir, cpus)));
+        cgroups
+            .cpu
+            .extend(cpus.map(|cpus| quota(cgroup, &dir, cpus)));
         let pids = cgroups.note(Controller::Pids, read_pids(cgroup, &dir));
         cgroups.pids.extend(pids);
         if cgroups.oom_kills.is_none() {
-            cgroups.oom_kills = dir.parse("memory.events", |text| counter(text, "oom_kill")).ok();
+            cgroups.oom_kills = dir
+                .parse("memory.events", |text| counter(text, "oom_kill"))
+                .ok();
         }
     }
     Ok(())
@@ -29,7 +33,8 @@ pub(super) fn go_back_to(before: &InUse, step: &Location, tasks: u32, cgroups: &
     for level in &mut cgroups.memory {
         if level.cgroup == step.path {
             set_use(level, &MemoryUse::default());
-        } else if let Some(memory) = earlier(&level.cgroup).and_then(|level| level.memory.as_ref()) {
+        } else if let Some(memory) = earlier(&level.cgroup).and_then(|level| level.memory.as_ref())
+        {
             set_use(level, memory);
         }
     }
@@ -52,16 +57,27 @@ fn set_use(level: &mut Memory, MemoryUse { current, stat }: &MemoryUse) {
 }
 
 fn read_memory(cgroup: &str, dir: &Attributes) -> Reading<Option<Memory>> {
-    let limits @ [max, high, swap_max] =
-        [limit(dir, "memory.max")?, limit(dir, "memory.high")?, limit(dir, "memory.swap.max")?];
+    let limits @ [max, high, swap_max] = [
+        limit(dir, "memory.max")?,
+        limit(dir, "memory.high")?,
+        limit(dir, "memory.swap.max")?,
+    ];
     if limits == [Limit::Unlimited; 3] {
         return Ok(None);
     }
     let stat = memory_stat(dir, "file").or_else(|_| memory_stat(dir, "inactive_file"))?;
     let current = dir.number("memory.current")?;
     let swap_used = optional(dir.number("memory.swap.current"))?.unwrap_or(0);
-    let mut level =
-        Memory { cgroup: cgroup.into(), max, high, used: 0, reclaimable: 0, tmpfs: 0, swap_max, swap_used };
+    let mut level = Memory {
+        cgroup: cgroup.into(),
+        max,
+        high,
+        used: 0,
+        reclaimable: 0,
+        tmpfs: 0,
+        swap_max,
+        swap_used,
+    };
     set_use(&mut level, &MemoryUse { current, stat });
     Ok(Some(level))
 }

@@ -6,14 +6,32 @@ use std::process::Command;
 fn this_machines_programs_resolve_as_for_the_real_loader() {
     let (root, mut compared) = (Root::host(), 0);
     let real_path = |path: &Path| path.canonicalize().unwrap();
-    for path in root.list("/usr/bin").unwrap().iter().step_by(3).map(|name| Path::new("/usr/bin").join(name))
+    for path in root
+        .list("/usr/bin")
+        .unwrap()
+        .iter()
+        .step_by(3)
+        .map(|name| Path::new("/usr/bin").join(name))
     {
-        let Ok(linkage) = elf::open_native(&root, &path).and_then(|elf| elf.linkage()) else { continue };
-        let Some(loader) = linkage.interpreter.clone() else { continue };
+        let Ok(linkage) = elf::open_native(&root, &path).and_then(|elf| elf.linkage()) else {
+            continue;
+        };
+        let Some(loader) = linkage.interpreter.clone() else {
+            continue;
+        };
         // `--list` runs none of the program.
-        let listing = Command::new(&loader).env_clear().arg("--list").arg(real_path(&path)).output().unwrap();
+        let listing = Command::new(&loader)
+            .env_clear()
+            .arg("--list")
+            .arg(real_path(&path))
+            .output()
+            .unwrap();
         let closure = Closure::load(&root, &Launch::default(), &path, linkage, true);
-        assert_eq!(closure.missing.is_empty(), listing.status.success(), "{path:?}");
+        assert_eq!(
+            closure.missing.is_empty(),
+            listing.status.success(),
+            "{path:?}"
+        );
         let listing = String::from_utf8(listing.stdout).unwrap();
         let theirs: BTreeSet<_> = listing
             .split_whitespace()

@@ -53,9 +53,14 @@ impl Imports {
     /// `Some(true)` if `package` or a part of it is certain to be imported.
     pub fn has(&self, package: &str) -> Option<bool> {
         let is_part = |name: &str| {
-            name.strip_prefix(package).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+            name.strip_prefix(package)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
         };
-        self.modules.iter().filter(|(name, _)| is_part(name)).map(|(_, is_certain)| *is_certain).max()
+        self.modules
+            .iter()
+            .filter(|(name, _)| is_part(name))
+            .map(|(_, is_certain)| *is_certain)
+            .max()
     }
 
     /// The whole program was seen, and it starts nothing else.
@@ -68,9 +73,18 @@ impl Imports {
     }
 
     fn are_only(&self, is_allowed: impl Fn(&str) -> bool) -> bool {
-        let starts_more = ["__import__", "exec(", "execl", "execv", "eval(", "system(", "popen(", "spawn"]
-            .iter()
-            .any(|call| self.mentions(call));
+        let starts_more = [
+            "__import__",
+            "exec(",
+            "execl",
+            "execv",
+            "eval(",
+            "system(",
+            "popen(",
+            "spawn",
+        ]
+        .iter()
+        .any(|call| self.mentions(call));
         !self.sources.is_empty()
             && !starts_more
             && self.modules.keys().all(|name| is_allowed(top_level(name)))
@@ -82,7 +96,10 @@ impl Imports {
         let has_slurms_number =
             launch.env.places_a_task() && !launch.has_own_launcher && launch.ranks.is_none();
         has_slurms_number
-            && self.sources.first().is_some_and(|main| main.mentions("SLURM_PROCID"))
+            && self
+                .sources
+                .first()
+                .is_some_and(|main| main.mentions("SLURM_PROCID"))
             && !self.mentions("COMM_WORLD")
             && !self.mentions("init_process_group")
     }
@@ -106,32 +123,59 @@ fn read_source(root: &Root, path: &Path) -> Reading<Source> {
     Ok(Source::new(&String::from_utf8_lossy(&bytes)))
 }
 
-pub fn follow(root: &Root, launch: &Launch, environment: &Environment, target: &Target) -> Reading<Imports> {
+pub fn follow(
+    root: &Root,
+    launch: &Launch,
+    environment: &Environment,
+    target: &Target,
+) -> Reading<Imports> {
     let (source, dir) = match target {
         Target::Script(name) => {
             let path = launch.cwd.join(name);
-            (read_source(root, &path)?, path.parent().unwrap_or(&path).to_owned())
+            (
+                read_source(root, &path)?,
+                path.parent().unwrap_or(&path).to_owned(),
+            )
         }
         Target::Code(code) => (Source::new(code), launch.cwd.clone()),
-        Target::Module(name) => (Source::new(&format!("import {name}, {name}.__main__")), launch.cwd.clone()),
+        Target::Module(name) => (
+            Source::new(&format!("import {name}, {name}.__main__")),
+            launch.cwd.clone(),
+        ),
         Target::None => return Ok(Imports::default()),
     };
-    let mut dirs: Vec<_> = [dir.clone()].into_iter().chain(environment.own_dirs.iter().cloned()).collect();
+    let mut dirs: Vec<_> = [dir.clone()]
+        .into_iter()
+        .chain(environment.own_dirs.iter().cloned())
+        .collect();
     // A console script only calls into its package, which is then the program.
     if matches!(target, Target::Module(_)) || dir.ends_with("bin") {
         let imports = source.imports(true);
-        let package =
-            imports.iter().map(|import| top_level(&import.module)).find(|name| !is_well_known(name));
+        let package = imports
+            .iter()
+            .map(|import| top_level(&import.module))
+            .find(|name| !is_well_known(name));
         dirs.extend(package.and_then(|package| environment.home_of(root, package)));
     }
-    let mut search =
-        Search { root, dirs, tried: BTreeMap::new(), queue: VecDeque::new(), read: BTreeSet::new() };
-    search.queue.push_back(File { source, dir, is_certain: true, depth: 0 });
+    let mut search = Search {
+        root,
+        dirs,
+        tried: BTreeMap::new(),
+        queue: VecDeque::new(),
+        read: BTreeSet::new(),
+    };
+    search.queue.push_back(File {
+        source,
+        dir,
+        is_certain: true,
+        depth: 0,
+    });
     let mut imports = Imports::default();
     while let Some(file) = search.queue.pop_front() {
         for import in file.source.imports(file.depth == 0) {
             search.look_for(&import, &file);
-            *imports.modules.entry(import.module).or_default() |= import.is_certain && file.is_certain;
+            *imports.modules.entry(import.module).or_default() |=
+                import.is_certain && file.is_certain;
         }
         imports.sources.push(file.source);
     }
@@ -155,7 +199,13 @@ impl Search<'_> {
         let name = import.module.trim_start_matches('.');
         let dirs = match import.module.len() - name.len() {
             0 => self.dirs.clone(),
-            dots => from.dir.ancestors().nth(dots - 1).map(Path::to_owned).into_iter().collect(),
+            dots => from
+                .dir
+                .ancestors()
+                .nth(dots - 1)
+                .map(Path::to_owned)
+                .into_iter()
+                .collect(),
         };
         let is_certain = import.is_certain && from.is_certain;
         for mut dir in dirs {

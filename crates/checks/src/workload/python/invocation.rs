@@ -24,7 +24,10 @@ pub struct Invocation {
 pub fn is_interpreter(word: &OsStr) -> bool {
     let version = base_name(word).strip_prefix("python");
     version.is_some_and(|version| {
-        version.trim_end_matches(['t', 'm']).chars().all(|c| c.is_ascii_digit() || c == '.')
+        version
+            .trim_end_matches(['t', 'm'])
+            .chars()
+            .all(|c| c.is_ascii_digit() || c == '.')
     })
 }
 
@@ -51,18 +54,27 @@ impl Invocation {
     pub fn parse(words: &[OsString]) -> Self {
         let (mut words, mut letters) = (words.iter(), String::new());
         let target = loop {
-            let Some(word) = words.next().filter(|word| *word != "-") else { break Target::None };
+            let Some(word) = words.next().filter(|word| *word != "-") else {
+                break Target::None;
+            };
             let text = word.to_string_lossy();
-            let Some(group) = text.strip_prefix('-') else { break Target::Script(word.clone()) };
+            let Some(group) = text.strip_prefix('-') else {
+                break Target::Script(word.clone());
+            };
             if group.starts_with('-') {
                 continue;
             }
             let (switches, with_value) =
                 group.split_at(group.find(['c', 'm', 'W', 'X']).unwrap_or(group.len()));
             letters += switches;
-            let Some((letter, attached)) = with_value.split_at_checked(1) else { continue };
+            let Some((letter, attached)) = with_value.split_at_checked(1) else {
+                continue;
+            };
             let value = match attached {
-                "" => words.next().map(|word| word.to_string_lossy().into_owned()).unwrap_or_default(),
+                "" => words
+                    .next()
+                    .map(|word| word.to_string_lossy().into_owned())
+                    .unwrap_or_default(),
                 _ => attached.into(),
             };
             match letter {

@@ -2,8 +2,16 @@
 
 use memchr::{memchr3, memmem};
 
-const VARIABLE_PREFIXES: [&str; 8] =
-    ["NCCL_", "UCX_", "GLOO_", "MASTER_", "OMP_", "MKL_", "OPENBLAS_", "CUDA_VISIBLE"];
+const VARIABLE_PREFIXES: [&str; 8] = [
+    "NCCL_",
+    "UCX_",
+    "GLOO_",
+    "MASTER_",
+    "OMP_",
+    "MKL_",
+    "OPENBLAS_",
+    "CUDA_VISIBLE",
+];
 const MOST_IMPORTS: usize = 512;
 
 #[derive(Debug, PartialEq)]
@@ -20,13 +28,18 @@ pub struct Source(String);
 impl Source {
     pub fn new(text: &str) -> Self {
         let text = replace(replace(text.into(), "\r\n", "\n"), "\r", "\n");
-        let (mut code, mut rest) = (String::with_capacity(text.len()), text.trim_start_matches('\u{feff}'));
+        let (mut code, mut rest) = (
+            String::with_capacity(text.len()),
+            text.trim_start_matches('\u{feff}'),
+        );
         while let Some(start) = memchr3(b'#', b'"', b'\'', rest.as_bytes()) {
             code += &rest[..start];
             rest = &rest[start..];
             let length = match rest.get(..3) {
                 _ if rest.starts_with('#') => rest.find('\n').unwrap_or(rest.len()),
-                Some(quotes @ ("\"\"\"" | "'''")) => rest[3..].find(quotes).map_or(rest.len(), |end| end + 6),
+                Some(quotes @ ("\"\"\"" | "'''")) => {
+                    rest[3..].find(quotes).map_or(rest.len(), |end| end + 6)
+                }
                 _ => {
                     let length = short_string(rest);
                     // It may name a variable or a backend, but it holds no statement.
@@ -51,7 +64,11 @@ impl Source {
                 rest.len() < 256 && rest.matches(')').count() <= rest.matches('(').count()
             })
         };
-        let forms = [format!("{name}\""), format!("{name}'"), format!("Backend.{}", name.to_uppercase())];
+        let forms = [
+            format!("{name}\""),
+            format!("{name}'"),
+            format!("Backend.{}", name.to_uppercase()),
+        ];
         forms
             .iter()
             .flat_map(|form| memmem::find_iter(self.0.as_bytes(), form).take(16))
@@ -62,11 +79,15 @@ impl Source {
     pub fn turns_off_mpi(&self) -> bool {
         let is_off = |(at, name): (usize, &str)| {
             let line = self.0[..at].rsplit('\n').next().unwrap_or_default();
-            let value = self.0[at + name.len()..].trim_start().strip_prefix('=').map(str::trim_start);
+            let value = self.0[at + name.len()..]
+                .trim_start()
+                .strip_prefix('=')
+                .map(str::trim_start);
             (line.ends_with("rc.") || self.mentions("rc("))
                 && value.is_some_and(|value| value.starts_with(['F', '0']))
         };
-        self.mentions("MPI4PY_RC_INITIALIZE") || self.0.match_indices("initialize").take(64).any(is_off)
+        self.mentions("MPI4PY_RC_INITIALIZE")
+            || self.0.match_indices("initialize").take(64).any(is_off)
     }
 
     /// The variables that it may set through `os.environ`.
@@ -79,7 +100,8 @@ impl Source {
             .flat_map(|prefix| memmem::find_iter(self.0.as_bytes(), prefix).take(256));
         starts.filter_map(move |at| {
             let text = &self.0[at..];
-            let (name, rest) = text.split_at(text.find(|c: char| !c.is_ascii_alphanumeric() && c != '_')?);
+            let (name, rest) =
+                text.split_at(text.find(|c: char| !c.is_ascii_alphanumeric() && c != '_')?);
             let rest = rest.trim_start_matches(['"', '\'', ']', ' ']);
             (name.len() < 64 && (sets_any || rest.starts_with('=') && !rest.starts_with("==")))
                 .then_some(name)
@@ -104,13 +126,21 @@ impl Source {
             }
             let mut line = line.to_owned();
             if line.contains("import (") && !line.contains(')') {
-                line.extend(lines.clone().take(64).take_while(|line| !line.contains(')')));
+                line.extend(
+                    lines
+                        .clone()
+                        .take(64)
+                        .take_while(|line| !line.contains(')')),
+                );
             }
             // As in `try: import a`.
-            let (is_inline, body) =
-                line.split_once(':').map_or((false, &*line), |(head, body)| match head.contains("import") {
-                    true => (false, &*line),
-                    false => (true, body),
+            let (is_inline, body) = line
+                .split_once(':')
+                .map_or((false, &*line), |(head, body)| {
+                    match head.contains("import") {
+                        true => (false, &*line),
+                        false => (true, body),
+                    }
                 });
             let is_certain = !is_inline && (indent == 0 || main_indent == Some(indent));
             let modules = body.split(';').flat_map(modules_of).take(MOST_IMPORTS);
@@ -122,7 +152,11 @@ impl Source {
 
 /// Most files have no `old`, and std is slow to find that out.
 fn replace(text: String, old: &str, new: &str) -> String {
-    if memmem::find(text.as_bytes(), old.as_bytes()).is_some() { text.replace(old, new) } else { text }
+    if memmem::find(text.as_bytes(), old.as_bytes()).is_some() {
+        text.replace(old, new)
+    } else {
+        text
+    }
 }
 
 /// The length of the string that `text` starts with. One that is never closed ends with its line.
@@ -140,23 +174,35 @@ fn short_string(text: &str) -> usize {
 
 fn modules_of(statement: &str) -> Vec<String> {
     let is_module = |name: &&str| {
-        name.len() < 256 && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '.')
+        name.len() < 256
+            && name
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '.')
     };
     let names = |list: &str| -> Vec<String> {
-        let items = list.split([',', '(', ')']).filter_map(|item| item.split_whitespace().next());
+        let items = list
+            .split([',', '(', ')'])
+            .filter_map(|item| item.split_whitespace().next());
         items.filter(is_module).map(String::from).collect()
     };
     match statement.trim().split_once([' ', '\t']) {
         Some(("import", list)) => names(list),
         Some(("from", rest)) => {
-            let Some((package, list)) =
-                rest.split_once(" import").map(|(package, list)| (package.trim(), list))
+            let Some((package, list)) = rest
+                .split_once(" import")
+                .map(|(package, list)| (package.trim(), list))
             else {
                 return Vec::new();
             };
             let dot = if package.ends_with('.') { "" } else { "." };
-            let members = names(list).into_iter().map(|name| format!("{package}{dot}{name}"));
-            [package.to_owned()].into_iter().chain(members).filter(|_| is_module(&package)).collect()
+            let members = names(list)
+                .into_iter()
+                .map(|name| format!("{package}{dot}{name}"));
+            [package.to_owned()]
+                .into_iter()
+                .chain(members)
+                .filter(|_| is_module(&package))
+                .collect()
         }
         _ => Vec::new(),
     }
@@ -186,6 +232,9 @@ mod tests {
             ("m", false),
             ("n", true),
         ];
-        assert_eq!(found, expected.map(|(module, is_certain)| (module.to_owned(), is_certain)));
+        assert_eq!(
+            found,
+            expected.map(|(module, is_certain)| (module.to_owned(), is_certain))
+        );
     }
 }

@@ -102,10 +102,18 @@ fn tells_tasks_apart(script: &str) -> bool {
             && !command.contains(['>', '|', '&', '`'])
             && command.matches('(').count() == command.matches(')').count()
     };
-    let lines = script.lines().filter(|line| !line.trim_start().starts_with('#'));
-    let mut commands = lines.flat_map(|line| line.split(';')).filter(|command| !only_prints(command));
-    commands
-        .any(|command| OF_THE_TASK.split_whitespace().chain(["hostname"]).any(|name| command.contains(name)))
+    let lines = script
+        .lines()
+        .filter(|line| !line.trim_start().starts_with('#'));
+    let mut commands = lines
+        .flat_map(|line| line.split(';'))
+        .filter(|command| !only_prints(command));
+    commands.any(|command| {
+        OF_THE_TASK
+            .split_whitespace()
+            .chain(["hostname"])
+            .any(|name| command.contains(name))
+    })
 }
 
 impl Shell<'_> {
@@ -124,35 +132,50 @@ impl Shell<'_> {
             Err(_) if name == "PWD" => Some(self.launch.cwd.as_os_str()),
             Err(_) => self.launch.env.raw(name),
         };
-        let value =
-            self.unexported.get(name).cloned().or(outside.map(|value| value.to_string_lossy().into_owned()));
+        let value = self
+            .unexported
+            .get(name)
+            .cloned()
+            .or(outside.map(|value| value.to_string_lossy().into_owned()));
         // A file that was sourced may have set it.
         value.or_else(|| (self.launch.change == Change::Likely).then(|| UNKNOWN.into()))
     }
 
     fn may_have_changed(&self, name: &str) -> bool {
         let is_stable = name.starts_with("SLURM_") || name == "HOME" || name == "PWD";
-        !is_stable && self.known_since.as_ref().is_some_and(|known| !known.contains(name))
+        !is_stable
+            && self
+                .known_since
+                .as_ref()
+                .is_some_and(|known| !known.contains(name))
     }
 
     /// With `splits`, as for a command's words; without, as for an assignment.
     fn expand(&self, word: &Word, splits: bool) -> Vec<String> {
         let mut words: Vec<String> = Vec::new();
-        let mut add = |text: &str, starts_word: bool| match words.last_mut().filter(|_| !starts_word) {
-            Some(last) if last.len() + text.len() > LONGEST_VALUE => *last = UNKNOWN.into(),
-            Some(last) => last.push_str(text),
-            None => words.push(text.into()),
-        };
+        let mut add =
+            |text: &str, starts_word: bool| match words.last_mut().filter(|_| !starts_word) {
+                Some(last) if last.len() + text.len() > LONGEST_VALUE => *last = UNKNOWN.into(),
+                Some(last) => last.push_str(text),
+                None => words.push(text.into()),
+            };
         for piece in word.iter().take_while(|_| self.work.get() <= MOST_WORK) {
             match piece {
                 Piece::Text(text) => add(text, false),
                 Piece::Unknown => add(&UNKNOWN.to_string(), false),
                 Piece::Arguments => {
                     let arguments = self.launch.argv.iter().skip(1).take(MOST_WORDS);
-                    let arguments = arguments.inspect(|word| self.work.set(self.work.get() + word.len() + 1));
-                    arguments.enumerate().for_each(|(index, word)| add(&word.to_string_lossy(), index > 0));
+                    let arguments =
+                        arguments.inspect(|word| self.work.set(self.work.get() + word.len() + 1));
+                    arguments
+                        .enumerate()
+                        .for_each(|(index, word)| add(&word.to_string_lossy(), index > 0));
                 }
-                Piece::Variable { name, default, is_quoted } => {
+                Piece::Variable {
+                    name,
+                    default,
+                    is_quoted,
+                } => {
                     let value = self
                         .variable(name)
                         .filter(|value| !value.is_empty())
@@ -163,7 +186,9 @@ impl Shell<'_> {
                         add(&value, false);
                     } else {
                         let parts = value.split_whitespace().take(MOST_WORDS);
-                        parts.enumerate().for_each(|(index, part)| add(part, index > 0));
+                        parts
+                            .enumerate()
+                            .for_each(|(index, part)| add(part, index > 0));
                     }
                 }
             }
@@ -172,9 +197,13 @@ impl Shell<'_> {
     }
 
     fn assignment(&self, word: &Word) -> Option<(String, String)> {
-        let Some(Piece::Text(start)) = word.first() else { return None };
+        let Some(Piece::Text(start)) = word.first() else {
+            return None;
+        };
         let name = start.split_once('=')?.0;
-        let (name, appends) = name.strip_suffix('+').map_or((name, false), |name| (name, true));
+        let (name, appends) = name
+            .strip_suffix('+')
+            .map_or((name, false), |name| (name, true));
         if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
             return None;
         }
@@ -187,11 +216,16 @@ impl Shell<'_> {
     }
 
     fn set(&mut self, name: &str, value: String, exports: bool, statement: &Statement) {
-        let value = if statement.is_conditional { UNKNOWN.into() } else { value };
+        let value = if statement.is_conditional {
+            UNKNOWN.into()
+        } else {
+            value
+        };
         if let Some(known) = &mut self.known_since {
             known.insert(name.into());
         }
-        if exports || self.exports_all || self.launch.env.has(name) || self.exported.contains(name) {
+        if exports || self.exports_all || self.launch.env.has(name) || self.exported.contains(name)
+        {
             self.unexported.remove(name);
             self.launch.env.set(name.as_ref(), value.as_ref());
         } else {
@@ -203,9 +237,15 @@ impl Shell<'_> {
     fn assignments(&self, statement: &Statement) -> Vec<(String, String)> {
         let mut found: Vec<(String, String)> = Vec::new();
         for word in statement.words.iter().take(MOST_WORDS) {
-            let Some((name, value)) = self.assignment(word) else { break };
+            let Some((name, value)) = self.assignment(word) else {
+                break;
+            };
             let is_from_this_line = |piece: &Piece| matches!(piece, Piece::Variable { name, .. } if found.iter().any(|(earlier, _)| earlier == name));
-            let value = if word.iter().any(is_from_this_line) { UNKNOWN.into() } else { value };
+            let value = if word.iter().any(is_from_this_line) {
+                UNKNOWN.into()
+            } else {
+                value
+            };
             found.push((name, value));
         }
         found
@@ -215,18 +255,28 @@ impl Shell<'_> {
     fn run(&mut self, statement: &Statement) -> bool {
         let assignments = self.assignments(statement);
         let words = &statement.words[assignments.len()..];
-        let argv: Vec<_> = words.iter().flat_map(|word| self.expand(word, true)).take(MOST_WORDS).collect();
+        let argv: Vec<_> = words
+            .iter()
+            .flat_map(|word| self.expand(word, true))
+            .take(MOST_WORDS)
+            .collect();
         if statement.moves_descriptors {
             self.launch.note_change(Change::Possible);
         }
         if statement.sets_variables {
             self.known_since = Some(HashSet::new());
         }
-        if statement.has_own_shell && argv.first().is_none_or(|name| is_in(CHANGES_THE_SHELL, name)) {
+        if statement.has_own_shell
+            && argv
+                .first()
+                .is_none_or(|name| is_in(CHANGES_THE_SHELL, name))
+        {
             return true;
         }
         let Some((name, arguments)) = argv.split_first() else {
-            assignments.into_iter().for_each(|(name, value)| self.set(&name, value, false, statement));
+            assignments
+                .into_iter()
+                .for_each(|(name, value)| self.set(&name, value, false, statement));
             return true;
         };
         match name.as_str() {
@@ -280,14 +330,17 @@ impl Shell<'_> {
     /// Whether it is one.
     fn builtin(&mut self, name: &str, arguments: &[String], statement: &Statement) -> bool {
         let names = || arguments.iter().filter(|word| !word.starts_with('-'));
-        let is_sure = !statement.is_conditional && !arguments.iter().any(|word| word.contains(UNKNOWN));
-        let sets_any =
-            is_in(SETS_VARIABLES, name) || name == "printf" && arguments.iter().any(|word| word == "-v");
+        let is_sure =
+            !statement.is_conditional && !arguments.iter().any(|word| word.contains(UNKNOWN));
+        let sets_any = is_in(SETS_VARIABLES, name)
+            || name == "printf" && arguments.iter().any(|word| word == "-v");
         if sets_any && !names().any(|file| file.ends_with("bin/activate")) {
             self.known_since = Some(HashSet::new());
         }
         match (name, names().next()) {
-            ("let" | "mapfile" | "readarray" | "getopts", _) => self.launch.note_change(Change::Possible),
+            ("let" | "mapfile" | "readarray" | "getopts", _) => {
+                self.launch.note_change(Change::Possible)
+            }
             ("cd", Some(dir)) if is_sure => self.launch.cwd.push(dir),
             ("cd" | "pushd" | "popd", _) => {
                 self.launch.cwd = UNKNOWN.to_string().into();
@@ -308,7 +361,9 @@ impl Shell<'_> {
             ("ulimit", None) => {}
             ("shift", count) if is_sure && self.launch.argv.len() > 1 => {
                 let count = count.and_then(|count| count.parse().ok()).unwrap_or(1);
-                self.launch.argv.drain(1..self.launch.argv.len().min(1usize.saturating_add(count)));
+                self.launch
+                    .argv
+                    .drain(1..self.launch.argv.len().min(1usize.saturating_add(count)));
             }
             ("set", _) if !arguments.iter().any(|word| word == "--") => {
                 self.exports_all |= arguments
@@ -320,7 +375,9 @@ impl Shell<'_> {
                 self.launch.argv.push(UNKNOWN.to_string().into());
             }
             ("." | "source", Some(file)) if is_sure && self.activates_venv(file) => {}
-            _ if is_in(LOADS_SOFTWARE, name) && arguments.first().is_none_or(|word| word != "run") => {
+            _ if is_in(LOADS_SOFTWARE, name)
+                && arguments.first().is_none_or(|word| word != "run") =>
+            {
                 self.launch.note_change(Change::Likely)
             }
             _ => {
@@ -340,36 +397,70 @@ impl Shell<'_> {
     }
 
     fn activates_venv(&mut self, file: &str) -> bool {
-        let Some(prefix) = file.strip_suffix("bin/activate").map(|prefix| self.launch.cwd.join(prefix))
+        let Some(prefix) = file
+            .strip_suffix("bin/activate")
+            .map(|prefix| self.launch.cwd.join(prefix))
         else {
             return false;
         };
         let is_venv = self.root.exists(prefix.join("pyvenv.cfg"));
         if is_venv {
             activate(&mut self.launch, &prefix);
-            if !self.root.read(prefix.join("bin/activate")).is_ok_and(|text| is_as_generated(&text)) {
+            if !self
+                .root
+                .read(prefix.join("bin/activate"))
+                .is_ok_and(|text| is_as_generated(&text))
+            {
                 self.launch.note_change(Change::Possible);
             }
         }
         is_venv
     }
 
-    fn start(&mut self, argv: &[String], assignments: Vec<(String, String)>, statement: &Statement) {
+    fn start(
+        &mut self,
+        argv: &[String],
+        assignments: Vec<(String, String)>,
+        statement: &Statement,
+    ) {
         self.work.set(self.work.get() + COST_OF_A_COMMAND);
-        let mut launch = Launch { argv: argv.iter().map(Into::into).collect(), ..self.launch.clone() };
-        assignments.iter().for_each(|(name, value)| launch.env.set(name.as_ref(), value.as_ref()));
-        let has_own_work =
-            launch.argv.iter().map(|word| &**word).chain([launch.cwd.as_os_str()]).any(is_unknown)
-                || self.expand(&statement.input, false).iter().any(|word| word.contains(UNKNOWN))
-                || launch.env.iter().any(|(name, value)| is_unknown(value) && !only_places_a_rank(name));
+        let mut launch = Launch {
+            argv: argv.iter().map(Into::into).collect(),
+            ..self.launch.clone()
+        };
+        assignments
+            .iter()
+            .for_each(|(name, value)| launch.env.set(name.as_ref(), value.as_ref()));
+        let has_own_work = launch
+            .argv
+            .iter()
+            .map(|word| &**word)
+            .chain([launch.cwd.as_os_str()])
+            .any(is_unknown)
+            || self
+                .expand(&statement.input, false)
+                .iter()
+                .any(|word| word.contains(UNKNOWN))
+            || launch
+                .env
+                .iter()
+                .any(|(name, value)| is_unknown(value) && !only_places_a_rank(name));
         launch.differs_by_task |= self.tells_tasks_apart && has_own_work;
         // It may build or install what a later command needs. A function of the script may do anything.
-        let may_be_function = is_unknown(&launch.argv[0]) || argv.len() == 1 && !argv[0].contains('/');
-        self.launch.note_change(if may_be_function { Change::Likely } else { Change::Possible });
+        let may_be_function =
+            is_unknown(&launch.argv[0]) || argv.len() == 1 && !argv[0].contains('/');
+        self.launch.note_change(if may_be_function {
+            Change::Likely
+        } else {
+            Change::Possible
+        });
         if self.commands.len() == MOST_COMMANDS {
             self.commands.pop_front();
         }
-        self.commands.push_back(Command { launch, is_conditional: statement.is_conditional });
+        self.commands.push_back(Command {
+            launch,
+            is_conditional: statement.is_conditional,
+        });
     }
 }
 
@@ -378,7 +469,9 @@ fn is_as_generated(script: &str) -> bool {
     const OWN: &str =
         "VIRTUAL_ENV VIRTUAL_ENV_PROMPT PATH PS1 PYTHONHOME TCL_LIBRARY TK_LIBRARY PKG_CONFIG_PATH";
     script.lines().all(|line| {
-        let mut words = line.split([' ', '\t', '=', ';']).filter(|word| !word.is_empty());
+        let mut words = line
+            .split([' ', '\t', '=', ';'])
+            .filter(|word| !word.is_empty());
         match words.next().unwrap_or_default() {
             "export" => words.next().is_some_and(|name| is_in(OWN, name)),
             command => !is_in(LOADS_SOFTWARE, command) && command != "ulimit",
@@ -398,7 +491,12 @@ mod tests {
             env: [("OLD", "1"), ("SLURM_NODEID", "0")].into_iter().collect(),
             ..Launch::default()
         };
-        commands(&Root::host(), script, launch).unwrap().commands.pop().unwrap().launch
+        commands(&Root::host(), script, launch)
+            .unwrap()
+            .commands
+            .pop()
+            .unwrap()
+            .launch
     }
 
     #[test]
@@ -411,7 +509,10 @@ mod tests {
             ["A", "B", "D", "E", "OLD"].map(|name| launch.env.get(name)),
             [None, Some("2"), Some("1 x"), Some("5"), Some("2")]
         );
-        assert_eq!((launch.cwd.to_str(), launch.change), (Some("/home/w"), Change::None));
+        assert_eq!(
+            (launch.cwd.to_str(), launch.change),
+            (Some("/home/w"), Change::None)
+        );
     }
 
     #[test]
@@ -429,7 +530,10 @@ mod tests {
             ("echo $SLURM_PROCID && app $(cat in)", true),
             ("echo \"on $(hostname)\"; cd $(dirname $0); app", false),
             ("# not by hostname\napp *.in", false),
-            ("export PYTHONPATH=$(pwd) CUDA_VISIBLE_DEVICES=$SLURM_LOCALID; app", false),
+            (
+                "export PYTHONPATH=$(pwd) CUDA_VISIBLE_DEVICES=$SLURM_LOCALID; app",
+                false,
+            ),
         ] {
             assert_eq!(last_command(script).differs_by_task, is_a_farm, "{script}");
         }
@@ -439,7 +543,10 @@ mod tests {
     fn loading_software_weakens_the_evidence_most() {
         assert_eq!(last_command("echo hello; ./app").change, Change::None);
         assert_eq!(last_command("make all; ./app").change, Change::Possible);
-        assert_eq!(last_command("module load mpi; ./app").change, Change::Likely);
+        assert_eq!(
+            last_command("module load mpi; ./app").change,
+            Change::Likely
+        );
     }
 
     #[test]

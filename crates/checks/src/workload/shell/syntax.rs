@@ -19,7 +19,9 @@ pub enum Piece {
 }
 
 /// Their result is a question, where another command's failure is an accident.
-const TESTS: [&str; 9] = ["[", "[[", "test", "grep", "command", "which", "type", "hash", "false"];
+const TESTS: [&str; 9] = [
+    "[", "[[", "test", "grep", "command", "which", "type", "hash", "false",
+];
 
 pub type Word = Vec<Piece>;
 
@@ -66,7 +68,11 @@ pub fn parse(script: &str) -> Result<Vec<Statement>, Unclosed> {
         parser.token(next)?;
     }
     parser.end_statement();
-    if parser.depth > 0 { Err(Unclosed("an if, a loop or a brace")) } else { Ok(parser.statements) }
+    if parser.depth > 0 {
+        Err(Unclosed("an if, a loop or a brace"))
+    } else {
+        Ok(parser.statements)
+    }
 }
 
 /// The word, if it is plain text.
@@ -152,7 +158,12 @@ impl Parser<'_> {
             // A pattern of a `case`.
             self.current.words.clear();
         }
-        let is_array = self.current.words.last().and_then(literal).is_some_and(|text| text.ends_with('='));
+        let is_array = self
+            .current
+            .words
+            .last()
+            .and_then(literal)
+            .is_some_and(|text| text.ends_with('='));
         if let (Some('('), true, Some(word)) = (c, is_array, self.current.words.last_mut()) {
             word.push(Piece::Unknown);
             return self.skip_to(')', '(').map(drop);
@@ -181,8 +192,9 @@ impl Parser<'_> {
 
     fn redirection(&mut self) -> Result<(), Unclosed> {
         let mut operator = String::new();
-        while let Some(c) =
-            self.chars.next_if(|c| matches!(c, '<' | '>' | '&' | '|') || *c == '-' && operator == "<<")
+        while let Some(c) = self
+            .chars
+            .next_if(|c| matches!(c, '<' | '>' | '&' | '|') || *c == '-' && operator == "<<")
         {
             operator.push(c);
         }
@@ -192,12 +204,16 @@ impl Parser<'_> {
         }
         let target = self.word()?;
         if operator.trim_end_matches('-') == "<<" {
-            self.heredocs.push(literal(&target).unwrap_or_default().into());
+            self.heredocs
+                .push(literal(&target).unwrap_or_default().into());
         }
         self.current.moves_descriptors |= literal(&target) == Some("-");
         if operator.starts_with('<') {
-            self.current.input =
-                if operator.trim_end_matches('-') == "<<" { vec![Piece::Unknown] } else { target };
+            self.current.input = if operator.trim_end_matches('-') == "<<" {
+                vec![Piece::Unknown]
+            } else {
+                target
+            };
         }
         Ok(())
     }
@@ -217,9 +233,12 @@ impl Parser<'_> {
         let mut word = Word::new();
         while let Some(c) = self.chars.next_if(|c| !" \t\n;&|()<>".contains(*c)) {
             match c {
-                '\\' => {
-                    self.chars.next().filter(|c| *c != '\n').into_iter().for_each(|c| push_text(&mut word, c))
-                }
+                '\\' => self
+                    .chars
+                    .next()
+                    .filter(|c| *c != '\n')
+                    .into_iter()
+                    .for_each(|c| push_text(&mut word, c)),
                 '\'' => {
                     let text = self.skip_to('\'', '\'')?;
                     word.extend(word.is_empty().then(|| Piece::Text(String::new())));
@@ -227,9 +246,11 @@ impl Parser<'_> {
                 }
                 '"' => self.double_quoted(&mut word)?,
                 '$' | '`' => self.expansion(c, &mut word, false)?,
-                '~' if word.is_empty() => {
-                    word.push(Piece::Variable { name: "HOME".into(), default: None, is_quoted: true })
-                }
+                '~' if word.is_empty() => word.push(Piece::Variable {
+                    name: "HOME".into(),
+                    default: None,
+                    is_quoted: true,
+                }),
                 '*' | '?' => word.push(Piece::Unknown),
                 _ => push_text(&mut word, c),
             }
@@ -245,7 +266,12 @@ impl Parser<'_> {
             match self.chars.next().ok_or(Unclosed("a quote"))? {
                 '"' => return Ok(()),
                 '\\' if self.eat('\n') => {}
-                '\\' => push_text(word, self.chars.next_if(|c| "$`\"\\".contains(*c)).unwrap_or('\\')),
+                '\\' => push_text(
+                    word,
+                    self.chars
+                        .next_if(|c| "$`\"\\".contains(*c))
+                        .unwrap_or('\\'),
+                ),
                 c @ ('$' | '`') => self.expansion(c, word, true)?,
                 c => push_text(word, c),
             }
@@ -260,22 +286,30 @@ impl Parser<'_> {
             self.skip_to(')', '(').map(|_| "?".into())?
         } else if self.eat('{') {
             self.skip_to('}', '{')?
-        } else if let Some(c) = self.chars.next_if(|c| c.is_ascii_digit() || "@*#?$!-".contains(*c)) {
+        } else if let Some(c) = self
+            .chars
+            .next_if(|c| c.is_ascii_digit() || "@*#?$!-".contains(*c))
+        {
             c.into()
         } else {
             std::iter::from_fn(|| self.chars.next_if(|c| is_name(*c))).collect()
         };
-        self.current.sets_variables |=
-            inside.trim_start_matches(is_name).trim_start_matches(':').starts_with('=');
-        let (name, default) =
-            inside.split_once(":-").map_or((&*inside, None), |(name, default)| (name, Some(default)));
-        let is_simple =
-            name.chars().all(is_name) && !default.is_some_and(|text| text.contains(['$', '`', '"', '\'']));
+        self.current.sets_variables |= inside
+            .trim_start_matches(is_name)
+            .trim_start_matches(':')
+            .starts_with('=');
+        let (name, default) = inside
+            .split_once(":-")
+            .map_or((&*inside, None), |(name, default)| (name, Some(default)));
+        let is_simple = name.chars().all(is_name)
+            && !default.is_some_and(|text| text.contains(['$', '`', '"', '\'']));
         match name {
             // $'...' has escapes that we do not follow.
             "" if !is_quoted && self.chars.peek() == Some(&'\'') => word.push(Piece::Unknown),
             "" => push_text(word, '$'),
-            "@" | "*" if default.is_none() && (name == "@" || !is_quoted) => word.push(Piece::Arguments),
+            "@" | "*" if default.is_none() && (name == "@" || !is_quoted) => {
+                word.push(Piece::Arguments)
+            }
             _ if is_simple => word.push(Piece::Variable {
                 name: name.into(),
                 default: default.map(String::from),
@@ -307,7 +341,11 @@ impl Parser<'_> {
             }
             text.push(c);
         }
-        Err(Unclosed(if open == close { "a quote" } else { "a bracket" }))
+        Err(Unclosed(if open == close {
+            "a quote"
+        } else {
+            "a bracket"
+        }))
     }
 }
 
@@ -318,8 +356,16 @@ mod tests {
     /// Each statement's words, with `?` for what is not plain text and `~` before a conditional one.
     fn outline(script: &str) -> Vec<String> {
         let show = |statement: &Statement| {
-            let words: Vec<_> = statement.words.iter().map(|word| literal(word).unwrap_or("?")).collect();
-            format!("{}{}", if statement.is_conditional { "~" } else { "" }, words.join("|"))
+            let words: Vec<_> = statement
+                .words
+                .iter()
+                .map(|word| literal(word).unwrap_or("?"))
+                .collect();
+            format!(
+                "{}{}",
+                if statement.is_conditional { "~" } else { "" },
+                words.join("|")
+            )
         };
         parse(script).unwrap().iter().map(show).collect()
     }
@@ -327,13 +373,20 @@ mod tests {
     #[test]
     fn quotes_redirections_and_comments_are_no_words() {
         let script = "cd 'a b' && x \"c\"\\ d \\\n  '' >log 2>&1 | tee -a $(date; echo ')('); # y\ncat <<-END\n\tz\n\tEND\nw &>log";
-        assert_eq!(outline(script), ["cd|a b", "x|c d|", "tee|-a|?", "cat", "w"]);
+        assert_eq!(
+            outline(script),
+            ["cd|a b", "x|c d|", "tee|-a|?", "cat", "w"]
+        );
     }
 
     #[test]
     fn what_may_not_run_is_conditional() {
-        let script = "a || b; if c; then d; fi; (e); f() { g; }; case $x in 1) h;; esac; list=(i j); k";
-        assert_eq!(outline(script), ["a", "~b", "~c", "~d", "~e", "f", "~g", "~h", "?", "k"]);
+        let script =
+            "a || b; if c; then d; fi; (e); f() { g; }; case $x in 1) h;; esac; list=(i j); k";
+        assert_eq!(
+            outline(script),
+            ["a", "~b", "~c", "~d", "~e", "f", "~g", "~h", "?", "k"]
+        );
     }
 
     #[test]

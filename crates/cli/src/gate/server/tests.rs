@@ -15,8 +15,12 @@ struct Step {
     nodes: u32,
 }
 
-const START: Option<Reply> =
-    Some(Reply::Verdict { refused: false, is_unanimous: true, differences: Vec::new(), blame: None });
+const START: Option<Reply> = Some(Reply::Verdict {
+    refused: false,
+    is_unanimous: true,
+    differences: Vec::new(),
+    blame: None,
+});
 const REFUSED: Option<Reply> = Some(Reply::Verdict {
     refused: true,
     is_unanimous: true,
@@ -27,7 +31,10 @@ const REFUSED: Option<Reply> = Some(Reply::Verdict {
 impl Step {
     fn new(nodes: u32, descriptors: usize) -> Self {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-        let invitation = Invitation { port: listener.local_addr().unwrap().port(), token: Token([7; 16]) };
+        let invitation = Invitation {
+            port: listener.local_addr().unwrap().port(),
+            token: Token([7; 16]),
+        };
         let printed = Arc::new(Mutex::new(String::new()));
         let sink = Arc::clone(&printed);
         let print = Box::new(move |text: &str| sink.lock().unwrap().push_str(text));
@@ -38,10 +45,20 @@ impl Step {
             local_ranks: None,
             is_under_open_mpi: false,
         };
-        let outside = Srun { print, ask_fate: Box::new(Default::default), pass_on: Box::new(drop) };
+        let outside = Srun {
+            print,
+            ask_fate: Box::new(Default::default),
+            pass_on: Box::new(drop),
+        };
         let (inside, srun) = io::pipe().unwrap();
-        let server = thread::spawn(move || serve(listener, settings, outside, inside.as_fd()).unwrap());
-        Self { srun: Mutex::new(Some((srun, server))), invitation, printed, nodes }
+        let server =
+            thread::spawn(move || serve(listener, settings, outside, inside.as_fd()).unwrap());
+        Self {
+            srun: Mutex::new(Some((srun, server))),
+            invitation,
+            printed,
+            nodes,
+        }
     }
 
     /// As when srun ends.
@@ -65,14 +82,23 @@ impl Step {
                 .iter()
                 .map(|message| Finding::fail(Id::ShmSmall, Owner::Node, *message))
                 .collect(),
-            refuses_for: fault.and(wait_ms).map(|_| Id::ShmSmall).into_iter().collect(),
+            refuses_for: fault
+                .and(wait_ms)
+                .map(|_| Id::ShmSmall)
+                .into_iter()
+                .collect(),
             fabric: None,
             stays: false,
             is_at_fault: fault.is_some(),
         }
     }
 
-    fn node(&self, node: u32, wait_ms: Option<u64>, fault: Option<&str>) -> JoinHandle<Option<Reply>> {
+    fn node(
+        &self,
+        node: u32,
+        wait_ms: Option<u64>,
+        fault: Option<&str>,
+    ) -> JoinHandle<Option<Reply>> {
         let (invitation, report) = (self.invitation, self.report(node, wait_ms, fault));
         thread::spawn(move || {
             client::report(Ipv4Addr::LOCALHOST.into(), invitation, &report).map(|(reply, _)| reply)
@@ -143,15 +169,30 @@ fn a_node_that_never_reports_is_given_up_and_a_late_fault_is_still_printed() {
     let step = Step::new(2, 100);
     assert_eq!(
         step.node(1, Some(1), None).join().unwrap(),
-        Some(Reply::Verdict { refused: false, is_unanimous: false, differences: Vec::new(), blame: None })
+        Some(Reply::Verdict {
+            refused: false,
+            is_unanimous: false,
+            differences: Vec::new(),
+            blame: None
+        })
     );
-    assert_eq!(step.node(2, LONG, Some("late")).join().unwrap(), Some(Reply::Noted));
+    assert_eq!(
+        step.node(2, LONG, Some("late")).join().unwrap(),
+        Some(Reply::Noted)
+    );
     let printed = step.printed();
     assert!(
-        printed.contains("no report came from the nodes of 8 tasks") && printed.contains("on gpu02: late"),
+        printed.contains("no report came from the nodes of 8 tasks")
+            && printed.contains("on gpu02: late"),
         "{printed}"
     );
-    assert_eq!(printed.matches("step 7.0 is refused on gpu02 and is being ended").count(), 1, "{printed}");
+    assert_eq!(
+        printed
+            .matches("step 7.0 is refused on gpu02 and is being ended")
+            .count(),
+        1,
+        "{printed}"
+    );
     assert!(!printed.contains("was not started"), "{printed}");
 }
 
@@ -180,10 +221,18 @@ fn without_strict_nobody_waits_and_no_finding_is_lost() {
     let step = Step::new(3, 100);
     let mut stream = step.connect();
     stream
-        .write_all(&wire::encode(step.invitation.token, &step.report(1, None, Some("small"))).unwrap())
+        .write_all(
+            &wire::encode(step.invitation.token, &step.report(1, None, Some("small"))).unwrap(),
+        )
         .unwrap();
-    assert_eq!(wire::receive(step.invitation.token, &stream, &mut Vec::new()), Frame::Whole(Reply::Noted));
-    assert_eq!(step.printed(), "preflight: FAIL shm-small on gpu01: small\n");
+    assert_eq!(
+        wire::receive(step.invitation.token, &stream, &mut Vec::new()),
+        Frame::Whole(Reply::Noted)
+    );
+    assert_eq!(
+        step.printed(),
+        "preflight: FAIL shm-small on gpu01: small\n"
+    );
 }
 
 #[test]
@@ -193,11 +242,20 @@ fn nodes_beyond_sruns_descriptors_decide_for_themselves() {
         .map(|node| {
             let mut stream = step.connect();
             stream
-                .write_all(&wire::encode(step.invitation.token, &step.report(node, LONG, None)).unwrap())
+                .write_all(
+                    &wire::encode(step.invitation.token, &step.report(node, LONG, None)).unwrap(),
+                )
                 .unwrap();
             stream
         })
         .collect();
-    let replies = streams.iter().map(|stream| wire::receive(step.invitation.token, stream, &mut Vec::new()));
-    assert_eq!(replies.filter(|reply| *reply == Frame::Whole(Reply::Noted)).count(), 6);
+    let replies = streams
+        .iter()
+        .map(|stream| wire::receive(step.invitation.token, stream, &mut Vec::new()));
+    assert_eq!(
+        replies
+            .filter(|reply| *reply == Frame::Whole(Reply::Noted))
+            .count(),
+        6
+    );
 }

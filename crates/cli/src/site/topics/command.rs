@@ -24,11 +24,16 @@ pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Diagnosis {
         Err(problem) => return *problem,
     };
     if !site.watch {
-        let message =
-            format!("steps are checked with {command}. watch=off, so running steps are not inspected");
+        let message = format!(
+            "steps are checked with {command}. watch=off, so running steps are not inspected"
+        );
         diagnosis(TOPIC, Level::Skip, message)
     } else if machine.has_cgroup_v1 {
-        diagnosis(TOPIC, Level::Warn, "running steps cannot be inspected: that needs cgroup v2")
+        diagnosis(
+            TOPIC,
+            Level::Warn,
+            "running steps cannot be inspected: that needs cgroup v2",
+        )
     } else {
         diagnosis(
             TOPIC,
@@ -51,24 +56,53 @@ fn usable_command(
     let places = command::places(site.command.as_deref(), plugin);
     let Some(command) = places.iter().find(|place| machine.root.exists(place)) else {
         return cannot(
-            format!("the command is not at {}", list(places.iter().map(|place| place.display()))),
-            format!("install it on every node and login node, or add command=PATH to {}", ours.place),
+            format!(
+                "the command is not at {}",
+                list(places.iter().map(|place| place.display()))
+            ),
+            format!(
+                "install it on every node and login node, or add command=PATH to {}",
+                ours.place
+            ),
         );
     };
     let shown = command.display();
-    let is_closed = |path: &&Path| machine.root.metadata(path).is_ok_and(|file| file.mode() & 0o001 == 0);
+    let is_closed = |path: &&Path| {
+        machine
+            .root
+            .metadata(path)
+            .is_ok_and(|file| file.mode() & 0o001 == 0)
+    };
     if let Some(closed) = command.ancestors().find(is_closed) {
-        return cannot(format!("users may not run {shown}"), format!("chmod o+x {}", closed.display()));
+        return cannot(
+            format!("users may not run {shown}"),
+            format!("chmod o+x {}", closed.display()),
+        );
     }
-    if machine.root.metadata(command).is_ok_and(|file| file.mode() & 0o022 != 0) {
+    if machine
+        .root
+        .metadata(command)
+        .is_ok_and(|file| file.mode() & 0o022 != 0)
+    {
         let message = format!("others can write to {shown}, which runs as the user of every job");
-        return Err(diagnosis(TOPIC, Level::Fail, message).fix(format!("chmod 755 {shown}")).into());
+        return Err(diagnosis(TOPIC, Level::Fail, message)
+            .fix(format!("chmod 755 {shown}"))
+            .into());
     }
     let install = format!("install the command that came with the plugin as {shown}");
-    match Command::new(command).arg(&*SUBCOMMAND.to_string_lossy()).stdin(Stdio::null()).output() {
+    match Command::new(command)
+        .arg(&*SUBCOMMAND.to_string_lossy())
+        .stdin(Stdio::null())
+        .output()
+    {
         Err(error) => cannot(format!("{shown} cannot be started: {error}"), install),
-        Ok(answer) if speaks(machine, plugin, answer.stdout.trim_ascii_end()) => Ok(command.clone()),
-        Ok(_) => cannot(format!("{shown} is a different version from the plugin"), install),
+        Ok(answer) if speaks(machine, plugin, answer.stdout.trim_ascii_end()) => {
+            Ok(command.clone())
+        }
+        Ok(_) => cannot(
+            format!("{shown} is a different version from the plugin"),
+            install,
+        ),
     }
 }
 
@@ -79,5 +113,6 @@ fn speaks(machine: &Machine, plugin: Option<&Path>, version: &[u8]) -> bool {
     if file.is_none_or(|(file, _)| file.take(LARGEST_PLUGIN).read_to_end(&mut bytes).is_err()) {
         return version == command::VERSION.to_bytes();
     }
-    version.starts_with(b"preflight-") && memchr::memmem::find(&bytes, &[version, b"\0"].concat()).is_some()
+    version.starts_with(b"preflight-")
+        && memchr::memmem::find(&bytes, &[version, b"\0"].concat()).is_some()
 }

@@ -11,23 +11,33 @@ const TOPIC: &str = "log";
 const LEVELS_BELOW_INFO: [&str; 3] = ["quiet", "fatal", "error"];
 
 pub fn check(conf: &SlurmConf, machine: &Machine) -> Option<Diagnosis> {
-    let options = machine.slurmd.as_ref().map(|slurmd| slurmd.options).unwrap_or_default();
+    let options = machine
+        .slurmd
+        .as_ref()
+        .map(|slurmd| slurmd.options)
+        .unwrap_or_default();
     let has_log_file = options.has_log_file || conf.get("SlurmdLogFile").is_some();
     // `slurmd -v` overrides SlurmdDebug.
-    let low_level = conf.get("SlurmdDebug").filter(|level| hides_info(level) && !options.is_verbose);
+    let low_level = conf
+        .get("SlurmdDebug")
+        .filter(|level| hides_info(level) && !options.is_verbose);
 
     match (has_log_file, low_level, conf.get("SlurmdSyslogDebug")) {
         (true, None, _) => None,
         (true, Some(level), Some(syslog)) if !hides_info(syslog) => {
             let level = excerpt(level);
-            let message = format!("the plugin's lines go to syslog only, because SlurmdDebug is {level}");
+            let message =
+                format!("the plugin's lines go to syslog only, because SlurmdDebug is {level}");
             Some(diagnosis(TOPIC, Level::Ok, message))
         }
-        (false, _, Some(syslog)) => hides_info(syslog).then(|| too_low("SlurmdSyslogDebug", syslog)),
+        (false, _, Some(syslog)) => {
+            hides_info(syslog).then(|| too_low("SlurmdSyslogDebug", syslog))
+        }
         // slurmstepd falls back to syslog only if slurmd runs as a daemon.
         (false, _, None) if options.in_foreground => Some(
-            lost("slurmd runs in the foreground with no log file and no SlurmdSyslogDebug")
-                .fix("set SlurmdLogFile or SlurmdSyslogDebug=info in slurm.conf, and restart slurmd"),
+            lost("slurmd runs in the foreground with no log file and no SlurmdSyslogDebug").fix(
+                "set SlurmdLogFile or SlurmdSyslogDebug=info in slurm.conf, and restart slurmd",
+            ),
         ),
         (_, Some(level), _) => Some(too_low("SlurmdDebug", level)),
         (false, None, None) => None,
@@ -37,17 +47,21 @@ pub fn check(conf: &SlurmConf, machine: &Machine) -> Option<Diagnosis> {
 fn hides_info(level: &str) -> bool {
     match level.parse::<usize>() {
         Ok(number) => number < LEVELS_BELOW_INFO.len(),
-        Err(_) => LEVELS_BELOW_INFO.iter().any(|name| name.eq_ignore_ascii_case(level)),
+        Err(_) => LEVELS_BELOW_INFO
+            .iter()
+            .any(|name| name.eq_ignore_ascii_case(level)),
     }
 }
 
 fn too_low(key: &str, level: &str) -> Diagnosis {
-    lost(&format!("{key}={} is below info", excerpt(level)))
-        .fix(format!("set {key}=info in slurm.conf, and run `scontrol reconfigure`"))
+    lost(&format!("{key}={} is below info", excerpt(level))).fix(format!(
+        "set {key}=info in slurm.conf, and run `scontrol reconfigure`"
+    ))
 }
 
 fn lost(why: &str) -> Diagnosis {
-    let message =
-        format!("{why}, so Slurm drops the plugin's log lines, and `slurm-preflight log` will miss them");
+    let message = format!(
+        "{why}, so Slurm drops the plugin's log lines, and `slurm-preflight log` will miss them"
+    );
     diagnosis(TOPIC, Level::Warn, message)
 }

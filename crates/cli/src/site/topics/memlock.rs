@@ -15,8 +15,7 @@ pub fn check(conf: &SlurmConf, machine: &Machine) -> Vec<Diagnosis> {
     }
     let mut found = vec![slurmd_limit(machine)];
     if conf.propagates_memlock() {
-        let message =
-            "MEMLOCK is propagated, so jobs get the login node's limit, which is often too low for RDMA";
+        let message = "MEMLOCK is propagated, so jobs get the login node's limit, which is often too low for RDMA";
         let fix = "set PropagateResourceLimitsExcept=MEMLOCK in slurm.conf";
         found.push(diagnosis(TOPIC, Level::Warn, message).fix(fix));
     }
@@ -25,11 +24,18 @@ pub fn check(conf: &SlurmConf, machine: &Machine) -> Vec<Diagnosis> {
 
 fn slurmd_limit(machine: &Machine) -> Diagnosis {
     match machine.slurmd.as_ref().map(|slurmd| &slurmd.memlock) {
-        None => diagnosis(TOPIC, Level::Skip, "no slurmd runs here; run this on a compute node as well"),
+        None => diagnosis(
+            TOPIC,
+            Level::Skip,
+            "no slurmd runs here; run this on a compute node as well",
+        ),
         Some(Err(error)) => diagnosis(TOPIC, Level::Unknown, error),
-        Some(Ok(Limit::Unlimited)) => diagnosis(TOPIC, Level::Ok, "slurmd may lock any amount of memory"),
+        Some(Ok(Limit::Unlimited)) => {
+            diagnosis(TOPIC, Level::Ok, "slurmd may lock any amount of memory")
+        }
         Some(Ok(limit)) => {
-            let message = format!("slurmd may lock only {limit}, and no job can register more for RDMA");
+            let message =
+                format!("slurmd may lock only {limit}, and no job can register more for RDMA");
             diagnosis(TOPIC, Level::Warn, message)
                 .fix("set LimitMEMLOCK=infinity in slurmd.service, and restart slurmd")
         }

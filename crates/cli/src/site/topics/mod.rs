@@ -17,8 +17,11 @@ use super::slurm_conf::SlurmConf;
 use protocol::finding::Level;
 
 pub fn all(conf: &SlurmConf, machine: &Machine) -> Vec<Diagnosis> {
-    let mut found: Vec<_> =
-        conf.unreadable.iter().map(|error| diagnosis("config", Level::Unknown, error)).collect();
+    let mut found: Vec<_> = conf
+        .unreadable
+        .iter()
+        .map(|error| diagnosis("config", Level::Unknown, error))
+        .collect();
     if let Some(ours) = stack::check(conf, machine, &mut found) {
         found.extend(plugin::check(conf, machine, &ours));
         found.push(command::check(conf, machine, &ours));
@@ -34,7 +37,7 @@ pub fn all(conf: &SlurmConf, machine: &Machine) -> Vec<Diagnosis> {
 
 fn removed_ipc(machine: &Machine) -> Option<Diagnosis> {
     let message = "logind deletes a user's files in /dev/shm when their last login here ends, even if their jobs are still running";
-    machine
-        .removes_ipc
-        .then(|| diagnosis("shm", Level::Warn, message).fix("set RemoveIPC=no in /etc/systemd/logind.conf"))
+    machine.removes_ipc.then(|| {
+        diagnosis("shm", Level::Warn, message).fix("set RemoveIPC=no in /etc/systemd/logind.conf")
+    })
 }

@@ -19,21 +19,35 @@ const FIRST_WITH_CONS_TRES_DEFAULT: Release = Release::new(23, 11);
 pub fn check(conf: &SlurmConf, machine: &Machine) -> Vec<Diagnosis> {
     let mut found = Vec::new();
     if !conf.lists("TaskPlugin", "cgroup") {
-        found.push(no_watch("TaskPlugin lacks task/cgroup", "add it in slurm.conf"));
+        found.push(no_watch(
+            "TaskPlugin lacks task/cgroup",
+            "add it in slurm.conf",
+        ));
     }
     // A login node's kernel says nothing about the compute nodes'.
     let is_compute_node = machine.slurmd.is_some();
-    let cgroup_conf = optional(SlurmConf::read(&conf.beside("cgroup.conf"))).map(Option::unwrap_or_default);
+    let cgroup_conf =
+        optional(SlurmConf::read(&conf.beside("cgroup.conf"))).map(Option::unwrap_or_default);
     match &cgroup_conf {
-        Ok(cgroup_conf) => found.extend(cgroups(cgroup_conf, is_compute_node && machine.has_cgroup_v1)),
+        Ok(cgroup_conf) => found.extend(cgroups(
+            cgroup_conf,
+            is_compute_node && machine.has_cgroup_v1,
+        )),
         Err(error) => found.push(diagnosis(TOPIC, Level::Unknown, error)),
     }
     found.extend(uncounted_memory(conf, machine.slurm_release));
     if found.is_empty() {
-        found.push(diagnosis(TOPIC, Level::Ok, "steps get a memory cgroup to watch"));
+        found.push(diagnosis(
+            TOPIC,
+            Level::Ok,
+            "steps get a memory cgroup to watch",
+        ));
     }
 
-    found.extend(partitions_with_uncounted_memory(conf, machine.slurm_release));
+    found.extend(partitions_with_uncounted_memory(
+        conf,
+        machine.slurm_release,
+    ));
     found.extend(cgroup_conf.iter().filter_map(capped_limit));
     if is_compute_node && !machine.has_psi {
         found.push(warn(
@@ -46,8 +60,11 @@ pub fn check(conf: &SlurmConf, machine: &Machine) -> Vec<Diagnosis> {
 }
 
 fn cgroups(cgroup_conf: &SlurmConf, node_has_v1: bool) -> Vec<Diagnosis> {
-    let mut found: Vec<_> =
-        cgroup_conf.unreadable.iter().map(|error| diagnosis(TOPIC, Level::Unknown, error)).collect();
+    let mut found: Vec<_> = cgroup_conf
+        .unreadable
+        .iter()
+        .map(|error| diagnosis(TOPIC, Level::Unknown, error))
+        .collect();
     if cgroup_conf.lists("CgroupPlugin", "disabled") {
         found.push(no_watch(
             "CgroupPlugin=disabled turns off all cgroups and their memory limits",
@@ -61,13 +78,18 @@ fn cgroups(cgroup_conf: &SlurmConf, node_has_v1: bool) -> Vec<Diagnosis> {
         ));
     }
     if !constrains_ram(cgroup_conf) {
-        found.push(no_watch("ConstrainRAMSpace is off", "set ConstrainRAMSpace=yes in cgroup.conf"));
+        found.push(no_watch(
+            "ConstrainRAMSpace is off",
+            "set ConstrainRAMSpace=yes in cgroup.conf",
+        ));
     }
     found
 }
 
 fn constrains_ram(cgroup_conf: &SlurmConf) -> bool {
-    cgroup_conf.get("ConstrainRAMSpace").is_some_and(|value| parse_switch(value) == Ok(true))
+    cgroup_conf
+        .get("ConstrainRAMSpace")
+        .is_some_and(|value| parse_switch(value) == Ok(true))
 }
 
 fn capped_limit(cgroup_conf: &SlurmConf) -> Option<Diagnosis> {
@@ -85,7 +107,10 @@ fn capped_limit(cgroup_conf: &SlurmConf) -> Option<Diagnosis> {
 
 /// Whether a `SelectTypeParameters` value has `CR_Memory`, `CR_Core_Memory` or the like.
 fn names_memory(parameters: &str) -> bool {
-    parameters.to_ascii_lowercase().split(',').any(|item| item.ends_with("_memory"))
+    parameters
+        .to_ascii_lowercase()
+        .split(',')
+        .any(|item| item.ends_with("_memory"))
 }
 
 fn is_linear(conf: &SlurmConf, release: Option<Release>) -> bool {
@@ -104,7 +129,10 @@ fn uncounted_memory(conf: &SlurmConf, release: Option<Release>) -> Option<Diagno
     let is_linear = is_linear(conf, release);
     let why = match conf.get("SelectTypeParameters") {
         Some(parameters) if names_memory(parameters) => return None,
-        Some(parameters) => format!("SelectTypeParameters={} does not count memory", excerpt(parameters)),
+        Some(parameters) => format!(
+            "SelectTypeParameters={} does not count memory",
+            excerpt(parameters)
+        ),
         None if is_linear => "select/linear does not count memory by default".into(),
         None => return None,
     };
@@ -113,25 +141,38 @@ fn uncounted_memory(conf: &SlurmConf, release: Option<Release>) -> Option<Diagno
     } else {
         "jobs get no memory limit, and the plugin cannot watch for OOM kills"
     };
-    let unit = ["CR_CPU", "CR_Socket"].into_iter().find(|unit| conf.lists("SelectTypeParameters", unit));
-    let better = if is_linear { "CR" } else { unit.unwrap_or("CR_Core") };
-    let fix = format!("use {better}_Memory in SelectTypeParameters in slurm.conf, and set DefMemPerCPU");
+    let unit = ["CR_CPU", "CR_Socket"]
+        .into_iter()
+        .find(|unit| conf.lists("SelectTypeParameters", unit));
+    let better = if is_linear {
+        "CR"
+    } else {
+        unit.unwrap_or("CR_Core")
+    };
+    let fix =
+        format!("use {better}_Memory in SelectTypeParameters in slurm.conf, and set DefMemPerCPU");
     Some(warn(format!("{why}, so {cost}"), fix))
 }
 
-fn partitions_with_uncounted_memory(conf: &SlurmConf, release: Option<Release>) -> Option<Diagnosis> {
+fn partitions_with_uncounted_memory(
+    conf: &SlurmConf,
+    release: Option<Release>,
+) -> Option<Diagnosis> {
     // Slurm follows a partition's value only if the cluster allocates cores or sockets.
     let can_be_overridden = match conf.get("SelectTypeParameters") {
-        Some(_) => {
-            ["CR_Core_Memory", "CR_Socket_Memory"].iter().any(|item| conf.lists("SelectTypeParameters", item))
-        }
+        Some(_) => ["CR_Core_Memory", "CR_Socket_Memory"]
+            .iter()
+            .any(|item| conf.lists("SelectTypeParameters", item)),
         None => !is_linear(conf, release),
     };
     let names: Vec<_> = conf
         .partitions
         .iter()
         .filter(|(_, partition)| {
-            partition.select_type_parameters.as_ref().is_some_and(|own| !names_memory(own))
+            partition
+                .select_type_parameters
+                .as_ref()
+                .is_some_and(|own| !names_memory(own))
         })
         .map(|(name, _)| excerpt(name))
         .collect();
@@ -148,7 +189,10 @@ fn partitions_with_uncounted_memory(conf: &SlurmConf, release: Option<Release>) 
 }
 
 fn no_watch(why: &str, fix: &str) -> Diagnosis {
-    warn(format!("{why}, so the plugin cannot watch for OOM kills"), fix)
+    warn(
+        format!("{why}, so the plugin cannot watch for OOM kills"),
+        fix,
+    )
 }
 
 fn warn(message: impl ToString, fix: impl Into<String>) -> Diagnosis {

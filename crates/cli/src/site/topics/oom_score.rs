@@ -26,8 +26,12 @@ pub fn check(machine: &Machine) -> Option<Diagnosis> {
         Ok(Some(Configured { file, value })) if protects(value.as_deref()) => {
             format!("restart slurmd, so that it reads {file}")
         }
-        Ok(Some(Configured { file, .. })) => format!("put {setting} into {file}, and restart slurmd"),
-        _ => format!("put {setting} into /etc/default/slurmd or /etc/sysconfig/slurmd, and restart slurmd"),
+        Ok(Some(Configured { file, .. })) => {
+            format!("put {setting} into {file}, and restart slurmd")
+        }
+        _ => format!(
+            "put {setting} into /etc/default/slurmd or /etc/sysconfig/slurmd, and restart slurmd"
+        ),
     };
     let judge = |source: &str, value: Option<&str>| {
         if protects(value) {
@@ -40,19 +44,25 @@ pub fn check(machine: &Machine) -> Option<Diagnosis> {
         diagnosis(TOPIC, Level::Warn, message).fix(&fix)
     };
 
-    let running = machine.slurmd.as_ref().map(|slurmd| slurmd.variable(VARIABLE));
+    let running = machine
+        .slurmd
+        .as_ref()
+        .map(|slurmd| slurmd.variable(VARIABLE));
     if let Some(Err(error)) = &running {
         debug!("looking for {VARIABLE} in slurmd's environment files: {error}");
     }
     Some(match (running, configured) {
         (Some(Ok(value)), _) => judge("slurmd's environment", value),
         (_, Ok(Some(Configured { file, value }))) => judge(file, value.as_deref()),
-        (_, Err(error)) | (Some(Err(error)), Ok(None)) => {
-            diagnosis(TOPIC, Level::Unknown, format!("it is not known whether slurmd has {setting}: {error}"))
-                .fix("run this as root on a compute node")
-        }
+        (_, Err(error)) | (Some(Err(error)), Ok(None)) => diagnosis(
+            TOPIC,
+            Level::Unknown,
+            format!("it is not known whether slurmd has {setting}: {error}"),
+        )
+        .fix("run this as root on a compute node"),
         (None, Ok(None)) => {
-            let message = format!("no slurmd runs here; run this on a compute node to check for {setting}");
+            let message =
+                format!("no slurmd runs here; run this on a compute node to check for {setting}");
             diagnosis(TOPIC, Level::Skip, message)
         }
     })

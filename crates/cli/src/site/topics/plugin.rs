@@ -12,12 +12,15 @@ use protocol::policy::NEWEST_CHECKED_SLURM;
 use std::path::Path;
 
 const TOPIC: &str = "plugin";
-const REINSTALL: &str = "install the package for this Slurm release, or run `make && make install` again";
+const REINSTALL: &str =
+    "install the package for this Slurm release, or run `make && make install` again";
 
 pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis> {
     let unusable = |error: Unreadable| {
-        diagnosis(TOPIC, Level::Fail, error)
-            .fix(format!("correct the path in {}, or {REINSTALL}", ours.place))
+        diagnosis(TOPIC, Level::Fail, error).fix(format!(
+            "correct the path in {}, or {REINSTALL}",
+            ours.place
+        ))
     };
     let path = match plugin_file::find(&machine.root, conf, &ours.plugin) {
         Ok(path) => path,
@@ -30,7 +33,11 @@ pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis
             .collect(),
         Err(error) => vec![unusable(error)],
     };
-    if machine.root.metadata(&path).is_ok_and(|file| file.mode() & 0o022 != 0) {
+    if machine
+        .root
+        .metadata(&path)
+        .is_ok_and(|file| file.mode() & 0o022 != 0)
+    {
         let path = path.display();
         let message = format!("others can write to {path}, which runs as root in every job");
         found.push(diagnosis(TOPIC, Level::Fail, message).fix(format!("chmod 644 {path}")));
@@ -46,17 +53,21 @@ fn too_new(built: Release) -> Option<Diagnosis> {
          has other PropagateResourceLimits than srun's host, its limits may be misjudged. A batch script is \
          judged as if there were a TaskProlog"
     );
-    (built > newest).then(|| diagnosis(TOPIC, Level::Warn, message).fix("install a newer slurm-preflight"))
+    (built > newest)
+        .then(|| diagnosis(TOPIC, Level::Warn, message).fix("install a newer slurm-preflight"))
 }
 
 fn compare_releases(path: &Path, built: Release, slurm: Option<Release>) -> Diagnosis {
     let path = path.display();
     match slurm {
-        Some(slurm) if slurm == built => {
-            diagnosis(TOPIC, Level::Ok, format!("{path} was built for this Slurm, {built}"))
-        }
+        Some(slurm) if slurm == built => diagnosis(
+            TOPIC,
+            Level::Ok,
+            format!("{path} was built for this Slurm, {built}"),
+        ),
         Some(slurm) => {
-            let message = format!("{path} was built for Slurm {built}, so Slurm {slurm} will not load it");
+            let message =
+                format!("{path} was built for Slurm {built}, so Slurm {slurm} will not load it");
             diagnosis(TOPIC, Level::Fail, message).fix(REINSTALL)
         }
         None => {

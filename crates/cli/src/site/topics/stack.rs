@@ -22,12 +22,18 @@ pub fn check(conf: &SlurmConf, machine: &Machine, found: &mut Vec<Diagnosis>) ->
             return None;
         }
     };
-    found.extend(stack.unreadable.iter().map(|error| diagnosis(TOPIC, Level::Unknown, error)));
+    found.extend(
+        stack
+            .unreadable
+            .iter()
+            .map(|error| diagnosis(TOPIC, Level::Unknown, error)),
+    );
 
     let is_ours = |entry: &Entry| plugin_file::is_ours(&machine.root, conf, &entry.plugin);
     let position = stack.entries.iter().position(is_ours);
-    let may_be_ours =
-        |text: &str| position.is_none() && (text.contains(OUR_FILE_NAME) || text.contains("include"));
+    let may_be_ours = |text: &str| {
+        position.is_none() && (text.contains(OUR_FILE_NAME) || text.contains("include"))
+    };
     for (place, text, why) in stack.lost.iter().take(MOST_LOST_LINES) {
         let message = format!("Slurm cannot use the line {place}: {why}");
         let fix = "save it as plain text with Unix line ends, and lines such as: optional /path/plugin.so";
@@ -42,20 +48,25 @@ pub fn check(conf: &SlurmConf, machine: &Machine, found: &mut Vec<Diagnosis>) ->
 
     let ours = stack.entries.remove(position);
     let later = &stack.entries[position..];
-    found.push(diagnosis(TOPIC, Level::Ok, format!("the plugin is listed in {}", ours.place)));
+    found.push(diagnosis(
+        TOPIC,
+        Level::Ok,
+        format!("the plugin is listed in {}", ours.place),
+    ));
     if let Some(Entry { place, .. }) = later.iter().find(|entry| entry.is_named("pyxis")) {
-        let message =
-            format!("it comes before pyxis ({place}), so it would check the host and not the container");
+        let message = format!(
+            "it comes before pyxis ({place}), so it would check the host and not the container"
+        );
         let fix = "move its line to the end, or name its file zz-preflight.conf";
         found.push(diagnosis(TOPIC, Level::Fail, message).fix(fix));
     }
     if let Some(Entry { place, .. }) = later.iter().find(|entry| is_ours(entry)) {
-        let message = format!("it is listed again in {place}, which makes every srun print an error");
+        let message =
+            format!("it is listed again in {place}, which makes every srun print an error");
         found.push(diagnosis(TOPIC, Level::Fail, message).fix("keep only one of the lines"));
     }
     if ours.is_required {
-        let message =
-            "it is `required`, so a plugin that cannot load, as after an upgrade of Slurm, stops every job";
+        let message = "it is `required`, so a plugin that cannot load, as after an upgrade of Slurm, stops every job";
         let fix = "write `optional`; the plugin can still refuse steps";
         found.push(diagnosis(TOPIC, Level::Warn, message).fix(fix));
     }
@@ -74,9 +85,11 @@ fn not_listed(conf: &SlurmConf, file: &Path, stack: &Stack) -> Diagnosis {
         ))
     } else if copied.exists() && !stack.files.contains(&copied) {
         // The file may lack a final newline.
-        fail(format!("{file} does not include {}", copied.display()))
-            .fix(format!("printf '\\ninclude %s\\n' '{dir}/*.conf' >> {file}"))
+        fail(format!("{file} does not include {}", copied.display())).fix(format!(
+            "printf '\\ninclude %s\\n' '{dir}/*.conf' >> {file}"
+        ))
     } else {
-        fail(format!("the plugin is not in {file} or its includes")).fix(format!("cat {line} >> {file}"))
+        fail(format!("the plugin is not in {file} or its includes"))
+            .fix(format!("cat {line} >> {file}"))
     }
 }

@@ -18,12 +18,18 @@ impl Node {
     /// The test cluster's configuration, with a slurmd as systemd starts it.
     fn healthy() -> Self {
         let node = Self(tempfile::tempdir().unwrap());
-        node.file("slurm.conf", include_str!("../../../../../slurm-conf/slurm.conf"))
-            .file("cgroup.conf", include_str!("../../../../../slurm-conf/cgroup.conf"))
-            .file("proc/7/comm", "slurmd\n")
-            .file("proc/7/cmdline", "/usr/sbin/slurmd\0--systemd\0")
-            .file(ENVIRON, "LANG=C\0SLURMSTEPD_OOM_ADJ=-1000\0")
-            .file(PRESSURE, "some avg10=0.00 avg60=0.00 avg300=0.00 total=0\n");
+        node.file(
+            "slurm.conf",
+            include_str!("../../../../../slurm-conf/slurm.conf"),
+        )
+        .file(
+            "cgroup.conf",
+            include_str!("../../../../../slurm-conf/cgroup.conf"),
+        )
+        .file("proc/7/comm", "slurmd\n")
+        .file("proc/7/cmdline", "/usr/sbin/slurmd\0--systemd\0")
+        .file(ENVIRON, "LANG=C\0SLURMSTEPD_OOM_ADJ=-1000\0")
+        .file(PRESSURE, "some avg10=0.00 avg60=0.00 avg300=0.00 total=0\n");
         node
     }
 
@@ -41,7 +47,9 @@ impl Node {
 
     /// A directory in the file's place stops root too.
     fn make_unreadable(&self, path: &str) -> &Self {
-        self.file(path, "").remove(path).file(&format!("{path}/file"), "")
+        self.file(path, "")
+            .remove(path)
+            .file(&format!("{path}/file"), "")
     }
 
     fn problems_on(&self, release: Release) -> Vec<Diagnosis> {
@@ -63,8 +71,13 @@ impl Node {
     #[track_caller]
     fn has_only(&self, level: Level, message: &str, fix: &str) {
         let found = self.problems_on(Release::new(25, 11));
-        let [only] = &found[..] else { panic!("{found:#?}") };
-        assert!(only.level == level && only.message.contains(message), "{only:#?}");
+        let [only] = &found[..] else {
+            panic!("{found:#?}")
+        };
+        assert!(
+            only.level == level && only.message.contains(message),
+            "{only:#?}"
+        );
         assert!(only.fix.as_ref().unwrap().contains(fix), "{only:#?}");
     }
 }
@@ -73,47 +86,93 @@ impl Node {
 fn psi_off_is_named_on_a_compute_node_only() {
     let node = Node::healthy();
     node.is_healthy();
-    node.remove(PRESSURE).has_only(Level::Warn, "no memory-throttled report", "psi=1");
-    node.make_unreadable(PRESSURE).has_only(Level::Warn, "(PSI) is off", "psi=1");
+    node.remove(PRESSURE)
+        .has_only(Level::Warn, "no memory-throttled report", "psi=1");
+    node.make_unreadable(PRESSURE)
+        .has_only(Level::Warn, "(PSI) is off", "psi=1");
     node.remove("proc/7/comm").is_healthy();
 }
 
 #[test]
 fn a_killable_slurmstepd_is_named_from_25_11() {
     let node = Node::healthy();
-    for environment in ["", "SLURMSTEPD_OOM_ADJ=-999\0", "SLURMSTEPD_OOM_ADJUST=-1000\0"] {
-        node.file(ENVIRON, environment).has_only(Level::Warn, "environment lacks", "put SLURMSTEPD_OOM_ADJ");
+    for environment in [
+        "",
+        "SLURMSTEPD_OOM_ADJ=-999\0",
+        "SLURMSTEPD_OOM_ADJUST=-1000\0",
+    ] {
+        node.file(ENVIRON, environment).has_only(
+            Level::Warn,
+            "environment lacks",
+            "put SLURMSTEPD_OOM_ADJ",
+        );
     }
     assert_eq!(node.problems_on(Release::new(26, 5)).len(), 1);
     assert!(node.problems_on(Release::new(25, 5)).is_empty());
     node.file("etc/default/slurmd", "SLURMSTEPD_OOM_ADJ=-1000\n");
-    node.has_only(Level::Warn, "environment lacks", "so that it reads /etc/default/slurmd");
+    node.has_only(
+        Level::Warn,
+        "environment lacks",
+        "so that it reads /etc/default/slurmd",
+    );
 }
 
 #[test]
 fn the_environment_files_stand_in_for_a_slurmd_that_cannot_be_read() {
     let node = Node::healthy();
-    node.make_unreadable(ENVIRON).has_only(Level::Unknown, "it is not known", "as root");
-    node.file("etc/sysconfig/slurmd", "#SLURMSTEPD_OOM_ADJ=-1000\nexport SLURMSTEPD_OOM_ADJ=-1000\n");
-    node.has_only(Level::Warn, "/etc/sysconfig/slurmd lacks", "into /etc/sysconfig/slurmd");
-    node.file("etc/sysconfig/slurmd", "SLURMSTEPD_OOM_ADJ=0\n SLURMSTEPD_OOM_ADJ=\"-1000\"\r\n").is_healthy();
-    node.file("etc/default/slurmd", "SLURMD_OPTIONS=\n").is_healthy();
+    node.make_unreadable(ENVIRON)
+        .has_only(Level::Unknown, "it is not known", "as root");
+    node.file(
+        "etc/sysconfig/slurmd",
+        "#SLURMSTEPD_OOM_ADJ=-1000\nexport SLURMSTEPD_OOM_ADJ=-1000\n",
+    );
+    node.has_only(
+        Level::Warn,
+        "/etc/sysconfig/slurmd lacks",
+        "into /etc/sysconfig/slurmd",
+    );
+    node.file(
+        "etc/sysconfig/slurmd",
+        "SLURMSTEPD_OOM_ADJ=0\n SLURMSTEPD_OOM_ADJ=\"-1000\"\r\n",
+    )
+    .is_healthy();
+    node.file("etc/default/slurmd", "SLURMD_OPTIONS=\n")
+        .is_healthy();
     node.file("etc/default/slurmd", "SLURMSTEPD_OOM_ADJ=0\n");
-    node.has_only(Level::Warn, "/etc/default/slurmd lacks", "into /etc/default/slurmd");
-    node.make_unreadable("etc/default/slurmd").has_only(Level::Unknown, "/etc/default/slurmd", "as root");
+    node.has_only(
+        Level::Warn,
+        "/etc/default/slurmd lacks",
+        "into /etc/default/slurmd",
+    );
+    node.make_unreadable("etc/default/slurmd").has_only(
+        Level::Unknown,
+        "/etc/default/slurmd",
+        "as root",
+    );
 }
 
 #[test]
 fn slurmds_options_decide_whether_log_lines_are_kept() {
     let node = Node::healthy();
-    let started_with =
-        |options: &str| node.file("proc/7/cmdline", &format!("slurmd {options}").replace(' ', "\0"));
+    let started_with = |options: &str| {
+        node.file(
+            "proc/7/cmdline",
+            &format!("slurmd {options}").replace(' ', "\0"),
+        )
+    };
     node.file("slurm.conf", "TaskPlugin=task/cgroup");
     started_with("--systemd").has_only(Level::Warn, "in the foreground", "SlurmdLogFile");
     started_with("-sD").has_only(Level::Warn, "in the foreground", "SlurmdLogFile");
     started_with("-D -L /var/log/slurmd.log").is_healthy();
     started_with("-NDelta").is_healthy();
-    node.file("slurm.conf", "TaskPlugin=task/cgroup SlurmdLogFile=/log SlurmdDebug=error");
-    started_with("--conf-server ctl").has_only(Level::Warn, "SlurmdDebug=error", "SlurmdDebug=info");
+    node.file(
+        "slurm.conf",
+        "TaskPlugin=task/cgroup SlurmdLogFile=/log SlurmdDebug=error",
+    );
+    started_with("--conf-server ctl").has_only(
+        Level::Warn,
+        "SlurmdDebug=error",
+        "SlurmdDebug=info",
+    );
     started_with("-Dvv").is_healthy();
 }
