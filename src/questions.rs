@@ -2,15 +2,13 @@
 
 use nix::sys::socket::{MsgFlags, recv, send};
 use protocol::policy::RequeueRequest;
+use protocol::timeouts::QUESTION_TO_ROOT as TIMEOUT;
 use serde::{Deserialize, Serialize};
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
 
-/// Several calls to slurmctld.
-pub const TIMEOUT: Duration = Duration::from_secs(40);
 const LONGEST: u64 = 64 << 10;
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -4,7 +4,7 @@
 //! the user has been told, which GPUs are the step's, and a request to end the user's own step.
 
 use crate::os::SharedWords;
-use protocol::finding::{Finding, Id, Level, Owner};
+use protocol::finding::{Id, Level, Owner};
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -85,8 +85,8 @@ impl SharedPage {
         self.0.0[RANK_OFFSET].load(Acquire)
     }
 
-    pub fn note_told(self, finding: &Finding) {
-        self.0.0[TOLD + finding.id as usize].fetch_max(finding.level as u32, AcqRel);
+    pub fn note_told(self, id: Id, level: Level) {
+        self.0.0[TOLD + id as usize].fetch_max(level as u32, AcqRel);
     }
 
     /// `None` until there is a verdict.
@@ -109,9 +109,9 @@ impl SharedPage {
         })
     }
 
-    pub fn note_refusal(self, finding: &Finding) {
-        self.0.0[REFUSAL_OWNER].store(finding.owner as u32, Release);
-        self.0.0[REFUSED_FOR].store(finding.id as u32 + 1, Release);
+    pub fn note_refusal(self, id: Id, owner: Owner) {
+        self.0.0[REFUSAL_OWNER].store(owner as u32, Release);
+        self.0.0[REFUSED_FOR].store(id as u32 + 1, Release);
     }
 
     fn refusal(self) -> Option<(Id, Owner)> {

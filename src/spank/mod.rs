@@ -4,7 +4,6 @@
 //! and epilog hooks, which cost every job a helper process, and after one panic it fails every
 //! later hook, which drains the node.
 
-mod bad_node;
 mod gate;
 mod guard;
 mod idle_options;
@@ -13,6 +12,7 @@ mod mpirun;
 mod options;
 mod output;
 mod probe;
+mod restart;
 mod send_fds;
 mod stepd;
 mod submit;

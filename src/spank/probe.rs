@@ -3,13 +3,11 @@
 use crate::prepared::Prepared;
 use crate::shared_page::Flag;
 use crate::slurm::api::{self, Handle};
-
-use protocol::command::{Failure, PING, PROBE, PingRequest, no_ping};
+use protocol::command::{PING, PROBE, PingRequest};
 use protocol::finding::Finding;
 use protocol::probe::{Outcome, Request, conclude};
 use std::os::fd::{AsFd, AsRawFd};
-use std::time::Duration;
-use sys::srun_client::{GRACE, LONG_CONNECT, PING_ROUND};
+use step::start::{longest_ping, ping_failed};
 
 pub fn check(handle: &Handle, prepared: &Prepared) -> Outcome {
     let (step, arguments) = (&prepared.step, handle.command());
@@ -30,7 +28,6 @@ pub fn check(handle: &Handle, prepared: &Prepared) -> Outcome {
         is_shell: step.origin.step.is_shell(),
         is_heterogeneous: step.is_heterogeneous,
         has_task_prolog: prepared.has_task_prolog,
-
         pmi_fd_is_open: pmi_fd.and_then(sys::inherited_socket).is_some(),
         step_cgroup: cgroup,
         node_mounts: prepared.node_mounts,
@@ -56,24 +53,15 @@ pub fn check(handle: &Handle, prepared: &Prepared) -> Outcome {
     conclude(&answers, &failure, &prepared.step.policy)
 }
 
-pub fn longest_ping(wait: Duration) -> Duration {
-    wait + LONG_CONNECT + GRACE + 3 * PING_ROUND
-}
-
 pub fn ping(prepared: &Prepared, request: &PingRequest) -> Vec<Finding> {
     let input = serde_json::to_vec(request).unwrap_or_default();
     let (output, failure) = prepared
         .command
         .ask(PING, &input, None, longest_ping(request.wait));
-    let findings = output
-        .split(|byte| *byte == b'\n')
-        .find_map(|line| serde_json::from_slice(line).ok());
-    findings.unwrap_or_else(|| match failure {
-        Failure::Stuck(_) => {
-            vec![no_ping(
-                "the ping process is stuck in the kernel, so Slurm may drain this node",
-            )]
+    for line in output.split(|byte| *byte == b'\n') {
+        if let Ok(findings) = serde_json::from_slice(line) {
+            return findings;
         }
-        _ => vec![no_ping(format!("the ping process {failure}"))],
-    })
+    }
+    vec![ping_failed(&failure)]
 }

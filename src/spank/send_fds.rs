@@ -2,7 +2,7 @@
 
 use crate::os::TaskFd;
 use crate::prepared::Prepared;
-use crate::questions::{self, Question};
+use crate::questions::{self, Answer, Question};
 use crate::slurm::api::Handle;
 use crate::watch::{self, WATCH, Watch};
 use protocol::policy::Mode;
@@ -69,4 +69,14 @@ pub fn after_the_checks(handle: &Handle, prepared: &Prepared, outcome: &Outcome)
     {
         watch.send_fd(TaskFd::ShmCloses, closes.as_fd());
     }
+}
+
+/// Returns `None` if the watcher does not answer.
+pub fn ask(question: &Question) -> Option<Answer> {
+    let (own, watchers) = questions::pose(question).ok()?;
+    WATCH.get()?.send_fd(TaskFd::Question, watchers.as_fd());
+    drop(watchers);
+    questions::await_answer(&own)
+        .inspect_err(|error| log::debug!("the watcher has not answered: {error}"))
+        .ok()
 }

@@ -12,6 +12,7 @@ pub mod policy;
 pub mod probe;
 pub mod report;
 pub mod size_argument;
+pub mod timeouts;
 pub mod wire;
 
 /// The number after `key`, in one of the kernel's files that have a line for each counter.

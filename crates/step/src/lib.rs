@@ -1,4 +1,5 @@
-//! The history of a step, as two state machines: `NodeStep` in each slurmstepd, and `WholeStep` beside srun.
+//! Every decision about a step, as state machines. `NodeStart` and `Gate` decide whether it starts. Then
+//! `NodeStep` follows it in each slurmstepd, and `WholeStep` beside srun.
 //!
 //! Each takes an event and the time, and returns what to do. Without `std` there is no I/O and no clock here.
 
@@ -17,4 +18,5 @@ pub mod memory;
 pub mod node;
 mod prelude;
 pub mod requeue;
+pub mod start;
 pub mod whole;

@@ -2,6 +2,7 @@
 
 use crate::wait::wait_for;
 use nix::poll::PollFlags;
+use protocol::timeouts::Patience;
 use protocol::wire::{self, Frame, Invitation, NodeReport, Reply, Token};
 use serde::de::DeserializeOwned;
 use std::io::{self, Write};
@@ -9,16 +10,7 @@ use std::net::{IpAddr, TcpStream};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-const SHORT_CONNECT: Duration = Duration::from_millis(100);
-/// Long enough for a lost SYN to be sent again, twice.
-pub const LONG_CONNECT: Duration = Duration::from_millis(3500);
-/// For each round of a ping after the first. A node that takes longer is left out, and nobody is blamed for it.
-pub const PING_ROUND: Duration = Duration::from_secs(10);
-const RECEIPT: Duration = Duration::from_secs(1);
-/// srun decides when the wait is over. This is only for an srun that has stopped or died.
-pub const GRACE: Duration = Duration::from_secs(10);
-
-/// `None` if srun may not have the report, so that the node must print and decide by itself.
+/// Returns `None` if srun may not have the report, so that the node must print and decide by itself.
 pub fn report(
     srun: IpAddr,
     invitation: Invitation,
@@ -44,27 +36,27 @@ fn exchange(
     let Some(frame) = wire::encode(invitation.token, report) else {
         return Err(io::Error::other("the report is too large to send"));
     };
-    let (connecting, waiting) = match report.wait_ms {
-        Some(wait) => (LONG_CONNECT, Duration::from_millis(wait) + GRACE),
-        None => (SHORT_CONNECT, RECEIPT),
-    };
-    let mut stream = TcpStream::connect_timeout(&(srun, invitation.port).into(), connecting)?;
-    stream.set_write_timeout(Some(connecting))?;
+    let patience = Patience::of(report.wait_ms);
+    let mut stream =
+        TcpStream::connect_timeout(&(srun, invitation.port).into(), patience.to_connect)?;
+    stream.set_write_timeout(Some(patience.to_connect))?;
     stream.write_all(&frame)?;
     if report.wait_ms.is_none() && report.findings.is_empty() {
         return Ok((Reply::Noted, stream));
     }
     stream.set_nonblocking(true)?;
-    Ok((await_frame(&stream, invitation.token, waiting)?, stream))
+    let reply = await_frame(&stream, invitation.token, patience.for_the_reply)?;
+    Ok((reply, stream))
 }
 
-/// `stream` does not block.
+/// `stream` must not block.
 pub fn await_frame<T: DeserializeOwned>(
     stream: &TcpStream,
     token: Token,
     timeout: Duration,
 ) -> io::Result<T> {
-    let (until, mut received) = (Instant::now() + timeout, Vec::new());
+    let until = Instant::now() + timeout;
+    let mut received = Vec::new();
     while Instant::now() < until && wait_for(stream.as_fd(), PollFlags::POLLIN, until) {
         match wire::receive(token, stream, &mut received) {
             Frame::Whole(reply) => return Ok(reply),

@@ -6,7 +6,7 @@ use checks::files::Root;
 use checks::workload::ld_cache::LdCache;
 use checks::workload::mpi::Banner;
 use checks::workload::{Launch, python, shell, walk};
-use cli::gate::tally::Tally;
+use cli::gate::compare::FabricGroups;
 use cli::report::digest::{Digest, Job};
 use cli::report::log_line::{self, Parsed};
 use cli::site::{plugstack, slurm_conf};
@@ -15,7 +15,9 @@ use protocol::policy::{Flag, Options, Site};
 use protocol::report::logfmt::{self, Origin};
 use protocol::report::{StepId, hostlist};
 use protocol::wire::{self, Frame, Invitation, NodeReport, Reply};
+use std::time::Duration;
 use step::kernel_log::{crashes, gpu_errors, kills, record};
+use step::start::{Gate, GateInput, GateOutput};
 
 pub const TARGETS: &[Target] = &[
     Target {
@@ -182,7 +184,8 @@ fn gate_messages(input: &[u8]) {
     let token = Invitation::parse("1:f").unwrap().token;
     let _ = Invitation::parse(&String::from_utf8_lossy(input));
     let _ = wire::receive::<Reply>(token, input, &mut Vec::new());
-    let mut tally = Tally::default();
+    let mut gate = Gate::new("step 1.0".into(), FabricGroups::default());
+    let mut outputs = Vec::new();
     for body in input.split(|byte| *byte == b'\n') {
         let header = wire::encode(token, &()).unwrap();
         let frame = [
@@ -195,11 +198,20 @@ fn gate_messages(input: &[u8]) {
         if let Frame::Whole(report) =
             wire::receive::<NodeReport>(token, &frame[..], &mut Vec::new())
         {
-            tally.add(report);
+            let input = GateInput::Report {
+                key: 0,
+                report,
+                has_room: true,
+            };
+            outputs.extend(gate.on(input, Duration::ZERO));
         }
     }
-    tally.compare_nodes();
-    assert_is_text(&tally.take_text());
+    outputs.extend(gate.on(GateInput::Close, Duration::ZERO));
+    for output in outputs {
+        if let GateOutput::Print(text) = output {
+            assert_is_text(&text);
+        }
+    }
 }
 
 fn pmi_reply(input: &[u8]) {

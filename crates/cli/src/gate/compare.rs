@@ -6,6 +6,138 @@ use protocol::finding::text::{count, excerpt, list};
 use protocol::finding::{Finding, Id, Level, Owner, Subject};
 use protocol::report::hostlist;
 use std::collections::{BTreeMap, BTreeSet};
+use step::start::{Difference, Fabrics};
+
+/// The nodes of one component of the step, by their fabric.
+type Groups = BTreeMap<Summary, Vec<String>>;
+
+/// The groups of each component. The components of a heterogeneous step may differ on purpose.
+#[derive(Default)]
+pub struct FabricGroups(BTreeMap<u32, Groups>);
+
+impl Fabrics for FabricGroups {
+    fn add(&mut self, component: u32, node: &str, fabric: &str) {
+        let Ok(summary) = serde_json::from_str(fabric) else {
+            return;
+        };
+        let groups = self.0.entry(component).or_default();
+        groups.entry(summary).or_default().push(node.into());
+    }
+
+    fn take_differences(&mut self) -> Vec<Difference> {
+        differences(std::mem::take(&mut self.0).values())
+    }
+}
+
+fn differences<'a>(components: impl Iterator<Item = &'a Groups>) -> Vec<Difference> {
+    let mut odd: Vec<Difference> = components.flat_map(odd_groups).collect();
+    for level in [Level::Warn, Level::Fail] {
+        let fix = fix_for(&odd, level);
+        for difference in &mut odd {
+            if difference.finding.level == level {
+                difference.finding.fix = Some(fix.clone());
+            }
+        }
+    }
+    odd
+}
+
+/// One option must be enough to get rid of all nodes that are at least as bad as `level`.
+fn fix_for(odd: &[Difference], level: Level) -> String {
+    let as_bad = odd.iter().filter(|group| group.finding.level >= level);
+    let nodes = as_bad.flat_map(|group| &group.nodes);
+    let exclude = hostlist::compress(nodes.map(String::as_str));
+    // A shell would take the brackets for a pattern.
+    let quote = if exclude.contains('[') { "'" } else { "" };
+    format!("add --exclude={quote}{exclude}{quote}")
+}
+
+fn odd_groups(groups: &Groups) -> Vec<Difference> {
+    let Some(norm) = norm_of(groups) else {
+        return Vec::new();
+    };
+    let mut odd = Vec::new();
+    for (summary, nodes) in groups {
+        if let Some(finding) = lost_ports(summary, norm).or_else(|| other_ports(summary, norm)) {
+            let nodes = nodes.clone();
+            odd.push(Difference { nodes, finding });
+        }
+    }
+    odd
+}
+
+/// The most common fabric is the norm. Of two equally common ones, it is the better.
+fn norm_of(groups: &Groups) -> Option<&Summary> {
+    let (norm, _) = groups.iter().max_by_key(|(summary, nodes)| {
+        let rates = usable(summary).filter_map(|port| port.gbps);
+        let total_rate: u64 = rates.map(u64::from).sum();
+        (nodes.len(), usable(summary).count(), total_rate)
+    })?;
+    Some(norm)
+}
+
+/// Finds the ports that these nodes have like the rest, but cannot use.
+fn lost_ports(here: &Summary, norm: &Summary) -> Option<Finding> {
+    if !has_same_adapters(here, norm) {
+        return None;
+    }
+    let mut lost = Vec::new();
+    for (own, usual) in here.ports.iter().zip(&norm.ports) {
+        if usual.usable && !own.usable {
+            lost.push(excerpt(&own.name));
+        }
+    }
+    if lost.is_empty() {
+        return None;
+    }
+    let hangs = here.counts_on_all && norm.counts_on_all;
+    let consequence = if hangs {
+        "may hang"
+    } else {
+        "may get less bandwidth"
+    };
+    let message = format!(
+        "{} cannot be used here, but works on the other nodes, so the step {consequence}",
+        list(&lost)
+    );
+    // A node that is cabled to its other port has as many as the rest, and works.
+    let has_fewer = usable(here).count() < usable(norm).count();
+    let owner = if has_fewer { Owner::Node } else { Owner::Site };
+    let level = Level::fail_if(hangs && has_fewer);
+    Some(Finding::new(Id::NodeDiffers, level, owner, message).about(Subject::Devices(lost)))
+}
+
+/// Finds ports of another link layer, rate or number than the rest have.
+fn other_ports(here: &Summary, norm: &Summary) -> Option<Finding> {
+    if rates(here) == rates(norm) {
+        return None;
+    }
+    let mut level = Level::Warn;
+    let mut message = format!(
+        "{} here, and {} on the other nodes",
+        describe(here),
+        describe(norm)
+    );
+    let own_links = links(here);
+    let usual_links = links(norm);
+    if !own_links.is_empty() && !usual_links.is_empty() && own_links.is_disjoint(&usual_links) {
+        level = Level::fail_if(here.counts_on_all && norm.counts_on_all);
+        message = format!("no link layer in common: {message}");
+    }
+    // Other hardware is the site's choice, and no fault of this node.
+    let owner = if has_same_adapters(here, norm) {
+        Owner::Node
+    } else {
+        Owner::Site
+    };
+    let ports = Subject::devices(usable(here).map(|port| excerpt(&port.name)));
+    Some(Finding::new(Id::NodeDiffers, level, owner, message).about(ports))
+}
+
+fn has_same_adapters(here: &Summary, norm: &Summary) -> bool {
+    let own_names = here.ports.iter().map(|port| &port.name);
+    own_names.eq(norm.ports.iter().map(|port| &port.name))
+}
 
 fn usable(summary: &Summary) -> impl Iterator<Item = &PortSummary> {
     summary.ports.iter().filter(|port| port.usable)
@@ -15,6 +147,7 @@ fn links(summary: &Summary) -> BTreeSet<Link> {
     usable(summary).map(|port| port.link).collect()
 }
 
+/// Returns the link layer and the rate of each usable port, sorted.
 fn rates(summary: &Summary) -> Vec<(Link, Option<u32>)> {
     let mut rates: Vec<_> = usable(summary).map(|port| (port.link, port.gbps)).collect();
     rates.sort();
@@ -22,130 +155,19 @@ fn rates(summary: &Summary) -> Vec<(Link, Option<u32>)> {
 }
 
 fn describe(summary: &Summary) -> String {
-    let rates = rates(summary);
-    let kinds = rates.chunk_by(PartialEq::eq).map(|same| {
-        let (link, gbps) = same[0];
-        format!(
-            "{}{}",
-            count(same.len(), &format!("{link} port")),
-            gbps.map_or(String::new(), |gbps| format!(" at {gbps} Gb/s"))
-        )
-    });
-    if rates.is_empty() {
-        "no usable port".into()
-    } else {
-        list(kinds)
-    }
-}
-
-/// The nodes of one component of the step, by their fabric.
-pub type Groups = BTreeMap<Summary, Vec<String>>;
-
-/// Each odd group of nodes, with its finding.
-pub fn differences<'a>(
-    components: impl Iterator<Item = &'a Groups>,
-) -> Vec<(&'a [String], Finding)> {
-    let mut odd: Vec<_> = components.flat_map(odd_groups).collect();
-    // One option must be enough to get rid of all nodes that are as bad.
-    for level in [Level::Warn, Level::Fail] {
-        let nodes = odd
-            .iter()
-            .filter(|(_, finding)| finding.level >= level)
-            .flat_map(|(nodes, _)| *nodes);
-        let exclude = hostlist::compress(nodes.map(String::as_str));
-        // A shell would take the brackets for a pattern.
-        let quote = if exclude.contains('[') { "'" } else { "" };
-        for (_, finding) in odd.iter_mut().filter(|(_, finding)| finding.level == level) {
-            finding.fix = Some(format!("add --exclude={quote}{exclude}{quote}"));
+    let mut kinds = Vec::new();
+    for alike in rates(summary).chunk_by(PartialEq::eq) {
+        let (link, gbps) = alike[0];
+        let ports = count(alike.len(), &format!("{link} port"));
+        match gbps {
+            Some(gbps) => kinds.push(format!("{ports} at {gbps} Gb/s")),
+            None => kinds.push(ports),
         }
     }
-    odd
-}
-
-fn odd_groups(groups: &Groups) -> Vec<(&[String], Finding)> {
-    // The most common fabric is the norm; of two equally common ones, the better.
-    let merit = |summary: &Summary| {
-        (
-            usable(summary).count(),
-            usable(summary)
-                .filter_map(|port| port.gbps)
-                .map(u64::from)
-                .sum::<u64>(),
-        )
-    };
-    let Some((norm, _)) = groups
-        .iter()
-        .max_by_key(|(summary, nodes)| (nodes.len(), merit(summary)))
-    else {
-        return Vec::new();
-    };
-    groups
-        .iter()
-        .filter_map(|(summary, nodes)| Some((&nodes[..], difference(summary, norm)?)))
-        .collect()
-}
-
-fn difference(here: &Summary, norm: &Summary) -> Option<Finding> {
-    let same_adapters = here
-        .ports
-        .iter()
-        .map(|port| &port.name)
-        .eq(norm.ports.iter().map(|port| &port.name));
-    let pairs = here.ports.iter().zip(&norm.ports);
-    let lost: Vec<_> = pairs
-        .filter(|(here, norm)| norm.usable && !here.usable)
-        .map(|(here, _)| excerpt(&here.name))
-        .collect();
-    let hangs = here.counts_on_all && norm.counts_on_all;
-    if same_adapters && !lost.is_empty() {
-        // A node that is cabled to its other port has as many as the rest, and works.
-        let has_fewer = usable(here).count() < usable(norm).count();
-        let consequence = if hangs {
-            "may hang"
-        } else {
-            "may get less bandwidth"
-        };
-        let message = format!(
-            "{} cannot be used here, but works on the other nodes, so the step {consequence}",
-            list(&lost)
-        );
-        let owner = if has_fewer { Owner::Node } else { Owner::Site };
-        return Some(
-            Finding::new(
-                Id::NodeDiffers,
-                Level::fail_if(hangs && has_fewer),
-                owner,
-                message,
-            )
-            .about(Subject::Devices(lost)),
-        );
+    if kinds.is_empty() {
+        return "no usable port".into();
     }
-    let contrast = format!(
-        "{} here, and {} on the other nodes",
-        describe(here),
-        describe(norm)
-    );
-    let is_apart =
-        !links(here).is_empty() && !links(norm).is_empty() && links(here).is_disjoint(&links(norm));
-    let (level, message) = match is_apart {
-        true => (
-            Level::fail_if(hangs),
-            format!("no link layer in common: {contrast}"),
-        ),
-        false if rates(here) != rates(norm) => (Level::Warn, contrast),
-        false => return None,
-    };
-    // Other hardware is the site's choice, and no fault of this node.
-    let owner = if same_adapters {
-        Owner::Node
-    } else {
-        Owner::Site
-    };
-    Some(
-        Finding::new(Id::NodeDiffers, level, owner, message).about(Subject::devices(
-            usable(here).map(|port| excerpt(&port.name)),
-        )),
-    )
+    list(kinds)
 }
 
 #[cfg(test)]
@@ -182,7 +204,7 @@ mod tests {
         }
         differences([&groups].into_iter())
             .into_iter()
-            .map(|(_, finding)| {
+            .map(|Difference { finding, .. }| {
                 (
                     finding.fix.unwrap().replace("add --exclude=", ""),
                     finding.level,

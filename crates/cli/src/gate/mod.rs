@@ -1,10 +1,9 @@
 //! What listens on srun's extra port: one verdict for a step's nodes, and one report of its end.
 
-mod compare;
+pub mod compare;
 mod links;
 mod mpirun_local_ranks;
 pub mod server;
-pub mod tally;
 
 use mpirun_local_ranks::MpirunLocalRanks;
 use nix::sys::resource::{Resource, getrlimit};

@@ -1,30 +1,28 @@
-//! The loop that hears the nodes, prints each finding once, and gives the verdict.
+//! The loop that serves srun's extra port. It feeds `Gate` with the nodes' reports, and carries out its outputs.
 //! Nodes that stay are then handed to `Links`.
 
+use super::compare::FabricGroups;
 pub use super::links::Srun;
 use super::links::{Joining, Links};
 use super::mpirun_local_ranks::MpirunLocalRanks;
-use super::tally::Tally;
 use crate::ping::pairing::Pairing;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::socket::{Shutdown, shutdown};
-use protocol::finding::text::count;
-use protocol::report::Refused;
-use protocol::wire::{self, Blame, Frame, NodeReport, Reply, Token};
+use protocol::wire::{self, Frame, NodeReport, Reply, Token};
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::time::{Duration, Instant};
+use std::time::Instant;
+use step::start::{Gate, GateInput, GateOutput};
 use step::whole::{self, Input, WholeStep};
 use sys::poll_timeout;
 
-/// Where nobody waits for the verdict, findings are printed this long after the latest report.
-const LULL: Duration = Duration::from_secs(2);
-const LONGEST_WAIT: Duration = Duration::from_secs(86_400);
-/// Connections that have not yet shown the token. The oldest makes way for a new one.
+/// So many connections may be open that have not yet shown the token. The oldest makes way for a new one.
 const MOST_STRANGERS: usize = 4096;
 const ACCEPTS_IN_A_ROW: usize = 256;
+const EVENTS_AT_ONCE: usize = 256;
+/// These two are keys in `epoll`. The connections get those that follow.
 const LISTENER: u64 = 0;
 const SRUN: u64 = 1;
 
@@ -54,29 +52,28 @@ pub fn serve(
     Ok(())
 }
 
-struct Waiting {
-    node: Joining,
-    stays: bool,
+/// A connection whose first frame is not whole yet.
+struct Caller {
+    stream: TcpStream,
+    received: Vec<u8>,
 }
 
 struct Server {
-    /// Closed as soon as every node has been heard.
+    /// It is closed as soon as every node has been heard.
     listener: Option<TcpListener>,
-    links: Links,
-    pairing: Pairing,
+    /// All nodes have been heard, or no more can be. The port closes after this round of events.
+    is_complete: bool,
     epoll: Epoll,
     settings: Settings,
-    tally: Tally,
-    /// By their key in `epoll`, so oldest first.
-    reading: BTreeMap<u64, (TcpStream, Vec<u8>)>,
+    started: Instant,
+    gate: Gate<FabricGroups>,
+    /// They are sorted by their key in `epoll`, so the oldest is first.
+    callers: BTreeMap<u64, Caller>,
     next_key: u64,
-    waiting: Vec<Waiting>,
-    /// A node was sent away for lack of descriptors, and may have started.
-    has_dismissed: bool,
-    expiry: Option<Instant>,
-    lull: Option<Instant>,
-    /// Whether the step was refused, once that is decided.
-    refused: Option<bool>,
+    /// These nodes have reported, and the gate has not replied yet.
+    waiting: BTreeMap<u64, Joining>,
+    links: Links,
+    pairing: Pairing,
 }
 
 impl Server {
@@ -86,217 +83,189 @@ impl Server {
             is_under_open_mpi: settings.is_under_open_mpi,
             has_local_ranks: settings.local_ranks.is_some(),
         });
-        let links = Links::new(settings.token, step, settings.local_ranks.take(), srun);
         Self {
             listener: Some(listener),
-            links,
-            pairing: Pairing::new(settings.token),
+            is_complete: false,
             epoll,
-            settings,
-            tally: Tally::default(),
-            reading: BTreeMap::new(),
+            started: Instant::now(),
+            gate: Gate::new(settings.subject.clone(), FabricGroups::default()),
+            callers: BTreeMap::new(),
             next_key: SRUN + 1,
-            waiting: Vec::new(),
-            has_dismissed: false,
-            expiry: None,
-            lull: None,
-            refused: None,
+            waiting: BTreeMap::new(),
+            links: Links::new(settings.token, step, settings.local_ranks.take(), srun),
+            pairing: Pairing::new(settings.token),
+            settings,
         }
     }
 
     fn run(mut self) {
-        let mut events = [EpollEvent::empty(); 256];
-        let mut is_over = false;
-        while !is_over && (self.listener.is_some() || self.links.connections() > 0) {
-            let due = [
-                self.expiry.or(self.lull),
-                self.links.due(),
-                self.pairing.due(),
-            ]
-            .into_iter()
-            .flatten()
-            .min();
-            let ready = match self.epoll.wait(&mut events, poll_timeout(due)) {
+        let mut events = [EpollEvent::empty(); EVENTS_AT_ONCE];
+        let mut srun_has_ended = false;
+        while !srun_has_ended && (self.listener.is_some() || self.links.connections() > 0) {
+            let ready = match self.epoll.wait(&mut events, poll_timeout(self.due())) {
+                Ok(ready) => ready,
                 Err(nix::Error::EINTR) => continue,
                 Err(error) => {
                     log::debug!("the gate closes early: {error}");
                     break;
                 }
-                Ok(ready) => ready,
             };
-            let mut is_complete = false;
             for event in &events[..ready] {
                 match event.data() {
-                    SRUN => is_over = true,
-                    LISTENER => is_complete |= self.accept(),
-                    key if self.reading.contains_key(&key) => is_complete |= self.read(key),
-                    key if self.pairing.has(key) => self.pairing.read(key, &self.epoll),
-                    key => self.links.read(key, &self.epoll),
+                    SRUN => srun_has_ended = true,
+                    LISTENER => self.accept(),
+                    key => self.read(key),
                 }
             }
-            if is_complete {
+            if self.is_complete && self.listener.is_some() {
                 self.close_port();
-                self.decide(false);
+                self.feed(GateInput::Close);
             }
-            self.act_on_time();
+            self.pairing.advance(self.gate.tasks_heard(), &self.epoll);
+            self.feed(GateInput::Timer);
+            self.links.act_on_time();
         }
-        self.decide(false);
+        self.feed(GateInput::Close);
         self.links.feed(Input::Close);
     }
 
-    fn act_on_time(&mut self) {
-        self.pairing.advance(self.tally.tasks_heard(), &self.epoll);
-        match self.expiry.or(self.lull) {
-            Some(due) if due > Instant::now() => {}
-            Some(_) if self.expiry.is_some() => self.decide(true),
-            Some(_) => self.print_findings(),
-            None => {}
-        }
-        self.links.act_on_time();
+    fn due(&self) -> Option<Instant> {
+        let gate = self.gate.due().map(|due| self.started + due);
+        let times = [gate, self.links.due(), self.pairing.due()];
+        times.into_iter().flatten().min()
     }
 
-    /// Whether the gate is complete, or can go on no longer.
-    fn accept(&mut self) -> bool {
+    fn accept(&mut self) {
         for _ in 0..ACCEPTS_IN_A_ROW {
             let Some(listener) = &self.listener else {
-                break;
+                return;
             };
-            let stream = match listener.accept() {
-                Ok((stream, _)) => stream,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                // Out of descriptors: the nodes decide for themselves.
-                Err(error)
-                    if matches!(
-                        error.raw_os_error(),
-                        Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM)
-                    ) =>
-                {
+            match listener.accept() {
+                Ok((stream, _)) => self.add_caller(stream),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                // The nodes that are left decide for themselves.
+                Err(error) if is_out_of_descriptors(&error) => {
                     log::debug!("the gate closes early: {error}");
-                    return true;
+                    self.is_complete = true;
                 }
-                Err(_) => continue,
-            };
-            let key = self.next_key;
-            self.next_key += 1;
-            if stream.set_nonblocking(true).is_ok()
-                && self
-                    .epoll
-                    .add(&stream, EpollEvent::new(EpollFlags::EPOLLIN, key))
-                    .is_ok()
-            {
-                self.reading.insert(key, (stream, Vec::new()));
-                if self.read(key) {
-                    return true;
-                }
+                Err(_) => {}
             }
-            if self.reading.len()
-                > MOST_STRANGERS.min(self.settings.descriptors.saturating_sub(self.held()))
-            {
-                let stranger = self
-                    .reading
-                    .iter()
-                    .find(|(_, (_, received))| received.len() < wire::HEADER);
-                let oldest = stranger
-                    .or(self.reading.first_key_value())
-                    .map(|(key, _)| *key);
-                oldest.iter().for_each(|key| drop(self.reading.remove(key)));
+            if self.is_complete {
+                return;
             }
+            self.make_room_for_a_caller();
         }
-        false
     }
 
-    /// Whether the gate is complete.
-    fn read(&mut self, key: u64) -> bool {
-        let Some((stream, received)) = self.reading.get_mut(&key) else {
-            return false;
-        };
-        let frame = wire::receive(self.settings.token, &*stream, received);
-        if matches!(frame, Frame::Lacks(_)) {
-            return false;
+    fn add_caller(&mut self, stream: TcpStream) {
+        let key = self.next_key;
+        self.next_key += 1;
+        if stream.set_nonblocking(true).is_err() || !self.listen_to(&stream, key) {
+            return;
         }
-        let Some((stream, received)) = self.reading.remove(&key) else {
-            return false;
+        let received = Vec::new();
+        self.callers.insert(key, Caller { stream, received });
+        self.read_caller(key);
+    }
+
+    fn listen_to(&self, stream: &TcpStream, key: u64) -> bool {
+        let interest = EpollEvent::new(EpollFlags::EPOLLIN, key);
+        self.epoll.add(stream, interest).is_ok()
+    }
+
+    fn make_room_for_a_caller(&mut self) {
+        let free_descriptors = self.settings.descriptors.saturating_sub(self.held());
+        if self.callers.len() <= MOST_STRANGERS.min(free_descriptors) {
+            return;
+        }
+        // A caller that has sent a whole header has shown the token, so it goes last.
+        let mut callers = self.callers.iter();
+        let stranger = callers.find(|(_, caller)| caller.received.len() < wire::HEADER);
+        if let Some((&key, _)) = stranger.or(self.callers.first_key_value()) {
+            self.callers.remove(&key);
+        }
+    }
+
+    fn read(&mut self, key: u64) {
+        if self.callers.contains_key(&key) {
+            self.read_caller(key);
+        } else if self.pairing.has(key) {
+            self.pairing.read(key, &self.epoll);
+        } else {
+            self.links.read(key, &self.epoll);
+        }
+    }
+
+    fn read_caller(&mut self, key: u64) {
+        let Some(mut caller) = self.callers.remove(&key) else {
+            return;
         };
-        if frame == Frame::Foreign
-            && let Frame::Whole(offer) = wire::decode(self.settings.token, &received)
+        match wire::receive(self.settings.token, &caller.stream, &mut caller.received) {
+            Frame::Lacks(_) => {
+                self.callers.insert(key, caller);
+            }
+            Frame::Whole(report) => self.hear(key, caller.stream, report),
+            Frame::Foreign => self.take_an_offer_to_ping(key, caller),
+        }
+    }
+
+    fn take_an_offer_to_ping(&mut self, key: u64, caller: Caller) {
+        if let Frame::Whole(offer) = wire::decode(self.settings.token, &caller.received)
             && self.pairing.takes_offers()
             && self.has_room()
         {
-            self.pairing.add(key, stream, offer);
-            return false;
+            self.pairing.add(key, caller.stream, offer);
+            return;
         }
+        let _ = self.epoll.delete(&caller.stream);
+        log::debug!("the gate drops a connection that sent no valid report");
+    }
+
+    fn hear(&mut self, key: u64, stream: TcpStream, report: NodeReport) {
         let _ = self.epoll.delete(&stream);
-        let Frame::Whole(report) = frame else {
-            log::debug!("the gate drops a connection that sent no valid report");
-            return false;
+        let has_room = self.has_room();
+        if !has_room {
+            log::debug!("there is no descriptor to spare for {}", report.node);
+        }
+        let node = Joining {
+            stream,
+            node: report.node.clone(),
+            local_tasks: report.local_tasks,
+            step_tasks: report.step_tasks,
         };
-        self.hear(stream, report);
-        self.tally.missing_tasks() == 0
+        self.waiting.insert(key, node);
+        self.feed(GateInput::Report {
+            key,
+            report,
+            has_room,
+        });
+        self.is_complete |= self.gate.has_heard_all();
     }
 
-    fn hear(&mut self, stream: TcpStream, report: NodeReport) {
-        let (node, wait) = (
-            report.node.clone(),
-            report
-                .wait_ms
-                .map(|wait| Duration::from_millis(wait).min(LONGEST_WAIT)),
-        );
-        let (was_refused, now) = (self.tally.is_refused(), Instant::now());
-        let stays = report.stays;
-        let (local_tasks, step_tasks) = (report.local_tasks, report.step_tasks);
-        self.tally.add(report);
-        self.lull = Some(now + LULL);
-        let has_room = self.has_room();
-        match (wait, self.refused) {
-            (Some(wait), None) if has_room => {
-                self.expiry = self.expiry.or(Some(now + wait));
-                self.waiting.push(Waiting {
-                    node: Joining {
-                        stream,
-                        node,
-                        local_tasks,
-                        step_tasks,
-                    },
-                    stays,
-                });
-            }
-            (Some(_), Some(true)) => self.reply(
-                &stream,
-                &Reply::Verdict {
-                    refused: true,
-                    is_unanimous: false,
-                    differences: Vec::new(),
-                    blame: Some(Blame::LeftToAnother),
-                },
-            ),
-            _ => {
-                if wait.is_some() {
-                    log::debug!(
-                        "{node} decides for itself: it is late, or there is no descriptor to spare"
-                    );
-                }
-                self.has_dismissed = true;
-                // This node is about to end the step, and srun with it.
-                if self.tally.is_refused() && !was_refused {
-                    self.print_findings();
-                    if self.refused.is_some() {
-                        self.print_refusal(false);
-                    }
-                }
-                self.reply(&stream, &Reply::Noted);
-                if stays && has_room {
-                    self.keep(Joining {
-                        stream,
-                        node,
-                        local_tasks,
-                        step_tasks,
-                    });
-                }
+    fn feed(&mut self, input: GateInput) {
+        for output in self.gate.on(input, self.started.elapsed()) {
+            match output {
+                GateOutput::Print(text) => (self.links.srun.print)(&text),
+                GateOutput::Reply { key, reply, stays } => self.reply(key, &reply, stays),
             }
         }
     }
 
-    /// Some descriptors stay free, for hearing the rest.
+    fn reply(&mut self, key: u64, reply: &Reply, stays: bool) {
+        let Some(mut node) = self.waiting.remove(&key) else {
+            return;
+        };
+        let frame = wire::encode(self.settings.token, reply).unwrap_or_default();
+        // A new connection's buffer takes the whole frame. If not, the node decides for itself.
+        if let Err(error) = node.stream.write_all(&frame) {
+            log::debug!("the gate cannot answer a node: {error}");
+        }
+        if stays && self.listen_to(&node.stream, key) {
+            self.links.add(key, node);
+        }
+    }
+
+    /// An eighth of the descriptors stays free, for hearing the nodes that are left.
     fn has_room(&self) -> bool {
         self.held() < self.settings.descriptors - self.settings.descriptors / 8
     }
@@ -305,95 +274,14 @@ impl Server {
         self.waiting.len() + self.links.connections() + self.pairing.connections()
     }
 
-    fn keep(&mut self, node: Joining) {
-        self.next_key += 1;
-        if self
-            .epoll
-            .add(
-                &node.stream,
-                EpollEvent::new(EpollFlags::EPOLLIN, self.next_key - 1),
-            )
-            .is_ok()
-        {
-            self.links.add(self.next_key - 1, node);
-        }
-    }
-
     /// A helper that srun has forked may hold a copy of the listener, on which nodes would wait for nothing.
     fn close_port(&mut self) {
         if let Some(listener) = self.listener.take() {
             let _ = self.epoll.delete(&listener);
             let _ = shutdown(listener.as_raw_fd(), Shutdown::Both);
         }
-        for (stranger, _) in std::mem::take(&mut self.reading).into_values() {
-            let _ = self.epoll.delete(&stranger);
-        }
-    }
-
-    fn print(&self, text: &str) {
-        if !text.is_empty() {
-            (self.links.srun.print)(text);
-        }
-    }
-
-    fn reply(&self, mut stream: &TcpStream, reply: &Reply) {
-        // A new connection's buffer takes the whole frame. If not, the node decides by itself.
-        if let Err(error) =
-            stream.write_all(&wire::encode(self.settings.token, reply).unwrap_or_default())
-        {
-            log::debug!("the gate cannot answer a node: {error}");
-        }
-    }
-
-    fn print_findings(&mut self) {
-        self.lull = None;
-        let text = self.tally.take_text();
-        self.print(&text);
-    }
-
-    /// A node that has not been heard, or did not wait, may have started its tasks.
-    fn print_refusal(&self, is_unanimous: bool) {
-        let nodes = self.tally.refusing_nodes();
-        let refused = if is_unanimous {
-            Refused::Everywhere
-        } else {
-            Refused::On(&nodes)
-        };
-        (self.links.srun.print)(&self.tally.refusal(&self.settings.subject, refused));
-    }
-
-    fn decide(&mut self, has_expired: bool) {
-        self.expiry = None;
-        if self.refused.is_some() {
-            return self.print_findings();
-        }
-        let mut differences = self.tally.compare_nodes();
-        let (refused, missing) = (self.tally.is_refused(), self.tally.missing_tasks());
-        self.refused = Some(refused);
-        self.print_findings();
-        if has_expired {
-            let tasks = count(missing, "task");
-            (self.links.srun.print)(&format!(
-                "preflight: no report came from the nodes of {tasks} within gate_wait; deciding without them\n"
-            ));
-        }
-        let is_unanimous = missing == 0 && !self.has_dismissed;
-        if refused {
-            self.print_refusal(is_unanimous);
-        }
-        for Waiting { node, stays } in std::mem::take(&mut self.waiting) {
-            self.reply(
-                &node.stream,
-                &Reply::Verdict {
-                    refused,
-                    is_unanimous,
-                    differences: differences.remove(&node.node).unwrap_or_default(),
-                    blame: self.tally.blame_for(&node.node),
-                },
-            );
-            if stays && !refused {
-                self.keep(node);
-            }
+        for stranger in std::mem::take(&mut self.callers).into_values() {
+            let _ = self.epoll.delete(&stranger.stream);
         }
     }
 }
@@ -402,6 +290,13 @@ impl Drop for Server {
     fn drop(&mut self) {
         self.close_port();
     }
+}
+
+fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(
+        error.raw_os_error(),
+        Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM)
+    )
 }
 
 #[cfg(test)]

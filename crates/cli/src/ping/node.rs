@@ -7,12 +7,13 @@ use checks::forecast::ping::Target;
 use checks::probe::rdma;
 use protocol::command::{PingRequest, no_ping};
 use protocol::finding::Finding;
+use protocol::timeouts::{GRACE, LONG_CONNECT, PING_ROUND as ROUND};
 use protocol::wire::{self, Invitation};
 use serde::Serialize;
 use std::io::{self, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
-use sys::srun_client::{GRACE, LONG_CONNECT, PING_ROUND as ROUND, await_frame};
+use sys::srun_client::await_frame;
 
 const SMALL_PACKET: u32 = 8;
 /// A little longer than the adapter tries by itself.

@@ -3,12 +3,12 @@
 use super::messages::{FromNode, FromSrun, Offer};
 use super::ring::{Member, Ring};
 use nix::sys::epoll::Epoll;
+use protocol::timeouts::PING_ROUND;
 use protocol::wire::{self, Frame, Token};
 use std::collections::{BTreeMap, HashSet};
 use std::io::Write;
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
-use sys::srun_client::PING_ROUND;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(86_400);
 
