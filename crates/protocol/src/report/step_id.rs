@@ -10,7 +10,7 @@ pub struct StepId {
 
 impl StepId {
     const INTERACTIVE: u32 = 0xffff_fffa;
-    const BATCH: u32 = 0xffff_fffb;
+    pub const BATCH: u32 = 0xffff_fffb;
     const EXTERN: u32 = 0xffff_fffc;
 
     pub fn is_shell(self) -> bool {

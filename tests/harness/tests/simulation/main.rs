@@ -8,6 +8,7 @@ mod invariants;
 mod node;
 mod requeues;
 mod scenario;
+mod start;
 mod world;
 
 use scenario::Scenario;
