@@ -14,6 +14,5 @@ mod slurm;
 #[cfg(feature = "plugin")]
 #[allow(unsafe_code)]
 mod spank;
-mod submission;
 #[cfg(feature = "plugin")]
 mod watch;

@@ -20,6 +20,8 @@ pub struct Gate {
     /// The command's standard input.
     input: UnixStream,
     stopped: mpsc::Receiver<()>,
+    /// The pid of the srun that has started it.
+    owner: u32,
 }
 
 impl Gate {
@@ -47,11 +49,19 @@ impl Gate {
             // A helper that srun has forked may hold a copy, on which nodes would wait for nothing.
             let _ = shutdown(listener.as_raw_fd(), nix::sys::socket::Shutdown::Both);
         })?;
-        Ok(Self { input, stopped })
+        Ok(Self {
+            input,
+            stopped,
+            owner: std::process::id(),
+        })
     }
 
     /// Returns once whatever was still unprinted has been printed.
     pub fn stop(&self) {
+        // srun's forked helpers run its exit handlers too, without its threads.
+        if self.owner != std::process::id() {
+            return;
+        }
         let _ = self.input.shutdown(Shutdown::Write);
         let _ = self.stopped.recv_timeout(TIME_TO_FINISH);
     }

@@ -6,6 +6,7 @@
 
 mod gate;
 mod guard;
+mod hand_on;
 mod idle_options;
 mod leader;
 mod mpirun;

@@ -1,63 +1,103 @@
 //! Our options on the command lines of srun, sbatch and salloc.
 
-use crate::slurm::api::{self, Context, Handle, OptionCallback, OptionSpec, Value};
-use crate::slurm::controller;
-use crate::submission::{self, Submission};
+use crate::slurm::api::{self, Handle, OptionCallback, OptionSpec, Value};
 use protocol::policy::{BadValue, Flag, GivenList, NeedsOrigin, Options, Source};
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 /// Each list option, and the variable in which srun tells slurmstepd its sum.
-const LISTS: [(Flag, &str); 3] = [
+pub const LISTS: [(Flag, &str); 3] = [
     (Flag::Require, "SLURM_PREFLIGHT_ALL_NEEDS"),
     (Flag::Skip, "SLURM_PREFLIGHT_ALL_SKIPS"),
     (Flag::End, "SLURM_PREFLIGHT_ALL_ENDS"),
 ];
 /// srun sets this if it has no needs of its own, but has its job's.
-const NEEDS_ARE_THE_JOBS: &str = "SLURM_PREFLIGHT_NEEDS_INHERITED";
+pub const NEEDS_ARE_THE_JOBS: &str = "SLURM_PREFLIGHT_NEEDS_INHERITED";
 /// The job that this job's needs were stated for, if that is another. It stays in the job's environment.
-const NEEDS_FROM_JOB: &str = "SLURM_PREFLIGHT_NEEDS_FROM_JOB";
+pub const NEEDS_FROM_JOB: &str = "SLURM_PREFLIGHT_NEEDS_FROM_JOB";
 
 /// sbatch sets this to the job's list of partitions, if it was given several.
 pub const PARTITIONS: &str = "SLURM_PREFLIGHT_PARTITIONS";
 /// sbatch sets this if an srun in the script may requeue the job.
 pub const SRUN_REQUEUES: &str = "SLURM_PREFLIGHT_SRUN_REQUEUES";
 
+/// The options that Slurm has passed to this process.
 #[derive(Default)]
-struct Given {
-    options: Options,
+pub struct Given {
+    pub options: Options,
     flags: Vec<Flag>,
-    lists: [GivenList; Flag::ALL.len()],
-    oom_requeue_is_inherited: bool,
+    pub lists: [GivenList; Flag::ALL.len()],
+    pub oom_requeue_is_inherited: bool,
 }
 
-fn so_far() -> MutexGuard<'static, Given> {
+pub fn so_far() -> MutexGuard<'static, Given> {
     static GIVEN: LazyLock<Mutex<Given>> = LazyLock::new(Mutex::default);
     GIVEN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn spec(flag: Flag) -> OptionSpec {
-    let (name, value, usage) = match flag {
-        Flag::Mode => (
+    let spec = |name, value, usage| OptionSpec { name, value, usage };
+    match flag {
+        Flag::Mode => spec(
             c"preflight",
             Value::Optional(c"MODE"),
-            c"check /dev/shm, limits, GPUs, RDMA and MPI before tasks start. MODE is off, warn (print problems), report (print every check) or strict (refuse the step on a FAIL; the default if MODE is left out)",
+            c"check /dev/shm, limits, GPUs, RDMA and MPI before tasks start. MODE is off, \
+              warn (print problems), report (print every check) or strict (refuse the step on \
+              a FAIL; the default if MODE is left out)",
         ),
-        Flag::Require => (
+        Flag::Require => spec(
             c"preflight-require",
             Value::Required(c"LIST"),
-            c"what the job needs on each node, such as rdma, ping, ports=8, rate=400, shm=16G, memlock=unlimited, gpus=8. A requirement that is not met is a FAIL",
+            c"what the job needs on each node, such as rdma, ping, ports=8, rate=400, shm=16G, \
+              memlock=unlimited, gpus=8. A requirement that is not met is a FAIL",
         ),
-        Flag::Skip => (c"preflight-skip", Value::Required(c"LIST"), c"findings (memlock-low) or areas (rdma) to leave out; `slurm-preflight explain` lists them"),
-        Flag::Fix => (c"preflight-fix", Value::None, c"repair what is safe to repair: raise the soft memlock limit to the hard limit"),
-        Flag::End => (c"preflight-end", Value::Required(c"LIST"), c"end the running step, on every node, when one of these findings (tcp-fallback) or areas (rdma) is reported"),
-        Flag::Stall => (c"preflight-stall", Value::Required(c"TIME"), c"report step-stalled after this long without output, file I/O or traffic, such as 20m"),
-        Flag::Requeue => (c"preflight-requeue", Value::Optional(c"N"), c"if strict refuses a batch job only for faults of its nodes, requeue it without those nodes, at most N times (default 3)"),
-        Flag::OomRequeue => (c"oom-requeue", Value::Required(c"MAX"), c"if a batch job runs out of memory, requeue it with twice as much, up to MAX for each node. Its script runs again from the start"),
-        Flag::Usage => (c"preflight-usage", Value::None, c"at the end, print the memory that the job really needed, and what to ask for next time"),
-        Flag::OomKillStep => (c"oom-kill-step", Value::Optional(c"0|1"), c"end the whole step, on every node, when the kernel kills one of its processes for lack of memory"),
-    };
-    OptionSpec { name, value, usage }
+        Flag::Skip => spec(
+            c"preflight-skip",
+            Value::Required(c"LIST"),
+            c"findings (memlock-low) or areas (rdma) to leave out; `slurm-preflight explain` \
+              lists them",
+        ),
+        Flag::Fix => spec(
+            c"preflight-fix",
+            Value::None,
+            c"repair what is safe to repair: raise the soft memlock limit to the hard limit",
+        ),
+        Flag::End => spec(
+            c"preflight-end",
+            Value::Required(c"LIST"),
+            c"end the running step, on every node, when one of these findings (tcp-fallback) \
+              or areas (rdma) is reported",
+        ),
+        Flag::Stall => spec(
+            c"preflight-stall",
+            Value::Required(c"TIME"),
+            c"report step-stalled after this long without output, file I/O or traffic, such as 20m",
+        ),
+        Flag::Requeue => spec(
+            c"preflight-requeue",
+            Value::Optional(c"N"),
+            c"if strict refuses a batch job only for faults of its nodes, requeue it without \
+              those nodes, at most N times (default 3)",
+        ),
+        Flag::OomRequeue => spec(
+            c"oom-requeue",
+            Value::Required(c"MAX"),
+            c"if a batch job runs out of memory, requeue it with twice as much, up to MAX for \
+              each node. Its script runs again from the start",
+        ),
+        Flag::Usage => spec(
+            c"preflight-usage",
+            Value::None,
+            c"at the end, print the memory that the job really needed, and what to ask for \
+              next time",
+        ),
+        Flag::OomKillStep => spec(
+            c"oom-kill-step",
+            Value::Optional(c"0|1"),
+            c"end the whole step, on every node, when the kernel kills one of its processes \
+              for lack of memory",
+        ),
+    }
 }
 
 pub fn register(handle: &Handle) {
@@ -80,62 +120,13 @@ fn register_with(handle: &Handle, callback: OptionCallback) {
     }
 }
 
-/// The options so far, completed from the user's environment.
+/// Returns the options so far, completed from the user's environment.
 pub fn given(variable: impl Fn(&str) -> Option<String>, in_stepd: bool) -> Options {
     let mut options = so_far().options.clone();
     if let Err(error) = options.fall_back_on(variable) {
         reject("SLURM_PREFLIGHT", &error, in_stepd);
     }
     options
-}
-
-/// In srun, sbatch and salloc: passes on the sums of the lists, and who stated the needs.
-pub fn hand_on(handle: &Handle) {
-    let (given, in_srun) = (so_far(), handle.context() == Some(Context::Local));
-    for (flag, variable) in LISTS {
-        let list = &given.lists[flag as usize];
-        let supplement = list.supplement();
-        if supplement.is_some() {
-            handle.replace_forwarded_option(&slurms_variable(flag), &list.sum());
-        }
-        // srun also sends the last value itself, and slurmstepd prefers that to the environment's.
-        api::set_own_variable(variable, supplement.as_deref().filter(|_| in_srun));
-    }
-    let arguments: Vec<_> = arguments().collect();
-    let submission = Submission::of(&arguments);
-    if let Some(submission) = &submission {
-        api::set_own_variable(PARTITIONS, submission.several_partitions().as_deref());
-        api::set_own_variable(
-            SRUN_REQUEUES,
-            submission.has_an_srun_that_requeues().then_some("1"),
-        );
-    }
-    match given.options.oom_requeue {
-        0 => {}
-        // A job that this one submits may not be fit to run twice.
-        _ if given.oom_requeue_is_inherited && !in_srun => {
-            handle.replace_forwarded_option(&slurms_variable(Flag::OomRequeue), "0")
-        }
-        _ if given.oom_requeue_is_inherited => {}
-        most => {
-            let requeues = controller::configuration().is_none_or(|site| site.requeues_by_default);
-            let obstacle = match &submission {
-                Some(submission) => submission.obstacle_to_oom_requeue(most, requeues),
-                None => submission::obstacle_outside_sbatch(in_srun),
-            };
-            if let Some(why) = obstacle {
-                reject("--oom-requeue", &why, false);
-            }
-        }
-    }
-    let is_inherited = given.lists[Flag::Require as usize].is_inherited();
-    api::set_own_variable(NEEDS_ARE_THE_JOBS, (in_srun && is_inherited).then_some("1"));
-    if !in_srun {
-        let job = std::env::var(NEEDS_FROM_JOB)
-            .or_else(|_| std::env::var("SLURM_JOB_ID"))
-            .ok();
-        api::set_own_variable(NEEDS_FROM_JOB, job.as_deref().filter(|_| is_inherited));
-    }
 }
 
 /// In slurmstepd: takes what `hand_on` has passed on.
@@ -213,7 +204,7 @@ pub fn name(flag: Flag) -> String {
 }
 
 /// The variable in which Slurm forwards an option. A job's commands get it with `SLURM_SPANK_` in front.
-fn slurms_variable(flag: Flag) -> String {
+pub fn slurms_variable(flag: Flag) -> String {
     format!(
         "_SLURM_SPANK_OPTION_preflight_{}",
         spec(flag).name.to_string_lossy().replace('-', "_")
@@ -229,7 +220,8 @@ fn source_of(flag: Flag, value: &CStr) -> Source {
     if api::is_own_variable(&format!("SLURM_SPANK_{}", slurms_variable(flag)), value) {
         return Source::Inherited;
     }
-    let (option, value) = (name(flag), value.to_string_lossy());
+    let option = name(flag);
+    let value = value.to_string_lossy();
     let words: Vec<_> = arguments().collect();
     let is_typed = words.iter().enumerate().any(|(at, word)| {
         let next = words.get(at + 1).map_or("", String::as_str);
@@ -244,7 +236,8 @@ fn source_of(flag: Flag, value: &CStr) -> Source {
 }
 
 fn note(flag: Flag, value: Option<&CStr>, in_stepd: bool) -> Result<(), BadValue> {
-    let (given, text) = (&mut *so_far(), value.map(CStr::to_string_lossy));
+    let given = &mut *so_far();
+    let text = value.map(CStr::to_string_lossy);
     given.options.set(flag, text.as_deref())?;
     given.flags.push(flag);
     if flag == Flag::OomRequeue && !in_stepd {
@@ -266,8 +259,12 @@ fn note(flag: Flag, value: Option<&CStr>, in_stepd: bool) -> Result<(), BadValue
 /// # Safety
 /// `value` must be null or a C string.
 unsafe extern "C" fn option_given(key: c_int, value: *const c_char, remote: c_int) -> c_int {
-    // SAFETY: see above.
-    let value = (!value.is_null()).then(|| unsafe { CStr::from_ptr(value) });
+    let value = if value.is_null() {
+        None
+    } else {
+        // SAFETY: see above.
+        Some(unsafe { CStr::from_ptr(value) })
+    };
     super::guard::guard("option", || {
         let flag = Flag::ALL[key as usize];
         if let Err(error) = note(flag, value, remote != 0) {
@@ -276,7 +273,7 @@ unsafe extern "C" fn option_given(key: c_int, value: *const c_char, remote: c_in
     })
 }
 
-fn reject(source: &str, error: &dyn std::fmt::Display, in_stepd: bool) {
+pub fn reject(source: &str, error: &dyn std::fmt::Display, in_stepd: bool) {
     if in_stepd {
         return api::log(&format!("preflight: {source} is ignored: {error}"));
     }

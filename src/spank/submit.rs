@@ -1,18 +1,18 @@
 //! In srun, sbatch and salloc.
 
 use super::gate::Gate;
-use super::mpirun;
 use super::options::{self, arguments};
+use super::{hand_on, mpirun};
 use crate::os::{Command, port};
 use crate::slurm::api::{self, Context, Handle};
 use crate::slurm::controller;
-
 use protocol::command::GateRequest;
 use protocol::memory::MemoryRequest;
 use protocol::policy::{Mode, Options, Policy, Site};
 use protocol::wire::{Invitation, StepNote, Token};
 use std::error::Error;
 use std::ffi::CStr;
+use std::fs::File;
 use std::io::Read;
 use std::net::TcpListener;
 use std::os::fd::AsRawFd;
@@ -29,13 +29,13 @@ const ASSUMED_NODES: u32 = 1024;
 
 static COMPONENTS: AtomicU32 = AtomicU32::new(0);
 static LISTENER: Mutex<Option<(TcpListener, Invitation)>> = Mutex::new(None);
-static GATE: Mutex<Option<(Gate, u32)>> = Mutex::new(None);
+static GATE: Mutex<Option<Gate>> = Mutex::new(None);
 
 fn lock<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
     value.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Ends the command if one is wrong.
+/// It ends the command if an option is wrong.
 fn given_options() -> Options {
     options::given(
         |name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()),
@@ -46,15 +46,15 @@ fn given_options() -> Options {
 /// Runs once for each component of a heterogeneous step.
 pub fn options_parsed(handle: &Handle) {
     given_options();
-    options::hand_on(handle);
+    hand_on::all(handle);
     if handle.context() != Some(Context::Local) {
         return;
     }
     let component = COMPONENTS.fetch_add(1, Ordering::Relaxed);
     if component == 0 {
-        PRIVATE_VARIABLES
-            .iter()
-            .for_each(|name| api::set_own_variable(name, None));
+        for name in PRIVATE_VARIABLES {
+            api::set_own_variable(name, None);
+        }
     }
     if possible_modes(handle).iter().any(|mode| *mode > Mode::Off) {
         // In doubt there is one, which makes strict more lenient.
@@ -84,84 +84,88 @@ pub fn step_created(handle: &Handle) {
     } else {
         handle.spank.job_nnodes().unwrap_or(1)
     };
+    let job_nodes = own_number("SLURM_JOB_NUM_NODES").unwrap_or(1);
     let command = handle.command();
     let mpiruns_stderr = mpirun::stderr_of_open_mpi(&command);
-    let job_nodes = std::env::var("SLURM_JOB_NUM_NODES")
-        .ok()
-        .and_then(|number| number.parse().ok());
-    let is_under_open_mpi = mpiruns_stderr.is_some();
-    let has_local_ranks = is_under_open_mpi && job_nodes > Some(nodes);
-    if let Some(step) = handle.step_id().filter(|_| job_nodes > Some(1)) {
+    if job_nodes > 1
+        && let Some(step) = handle.step_id()
+    {
         sys::job_socket::tell_batch_step(step.job, &StepNote::HasNodes(nodes));
     }
     if !is_heterogeneous {
         api::set_own_variable(STEP_MEMORY, memory_option(command.len()).as_deref());
-        // The node's own way to the user would end in one task's file.
-        let is_redirected = || {
-            has_option(c"error", &["-e", "--er"], "SRUN_ERROR")
-                || has_option(c"output", &["-o", "--ou"], "SRUN_OUTPUT")
-        };
-        // Only srun is on the batch step's node.
-        let has_a_need_to_pass_on = job_nodes > Some(1)
-            && possible_policies(handle)
-                .iter()
-                .any(|policy| policy.tells_usage);
-        if nodes > 1
-            || is_under_open_mpi
-            || has_a_need_to_pass_on
-            || nodes_may_report(handle) && is_redirected()
-        {
+        if nodes > 1 || mpiruns_stderr.is_some() || one_node_needs_a_gate(handle, job_nodes) {
             invite(handle, nodes);
         }
     }
     if mpirun::is_hydras(&command) && possible_modes(handle).contains(&Mode::Strict) {
         mpirun::end_mpiexec_if_refused();
     }
+    if let Err(why) = start_gate(handle, mpiruns_stderr, job_nodes > nodes) {
+        log::debug!("there is no gate: {why}");
+        api::set_own_variable(Invitation::VARIABLE, None);
+    }
+}
+
+fn one_node_needs_a_gate(handle: &Handle, job_nodes: u32) -> bool {
+    // The step's need is passed on to the batch step, and only srun is sure to be on that node.
+    let policies = possible_policies(handle);
+    if job_nodes > 1 && policies.iter().any(|policy| policy.tells_usage) {
+        return true;
+    }
+    if !policies.iter().any(Policy::reports_to_srun) {
+        return false;
+    }
+    // If the output is redirected, the node's own way to the user would end in one task's file.
+    has_option(c"error", &["-e", "--er"], "SRUN_ERROR")
+        || has_option(c"output", &["-o", "--ou"], "SRUN_OUTPUT")
+}
+
+/// It does nothing unless the nodes have been invited.
+fn start_gate(
+    handle: &Handle,
+    mpiruns_stderr: Option<File>,
+    job_has_more_nodes: bool,
+) -> Result<(), Box<dyn Error>> {
     let Some((listener, invitation)) = lock(&LISTENER).take() else {
-        return;
+        return Ok(());
     };
-    let Some(step) = handle.step_id() else {
-        log::debug!("there is no gate: srun does not give the step's id");
-        return api::set_own_variable(Invitation::VARIABLE, None);
-    };
+    let step = handle.step_id().ok_or("srun does not give the step's id")?;
+    let is_under_open_mpi = mpiruns_stderr.is_some();
+    let policies = possible_policies(handle);
     let request = GateRequest {
         invitation,
         listener: listener.as_raw_fd(),
         job: step.job,
         subject: format!("step {}.{}", job_name(step.job), step.step_name()),
         is_under_open_mpi,
-        has_local_ranks,
-        stall: possible_policies(handle)
-            .iter()
-            .filter_map(|policy| policy.stall)
-            .min(),
+        has_local_ranks: is_under_open_mpi && job_has_more_nodes,
+        stall: policies.iter().filter_map(|policy| policy.stall).min(),
     };
     let site = site(handle);
     let command = Command::open(site.command.as_deref(), site.deadline);
-    match Gate::start(command, listener, &request, mpiruns_stderr, site.deadline) {
-        Ok(gate) => *lock(&GATE) = Some((gate, std::process::id())),
-        Err(error) => {
-            log::debug!("there is no gate: its thread cannot start: {error}");
-            api::set_own_variable(Invitation::VARIABLE, None);
-        }
-    }
+    let gate = Gate::start(command, listener, &request, mpiruns_stderr, site.deadline)?;
+    *lock(&GATE) = Some(gate);
+    Ok(())
+}
+
+fn own_number(variable: &str) -> Option<u32> {
+    std::env::var(variable).ok()?.parse().ok()
 }
 
 /// An srun inside an array's task has that task's variables, unless it has made a job of its own.
 fn job_name(job: u32) -> String {
-    let number = |name| std::env::var(name).ok()?.parse::<u32>().ok();
-    match ["SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID", "SLURM_JOB_ID"].map(number) {
-        [Some(array), Some(task), Some(own)] if own == job => format!("{array}_{task}"),
-        _ => job.to_string(),
+    if own_number("SLURM_JOB_ID") == Some(job)
+        && let Some(array) = own_number("SLURM_ARRAY_JOB_ID")
+        && let Some(task) = own_number("SLURM_ARRAY_TASK_ID")
+    {
+        return format!("{array}_{task}");
     }
+    job.to_string()
 }
 
 pub fn exit(_: &Handle) {
-    // srun's forked helpers run its exit handlers too, without its threads.
-    if let Some((gate, _)) = lock(&GATE)
-        .take()
-        .filter(|(_, owner)| *owner == std::process::id())
-    {
+    if let Some(gate) = lock(&GATE).take() {
         gate.stop();
     }
 }
@@ -193,16 +197,14 @@ fn open_port(handle: &Handle, nodes: u32) -> Result<(TcpListener, Invitation), B
         port: listener.local_addr()?.port(),
         token: Token([0; 16]),
     };
-    std::fs::File::open("/dev/urandom")?.read_exact(&mut invitation.token.0)?;
+    File::open("/dev/urandom")?.read_exact(&mut invitation.token.0)?;
     Ok((listener, invitation))
 }
 
 fn site(handle: &Handle) -> Site {
-    Site::parse(
-        handle.settings(),
-        std::env::var("SLURM_JOB_PARTITION").ok().as_deref(),
-    )
-    .0
+    let partition = std::env::var("SLURM_JOB_PARTITION").ok();
+    let (site, _errors) = Site::parse(handle.settings(), partition.as_deref());
+    site
 }
 
 fn nodes_may_report(handle: &Handle) -> bool {
@@ -218,13 +220,9 @@ fn possible_modes(handle: &Handle) -> Vec<Mode> {
         .collect()
 }
 
-/// srun may not know the partition yet.
+/// Returns the policy of each partition, since srun may not know its own yet.
 fn possible_policies(handle: &Handle) -> Vec<Policy> {
-    let options = given_options().in_run(
-        std::env::var("SLURM_RESTART_COUNT")
-            .ok()
-            .and_then(|count| count.parse().ok()),
-    );
+    let options = given_options().in_run(own_number("SLURM_RESTART_COUNT"));
     let sites = Site::by_partition(&handle.settings());
     sites
         .values()
@@ -233,7 +231,7 @@ fn possible_policies(handle: &Handle) -> Vec<Policy> {
         .collect()
 }
 
-/// As `--mem=32M`. The environment shows only how the job asked for memory, not how the step did.
+/// Returns an option such as `--mem=32M`. The environment shows only how the job asked for memory, not how the step did.
 fn memory_option(command_length: usize) -> Option<String> {
     let words: Vec<_> = arguments()
         .take(arguments().len().saturating_sub(command_length))

@@ -11,6 +11,7 @@ mod plan;
 mod planning;
 mod refusal;
 mod stages;
+pub mod submission;
 
 pub use more_memory::would_help;
 pub use plan::{Plan, Reason};
