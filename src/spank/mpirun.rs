@@ -11,11 +11,11 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::OnceLock;
 
-/// srun's pid, and mpiexec's.
+/// This holds srun's pid, and then mpiexec's.
 static FAMILY: OnceLock<(Pid, Pid)> = OnceLock::new();
 
 unsafe extern "C" {
-    /// As atexit, but with the exit code, which SPANK does not tell.
+    /// It is like atexit, but passes the exit code, which SPANK does not tell.
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
 }
 
@@ -40,23 +40,23 @@ pub fn stderr_of_open_mpi(command: &[OsString]) -> Option<File> {
     share_parents_stderr().or_else(reopen_parents_stderr)
 }
 
-/// With its offset, so that mpirun does not write over us. Yama may forbid it.
+/// The copy shares its offset, so that mpirun does not write over us. Yama may forbid this.
 fn share_parents_stderr() -> Option<File> {
-    let owned = |result: libc::c_long| {
-        // SAFETY: both calls below return a new descriptor, or -1.
-        (result >= 0).then(|| unsafe { File::from_raw_fd(result as c_int) })
-    };
-    // SAFETY: these calls take only numbers.
-    let parent = owned(unsafe { libc::syscall(libc::SYS_pidfd_open, getppid().as_raw(), 0) })?;
-    // SAFETY: as above.
-    owned(unsafe {
+    let parent = sys::child::pidfd_of(getppid())?;
+    // SAFETY: it takes only numbers.
+    let copy = unsafe {
         libc::syscall(
             libc::SYS_pidfd_getfd,
             parent.as_raw_fd(),
             libc::STDERR_FILENO,
             0,
         )
-    })
+    };
+    if copy < 0 {
+        return None;
+    }
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    Some(unsafe { File::from_raw_fd(copy as c_int) })
 }
 
 fn reopen_parents_stderr() -> Option<File> {

@@ -27,9 +27,9 @@ pub fn vet_settings(handle: &Handle) {
 
 fn read_settings(handle: &Handle, partition: Option<&str>) -> Site {
     let (site, errors) = Site::parse(handle.settings(), partition);
-    errors
-        .iter()
-        .for_each(|error| api::log(&format!("preflight: plugstack.conf: {error}")));
+    for error in errors {
+        api::log(&format!("preflight: plugstack.conf: {error}"));
+    }
     site
 }
 
@@ -39,7 +39,9 @@ pub fn prepare(handle: &Handle) {
     options::take_over(handle);
     let site = read_settings(handle, handle.variable("SLURM_JOB_PARTITION").as_deref());
     // Whatever the settings say, since the extern step does not know its partition.
-    if let Some(id) = handle.step_id().filter(|id| id.is_extern()) {
+    if let Some(id) = handle.step_id()
+        && id.is_extern()
+    {
         watch::log_lender::start(id.job);
     }
     if site.is_disabled {
@@ -60,11 +62,6 @@ pub fn prepare(handle: &Handle) {
         return log::debug!(
             "nothing is checked or watched: there is no memory to share with the tasks"
         );
-    };
-    let identity_of = |dir| {
-        std::fs::metadata(dir)
-            .ok()
-            .map(|dir| (dir.dev(), dir.ino()))
     };
     let cgroup = StepCgroup::of_this_stepd();
     let mut in_use = InUse::default();
@@ -88,10 +85,7 @@ pub fn prepare(handle: &Handle) {
             .unwrap_or_default(),
         // The user can forge this variable, but it only chooses how their own step is ended.
         in_heterogeneous_job: step.is_heterogeneous || handle.variable("SLURM_HET_SIZE").is_some(),
-        has_task_prolog: match api::own_configuration() {
-            Some(site) => site.has_task_prolog || task_prolog.as_deref() == Some("1"),
-            None => task_prolog.as_deref() != Some("0"),
-        },
+        has_task_prolog: has_task_prolog(task_prolog.as_deref()),
         node_mounts: NodeMounts(NodeMounts::PLACES.map(identity_of)),
         cgroup,
         step,
@@ -112,6 +106,20 @@ pub fn prepare(handle: &Handle) {
     }
 }
 
+/// `from_srun` is "1" or "0", if srun has told us. In doubt there is one.
+fn has_task_prolog(from_srun: Option<&str>) -> bool {
+    match api::own_configuration() {
+        Some(site) => site.has_task_prolog || from_srun == Some("1"),
+        None => from_srun != Some("0"),
+    }
+}
+
+/// Returns the device and the inode.
+fn identity_of(directory: &str) -> Option<(u64, u64)> {
+    let metadata = std::fs::metadata(directory).ok()?;
+    Some((metadata.dev(), metadata.ino()))
+}
+
 fn may_be_requeued(handle: &Handle, policy: &Policy) -> bool {
     policy.oom_requeue.is_some()
         || policy.requeue.is_some()
@@ -119,7 +127,8 @@ fn may_be_requeued(handle: &Handle, policy: &Policy) -> bool {
 }
 
 fn describe_step(handle: &Handle, policy: Policy, step_memory: Option<&str>) -> Option<Step> {
-    let (spank, id) = (&handle.spank, handle.step_id()?);
+    let spank = &handle.spank;
+    let id = handle.step_id()?;
     let number = |name| handle.number(name);
     // SPANK counts within one component of a heterogeneous step.
     let whole = |name, own: u32| {
@@ -174,14 +183,19 @@ fn describe_step(handle: &Handle, policy: Policy, step_memory: Option<&str>) -> 
     })
 }
 
-/// Slurm copies it from the shell that submitted the step. `None` if there is none.
+/// Returns the tasks' limit, which Slurm copies from the shell that submitted the step.
 fn stack_limit(handle: &Handle) -> Option<u64> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_STACK).ok()?;
-    let copied = handle
-        .variable("SLURM_RLIMIT_STACK")
-        .and_then(|limit| limit.trim_start_matches('U').parse::<u64>().ok());
-    Some(copied.map_or(soft, |copied| copied.min(hard)))
-        .filter(|limit| *limit != libc::RLIM_INFINITY)
+    let copied = handle.variable("SLURM_RLIMIT_STACK").unwrap_or_default();
+    // A `U` marks the user's own --propagate.
+    let limit = match copied.trim_start_matches('U').parse::<u64>() {
+        Ok(copied) => copied.min(hard),
+        Err(_) => soft,
+    };
+    if limit == libc::RLIM_INFINITY {
+        return None;
+    }
+    Some(limit)
 }
 
 /// slurmd puts its node's name into its own environment, where no user can change it.

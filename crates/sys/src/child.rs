@@ -17,7 +17,9 @@ const TIME_TO_DIE: Duration = Duration::from_millis(100);
 /// Returns what `child` has written by the deadline, and what to say if that is not a whole answer.
 /// The child must keep its end of the pipe open until it ends.
 pub fn collect(child: Pid, mut pipe: PipeReader, deadline: Duration) -> (Vec<u8>, Failure) {
-    let (until, mut answer, mut chunk) = (Instant::now() + deadline, Vec::new(), [0; 4096]);
+    let until = Instant::now() + deadline;
+    let mut answer = Vec::new();
+    let mut chunk = [0; 4096];
     while answer.len() <= LARGEST_ANSWER && wait_for(pipe.as_fd(), PollFlags::POLLIN, until) {
         match pipe.read(&mut chunk) {
             Ok(0) if !has_ended(child, until + TIME_TO_DIE) => {
@@ -45,18 +47,23 @@ pub fn collect(child: Pid, mut pipe: PipeReader, deadline: Duration) -> (Vec<u8>
 
 /// A process closes its pipe before its devices, whose driver may hang. Before Linux 5.3 that is not seen.
 fn has_ended(child: Pid, until: Instant) -> bool {
-    // SAFETY: it takes only numbers.
-    let process = unsafe { libc::syscall(libc::SYS_pidfd_open, child.as_raw(), 0) };
-    // SAFETY: the descriptor is new, and nothing else owns it.
-    process < 0
-        || wait_for(
-            unsafe { OwnedFd::from_raw_fd(process as i32) }.as_fd(),
-            PollFlags::POLLIN,
-            until,
-        )
+    match pidfd_of(child) {
+        Some(process) => wait_for(process.as_fd(), PollFlags::POLLIN, until),
+        None => true,
+    }
 }
 
-/// Waits for its end. The exit code is as a shell would give it, and 0 if someone else was quicker.
+pub fn pidfd_of(process: Pid) -> Option<OwnedFd> {
+    // SAFETY: it takes only numbers.
+    let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, process.as_raw(), 0) };
+    if fd < 0 {
+        return None;
+    }
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    Some(unsafe { OwnedFd::from_raw_fd(fd as i32) })
+}
+
+/// Waits for the child, and returns its exit code as a shell would give it. That is 0 if someone else was quicker.
 pub fn reap(child: Pid) -> u8 {
     loop {
         match waitpid(child, Some(WaitPidFlag::__WALL)) {
@@ -68,7 +75,7 @@ pub fn reap(child: Pid) -> u8 {
     }
 }
 
-/// The child's pid in the parent, and `None` in the child. If the caller has threads, the child must take no lock.
+/// Returns the child's pid in the parent, and `None` in the child. If the caller has threads, the child must take no lock.
 ///
 /// Until it execs, the child has no exit signal, so a plain `wait` does not meet it. That matters in
 /// slurmstepd, which sleeps for 100 ms after reaping a stranger.
@@ -91,7 +98,10 @@ pub fn fork() -> io::Result<Option<Pid>> {
         Err(Errno::EINVAL) => clone(libc::SIGCHLD),
         result => result,
     }?;
-    Ok((pid != 0).then(|| Pid::from_raw(pid as libc::pid_t)))
+    if pid == 0 {
+        return Ok(None);
+    }
+    Ok(Some(Pid::from_raw(pid as libc::pid_t)))
 }
 
 /// Ends a forked process without running the exit handlers of the program that it was copied from.

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 type Sink = Box<dyn Fn(Level, &str) + Send + Sync>;
 
-/// No lock, since a task is forked from a process with threads. A forked process sets the next one.
+/// These have no lock, since a task is forked from a process with threads. A forked process sets the second.
 static SINKS: [OnceLock<Sink>; 2] = [const { OnceLock::new() }; 2];
 
 struct Logger;
@@ -17,12 +17,10 @@ impl log::Log for Logger {
     }
 
     fn log(&self, record: &Record) {
-        if let Some(sink) = SINKS
-            .iter()
-            .rev()
-            .find_map(OnceLock::get)
-            .filter(|_| self.enabled(record.metadata()))
-        {
+        if !self.enabled(record.metadata()) {
+            return;
+        }
+        if let Some(sink) = SINKS.iter().rev().find_map(OnceLock::get) {
             sink(record.level(), &printable(&record.args().to_string()));
         }
     }

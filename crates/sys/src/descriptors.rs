@@ -5,12 +5,15 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::stat::{Mode, fstat};
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
-/// A copy of the descriptor `number`, if that is open.
+/// Returns a copy of the descriptor `number`, if that is open.
 pub fn inherited(number: RawFd) -> Option<OwnedFd> {
     // SAFETY: fcntl only fails for a number that is not an open descriptor.
     let copy = unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 3) };
+    if copy < 0 {
+        return None;
+    }
     // SAFETY: the descriptor is new, and nothing else owns it.
-    (copy >= 0).then(|| unsafe { OwnedFd::from_raw_fd(copy) })
+    Some(unsafe { OwnedFd::from_raw_fd(copy) })
 }
 
 pub fn inherited_socket(number: RawFd) -> Option<OwnedFd> {
@@ -18,19 +21,27 @@ pub fn inherited_socket(number: RawFd) -> Option<OwnedFd> {
         .filter(|fd| fstat(fd).is_ok_and(|file| file.st_mode & libc::S_IFMT == libc::S_IFSOCK))
 }
 
-/// For a new child, which never returns to the code that owns the descriptors. It does not allocate.
+/// This is only for a new child, which never returns to the code that owns the descriptors. It does not allocate.
 pub fn close_all_but<const N: usize>(mut keep: [RawFd; N]) {
     keep.sort_unstable();
-    let firsts = [0].into_iter().chain(keep.map(|kept| kept + 1));
-    for (first, last) in firsts.zip(keep.map(|kept| kept - 1).into_iter().chain([RawFd::MAX])) {
-        // SAFETY: see above.
-        if first <= last && unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } != 0 {
+    let mut first = 0;
+    for kept in keep {
+        if !close_range(first, kept - 1) {
             return close_each_but(&keep);
         }
+        first = kept + 1;
+    }
+    if !close_range(first, RawFd::MAX) {
+        close_each_but(&keep);
     }
 }
 
-/// Before Linux 5.9.
+fn close_range(first: RawFd, last: RawFd) -> bool {
+    // SAFETY: as for `close_all_but`.
+    first > last || unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0
+}
+
+/// Linux has no `close_range` before 5.9.
 fn close_each_but(keep: &[RawFd]) {
     // The limit can be in the millions, and the table is as large as it has had to be.
     let limit = || getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft);
@@ -41,10 +52,8 @@ fn close_each_but(keep: &[RawFd]) {
 }
 
 fn table_size() -> Option<u64> {
-    let (status, mut text) = (
-        open(c"/proc/self/status", OFlag::O_RDONLY, Mode::empty()).ok()?,
-        [0; 512],
-    );
+    let status = open(c"/proc/self/status", OFlag::O_RDONLY, Mode::empty()).ok()?;
+    let mut text = [0; 512];
     let length = nix::unistd::read(status, &mut text).ok()?;
     let line = text[..length]
         .split(|byte| *byte == b'\n')

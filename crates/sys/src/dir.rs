@@ -21,13 +21,11 @@ impl Dir {
 
     /// `path` is relative, whether or not it starts with a slash.
     pub fn subdir(&self, path: &str) -> io::Result<Self> {
-        let relative = Some(path.trim_start_matches('/')).filter(|path| !path.is_empty());
-        Ok(Self(openat(
-            self,
-            relative.unwrap_or("."),
-            DIRECTORY,
-            Mode::empty(),
-        )?))
+        let relative = match path.trim_start_matches('/') {
+            "" => ".",
+            relative => relative,
+        };
+        Ok(Self(openat(self, relative, DIRECTORY, Mode::empty())?))
     }
 
     pub fn file(&self, name: &str) -> io::Result<File> {

@@ -55,7 +55,7 @@ pub fn connect_to(job: u32, purpose: Purpose) -> io::Result<UnixStream> {
     Ok(stream)
 }
 
-/// The user id of the other side.
+/// Returns the user id of the other side.
 pub fn peer_of(stream: &UnixStream) -> Option<u32> {
     getsockopt(stream, sockopt::PeerCredentials)
         .ok()

@@ -5,18 +5,16 @@ use std::io::IsTerminal;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-/// Rounded up, so that a loop towards a deadline never spins.
+/// The time is rounded up, so that a loop towards a deadline never spins.
 pub fn poll_timeout(until: Option<Instant>) -> PollTimeout {
-    until.map_or(PollTimeout::NONE, |until| {
-        let millis = until
-            .saturating_duration_since(Instant::now())
-            .as_micros()
-            .div_ceil(1000);
-        PollTimeout::try_from(millis).unwrap_or(PollTimeout::MAX)
-    })
+    let Some(until) = until else {
+        return PollTimeout::NONE;
+    };
+    let left = until.saturating_duration_since(Instant::now());
+    PollTimeout::try_from(left.as_micros().div_ceil(1000)).unwrap_or(PollTimeout::MAX)
 }
 
-/// Whether `fd` became ready, or broke, in time.
+/// Returns whether `fd` became ready, or broke, in time.
 pub fn wait_for(fd: BorrowedFd<'_>, event: PollFlags, until: Instant) -> bool {
     loop {
         match poll(&mut [PollFd::new(fd, event)], poll_timeout(Some(until))) {
