@@ -15,7 +15,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// For good. Not through libc, which would wait for the threads of the process that this was forked from.
+    /// This cannot be undone. It does not go through libc, which would wait for the threads of the process that this was forked from.
     pub(super) fn assume(&self) -> nix::Result<()> {
         // SAFETY: the list has that length, and the other calls take only numbers.
         unsafe {
@@ -42,7 +42,7 @@ impl Identity {
     }
 }
 
-/// For a call to Slurm that has no way to say on whose behalf it is made. Returns what `call` returns.
+/// This is for a call to Slurm that has no way to say on whose behalf it is made. Returns what `call` returns.
 pub fn call_as_user(
     user: &Identity,
     timeout: Duration,
@@ -52,7 +52,9 @@ pub fn call_as_user(
     // SAFETY: libc and Slurm reset their locks after this kind of fork, which is how tasks are made too.
     // If the child meets a lock all the same, it is killed at the timeout.
     let ForkResult::Parent { child } = unsafe { fork() }? else {
-        if let Ok(Ok(result)) = user.assume().map(|()| catch_unwind(AssertUnwindSafe(call))) {
+        if user.assume().is_ok()
+            && let Ok(result) = catch_unwind(AssertUnwindSafe(call))
+        {
             let _ = its_answer.write_all(result.as_bytes());
         }
         exit_at_once(0)

@@ -41,16 +41,16 @@ impl Command {
                 .map(OwnedFd::into_raw_fd)
         };
         // SAFETY: it makes only system calls, on paths that are C strings already.
-        Self(
-            match unsafe { light_process::within(deadline, open_the_first) } {
-                // SAFETY: the descriptor is new, and nothing else owns it.
-                Ok(Some(fd)) => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
-                Ok(None) => Err(Failure::Missing(list(
-                    places.iter().map(|path| path.display()),
-                ))),
-                Err(failure) => Err(failure),
-            },
-        )
+        let opened = unsafe { light_process::within(deadline, open_the_first) };
+        Self(match opened {
+            // SAFETY: the descriptor is new, and nothing else owns it.
+            Ok(Some(fd)) => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
+            Ok(None) => {
+                let places = places.iter().map(|path| path.display());
+                Err(Failure::Missing(list(places)))
+            }
+            Err(failure) => Err(failure),
+        })
     }
 
     pub(super) fn fd(&self) -> Result<RawFd, Failure> {
@@ -69,7 +69,8 @@ impl Command {
         deadline: Duration,
     ) -> (Vec<u8>, Failure) {
         let start = || -> Result<_, Failure> {
-            let (input, (output, its_output)) = (file_with(input)?, io::pipe()?);
+            let input = file_with(input)?;
+            let (output, its_output) = io::pipe()?;
             // A container may have no /dev/null, and a command that hangs must not hold the step's stderr open.
             let streams = [
                 input.as_raw_fd(),
@@ -110,7 +111,7 @@ pub(super) fn file_with(content: &[u8]) -> io::Result<File> {
     Ok(file)
 }
 
-/// In a new child. The command gets no variables, and no descriptors but `streams` and `keep`.
+/// This runs in a new child. The command gets no variables, and no descriptors but `streams` and `keep`.
 pub(super) fn exec(
     command: RawFd,
     role: &CStr,
@@ -145,7 +146,9 @@ pub(super) fn exec(
         }
     }
     sys::close_all_but([0, 1, 2, command, keep[0].unwrap_or(0), keep[1].unwrap_or(0)]);
-    keep.into_iter().flatten().for_each(|fd| _ = keep_open(fd));
+    for fd in keep.into_iter().flatten() {
+        keep_open(fd);
+    }
     run();
     // If the site has wrapped it in a script, the interpreter must be able to read that.
     if Errno::last() == Errno::ENOENT {
@@ -155,7 +158,7 @@ pub(super) fn exec(
     Errno::last()
 }
 
-/// The file that Slurm has loaded.
+/// Returns the file that Slurm has loaded.
 fn own_path() -> Option<PathBuf> {
     // SAFETY: Dl_info holds only pointers that may be null.
     let mut info: libc::Dl_info = unsafe { std::mem::zeroed() };

@@ -20,19 +20,14 @@ pub struct Outside {
     pub mounts: File,
 }
 
-pub fn start_detached(
-    words: &[CString],
-    variable: &CStr,
-    Outside { cgroup, mounts }: &Outside,
-) -> io::Result<()> {
-    let words: Vec<_> = words
-        .iter()
-        .map(|word| word.as_ptr())
-        .chain([std::ptr::null()])
-        .collect();
+pub fn start_detached(words: &[CString], variable: &CStr, outside: &Outside) -> io::Result<()> {
+    let mut words: Vec<_> = words.iter().map(|word| word.as_ptr()).collect();
+    words.push(std::ptr::null());
     let variables = [variable.as_ptr(), std::ptr::null()];
     let mut all_cpus = CpuSet::new();
-    (0..CpuSet::count()).try_for_each(|cpu| all_cpus.set(cpu))?;
+    for cpu in 0..CpuSet::count() {
+        all_cpus.set(cpu)?;
+    }
     if let Some(child) = fork()? {
         return match reap(child) {
             0 => Ok(()),
@@ -40,25 +35,30 @@ pub fn start_detached(
         };
     }
     // This is a fork of a process with threads, so it only makes system calls.
-    close_all_but([0, 1, 2, cgroup.as_raw_fd(), mounts.as_raw_fd()]);
-    let leave = || {
-        write(cgroup, b"0")?;
-        sched_setaffinity(Pid::from_raw(0), &all_cpus)?;
-        setns(mounts, CloneFlags::CLONE_NEWNS)?;
-        // slurmstepd has taken on the user's.
-        umask(Mode::S_IWGRP | Mode::S_IWOTH);
-        setsid()?;
-        chdir(c"/")?;
-        quiet_streams()?;
-        SigSet::empty().thread_set_mask()
-    };
-    match leave().map(|()| fork()) {
-        Ok(Ok(Some(_))) => exit_at_once(0),
-        Ok(Ok(None)) => {
+    if leave_the_job(outside, &all_cpus).is_err() {
+        exit_at_once(1);
+    }
+    // After a second fork, the program is no child of slurmstepd.
+    match fork() {
+        Ok(Some(_)) => exit_at_once(0),
+        Ok(None) => {
             // SAFETY: both lists hold C strings, and end with a null pointer.
             unsafe { libc::execve(words[0], words.as_ptr(), variables.as_ptr()) };
             exit_at_once(1)
         }
-        _ => exit_at_once(1),
+        Err(_) => exit_at_once(1),
     }
+}
+
+fn leave_the_job(Outside { cgroup, mounts }: &Outside, all_cpus: &CpuSet) -> nix::Result<()> {
+    close_all_but([0, 1, 2, cgroup.as_raw_fd(), mounts.as_raw_fd()]);
+    write(cgroup, b"0")?;
+    sched_setaffinity(Pid::from_raw(0), all_cpus)?;
+    setns(mounts, CloneFlags::CLONE_NEWNS)?;
+    // slurmstepd has taken on the user's umask.
+    umask(Mode::S_IWGRP | Mode::S_IWOTH);
+    setsid()?;
+    chdir(c"/")?;
+    quiet_streams()?;
+    SigSet::empty().thread_set_mask()
 }

@@ -39,8 +39,10 @@ impl Keeper {
         keep: [Option<RawFd>; 2],
         user: &Identity,
     ) -> Result<Self, Failure> {
-        let (command, its_input) = (command.fd()?, file_with(input)?);
-        let ((output, its_output), (control, its_control)) = (io::pipe()?, UnixStream::pair()?);
+        let command = command.fd()?;
+        let its_input = file_with(input)?;
+        let (output, its_output) = io::pipe()?;
+        let (control, its_control) = UnixStream::pair()?;
         fcntl(&output, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map_err(io::Error::from)?;
         if let Some(pid) = fork()? {
             return Ok(Self {
@@ -49,30 +51,24 @@ impl Keeper {
                 output,
             });
         }
-        let (streams, [one, other]) = (
-            [its_input.as_raw_fd(), its_output.as_raw_fd(), 2],
-            keep.map(Option::unwrap_or_default),
-        );
-        close_all_but([
-            0,
-            1,
-            2,
-            command,
-            streams[0],
-            streams[1],
-            one,
-            other,
-            its_control.as_raw_fd(),
-        ]);
-        match quiet_streams().map(|()| fork()) {
-            Ok(Ok(Some(program))) => {
+        let [stdin, stdout] = [its_input.as_raw_fd(), its_output.as_raw_fd()];
+        let [kept, also_kept] = keep.map(Option::unwrap_or_default);
+        let control = its_control.as_raw_fd();
+        close_all_but([0, 1, 2, command, stdin, stdout, kept, also_kept, control]);
+        if quiet_streams().is_err() {
+            exit_at_once(EXIT_NOT_STARTED);
+        }
+        match fork() {
+            Ok(Some(program)) => {
                 drop((its_input, its_output));
                 while read(&its_control, &mut [0]) == Err(Errno::EINTR) {}
                 // It has not been reaped, so the pid is still its own.
                 let _ = kill(program, Signal::SIGKILL);
-                exit_at_once(reap(program))
+                exit_at_once(reap(program));
             }
-            Ok(Ok(None)) if confine(user).is_ok() => _ = exec(command, INSPECT, streams, keep),
+            Ok(None) if confine(user).is_ok() => {
+                exec(command, INSPECT, [stdin, stdout, 2], keep);
+            }
             _ => {}
         }
         exit_at_once(EXIT_NOT_STARTED)
@@ -91,7 +87,7 @@ impl Keeper {
         wait_for(self.control(), PollFlags::POLLIN, Instant::now())
     }
 
-    /// The command's exit code. Blocks unless it `is_gone`.
+    /// Returns the command's exit code. It blocks unless the keeper `is_gone`.
     pub fn reap(self) -> u8 {
         reap(self.pid)
     }

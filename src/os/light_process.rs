@@ -44,7 +44,8 @@ pub(super) unsafe fn run<T: Copy + 'static>(
     // The kernel clears the state at the exec or the end, and wakes us. Without an exit signal,
     // slurmstepd's own `wait` does not meet this process.
     let flags = flags.bits() | libc::CLONE_VM | libc::CLONE_CHILD_CLEARTID;
-    let (top_of_stack, unused) = (stack.as_mut_ptr_range().end, std::ptr::null_mut::<c_void>());
+    let top_of_stack = stack.as_mut_ptr_range().end;
+    let unused = std::ptr::null_mut::<c_void>();
     // SAFETY: the stack is aligned and is the process's alone, and the caller answers for `body`.
     let pid = unsafe {
         libc::clone(

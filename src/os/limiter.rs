@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 /// This many useless wake-ups may come at once.
 const BURST: u32 = 20;
 
-/// After a burst, one wake-up in each `pause`.
+/// After a burst, it allows one wake-up in each `pause`.
 pub struct Limiter {
     pause: Duration,
     /// When all wake-ups so far will have been paid for, at one `pause` each.
@@ -33,7 +33,10 @@ impl Limiter {
             .paid_at
             .saturating_duration_since(now)
             .saturating_sub(self.pause * (BURST - 1));
-        (!excess.is_zero()).then(|| now + excess)
+        if excess.is_zero() {
+            return None;
+        }
+        Some(now + excess)
     }
 }
 

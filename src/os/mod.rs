@@ -42,7 +42,7 @@ pub fn spawn_masked(name: &str, body: impl FnOnce() + Send + 'static) -> io::Res
     spawned.map(drop)
 }
 
-/// For work that may block for ever. It is left behind in its thread if it takes longer than `timeout`.
+/// This is for work that may block for ever. It is left behind in its thread if it takes longer than `timeout`.
 pub fn with_timeout<T: Send + 'static>(
     timeout: Duration,
     work: impl FnOnce() -> T + Send + 'static,
@@ -65,18 +65,15 @@ pub fn cancellable(body: impl FnOnce()) {
     let previous =
         [Signal::SIGTERM, Signal::SIGINT].map(|signal| Some((signal, install(signal, &default)?)));
     body();
-    previous
-        .iter()
-        .flatten()
-        .for_each(|(signal, action)| _ = install(*signal, action));
+    for (signal, action) in previous.iter().flatten() {
+        install(*signal, action);
+    }
 }
 
 /// Gives this thread, and nothing that it starts, the lowest real-time priority. The kernel may refuse that.
 pub fn run_before_other_processes() {
-    let (policy, lowest) = (
-        libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK,
-        libc::sched_param { sched_priority: 1 },
-    );
+    let policy = libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK;
+    let lowest = libc::sched_param { sched_priority: 1 };
     // SAFETY: the pointer is valid for the call.
     if unsafe { libc::sched_setscheduler(0, policy, &lowest) } != 0 {
         log::debug!(

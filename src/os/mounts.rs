@@ -6,13 +6,13 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 const LARGEST_TABLE: u64 = 1 << 20;
 
-/// From the kernel's cache.
+/// Returns what the kernel has in its cache.
 pub(super) fn known_stats(file: &OwnedFd) -> Option<libc::statx> {
     // SAFETY: statx holds only numbers.
     let mut stats: libc::statx = unsafe { std::mem::zeroed() };
     let flags = libc::AT_EMPTY_PATH | libc::AT_STATX_DONT_SYNC;
     // SAFETY: both pointers are valid for the call.
-    (unsafe {
+    let result = unsafe {
         libc::statx(
             file.as_raw_fd(),
             c"".as_ptr(),
@@ -20,11 +20,14 @@ pub(super) fn known_stats(file: &OwnedFd) -> Option<libc::statx> {
             libc::STATX_TYPE,
             &mut stats,
         )
-    } == 0)
-        .then_some(stats)
+    };
+    if result != 0 {
+        return None;
+    }
+    Some(stats)
 }
 
-/// By the mounts of the process `pid`. In doubt it is not.
+/// It goes by the mounts of the process `pid`. In doubt, the answer is no.
 pub fn is_tmpfs(dir: &OwnedFd, pid: i32) -> bool {
     let Some(stats) = known_stats(dir) else {
         return false;

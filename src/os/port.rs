@@ -11,7 +11,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 /// For `--pty`, PMI, and the next srun on this machine.
 const SPARE_PORTS: usize = 8;
 
-/// How many ports of `SrunPortRange` must stay free. srun opens two for every 48 nodes.
+/// Returns how many ports of `SrunPortRange` must stay free. srun opens two for every 48 nodes.
 pub fn reserve(nodes: u32) -> usize {
     2 * nodes.div_ceil(48) as usize + SPARE_PORTS
 }
@@ -24,10 +24,10 @@ pub fn open(range: Option<RangeInclusive<u16>>, reserve: usize) -> Option<TcpLis
             .inspect_err(|error| log::debug!("the gate cannot listen: {error}"))
             .ok();
     };
-    // Not from the start of the range, where every srun on this machine would search.
-    let (first, length) = (usize::from(*range.start()), range.len());
-    let ports =
-        (0..length).map(|step| (first + (std::process::id() as usize + step) % length) as u16);
+    // The search does not begin at the start of the range, where every srun on this machine would meet.
+    let first = usize::from(*range.start());
+    let offset = std::process::id() as usize;
+    let ports = (0..range.len()).map(|step| (first + (offset + step) % range.len()) as u16);
     // A socket that is bound but does not listen keeps nobody else from the port.
     let listener = ports
         .flat_map(bound)

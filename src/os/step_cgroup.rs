@@ -20,16 +20,13 @@ impl StepCgroup {
             return Err("the node uses cgroup v1".into());
         }
         let own = cgroup_of("self").unwrap_or_default();
-        let step = own
-            .strip_suffix("/slurm")
-            .filter(|step| mount.subdir(step).is_ok());
-        Ok(Self {
-            path: format!(
-                "{}/user",
-                step.ok_or("Slurm does not put steps into cgroups here")?
-            ),
-            mount,
-        })
+        match own.strip_suffix("/slurm") {
+            Some(step) if mount.subdir(step).is_ok() => Ok(Self {
+                path: format!("{step}/user"),
+                mount,
+            }),
+            _ => Err("Slurm does not put steps into cgroups here".into()),
+        }
     }
 }
 

@@ -1,5 +1,5 @@
 //! Slurm's C API, made safe. The calls to slurmctld are in `controller`.
-//! The only file that uses slurm-spank's hidden items, which we need
+//! This is the only file that uses slurm-spank's hidden items, which we need
 //! because we export the hooks ourselves and have options whose value is optional.
 
 use protocol::policy::NEWEST_CHECKED_SLURM;
@@ -158,7 +158,7 @@ impl Handle<'_> {
         self.spank.getenv_lossy(name).ok()?
     }
 
-    /// The same, and the tasks will not see it.
+    /// Returns a variable of the job, and hides it from the tasks.
     pub fn take_variable(&self, name: &str) -> Option<String> {
         let value = self.variable(name)?;
         if let Err(error) = self.spank.unsetenv(name) {
@@ -179,7 +179,7 @@ impl Handle<'_> {
         self.variable(name)?.trim().parse().ok()
     }
 
-    /// Not through slurm-spank, which trusts the count: for `--container`, Slurm 22.05 shortens the
+    /// slurm-spank is not used for this, since it trusts the count: for `--container`, Slurm 22.05 shortens the
     /// list and leaves the count as it was.
     pub fn command(&self) -> Vec<OsString> {
         let (mut count, mut words): (c_int, *const *const c_char) = (0, std::ptr::null());
@@ -201,7 +201,7 @@ impl Handle<'_> {
             .collect()
     }
 
-    /// As `4182_7`.
+    /// Returns a name such as `4182_7`.
     pub fn array_task(&self) -> Option<String> {
         let task = self
             .spank
@@ -211,7 +211,7 @@ impl Handle<'_> {
         Some(format!("{}_{task}", self.spank.job_array_id().ok()?))
     }
 
-    /// The user's supplementary groups. Not through slurm-spank, which trusts that there is a list.
+    /// Returns the user's supplementary groups. slurm-spank would trust that there is a list.
     pub fn groups(&self) -> Vec<libc::gid_t> {
         let (mut groups, mut count): (*const libc::gid_t, c_int) = (std::ptr::null(), 0);
         let item = spank_sys::spank_item_S_JOB_SUPPLEMENTARY_GIDS;
@@ -237,12 +237,12 @@ impl Handle<'_> {
     }
 }
 
-/// To slurmd's log, and not to the user. In srun, to stderr.
+/// Writes to slurmd's log, and not to the user. In srun, it writes to stderr.
 pub fn log(line: &str) {
     slurm_spank::spank_log(LogLevel::Info, line);
 }
 
-/// For the admin, about the plugin itself.
+/// Tells the admin of a trouble of the plugin itself.
 pub fn complain(step: StepId, what: &str) {
     log(&format!("preflight: step {step}: {what}"));
 }
@@ -256,7 +256,7 @@ pub fn debug(level: log::Level, line: &str) {
     slurm_spank::spank_log(level, &format!("preflight: {line}"));
 }
 
-/// How much of our debug log Slurm would keep, so that no line is worded for nothing.
+/// Returns how much of our debug log Slurm would keep, so that no line is worded for nothing.
 pub fn debug_level() -> log::LevelFilter {
     let Some(function) = internal(c"get_log_level") else {
         return log::LevelFilter::Off;
@@ -267,7 +267,7 @@ pub fn debug_level() -> log::LevelFilter {
     filter_for(function())
 }
 
-/// For a level as Slurm counts them, where `debug` is 5.
+/// `level` is as Slurm counts them, where `debug` is 5.
 pub fn filter_for(level: c_int) -> log::LevelFilter {
     match level {
         ..5 => log::LevelFilter::Off,
@@ -291,7 +291,7 @@ fn internal(name: &CStr) -> Option<*mut c_void> {
     Some(address)
 }
 
-/// `None` on a Slurm whose private symbols are not used.
+/// Returns `None` on a Slurm whose private symbols are not used.
 pub fn own_configuration() -> Option<Configuration> {
     // SAFETY: the type is from this release's headers, and it is filled in before plugins are loaded.
     Some(Configuration::of(unsafe {
@@ -356,7 +356,7 @@ pub fn srun_has_option(name: &CStr) -> Option<bool> {
     Some(unsafe { std::mem::transmute::<*mut c_void, IsSet>(function)(options, name.as_ptr()) })
 }
 
-/// Whether this is a `SLURM_RLIMIT_…=…` that the node's slurm.conf excludes. srun sends only those that its own
+/// Returns whether this is a `SLURM_RLIMIT_…=…` that the node's slurm.conf excludes. srun sends only those that its own
 /// slurm.conf includes, so the private table matters only if the two differ.
 pub fn is_an_ignored_limit(variable: &[u8]) -> bool {
     #[repr(C)]
@@ -387,14 +387,14 @@ pub fn is_an_ignored_limit(variable: &[u8]) -> bool {
     })
 }
 
-/// Whether `value` is the very string that this process's variable holds, and not just an equal one.
+/// Returns whether `value` is the very string that this process's variable holds, and not just an equal one.
 pub fn is_own_variable(name: &str, value: &CStr) -> bool {
     // SAFETY: the name is a C string, and the result is only compared.
     CString::new(name)
         .is_ok_and(|name| std::ptr::eq(unsafe { libc::getenv(name.as_ptr()) }, value.as_ptr()))
 }
 
-/// In srun, sbatch or salloc, for the step or the job that it is about to launch.
+/// In srun, sbatch or salloc: sets a variable for the step or the job that it is about to launch.
 pub fn set_own_variable(name: &str, value: Option<&str>) {
     match value {
         // SAFETY: the command itself changes its environment at these points, from this thread.

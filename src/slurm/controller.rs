@@ -97,7 +97,7 @@ pub fn health_check_program() -> Result<String, SlurmError> {
     with_configuration(|configuration| unsafe { api::text_of(configuration.health_check_program) })
 }
 
-/// For srun, sbatch and salloc. Without Slurm's private symbols, it costs a call to slurmctld.
+/// This is for srun, sbatch and salloc. Without Slurm's private symbols, it costs a call to slurmctld.
 pub fn configuration() -> Option<Configuration> {
     static KNOWN: Mutex<Option<Configuration>> = Mutex::new(None);
     let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
