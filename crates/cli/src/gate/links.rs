@@ -28,10 +28,16 @@ pub struct Joining {
     pub step_tasks: u32,
 }
 
+struct Link {
+    stream: TcpStream,
+    /// What has come of the next frame.
+    received: Vec<u8>,
+}
+
 pub struct Links {
     token: Token,
-    /// By their key in the server's epoll, each with what has come of a frame.
-    links: BTreeMap<u64, (TcpStream, Vec<u8>)>,
+    /// Each is under its key in the server's epoll.
+    links: BTreeMap<u64, Link>,
     step: WholeStep,
     started: Instant,
     local_ranks: Option<MpirunLocalRanks>,
@@ -59,29 +65,24 @@ impl Links {
         self.links.len()
     }
 
-    pub fn add(
-        &mut self,
-        key: u64,
-        Joining {
-            stream,
-            node,
-            local_tasks,
-            step_tasks,
-        }: Joining,
-    ) {
-        let _ = stream.set_nodelay(true);
-        self.links.insert(key, (stream, Vec::new()));
+    pub fn add(&mut self, key: u64, joining: Joining) {
+        let _ = joining.stream.set_nodelay(true);
+        let link = Link {
+            stream: joining.stream,
+            received: Vec::new(),
+        };
+        self.links.insert(key, link);
         self.feed(Input::Joined {
             key,
-            node,
-            local_tasks,
-            step_tasks,
+            node: joining.node,
+            local_tasks: joining.local_tasks,
+            step_tasks: joining.step_tasks,
         });
     }
 
     pub fn read(&mut self, key: u64, epoll: &Epoll) {
         for _ in 0..FRAMES_IN_A_ROW {
-            let Some((stream, received)) = self.links.get_mut(&key) else {
+            let Some(Link { stream, received }) = self.links.get_mut(&key) else {
                 break;
             };
             match wire::receive(self.token, &*stream, received) {
@@ -107,17 +108,13 @@ impl Links {
     }
 
     pub fn act_on_time(&mut self) {
-        let is_due =
-            |ranks: &&mut MpirunLocalRanks| ranks.due().is_some_and(|due| due <= Instant::now());
-        match self
-            .local_ranks
-            .as_mut()
-            .filter(is_due)
-            .map(MpirunLocalRanks::have_moved)
+        if let Some(ranks) = &mut self.local_ranks
+            && ranks.due().is_some_and(|due| due <= Instant::now())
         {
-            Some(have_moved) => self.feed(Input::LocalRanks { have_moved }),
-            None => self.feed(Input::Timer),
+            let have_moved = ranks.have_moved();
+            return self.feed(Input::LocalRanks { have_moved });
         }
+        self.feed(Input::Timer);
     }
 
     pub fn feed(&mut self, input: Input) {
@@ -129,10 +126,9 @@ impl Links {
                 Output::Send(key, reply) => {
                     let frame = wire::encode(self.token, &reply).unwrap_or_default();
                     // A node that gets no answer speaks for itself.
-                    let _ = self
-                        .links
-                        .get_mut(&key)
-                        .map(|(stream, _)| stream.write_all(&frame));
+                    if let Some(link) = self.links.get_mut(&key) {
+                        let _ = link.stream.write_all(&frame);
+                    }
                 }
             }
         }

@@ -19,7 +19,7 @@ use std::time::Duration;
 const OUTPUT_TIMEOUT: Duration = Duration::from_secs(5);
 const OWN_DESCRIPTORS: u64 = 16;
 
-/// As a child of srun, with srun's stderr.
+/// This runs as a child of srun, with srun's stderr.
 pub fn run() -> io::Result<()> {
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
@@ -27,15 +27,16 @@ pub fn run() -> io::Result<()> {
     let listener = sys::inherited_socket(request.listener).ok_or(io::ErrorKind::InvalidInput)?;
     let srun = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
     (&srun).write_all(b"!")?;
+    let (most_descriptors, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let mut local_ranks = None;
+    if request.has_local_ranks {
+        local_ranks = Some(MpirunLocalRanks::new(request.stall));
+    }
     let settings = Settings {
         token: request.invitation.token,
         subject: request.subject.clone(),
-        descriptors: getrlimit(Resource::RLIMIT_NOFILE)?
-            .0
-            .saturating_sub(OWN_DESCRIPTORS) as usize,
-        local_ranks: request
-            .has_local_ranks
-            .then(|| MpirunLocalRanks::new(request.stall)),
+        descriptors: most_descriptors.saturating_sub(OWN_DESCRIPTORS) as usize,
+        local_ranks,
         is_under_open_mpi: request.is_under_open_mpi,
     };
     let print = |text: &str| sys::tell(io::stderr().as_fd(), text, OUTPUT_TIMEOUT);

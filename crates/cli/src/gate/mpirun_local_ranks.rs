@@ -11,10 +11,15 @@ use std::time::{Duration, Instant};
 
 const SAMPLES_IN_A_STALL: u32 = 4;
 
+struct Work {
+    io: FileIo,
+    hidden: HiddenWork,
+}
+
 pub struct MpirunLocalRanks {
     pause: Option<Duration>,
     sampled_at: Instant,
-    last: Option<(FileIo, HiddenWork)>,
+    last: Option<Work>,
 }
 
 impl MpirunLocalRanks {
@@ -31,25 +36,25 @@ impl MpirunLocalRanks {
         self.sampled_at.checked_add(self.pause?)
     }
 
-    /// Since the last call. In doubt they have moved.
+    /// Returns whether they have moved since the last call. In doubt they have.
     pub fn have_moved(&mut self) -> bool {
         // srun is suspended with its job, so a sample that comes very late spans a suspension.
         let is_late = self
             .pause
             .is_some_and(|pause| self.sampled_at.elapsed() > pause.saturating_mul(2));
-        let seconds = std::mem::replace(&mut self.sampled_at, Instant::now())
-            .elapsed()
-            .as_secs();
+        let seconds = self.sampled_at.elapsed().as_secs();
+        self.sampled_at = Instant::now();
         let before = std::mem::replace(&mut self.last, work_beside_srun());
-        let both = self.last.as_ref().zip(before);
-        is_late
-            || !both.is_some_and(|(now, before)| {
-                now.0.is_still_since(before.0) && now.1.is_idle_since(&before.1, seconds)
-            })
+        let (Some(before), Some(now)) = (before, &self.last) else {
+            return true;
+        };
+        let is_still =
+            now.io.is_still_since(before.io) && now.hidden.is_idle_since(&before.hidden, seconds);
+        is_late || !is_still
     }
 }
 
-fn work_beside_srun() -> Option<(FileIo, HiddenWork)> {
+fn work_beside_srun() -> Option<Work> {
     let own = locate(&Root::host()).ok()?.unified?.path;
     let cgroup = PathBuf::from(format!("/sys/fs/cgroup{own}"));
     let mut census = Census::of(&cgroup);
@@ -57,11 +62,15 @@ fn work_beside_srun() -> Option<(FileIo, HiddenWork)> {
     census
         .processes
         .retain(|process| !["srun", "slurm-preflight"].contains(&&*process.name));
-    let io = FileIo::of(&census).filter(|_| !census.is_partial && !census.is_suspended())?;
+    if census.is_partial || census.is_suspended() {
+        return None;
+    }
+    let io = FileIo::of(&census)?;
     let ranks: Vec<_> = census
         .processes
         .iter()
         .map(|process| process.code)
         .collect();
-    Some((io, HiddenWork::of(&census, &cgroup, &ranks)))
+    let hidden = HiddenWork::of(&census, &cgroup, &ranks);
+    Some(Work { io, hidden })
 }
