@@ -2,9 +2,9 @@
 
 use crate::run::Run;
 use crate::tree::{Tree, command};
-use cli::why::array;
-use cli::why::explanation::{Evidence, Explanation, explain};
-use cli::why::record::{Outcome, Record};
+use jobs::array;
+use jobs::explanation::{Evidence, Explanation, explain};
+use jobs::record::{Outcome, Record};
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 use step::exit::Status;

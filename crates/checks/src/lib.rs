@@ -3,6 +3,7 @@
 pub mod files;
 pub mod forecast;
 pub mod inspection;
+pub mod manual;
 pub mod pipeline;
 pub mod probe;
 pub mod rules;

@@ -5,6 +5,5 @@ pub mod ping;
 pub mod report;
 pub mod site;
 mod subcommands;
-pub mod why;
 
 pub use subcommands::run_command;

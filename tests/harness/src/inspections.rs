@@ -3,9 +3,9 @@
 use super::target::{Target, assert_is_text};
 use checks::workload::live::Live;
 use cli::report::log_line::{self, Parsed};
-use cli::why::explanation::{Evidence, explain};
-use cli::why::output_file::Output;
-use cli::why::{array, slurm};
+use jobs::explanation::{Evidence, explain};
+use jobs::output_file::Output;
+use jobs::{array, slurm};
 use protocol::finding::{Finding, Id, Owner, When};
 use protocol::inspection::{Answer, vet};
 use protocol::report::logfmt::{self, Origin};

@@ -1,6 +1,5 @@
 //! What the command prints, and the records that it reads for that.
 
 pub mod digest;
-pub mod explain;
 pub mod formats;
 pub mod log_line;

@@ -1,7 +1,7 @@
 //! `explain`: a finding's page.
 
 use super::common::{Done, Failure, print};
-use crate::report::explain;
+use checks::manual;
 use protocol::finding::Id;
 use protocol::policy::Skips;
 
@@ -13,13 +13,13 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Done {
     let text = match arguments.id {
-        None => explain::index(),
+        None => manual::index(),
         Some(name) => {
             let named: Skips = name.parse().map_err(Failure::usage)?;
             let pages = Id::ALL
                 .iter()
                 .filter(|id| named.contains(**id))
-                .map(|id| explain::page(*id));
+                .map(|id| manual::page(*id));
             pages.collect::<Vec<_>>().join("\n")
         }
     };

@@ -2,11 +2,11 @@
 
 use super::common::{Done, Failure, TextOrJson, print};
 use crate::report::formats::JSON_SCHEMA;
-use crate::why::array;
-use crate::why::explanation::{Evidence, Explanation, explain};
-use crate::why::job_id::{self, JobId};
-use crate::why::record::Record;
-use crate::why::slurm::{self, Wanted};
+use jobs::array;
+use jobs::explanation::{Evidence, Explanation, explain};
+use jobs::job_id::{self, JobId};
+use jobs::record::Record;
+use jobs::slurm::{self, Wanted};
 use nix::unistd::{Gid, Uid, geteuid, setgroups, setresgid, setresuid};
 use protocol::finding::text::{count, printable};
 use std::os::unix::fs::MetadataExt;

@@ -4,7 +4,7 @@ use crate::node::overlap;
 use crate::scenario::{Fault, Interruption, Link, NEVER, SECOND, Time};
 use crate::world::World;
 use cli::report::log_line::{self, Parsed};
-use cli::why::job_history;
+use jobs::job_history;
 use protocol::finding::{Id, Level};
 use std::collections::BTreeMap;
 use std::time::Duration;

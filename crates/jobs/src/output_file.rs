@@ -1,6 +1,6 @@
 //! Finds our lines in a job's output. That is the user's text, of any size.
 
-use super::record::Record;
+use crate::record::Record;
 use checks::files::{Root, Unreadable};
 use protocol::report::hostlist;
 use std::collections::BTreeMap;

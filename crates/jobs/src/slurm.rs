@@ -1,6 +1,6 @@
 //! Asks squeue, which knows a job until a few minutes after its end, and sacct, which knows it for good.
 
-use super::record::{Outcome, Record};
+use crate::record::{Outcome, Record};
 use protocol::finding::text::printable;
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};

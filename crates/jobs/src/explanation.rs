@@ -1,9 +1,9 @@
 //! Joins what Slurm and the output say about one job.
 
-use super::job_history::{self, Cause, History};
-use super::output_file::{self, Output};
-use super::record::Record;
-use super::{from_comment, from_state, own_limit};
+use crate::job_history::{self, Cause, History};
+use crate::output_file::{self, Output};
+use crate::record::Record;
+use crate::{from_comment, from_state, own_limit};
 use protocol::finding::text::printable;
 use protocol::finding::{Bytes, Id};
 use protocol::report::comment;

@@ -1,7 +1,7 @@
 //! A cause from our line in AdminComment, for when the output is gone. That line has only ids and figures.
 
-use super::job_history::Cause;
-use crate::report::explain;
+use crate::job_history::Cause;
+use checks::manual;
 use protocol::finding::{Bytes, Id};
 use protocol::report::comment::{self, Fields};
 use step::exit::{Status, larger_stack};
@@ -46,7 +46,7 @@ fn cause(fields: &Fields, job: &str) -> Cause {
     let newer = format!("Only a newer slurm-preflight can explain {}.", field("id"));
     let mut message = format!(
         "step {step} {what}{rank}. {}",
-        id.map_or(newer, |id| explain::headline(id).into())
+        id.map_or(newer, |id| manual::headline(id).into())
     );
     if let Some(limit) = bytes("limit") {
         let whose = match field("scope") {
@@ -95,7 +95,7 @@ fn cause(fields: &Fields, job: &str) -> Cause {
         _ if id == Some(Id::OomKill) && field("owner") == "site" => {
             Some("the site has set this limit; use less memory, or ask the admins".into())
         }
-        _ => id.map(explain::first_fix),
+        _ => id.map(manual::first_fix),
     };
     let was_fatal = ["refused", "ended"].contains(&field("event"));
     Cause {

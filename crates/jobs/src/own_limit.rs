@@ -1,8 +1,8 @@
 //! A `ulimit -v` that the job's own script has set. It is no fault in itself, and is named only after an allocation has failed.
 
-use super::job_history::Cause;
-use super::record::Record;
-use super::slurm::ask;
+use crate::job_history::Cause;
+use crate::record::Record;
+use crate::slurm::ask;
 use checks::files::Root;
 use protocol::finding::Id;
 use protocol::finding::text::excerpt;

@@ -1,8 +1,8 @@
 //! The cause as far as Slurm's state alone tells it.
 
-use super::job_history::Cause;
-use super::record::{Outcome, Record};
-use super::slurm::ask;
+use crate::job_history::Cause;
+use crate::record::{Outcome, Record};
+use crate::slurm::ask;
 use protocol::finding::EXIT_REFUSED;
 use step::exit::Status;
 

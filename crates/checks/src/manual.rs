@@ -2,7 +2,7 @@
 
 use protocol::finding::Id;
 
-const MANUAL: &str = include_str!("../../../../docs/findings.md");
+const MANUAL: &str = include_str!("../../../docs/findings.md");
 
 /// The text under the finding's heading.
 fn section(id: Id) -> &'static str {

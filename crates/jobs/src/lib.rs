@@ -1,4 +1,4 @@
-//! What happened to a job: Slurm's record of it, joined with our own lines in its output.
+//! A job after the fact. Slurm's record and the output come in; `why` is pure.
 
 pub mod array;
 pub mod explanation;

@@ -1,10 +1,10 @@
 //! One summary for the tasks of an array, and the command that runs the failed ones again.
 
-use super::explanation::Explanation;
-use super::from_state::MORE_TIME;
-use super::job_history::Cause;
-use super::job_id::Tasks;
-use super::record::Record;
+use crate::explanation::Explanation;
+use crate::from_state::MORE_TIME;
+use crate::job_history::Cause;
+use crate::job_id::Tasks;
+use crate::record::Record;
 use protocol::finding::Id;
 use protocol::finding::text::{count, printable, ranges};
 use protocol::memory::MemoryRequest;
