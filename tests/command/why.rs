@@ -2,9 +2,13 @@
 
 use crate::run::Run;
 use crate::tree::{Tree, command};
-use jobs::array;
-use jobs::explanation::{Evidence, Explanation, explain};
-use jobs::record::{Outcome, Record};
+use jobs::evidence::Evidence;
+use jobs::read::gather;
+use jobs::record::{Outcome, OutputPatterns, Record, Step};
+use jobs::state::State;
+use jobs::why::array;
+use jobs::why::explanation::{Explained, Explanation};
+use jobs::why::job::explain;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 use step::exit::Status;
@@ -35,8 +39,9 @@ fn explanation(job: &Record, output: impl AsRef<[u8]>) -> Explanation {
     explain(
         job,
         None,
-        Evidence::read(
+        gather::evidence(
             job,
+            None,
             Some(&tree.path("out")),
             Instant::now() + Duration::from_secs(60),
         ),
@@ -93,9 +98,16 @@ fn a_time_limit_gets_advice_only_if_the_output_can_tell() {
         work_dir: "/nowhere".into(),
         ..job("9", "TIMEOUT")
     };
-    as_run(explain(&gone, None, Evidence::read(&gone, None, Instant::now())).text())
-        .says("cannot be read at /nowhere/slurm-9.out")
-        .never_says("fix:");
+    as_run(
+        explain(
+            &gone,
+            None,
+            gather::evidence(&gone, None, None, Instant::now()),
+        )
+        .text(),
+    )
+    .says("cannot be read at /nowhere/slurm-9.out")
+    .never_says("fix:");
 }
 
 #[test]
@@ -105,10 +117,13 @@ fn both_output_files_count_unless_the_runs_cannot_be_told_apart() {
         tree.file("106.out", out).file("106.err", err);
         let job = Record {
             work_dir: tree.root().into(),
-            output: ["%j.out".into(), "%j.err".into()],
+            output: OutputPatterns {
+                stdout: "%j.out".into(),
+                stderr: "%j.err".into(),
+            },
             ..job
         };
-        let evidence = Evidence::read(&job, None, Instant::now() + Duration::from_secs(60));
+        let evidence = gather::evidence(&job, None, None, Instant::now() + Duration::from_secs(60));
         as_run(explain(&job, None, evidence).text())
     };
     why(
@@ -212,7 +227,10 @@ fn a_job_that_went_on_after_a_bad_step_gets_no_all_clear() {
     let with = |steps: &[(&str, &str)]| Record {
         steps: steps
             .iter()
-            .map(|(name, state)| (name.to_string(), outcome(state)))
+            .map(|(name, state)| Step {
+                name: name.to_string(),
+                outcome: outcome(state),
+            })
             .collect(),
         ..job("9", "COMPLETED")
     };
@@ -248,7 +266,7 @@ fn ten_thousand_tasks_fit_a_screen_and_end_with_the_line_that_runs_them_again() 
     };
     let jobs: Vec<_> = (1..=10_000).map(task).collect();
     let killed = |job: &Record| {
-        if job.outcome.state == "FAILED" {
+        if job.outcome.state == State::Failed {
             KILL.replace("106", &job.id)
         } else {
             String::new()
@@ -256,9 +274,12 @@ fn ten_thousand_tasks_fit_a_screen_and_end_with_the_line_that_runs_them_again() 
     };
     let parts: Vec<_> = jobs
         .iter()
-        .map(|job| (job, explanation(job, killed(job))))
+        .map(|job| Explained {
+            job,
+            explanation: explanation(job, killed(job)),
+        })
         .collect();
-    let summary = as_run(array::summary("9", &parts, None));
+    let summary = as_run(array::summary("9", &parts, None, None));
     summary
         .says("2500 tasks (1-2500): oom-kill")
         .expect(summary.text.lines().count() <= 24, "one screen");
@@ -275,9 +296,12 @@ fn scattered_failures_get_lists_that_slurm_takes_and_a_size_that_is_not_known_is
     let jobs: Vec<_> = (1..4000).step_by(2).map(task).collect();
     let parts: Vec<_> = jobs
         .iter()
-        .map(|job| (job, explain(job, None, Evidence::default())))
+        .map(|job| Explained {
+            job,
+            explanation: explain(job, None, Evidence::default()),
+        })
         .collect();
-    let summary = as_run(array::summary("9", &parts, None));
+    let summary = as_run(array::summary("9", &parts, None, None));
     summary
         .says("add the fix above for their memory")
         .says(",3999 run.sh");

@@ -2,103 +2,150 @@
 
 use protocol::finding::text::excerpt;
 
+/// An id has one of these when it is pasted from Slurm's messages, or completed from a file's name.
+const PASTED_PREFIXES: [&str; 4] = ["jobid=", "stepid=", "sluid=", "slurm-"];
+const NAMED_STEPS: [&str; 3] = ["batch", "extern", "interactive"];
+/// A SLUID has this many characters after its `s`.
+const SLUID_LENGTH: usize = 13;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobId {
-    /// As Slurm's commands take it: `4182`, `4182_7`, `4182+1`, or a SLUID.
+    /// Slurm's commands take it in this form: `4182`, `4182_7`, `4182+1`, or a SLUID.
     pub job: String,
-    /// Of an array, if only these are wanted.
+    /// Only these tasks of an array are wanted.
     pub tasks: Option<Tasks>,
     pub step: Option<String>,
 }
 
-/// Each range has its first task, its last, and its stride.
+/// This is a set of an array's tasks.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Tasks(Vec<(u32, u32, u32)>);
+pub struct Tasks(Vec<TaskRange>);
 
-impl Tasks {
-    /// `1-3,8`, `[1-9:2]` or `[1-500%10]`.
-    pub fn parse(text: &str) -> Option<Self> {
-        let list = text
-            .trim_start_matches('[')
-            .trim_end_matches(']')
-            .split('%')
-            .next()?;
-        let range = |range: &str| {
-            let (range, stride) = range.split_once(':').unwrap_or((range, "1"));
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            Some((number(first)?, number(last)?, number(stride)?))
-                .filter(|(first, last, stride)| first <= last && *stride > 0)
+#[derive(Clone, Debug, PartialEq)]
+struct TaskRange {
+    first: u32,
+    last: u32,
+    stride: u32,
+}
+
+impl TaskRange {
+    /// Reads `8`, `1-3` or `1-9:2`.
+    fn parse(text: &str) -> Option<Self> {
+        let (ends, stride) = text.split_once(':').unwrap_or((text, "1"));
+        let (first, last) = ends.split_once('-').unwrap_or((ends, ends));
+        let range = Self {
+            first: number(first)?,
+            last: number(last)?,
+            stride: number(stride)?,
         };
-        list.split(',')
-            .map(|part| range(part.trim()))
-            .collect::<Option<_>>()
-            .map(Self)
+        if range.first > range.last || range.stride == 0 {
+            return None;
+        }
+        Some(range)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = u32> {
-        self.0
-            .iter()
-            .flat_map(|(first, last, stride)| (*first..=*last).step_by(*stride as usize))
+    fn iter(&self) -> impl Iterator<Item = u32> {
+        (self.first..=self.last).step_by(self.stride as usize)
     }
 
-    pub fn contains(&self, task: u32) -> bool {
-        self.0.iter().any(|(first, last, stride)| {
-            (*first..=*last).contains(&task) && (task - first).is_multiple_of(*stride)
-        })
+    fn contains(&self, task: u32) -> bool {
+        (self.first..=self.last).contains(&task) && (task - self.first).is_multiple_of(self.stride)
     }
 }
 
+impl Tasks {
+    /// Reads `1-3,8`, `[1-9:2]` or `[1-500%10]`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let inside = text.trim_start_matches('[').trim_end_matches(']');
+        let list = inside.split('%').next()?;
+        let mut ranges = Vec::new();
+        for part in list.split(',') {
+            ranges.push(TaskRange::parse(part.trim())?);
+        }
+        Some(Self(ranges))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = u32> {
+        self.0.iter().flat_map(TaskRange::iter)
+    }
+
+    pub fn contains(&self, task: u32) -> bool {
+        self.0.iter().any(|range| range.contains(task))
+    }
+}
+
+/// Takes only digits, whereas `str::parse` also takes a sign.
 fn number(text: &str) -> Option<u32> {
-    text.bytes()
-        .all(|byte| byte.is_ascii_digit())
-        .then(|| text.parse().ok())?
+    if !text.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    text.parse().ok()
 }
 
 pub fn parse(text: &str) -> Result<JobId, String> {
     let lower = text.trim().to_ascii_lowercase();
-    // As it is pasted from Slurm's messages, or completed from a file's name.
-    let starts = ["jobid=", "stepid=", "sluid=", "slurm-"];
-    let id = starts
-        .iter()
-        .find_map(|start| lower.strip_prefix(start))
-        .unwrap_or(&lower);
-    let id = id.strip_suffix(".out").unwrap_or(id).trim_end_matches('.');
-    let (job, step) = id
-        .split_once('.')
-        .map_or((id, None), |(job, step)| (job, Some(step)));
-    let is_step =
-        |step: &str| number(step).is_some() || ["batch", "extern", "interactive"].contains(&step);
-    let (job, tasks) = split(job)
-        .filter(|_| step.is_none_or(is_step))
-        .ok_or_else(|| {
-            format!(
-                "'{}' is not a job id; write it like 4182, 4182_7 or 4182.0",
-                excerpt(text)
-            )
-        })?;
-    Ok(JobId {
-        job,
-        tasks,
-        step: step.map(String::from),
+    parse_job_and_step(without_pasted_parts(&lower)).ok_or_else(|| {
+        format!(
+            "'{}' is not a job id; write it like 4182, 4182_7 or 4182.0",
+            excerpt(text)
+        )
     })
 }
 
-fn split(text: &str) -> Option<(String, Option<Tasks>)> {
-    let is_sluid =
-        |rest: &&str| rest.len() == 13 && rest.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    if let Some(rest) = text.strip_prefix('s').filter(is_sluid) {
-        return Some((format!("s{}", rest.to_ascii_uppercase()), None));
+fn without_pasted_parts(text: &str) -> &str {
+    let after_prefix = PASTED_PREFIXES
+        .iter()
+        .find_map(|prefix| text.strip_prefix(prefix));
+    let id = after_prefix.unwrap_or(text);
+    id.strip_suffix(".out").unwrap_or(id).trim_end_matches('.')
+}
+
+fn parse_job_and_step(text: &str) -> Option<JobId> {
+    let Some((job, step)) = text.split_once('.') else {
+        return parse_job(text);
+    };
+    if number(step).is_none() && !NAMED_STEPS.contains(&step) {
+        return None;
     }
-    let (job, part) = text.split_at(text.find(['_', '+']).unwrap_or(text.len()));
-    // Slurm's commands take 0 for all jobs.
-    let job = number(job).filter(|job| *job > 0)?;
-    Some(match part.split_at_checked(1) {
-        None => (job.to_string(), None),
-        Some(("_", tasks)) if number(tasks).is_none() => {
-            (job.to_string(), Some(Tasks::parse(tasks)?))
-        }
-        Some((mark, part)) => (format!("{job}{mark}{}", number(part)?), None),
+    Some(JobId {
+        step: Some(step.into()),
+        ..parse_job(job)?
     })
+}
+
+fn parse_job(text: &str) -> Option<JobId> {
+    let whole = |job: String| JobId {
+        job,
+        tasks: None,
+        step: None,
+    };
+    if let Some(sluid) = sluid(text) {
+        return Some(whole(sluid));
+    }
+    let (job, suffix) = text.split_at(text.find(['_', '+']).unwrap_or(text.len()));
+    let job = number(job)?;
+    // Slurm's commands take 0 for all jobs.
+    if job == 0 {
+        return None;
+    }
+    let Some((separator, part)) = suffix.split_at_checked(1) else {
+        return Some(whole(job.to_string()));
+    };
+    if separator == "_" && number(part).is_none() {
+        return Some(JobId {
+            tasks: Some(Tasks::parse(part)?),
+            ..whole(job.to_string())
+        });
+    }
+    Some(whole(format!("{job}{separator}{}", number(part)?)))
+}
+
+fn sluid(text: &str) -> Option<String> {
+    let rest = text.strip_prefix('s')?;
+    if rest.len() != SLUID_LENGTH || !rest.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        return None;
+    }
+    Some(format!("s{}", rest.to_ascii_uppercase()))
 }
 
 #[cfg(test)]

@@ -1,12 +1,15 @@
 //! A job after the fact. Slurm's record and the output come in; `why` is pure.
+//!
+//! Only `read` runs commands and opens files, and only `sentences` knows how the plugin words things.
 
-pub mod array;
-pub mod explanation;
-mod from_comment;
-mod from_state;
-pub mod job_history;
+pub mod cause;
+pub mod evidence;
+pub mod history;
 pub mod job_id;
-pub mod output_file;
-mod own_limit;
+pub mod read;
 pub mod record;
-pub mod slurm;
+pub mod remark;
+pub mod runs;
+mod sentences;
+pub mod state;
+pub mod why;

@@ -3,9 +3,9 @@
 use super::target::{Target, assert_is_text};
 use checks::workload::live::Live;
 use cli::report::log_line::{self, Parsed};
-use jobs::explanation::{Evidence, explain};
-use jobs::output_file::Output;
-use jobs::{array, slurm};
+use jobs::evidence::{Evidence, NamedBy, Output};
+use jobs::read::{sacct, squeue};
+use jobs::why::{array, explanation::Explained, job::explain};
 use protocol::finding::{Finding, Id, Owner, When};
 use protocol::inspection::{Answer, vet};
 use protocol::report::logfmt::{self, Origin};
@@ -79,9 +79,9 @@ fn answer(input: &[u8]) {
 /// The same text stands for Slurm's records and for our lines in the job's output.
 fn job_record(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
-    for job in slurm::from_sacct(&text, "|", 14)
+    for job in sacct::parse(&text, "|", 14)
         .iter()
-        .chain(&slurm::from_squeue(&text, "|"))
+        .chain(&squeue::parse(&text, "|"))
     {
         let lines = text.lines().map(String::from).collect();
         let output = Output {
@@ -90,8 +90,13 @@ fn job_record(input: &[u8]) {
             unread_bytes: 0,
             is_untouched: true,
         };
-        let told = explain(job, None, Evidence::of(job, output, true));
-        assert_is_text(&told.text());
-        assert_is_text(&array::summary("7", &[(job, told)], None));
+        let explanation = explain(job, None, Evidence::of(job, output, NamedBy::User));
+        assert_is_text(&explanation.text());
+        assert_is_text(&array::summary(
+            "7",
+            &[Explained { job, explanation }],
+            None,
+            None,
+        ));
     }
 }

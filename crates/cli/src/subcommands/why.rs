@@ -2,20 +2,25 @@
 
 use super::common::{Done, Failure, TextOrJson, print};
 use crate::report::formats::JSON_SCHEMA;
-use jobs::array;
-use jobs::explanation::{Evidence, Explanation, explain};
 use jobs::job_id::{self, JobId};
+use jobs::read::slurm::{self, Wanted};
+use jobs::read::{command, gather};
 use jobs::record::Record;
-use jobs::slurm::{self, Wanted};
-use nix::unistd::{Gid, Uid, geteuid, setgroups, setresgid, setresuid};
-use protocol::finding::text::{count, printable};
+use jobs::state::State;
+use jobs::why::explanation::{Explained, Explanation};
+use jobs::why::job::explain;
+use jobs::why::rerun::rerun;
+use jobs::why::{array, recent};
+use nix::unistd::{Gid, Uid, geteuid, getuid, setgroups, setresgid, setresuid};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-const MOST_RECENT: usize = 20;
 /// After this, only the two ends of each further output are read.
 const TIME_TO_READ: Duration = Duration::from_secs(1);
+const ROOT: u32 = 0;
+/// This group can open nothing of its own.
+const NOGROUP: Gid = Gid::from_raw(65534);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -33,160 +38,142 @@ pub struct Arguments {
     format: TextOrJson,
 }
 
-pub fn run(
-    Arguments {
-        id,
-        output,
-        cluster,
-        format,
-    }: Arguments,
-) -> Done {
-    let Some(id) = id else {
-        return recent(cluster.as_deref(), format);
+pub fn run(arguments: Arguments) -> Done {
+    let answer = match &arguments.id {
+        Some(id) => about_one_id(id, &arguments)?,
+        None => about_recent_jobs(&arguments)?,
     };
-    let mut jobs = match slurm::records(&Wanted::Job(&id.job), cluster.as_deref()) {
-        Ok(jobs) => jobs,
-        // The output alone still tells much.
-        Err(_) if output.is_some() => vec![Record::forgotten(&id.job)],
-        Err(why) => {
-            return Err(format!(
-                "nothing is known of job {} ({why}); if you have its output, add --output FILE",
-                id.job
-            )
-            .into());
-        }
-    };
-    jobs.retain(|job| id.tasks.is_none() || !array::tasks_of(job, id.tasks.as_ref()).is_empty());
-    let first = jobs
-        .first()
-        .ok_or_else(|| format!("job {} has none of those tasks", id.job))?;
+    print(&answer)?;
+    Ok(0)
+}
+
+fn about_one_id(id: &JobId, arguments: &Arguments) -> Result<String, Failure> {
+    let records = records_of(id, arguments)?;
+    let output = arguments.output.as_deref();
     if geteuid().is_root() {
-        let owner = match output
-            .as_ref()
-            .filter(|_| first.outcome.state == Record::FORGOTTEN)
-        {
-            // Of the name itself, which may be a user's link to a file of root's.
-            Some(path) => std::fs::symlink_metadata(path).map_or(Some(0), |file| Some(file.uid())),
-            None => first
-                .uid
-                .filter(|_| jobs.iter().all(|job| job.uid == first.uid)),
-        };
-        become_owner(owner.ok_or("Slurm does not name one owner for that job")?)?;
+        let owner =
+            owner_of(&records, output).ok_or("Slurm does not name one owner for that job")?;
+        become_owner(owner)?;
     }
+
+    let step = id.step.as_deref();
     let until = Instant::now() + TIME_TO_READ;
-    let tell = |job| {
-        (
-            job,
-            explain(
-                job,
-                id.step.as_deref(),
-                Evidence::read(job, output.as_deref(), until),
-            ),
-        )
-    };
-    let told: Vec<_> = jobs.iter().map(tell).collect();
-    let array = first
-        .array()
-        .filter(|(_, tasks)| jobs.len() > 1 || tasks.starts_with('['))
-        .map(|(array, _)| array);
-    match (format, array) {
-        (TextOrJson::Json, _) => {
-            let rerun = array
-                .and_then(|_| array::rerun(&told, id.tasks.as_ref()))
-                .map(|rerun| rerun.command);
-            print_json(told.iter().map(|(_, told)| told), rerun)
-        }
-        (_, Some(array)) => print(&array::summary(array, &told, id.tasks.as_ref())).map(|()| 0),
-        (_, None) => {
-            print(&told.iter().map(|(_, told)| told.text()).collect::<String>()).map(|()| 0)
-        }
+    let mut parts = Vec::new();
+    for job in &records {
+        let evidence = gather::evidence(job, step, output, until);
+        let explanation = explain(job, step, evidence);
+        parts.push(Explained { job, explanation });
     }
+
+    let explanations: Vec<_> = parts.iter().map(|part| &part.explanation).collect();
+    let Some(array) = array_to_sum_up(&records) else {
+        return Ok(match arguments.format {
+            TextOrJson::Text => explanations.into_iter().map(Explanation::text).collect(),
+            TextOrJson::Json => json(&explanations, None),
+        });
+    };
+    let wanted = id.tasks.as_ref();
+    let current_dir = std::env::current_dir().ok();
+    Ok(match arguments.format {
+        TextOrJson::Text => array::summary(array, &parts, wanted, current_dir.as_deref()),
+        TextOrJson::Json => {
+            let rerun = rerun(&parts, wanted, current_dir.as_deref());
+            json(&explanations, rerun.map(|rerun| rerun.command))
+        }
+    })
 }
 
-fn print_json<'a>(jobs: impl Iterator<Item = &'a Explanation>, rerun: Option<String>) -> Done {
-    let answer = serde_json::json!({"schema": JSON_SCHEMA, "jobs": jobs.collect::<Vec<_>>(), "rerun": rerun});
-    print(&format!("{answer:#}\n")).map(|()| 0)
+/// Returns at least one record.
+fn records_of(id: &JobId, arguments: &Arguments) -> Result<Vec<Record>, Failure> {
+    let job = &id.job;
+    let mut records = match slurm::records(&Wanted::Job(job), arguments.cluster.as_deref()) {
+        Ok(records) => records,
+        // The output alone still tells much.
+        Err(_) if arguments.output.is_some() => vec![Record::forgotten(job)],
+        Err(why) => {
+            let advice = "if you have its output, add --output FILE";
+            return Err(format!("nothing is known of job {job} ({why}); {advice}").into());
+        }
+    };
+    if let Some(wanted) = &id.tasks {
+        records.retain(|record| !record.tasks(Some(wanted)).is_empty());
+    }
+    if records.is_empty() {
+        return Err(format!("job {job} has none of those tasks").into());
+    }
+    Ok(records)
 }
 
-/// For good, since the paths of a job's output are its owner's choice.
+/// Returns the array's number, if the records stand for several of its tasks.
+fn array_to_sum_up(records: &[Record]) -> Option<&str> {
+    let array = records.first()?.array()?;
+    if records.len() > 1 || array.tasks.starts_with('[') {
+        return Some(array.number);
+    }
+    None
+}
+
+/// Returns the uid with whose rights the output is to be read.
+fn owner_of(records: &[Record], output: Option<&Path>) -> Option<u32> {
+    let first = records.first()?;
+    if first.outcome.state == State::Forgotten
+        && let Some(path) = output
+    {
+        // The owner of the name itself counts, since it may be a user's link to a file of root's.
+        return Some(std::fs::symlink_metadata(path).map_or(ROOT, |file| file.uid()));
+    }
+    if records.iter().any(|job| job.uid != first.uid) {
+        return None;
+    }
+    first.uid
+}
+
+/// Gives up root's rights for good, since the paths of a job's output are its owner's choice.
 fn become_owner(uid: u32) -> Result<(), Failure> {
-    if uid == 0 {
+    if uid == ROOT {
         return Ok(());
     }
-    // The first is the user's own group. A user who no longer exists gets none that could open anything.
-    let listed = slurm::ask("id", ["-G", &uid.to_string()]).unwrap_or("65534".into());
-    let groups: Vec<_> = listed
-        .split_whitespace()
-        .flat_map(str::parse)
-        .map(Gid::from_raw)
-        .collect();
-    let (uid, gid) = (
-        Uid::from_raw(uid),
-        *groups
-            .first()
-            .ok_or("the groups of the job's owner are not known")?,
-    );
-    let dropped = setgroups(&groups)
-        .and_then(|()| setresgid(gid, gid, gid))
-        .and_then(|()| setresuid(uid, uid, uid));
-    dropped.map_err(|error| format!("cannot take the rights of the job's owner: {error}").into())
+    let groups = groups_of(uid);
+    let own_group = *groups
+        .first()
+        .ok_or("the groups of the job's owner are not known")?;
+    switch_to(Uid::from_raw(uid), own_group, &groups)
+        .map_err(|error| format!("cannot take the rights of the job's owner: {error}").into())
 }
 
-fn recent(cluster: Option<&str>, format: TextOrJson) -> Done {
-    let uid = nix::unistd::getuid().as_raw();
-    let mut jobs = slurm::records(&Wanted::RecentOf(uid), cluster)
+/// The first is the user's own group. A user who no longer exists gets none that could open anything.
+fn groups_of(uid: u32) -> Vec<Gid> {
+    let Ok(listed) = command::ask("id", ["-G", &uid.to_string()]) else {
+        return vec![NOGROUP];
+    };
+    let numbers = listed.split_whitespace().flat_map(str::parse);
+    numbers.map(Gid::from_raw).collect()
+}
+
+fn switch_to(uid: Uid, gid: Gid, groups: &[Gid]) -> nix::Result<()> {
+    setgroups(groups)?;
+    setresgid(gid, gid, gid)?;
+    setresuid(uid, uid, uid)
+}
+
+fn about_recent_jobs(arguments: &Arguments) -> Result<String, Failure> {
+    let uid = getuid().as_raw();
+    let records = slurm::records(&Wanted::RecentOf { uid }, arguments.cluster.as_deref())
         .map_err(|why| format!("Slurm cannot be asked ({why})"))?;
-    jobs.retain(|job| {
-        job.uid == Some(uid) && (job.outcome.is_bad() || job.first_bad_step().is_some())
-    });
-    jobs.sort_by_key(|job| std::cmp::Reverse((job.end, job.number.parse::<u32>().ok())));
-    // An array gets one line, for its latest task.
-    let mut shown: Vec<(&Record, usize)> = Vec::new();
-    for job in &jobs {
-        let array = job.array().map(|(array, _)| array);
-        let is_full = shown.len() >= MOST_RECENT;
-        match shown
-            .iter_mut()
-            .find(|(other, _)| array.is_some() && other.array().map(|(array, _)| array) == array)
-        {
-            Some((_, more)) => *more += 1,
-            None if is_full => {}
-            None => shown.push((job, 0)),
-        }
-    }
+    let list = recent::bad_jobs(&records, uid);
     let until = Instant::now() + TIME_TO_READ;
-    let told: Vec<_> = shown
-        .iter()
-        .rev()
-        .map(|(job, more)| {
-            (
-                explain(job, None, Evidence::read(job, None, until)),
-                job,
-                *more,
-            )
-        })
-        .collect();
-    if format == TextOrJson::Json {
-        return print_json(told.iter().map(|(told, ..)| told), None);
+    let mut explanations = Vec::new();
+    for listed in &list {
+        let evidence = gather::evidence(listed.job, None, None, until);
+        explanations.push(explain(listed.job, None, evidence));
     }
-    let line = |(told, job, more): &(Explanation, &&Record, usize)| {
-        let cause = told
-            .cause
-            .as_ref()
-            .map_or(String::new(), |cause| cause.summary());
-        let others = if *more > 0 {
-            format!(" (and {} of its array)", count(*more, "more task"))
-        } else {
-            String::new()
-        };
-        printable(&format!(
-            "{:<10} {:<14.14} {:<13} {cause}{others}",
-            told.job, job.name, told.state
-        )) + "\n"
-    };
-    let last = match told.is_empty() {
-        true => "None of your jobs that Slurm still knows of has ended badly in the last week.\n",
-        false => "For the details and the fix, run `slurm-preflight why JOB`.\n",
-    };
-    print(&(told.iter().map(line).collect::<String>() + last)).map(|()| 0)
+    Ok(match arguments.format {
+        TextOrJson::Text => recent::text(&list, &explanations),
+        TextOrJson::Json => json(&Vec::from_iter(&explanations), None),
+    })
+}
+
+fn json(jobs: &[&Explanation], rerun: Option<String>) -> String {
+    let answer = serde_json::json!({"schema": JSON_SCHEMA, "jobs": jobs, "rerun": rerun});
+    format!("{answer:#}\n")
 }

@@ -4,7 +4,7 @@ use crate::node::overlap;
 use crate::scenario::{Fault, Interruption, Link, NEVER, SECOND, Time};
 use crate::world::World;
 use cli::report::log_line::{self, Parsed};
-use jobs::job_history;
+use jobs::runs;
 use protocol::finding::{Id, Level};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -287,7 +287,7 @@ pub fn cause_in_the_output(world: &World) -> Option<Id> {
         .lines()
         .filter_map(|line| Some(line.strip_prefix("preflight: ")?.to_owned()))
         .collect();
-    job_history::runs(&lines).pop()?.first_cause()?.id
+    runs::from_lines(&lines).pop()?.first_cause()?.id
 }
 
 fn all_agree_on_the_first_cause(world: &World) -> Verdict {

@@ -1,15 +1,17 @@
-//! A `ulimit -v` that the job's own script has set. It is no fault in itself, and is named only after an allocation has failed.
+//! Looks for a `ulimit -v` that the job's own script has set.
+//!
+//! It is no fault in itself, and is named only after an allocation has failed.
 
-use crate::job_history::Cause;
+use super::command::ask;
+use crate::evidence::OwnLimit;
 use crate::record::Record;
-use crate::slurm::ask;
+use crate::state::State;
 use checks::files::Root;
-use protocol::finding::Id;
 use protocol::finding::text::excerpt;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-/// What Python, C++, C, Fortran, R, Rust and Java say when they get no more memory, in lower case.
+/// Python, C++, C, Fortran, R, Rust and Java say this when they get no more memory. It is in lower case here.
 const FAILED_ALLOCATIONS: [&str; 9] = [
     "memoryerror",
     "bad_alloc",
@@ -22,66 +24,57 @@ const FAILED_ALLOCATIONS: [&str; 9] = [
     "could not reserve enough space",
 ];
 const MOST_BYTES_READ: u64 = 64 << 10;
+const COMMAND_SEPARATORS: [char; 7] = [';', '&', '|', '(', ')', '\'', '"'];
 
-pub fn cause(job: &Record, outputs: &[impl AsRef<Path>]) -> Option<Cause> {
-    if job.outcome.state != "FAILED" {
+pub fn find(job: &Record, outputs: &[PathBuf]) -> Option<OwnLimit> {
+    if job.outcome.state != State::Failed {
         return None;
     }
     let error = outputs
         .iter()
-        .find_map(|path| failed_allocation(&end_of(path.as_ref())?))?;
-    let ulimit = ulimit_in(&script_of(job))?;
-    let message = format!(
-        "an allocation failed, and the script limits each process's memory with `{ulimit}`"
-    );
-    let fix =
-        "take that `ulimit` out of the script; Slurm already holds the job to what it asked for";
-    Some(Cause {
-        id: Some(Id::AddressSpaceLow),
-        details: vec![error],
-        ..Cause::plain(message, fix.to_owned())
-    })
+        .find_map(|path| failed_allocation(&end_of(path)?))?;
+    let command = ulimit_in(&script_of(job)?)?;
+    Some(OwnLimit { command, error })
 }
 
 fn end_of(path: &Path) -> Option<String> {
     let (file, metadata) = Root::host().open(path).ok()?;
     let mut bytes = vec![0; metadata.size().min(MOST_BYTES_READ) as usize];
-    file.read_exact_at(&mut bytes, metadata.size().saturating_sub(MOST_BYTES_READ))
-        .ok()?;
+    let offset = metadata.size().saturating_sub(MOST_BYTES_READ);
+    file.read_exact_at(&mut bytes, offset).ok()?;
     Some(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 fn failed_allocation(output: &str) -> Option<String> {
-    let has_failed = |line: &&str| {
-        FAILED_ALLOCATIONS
-            .iter()
-            .any(|words| line.to_lowercase().contains(words))
-    };
-    output
+    let line = output
         .lines()
-        .rfind(has_failed)
-        .map(|line| excerpt(line.trim()))
+        .rfind(|line| tells_of_a_failed_allocation(line))?;
+    Some(excerpt(line.trim()))
+}
+
+fn tells_of_a_failed_allocation(line: &str) -> bool {
+    let line = line.to_lowercase();
+    FAILED_ALLOCATIONS.iter().any(|words| line.contains(words))
 }
 
 /// slurmctld has the script as it ran. Once it has forgotten the job, the file or the `--wrap` is all that is left.
-fn script_of(job: &Record) -> String {
+fn script_of(job: &Record) -> Option<String> {
     if let Ok(script) = ask("scontrol", ["write", "batch_script", &job.number, "-"])
         && script.starts_with("#!")
     {
-        return script;
+        return Some(script);
     }
     if let Some((_, wrapped)) = job.submit_line.split_once("--wrap") {
-        return wrapped.trim_start_matches('=').into();
+        return Some(wrapped.trim_start_matches('=').into());
     }
-    let files = job
-        .submit_line
-        .split(' ')
-        .skip(1)
-        .filter_map(|word| end_of(&Path::new(&job.work_dir).join(word)));
-    files
-        .into_iter()
-        .find(|text| text.starts_with("#!"))
-        .unwrap_or_default()
+    for word in job.submit_line.split(' ').skip(1) {
+        if let Some(text) = end_of(&Path::new(&job.work_dir).join(word))
+            && text.starts_with("#!")
+        {
+            return Some(text);
+        }
+    }
+    None
 }
 
 /// Returns the last command that gives the address space or the data segment a finite size.
@@ -89,21 +82,32 @@ fn ulimit_in(script: &str) -> Option<String> {
     let code = script
         .lines()
         .filter(|line| !line.trim_start().starts_with('#'));
-    let commands = code.flat_map(|line| line.split([';', '&', '|', '(', ')', '\'', '"']));
     let mut found = None;
-    for command in commands {
+    for command in code.flat_map(|line| line.split(COMMAND_SEPARATORS)) {
         let Some(start) = command.find("ulimit ") else {
             continue;
         };
         let words: Vec<&str> = command[start..].split_whitespace().collect();
-        for pair in words.windows(2) {
-            if pair[0].starts_with('-') && pair[0].ends_with(['v', 'd']) {
-                let is_finite = !["unlimited", "hard"].contains(&pair[1]);
-                found = is_finite.then(|| excerpt(&words.join(" ")));
-            }
+        match last_memory_limit(&words) {
+            Some("unlimited" | "hard") => found = None,
+            Some(_) => found = Some(excerpt(&words.join(" "))),
+            None => {}
         }
     }
     found
+}
+
+/// Returns the value of the last `-v` or `-d` among the words of a `ulimit` command.
+fn last_memory_limit<'a>(words: &[&'a str]) -> Option<&'a str> {
+    for pair in words.windows(2).rev() {
+        if let [option, value] = pair
+            && option.starts_with('-')
+            && option.ends_with(['v', 'd'])
+        {
+            return Some(value);
+        }
+    }
+    None
 }
 
 #[cfg(test)]

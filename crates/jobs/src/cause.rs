@@ -1,0 +1,123 @@
+//! Something that has gone wrong in a job, and what to do about it.
+
+use protocol::finding::{Id, Level};
+use serde::{Serialize, Serializer};
+use std::time::Duration;
+use step::history::Entry;
+
+/// This is the fix for a job that has simply run out of time.
+pub const MORE_TIME: &str = "request more time with --time; if it may have hung, add --preflight-stall=20m to find out sooner";
+
+/// Only the order of the lines is known, so each finding is taken to come well after the one before.
+const SECONDS_BETWEEN_FINDINGS: u64 = 60;
+
+/// A cause is a finding of the plugin, or what Slurm's state tells.
+#[derive(Clone, Debug, Serialize)]
+pub struct Cause {
+    /// There is no id if only Slurm's state tells of it.
+    pub id: Option<Id>,
+    #[serde(skip)]
+    pub level: Level,
+    /// The step is as in `4182.0`, if the lines name one.
+    pub step: Option<String>,
+    pub nodes: String,
+    pub message: String,
+    pub details: Vec<String>,
+    pub fix: Option<Fix>,
+    /// The step was refused or ended for it.
+    #[serde(skip)]
+    pub was_fatal: bool,
+}
+
+/// A fix has the words for the user, and what they ask for as data. JSON shows only the words.
+#[derive(Clone, Debug, Default)]
+pub struct Fix {
+    pub text: String,
+    /// It names the memory that the job itself should ask for.
+    pub job_memory: Option<MoreMemory>,
+    /// It is the step that needs more memory, so sbatch's options do not help.
+    pub is_for_the_step: bool,
+    pub asks_for_more_time: bool,
+    pub excludes_the_nodes: bool,
+    pub is_for_admins: bool,
+}
+
+/// This is a larger request for memory. Requests are ordered by their size.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct MoreMemory {
+    pub bytes: u64,
+    /// The options are as in `--mem=200M`, with spaces between them.
+    pub options: String,
+}
+
+impl Fix {
+    /// Makes a fix that asks for nothing that we could act on.
+    pub fn plain(text: &str) -> Self {
+        Self {
+            text: text.into(),
+            ..Self::default()
+        }
+    }
+}
+
+impl Serialize for Fix {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.text)
+    }
+}
+
+impl Cause {
+    /// Makes a cause that has no id, step or nodes.
+    pub fn plain(message: impl Into<String>, fix: Option<Fix>) -> Self {
+        Self {
+            id: None,
+            level: Level::Fail,
+            step: None,
+            nodes: String::new(),
+            message: message.into(),
+            details: Vec::new(),
+            fix,
+            was_fatal: false,
+        }
+    }
+
+    /// It was seen, and not just predicted.
+    pub fn has_happened(&self) -> bool {
+        self.entry(0)
+            .is_some_and(|entry| entry.is_harm() || entry.id == Id::TaskFailed)
+    }
+
+    /// It makes a step slow or stuck, and does not make it fail.
+    pub fn is_a_delay(&self) -> bool {
+        self.entry(0).is_some_and(|entry| entry.is_a_delay())
+    }
+
+    /// Returns the finding as the plugin's history has it. `place` is its place among the findings of its run.
+    pub(crate) fn entry(&self, place: usize) -> Option<Entry> {
+        Some(Entry {
+            id: self.id?,
+            level: self.level,
+            at: Duration::from_secs(SECONDS_BETWEEN_FINDINGS * place as u64),
+            // A failure that was printed before a kill was a crash.
+            has_crashed: true,
+        })
+    }
+
+    /// Returns the id, the nodes and the message on one line.
+    pub fn summary(&self) -> String {
+        let Some(id) = self.id else {
+            return self.message.clone();
+        };
+        if self.nodes.is_empty() {
+            return format!("{id}: {}", self.message);
+        }
+        format!("{id} on {}: {}", self.nodes, self.message)
+    }
+
+    pub fn summary_with_fix(&self) -> String {
+        match &self.fix {
+            Some(fix) => format!("{}; {}", self.summary(), fix.text),
+            None => self.summary(),
+        }
+    }
+}
