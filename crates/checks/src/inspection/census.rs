@@ -7,11 +7,17 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 const MOST_PROCESSES: usize = 2048;
 const MOST_CGROUPS: usize = 2048;
 const MOST_DESCRIPTORS: usize = 4096;
+
+// These are the kernel's letters for the states of a process.
+const RUNNING: char = 'R';
+const SLEEPING: char = 'S';
+const STOPPED: char = 'T';
+const HELD_BY_A_DEBUGGER: char = 't';
 
 /// Processes with the same code are one program. A library that is loaded late makes it another.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -21,63 +27,54 @@ pub struct Code {
     has_threads: bool,
 }
 
+/// One process of the step, as its status file in /proc shows it.
 #[derive(Clone, Debug)]
 pub struct Process {
     pub pid: u32,
     pub parent: u32,
     pub name: String,
     pub code: Code,
-    /// The kernel's letter for it.
+    /// The kernel's letter for its state.
     state: char,
     /// How often its first thread has gone to sleep.
     pub sleeps: u64,
 }
 
+/// All the processes in a step's cgroup and below it.
 #[derive(Debug, Default)]
 pub struct Census {
     pub processes: Vec<Process>,
-    /// By which the kernel names the owner of a socket.
+    /// The kernel names the owner of a socket by one of these.
     pub cgroup_ids: Vec<u64>,
     pub is_frozen: bool,
     /// Some processes hide from us, or there are too many.
     pub is_partial: bool,
 }
 
+/// Reads a small text file, if that is possible.
 pub fn read(path: impl AsRef<Path>) -> Option<String> {
     read_text(File::open(path).ok()?).ok()
 }
 
 impl Census {
     pub fn of(cgroup: &Path) -> Self {
-        let is_frozen = read(cgroup.join("cgroup.events"))
-            .is_some_and(|events| counter(&events, "frozen") == Some(1));
-        let (mut census, mut dirs) = (
-            Self {
-                is_frozen,
-                ..Self::default()
-            },
-            vec![cgroup.to_owned()],
-        );
+        let mut census = Self {
+            is_frozen: is_frozen(cgroup),
+            ..Self::default()
+        };
+        let mut dirs = vec![cgroup.to_owned()];
         while let Some(dir) = dirs.pop() {
             let Ok(metadata) = fs::metadata(&dir) else {
                 continue;
             };
             census.cgroup_ids.push(metadata.ino());
-            for pid in read(dir.join("cgroup.procs"))
-                .unwrap_or_default()
-                .lines()
-                .flat_map(str::parse)
-            {
+            let pids = read(dir.join("cgroup.procs")).unwrap_or_default();
+            for pid in pids.lines().flat_map(str::parse) {
                 census.add(pid);
             }
             // Only a directory with subdirectories has more than two links, and listing one is slow.
             if metadata.nlink() > 2 {
-                let entries = fs::read_dir(&dir).into_iter().flatten().flatten();
-                dirs.extend(
-                    entries
-                        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-                        .map(|entry| entry.path()),
-                );
+                dirs.extend(subdirectories(&dir));
             }
             if census.cgroup_ids.len() >= MOST_CGROUPS {
                 census.is_partial = true;
@@ -96,14 +93,19 @@ impl Census {
         }
     }
 
-    /// Also while a debugger holds a process. One stopped rank, for which the others wait, is a stall.
+    /// Whether the step is frozen, is stopped as a whole, or has a process that a debugger holds.
+    /// One stopped rank, for which the others wait, is a stall instead.
     pub fn is_suspended(&self) -> bool {
-        let has = |states: &str| {
-            self.processes
-                .iter()
-                .any(|process| states.contains(process.state))
-        };
-        self.is_frozen || has("t") || has("T") && !has("RS")
+        if self.is_frozen || self.has_one_in_state(HELD_BY_A_DEBUGGER) {
+            return true;
+        }
+        self.has_one_in_state(STOPPED)
+            && !self.has_one_in_state(RUNNING)
+            && !self.has_one_in_state(SLEEPING)
+    }
+
+    fn has_one_in_state(&self, state: char) -> bool {
+        self.processes.iter().any(|process| process.state == state)
     }
 
     pub fn has_one_named(&self, names: &[&str]) -> bool {
@@ -113,7 +115,25 @@ impl Census {
     }
 }
 
-/// `None` for one that has exited.
+fn is_frozen(cgroup: &Path) -> bool {
+    let Some(events) = read(cgroup.join("cgroup.events")) else {
+        return false;
+    };
+    counter(&events, "frozen") == Some(1)
+}
+
+fn subdirectories(dir: &Path) -> impl Iterator<Item = PathBuf> {
+    entries_of(dir)
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        .map(|entry| entry.path())
+}
+
+/// Lists a directory, and leaves out whatever cannot be read.
+pub(super) fn entries_of(dir: impl AsRef<Path>) -> impl Iterator<Item = fs::DirEntry> {
+    fs::read_dir(dir).into_iter().flatten().flatten()
+}
+
+/// Returns `None` for a process that has exited.
 fn parse_status(pid: u32, status: &str) -> Option<Process> {
     let field = |key: &str| {
         status
@@ -137,38 +157,29 @@ fn parse_status(pid: u32, status: &str) -> Option<Process> {
 }
 
 pub fn command_line(pid: u32) -> Option<Vec<OsString>> {
-    Some(
-        read(format!("/proc/{pid}/cmdline"))?
-            .trim_end_matches('\0')
-            .split('\0')
-            .map(OsString::from)
-            .collect(),
-    )
+    let text = read(format!("/proc/{pid}/cmdline"))?;
+    let words = text.trim_end_matches('\0').split('\0');
+    Some(words.map(OsString::from).collect())
 }
 
+/// The inodes of all the sockets that these processes have open.
 pub fn socket_inodes(pids: impl Iterator<Item = u32>) -> HashSet<u32> {
-    let inode = |file: String| {
-        file.strip_prefix("socket:[")?
-            .strip_suffix(']')?
-            .parse()
-            .ok()
-    };
-    pids.flat_map(open_files).filter_map(inode).collect()
+    pids.flat_map(open_files)
+        .filter_map(|file| socket_inode(&file))
+        .collect()
 }
 
-/// As the kernel names them: a path, or `socket:[123]`.
+fn socket_inode(file: &str) -> Option<u32> {
+    let number = file.strip_prefix("socket:[")?.strip_suffix(']')?;
+    number.parse().ok()
+}
+
+/// The open files of a process, as the kernel names them: a path, or `socket:[123]`.
 pub fn open_files(pid: u32) -> impl Iterator<Item = String> {
-    let entries = fs::read_dir(format!("/proc/{pid}/fd"))
-        .into_iter()
-        .flatten()
-        .flatten()
-        .take(MOST_DESCRIPTORS);
-    entries.filter_map(|entry| {
-        fs::read_link(entry.path())
-            .ok()?
-            .into_os_string()
-            .into_string()
-            .ok()
+    let descriptors = entries_of(format!("/proc/{pid}/fd")).take(MOST_DESCRIPTORS);
+    descriptors.filter_map(|descriptor| {
+        let target = fs::read_link(descriptor.path()).ok()?;
+        target.into_os_string().into_string().ok()
     })
 }
 

@@ -4,18 +4,21 @@ use super::census::{Census, Code, read};
 use protocol::counter;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
+use std::time::Duration;
 
 /// Most loops that only poll sleep for longer than 5 ms. One that waits for a file server does not.
 const IDLE_SLEEPS_IN_A_SECOND: u64 = 200;
-/// Of a CPU's 100 ticks.
+/// A busy CPU has 100 ticks in a second.
 const IDLE_KERNEL_TICKS_IN_A_SECOND: u64 = 10;
 const IDLE_CACHE_CHANGE: u64 = 256 << 10;
 /// How often a busy process is looked at, to learn what it sleeps for.
 const LOOKS: usize = 16;
+const PAUSE_BETWEEN_LOOKS: Duration = Duration::from_micros(300);
 
+/// The counters that rise while a step works without reading or writing.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct HiddenWork {
-    /// In the order of their pids.
+    /// These are in the order of their pids.
     processes: Vec<Effort>,
     /// The kernel's cache of names and inodes, which follows the files that are looked up or removed.
     name_cache: u64,
@@ -55,31 +58,35 @@ impl HiddenWork {
         }
     }
 
-    /// `before` is of the same processes.
+    /// Whether no counter shows work. `before` must be of the same processes.
     pub fn is_idle_since(&self, before: &Self, seconds: u64) -> bool {
+        if self.name_cache.abs_diff(before.name_cache) > IDLE_CACHE_CHANGE {
+            return false;
+        }
         let seconds = seconds.max(1);
-        let is_idle = |(now, before): (&Effort, &Effort)| {
-            let sleeps_often =
-                now.sleeps.saturating_sub(before.sleeps) > IDLE_SLEEPS_IN_A_SECOND * seconds;
-            if sleeps_often {
-                return sleeps_only_on_a_timer(now.pid);
-            }
-            now.kernel_ticks.saturating_sub(before.kernel_ticks)
-                <= IDLE_KERNEL_TICKS_IN_A_SECOND * seconds
-        };
-        self.name_cache.abs_diff(before.name_cache) <= IDLE_CACHE_CHANGE
-            && self.processes.iter().zip(&before.processes).all(is_idle)
+        let mut pairs = self.processes.iter().zip(&before.processes);
+        pairs.all(|(now, before)| now.is_idle_since(before, seconds))
+    }
+}
+
+impl Effort {
+    fn is_idle_since(&self, before: &Self, seconds: u64) -> bool {
+        let sleeps = self.sleeps.saturating_sub(before.sleeps);
+        if sleeps > IDLE_SLEEPS_IN_A_SECOND * seconds {
+            return sleeps_only_on_a_timer(self.pid);
+        }
+        let ticks = self.kernel_ticks.saturating_sub(before.kernel_ticks);
+        ticks <= IDLE_KERNEL_TICKS_IN_A_SECOND * seconds
     }
 }
 
 fn kernel_ticks(pid: u32) -> Option<u64> {
+    /// The place of `stime` among the fields that follow the name.
+    const KERNEL_TIME_FIELD: usize = 12;
     let stat = read(format!("/proc/{pid}/stat"))?;
-    stat.rsplit_once(')')?
-        .1
-        .split_whitespace()
-        .nth(12)?
-        .parse()
-        .ok()
+    let (_, after_name) = stat.rsplit_once(')')?;
+    let ticks = after_name.split_whitespace().nth(KERNEL_TIME_FIELD)?;
+    ticks.parse().ok()
 }
 
 /// A loop that polls with short sleeps, as in MPI_Finalize, wakes as often as one that waits for a file server.
@@ -93,7 +100,7 @@ fn sleeps_only_on_a_timer(pid: u32) -> bool {
             return false;
         }
         was_seen_asleep |= !is_running;
-        std::thread::sleep(std::time::Duration::from_micros(300));
+        std::thread::sleep(PAUSE_BETWEEN_LOOKS);
     }
     was_seen_asleep
 }

@@ -5,23 +5,23 @@ use protocol::finding::{Finding, Id, Owner, Subject};
 use protocol::inspection::{Request, Usage};
 use protocol::report::hostlist;
 
-/// They reach other nodes without a step.
+/// These programs reach other nodes without a step.
 pub const REMOTE_SHELLS: [&str; 5] = ["ssh", "rsh", "pdsh", "clush", "pbsdsh"];
 
+/// Warns of the nodes on which the script cannot have run anything.
 pub fn nodes(request: &Request, usage: Usage) -> Option<Finding> {
     let all = hostlist::expand(&request.job_nodes)?;
     // In the best case, no two steps shared one of the other nodes.
-    let idle = all
-        .len()
-        .checked_sub(1 + usage.elsewhere() as usize)
-        .filter(|idle| *idle > 0)?;
-    let which = match usage.elsewhere() {
-        0 => hostlist::compress(
-            all.iter()
-                .map(String::as_str)
-                .filter(|node| *node != request.node),
-        ),
-        _ => format!("at least {idle} of them"),
+    let most_used = 1 + usage.elsewhere() as usize;
+    if all.len() <= most_used || !all.contains(&request.node) {
+        return None;
+    }
+    let idle = all.len() - most_used;
+    let which = if usage.elsewhere() == 0 {
+        let names = all.iter().map(String::as_str);
+        hostlist::compress(names.filter(|node| *node != request.node))
+    } else {
+        format!("at least {idle} of them")
     };
     let message = format!(
         "the job has {}, and in its first ten minutes its script has run nothing on {which}",
@@ -29,10 +29,10 @@ pub fn nodes(request: &Request, usage: Usage) -> Option<Finding> {
     );
     let finding = Finding::warn(Id::LaunchShape, Owner::Job, message)
         .cause("a batch script runs on the first node only; the others get work only from srun or mpirun")
-        .fix(format!("start the program with srun, or ask for --nodes={}", all.len() - idle))
+        .fix(format!("start the program with srun, or ask for --nodes={most_used}"))
         .about(Subject::aspect("idle nodes"))
         .figure("nodes", idle);
-    all.contains(&request.node).then_some(finding)
+    Some(finding)
 }
 
 #[cfg(test)]

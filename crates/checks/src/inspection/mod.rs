@@ -6,6 +6,7 @@ pub mod file_io;
 pub mod hidden_work;
 mod idle;
 mod launchers;
+mod notes;
 mod peers;
 mod ports;
 pub mod program;

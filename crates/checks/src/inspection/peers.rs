@@ -21,6 +21,7 @@ enum Peer {
     Nameless,
 }
 
+/// What is known of the addresses that the step has connections with.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Peers(BTreeMap<IpAddr, Peer>);
 
@@ -28,36 +29,43 @@ impl Peers {
     /// Keeps the connections with the job's other nodes. Of many new peers, only the busiest are known at first.
     pub fn keep_the_jobs(&mut self, connections: &mut Vec<Connection>, request: &Request) {
         connections.retain(|connection| {
-            !connection.ends.peer.ip().is_loopback()
-                && connection.ends.peer.ip() != connection.ends.own.ip()
+            let peer = connection.ends.peer.ip();
+            !peer.is_loopback() && peer != connection.ends.own.ip()
         });
         connections.sort_by_key(|connection| std::cmp::Reverse(connection.bytes));
-        let (mut nodes, most) = (None, MOST_REMEMBERED.min(self.0.len() + MOST_NEW_IN_A_LOOK));
+        self.look_up_new_peers(connections, request);
+        connections.retain(|connection| self.leads_to_another_node(connection));
+    }
+
+    fn look_up_new_peers(&mut self, connections: &[Connection], request: &Request) {
+        let most = MOST_REMEMBERED.min(self.0.len() + MOST_NEW_IN_A_LOOK);
         let started = Instant::now();
-        for address in connections
-            .iter()
-            .map(|connection| connection.ends.peer.ip())
-        {
-            if self.0.len() < most
-                && started.elapsed() < TIME_FOR_NAMES
-                && !self.0.contains_key(&address)
-            {
-                let nodes = nodes.get_or_insert_with(|| {
-                    hostlist::expand(&request.job_nodes).unwrap_or_default()
-                });
-                self.0
-                    .insert(address, place(name_of(address), nodes, &request.node));
+        let mut job_nodes = None;
+        for connection in connections {
+            if self.0.len() >= most || started.elapsed() >= TIME_FOR_NAMES {
+                return;
             }
+            let address = connection.ends.peer.ip();
+            if self.0.contains_key(&address) {
+                continue;
+            }
+            let nodes = job_nodes
+                .get_or_insert_with(|| hostlist::expand(&request.job_nodes).unwrap_or_default());
+            let peer = place(name_of(address), nodes, &request.node);
+            self.0.insert(address, peer);
         }
-        connections.retain(|connection| match self.0.get(&connection.ends.peer.ip()) {
+    }
+
+    fn leads_to_another_node(&self, connection: &Connection) -> bool {
+        let peer = connection.ends.peer.ip();
+        match self.0.get(&peer) {
             Some(Peer::OtherNode) => true,
             // A fabric's addresses often have no names. No server dials a rank, but other ranks do.
             Some(Peer::Nameless) => {
-                connection.was_accepted
-                    && are_neighbours(connection.ends.own.ip(), connection.ends.peer.ip())
+                connection.was_accepted && are_neighbours(connection.ends.own.ip(), peer)
             }
             Some(Peer::Stranger) | None => false,
-        });
+        }
     }
 }
 
@@ -65,12 +73,9 @@ fn place(name: Option<String>, nodes: &[String], own_node: &str) -> Peer {
     let Some(name) = name else {
         return Peer::Nameless;
     };
-    // The longest, since `gpu-1` also has the word `gpu`.
-    match nodes
-        .iter()
-        .filter(|node| names(&name, node))
-        .max_by_key(|node| node.len())
-    {
+    // The longest name counts, since `gpu-1` also has the word `gpu`.
+    let matching = nodes.iter().filter(|node| names(&name, node));
+    match matching.max_by_key(|node| node.len()) {
         Some(node) if node != own_node => Peer::OtherNode,
         _ => Peer::Stranger,
     }
@@ -84,18 +89,19 @@ fn names(host: &str, node: &str) -> bool {
             .unwrap_or_default()
             .to_ascii_lowercase()
     };
-    let (host, node) = (first_label(host), first_label(node));
-    let is_a_suffix = |rest: &str| {
-        !rest
-            .trim_start_matches(['-', '_'])
-            .starts_with(|c: char| c.is_ascii_digit())
-    };
-    host.strip_prefix(&node).is_some_and(is_a_suffix)
-        || host
-            .strip_suffix(&node)
-            .is_some_and(|rest| rest.ends_with('-'))
+    let host = first_label(host);
+    let node = first_label(node);
+    if let Some(suffix) = host.strip_prefix(&node) {
+        let suffix = suffix.trim_start_matches(['-', '_']);
+        if !suffix.starts_with(|c: char| c.is_ascii_digit()) {
+            return true;
+        }
+    }
+    host.strip_suffix(&node)
+        .is_some_and(|prefix| prefix.ends_with('-'))
 }
 
+/// Whether both lie in one /16 network, or in one /64 network for IPv6.
 fn are_neighbours(own: IpAddr, peer: IpAddr) -> bool {
     match (own, peer) {
         (IpAddr::V4(own), IpAddr::V4(peer)) => own.octets()[..2] == peer.octets()[..2],

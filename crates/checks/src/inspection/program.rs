@@ -13,39 +13,41 @@ use protocol::inspection::Request;
 use protocol::policy::Policy;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// A program that has started a stack with which it can talk to other nodes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Talker {
     pub name: String,
     pub stack: Stack,
-    /// Its launch does. Otherwise it may still talk to other steps, or to a server.
+    /// Its launch spans nodes. If not, it may still talk to other steps, or to a server.
     pub spans_nodes: bool,
     /// The checks expect TCP, although it may hold an RDMA device.
     pub is_bound_for_tcp: bool,
     /// It also runs Gloo, whose connections look like any other.
     pub has_other_tcp: bool,
-    /// The ports that its settings leave it. Empty if that is not known.
+    /// The ports that its settings leave it. The set is empty if that is not known.
     pub ports: BTreeSet<String>,
 }
 
+/// What the checks say about one process, and what later looks need to know of it.
 #[derive(Debug, Default)]
 pub struct Judged {
     pub findings: Vec<Finding>,
     pub talker: Option<Talker>,
     pub launch: Launch,
-    /// Only for a program that runs Gloo, and not NCCL. 0 if it is not known.
+    /// This is set only for a program that runs Gloo and not NCCL. It is 0 if the port is not known.
     pub gloo_store_port: Option<u16>,
     /// Gloo is a part of torch, so it may start without any new library.
     pub may_start_gloo: bool,
 }
 
+/// Runs the checks on a live process.
 /// `step` is what the watcher knows. Without it the process's own variables must tell, and nothing is left out.
 pub fn judge(pid: u32, step: Option<&Request>, policy: &Policy) -> Reading<Judged> {
     let root = Root::of_process(pid)?;
-    let program_file = || std::fs::read_link(format!("/proc/{pid}/exe")).ok();
-    let (judged_file, process) = (program_file(), Live::read(&root)?);
+    let judged_file = program_file(pid);
+    let process = Live::read(&root)?;
     if step.is_some() && process.is_plain() {
         return Ok(Judged::default());
     }
@@ -66,36 +68,16 @@ pub fn judge(pid: u32, step: Option<&Request>, policy: &Policy) -> Reading<Judge
     facts.add_program(&root, program, policy);
     let forecast = Forecast::new(&facts, &policy.needs);
     let mut findings = rules::judge(&facts, forecast.as_ref(), policy).findings;
-    // With mounts of its own, the job may have hidden the files itself.
-    let mounts = |root: &Root| root.read("/proc/self/mountinfo").unwrap_or_default();
-    if findings.iter().any(|finding| finding.owner == Owner::Node)
-        && has_own_system(&mounts(&root), &mounts(&Root::host()))
-    {
-        let is_about_files =
-            |finding: &&mut Finding| !matches!(finding.id, Id::RdmaPortDown | Id::RdmaSlow);
-        for finding in findings
-            .iter_mut()
-            .filter(is_about_files)
-            .filter(|finding| finding.owner == Owner::Node)
-        {
-            finding.owner = Owner::Image;
-        }
-    }
+    blame_the_image(&root, &mut findings);
     // Every file seems to be missing once the process has ended. It loses its program before its root.
-    if judged_file.is_none() || program_file() != judged_file {
+    if judged_file.is_none() || program_file(pid) != judged_file {
         return Err(Unreadable::new(
             format!("/proc/{pid}"),
             "its program has ended",
         ));
     }
     let talker = talker(&facts, forecast.as_ref(), &process);
-    let store_port = facts
-        .launch
-        .env
-        .get("MASTER_PORT")
-        .and_then(|port| port.parse().ok())
-        .unwrap_or(0);
-    let gloo_store_port = (process.runs_gloo && !process.has_started_nccl).then_some(store_port);
+    let gloo_store_port = gloo_store_port(&process, &facts.launch);
     let may_start_gloo = process.has_torch && !process.runs_gloo && talker.is_none();
     Ok(Judged {
         findings,
@@ -106,23 +88,62 @@ pub fn judge(pid: u32, step: Option<&Request>, policy: &Policy) -> Reading<Judge
     })
 }
 
+fn program_file(pid: u32) -> Option<PathBuf> {
+    std::fs::read_link(format!("/proc/{pid}/exe")).ok()
+}
+
+fn gloo_store_port(process: &Live, launch: &Launch) -> Option<u16> {
+    if !process.runs_gloo || process.has_started_nccl {
+        return None;
+    }
+    let port = launch.env.get("MASTER_PORT");
+    Some(port.and_then(|port| port.parse().ok()).unwrap_or(0))
+}
+
+/// Gives the node's faults in files to the image, if the job has mounts of its own.
+/// Such a job may have hidden the files itself.
+fn blame_the_image(root: &Root, findings: &mut [Finding]) {
+    if !findings.iter().any(|finding| finding.owner == Owner::Node) {
+        return;
+    }
+    if !has_own_system(&mount_table(root), &mount_table(&Root::host())) {
+        return;
+    }
+    for finding in findings {
+        let is_about_files = !matches!(finding.id, Id::RdmaPortDown | Id::RdmaSlow);
+        if is_about_files && finding.owner == Owner::Node {
+            finding.owner = Owner::Image;
+        }
+    }
+}
+
+fn mount_table(root: &Root) -> String {
+    root.read("/proc/self/mountinfo").unwrap_or_default()
+}
+
 /// Whether a mount table differs from the node's where devices, libraries or settings lie. A private /tmp is no image.
 fn has_own_system(table: &str, nodes_table: &str) -> bool {
-    fn system_mounts(table: &str) -> BTreeSet<Vec<&str>> {
-        const SYSTEM: [&str; 7] = ["/dev", "/sys", "/etc", "/usr", "/lib", "/lib64", "/opt"];
-        let is_system = |place: &Path| {
-            place == Path::new("/")
-                || SYSTEM.iter().any(|dir| place.starts_with(dir)) && !place.starts_with("/dev/shm")
-        };
-        // The device, the directory on it, and where that is mounted.
-        let mounts = table
-            .lines()
-            .map(|line| line.split(' ').skip(2).take(3).collect::<Vec<_>>());
-        mounts
-            .filter(|mount| mount.last().is_some_and(|place| is_system(place.as_ref())))
-            .collect()
+    table.is_empty() || !system_mounts(table).is_subset(&system_mounts(nodes_table))
+}
+
+/// Each mount is given as its device, the directory on it, and where that is mounted.
+fn system_mounts(table: &str) -> BTreeSet<Vec<&str>> {
+    let mut mounts = BTreeSet::new();
+    for line in table.lines() {
+        let mount: Vec<_> = line.split(' ').skip(2).take(3).collect();
+        if mount.last().is_some_and(|place| is_system(place.as_ref())) {
+            mounts.insert(mount);
+        }
     }
-    !system_mounts(table).is_subset(&system_mounts(nodes_table)) || table.is_empty()
+    mounts
+}
+
+fn is_system(place: &Path) -> bool {
+    const SYSTEM: [&str; 7] = ["/dev", "/sys", "/etc", "/usr", "/lib", "/lib64", "/opt"];
+    if place.starts_with("/dev/shm") {
+        return false;
+    }
+    place == Path::new("/") || SYSTEM.iter().any(|dir| place.starts_with(dir))
 }
 
 fn talker(facts: &Facts, forecast: Option<&Forecast>, process: &Live) -> Option<Talker> {

@@ -6,7 +6,7 @@ use super::hidden_work::HiddenWork;
 use super::sockets::Bytes;
 use serde::{Deserialize, Serialize};
 
-/// For each connection, in both directions together. NCCL and torchrun send keep-alives while they hang.
+/// This is for each connection, in both directions together. NCCL and torchrun send keep-alives while they hang.
 const IDLE_TCP: u64 = 1024;
 const IDLE_TCP_IN_A_SECOND: u64 = 256;
 /// The notes must stay small.
@@ -24,9 +24,10 @@ pub struct Activity {
 
 impl Activity {
     fn is_idle_since(&self, before: &Self, seconds: u64) -> bool {
+        let idle_bytes = IDLE_TCP + IDLE_TCP_IN_A_SECOND * seconds;
         let is_idle = |(key, bytes): (&u32, &u64)| {
-            bytes.abs_diff(*before.tcp.get(key).unwrap_or(&0))
-                <= IDLE_TCP + IDLE_TCP_IN_A_SECOND * seconds
+            let earlier = before.tcp.get(key).copied().unwrap_or(0);
+            bytes.abs_diff(earlier) <= idle_bytes
         };
         // A connection that has gone may have carried anything before that.
         self.tcp.iter().all(is_idle)
@@ -36,6 +37,7 @@ impl Activity {
     }
 }
 
+/// What the last look measured, and for how long the step has been still.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Progress {
     io: Option<FileIo>,
@@ -45,6 +47,7 @@ pub struct Progress {
 }
 
 impl Progress {
+    /// Takes one look, `seconds` after the last. `activity` is called only while no file moves.
     pub fn update(
         &mut self,
         census: &Census,
@@ -52,31 +55,31 @@ impl Progress {
         fabric_has_moved: bool,
         activity: impl FnOnce() -> Option<Activity>,
     ) {
-        let is_suspended = census.is_suspended();
-        if std::mem::replace(&mut self.was_suspended, is_suspended) || is_suspended {
+        let was_suspended = self.was_suspended;
+        self.was_suspended = census.is_suspended();
+        if was_suspended || self.was_suspended {
             return;
         }
+
+        let io_before = self.io;
         let is_busy = fabric_has_moved || census.is_partial || census.has_one_named(&LAUNCHERS);
-        let io = if is_busy { None } else { FileIo::of(census) };
-        let files_are_still = std::mem::replace(&mut self.io, io)
-            .zip(io)
-            .is_some_and(|(before, after)| after.is_still_since(before));
-        let now = files_are_still
-            .then(activity)
-            .flatten()
-            .filter(|now| now.tcp.len() <= MOST_CONNECTIONS);
-        let is_still = now
-            .as_ref()
-            .zip(self.activity.as_ref())
-            .is_some_and(|(now, before)| now.is_idle_since(before, seconds));
-        (self.activity, self.still_seconds) = (
-            now,
-            if is_still {
-                self.still_seconds + seconds
-            } else {
-                0
-            },
-        );
+        self.io = if is_busy { None } else { FileIo::of(census) };
+        let files_are_still = match (self.io, io_before) {
+            (Some(now), Some(before)) => now.is_still_since(before),
+            _ => false,
+        };
+
+        let activity_before = self.activity.take();
+        if files_are_still {
+            self.activity = activity().filter(|now| now.tcp.len() <= MOST_CONNECTIONS);
+        }
+        if let (Some(now), Some(before)) = (&self.activity, &activity_before)
+            && now.is_idle_since(before, seconds)
+        {
+            self.still_seconds += seconds;
+        } else {
+            self.still_seconds = 0;
+        }
     }
 }
 
@@ -93,7 +96,8 @@ mod tests {
 
     #[test]
     fn traffic_is_progress_and_suspended_time_does_not_count() {
-        let (mut progress, running) = (Progress::default(), Census::default());
+        let mut progress = Progress::default();
+        let running = Census::default();
         let mut after = |census: &Census, fabric_has_moved, bytes| {
             progress.update(census, 10, fabric_has_moved, || tcp([bytes]));
             progress.still_seconds

@@ -11,6 +11,7 @@ use protocol::finding::{Finding, Level};
 use protocol::inspection::{Suspicion, Topic};
 use std::fs;
 
+/// What a rank that runs alone turns out to be.
 pub enum Judgement {
     Fault(Finding),
     /// Only the other nodes can tell.
@@ -20,43 +21,65 @@ pub enum Judgement {
     TooEarly,
 }
 
-/// What tells the tasks of a farm apart: arguments, directory, a file as input, and numbers in variables.
-fn work_of(pid: u32) -> (String, Vec<String>) {
-    let text = |name: &str| read(format!("/proc/{pid}/{name}")).unwrap_or_default();
-    let link = |name: &str| {
-        fs::read_link(format!("/proc/{pid}/{name}"))
-            .ok()
-            .filter(|path| path.is_absolute() && !path.starts_with("/dev"))
+/// What tells the tasks of a farm apart.
+#[derive(Hash, PartialEq)]
+struct Work {
+    /// The arguments, the directory, and a file as input.
+    command: String,
+    /// The variables that hold numbers, sorted.
+    parameters: Vec<String>,
+}
+
+impl Work {
+    fn of(pid: u32) -> Self {
+        let environment = read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        let mut parameters: Vec<_> = environment
+            .split('\0')
+            .filter(|entry| is_a_parameter(entry))
+            .map(String::from)
+            .collect();
+        parameters.sort_unstable();
+        let directory = linked_file(pid, "cwd");
+        let input = linked_file(pid, "fd/0");
+        let arguments = read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+        Self {
+            command: format!("{arguments}\0{directory}\0{input}"),
+            parameters,
+        }
+    }
+
+    /// Whether the command holds the rank's number, counted from 0 or from 1.
+    fn names_the_rank(&self, rank: u32) -> bool {
+        self.command
+            .split(|c: char| !c.is_ascii_digit())
+            .filter_map(|digits| digits.parse::<u32>().ok())
+            .any(|number| number == rank || number == rank + 1)
+    }
+}
+
+fn is_a_parameter(entry: &str) -> bool {
+    let Some((name, value)) = entry.split_once('=') else {
+        return false;
     };
-    let is_a_parameter = |entry: &&str| {
-        entry.split_once('=').is_some_and(|(name, value)| {
-            !only_places_a_rank(name) && value.contains(|c: char| c.is_ascii_digit())
-        })
-    };
-    let mut parameters: Vec<_> = text("environ")
-        .split('\0')
-        .filter(is_a_parameter)
-        .map(String::from)
-        .collect();
-    parameters.sort_unstable();
-    let paths = ["cwd", "fd/0"].map(|name| {
-        link(name)
-            .unwrap_or_default()
-            .to_string_lossy()
-            .into_owned()
-    });
-    (
-        format!("{}\0{}", text("cmdline"), paths.join("\0")),
-        parameters,
-    )
+    !only_places_a_rank(name) && value.contains(|c: char| c.is_ascii_digit())
+}
+
+/// Where a link in /proc leads. The text is empty for a device, a pipe or a socket.
+fn linked_file(pid: u32, link: &str) -> String {
+    let path = fs::read_link(format!("/proc/{pid}/{link}")).unwrap_or_default();
+    if !path.is_absolute() || path.starts_with("/dev") {
+        return String::new();
+    }
+    path.to_string_lossy().into_owned()
 }
 
 /// Such tasks look alike from outside.
 fn is_python_that_picks_its_own_work(pid: u32, launch: &Launch) -> Option<bool> {
     let words = command_line(pid)?;
-    let (_, arguments) = words
-        .split_first()
-        .filter(|(program, _)| is_interpreter(program))?;
+    let (program, arguments) = words.split_first()?;
+    if !is_interpreter(program) {
+        return None;
+    }
     Some(is_a_running_farm(
         &Root::of_process(pid).ok()?,
         launch,
@@ -64,14 +87,18 @@ fn is_python_that_picks_its_own_work(pid: u32, launch: &Launch) -> Option<bool> 
     ))
 }
 
+/// Decides whether `finding`, which says that the process runs alone, is a fault.
 pub fn judge(census: &Census, pid: u32, launch: &Launch, finding: Finding) -> Judgement {
     if is_python_that_picks_its_own_work(pid, launch) == Some(true) {
         return Judgement::Farm;
     }
-    let work = work_of(pid);
+    let work = Work::of(pid);
     // A forked worker looks just like its parent.
-    let is_a_copy = |other: &&Process| work_of(other.pid) == work && work_of(other.parent) != work;
-    if census.processes.iter().filter(is_a_copy).nth(1).is_some() {
+    let is_a_copy =
+        |other: &&Process| Work::of(other.pid) == work && Work::of(other.parent) != work;
+    let copies = census.processes.iter().filter(is_a_copy);
+    let has_two_copies = copies.take(2).count() == 2;
+    if has_two_copies {
         return Judgement::Fault(finding);
     }
     if launch.local_tasks > 1 {
@@ -89,15 +116,11 @@ pub fn judge(census: &Census, pid: u32, launch: &Launch, finding: Finding) -> Ju
         .env
         .number("OMPI_COMM_WORLD_RANK")
         .or(launch.env.number("PMI_RANK"));
-    let mut numbers = work
-        .0
-        .split(|c: char| !c.is_ascii_digit())
-        .filter_map(|digits| digits.parse::<u32>().ok());
-    match numbers.any(|number| rank.is_some_and(|rank| number == rank || number == rank + 1)) {
-        true => Judgement::Farm,
-        false => Judgement::Fault(Finding {
-            level: Level::Warn,
-            ..finding
-        }),
+    if rank.is_some_and(|rank| work.names_the_rank(rank)) {
+        return Judgement::Farm;
     }
+    Judgement::Fault(Finding {
+        level: Level::Warn,
+        ..finding
+    })
 }

@@ -14,16 +14,26 @@ use nix::sys::socket::{
 };
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 
 const MOST_CONNECTIONS: usize = 8192;
 const INET_DIAG_CGROUP_ID: u16 = 21;
-/// Where `tcp_info` has `bytes_acked` and `bytes_received`.
-const BYTES_AT: [usize; 2] = [120, 128];
+// These are the offsets of two counters in the kernel's `tcp_info`.
+const BYTES_ACKED_AT: usize = 120;
+const BYTES_RECEIVED_AT: usize = 128;
+const BUFFER_SIZE: usize = 32 << 10;
+const NETLINK_ALIGNMENT: usize = 4;
 
+/// How many sockets a request asks for.
+#[derive(Clone, Copy, PartialEq)]
+enum Asked {
+    One,
+    All,
+}
+
+/// The addresses by which the kernel finds a connection.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Ends {
     pub own: SocketAddr,
@@ -37,20 +47,44 @@ impl Ends {
     }
 }
 
+/// An established TCP connection.
 #[derive(Clone, Debug)]
 pub struct Connection {
     pub inode: u32,
     pub ends: Ends,
     /// The peer dialled it.
     pub was_accepted: bool,
-    /// In both directions.
+    /// This counts both directions.
     pub bytes: u64,
 }
 
+impl Connection {
+    fn of(response: &InetResponse, listening_ports: &[u16]) -> Self {
+        let id = &response.header.socket_id;
+        Self {
+            inode: response.header.inode,
+            ends: Ends {
+                own: SocketAddr::new(id.source_address.to_canonical(), id.source_port),
+                peer: SocketAddr::new(id.destination_address.to_canonical(), id.destination_port),
+                interface: id.interface_id,
+            },
+            was_accepted: listening_ports.contains(&id.source_port),
+            bytes: bytes_of(response),
+        }
+    }
+
+    /// Whether either end has this port.
+    pub fn uses_port(&self, port: u16) -> bool {
+        self.ends.own.port() == port || self.ends.peer.port() == port
+    }
+}
+
+/// Lists the user's connections that belong to one of these cgroups.
 /// Before Linux 5.8 the kernel names no cgroup, and all of the user's connections count.
 pub fn of_cgroups(cgroup_ids: &[u64]) -> io::Result<Vec<Connection>> {
-    let (uid, mut connections, mut listening) =
-        (nix::unistd::getuid().as_raw(), Vec::new(), Vec::new());
+    let uid = nix::unistd::getuid().as_raw();
+    let mut connections = Vec::new();
+    let mut listening = Vec::new();
     for (family, socket_id) in [
         (AF_INET, SocketId::new_v4()),
         (AF_INET6, SocketId::new_v6()),
@@ -64,29 +98,18 @@ pub fn of_cgroups(cgroup_ids: &[u64]) -> io::Result<Vec<Connection>> {
             socket_id,
         };
         // The kernel lists listening sockets first.
-        ask(request, NLM_F_DUMP, |response| {
-            let (header, id) = (&response.header, &response.header.socket_id);
-            let is_the_steps =
-                header.uid == uid && cgroup_of(&response).is_none_or(|id| cgroup_ids.contains(&id));
+        ask(request, Asked::All, |response| {
+            let is_the_steps = response.header.uid == uid
+                && cgroup_of(&response).is_none_or(|id| cgroup_ids.contains(&id));
             if !is_the_steps || connections.len() + listening.len() >= MOST_CONNECTIONS {
                 return;
             }
+            let id = &response.header.socket_id;
             if id.destination_port == 0 {
-                return listening.push(id.source_port);
+                listening.push(id.source_port);
+            } else {
+                connections.push(Connection::of(&response, &listening));
             }
-            connections.push(Connection {
-                inode: header.inode,
-                ends: Ends {
-                    own: SocketAddr::new(id.source_address.to_canonical(), id.source_port),
-                    peer: SocketAddr::new(
-                        id.destination_address.to_canonical(),
-                        id.destination_port,
-                    ),
-                    interface: id.interface_id,
-                },
-                was_accepted: listening.contains(&id.source_port),
-                bytes: bytes_of(&response),
-            });
         })?;
     }
     Ok(connections)
@@ -102,16 +125,16 @@ pub fn bytes_of_each(connections: &[Connection]) -> Bytes {
         .collect()
 }
 
-/// A connection that has been closed is left out.
+/// Asks for each connection by its ends. One that has been closed is left out.
 pub fn bytes_between(connections: &[Ends]) -> io::Result<Bytes> {
     const ANY_COOKIE: [u8; 8] = [0xff; 8];
     let mut bytes = Bytes::new();
-    for ends @ Ends {
-        own,
-        peer,
-        interface,
-    } in connections
-    {
+    for ends in connections {
+        let Ends {
+            own,
+            peer,
+            interface,
+        } = ends;
         let request = InetRequest {
             family: if own.is_ipv4() { AF_INET } else { AF_INET6 },
             protocol: IPPROTO_TCP,
@@ -132,9 +155,10 @@ pub fn bytes_between(connections: &[Ends]) -> io::Result<Bytes> {
                 bytes.insert(ends.key(), bytes_of(&response));
             }
         };
-        match ask(request, 0, count) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-            _ => {}
+        if let Err(error) = ask(request, Asked::One, count)
+            && error.kind() != io::ErrorKind::NotFound
+        {
+            return Err(error);
         }
     }
     Ok(bytes)
@@ -151,26 +175,23 @@ fn cgroup_of(response: &InetResponse) -> Option<u64> {
 }
 
 fn bytes_of(response: &InetResponse) -> u64 {
-    let infos = response.nlas.iter().filter_map(|nla| {
+    let mut bytes = 0;
+    for nla in &response.nlas {
         if let Nla::TcpInfo(info) = nla {
-            Some(info)
-        } else {
-            None
+            bytes += number_at(info, BYTES_ACKED_AT).unwrap_or(0);
+            bytes += number_at(info, BYTES_RECEIVED_AT).unwrap_or(0);
         }
-    });
-    let counts = infos.flat_map(|info| {
-        BYTES_AT.map(|at| {
-            info.get(at..)?
-                .first_chunk()
-                .copied()
-                .map(u64::from_ne_bytes)
-        })
-    });
-    counts.flatten().sum()
+    }
+    bytes
 }
 
-/// Without `NLM_F_DUMP` in `flags`, there is one answer.
-fn ask(request: InetRequest, flags: u16, mut each: impl FnMut(InetResponse)) -> io::Result<()> {
+fn number_at(info: &[u8], offset: usize) -> Option<u64> {
+    let bytes = info.get(offset..)?.first_chunk()?;
+    Some(u64::from_ne_bytes(*bytes))
+}
+
+/// Sends a request to the kernel, and calls `each` for every socket in the answer.
+fn ask(request: InetRequest, asked: Asked, mut each: impl FnMut(InetResponse)) -> io::Result<()> {
     let kernel = socket(
         AddressFamily::Netlink,
         SockType::Datagram,
@@ -178,10 +199,13 @@ fn ask(request: InetRequest, flags: u16, mut each: impl FnMut(InetResponse)) -> 
         SockProtocol::NetlinkSockDiag,
     )?;
     let mut header = NetlinkHeader::default();
-    header.flags = NLM_F_REQUEST | flags;
+    header.flags = match asked {
+        Asked::One => NLM_F_REQUEST,
+        Asked::All => NLM_F_REQUEST | NLM_F_DUMP,
+    };
     let mut message = NetlinkMessage::new(header, SockDiagMessage::InetRequest(request).into());
     message.finalize();
-    let mut buffer = vec![0; 32 << 10];
+    let mut buffer = vec![0; BUFFER_SIZE];
     message.serialize(&mut buffer[..message.buffer_len()]);
     send(
         kernel.as_raw_fd(),
@@ -194,9 +218,10 @@ fn ask(request: InetRequest, flags: u16, mut each: impl FnMut(InetResponse)) -> 
         while !rest.is_empty() {
             let message =
                 NetlinkMessage::<SockDiagMessage>::deserialize(rest).map_err(io::Error::other)?;
-            rest = rest
-                .get((message.header.length as usize).next_multiple_of(4).max(4)..)
-                .unwrap_or_default();
+            let padded_length = (message.header.length as usize)
+                .next_multiple_of(NETLINK_ALIGNMENT)
+                .max(NETLINK_ALIGNMENT);
+            rest = rest.get(padded_length..).unwrap_or_default();
             match message.payload {
                 NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(response)) => {
                     each(*response)
@@ -205,7 +230,7 @@ fn ask(request: InetRequest, flags: u16, mut each: impl FnMut(InetResponse)) -> 
                 _ => return Ok(()),
             }
         }
-        if flags & NLM_F_DUMP == 0 {
+        if asked == Asked::One {
             return Ok(());
         }
     }

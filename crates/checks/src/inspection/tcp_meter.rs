@@ -9,16 +9,17 @@ const MOST_KNOWN: usize = 32;
 const SHORTEST_PAUSE: u64 = 120;
 const LONGEST_PAUSE: u64 = 1800;
 
+/// Remembers the busiest connections, and when all are to be listed again.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct TcpMeter {
-    /// The busiest at the last listing.
+    /// These were the busiest at the last listing.
     known: Vec<Ends>,
     first_listing: Option<u64>,
     next_listing: u64,
 }
 
 impl TcpMeter {
-    /// `now` is in seconds.
+    /// The bytes of the busiest connections. `now` is in seconds, and `list` is called only when a listing is due.
     pub fn bytes<'a>(
         &mut self,
         now: u64,

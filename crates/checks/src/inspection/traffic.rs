@@ -27,11 +27,12 @@ const CAUSES: [Id; 10] = [
     Id::MemlockLow,
 ];
 
+/// Whether so many bytes in this time are the program's data.
 pub fn is_real(bytes: u64, seconds: u64) -> bool {
     bytes >= REAL_TRAFFIC.max(seconds.saturating_mul(REAL_TRAFFIC_IN_A_SECOND))
 }
 
-/// On the node itself, whatever a container hides.
+/// Whether a port of the fabric works on the node itself, whatever a container hides.
 pub fn rdma_works(needs: &Needs) -> bool {
     let fabric = rdma::read(&Root::host(), false);
     let ports = forecast::Ports::new(&fabric.ports);
@@ -40,7 +41,7 @@ pub fn rdma_works(needs: &Needs) -> bool {
         .any(|port| port.usable() && (needs.fabric() || ports.role(port) == Role::Fabric))
 }
 
-/// `findings` are the checks' verdict on the same program.
+/// Reports that a program uses TCP. `findings` are the checks' verdict on the same program.
 pub fn fallback(talker: &Talker, bytes: u64, findings: &[Finding], needs: &Needs) -> Finding {
     let stack = if talker.stack == Stack::Nccl {
         "NCCL"
@@ -91,39 +92,40 @@ pub fn fallback(talker: &Talker, bytes: u64, findings: &[Finding], needs: &Needs
     }
 }
 
-/// For the end of a step under `report`. A port's counters also count other jobs' packets.
+/// Says what carried the traffic, for the end of a step under `report`.
+/// A port's counters also count other jobs' packets.
 pub fn carrier(ports: &Ports, tcp_bytes: u64) -> Finding {
     let packets: u64 = ports.packets.values().sum();
     let over_tcp = format!("{} to and from the job's other nodes", Bytes(tcp_bytes));
-    let (kind, message) = match (packets, tcp_bytes >= MIB) {
-        (0, false) => (
-            "little",
-            format!(
-                "little traffic between nodes was seen: TCP carried {over_tcp}, and RDMA carried nothing"
-            ),
-        ),
-        (0, true) => (
-            "tcp",
-            format!("TCP carried the step's traffic: at least {over_tcp}, and nothing over RDMA"),
-        ),
-        (_, has_tcp) => {
-            let (kind, both) = if has_tcp {
-                ("both", "RDMA and TCP")
-            } else {
-                ("rdma", "RDMA")
-            };
-            let over_rdma = format!(
-                "{} on {}",
-                count(packets, "packet"),
-                list(ports.packets.keys())
-            );
-            (
-                kind,
-                format!(
-                    "{both} carried the step's traffic: at least {over_rdma}; TCP carried {over_tcp}"
-                ),
-            )
-        }
+    let has_tcp = tcp_bytes >= MIB;
+    let finding = |kind: &str, message: String| {
+        Finding::ok(Id::TcpFallback, message).about(Subject::aspect(kind))
     };
-    Finding::ok(Id::TcpFallback, message).about(Subject::aspect(kind))
+    if packets == 0 && has_tcp {
+        let message =
+            format!("TCP carried the step's traffic: at least {over_tcp}, and nothing over RDMA");
+        return finding("tcp", message);
+    }
+    if packets == 0 {
+        let message = format!(
+            "little traffic between nodes was seen: TCP carried {over_tcp}, and RDMA carried nothing"
+        );
+        return finding("little", message);
+    }
+    let over_rdma = format!(
+        "{} on {}",
+        count(packets, "packet"),
+        list(ports.packets.keys())
+    );
+    let amounts = format!("at least {over_rdma}; TCP carried {over_tcp}");
+    if has_tcp {
+        return finding(
+            "both",
+            format!("RDMA and TCP carried the step's traffic: {amounts}"),
+        );
+    }
+    finding(
+        "rdma",
+        format!("RDMA carried the step's traffic: {amounts}"),
+    )
 }
