@@ -6,12 +6,16 @@ use protocol::finding::Limit;
 use serde_json::Value;
 use std::path::{Path, PathBuf};
 
+const MOST_MOUNTS: usize = 1024;
+const MOST_DEVICES: usize = 1024;
+
+/// What the container will look like from inside, according to its `config.json`.
 #[derive(Debug)]
 pub struct Bundle {
     pub root: Root,
-    /// `None` if the container gets the host's /dev/shm, or none at all.
+    /// This is `None` if the container gets the host's /dev/shm, or none at all.
     pub shm: Option<Shm>,
-    /// Soft and hard, if the bundle sets them.
+    /// The soft and the hard limit, if the bundle sets them.
     pub memlock: Option<(Limit, Limit)>,
     pub has_own_network: bool,
 }
@@ -21,64 +25,102 @@ pub fn read(dir: &Path) -> Reading<Bundle> {
     let text = Root::host().read(&file)?;
     let config: Value =
         serde_json::from_str(&text).map_err(|error| Unreadable::new(&file, error.to_string()))?;
-    let items = |pointer: &str| {
-        config
-            .pointer(pointer)
-            .and_then(Value::as_array)
-            .into_iter()
-            .flatten()
-    };
-
     let rootfs = config["root"]["path"]
         .as_str()
         .ok_or_else(|| Unreadable::new(&file, "it names no root"))?;
     let rootfs = dir.join(rootfs);
     let mut root = Root::at(&rootfs).map_err(|error| Unreadable::io(rootfs, &error))?;
+
     let mut own_shm = None;
-    for mount in items("/mounts").take(1024) {
-        let Some(target) = mount["destination"].as_str() else {
+    for entry in items(&config, "/mounts").take(MOST_MOUNTS) {
+        let Some(mount) = Mount::parse(entry) else {
             continue;
         };
-        let options: Vec<_> = mount["options"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(Value::as_str)
-            .collect();
-        let is_bind = mount["type"] == "bind"
-            || options
-                .iter()
-                .any(|option| matches!(*option, "bind" | "rbind"));
-        let source = match mount["type"].as_str() {
-            _ if is_bind => mount["source"].as_str().map(|source| dir.join(source)),
-            Some("proc") => Some("/proc".into()),
-            Some("sysfs") => Some("/sys".into()),
-            Some("cgroup" | "cgroup2") => Some("/sys/fs/cgroup".into()),
-            _ => None,
-        };
-        if Path::new(shm::PATH).starts_with(target) {
-            own_shm = (target == shm::PATH && !is_bind).then(|| {
-                // Without a size, tmpfs takes half of the machine's memory.
-                shm::from_mount_options(options.iter().copied(), Access::Granted)
-                    .unwrap_or(Shm::empty(Limit::Unlimited, Access::Granted))
-            });
+        // A mount on /dev or on / covers an earlier /dev/shm too.
+        if Path::new(shm::PATH).starts_with(mount.target) {
+            own_shm = mount.own_shm();
         }
-        root.mount(target.as_ref(), source.as_deref());
+        root.mount(
+            mount.target.as_ref(),
+            mount.source_on_the_host(dir).as_deref(),
+        );
     }
-    for device in items("/linux/devices")
-        .take(1024)
-        .filter_map(|device| device["path"].as_str())
-        .map(PathBuf::from)
-    {
-        root.mount(&device, Some(&device));
+    for device in items(&config, "/linux/devices").take(MOST_DEVICES) {
+        if let Some(path) = device["path"].as_str() {
+            let path = Path::new(path);
+            root.mount(path, Some(path));
+        }
     }
 
-    let memlock = items("/process/rlimits").find(|limit| limit["type"] == "RLIMIT_MEMLOCK");
-    let limit = |value: &Value| value.as_u64().map(Limit::from_rlimit);
     Ok(Bundle {
         root,
         shm: own_shm,
-        memlock: memlock.and_then(|memlock| limit(&memlock["soft"]).zip(limit(&memlock["hard"]))),
-        has_own_network: items("/linux/namespaces").any(|namespace| namespace["type"] == "network"),
+        memlock: memlock(&config),
+        has_own_network: items(&config, "/linux/namespaces")
+            .any(|namespace| namespace["type"] == "network"),
     })
+}
+
+/// The items of the array at `pointer`. Anything but an array has none.
+fn items<'a>(value: &'a Value, pointer: &str) -> std::slice::Iter<'a, Value> {
+    match value.pointer(pointer) {
+        Some(Value::Array(items)) => items.iter(),
+        _ => [].iter(),
+    }
+}
+
+fn memlock(config: &Value) -> Option<(Limit, Limit)> {
+    let limits =
+        items(config, "/process/rlimits").find(|limit| limit["type"] == "RLIMIT_MEMLOCK")?;
+    let soft = Limit::from_rlimit(limits["soft"].as_u64()?);
+    let hard = Limit::from_rlimit(limits["hard"].as_u64()?);
+    Some((soft, hard))
+}
+
+/// One of the bundle's mounts.
+struct Mount<'a> {
+    target: &'a str,
+    source: Option<&'a str>,
+    kind: Option<&'a str>,
+    options: Vec<&'a str>,
+}
+
+impl<'a> Mount<'a> {
+    fn parse(entry: &'a Value) -> Option<Self> {
+        Some(Self {
+            target: entry["destination"].as_str()?,
+            source: entry["source"].as_str(),
+            kind: entry["type"].as_str(),
+            options: items(entry, "/options").filter_map(Value::as_str).collect(),
+        })
+    }
+
+    fn is_bind(&self) -> bool {
+        self.kind == Some("bind")
+            || self.options.contains(&"bind")
+            || self.options.contains(&"rbind")
+    }
+
+    /// Returns `None` for a mount that starts out empty.
+    fn source_on_the_host(&self, bundle_dir: &Path) -> Option<PathBuf> {
+        if self.is_bind() {
+            return Some(bundle_dir.join(self.source?));
+        }
+        match self.kind? {
+            "proc" => Some("/proc".into()),
+            "sysfs" => Some("/sys".into()),
+            "cgroup" | "cgroup2" => Some("/sys/fs/cgroup".into()),
+            _ => None,
+        }
+    }
+
+    /// The new /dev/shm that this mount makes, if it makes one.
+    fn own_shm(&self) -> Option<Shm> {
+        if self.target != shm::PATH || self.is_bind() {
+            return None;
+        }
+        let sized = shm::from_mount_options(self.options.iter().copied(), Access::Granted);
+        // Without a size, tmpfs takes half of the machine's memory.
+        Some(sized.unwrap_or(Shm::empty(Limit::Unlimited, Access::Granted)))
+    }
 }

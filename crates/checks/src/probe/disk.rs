@@ -3,10 +3,12 @@
 use crate::files::{Root, Unreadable, noted};
 use crate::workload::Launch;
 use nix::sys::statvfs::{FsFlags, statvfs};
+use protocol::finding::MIB;
 use protocol::probe::InUse;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 
+/// The file system on which a directory lies.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Disk {
     pub path: String,
@@ -18,19 +20,21 @@ pub struct Disk {
 }
 
 impl Disk {
+    /// Whether no inode is free, or less than a MiB and less than a sixteenth of the size.
     pub fn is_full(&self) -> bool {
-        self.size > 0 && (!self.has_inodes || self.free < (self.size / 16).min(1 << 20))
+        if self.size == 0 {
+            return false;
+        }
+        !self.has_inodes || self.free < (self.size / 16).min(MIB)
     }
 }
 
+/// Reads the file system of TMPDIR, with the room that it had before the step's tasks started.
 pub fn read_tmpdir(root: &Root, launch: &Launch, before: &InUse) -> Option<Disk> {
-    let path = launch.cwd.join(
-        launch
-            .env
-            .raw("TMPDIR")
-            .filter(|dir| !dir.is_empty())
-            .unwrap_or("/tmp".as_ref()),
-    );
+    let path = match launch.env.raw("TMPDIR") {
+        Some(dir) if !dir.is_empty() => launch.cwd.join(dir),
+        _ => "/tmp".into(),
+    };
     let mut disk = read(root, &path)?;
     if let Some(room) = before.room_on(root.metadata(&path).ok()?.dev()) {
         disk.free = room.bytes;

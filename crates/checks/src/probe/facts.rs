@@ -2,22 +2,17 @@
 
 use super::bundle::Bundle;
 use super::cgroup::{self, Cgroups, Location};
-use super::settings::{self, Ucx};
+use super::network::Network;
 use super::surroundings::{self, Surroundings};
-use super::{
-    disk, gpu, gpu_driver, jobs, meeting, memlock, nccl_interface, net, pmix, process, rdma, shm,
-    verbs,
-};
+use super::{disk, gpu, gpu_driver, jobs, meeting, memlock, pmix, process, shm};
 use crate::files::{Reading, Root};
-
 use crate::workload::loader::Closure;
 use crate::workload::program::Program;
-use crate::workload::settings::Settings;
 use crate::workload::{Blind, Evidence, Launch, Stack, Workload};
 use protocol::policy::{Mode, Policy};
 use protocol::probe::{InUse, NodeMounts};
 
-/// From where the node is seen.
+/// The place from which the node is seen.
 #[derive(Default)]
 pub struct Vantage {
     pub root: Root,
@@ -32,9 +27,9 @@ pub struct Vantage {
 pub struct Basics {
     pub surroundings: Surroundings,
     pub shm: Reading<Option<shm::Shm>>,
-    /// Whether other jobs run on the node. Read only if /dev/shm holds enough to matter.
+    /// Whether other jobs run on the node. This is read only if /dev/shm holds enough to matter.
     pub has_other_jobs: Option<bool>,
-    /// Read only for a full report.
+    /// Whether logind empties /dev/shm. This is read only for a full report.
     pub removes_ipc: bool,
     pub cgroups: Reading<Cgroups>,
     pub allowed_cpus: Reading<Vec<u64>>,
@@ -42,6 +37,7 @@ pub struct Basics {
     pub in_use: InUse,
 }
 
+/// All that has been read of the launch, the program and the node.
 pub struct Facts {
     pub launch: Launch,
     pub workload: Workload,
@@ -54,20 +50,10 @@ pub struct Facts {
     pub meeting: Option<meeting::Meeting>,
     pub open_files: Option<memlock::Memlock>,
     pub tmpdir: Option<disk::Disk>,
-    /// `ulimit -v`, `-d` and `-t`.
+    /// The limits of `ulimit -v`, `-d` and `-t`.
     pub process_limits: [Option<memlock::Memlock>; 3],
-    /// `None` where nothing that is shown could depend on it: reading a port's state asks its firmware.
+    /// This is `None` where nothing that is shown could depend on it: reading a port's state asks its firmware.
     pub network: Option<Network>,
-}
-
-pub struct Network {
-    pub fabric: rdma::Fabric,
-    pub interfaces: Reading<Vec<net::Interface>>,
-    pub nccl: Settings,
-    /// Read only where NCCL's interface depends on it.
-    pub nccl_version: Option<[u32; 3]>,
-    pub ucx: Ucx,
-    pub libraries: verbs::Libraries,
 }
 
 impl Basics {
@@ -85,26 +71,27 @@ impl Basics {
                 shm::read(root, launch.is_health_check(), &vantage.in_use)
             }),
         };
-        let is_filling = shm
-            .iter()
-            .flatten()
-            .any(|shm| shm.is_short_of(policy.needs.shm));
-        let place =
-            || surroundings::read(root, launch, bundle, vantage.node_mounts.as_ref(), in_full);
+        let surroundings = root.answer("surroundings", || {
+            surroundings::read(root, launch, bundle, vantage.node_mounts.as_ref(), in_full)
+        });
+        let has_other_jobs = match &shm {
+            Ok(Some(shm)) if shm.is_short_of(policy.needs.shm) => {
+                root.answer("other jobs", || jobs::others_run(root, launch))
+            }
+            _ => None,
+        };
+        let removes_ipc =
+            in_full && root.answer("logind removes ipc", || shm::logind_removes_ipc(root));
+        let cgroups = match &vantage.step_cgroup {
+            Some(step) => cgroup::read_for_step(root, step, launch.local_tasks, &vantage.in_use),
+            None => cgroup::read(root, None),
+        };
         Self {
-            surroundings: root.answer("surroundings", place),
+            surroundings,
             shm,
-            has_other_jobs: is_filling
-                .then(|| root.answer("other jobs", || jobs::others_run(root, launch)))
-                .flatten(),
-            removes_ipc: in_full
-                && root.answer("logind removes ipc", || shm::logind_removes_ipc(root)),
-            cgroups: match &vantage.step_cgroup {
-                Some(step) => {
-                    cgroup::read_for_step(root, step, launch.local_tasks, &vantage.in_use)
-                }
-                None => cgroup::read(root, None),
-            },
+            has_other_jobs,
+            removes_ipc,
+            cgroups,
             allowed_cpus: root.answer("cpus", || process::allowed_cpus(root)),
             memlock: root.answer("memlock", || memlock::read(root, launch, bundle)),
             in_use: vantage.in_use.clone(),
@@ -113,7 +100,7 @@ impl Basics {
 }
 
 impl Facts {
-    /// With nothing known but the basics.
+    /// Starts with nothing known but the basics.
     pub fn basic(launch: Launch, workload: Workload, basics: Basics) -> Self {
         Self {
             launch,
@@ -131,14 +118,12 @@ impl Facts {
     }
 
     pub fn add_gpus(&mut self, root: &Root, policy: &Policy) {
-        self.gpus = gpu::read(
-            root,
-            &self.launch,
-            policy.reads_everything || policy.needs.gpus.is_some(),
-        );
+        let always = policy.reads_everything || policy.needs.gpus.is_some();
+        self.gpus = gpu::read(root, &self.launch, always);
     }
 
-    /// The node's own devices, before any path of the user's is touched. Whether there was anything to read.
+    /// Reads the node's own devices, before any path of the user's is touched.
+    /// Returns whether there was anything to read.
     pub fn add_node(&mut self, root: &Root, policy: &Policy) -> bool {
         self.add_gpus(root, policy);
         self.workload
@@ -149,59 +134,71 @@ impl Facts {
         self.gpus.are_the_jobs || self.network.is_some()
     }
 
+    /// Adds the program, and reads those facts that matter only for such a program.
     pub fn add_program(&mut self, root: &Root, program: Program, policy: &Policy) {
-        let (
-            Program {
-                mut workload,
-                closure,
-            },
-            launch,
-            gpus,
-        ) = (program, &self.launch, &self.gpus);
-        workload.add_hints(launch, gpus.are_the_jobs);
+        let Program { workload, closure } = program;
+        self.workload = workload;
+        self.workload
+            .add_hints(&self.launch, self.gpus.are_the_jobs);
         log::debug!(
             "{} uses {:?}, and the rest is hidden by {:?}",
-            workload.name,
-            workload.uses,
-            workload.blind
+            self.workload.name,
+            self.workload.uses,
+            self.workload.blind
         );
-        if gpus.are_the_jobs && gpus.vendor == Some(gpu::Vendor::Nvidia) {
-            self.gpu_driver = gpu_driver::read(root, launch, closure.as_ref());
+        if self.gpus.are_the_jobs && self.gpus.vendor == Some(gpu::Vendor::Nvidia) {
+            self.gpu_driver = gpu_driver::read(root, &self.launch, closure.as_ref());
         }
-        if workload.mpi.is_some() {
+        if self.workload.mpi.is_some() {
             let has_own_network = self.basics.surroundings.bundle_has_own_network;
-            self.pmix_obstacle =
-                root.answer("pmix", || pmix::obstacle(root, launch, has_own_network));
+            self.pmix_obstacle = root.answer("pmix", || {
+                pmix::obstacle(root, &self.launch, has_own_network)
+            });
         }
-        if workload.evidence(Stack::Nccl) > Some(Evidence::Guessed) && launch.spans_nodes() {
+        self.add_limits(root);
+        if self.wants_tmpdir(policy) {
+            self.tmpdir = root.answer("tmpdir", || {
+                disk::read_tmpdir(root, &self.launch, &self.basics.in_use)
+            });
+        }
+        if self.workload.needs_a_gpu {
+            self.gpus = gpu::read(root, &self.launch, true);
+        }
+        self.add_meeting(root, false);
+        self.add_network(root, closure, policy);
+    }
+
+    fn add_limits(&mut self, root: &Root) {
+        let launch = &self.launch;
+        if self.workload.evidence(Stack::Nccl) > Some(Evidence::Guessed) && launch.spans_nodes() {
             self.open_files = root.answer("open files", || {
-                memlock::read_others(root, launch, [("Max open files", "NOFILE")])[0]
+                let [open_files] = memlock::read_others(root, launch, [memlock::OPEN_FILES]);
+                open_files
             });
         }
         // A running program may have set its own on purpose.
         if !launch.is_running() && !launch.is_health_check() {
             let names = [
-                ("Max address space", "AS"),
-                ("Max data size", "DATA"),
-                ("Max cpu time", "CPU"),
+                memlock::ADDRESS_SPACE,
+                memlock::DATA_SIZE,
+                memlock::CPU_TIME,
             ];
             self.process_limits = root.answer("process limits", || {
                 memlock::read_others(root, launch, names)
             });
         }
+    }
+
+    fn wants_tmpdir(&self, policy: &Policy) -> bool {
         // A container may get a /tmp of its own, and a health check must not hang on a user's.
-        let has_this_tmp =
-            !matches!(workload.blind, Some(Blind::Container { .. })) && !launch.is_health_check();
-        if has_this_tmp && !launch.is_running() && (policy.is_asked || !workload.is_plain()) {
-            self.tmpdir = root.answer("tmpdir", || {
-                disk::read_tmpdir(root, launch, &self.basics.in_use)
-            });
+        let enters_a_container = matches!(self.workload.blind, Some(Blind::Container { .. }));
+        if enters_a_container || self.launch.is_health_check() || self.launch.is_running() {
+            return false;
         }
-        if workload.needs_a_gpu {
-            self.gpus = gpu::read(root, &self.launch, true);
-        }
-        self.workload = workload;
-        self.add_meeting(root, false);
+        policy.is_asked || !self.workload.is_plain()
+    }
+
+    fn add_network(&mut self, root: &Root, closure: Option<Closure>, policy: &Policy) {
         let known = self.network.take();
         if self.wants_network(policy) {
             let node = known.unwrap_or_else(|| Network::of_the_node(root, &self.launch));
@@ -211,6 +208,7 @@ impl Facts {
         }
     }
 
+    /// Reads how PyTorch's ranks find each other, if the program uses PyTorch.
     pub fn add_meeting(&mut self, root: &Root, asks_name_service: bool) {
         if self.workload.evidence(Stack::Torch).is_some() && !self.launch.is_shell {
             self.meeting = Some(root.answer("meeting", || {
@@ -220,6 +218,9 @@ impl Facts {
     }
 
     fn wants_network(&self, policy: &Policy) -> bool {
+        if policy.reads_everything || policy.needs.fabric() {
+            return true;
+        }
         // What is only guessed is shown only from `report` upwards.
         let is_shown = policy.mode >= Mode::Report
             || self.workload.communicates() > Some(Evidence::Guessed)
@@ -228,97 +229,21 @@ impl Facts {
                 .apptainer
                 .as_ref()
                 .is_some_and(|apptainer| apptainer.contains.is_some());
-        policy.reads_everything || policy.needs.fabric() || is_shown && self.network_matters(policy)
+        is_shown && self.network_matters(policy)
     }
 
-    /// If not, no fault of the network counts, whether or not it was read.
+    /// Whether a fault of the network counts for this step, whether or not the network was read.
     pub fn network_matters(&self, policy: &Policy) -> bool {
-        let (workload, evidence) = (&self.workload, self.workload.communicates());
+        if policy.needs.fabric() {
+            return true;
+        }
+        let workload = &self.workload;
+        let evidence = workload.communicates();
         let has_reason = self.launch.spans_nodes()
             || evidence > Some(Evidence::Guessed)
             || workload.blind == Some(Blind::NoProgram);
         let may_use_it =
             policy.is_asked || workload.blind.is_some() || evidence >= Some(Evidence::Loadable);
-        policy.needs.fabric() || has_reason && may_use_it
-    }
-}
-
-impl Network {
-    fn of_the_node(root: &Root, launch: &Launch) -> Self {
-        let from_variables = |prefix| {
-            let mut settings = Settings::default();
-            settings.add_variables(launch, prefix, true);
-            settings.hide_private_values();
-            settings
-        };
-        Self {
-            fabric: rdma::read(root, launch.is_health_check()),
-            interfaces: root.answer("interfaces", || net::read(root)),
-            nccl: from_variables("NCCL_"),
-            nccl_version: None,
-            ucx: Ucx {
-                settings: from_variables("UCX_"),
-                version: None,
-            },
-            libraries: verbs::Libraries::default(),
-        }
-    }
-
-    fn for_program(
-        self,
-        root: &Root,
-        launch: &Launch,
-        workload: &Workload,
-        closure: Option<Closure>,
-    ) -> Self {
-        let Self {
-            mut fabric,
-            interfaces,
-            ..
-        } = self;
-        let closure = closure.map(|closure| verbs::with_mpi_components(root, closure, workload));
-        let nccl = root.answer("nccl", || {
-            settings::read_nccl(root, launch, closure.as_ref())
-        });
-        let choice = nccl_interface::choose(&nccl, interfaces.as_deref().unwrap_or_default(), None);
-        let version = || {
-            root.answer("nccl version", || {
-                settings::nccl_version(root, closure.as_ref()?)
-            })
-        };
-        let nccl_version = (choice == nccl_interface::DEPENDS_ON_THE_VERSION)
-            .then(version)
-            .flatten();
-        let ucx = root.answer("ucx", || settings::read_ucx(root, launch, closure.as_ref()));
-        for index in [
-            nccl.gid_index("NCCL_IB_GID_INDEX"),
-            ucx.settings.gid_index("UCX_IB_GID_INDEX"),
-        ]
-        .into_iter()
-        .flatten()
-        {
-            rdma::read_gids(root, &mut fabric, index);
-        }
-        let may_use_nccl = workload.evidence(Stack::Nccl) > Some(Evidence::Guessed)
-            || nccl.get("NCCL_NET").is_some();
-        let libraries = || match workload.blind {
-            Some(Blind::Container { .. }) => verbs::Libraries::default(),
-            _ => verbs::read(
-                root,
-                launch,
-                closure,
-                &fabric,
-                may_use_nccl.then_some(&nccl),
-                workload.loads(Stack::Nccl),
-            ),
-        };
-        Self {
-            libraries: root.answer("libraries", libraries),
-            interfaces,
-            fabric,
-            nccl,
-            nccl_version,
-            ucx,
-        }
+        has_reason && may_use_it
     }
 }

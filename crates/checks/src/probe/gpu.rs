@@ -8,6 +8,7 @@ use std::ops::RangeInclusive;
 
 const NVIDIA_GPUS: &str = "/proc/driver/nvidia/gpus";
 const KFD_NODES: &str = "/sys/class/kfd/kfd/topology/nodes";
+const AMD_VENDOR_ID: &str = "0x1002";
 /// The other files in /dev/nvidia-caps are for managing and monitoring, and exist without MIG.
 const MIG_INSTANCES: RangeInclusive<u32> = 3..=4322;
 
@@ -15,10 +16,22 @@ const MIG_INSTANCES: RangeInclusive<u32> = 3..=4322;
 pub enum Vendor {
     Nvidia,
     Amd,
-    /// Intel, Habana and the like, which we do not judge.
+    /// We do not judge the devices of Intel, Habana and the like.
     Other,
 }
 
+impl Vendor {
+    /// The device files that a program needs beside those of its GPUs.
+    fn controls(self) -> &'static [&'static str] {
+        match self {
+            Self::Nvidia => &["/dev/nvidiactl", "/dev/nvidia-uvm"],
+            Self::Amd => &["/dev/kfd"],
+            Self::Other => &[],
+        }
+    }
+}
+
+/// A device file, and whether it can be opened.
 #[derive(Clone, Debug)]
 pub struct Device {
     pub path: String,
@@ -32,9 +45,10 @@ pub struct Lost {
     pub device: Option<String>,
 }
 
+/// The GPUs as the step sees them.
 #[derive(Clone, Debug, Default)]
 pub struct Gpus {
-    /// To the step, on this node.
+    /// How many Slurm has allocated to the step on this node.
     pub allocated: u32,
     /// Slurm has allocated some, or there is no Slurm and some can be used.
     pub are_the_jobs: bool,
@@ -48,88 +62,62 @@ pub struct Gpus {
 }
 
 impl Gpus {
+    /// How many of the GPUs' device files can be opened.
     pub fn usable(&self) -> u32 {
+        self.usable_devices().count() as u32
+    }
+
+    fn usable_devices(&self) -> impl Iterator<Item = &Device> {
         self.devices
             .iter()
             .filter(|device| device.access.may_open())
-            .count() as u32
     }
 
     /// The numbers of the step's device files. The device filter tells best, unless there is none or it is the task's.
     pub fn of_the_step(&self, launch: &Launch) -> Vec<u32> {
-        let listed = launch
-            .env
-            .get(if launch.is_shell {
-                "SLURM_JOB_GPUS"
-            } else {
-                "SLURM_STEP_GPUS"
-            })
-            .unwrap_or_default();
-        let devices: Vec<_> = match self.allocated {
-            0 => Vec::new(),
-            allocated if allocated == self.usable() => self
-                .devices
-                .iter()
-                .filter(|device| device.access.may_open())
-                .collect(),
-            _ => listed
-                .split(',')
-                .filter_map(|index| self.devices.get(index.parse::<usize>().ok()?))
-                .collect(),
+        if self.allocated == 0 {
+            return Vec::new();
+        }
+        let number = |device: &Device| number_of(&device.path);
+        if self.allocated == self.usable() {
+            return self.usable_devices().filter_map(number).collect();
+        }
+        let variable = if launch.is_shell {
+            "SLURM_JOB_GPUS"
+        } else {
+            "SLURM_STEP_GPUS"
         };
-        devices
-            .iter()
-            .filter_map(|device| number_of(&device.path))
+        let listed = launch.env.get(variable).unwrap_or_default();
+        listed
+            .split(',')
+            .filter_map(|index| self.devices.get(index.parse::<usize>().ok()?))
+            .filter_map(number)
             .collect()
     }
 }
 
+/// Reads the GPUs. Without `always`, nothing is read for a job that has none.
 pub fn read(root: &Root, launch: &Launch, always: bool) -> Gpus {
     // sbatch passes on SLURM_STEP_GPUS and SLURM_JOB_GPUS from the job that calls it. Only this is set anew.
     let allocated = launch.env.number("SLURM_GPUS_ON_NODE").unwrap_or(0);
     if allocated == 0 && launch.in_slurm() && !always {
         return Gpus::default();
     }
-    let any = |paths: &[&str]| paths.iter().any(|path| root.exists(path));
-    let nvidia = numbered(root, "/dev/nvidia");
-    let (vendor, devices, controls) = if !nvidia.is_empty()
-        || any(&[
-            "/dev/nvidiactl",
-            "/proc/driver/nvidia",
-            "/sys/module/nvidia",
-        ]) {
-        let devices = nvidia
-            .iter()
-            .map(|number| format!("/dev/nvidia{number}"))
-            .collect();
-        (
-            Some(Vendor::Nvidia),
-            devices,
-            &["/dev/nvidiactl", "/dev/nvidia-uvm"][..],
-        )
-    } else if any(&["/dev/kfd", "/sys/class/kfd"]) {
-        let devices = amd_render_nodes(root)
-            .into_iter()
-            .map(|number| format!("/dev/dri/renderD{number}"));
-        (Some(Vendor::Amd), devices.collect(), &["/dev/kfd"][..])
-    } else {
-        let other =
-            any(&["/dev/accel", "/dev/dxg"]) || !numbered(root, "/dev/dri/renderD").is_empty();
-        (other.then_some(Vendor::Other), Vec::new(), &[][..])
-    };
-    let device = |path: &str| Device {
-        access: root.access(path, launch.is_health_check()),
-        path: path.into(),
-    };
     let mut gpus = Gpus {
         allocated,
-        vendor,
-        devices: devices.iter().map(|path: &String| device(path)).collect(),
-        controls: controls.iter().map(|path| device(path)).collect(),
         ..Gpus::default()
     };
-    gpus.are_the_jobs = allocated > 0 || !launch.in_slurm() && gpus.usable() > 0;
-    if vendor == Some(Vendor::Nvidia) {
+    if let Some((vendor, paths)) = find_devices(root) {
+        let device = |path: &str| Device {
+            access: root.access(path, launch.is_health_check()),
+            path: path.into(),
+        };
+        gpus.vendor = Some(vendor);
+        gpus.devices = paths.iter().map(|path| device(path)).collect();
+        gpus.controls = vendor.controls().iter().map(|path| device(path)).collect();
+    }
+    gpus.are_the_jobs = allocated > 0 || (!launch.in_slurm() && gpus.usable() > 0);
+    if gpus.vendor == Some(Vendor::Nvidia) {
         gpus.is_sliced = numbered(root, "/dev/nvidia-caps/nvidia-cap")
             .iter()
             .any(|cap| MIG_INSTANCES.contains(cap));
@@ -138,10 +126,37 @@ pub fn read(root: &Root, launch: &Launch, always: bool) -> Gpus {
         if !launch.is_a_steps() {
             gpus.models = nvidia_models(root);
         }
-    } else if vendor == Some(Vendor::Amd) {
+    } else if gpus.vendor == Some(Vendor::Amd) {
         gpus.lost = root.answer("lost gpus", || lost_amd(root, &gpus.devices));
     }
     gpus
+}
+
+/// The vendor of the node's GPUs, and the paths of their device files.
+fn find_devices(root: &Root) -> Option<(Vendor, Vec<String>)> {
+    let any = |paths: &[&str]| paths.iter().any(|path| root.exists(path));
+    let nvidia = numbered(root, "/dev/nvidia");
+    if !nvidia.is_empty()
+        || any(&[
+            "/dev/nvidiactl",
+            "/proc/driver/nvidia",
+            "/sys/module/nvidia",
+        ])
+    {
+        let paths = nvidia.iter().map(|number| format!("/dev/nvidia{number}"));
+        return Some((Vendor::Nvidia, paths.collect()));
+    }
+    if any(&["/dev/kfd", "/sys/class/kfd"]) {
+        let numbers = amd_render_nodes(root);
+        let paths = numbers
+            .iter()
+            .map(|number| format!("/dev/dri/renderD{number}"));
+        return Some((Vendor::Amd, paths.collect()));
+    }
+    if any(&["/dev/accel", "/dev/dxg"]) || !numbered(root, "/dev/dri/renderD").is_empty() {
+        return Some((Vendor::Other, Vec::new()));
+    }
+    None
 }
 
 /// The N of `/dev/nvidiaN` or `/dev/dri/renderDN`.
@@ -166,43 +181,50 @@ fn numbered(root: &Root, stem: &str) -> Vec<u32> {
 
 /// amdgpu makes eight render nodes for each MI300, in case it is partitioned. KFD lists those in use.
 fn amd_render_nodes(root: &Root) -> Vec<u32> {
-    let minor = |node: &String| {
-        // The device cgroup also hides the properties of other jobs' GPUs.
-        let properties = noted(root.read(format!("{KFD_NODES}/{node}/properties")))?;
-        let value = |key| {
-            properties
-                .lines()
-                .find_map(|line| line.strip_prefix(key)?.trim().parse::<u32>().ok())
-        };
-        value("drm_render_minor ").filter(|_| value("simd_count ") > Some(0))
-    };
-    let listed: Vec<_> = noted(root.list(KFD_NODES))
-        .unwrap_or_default()
+    let nodes = noted(root.list(KFD_NODES)).unwrap_or_default();
+    let in_use: Vec<_> = nodes
         .iter()
-        .filter_map(minor)
+        .filter_map(|node| render_node_of(root, node))
         .collect();
-    let is_gpu = |number: &u32| {
-        let read = |name: &str| root.read(format!("/sys/class/drm/renderD{number}/device/{name}"));
-        let is_foreign = read("vendor").is_ok_and(|id| id.trim() != "0x1002");
-        !is_foreign && !read("modalias").is_ok_and(|alias| alias.starts_with("platform:"))
-    };
-    let present = numbered(root, "/dev/dri/renderD").into_iter();
+    let mut present = numbered(root, "/dev/dri/renderD");
+    if in_use.is_empty() {
+        present.retain(|number| may_be_an_amd_gpu(root, *number));
+    } else {
+        present.retain(|number| in_use.contains(number));
+    }
     present
-        .filter(|number| {
-            if listed.is_empty() {
-                is_gpu(number)
-            } else {
-                listed.contains(number)
-            }
-        })
-        .collect()
+}
+
+/// The number of the render node that belongs to one of KFD's nodes, if that is a GPU.
+fn render_node_of(root: &Root, node: &str) -> Option<u32> {
+    // The device cgroup also hides the properties of other jobs' GPUs.
+    let properties = noted(root.read(format!("{KFD_NODES}/{node}/properties")))?;
+    let value = |key| {
+        properties
+            .lines()
+            .find_map(|line| line.strip_prefix(key)?.trim().parse::<u32>().ok())
+    };
+    if value("simd_count ")? == 0 {
+        return None;
+    }
+    value("drm_render_minor ")
+}
+
+fn may_be_an_amd_gpu(root: &Root, number: u32) -> bool {
+    let read = |name: &str| root.read(format!("/sys/class/drm/renderD{number}/device/{name}"));
+    if read("vendor").is_ok_and(|id| id.trim() != AMD_VENDOR_ID) {
+        return false;
+    }
+    !read("modalias").is_ok_and(|alias| alias.starts_with("platform:"))
 }
 
 /// A device that is gone reads as all ones. The first four bytes do so for any virtual function.
 fn is_off_the_bus(root: &Root, device_dir: &str) -> bool {
     let mut header = [0; 16];
-    let config = noted(root.open(format!("{device_dir}/config")));
-    config.is_some_and(|(mut file, _)| file.read_exact(&mut header).is_ok()) && header == [0xff; 16]
+    let Some((mut config, _)) = noted(root.open(format!("{device_dir}/config"))) else {
+        return false;
+    };
+    config.read_exact(&mut header).is_ok() && header == [0xff; 16]
 }
 
 fn lost_nvidia(root: &Root) -> Vec<Lost> {
@@ -217,35 +239,38 @@ fn lost_nvidia(root: &Root) -> Vec<Lost> {
         addresses.extend(list("/sys/bus/pci/drivers/nvidia"));
     }
     addresses.retain(|address| is_off_the_bus(root, &format!("/sys/bus/pci/devices/{address}")));
-    let minor = |address: &str| {
-        information(root, address, "Device Minor:")?
-            .parse::<u32>()
-            .ok()
-    };
-    let lost = |address: String| Lost {
-        device: minor(&address).map(|minor| format!("/dev/nvidia{minor}")),
-        address,
-    };
-    addresses.into_iter().map(lost).collect()
+    let mut lost = Vec::new();
+    for address in addresses {
+        let minor =
+            information(root, &address, "Device Minor:").and_then(|text| text.parse::<u32>().ok());
+        let device = minor.map(|minor| format!("/dev/nvidia{minor}"));
+        lost.push(Lost { address, device });
+    }
+    lost
 }
 
 fn lost_amd(root: &Root, devices: &[Device]) -> Vec<Lost> {
-    let lost = |device: &Device| {
-        let dir = format!("/sys/class/drm/{}/device", device.path.rsplit('/').next()?);
-        is_off_the_bus(root, &dir).then(|| {
-            let target = root.link_target(&dir).unwrap_or_default();
-            let address = target
-                .file_name()
-                .map_or(device.path.as_str().into(), |name| name.to_string_lossy());
-            Lost {
-                address: address.into_owned(),
-                device: Some(device.path.clone()),
-            }
-        })
-    };
-    devices.iter().filter_map(lost).collect()
+    let mut lost = Vec::new();
+    for device in devices {
+        let name = device.path.rsplit('/').next().unwrap_or_default();
+        let dir = format!("/sys/class/drm/{name}/device");
+        if !is_off_the_bus(root, &dir) {
+            continue;
+        }
+        let target = root.link_target(&dir).unwrap_or_default();
+        let address = match target.file_name() {
+            Some(name) => name.to_string_lossy().into_owned(),
+            None => device.path.clone(),
+        };
+        lost.push(Lost {
+            address,
+            device: Some(device.path.clone()),
+        });
+    }
+    lost
 }
 
+/// One value from the file that NVIDIA's driver keeps for the GPU at this PCI address.
 fn information(root: &Root, address: &str, key: &str) -> Option<String> {
     let text = noted(root.read(format!("{NVIDIA_GPUS}/{address}/information")))?;
     text.lines()

@@ -3,37 +3,39 @@
 use crate::files::{Root, noted};
 use crate::workload::Launch;
 
-/// `None` where processes are hidden from us.
+/// Whether another job runs here. Returns `None` where processes are hidden from us.
 pub fn others_run(root: &Root, launch: &Launch) -> Option<bool> {
     let own = launch.env.get("SLURM_JOB_ID");
     let mut sees_own = false;
-    for pid in noted(root.list("/proc"))?
-        .iter()
-        .filter(|name| name.parse::<u32>().is_ok())
-    {
-        // Reading a command line can wait for that process, and reading its name cannot.
-        if !root
-            .read(format!("/proc/{pid}/comm"))
-            .is_ok_and(|name| name.trim() == "slurmstepd")
-        {
+    let names = noted(root.list("/proc"))?;
+    for pid in names.iter().filter(|name| name.parse::<u32>().is_ok()) {
+        let Some(job) = job_of_slurmstepd(root, pid) else {
             continue;
+        };
+        if own != Some(job.as_str()) {
+            return Some(true);
         }
-        let title = root
-            .read(format!("/proc/{pid}/cmdline"))
-            .unwrap_or_default();
-        match title
-            .split_once('[')
-            .and_then(|(_, step)| step.split(['.', '+']).next())
-        {
-            Some(job) if Some(job) == own => sees_own = true,
-            Some(_) => return Some(true),
-            None => {}
-        }
+        sees_own = true;
     }
     let sees_all = if own.is_some() {
         sees_own
     } else {
         root.exists("/proc/1/comm")
     };
-    sees_all.then_some(false)
+    if !sees_all {
+        return None;
+    }
+    Some(false)
+}
+
+/// The job in a process's title. Returns `None` for any process but a slurmstepd.
+fn job_of_slurmstepd(root: &Root, pid: &str) -> Option<String> {
+    // Reading a command line can wait for that process, and reading its name cannot.
+    let name = root.read(format!("/proc/{pid}/comm")).ok()?;
+    if name.trim() != "slurmstepd" {
+        return None;
+    }
+    let title = root.read(format!("/proc/{pid}/cmdline")).ok()?;
+    let (_, step) = title.split_once('[')?;
+    step.split(['.', '+']).next().map(String::from)
 }

@@ -7,6 +7,7 @@ use crate::workload::Launch;
 use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
 
+/// Where a host's name leads.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reach {
     Loopback,
@@ -16,20 +17,23 @@ pub enum Reach {
     Unknown,
 }
 
+/// What PyTorch's ranks need in order to find each other.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Meeting {
     /// The option or the variable that names the host, the host, and where that leads.
     pub address: Option<(String, String, Reach)>,
     pub own_name: Option<(String, Reach)>,
-    /// Read only if `GLOO_SOCKET_IFNAME` is set.
+    /// The interfaces that have an address. They are read only if `GLOO_SOCKET_IFNAME` is set.
     pub interfaces: Option<Vec<String>>,
 }
 
 /// Without `asks_name_service`, names are looked up in /etc/hosts alone, which cannot take long.
 pub fn read(root: &Root, launch: &Launch, asks_name_service: bool) -> Meeting {
     let hosts = noted(root.read("/etc/hosts")).unwrap_or_default();
-    let switch =
-        asks_name_service.then(|| noted(root.read("/etc/nsswitch.conf")).unwrap_or_default());
+    let mut switch = None;
+    if asks_name_service {
+        switch = Some(noted(root.read("/etc/nsswitch.conf")).unwrap_or_default());
+    }
     // A launcher sets MASTER_ADDR itself.
     let address = match &launch.ranks {
         Some(ranks) => ranks.address.clone(),
@@ -40,71 +44,84 @@ pub fn read(root: &Root, launch: &Launch, asks_name_service: bool) -> Meeting {
     };
     let own_name = noted(root.read("/proc/sys/kernel/hostname")).map(|name| name.trim().to_owned());
     // nss-myhostname knows this name, so it is never missing for certain.
-    let switch = switch.filter(|_| address.as_ref().map(|(_, host)| host) != own_name.as_ref());
-    let interfaces = launch
-        .env
-        .get("GLOO_SOCKET_IFNAME")
-        .and_then(|_| noted(net::read(root)));
-    let has_address = |interface: &net::Interface| interface.ipv4 || interface.ipv6;
+    if address.as_ref().map(|(_, host)| host) == own_name.as_ref() {
+        switch = None;
+    }
+    let interfaces = gloo_interfaces(root, launch);
+    let address = address.map(|(option, host)| {
+        let leads_to = reach(&host, &hosts, switch.as_deref());
+        (option, host, leads_to)
+    });
+    let own_name = own_name.map(|name| {
+        let leads_to = reach(&name, &hosts, None);
+        (name, leads_to)
+    });
     Meeting {
-        address: address.map(|(option, host)| {
-            (
-                option,
-                host.clone(),
-                reach(&host, &hosts, switch.as_deref()),
-            )
-        }),
-        own_name: own_name.map(|name| (name.clone(), reach(&name, &hosts, None))),
-        interfaces: interfaces.map(|all| {
-            all.into_iter()
-                .filter(has_address)
-                .map(|interface| interface.name)
-                .collect()
-        }),
+        address,
+        own_name,
+        interfaces,
     }
 }
 
-fn reach(name: &str, hosts: &str, switch: Option<&str>) -> Reach {
-    let of = |address: IpAddr| {
-        if address.is_loopback() || address.is_unspecified() {
-            Reach::Loopback
-        } else {
-            Reach::Elsewhere
+fn gloo_interfaces(root: &Root, launch: &Launch) -> Option<Vec<String>> {
+    launch.env.get("GLOO_SOCKET_IFNAME")?;
+    let mut names = Vec::new();
+    for interface in noted(net::read(root))? {
+        if interface.ipv4 || interface.ipv6 {
+            names.push(interface.name);
         }
-    };
-    let mut entries = hosts.lines().map(|line| {
-        line.split('#')
-            .next()
-            .unwrap_or_default()
-            .split_whitespace()
-    });
-    let listed = || {
-        entries
-            .find(|words| {
-                words
-                    .clone()
-                    .skip(1)
-                    .any(|known| known.eq_ignore_ascii_case(name))
-            })?
-            .next()?
-            .parse()
-            .ok()
-    };
-    if let Some(address) = name.parse().ok().or_else(listed) {
-        return of(address);
+    }
+    Some(names)
+}
+
+impl Reach {
+    fn of(address: IpAddr) -> Self {
+        if address.is_loopback() || address.is_unspecified() {
+            Self::Loopback
+        } else {
+            Self::Elsewhere
+        }
+    }
+}
+
+/// The address on the first line of /etc/hosts that has this name.
+fn listed_address(name: &str, hosts: &str) -> Option<IpAddr> {
+    for line in hosts.lines() {
+        let without_comment = line.split('#').next().unwrap_or_default();
+        let mut words = without_comment.split_whitespace();
+        let Some(address) = words.next() else {
+            continue;
+        };
+        if words.any(|known| known.eq_ignore_ascii_case(name)) {
+            return address.parse().ok();
+        }
+    }
+    None
+}
+
+/// `switch` is the text of /etc/nsswitch.conf. Without it, the name service is not asked.
+fn reach(name: &str, hosts: &str, switch: Option<&str>) -> Reach {
+    if let Ok(address) = name.parse() {
+        return Reach::of(address);
+    }
+    if let Some(address) = listed_address(name, hosts) {
+        return Reach::of(address);
     }
     if name.eq_ignore_ascii_case("localhost") {
         return Reach::Loopback;
     }
-    // As the whole of SLURM_JOB_NODELIST, or a variable that was not set.
+    // Such a name may be the whole of SLURM_JOB_NODELIST, or a variable that was not set.
     if name.is_empty()
         || name.contains(|c: char| !c.is_ascii_alphanumeric() && !"-._%:".contains(c))
     {
         return Reach::NoSuchName;
     }
-    match switch.map(|switch| look_up(name, switch)) {
-        Some(Lookup::Found(address)) => of(address),
-        Some(Lookup::NoSuchName) => Reach::NoSuchName,
-        Some(Lookup::Failed) | None => Reach::Unknown,
+    let Some(switch) = switch else {
+        return Reach::Unknown;
+    };
+    match look_up(name, switch) {
+        Lookup::Found(address) => Reach::of(address),
+        Lookup::NoSuchName => Reach::NoSuchName,
+        Lookup::Failed => Reach::Unknown,
     }
 }

@@ -2,7 +2,7 @@
 
 use super::bundle::Bundle;
 use super::process::{in_initial_user_namespace, status_field};
-use crate::files::{Reading, Root, Unreadable, optional};
+use crate::files::{Reading, Root, Unreadable, noted, optional};
 use crate::workload::Launch;
 use nix::sys::resource::{Resource, getrlimit};
 use protocol::finding::Limit;
@@ -12,6 +12,32 @@ use serde::{Deserialize, Serialize};
 const LIMITS: &str = "/proc/self/limits";
 const CAP_IPC_LOCK: u64 = 1 << 14;
 
+/// The two names of a resource limit.
+pub(super) struct LimitName {
+    /// Its line in /proc starts with this.
+    in_proc: &'static str,
+    /// Slurm's variable for it ends with this.
+    in_slurm: &'static str,
+}
+
+pub(super) const OPEN_FILES: LimitName = LimitName {
+    in_proc: "Max open files",
+    in_slurm: "NOFILE",
+};
+pub(super) const ADDRESS_SPACE: LimitName = LimitName {
+    in_proc: "Max address space",
+    in_slurm: "AS",
+};
+pub(super) const DATA_SIZE: LimitName = LimitName {
+    in_proc: "Max data size",
+    in_slurm: "DATA",
+};
+pub(super) const CPU_TIME: LimitName = LimitName {
+    in_proc: "Max cpu time",
+    in_slurm: "CPU",
+};
+
+/// The limit on locked memory, or another resource limit that Slurm copies in the same way.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Memlock {
     pub soft: Limit,
@@ -47,12 +73,14 @@ impl Memlock {
 
     /// What slurmstepd makes of the limit between our hook and exec.
     pub fn after_slurm(self, variable: Option<&str>) -> Self {
-        let copied = variable.and_then(|variable| copied_limit(variable, self.hard));
-        copied.map_or(self, |soft| Self {
-            soft,
-            propagated: true,
-            ..self
-        })
+        match variable.and_then(|variable| copied_limit(variable, self.hard)) {
+            Some(soft) => Self {
+                soft,
+                propagated: true,
+                ..self
+            },
+            None => self,
+        }
     }
 }
 
@@ -70,40 +98,50 @@ pub fn read(root: &Root, launch: &Launch, bundle: Option<&Bundle>) -> Reading<Me
             .ok_or_else(|| Unreadable::new(LIMITS, "it has no locked-memory limit"))?,
         None => Memlock::of_this_process()?,
     };
-    memlock = memlock.after_slurm(launch.env.get(VARIABLE).filter(|_| launch.in_plugin()));
+    if launch.in_plugin() {
+        memlock = memlock.after_slurm(launch.env.get(VARIABLE));
+    }
     memlock.was_lowered = launch.is_running() && Memlock::of_this_process()?.hard > memlock.hard;
     memlock.exempt =
         memlock.soft != Limit::Unlimited && bundle.is_none() && may_lock_any_amount(root);
     Ok(memlock)
 }
 
-/// Slurm copies the others in the same way. Each has its line in /proc, and its name in Slurm.
-pub fn read_others<const N: usize>(
+/// Reads other limits, which Slurm copies in the same way.
+pub(super) fn read_others<const N: usize>(
     root: &Root,
     launch: &Launch,
-    names: [(&str, &str); N],
+    names: [LimitName; N],
 ) -> [Option<Memlock>; N] {
-    let table = crate::files::noted(root.read(LIMITS)).unwrap_or_default();
-    names.map(|(line, name)| {
-        let copied = launch
-            .env
-            .get(&format!("SLURM_RLIMIT_{name}"))
-            .filter(|_| launch.in_plugin());
-        Some(parse_line(&table, line)?.after_slurm(copied))
+    let table = noted(root.read(LIMITS)).unwrap_or_default();
+    names.map(|name| {
+        let limit = parse_line(&table, name.in_proc)?;
+        if !launch.in_plugin() {
+            return Some(limit);
+        }
+        let variable = format!("SLURM_RLIMIT_{}", name.in_slurm);
+        Some(limit.after_slurm(launch.env.get(&variable)))
     })
 }
 
+/// Finds the limit on locked memory in the text of a process's `limits` file.
 pub fn parse_limits(table: &str) -> Option<Memlock> {
     parse_line(table, "Max locked memory")
 }
 
 fn parse_line(table: &str, name: &str) -> Option<Memlock> {
     let line = table.lines().find_map(|line| line.strip_prefix(name))?;
-    let mut limits = line.split_whitespace().map(|word| match word {
-        "unlimited" => Some(Limit::Unlimited),
-        number => number.parse().ok().map(Limit::Bytes),
-    });
-    Some(Memlock::inherited(limits.next()??, limits.next()??))
+    let mut words = line.split_whitespace();
+    let soft = parse_limit(words.next()?)?;
+    let hard = parse_limit(words.next()?)?;
+    Some(Memlock::inherited(soft, hard))
+}
+
+fn parse_limit(word: &str) -> Option<Limit> {
+    if word == "unlimited" {
+        return Some(Limit::Unlimited);
+    }
+    word.parse().ok().map(Limit::Bytes)
 }
 
 /// The capability counts only in the host's user namespace, so not for a container's fake root.

@@ -1,4 +1,4 @@
-//! Reads the node into `Facts`. A file for each source; no judgement is made here.
+//! Reads the node into `Facts`. Each source has a file, and no judgement is made here.
 
 pub mod bundle;
 pub mod cgroup;
@@ -11,6 +11,7 @@ pub mod meeting;
 pub mod memlock;
 pub mod nccl_interface;
 pub mod net;
+mod network;
 pub mod pmix;
 pub mod process;
 pub mod rdma;
@@ -19,4 +20,5 @@ pub mod shm;
 pub mod surroundings;
 pub mod verbs;
 
-pub use facts::{Basics, Facts, Network, Vantage};
+pub use facts::{Basics, Facts, Vantage};
+pub use network::Network;

@@ -15,16 +15,16 @@ pub struct Interface {
     pub running: bool,
     pub ipv4: bool,
     pub ipv6: bool,
-    /// One end of a veth pair, or the like, whose other end is in another namespace.
+    /// It is one end of a veth pair, or the like, whose other end is in another namespace.
     pub is_tunnel_out: bool,
-    /// Empty if they are not known, as in a saved tree.
+    /// The list is empty if they are not known, as in a saved tree.
     #[serde(skip)]
     pub addresses: Vec<Address>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Address {
-    /// In the kernel's list of all addresses.
+    /// Its place in the kernel's list of all addresses.
     pub place: usize,
     pub ip: IpAddr,
     mask: IpAddr,
@@ -70,21 +70,9 @@ fn from_kernel() -> Reading<Vec<Interface>> {
         .map_err(|errno| Unreadable::io("the list of network interfaces", &errno.into()))?
         .collect();
     let mut interfaces: Vec<Interface> = Vec::new();
-    let ip = |address: &Option<SockaddrStorage>| {
-        let v4 = address
-            .as_ref()?
-            .as_sockaddr_in()
-            .map(|v4| IpAddr::from(v4.ip()));
-        v4.or(address
-            .as_ref()?
-            .as_sockaddr_in6()
-            .map(|v6| v6.ip())
-            .filter(|v6| !v6.is_loopback())
-            .map(IpAddr::from))
-    };
     let (addressed, bare): (Vec<_>, Vec<_>) = entries
         .iter()
-        .partition(|entry| ip(&entry.address).is_some());
+        .partition(|entry| ip_of(&entry.address).is_some());
     for (place, entry) in addressed.into_iter().chain(bare).enumerate() {
         let known = interfaces
             .iter()
@@ -98,44 +86,58 @@ fn from_kernel() -> Reading<Vec<Interface>> {
             });
             interfaces.len() - 1
         });
-        if let Some((ip, mask)) = ip(&entry.address).zip(ip(&entry.netmask)) {
-            interfaces[index].ipv4 |= ip.is_ipv4();
-            interfaces[index].ipv6 |= ip.is_ipv6();
-            interfaces[index]
-                .addresses
-                .push(Address { place, ip, mask });
+        if let (Some(ip), Some(mask)) = (ip_of(&entry.address), ip_of(&entry.netmask)) {
+            let interface = &mut interfaces[index];
+            interface.ipv4 |= ip.is_ipv4();
+            interface.ipv6 |= ip.is_ipv6();
+            interface.addresses.push(Address { place, ip, mask });
         }
     }
     Ok(interfaces)
+}
+
+/// The IP address in a socket address. IPv6's loopback does not count as one.
+fn ip_of(address: &Option<SockaddrStorage>) -> Option<IpAddr> {
+    let address = address.as_ref()?;
+    if let Some(v4) = address.as_sockaddr_in() {
+        return Some(v4.ip().into());
+    }
+    let v6 = address.as_sockaddr_in6()?.ip();
+    if v6.is_loopback() {
+        return None;
+    }
+    Some(v6.into())
 }
 
 /// sysfs shows no addresses, so each interface gets the benefit of the doubt.
 fn from_sysfs(root: &Root) -> Reading<Vec<Interface>> {
     let mut names = root.list(CLASS)?;
     names.sort_by_cached_key(|name| {
-        root.read(format!("{CLASS}/{name}/ifindex"))
-            .ok()?
-            .trim()
-            .parse::<u32>()
-            .ok()
+        let index = root.read(format!("{CLASS}/{name}/ifindex")).ok()?;
+        index.trim().parse::<u32>().ok()
     });
-    let interfaces = names.into_iter().map(|name| Interface {
-        running: !root
-            .read(format!("{CLASS}/{name}/operstate"))
-            .is_ok_and(|state| state.trim() == "down"),
-        name,
-        ipv4: true,
-        ipv6: true,
-        ..Interface::default()
-    });
-    Ok(interfaces.collect())
+    let mut interfaces = Vec::new();
+    for name in names {
+        let state = root.read(format!("{CLASS}/{name}/operstate"));
+        let is_down = state.is_ok_and(|state| state.trim() == "down");
+        interfaces.push(Interface {
+            name,
+            running: !is_down,
+            ipv4: true,
+            ipv6: true,
+            ..Interface::default()
+        });
+    }
+    Ok(interfaces)
 }
 
 fn leads_elsewhere(root: &Root, name: &str) -> bool {
     let Ok(dir) = root.attributes(format!("{CLASS}/{name}")) else {
         return false;
     };
-    let linked =
-        matches!((dir.number("ifindex"), dir.number("iflink")), (Ok(own), Ok(peer)) if own != peer);
+    let linked = match (dir.number("ifindex"), dir.number("iflink")) {
+        (Ok(own), Ok(peer)) => own != peer,
+        _ => false,
+    };
     (linked || name.starts_with("veth")) && !root.exists(dir.path.join("device"))
 }

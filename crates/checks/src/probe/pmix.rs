@@ -7,6 +7,11 @@ use std::fmt;
 use std::io::{BufRead, BufReader, Read};
 use std::path::PathBuf;
 
+/// The state of a listening socket in /proc/net/tcp.
+const LISTENING: &str = "0A";
+const MOST_BYTES_OF_THE_TABLE: u64 = 1 << 20;
+
+/// What keeps a PMIx client from its server.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Obstacle {
     NoAddress,
@@ -28,6 +33,7 @@ impl fmt::Display for Obstacle {
     }
 }
 
+/// The first obstacle on the way to the server. A launch without PMIx has none.
 pub fn obstacle(
     root: &Root,
     launch: &Launch,
@@ -51,18 +57,17 @@ pub fn obstacle(
     if elsewhere {
         return Some(Obstacle::OtherNetwork);
     }
-    store(env)
-        .filter(|dir| root.list(dir).is_err())
-        .map(Obstacle::NoStore)
+    let store = store(env)?;
+    if root.list(&store).is_err() {
+        return Some(Obstacle::NoStore(store));
+    }
+    None
 }
 
 /// Where a client maps the job's data from, unless it uses the `hash` store.
 fn store(env: &Env) -> Option<PathBuf> {
-    if env
-        .get("PMIX_MCA_gds")
-        .or(env.get("PMIX_GDS_MODULE"))
-        .is_none_or(|stores| stores == "hash" || stores.starts_with('^'))
-    {
+    let stores = env.get("PMIX_MCA_gds").or(env.get("PMIX_GDS_MODULE"))?;
+    if stores == "hash" || stores.starts_with('^') {
         return None;
     }
     // PMIx 5 names no path. Slurm's depends on its release and on TmpFS, and a guess would warn for nothing.
@@ -71,13 +76,17 @@ fn store(env: &Env) -> Option<PathBuf> {
 
 /// The kernel lists listening sockets first, so a busy node's table is not read to its end.
 fn is_listening(root: &Root, port: u16) -> Option<bool> {
-    let table = BufReader::new(root.open("/proc/net/tcp").ok()?.0.take(1 << 20));
+    let (file, _) = root.open("/proc/net/tcp").ok()?;
+    let table = BufReader::new(file.take(MOST_BYTES_OF_THE_TABLE));
     let suffix = format!(":{port:04X}");
     for line in table.lines().skip(1) {
-        match line.ok()?.split_whitespace().take(4).collect::<Vec<_>>()[..] {
-            [_, local, _, "0A"] if local.ends_with(&suffix) => return Some(true),
-            [_, _, _, "0A"] => {}
-            _ => break,
+        let line = line.ok()?;
+        let fields: Vec<_> = line.split_whitespace().take(4).collect();
+        let [_number, local, _remote, LISTENING] = fields[..] else {
+            break;
+        };
+        if local.ends_with(&suffix) {
+            return Some(true);
         }
     }
     Some(false)

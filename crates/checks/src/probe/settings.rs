@@ -8,41 +8,36 @@ use serde::{Deserialize, Serialize};
 use std::cell::LazyCell;
 use std::path::{Path, PathBuf};
 
+// Each of these is the first version of NCCL that does so.
 const READS_A_CHOSEN_FILE: [u32; 3] = [2, 23, 0];
 const OBEYS_HOME: [u32; 3] = [2, 30, 3];
 const STRIPS_CARRIAGE_RETURNS: [u32; 3] = [2, 30, 3];
 
+/// UCX's settings and version.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Ucx {
     pub settings: Settings,
-    /// Read only where a setting depends on it.
+    /// This is read only where a setting depends on it.
     pub version: Option<(u32, u32)>,
 }
 
+/// Reads the settings of NCCL, or of AMD's RCCL. Variables come first, then the user's file, then the site's.
 pub fn read_nccl(root: &Root, launch: &Launch, closure: Option<&Closure>) -> Settings {
-    let is_rccl =
-        match closure.filter(|closure| closure.links("librccl.") || closure.links("libnccl.")) {
-            Some(closure) => closure.links("librccl."),
-            None => root.exists("/dev/kfd"),
-        };
-    let name = if is_rccl { "rccl.conf" } else { "nccl.conf" };
+    let name = if is_rccl(root, closure) {
+        "rccl.conf"
+    } else {
+        "nccl.conf"
+    };
     let version = LazyCell::new(|| nccl_version(root, closure?));
     let is_before = |first: [u32; 3]| version.is_some_and(|version| version < first);
-    let chosen = launch
-        .env
-        .raw("NCCL_CONF_FILE")
-        .filter(|path| !path.is_empty() && !is_before(READS_A_CHOSEN_FILE));
-    let personal = chosen.map(|path| launch.cwd.join(path)).or_else(|| {
-        let listed = listed_home(root)
-            .filter(|home| Some(home) != launch.home().as_ref() && is_before(OBEYS_HOME));
-        Some(listed.or(launch.home())?.join(format!(".{name}")))
-    });
+    let personal = personal_file(root, launch, name, is_before);
     let read = |parse: fn(&str) -> Vec<(&str, &str)>| {
         let mut settings = Settings::default();
         settings.add_variables(launch, "NCCL_", true);
-        for path in personal.iter().chain([&Path::new("/etc").join(name)]) {
-            settings.add_file(root, path, parse);
+        if let Some(personal) = &personal {
+            settings.add_file(root, personal, parse);
         }
+        settings.add_file(root, &Path::new("/etc").join(name), parse);
         settings.keep_only(|name| name.contains("NCCL_") && !name.trim_start().starts_with('#'));
         settings.hide_private_values();
         settings
@@ -62,16 +57,51 @@ pub fn read_nccl(root: &Root, launch: &Launch, closure: Option<&Closure>) -> Set
     settings
 }
 
-/// A user who is not in that file is taken to have the usual HOME.
+fn is_rccl(root: &Root, closure: Option<&Closure>) -> bool {
+    if let Some(closure) = closure {
+        if closure.links("librccl.") {
+            return true;
+        }
+        if closure.links("libnccl.") {
+            return false;
+        }
+    }
+    root.exists("/dev/kfd")
+}
+
+/// The user's own file. `is_before` compares NCCL's version, and is asked last because that is costly to read.
+fn personal_file(
+    root: &Root,
+    launch: &Launch,
+    name: &str,
+    is_before: impl Fn([u32; 3]) -> bool,
+) -> Option<PathBuf> {
+    if let Some(chosen) = launch.env.raw("NCCL_CONF_FILE")
+        && !chosen.is_empty()
+        && !is_before(READS_A_CHOSEN_FILE)
+    {
+        return Some(launch.cwd.join(chosen));
+    }
+    let mut home = launch.home();
+    if let Some(listed) = listed_home(root)
+        && home.as_ref() != Some(&listed)
+        && is_before(OBEYS_HOME)
+    {
+        home = Some(listed);
+    }
+    Some(home?.join(format!(".{name}")))
+}
+
+/// The home directory in /etc/passwd. A user who is not in that file is taken to have the usual HOME.
 fn listed_home(root: &Root) -> Option<PathBuf> {
-    let (users, uid) = (
-        root.read("/etc/passwd").ok()?,
-        nix::unistd::getuid().to_string(),
-    );
+    const UID_FIELD: usize = 2;
+    const HOME_FIELD: usize = 5;
+    let users = root.read("/etc/passwd").ok()?;
+    let uid = nix::unistd::getuid().to_string();
     let line = users
         .lines()
-        .find(|line| line.split(':').nth(2) == Some(&uid))?;
-    line.split(':').nth(5).map(PathBuf::from)
+        .find(|line| line.split(':').nth(UID_FIELD) == Some(&uid))?;
+    line.split(':').nth(HOME_FIELD).map(PathBuf::from)
 }
 
 /// NCCL trims and unquotes nothing, and the first line for a name wins.
@@ -83,63 +113,69 @@ fn parse_nccl<'a>(lines: impl Iterator<Item = &'a str>) -> Vec<(&'a str, &'a str
 }
 
 fn three_numbers(text: &str) -> Option<[u32; 3]> {
-    text.split('.')
-        .map(|number| number.parse().ok())
-        .collect::<Option<Vec<_>>>()?
-        .try_into()
-        .ok()
+    let numbers: Option<Vec<u32>> = text.split('.').map(|number| number.parse().ok()).collect();
+    numbers?.try_into().ok()
 }
 
-/// From the file's name, which a Python wheel shortens, or else from its banner.
+/// Reads the version from the file's name, which a Python wheel shortens, or else from its banner.
 pub fn nccl_version(root: &Root, closure: &Closure) -> Option<[u32; 3]> {
     let library = &closure.library("libnccl.")?.path;
     let real = root.resolve(library).ok()?;
-    real.to_str()
-        .and_then(|path| three_numbers(path.rsplit_once(".so.")?.1))
-        .or_else(|| {
-            let constants = noted(
-                elf::open_native(root, library)
-                    .and_then(|elf| elf.constants_around(&["NCCL version "])),
-            )?;
-            let mut banners = constants.strings_with("NCCL version ");
-            banners.find_map(|banner| {
-                three_numbers(banner.split_once("NCCL version ")?.1.split('+').next()?)
-            })
-        })
+    version_in_name(&real).or_else(|| version_in_banner(root, library))
 }
 
+fn version_in_name(library: &Path) -> Option<[u32; 3]> {
+    let (_, version) = library.to_str()?.rsplit_once(".so.")?;
+    three_numbers(version)
+}
+
+fn version_in_banner(root: &Root, library: &Path) -> Option<[u32; 3]> {
+    const BANNER: &str = "NCCL version ";
+    let elf = noted(elf::open_native(root, library))?;
+    let constants = noted(elf.constants_around(&[BANNER]))?;
+    constants.strings_with(BANNER).find_map(|banner| {
+        let (_, version) = banner.split_once(BANNER)?;
+        three_numbers(version.split('+').next()?)
+    })
+}
+
+/// Reads UCX's settings. Variables come first, and then the files.
 pub fn read_ucx(root: &Root, launch: &Launch, closure: Option<&Closure>) -> Ucx {
-    let library = |prefix| closure?.library(prefix);
     let mut settings = Settings::default();
     settings.add_variables(launch, "UCX_", true);
-    let beside_library =
-        library("libucs.").and_then(|library| Some(library.path.parent()?.join("../etc/ucx")));
-    let chosen = launch
-        .env
-        .raw("UCX_CONFIG_DIR")
-        .map(|dir| launch.cwd.join(dir));
-    for dir in [
-        Some(launch.cwd.clone()),
-        chosen,
-        launch.home(),
-        beside_library,
-        Some("/etc/ucx".into()),
-    ]
-    .into_iter()
-    .flatten()
-    {
+    for dir in ucx_directories(launch, closure) {
         settings.add_file(root, &dir.join("ucx.conf"), parse_ucx);
     }
     settings.keep_only(|name| name.contains("UCX_"));
     settings.hide_private_values();
-    let ucp = library("libucp.").filter(|_| settings.get("UCX_NET_DEVICES").is_some());
-    Ucx {
-        version: ucp.and_then(|ucp| ucx_version(root, &ucp.path)),
-        settings,
+    let mut version = None;
+    if settings.get("UCX_NET_DEVICES").is_some()
+        && let Some(ucp) = closure.and_then(|closure| closure.library("libucp."))
+    {
+        version = ucx_version(root, &ucp.path);
     }
+    Ucx { settings, version }
 }
 
-/// An INI file in which the last line for a name wins. Sections apply only to certain CPUs and
+/// The directories in which UCX looks for its file. An earlier one overrules a later one.
+fn ucx_directories(launch: &Launch, closure: Option<&Closure>) -> Vec<PathBuf> {
+    let mut dirs = vec![launch.cwd.clone()];
+    if let Some(chosen) = launch.env.raw("UCX_CONFIG_DIR") {
+        dirs.push(launch.cwd.join(chosen));
+    }
+    if let Some(home) = launch.home() {
+        dirs.push(home);
+    }
+    if let Some(ucs) = closure.and_then(|closure| closure.library("libucs."))
+        && let Some(library_dir) = ucs.path.parent()
+    {
+        dirs.push(library_dir.join("../etc/ucx"));
+    }
+    dirs.push("/etc/ucx".into());
+    dirs
+}
+
+/// Parses an INI file in which the last line for a name wins. Sections apply only to certain CPUs and
 /// vendors, so what follows the first is left out.
 fn parse_ucx(text: &str) -> Vec<(&str, &str)> {
     let lines = text

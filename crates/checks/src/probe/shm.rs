@@ -5,6 +5,7 @@ use nix::sys::statvfs::{FsFlags, Statvfs, statvfs};
 use protocol::finding::{GIB, Limit};
 use protocol::probe::InUse;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
@@ -13,12 +14,13 @@ pub const PATH: &str = "/dev/shm";
 /// With more than this free, only a stated need can make it too small.
 pub const ROOMY: u64 = 2 * GIB;
 
+/// The state of /dev/shm.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Shm {
     pub access: Access,
     pub size: Limit,
     pub free: Limit,
-    /// `None` if the file system does not count them.
+    /// This is `None` if the file system does not count them.
     pub free_inodes: Option<u64>,
 }
 
@@ -34,8 +36,10 @@ impl Shm {
 
     /// Whether files take room that a job may miss.
     pub fn is_short_of(&self, need: Option<u64>) -> bool {
-        self.free_inodes == Some(0)
-            || self.free < self.size && self.free <= Limit::Bytes(need.unwrap_or(ROOMY))
+        if self.free_inodes == Some(0) {
+            return true;
+        }
+        self.free < self.size && self.free <= Limit::Bytes(need.unwrap_or(ROOMY))
     }
 
     #[allow(clippy::useless_conversion, reason = "the types differ by platform")]
@@ -52,12 +56,15 @@ impl Shm {
             },
             size: bytes(stats.blocks().into()),
             free: bytes(stats.blocks_available().into()),
-            free_inodes: (stats.files() > 0).then_some(stats.files_available().into()),
+            free_inodes: match stats.files() {
+                0 => None,
+                _ => Some(stats.files_available().into()),
+            },
         }
     }
 }
 
-/// `None` if there is no /dev/shm.
+/// Reads /dev/shm, with the room that it had before the step's tasks started. Returns `None` if there is none.
 pub fn read(root: &Root, for_any_user: bool, before: &InUse) -> Reading<Option<Shm>> {
     let Some(directory) = optional(root.metadata(PATH))?.filter(|metadata| metadata.is_dir())
     else {
@@ -72,16 +79,16 @@ pub fn read(root: &Root, for_any_user: bool, before: &InUse) -> Reading<Option<S
     }
     let stats = root
         .host_path(PATH.as_ref())
-        .and_then(|path| Ok(statvfs(&path)?));
-    let mut shm = Shm::from_statvfs(
-        &stats.map_err(|error| Unreadable::io(PATH, &error))?,
-        access,
-    );
+        .and_then(|path| Ok(statvfs(&path)?))
+        .map_err(|error| Unreadable::io(PATH, &error))?;
+    let mut shm = Shm::from_statvfs(&stats, access);
     if let Some(room) = before.room_on(directory.dev()) {
         if shm.size != Limit::Unlimited {
             shm.free = Limit::Bytes(room.bytes);
         }
-        shm.free_inodes = shm.free_inodes.and(Some(room.inodes));
+        if shm.free_inodes.is_some() {
+            shm.free_inodes = Some(room.inodes);
+        }
     }
     Ok(Some(shm))
 }
@@ -95,7 +102,7 @@ fn from_mount_table(root: &Root, access: &Access) -> Option<Shm> {
     from_mount_options(line.split([' ', ',']), access.clone())
 }
 
-/// `None` if the options give no size in bytes.
+/// An empty /dev/shm with these options. Returns `None` if they give no size in bytes.
 pub fn from_mount_options<'a>(
     options: impl Iterator<Item = &'a str> + Clone,
     access: Access,
@@ -122,16 +129,16 @@ pub fn from_mount_options<'a>(
 /// Writes to a file that has no name, so that nothing is left however this process ends.
 /// A failure comes with the number of bytes that did fit.
 pub fn try_writing(bytes: u64) -> Result<(), (u64, Why)> {
-    let failed = |written, error| (written, Why::from(&error));
-    let options = File::options()
+    let mut file = File::options()
         .write(true)
         .custom_flags(libc::O_TMPFILE)
-        .open(PATH);
-    let mut file = options.map_err(|error| failed(0, error))?;
-    let written = io::copy(&mut io::repeat(1).take(bytes), &mut file);
-    written
-        .map(drop)
-        .map_err(|error| failed(file.metadata().map_or(0, |file| file.len()), error))
+        .open(PATH)
+        .map_err(|error| (0, Why::from(&error)))?;
+    if let Err(error) = io::copy(&mut io::repeat(1).take(bytes), &mut file) {
+        let written = file.metadata().map_or(0, |metadata| metadata.len());
+        return Err((written, Why::from(&error)));
+    }
+    Ok(())
 }
 
 /// Whether logind runs, and deletes a user's files in /dev/shm when their last session ends.
@@ -140,6 +147,23 @@ pub fn logind_removes_ipc(root: &Root) -> bool {
     if !root.exists("/run/systemd/seats") || !root.exists("/run/systemd/system") {
         return false;
     }
+    // Distributions differ in their default, and show it in a commented line.
+    let mut default = true;
+    let mut chosen = None;
+    for text in logind_configuration(root) {
+        for (key, value) in text.lines().filter_map(|line| line.split_once('=')) {
+            match (key.trim(), protocol::policy::parse_switch(value)) {
+                ("#RemoveIPC", Ok(value)) => default = value,
+                ("RemoveIPC", Ok(value)) => chosen = Some(value),
+                _ => {}
+            }
+        }
+    }
+    chosen.unwrap_or(default)
+}
+
+/// The texts of logind's main file and of its drop-ins, in the order in which they apply.
+fn logind_configuration(root: &Root) -> Vec<String> {
     let dirs = [
         "/usr/lib/systemd",
         "/usr/local/lib/systemd",
@@ -147,7 +171,7 @@ pub fn logind_removes_ipc(root: &Root) -> bool {
         "/etc/systemd",
     ];
     // Drop-ins apply in the order of their names; of two with one name, the later directory's.
-    let mut drop_ins = std::collections::BTreeMap::new();
+    let mut drop_ins = BTreeMap::new();
     for dir in dirs {
         let names = root
             .list(format!("{dir}/logind.conf.d"))
@@ -160,19 +184,8 @@ pub fn logind_removes_ipc(root: &Root) -> bool {
         .iter()
         .rev()
         .find_map(|dir| root.read(format!("{dir}/logind.conf")).ok());
-    let texts = main
-        .into_iter()
-        .chain(drop_ins.values().filter_map(|path| root.read(path).ok()));
-    // Distributions differ in their default, and show it in a commented line.
-    let (mut default, mut chosen) = (true, None);
-    for text in texts {
-        for (key, value) in text.lines().filter_map(|line| line.split_once('=')) {
-            match (key.trim(), protocol::policy::parse_switch(value)) {
-                ("#RemoveIPC", Ok(value)) => default = value,
-                ("RemoveIPC", Ok(value)) => chosen = Some(value),
-                _ => {}
-            }
-        }
-    }
-    chosen.unwrap_or(default)
+    let mut texts = Vec::new();
+    texts.extend(main);
+    texts.extend(drop_ins.values().filter_map(|path| root.read(path).ok()));
+    texts
 }

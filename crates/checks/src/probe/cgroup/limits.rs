@@ -4,6 +4,10 @@ use crate::files::{Attributes, Reading, Root, Unreadable, optional};
 use protocol::counter;
 use protocol::finding::Limit;
 
+/// cgroup v1 writes "no limit" as the largest number of whole pages, which is above this.
+const NO_LIMIT_ON_V1: u64 = 1 << 62;
+
+/// The limits of a cgroup and of all its ancestors.
 #[derive(Clone, Debug, Default)]
 pub struct Cgroups {
     pub memory_on_v1: bool,
@@ -11,9 +15,9 @@ pub struct Cgroups {
     pub memory: Vec<Memory>,
     pub cpu: Vec<Quota>,
     pub pids: Vec<Pids>,
-    /// In the innermost cgroup that counts them.
+    /// The count comes from the innermost cgroup that keeps one.
     pub oom_kills: Option<u64>,
-    /// Of the whole machine.
+    /// This is the whole machine's.
     pub free_swap: u64,
     pub unreadable: Vec<(Controller, Unreadable)>,
 }
@@ -25,6 +29,7 @@ pub enum Controller {
     Pids,
 }
 
+/// One level's memory limits and their use, in bytes.
 #[derive(Clone, Debug)]
 pub struct Memory {
     pub cgroup: String,
@@ -38,6 +43,7 @@ pub struct Memory {
     pub swap_used: u64,
 }
 
+/// One level's limit on CPU time, and how much it has held processes back.
 #[derive(Clone, Debug)]
 pub struct Quota {
     pub cgroup: String,
@@ -46,6 +52,7 @@ pub struct Quota {
     pub throttled_seconds: f64,
 }
 
+/// One level's limit on processes and threads.
 #[derive(Clone, Debug)]
 pub struct Pids {
     pub cgroup: String,
@@ -61,6 +68,7 @@ impl Memory {
 }
 
 impl Cgroups {
+    /// The lowest hard limit of any level.
     pub fn memory_limit(&self) -> Limit {
         self.memory
             .iter()
@@ -81,6 +89,7 @@ impl Cgroups {
             .max()
     }
 
+    /// How much more can be swapped out, within the machine's swap and every level's limit.
     pub fn swap_room(&self) -> u64 {
         let rooms = self
             .memory
@@ -99,44 +108,52 @@ impl Cgroups {
         Some((room.saturating_add(self.swap_room()), level))
     }
 
+    /// The level with the lowest quota.
     pub fn cpu_quota(&self) -> Option<&Quota> {
         self.cpu.iter().min_by(|a, b| a.cpus.total_cmp(&b.cpus))
     }
 
+    /// The level with the least room for more processes.
     pub fn pids_limit(&self) -> Option<&Pids> {
         self.pids
             .iter()
             .min_by_key(|level| level.max.saturating_sub(level.current))
     }
 
+    /// Passes on what was read, or else remembers why the controller is unreadable.
     pub(super) fn note<T>(
         &mut self,
         controller: Controller,
         reading: Reading<Option<T>>,
     ) -> Option<T> {
-        reading
-            .map_err(|error| self.unreadable.push((controller, error)))
-            .ok()?
-    }
-}
-
-pub fn meminfo(root: &Root, key: &str) -> Option<u64> {
-    counter(&root.read("/proc/meminfo").ok()?, &format!("{key}:"))?.checked_mul(1024)
-}
-
-/// The value of `key` in a file of `key value` lines.
-pub fn parse_limit(text: &str) -> Option<Limit> {
-    match text.trim() {
-        "max" => Some(Limit::Unlimited),
-        // cgroup v1 writes "no limit" as the largest number of whole pages.
-        number => number.parse().ok().map(|bytes: u64| {
-            if bytes >= 1 << 62 {
-                Limit::Unlimited
-            } else {
-                Limit::Bytes(bytes)
+        match reading {
+            Ok(found) => found,
+            Err(error) => {
+                self.unreadable.push((controller, error));
+                None
             }
-        }),
+        }
     }
+}
+
+/// One value of /proc/meminfo, in bytes.
+pub fn meminfo(root: &Root, key: &str) -> Option<u64> {
+    let text = root.read("/proc/meminfo").ok()?;
+    let kib = counter(&text, &format!("{key}:"))?;
+    kib.checked_mul(1024)
+}
+
+/// Parses a number, or either version's way of saying that there is no limit.
+pub fn parse_limit(text: &str) -> Option<Limit> {
+    let text = text.trim();
+    if text == "max" {
+        return Some(Limit::Unlimited);
+    }
+    let bytes: u64 = text.parse().ok()?;
+    if bytes >= NO_LIMIT_ON_V1 {
+        return Some(Limit::Unlimited);
+    }
+    Some(Limit::Bytes(bytes))
 }
 
 /// A missing file means that the controller is off at this level.
@@ -144,12 +161,14 @@ pub fn limit(dir: &Attributes, name: &str) -> Reading<Limit> {
     Ok(optional(dir.parse(name, parse_limit))?.unwrap_or(Limit::Unlimited))
 }
 
+/// Adds up the values of `keys` in a file of `key value` lines.
 pub(super) fn sum(stat: &str, keys: &[&str]) -> u64 {
     keys.iter()
         .filter_map(|key| counter(stat, key))
         .fold(0, u64::saturating_add)
 }
 
+/// Reads memory.stat, which must have the key `needed`.
 /// Without the cache figures, a cgroup that is merely full of cache would look doomed.
 pub(super) fn memory_stat(dir: &Attributes, needed: &str) -> Reading<String> {
     dir.parse("memory.stat", |text| {
@@ -180,13 +199,14 @@ pub(super) fn quota(cgroup: &str, dir: &Attributes, cpus: f64) -> Quota {
     }
 }
 
-/// `0-3,8`.
+/// Parses a rising list such as `0-3,8`.
 pub fn parse_cpu_list(text: &str) -> Option<Vec<u64>> {
     const MOST_CPUS: u64 = 1 << 16;
     let mut cpus = Vec::new();
     for range in text.trim().split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let (first, last): (u64, u64) = (first.parse().ok()?, last.parse().ok()?);
+        let first: u64 = first.parse().ok()?;
+        let last: u64 = last.parse().ok()?;
         if first > last
             || last >= MOST_CPUS
             || cpus.last().is_some_and(|previous| *previous >= first)

@@ -9,10 +9,11 @@ const MEMBERSHIP: &str = "/proc/self/cgroup";
 const MOUNT: &str = "/sys/fs/cgroup";
 const DEEPEST: usize = 64;
 
+/// A cgroup in one mounted hierarchy.
 #[derive(Debug)]
 pub struct Location {
     pub mount: Attributes,
-    /// Below the mount, with a leading slash.
+    /// The path below the mount, with a leading slash.
     pub path: String,
 }
 
@@ -26,7 +27,7 @@ impl Location {
         }
     }
 
-    /// Below a mount that another process has opened.
+    /// A cgroup below a mount that another process has opened.
     pub fn below(mount: Dir, path: String) -> Self {
         Self {
             mount: Attributes::of(mount, MOUNT.into()),
@@ -44,6 +45,7 @@ impl Location {
     }
 }
 
+/// This process's cgroup on v2, and for each controller of v1.
 #[derive(Debug, Default)]
 pub struct Hierarchies {
     pub unified: Option<Location>,
@@ -54,6 +56,7 @@ pub struct Hierarchies {
     pub unreadable: Vec<(Controller, Unreadable)>,
 }
 
+/// Finds the cgroups that /proc/self/cgroup names.
 pub fn locate(root: &Root) -> Reading<Hierarchies> {
     let membership = root.read(MEMBERSHIP);
     let is_unified = root.exists(format!("{MOUNT}/cgroup.controllers"));
@@ -78,12 +81,13 @@ pub fn locate(root: &Root) -> Reading<Hierarchies> {
             ("cpu", Controller::Cpu, &mut found.cpu),
             ("pids", Controller::Pids, &mut found.pids),
         ] {
-            if controllers.split(',').any(|controller| controller == name) {
-                let mount = root.attributes(format!("{MOUNT}/{controllers}"));
-                match mount.or_else(|_| root.attributes(format!("{MOUNT}/{name}"))) {
-                    Ok(mount) => *slot = Some(Location::new(mount, path)),
-                    Err(error) => found.unreadable.push((controller, error)),
-                }
+            if !controllers.split(',').any(|listed| listed == name) {
+                continue;
+            }
+            let mount = root.attributes(format!("{MOUNT}/{controllers}"));
+            match mount.or_else(|_| root.attributes(format!("{MOUNT}/{name}"))) {
+                Ok(mount) => *slot = Some(Location::new(mount, path)),
+                Err(error) => found.unreadable.push((controller, error)),
             }
         }
     }

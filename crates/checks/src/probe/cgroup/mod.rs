@@ -13,6 +13,7 @@ use crate::files::{Reading, Root};
 use protocol::finding::Limit;
 use protocol::probe::InUse;
 
+/// Reads the limits of the cgroup `step`, or else those of this process's own.
 pub fn read(root: &Root, step: Option<&Location>) -> Reading<Cgroups> {
     let mut cgroups = Cgroups::default();
     if let Some(step) = step {
@@ -24,11 +25,11 @@ pub fn read(root: &Root, step: Option<&Location>) -> Reading<Cgroups> {
         }
         v1::read(&hierarchies, &mut cgroups);
     }
-    if cgroups
+    let may_swap = cgroups
         .memory
         .iter()
-        .all(|level| level.swap_max != Limit::Bytes(0))
-    {
+        .all(|level| level.swap_max != Limit::Bytes(0));
+    if may_swap {
         cgroups.free_swap = meminfo(root, "SwapFree").unwrap_or(0);
     }
     Ok(cgroups)

@@ -11,12 +11,13 @@ use std::collections::BTreeSet;
 pub struct Share {
     pub cgroup: String,
     pub weight: u64,
-    /// Of the siblings that have processes and run on any of the same CPUs, and itself.
+    /// This adds up its own weight and those of the siblings that have processes on any of the same CPUs.
     pub total_weight: u64,
     pub rivals: usize,
     pub cpus: f64,
 }
 
+/// What one cgroup asks of its parent's CPU time.
 struct Claim {
     weight: u64,
     /// The most CPUs that it can use.
@@ -24,7 +25,7 @@ struct Claim {
     cpus: BTreeSet<u64>,
 }
 
-/// From the top down to this process's cgroup, as far as the CPU controller is on.
+/// The share of each level, from the top down to this process's cgroup, as far as the CPU controller is on.
 pub fn read(root: &Root, allowed: &[u64]) -> Reading<Vec<Share>> {
     let hierarchies = locate(root)?;
     let Some(location) = hierarchies.cpu.or(hierarchies.unified) else {
@@ -36,28 +37,21 @@ pub fn read(root: &Root, allowed: &[u64]) -> Reading<Vec<Share>> {
         .read("/sys/devices/system/cpu/online")
         .ok()
         .and_then(|list| parse_cpu_list(&list));
-    let mut cpus =
-        cpuset(&levels[0].1).unwrap_or(online.unwrap_or(allowed.into()).into_iter().collect());
-    let mut capacity = quota(&levels[0].1)?
-        .unwrap_or(f64::MAX)
-        .min(cpus.len() as f64);
+    let (_, top) = &levels[0];
+    let mut cpus = match cpuset(top) {
+        Some(cpus) => cpus,
+        None => online
+            .as_deref()
+            .unwrap_or(allowed)
+            .iter()
+            .copied()
+            .collect(),
+    };
+    let mut capacity = most_cpus(top, &cpus)?;
     let mut shares = Vec::new();
     for ((_, parent), (cgroup, dir)) in levels.iter().zip(&levels[1..]) {
         let Some(own) = claim(dir, &cpus)? else { break };
-        let names = parent.dir.subdir_names().unwrap_or_default();
-        // A sibling can vanish at any moment, and is then no rival.
-        let siblings = names
-            .iter()
-            .filter(|name| Some(name.as_str()) != cgroup.rsplit('/').next())
-            .filter_map(|name| parent.subdir(name).ok())
-            .filter(|sibling| {
-                !sibling
-                    .text("cgroup.events")
-                    .is_ok_and(|events| events.contains("populated 0"))
-            })
-            .filter_map(|sibling| claim(&sibling, &cpus).ok()?)
-            .filter(|sibling| !sibling.cpus.is_disjoint(&own.cpus));
-        let mut claims: Vec<_> = siblings.collect();
+        let mut claims = rivals(parent, cgroup, &own, &cpus);
         claims.insert(0, own);
         let contested: BTreeSet<_> = claims.iter().flat_map(|claim| &claim.cpus).collect();
         let pairs: Vec<_> = claims
@@ -77,27 +71,50 @@ pub fn read(root: &Root, allowed: &[u64]) -> Reading<Vec<Share>> {
     Ok(shares)
 }
 
+/// The claims of those siblings of `cgroup` that have processes, and run on any of its CPUs.
+fn rivals(parent: &Attributes, cgroup: &str, own: &Claim, inherited: &BTreeSet<u64>) -> Vec<Claim> {
+    let own_name = cgroup.rsplit('/').next();
+    let mut rivals = Vec::new();
+    for name in parent.dir.subdir_names().unwrap_or_default() {
+        if Some(name.as_str()) == own_name {
+            continue;
+        }
+        // A sibling can vanish at any moment, and is then no rival.
+        let Ok(sibling) = parent.subdir(&name) else {
+            continue;
+        };
+        let events = sibling.text("cgroup.events").unwrap_or_default();
+        if events.contains("populated 0") {
+            continue;
+        }
+        if let Ok(Some(rival)) = claim(&sibling, inherited)
+            && !rival.cpus.is_disjoint(&own.cpus)
+        {
+            rivals.push(rival);
+        }
+    }
+    rivals
+}
+
 fn cpuset(dir: &Attributes) -> Option<BTreeSet<u64>> {
-    Some(
-        dir.parse("cpuset.cpus.effective", parse_cpu_list)
-            .ok()?
-            .into_iter()
-            .collect(),
-    )
+    let cpus = dir.parse("cpuset.cpus.effective", parse_cpu_list).ok()?;
+    Some(cpus.into_iter().collect())
 }
 
-fn quota(dir: &Attributes) -> Reading<Option<f64>> {
-    Ok(v2::cpu_max(dir)?.or(v1::cfs_quota(dir)?))
+/// The most CPUs that a cgroup on `cpus` can keep busy under its quota.
+fn most_cpus(dir: &Attributes, cpus: &BTreeSet<u64>) -> Reading<f64> {
+    let quota = v2::cpu_max(dir)?.or(v1::cfs_quota(dir)?);
+    Ok(quota.unwrap_or(f64::MAX).min(cpus.len() as f64))
 }
 
-/// `None` where the CPU controller is off.
+/// Returns `None` where the CPU controller is off.
 fn claim(dir: &Attributes, inherited: &BTreeSet<u64>) -> Reading<Option<Claim>> {
     let weight = |name| optional(dir.parse(name, |text| text.parse::<u32>().ok()));
     let Some(weight) = weight("cpu.weight")?.or(weight("cpu.shares")?) else {
         return Ok(None);
     };
     let cpus = cpuset(dir).unwrap_or_else(|| inherited.clone());
-    let cap = quota(dir)?.unwrap_or(f64::MAX).min(cpus.len() as f64);
+    let cap = most_cpus(dir, &cpus)?;
     // An idle cgroup shows a weight of 0, and still gets a little.
     Ok(Some(Claim {
         weight: u64::from(weight).max(1),
@@ -106,10 +123,14 @@ fn claim(dir: &Attributes, inherited: &BTreeSet<u64>) -> Reading<Option<Claim>> 
     }))
 }
 
-/// Divides by weight. What a claim leaves because of its cap goes to the others, again by weight.
+/// Divides `capacity` among claims, each of which is a weight and a cap.
+/// What a claim leaves because of its cap goes to the others, again by weight.
 fn divide(mut capacity: f64, claims: &[(u64, f64)]) -> Vec<f64> {
     let mut order: Vec<_> = (0..claims.len()).collect();
-    let cap_per_weight = |index: usize| claims[index].1 / claims[index].0 as f64;
+    let cap_per_weight = |index: usize| {
+        let (weight, cap) = claims[index];
+        cap / weight as f64
+    };
     order.sort_by(|a, b| cap_per_weight(*a).total_cmp(&cap_per_weight(*b)));
     let mut weights: u64 = claims.iter().map(|(weight, _)| weight).sum();
     let mut shares = vec![0.0; claims.len()];

@@ -1,6 +1,8 @@
 //! The files of cgroup v1, where each controller has a tree of its own.
 
-use super::limits::{Cgroups, Controller, Memory, limit, memory_stat, quota, read_pids, sum};
+use super::limits::{
+    Cgroups, Controller, Memory, Quota, limit, memory_stat, quota, read_pids, sum,
+};
 use super::locate::{Hierarchies, Location};
 use crate::files::{Attributes, Reading, optional};
 use protocol::counter;
@@ -24,16 +26,13 @@ pub(super) fn read(hierarchies: &Hierarchies, cgroups: &mut Cgroups) {
         }
     }
     for level in hierarchies.cpu.iter().flat_map(Location::levels) {
-        let found = level
-            .and_then(|(cgroup, dir)| Ok(cfs_quota(&dir)?.map(|cpus| quota(cgroup, &dir, cpus))));
-        let found = cgroups.note(Controller::Cpu, found);
+        let reading = level.and_then(|(cgroup, dir)| read_quota(cgroup, &dir));
+        let found = cgroups.note(Controller::Cpu, reading);
         cgroups.cpu.extend(found);
     }
     for level in hierarchies.pids.iter().flat_map(Location::levels) {
-        let pids = cgroups.note(
-            Controller::Pids,
-            level.and_then(|(cgroup, dir)| read_pids(cgroup, &dir)),
-        );
+        let reading = level.and_then(|(cgroup, dir)| read_pids(cgroup, &dir));
+        let pids = cgroups.note(Controller::Pids, reading);
         cgroups.pids.extend(pids);
     }
 }
@@ -61,6 +60,14 @@ fn read_memory(cgroup: &str, dir: &Attributes) -> Reading<Option<Memory>> {
     }))
 }
 
+fn read_quota(cgroup: &str, dir: &Attributes) -> Reading<Option<Quota>> {
+    let Some(cpus) = cfs_quota(dir)? else {
+        return Ok(None);
+    };
+    Ok(Some(quota(cgroup, dir, cpus)))
+}
+
+/// The quota as a number of CPUs, if there is one.
 pub fn cfs_quota(dir: &Attributes) -> Reading<Option<f64>> {
     let microseconds = optional(dir.parse("cpu.cfs_quota_us", |text| text.parse::<i64>().ok()))?;
     let Some(microseconds @ 1..) = microseconds else {

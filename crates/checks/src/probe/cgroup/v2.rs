@@ -7,15 +7,17 @@ use protocol::counter;
 use protocol::finding::Limit;
 use protocol::probe::{InUse, MemoryUse};
 
+/// The kernel's period, in microseconds, where `cpu.max` names none.
+const DEFAULT_PERIOD: &str = "100000";
+
 pub(super) fn read(location: &Location, cgroups: &mut Cgroups) -> Reading<()> {
     for level in location.levels() {
         let (cgroup, dir) = level?;
         let memory = cgroups.note(Controller::Memory, read_memory(cgroup, &dir));
         cgroups.memory.extend(memory);
-        let cpus = cgroups.note(Controller::Cpu, cpu_max(&dir));
-        cgroups
-            .cpu
-            .extend(cpus.map(|cpus| quota(cgroup, &dir, cpus)));
+        if let Some(cpus) = cgroups.note(Controller::Cpu, cpu_max(&dir)) {
+            cgroups.cpu.push(quota(cgroup, &dir, cpus));
+        }
         let pids = cgroups.note(Controller::Pids, read_pids(cgroup, &dir));
         cgroups.pids.extend(pids);
         if cgroups.oom_kills.is_none() {
@@ -57,12 +59,10 @@ fn set_use(level: &mut Memory, MemoryUse { current, stat }: &MemoryUse) {
 }
 
 fn read_memory(cgroup: &str, dir: &Attributes) -> Reading<Option<Memory>> {
-    let limits @ [max, high, swap_max] = [
-        limit(dir, "memory.max")?,
-        limit(dir, "memory.high")?,
-        limit(dir, "memory.swap.max")?,
-    ];
-    if limits == [Limit::Unlimited; 3] {
+    let max = limit(dir, "memory.max")?;
+    let high = limit(dir, "memory.high")?;
+    let swap_max = limit(dir, "memory.swap.max")?;
+    if max == Limit::Unlimited && high == Limit::Unlimited && swap_max == Limit::Unlimited {
         return Ok(None);
     }
     let stat = memory_stat(dir, "file").or_else(|_| memory_stat(dir, "inactive_file"))?;
@@ -84,12 +84,19 @@ fn read_memory(cgroup: &str, dir: &Attributes) -> Reading<Option<Memory>> {
 
 /// `cpu.max` as a number of CPUs.
 pub fn cpu_max(dir: &Attributes) -> Reading<Option<f64>> {
-    let parse = |text: &str| match text.split_once(' ').unwrap_or((text, "100000")) {
-        ("max", _) => Some(None),
-        (quota, period) => {
-            let (quota, period): (u64, u64) = (quota.parse().ok()?, period.parse().ok()?);
-            (quota > 0 && period > 0).then(|| Some(quota as f64 / period as f64))
-        }
-    };
-    Ok(optional(dir.parse("cpu.max", parse))?.flatten())
+    Ok(optional(dir.parse("cpu.max", parse_cpu_max))?.flatten())
+}
+
+/// Returns `None` for a malformed text, and `Some(None)` for one that sets no quota.
+fn parse_cpu_max(text: &str) -> Option<Option<f64>> {
+    let (quota, period) = text.split_once(' ').unwrap_or((text, DEFAULT_PERIOD));
+    if quota == "max" {
+        return Some(None);
+    }
+    let quota: u64 = quota.parse().ok()?;
+    let period: u64 = period.parse().ok()?;
+    if quota == 0 || period == 0 {
+        return None;
+    }
+    Some(Some(quota as f64 / period as f64))
 }
