@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use sys::Dir;
 
+/// An open directory in /sys or /proc.
 #[derive(Debug)]
 pub struct Attributes {
     pub dir: Dir,
@@ -37,6 +38,7 @@ impl Attributes {
         })
     }
 
+    /// Reads a file and parses its trimmed text. The file counts as malformed if `parse` returns `None`.
     pub fn parse<T>(&self, name: &str, parse: impl FnOnce(&str) -> Option<T>) -> Reading<T> {
         let path = self.path.join(name);
         log::trace!("reading {}", path.display());
@@ -50,8 +52,14 @@ impl Attributes {
         parse(text.trim()).ok_or_else(|| Unreadable::malformed(path, &text))
     }
 
+    /// Reads a file that must not be empty.
     pub fn text(&self, name: &str) -> Reading<String> {
-        self.parse(name, |text| (!text.is_empty()).then(|| text.to_owned()))
+        self.parse(name, |text| {
+            if text.is_empty() {
+                return None;
+            }
+            Some(text.to_owned())
+        })
     }
 
     pub fn number(&self, name: &str) -> Reading<u64> {

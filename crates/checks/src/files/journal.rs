@@ -14,8 +14,10 @@ use std::{fs, io};
 
 const KERNEL_TREES: [&str; 3] = ["/sys", "/proc", "/dev"];
 
+/// The answers of a saved tree, each under its question.
 pub type Answers = BTreeMap<String, Value>;
 
+/// Records what is read of a node, and replays what was recorded before.
 #[derive(Debug, Default)]
 pub struct Journal {
     saved: Answers,
@@ -46,14 +48,14 @@ pub fn pass<T>(
     look: impl FnOnce() -> Reading<T>,
     entry: impl FnOnce(&T) -> Entry<'_>,
 ) -> Reading<T> {
-    let Some(journal) = journal
-        .as_deref()
-        .filter(|journal| !journal.state().is_answering)
-    else {
+    let Some(journal) = recording(journal) else {
         return look();
     };
     let question = format!("error {}", path.display());
-    let reading = journal.recall(&question).map_or_else(look, Err);
+    let reading = match journal.recall(&question) {
+        Some(saved_error) => Err(saved_error),
+        None => look(),
+    };
     match &reading {
         Ok(found) => journal.copy(path, entry(found)),
         Err(error) if error.is_absent() => {}
@@ -62,15 +64,13 @@ pub fn pass<T>(
     reading
 }
 
+/// Gives the saved answer to a question, or else asks. Either way the answer is kept.
 pub fn answer<T: Serialize + DeserializeOwned>(
     journal: &Option<Arc<Journal>>,
     question: impl FnOnce() -> String,
     ask: impl FnOnce() -> T,
 ) -> T {
-    let Some(journal) = journal
-        .as_deref()
-        .filter(|journal| !journal.state().is_answering)
-    else {
+    let Some(journal) = recording(journal) else {
         return ask();
     };
     let question = question();
@@ -82,6 +82,15 @@ pub fn answer<T: Serialize + DeserializeOwned>(
     });
     journal.keep(&question, &answer);
     answer
+}
+
+/// The journal, unless an answer is being worked out, during which nothing is recorded.
+fn recording(journal: &Option<Arc<Journal>>) -> Option<&Journal> {
+    let journal = journal.as_deref()?;
+    if journal.state().is_answering {
+        return None;
+    }
+    Some(journal)
 }
 
 impl Journal {
@@ -96,7 +105,10 @@ impl Journal {
     /// The answers so far, or why the copy is not whole.
     pub fn finish(&self) -> Result<Answers, String> {
         let state = std::mem::take(&mut *self.state());
-        state.failure.map_or(Ok(state.answers), Err)
+        match state.failure {
+            Some(failure) => Err(failure),
+            None => Ok(state.answers),
+        }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -112,7 +124,9 @@ impl Journal {
 
     fn keep(&self, question: &str, answer: &impl Serialize) {
         match serde_json::to_value(answer) {
-            Ok(value) => _ = self.state().answers.insert(question.into(), value),
+            Ok(value) => {
+                self.state().answers.insert(question.into(), value);
+            }
             Err(error) => self.state().failure = Some(format!("{question}: {error}")),
         }
     }
@@ -120,7 +134,9 @@ impl Journal {
     fn copy(&self, path: &Path, entry: Entry<'_>) {
         let is_kernels = KERNEL_TREES.iter().any(|tree| path.starts_with(tree))
             && !path.components().any(|part| part == Component::ParentDir);
-        if let (Some(dir), Ok(relative), true) = (&self.copy_to, path.strip_prefix("/"), is_kernels)
+        if is_kernels
+            && let Some(dir) = &self.copy_to
+            && let Ok(relative) = path.strip_prefix("/")
             && let Err(error) = write(&dir.join(relative), entry, path.starts_with("/dev"))
         {
             self.state().failure = Some(format!("{}: {error}", path.display()));
@@ -135,11 +151,16 @@ fn write(copy: &Path, entry: Entry<'_>, is_in_dev: bool) -> io::Result<()> {
         Entry::Directory(names) => {
             fs::create_dir_all(copy)?;
             // What matters in /dev is looked at by its name, and the rest may be a user's.
-            let new = names
-                .iter()
-                .map(|name| copy.join(name))
-                .filter(|path| !is_in_dev && !path.exists());
-            new.into_iter().try_for_each(fs::create_dir)
+            if is_in_dev {
+                return Ok(());
+            }
+            for name in names {
+                let path = copy.join(name);
+                if !path.exists() {
+                    fs::create_dir(path)?;
+                }
+            }
+            Ok(())
         }
         Entry::Text(text) => fs::write(copy, text),
         Entry::Present | Entry::Link(_) if is_there => Ok(()),

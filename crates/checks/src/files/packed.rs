@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// Paths are absolute, and have no link before their last name.
+/// A packed file tree. Paths are absolute, and have no link before their last name.
 pub trait Packed: std::fmt::Debug + Send + Sync {
     fn metadata(&self, path: &Path) -> io::Result<Metadata>;
     fn read_link(&self, path: &Path) -> io::Result<PathBuf>;
@@ -12,7 +12,7 @@ pub trait Packed: std::fmt::Debug + Send + Sync {
     fn open(&self, path: &Path) -> io::Result<File>;
 }
 
-/// Like std's, which cannot be made for a packed file.
+/// A file's metadata. The type in std cannot be made for a packed file.
 #[derive(Clone, Copy, Debug)]
 pub struct Metadata {
     pub mode: u32,
@@ -22,7 +22,7 @@ pub struct Metadata {
 }
 
 impl Metadata {
-    /// Not std's call, which also asks for the time of birth. Some builds of squashfuse, which Apptainer
+    /// This avoids std's call, which also asks for the time of birth. Some builds of squashfuse, which Apptainer
     /// runs images from, never answer that.
     pub(super) fn of(path: &Path) -> io::Result<Self> {
         let stat = nix::sys::stat::stat(path)?;

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 
 const LARGEST_TEXT: usize = 1 << 20;
 
+/// A path that could not be read, and the reason.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("cannot read {}: {why}", excerpt(&.path.to_string_lossy()))]
 pub struct Unreadable {
@@ -16,19 +17,22 @@ pub struct Unreadable {
     pub why: Why,
 }
 
+/// The reason why a file could not be read or written.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Why {
     Errno(i32),
     Other(String),
 }
 
+/// What was read, or why it could not be.
 pub type Reading<T> = Result<T, Unreadable>;
 
 impl From<&io::Error> for Why {
     fn from(error: &io::Error) -> Self {
-        error
-            .raw_os_error()
-            .map_or_else(|| Self::Other(error.to_string()), Self::Errno)
+        match error.raw_os_error() {
+            Some(code) => Self::Errno(code),
+            None => Self::Other(error.to_string()),
+        }
     }
 }
 
@@ -51,16 +55,14 @@ impl Unreadable {
 
     pub fn io(path: impl Into<PathBuf>, error: &io::Error) -> Self {
         let path = path.into();
-        // A part of it is known only to the running shell.
+        // A null byte stands for a part of the path that only the running shell knows.
         let is_unknown = path.as_os_str().as_encoded_bytes().contains(&0);
-        Self {
-            why: if is_unknown {
-                Why::Errno(libc::ENOENT)
-            } else {
-                error.into()
-            },
-            path,
-        }
+        let why = if is_unknown {
+            Why::Errno(libc::ENOENT)
+        } else {
+            error.into()
+        };
+        Self { path, why }
     }
 
     pub fn malformed(path: impl Into<PathBuf>, content: &str) -> Self {
@@ -87,23 +89,29 @@ pub fn optional<T>(reading: Reading<T>) -> Reading<Option<T>> {
     }
 }
 
-/// For what no finding depends on. The debug log says why it is left out.
+/// Turns any error into `None`, for what no finding depends on. The debug log says why it is left out.
 pub fn noted<T>(reading: Reading<T>) -> Option<T> {
-    optional(reading)
-        .inspect_err(|error| log::debug!("left out: {error}"))
-        .ok()?
+    match optional(reading) {
+        Ok(found) => found,
+        Err(error) => {
+            log::debug!("left out: {error}");
+            None
+        }
+    }
 }
 
-/// The whole of a small text file.
+/// Reads the whole of a small text file.
 pub fn read_text(mut file: impl Read) -> io::Result<String> {
-    let (mut bytes, mut chunk) = (Vec::new(), [0; 4096]);
+    let mut bytes = Vec::new();
+    let mut chunk = [0; 4096];
     loop {
-        match file.read(&mut chunk)? {
-            0 => return Ok(String::from_utf8_lossy(&bytes).into_owned()),
-            _ if bytes.len() >= LARGEST_TEXT => {
-                return Err(io::Error::other("it is larger than 1 MiB"));
-            }
-            length => bytes.extend_from_slice(&chunk[..length]),
+        let length = file.read(&mut chunk)?;
+        if length == 0 {
+            return Ok(String::from_utf8_lossy(&bytes).into_owned());
         }
+        if bytes.len() >= LARGEST_TEXT {
+            return Err(io::Error::other("it is larger than 1 MiB"));
+        }
+        bytes.extend_from_slice(&chunk[..length]);
     }
 }

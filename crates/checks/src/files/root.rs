@@ -1,6 +1,7 @@
 //! A file tree as a process would see it: this machine, a saved tree, or an image with binds.
 //! Symbolic links never lead out of it.
 
+use super::access::Access;
 use super::attributes::Attributes;
 use super::journal::{self, Entry, Journal};
 use super::packed::{Metadata, Packed};
@@ -8,8 +9,8 @@ use super::reading::{Reading, Unreadable, read_text};
 use nix::errno::Errno;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::AccessFlags;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -21,37 +22,26 @@ use sys::Dir;
 
 const MOST_LINKS: u32 = 40;
 const MOST_ENTRIES: usize = 1 << 16;
+const PERMISSION_BITS: u32 = 0o7777;
+const WRITABLE_BY_GROUP_OR_OTHERS: u32 = 0o022;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Access {
-    Granted,
-    Missing,
-    Denied {
-        mode: u32,
-    },
-    /// By the device cgroup, whatever the mode.
-    Filtered,
-    ReadOnly,
-    /// It lies on a mount on which no device works.
-    NoDev,
-    Unknown(Unreadable),
+/// A directory or a file that is laid over a path of the tree.
+#[derive(Clone, Debug)]
+struct Mount {
+    /// The path inside the tree.
+    target: PathBuf,
+    /// The path on the host. An empty mount has none.
+    source: Option<PathBuf>,
 }
 
-impl Access {
-    /// What cannot be told gets the benefit of the doubt.
-    pub fn may_open(&self) -> bool {
-        matches!(self, Self::Granted | Self::Unknown(_))
-    }
-}
-
+/// The file tree through which the checks read.
 #[derive(Clone, Debug, Default)]
 pub struct Root {
-    /// `None` for this process's own tree.
+    /// This is `None` for this process's own tree.
     base: Option<PathBuf>,
-    /// Takes the place of `base`.
+    /// A packed tree takes the place of `base`.
     packed: Option<Arc<dyn Packed>>,
-    /// Path inside, and the path outside that is mounted there; `None` for an empty mount.
-    mounts: Vec<(PathBuf, Option<PathBuf>)>,
+    mounts: Vec<Mount>,
     resolved_dirs: RefCell<HashMap<PathBuf, PathBuf>>,
     journal: Option<Arc<Journal>>,
     /// The process that /proc/self stands for, if that is not this one.
@@ -59,26 +49,37 @@ pub struct Root {
 }
 
 impl Root {
+    /// The tree that this process sees.
     pub fn host() -> Self {
         Self::default()
     }
 
+    /// The tree below a directory of the host.
     pub fn at(base: &Path) -> io::Result<Self> {
         let base = fs::canonicalize(base)?;
         Dir::open(&base)?;
+        if base == Path::new("/") {
+            return Ok(Self::host());
+        }
         Ok(Self {
-            base: (base != Path::new("/")).then_some(base),
+            base: Some(base),
             ..Self::default()
         })
     }
 
-    /// As a running process sees it. That may be a container's, which need not have a /proc.
+    /// The tree that a running process sees. That may be a container's, which need not have a /proc.
     pub fn of_process(pid: u32) -> Reading<Self> {
         let base = PathBuf::from(format!("/proc/{pid}/root"));
         Dir::open(&base).map_err(|error| Unreadable::io(&base, &error))?;
         let mounts = vec![
-            ("/proc".into(), Some("/proc".into())),
-            ("/proc/self".into(), Some(format!("/proc/{pid}").into())),
+            Mount {
+                target: "/proc".into(),
+                source: Some("/proc".into()),
+            },
+            Mount {
+                target: "/proc/self".into(),
+                source: Some(format!("/proc/{pid}").into()),
+            },
         ];
         Ok(Self {
             base: Some(base),
@@ -88,6 +89,7 @@ impl Root {
         })
     }
 
+    /// The process whose tree this is, if that is not this one.
     pub fn process(&self) -> Option<u32> {
         self.process
     }
@@ -106,7 +108,7 @@ impl Root {
         }
     }
 
-    /// For what a copy of the kernel's files cannot tell. A saved tree keeps it under `question`.
+    /// Asks what a copy of the kernel's files cannot tell. A saved tree keeps the answer under `question`.
     pub fn answer<T: Serialize + DeserializeOwned>(
         &self,
         question: &str,
@@ -130,35 +132,40 @@ impl Root {
         let target = self
             .walk(PathBuf::from("/"), target, &mut 0)
             .unwrap_or(target.into());
-        self.mounts.push((target, source));
+        self.mounts.push(Mount { target, source });
         self.resolved_dirs.get_mut().clear();
     }
 
     /// Where a path without links lies on the host. A later mount covers an earlier one.
     fn outside(&self, inside: &Path) -> Option<PathBuf> {
-        let below = |top: &Path, rest: &Path| {
-            rest.components()
-                .fold(top.to_owned(), |path, part| path.join(part))
-        };
-        for (target, source) in self.mounts.iter().rev() {
-            if let Ok(rest) = inside.strip_prefix(target) {
-                return source.as_deref().map(|source| below(source, rest));
+        for mount in self.mounts.iter().rev() {
+            if let Ok(rest) = inside.strip_prefix(&mount.target) {
+                let mut path = mount.source.clone()?;
+                // Joining an empty rest would add a slash, which a mounted file must not have.
+                path.extend(rest.components());
+                return Some(path);
             }
         }
-        match &self.base {
-            Some(base) => Some(base.join(inside.strip_prefix("/").unwrap_or(inside))),
-            None => self.packed.is_none().then(|| inside.into()),
+        if let Some(base) = &self.base {
+            return Some(base.join(inside.strip_prefix("/").unwrap_or(inside)));
         }
+        if self.packed.is_some() {
+            return None;
+        }
+        Some(inside.into())
     }
 
     /// The packed tree, unless a mount covers this path, which has no links.
     fn packed_at(&self, inside: &Path) -> Option<&dyn Packed> {
-        self.packed.as_deref().filter(|_| {
-            !self
-                .mounts
-                .iter()
-                .any(|(target, _)| inside.starts_with(target))
-        })
+        let tree = self.packed.as_deref()?;
+        if self
+            .mounts
+            .iter()
+            .any(|mount| inside.starts_with(&mount.target))
+        {
+            return None;
+        }
+        Some(tree)
     }
 
     fn read_link(&self, inside: &Path) -> io::Result<PathBuf> {
@@ -173,7 +180,9 @@ impl Root {
         for part in path.components() {
             match part {
                 Component::RootDir => at = "/".into(),
-                Component::ParentDir => drop(at.pop()),
+                Component::ParentDir => {
+                    at.pop();
+                }
                 Component::Normal(name) => {
                     at.push(name);
                     if let Ok(target) = self.read_link(&at) {
@@ -199,15 +208,23 @@ impl Root {
         if path.as_os_str().len() > libc::PATH_MAX as usize {
             return Err(Errno::ENAMETOOLONG.into());
         }
-        let known = self.resolved_dirs.borrow().get(parent).cloned();
-        let dir = known.map_or_else(|| self.walk("/".into(), parent, &mut 0), Ok)?;
-        self.resolved_dirs
-            .borrow_mut()
-            .entry(parent.into())
-            .or_insert_with(|| dir.clone());
+        let dir = self.resolve_dir(parent)?;
         self.walk(dir, name.as_ref(), &mut 0)
     }
 
+    /// Resolves a directory once, and remembers the result.
+    fn resolve_dir(&self, dir: &Path) -> io::Result<PathBuf> {
+        if let Some(known) = self.resolved_dirs.borrow().get(dir) {
+            return Ok(known.clone());
+        }
+        let resolved = self.walk("/".into(), dir, &mut 0)?;
+        self.resolved_dirs
+            .borrow_mut()
+            .insert(dir.into(), resolved.clone());
+        Ok(resolved)
+    }
+
+    /// The path by which this process reaches a file of the tree.
     pub fn host_path(&self, path: &Path) -> io::Result<PathBuf> {
         if self.is_host() {
             return Ok(path.into());
@@ -216,47 +233,45 @@ impl Root {
             .ok_or(Errno::ENOENT.into())
     }
 
+    /// Runs `action` on the host's path of a file. An error names the path inside.
     fn with<T>(&self, path: &Path, action: impl FnOnce(PathBuf) -> io::Result<T>) -> Reading<T> {
         self.host_path(path)
             .and_then(action)
             .map_err(|error| Unreadable::io(path, &error))
     }
 
+    /// Runs `packed` if the file lies in the packed tree, and otherwise `on_host`.
     fn with_either<T>(
         &self,
         path: &Path,
         packed: impl FnOnce(&dyn Packed, &Path) -> io::Result<T>,
         on_host: impl FnOnce(PathBuf) -> io::Result<T>,
     ) -> Reading<T> {
-        let inside = self.packed.as_ref().and_then(|_| self.resolve(path).ok());
-        match inside
-            .as_deref()
-            .and_then(|inside| Some((self.packed_at(inside)?, inside)))
+        if self.packed.is_some()
+            && let Ok(inside) = self.resolve(path)
+            && let Some(tree) = self.packed_at(&inside)
         {
-            Some((tree, inside)) => {
-                packed(tree, inside).map_err(|error| Unreadable::io(path, &error))
-            }
-            None => self.with(path, on_host),
+            return packed(tree, &inside).map_err(|error| Unreadable::io(path, &error));
         }
+        self.with(path, on_host)
     }
 
     pub fn metadata(&self, path: impl AsRef<Path>) -> Reading<Metadata> {
         let path = path.as_ref();
-        journal::pass(
-            &self.journal,
-            path,
-            || {
-                self.with_either(
-                    path,
-                    |tree, path| tree.metadata(path),
-                    |path| Metadata::of(&path),
-                )
-            },
-            |found| match found.is_dir() {
-                true => Entry::Directory(&[]),
-                false => Entry::Present,
-            },
-        )
+        let look = || {
+            self.with_either(
+                path,
+                |tree, path| tree.metadata(path),
+                |path| Metadata::of(&path),
+            )
+        };
+        journal::pass(&self.journal, path, look, |found| {
+            if found.is_dir() {
+                Entry::Directory(&[])
+            } else {
+                Entry::Present
+            }
+        })
     }
 
     pub fn exists(&self, path: impl AsRef<Path>) -> bool {
@@ -265,9 +280,11 @@ impl Root {
 
     /// Opens a regular file, and nothing else: opening a device or a FIFO can hang.
     pub fn open(&self, path: impl AsRef<Path>) -> Reading<(File, Metadata)> {
-        let regular = |metadata: Metadata| match metadata.is_file() {
-            true => Ok(metadata),
-            false => Err(io::Error::other("it is not a regular file")),
+        let regular = |metadata: Metadata| {
+            if !metadata.is_file() {
+                return Err(io::Error::other("it is not a regular file"));
+            }
+            Ok(metadata)
         };
         let packed = |tree: &dyn Packed, path: &Path| {
             let metadata = regular(tree.metadata(path)?)?;
@@ -283,13 +300,18 @@ impl Root {
         })
     }
 
+    /// Reads the whole of a small text file.
     pub fn read(&self, path: impl AsRef<Path>) -> Reading<String> {
         let path = path.as_ref();
         log::trace!("reading {}", path.display());
-        let read = || read_text(self.open(path)?.0).map_err(|error| Unreadable::io(path, &error));
+        let read = || {
+            let (file, _) = self.open(path)?;
+            read_text(file).map_err(|error| Unreadable::io(path, &error))
+        };
         journal::pass(&self.journal, path, read, |text| Entry::Text(text))
     }
 
+    /// Opens a directory of the kernel's one-value files.
     pub fn attributes(&self, path: impl AsRef<Path>) -> Reading<Attributes> {
         let path = path.as_ref();
         let open = || self.with(path, |path| Dir::open(&path));
@@ -303,7 +325,8 @@ impl Root {
 
     pub fn link_target(&self, path: impl AsRef<Path>) -> Option<PathBuf> {
         let path = path.as_ref();
-        let (dir, name) = (path.parent()?, path.file_name()?);
+        let dir = path.parent()?;
+        let name = path.file_name()?;
         let read = || {
             self.with_either(
                 dir,
@@ -314,7 +337,7 @@ impl Root {
         journal::pass(&self.journal, path, read, |target| Entry::Link(target)).ok()
     }
 
-    /// Names in the order in which people count: `mlx5_2` before `mlx5_10`.
+    /// Lists a directory in the order in which people count: `mlx5_2` before `mlx5_10`.
     pub fn list(&self, path: impl AsRef<Path>) -> Reading<Vec<String>> {
         let path = path.as_ref();
         journal::pass(
@@ -327,19 +350,11 @@ impl Root {
 
     fn names_in(&self, path: &Path) -> Reading<Vec<String>> {
         let mut names = self.mounted_in(path);
-        let listed = self.with_either(
-            path,
-            |tree, path| tree.list(path),
-            |path| {
-                let entries = fs::read_dir(path)?.take(MOST_ENTRIES).map_while(Result::ok);
-                Ok(entries
-                    .filter_map(|entry| entry.file_name().into_string().ok())
-                    .collect())
-            },
-        );
-        match listed {
+        match self.with_either(path, |tree, path| tree.list(path), names_on_host) {
+            Ok(listed) => names.extend(listed.into_iter().take(MOST_ENTRIES)),
             Err(error) if names.is_empty() => return Err(error),
-            listed => names.extend(listed.unwrap_or_default().into_iter().take(MOST_ENTRIES)),
+            // A mount appears even where the tree has no directory for it.
+            Err(_) => {}
         }
         names.sort_by_cached_key(|name| {
             let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
@@ -349,20 +364,25 @@ impl Root {
         Ok(names)
     }
 
+    /// The names in `dir` that lead to a mount.
     fn mounted_in(&self, dir: &Path) -> Vec<String> {
-        let Some(Ok(dir)) = (!self.mounts.is_empty()).then(|| self.resolve(dir)) else {
+        if self.mounts.is_empty() {
+            return Vec::new();
+        }
+        let Ok(dir) = self.resolve(dir) else {
             return Vec::new();
         };
         let below = self
             .mounts
             .iter()
-            .filter_map(|(target, _)| target.strip_prefix(&dir).ok()?.iter().next());
+            .filter_map(|mount| mount.target.strip_prefix(&dir).ok()?.iter().next());
         below
             .map(|name| name.to_string_lossy().into_owned())
             .collect()
     }
 
     /// Whether this process may read and write `path`, without opening it.
+    /// With `for_any_user`, a file that only its owner may write counts as denied.
     pub fn access(&self, path: impl AsRef<Path>, for_any_user: bool) -> Access {
         let path = path.as_ref();
         match self.metadata(path) {
@@ -378,34 +398,45 @@ impl Root {
         }
     }
 
-    /// `access` does not notice that, and `open` does.
-    fn is_on_nodev_mount(&self, path: &Path) -> bool {
-        let stats = self.host_path(path).and_then(|path| Ok(statvfs(&path)?));
-        stats.is_ok_and(|stats| stats.flags().contains(FsFlags::ST_NODEV))
-    }
-
+    /// Asks the kernel about a file that exists.
     fn try_access(&self, path: &Path, metadata: &Metadata, for_any_user: bool) -> Access {
-        let mode = metadata.mode() & 0o7777;
-        let second = if metadata.is_dir() {
-            AccessFlags::X_OK
+        let mode = metadata.mode() & PERMISSION_BITS;
+        let wanted = if metadata.is_dir() {
+            AccessFlags::W_OK | AccessFlags::X_OK
         } else {
-            AccessFlags::R_OK
+            AccessFlags::W_OK | AccessFlags::R_OK
         };
         let tried = self
             .host_path(path)
-            .and_then(|path| Ok(nix::unistd::access(&path, AccessFlags::W_OK | second)?));
-        match tried {
-            Ok(()) if for_any_user && mode & 0o022 == 0 => Access::Denied { mode },
-            Ok(()) if metadata.is_char_device() && self.is_on_nodev_mount(path) => Access::NoDev,
-            Ok(()) => Access::Granted,
-            Err(error) => match error.raw_os_error() {
+            .and_then(|path| Ok(nix::unistd::access(&path, wanted)?));
+        if let Err(error) = tried {
+            return match error.raw_os_error() {
                 Some(libc::EACCES) => Access::Denied { mode },
                 Some(libc::EPERM) => Access::Filtered,
                 Some(libc::EROFS) => Access::ReadOnly,
                 _ => Access::Unknown(Unreadable::io(path, &error)),
-            },
+            };
         }
+        if for_any_user && mode & WRITABLE_BY_GROUP_OR_OTHERS == 0 {
+            return Access::Denied { mode };
+        }
+        if metadata.is_char_device() && self.is_on_nodev_mount(path) {
+            return Access::NoDev;
+        }
+        Access::Granted
     }
+
+    /// `access` does not notice such a mount, and `open` does.
+    fn is_on_nodev_mount(&self, path: &Path) -> bool {
+        let stats = self.host_path(path).and_then(|path| Ok(statvfs(&path)?));
+        stats.is_ok_and(|stats| stats.flags().contains(FsFlags::ST_NODEV))
+    }
+}
+
+fn names_on_host(dir: PathBuf) -> io::Result<Vec<String>> {
+    let entries = fs::read_dir(dir)?.take(MOST_ENTRIES).map_while(Result::ok);
+    let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+    Ok(names.collect())
 }
 
 #[cfg(test)]
@@ -447,7 +478,8 @@ mod tests {
 
     #[test]
     fn a_mount_appears_even_where_the_image_has_no_directory() {
-        let (image, host) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let image = tempfile::tempdir().unwrap();
+        let host = tempfile::tempdir().unwrap();
         fs::write(host.path().join("rxe.driver"), "driver rxe").unwrap();
         let mut root = Root::at(image.path()).unwrap();
         root.mount(
