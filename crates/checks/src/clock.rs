@@ -1,6 +1,6 @@
 //! The time of day, in this machine's zone.
 
-/// `14:02:10`, for seconds since 1970.
+/// Formats seconds since 1970 as in `14:02:10`.
 pub fn time_of_day(seconds: u64) -> String {
     // SAFETY: tm holds only numbers and a pointer that may be null.
     let mut local: libc::tm = unsafe { std::mem::zeroed() };

@@ -1,9 +1,10 @@
 //! The one way through, for the plugin's probe and for the subcommands: read the facts, and judge them.
 
-use crate::files::Root;
+use crate::files::{Reading, Root};
 use crate::forecast::Forecast;
+use crate::probe::bundle::{self, Bundle};
 use crate::probe::meeting::Reach;
-use crate::probe::{Basics, Facts, Vantage, bundle};
+use crate::probe::{Basics, Facts, Vantage};
 use crate::rules;
 use crate::workload::mpi::Banner;
 use crate::workload::program::Program;
@@ -20,7 +21,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 use sys::child;
 
-/// In a process of its own, within the deadline. `meanwhile` runs there, once all has been read.
+/// Runs the checks in a process of its own, within the deadline. `meanwhile` runs there, once all has been read.
 pub fn run_checks(
     vantage: &Vantage,
     launch: &Launch,
@@ -33,23 +34,26 @@ pub fn run_checks(
     conclude(&answers, &failure, policy)
 }
 
-/// As `child::collect`, for a fork. `work` may use no descriptor but its own.
+/// Runs `work` in a fork, and collects what it writes as `child::collect` does.
+/// `work` may use no descriptor but its own.
 pub fn isolate(deadline: Duration, work: impl FnOnce(PipeWriter)) -> (Vec<u8>, Failure) {
-    match io::pipe().and_then(|pipe| Ok((pipe, child::fork()?))) {
+    let (reader, writer) = match io::pipe() {
+        Ok(pipe) => pipe,
+        Err(error) => return (Vec::new(), error.into()),
+    };
+    match child::fork() {
         Err(error) => (Vec::new(), error.into()),
-        Ok(((reader, writer), Some(pid))) => {
+        Ok(Some(pid)) => {
             drop(writer);
             child::collect(pid, reader, deadline)
         }
-        Ok(((_, writer), None)) => {
+        Ok(None) => {
+            drop(reader);
             let _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);
             // If it hangs, it must not hold the step's output or its PMI socket open.
             sys::close_all_but([writer.as_raw_fd()]);
-            child::exit_at_once(
-                catch_unwind(AssertUnwindSafe(|| work(writer)))
-                    .is_err()
-                    .into(),
-            )
+            let has_panicked = catch_unwind(AssertUnwindSafe(|| work(writer))).is_err();
+            child::exit_at_once(has_panicked.into())
         }
     }
 }
@@ -62,11 +66,12 @@ pub fn answer(
     policy: &Policy,
     meanwhile: impl FnOnce(&Facts),
 ) {
-    // It stays open until the process ends.
+    // The pipe stays open until the process ends.
     let pipe: &PipeWriter = Box::leak(Box::new(pipe));
     let send = move |answer: Answer| {
         let line = serde_json::to_string(&answer).unwrap_or_default() + "\n";
-        let _ = { pipe }.write_all(line.as_bytes());
+        let mut writer = pipe;
+        let _ = writer.write_all(line.as_bytes());
     };
     sys::debug::send_to(log::max_level(), move |level, line| {
         send(Answer::Log(line.into(), level as usize))
@@ -78,10 +83,12 @@ pub fn answer(
     send(Answer::Whole(judge(&facts, policy)));
 }
 
+/// Applies all the rules to the facts.
 pub fn judge(facts: &Facts, policy: &Policy) -> Outcome {
     rules::judge(facts, Forecast::new(facts, &policy.needs).as_ref(), policy)
 }
 
+/// Reads all the facts.
 /// Before each step that may stall, `so_far` gets words for what is left, and what can be said by then.
 pub fn gather(
     vantage: &Vantage,
@@ -89,25 +96,17 @@ pub fn gather(
     policy: &Policy,
     mut so_far: impl FnMut(&str, Outcome),
 ) -> Facts {
-    let named = launch
-        .env
-        .raw("SLURM_CONTAINER")
-        .filter(|dir| launch.in_plugin() && !dir.is_empty());
-    let (bundle, unread) = match named
-        .map(|dir| bundle::read(&launch.cwd.join(dir)))
-        .transpose()
-    {
-        Ok(bundle) => (bundle, None),
-        // As under IgnoreFileConfigJson. The node is still worth checking.
+    let mut unread = None;
+    let bundle = match read_bundle(&launch) {
+        Ok(bundle) => bundle,
+        // This happens under IgnoreFileConfigJson. The node is still worth checking.
         Err(error) => {
             log::debug!("the container is not checked: {error}");
-            (
-                None,
-                Some(Blind::Container {
-                    launcher: "srun --container".into(),
-                    checks_itself: false,
-                }),
-            )
+            unread = Some(Blind::Container {
+                launcher: "srun --container".into(),
+                checks_itself: false,
+            });
+            None
         }
     };
     let root = bundle.as_ref().map_or(&vantage.root, |bundle| &bundle.root);
@@ -126,26 +125,17 @@ pub fn gather(
     if facts.add_node(root, policy) && !facts.launch.argv.is_empty() {
         let mut outcome = judge(&facts, policy);
         outcome.findings.retain(|finding| finding.id != Id::MpiAbi);
-        so_far(
-            "the node was checked, but not the program",
-            Outcome {
-                fabric: None,
-                ..outcome
-            },
-        );
+        outcome.fabric = None;
+        so_far("the node was checked, but not the program", outcome);
     }
     facts.launch.change = change;
 
-    let program = unread.map_or_else(
-        || read_program(root, &mut facts.launch, policy),
-        Program::blind,
-    );
+    let program = match unread {
+        Some(blind) => Program::blind(blind),
+        None => read_program(root, &mut facts.launch, policy),
+    };
     facts.add_program(root, program, policy);
-    let address = facts
-        .meeting
-        .as_ref()
-        .and_then(|meeting| meeting.address.as_ref());
-    if facts.launch.in_plugin() && address.is_some_and(|(_, _, reach)| *reach == Reach::Unknown) {
+    if facts.launch.in_plugin() && has_an_unresolved_meeting_host(&facts) {
         so_far(
             "the name of the ranks' rendezvous host was not resolved",
             judge(&facts, policy),
@@ -155,16 +145,37 @@ pub fn gather(
     facts
 }
 
+/// Reads the bundle of `srun --container`, if the step has one.
+fn read_bundle(launch: &Launch) -> Reading<Option<Bundle>> {
+    let Some(dir) = launch.env.raw("SLURM_CONTAINER") else {
+        return Ok(None);
+    };
+    if !launch.in_plugin() || dir.is_empty() {
+        return Ok(None);
+    }
+    bundle::read(&launch.cwd.join(dir)).map(Some)
+}
+
+fn has_an_unresolved_meeting_host(facts: &Facts) -> bool {
+    let Some(meeting) = &facts.meeting else {
+        return false;
+    };
+    matches!(meeting.address, Some((_, _, Reach::Unknown)))
+}
+
 fn read_program(root: &Root, launch: &mut Launch, policy: &Policy) -> Program {
     let banner = if policy.reads_everything {
         Banner::ForItsName
     } else {
         Banner::IfNeeded
     };
-    let (mut closure, mut commands) = (None, Vec::new());
+    // A saved tree keeps neither of these two, so they pass the answer by.
+    let mut closure = None;
+    let mut commands = Vec::new();
     let workload = root.answer("workload", || {
         let program = walk::read(root, launch, banner);
-        (closure, commands) = (program.closure, program.workload.commands.clone());
+        closure = program.closure;
+        commands = program.workload.commands.clone();
         program.workload
     });
     Program {
