@@ -29,7 +29,10 @@ pub fn explain(job: &Record, step: Option<&str>, mut evidence: Evidence) -> Expl
         Some(name) => notes.extend(note_on_an_unknown_step(job, name)),
         None => bad_step = job.first_bad_step(),
     }
-    if let Some(bad) = bad_step {
+    // If the script itself has ended as the job has, a note would only repeat the headline.
+    if let Some(bad) = bad_step
+        && (bad.name != "batch" || bad.outcome.state != outcome.state)
+    {
         notes.push(format!(
             "the first step to end badly was {}",
             step_words(job, bad)
