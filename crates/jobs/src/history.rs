@@ -23,11 +23,33 @@ impl History {
     }
 
     fn first_cause_as_the_plugin_chooses(&self) -> Option<&Cause> {
+        let mut known = Vec::new();
         let mut entries = Vec::new();
         for (place, finding) in self.findings.iter().enumerate() {
-            entries.extend(finding.entry(place));
+            if let Some(entry) = finding.entry(place) {
+                known.push(finding);
+                entries.push(entry);
+            }
         }
-        let place = first_cause(&entries)?;
-        Some(&self.findings[place])
+        Some(known[first_cause(&entries)?])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use protocol::finding::Id;
+
+    #[test]
+    fn a_finding_with_an_unknown_id_does_not_take_the_place_of_the_first_cause() {
+        let kill = Cause {
+            id: Some(Id::OomKill),
+            ..Cause::plain("killed", None)
+        };
+        let history = History {
+            findings: vec![Cause::plain("from a newer release", None), kill],
+            remarks: Vec::new(),
+        };
+        assert_eq!(history.first_cause().unwrap().message, "killed");
     }
 }
