@@ -109,10 +109,7 @@ fn sequels<'a>(run: &'a History, first: &Cause) -> Vec<Sequel<'a>> {
 
 fn add_sequel(cause: &mut Cause, sequel: &Sequel) {
     let text = sequel.text;
-    if sequel.aftermath.results_may_be_incomplete {
-        cause.details.push(text.into());
-    }
-    if cause.id != Some(Id::TaskFailed) {
+    if cause.id != Some(Id::TaskFailed) && !sequel.aftermath.results_may_be_incomplete {
         return;
     }
     if sequel.aftermath.lacks_advice {
