@@ -1,6 +1,7 @@
 //! Takes apart the command line that has submitted an array. Slurm has dropped its quotes.
 
 use crate::record::Record;
+use protocol::memory::Per;
 
 /// An option such as `-t` has this length.
 const SHORT_OPTION_LENGTH: usize = 2;
@@ -22,7 +23,11 @@ impl NewOptions {
     }
 
     fn replaces(&self, name: &str) -> bool {
-        name == "--array" || self.words.iter().any(|word| before_value(word) == name)
+        // sbatch rejects a line that has two of its options for memory.
+        let is_for_memory = |name: &str| Per::ALL.iter().any(|per| per.option() == name);
+        let mut new_names = self.words.iter().map(|word| before_value(word));
+        name == "--array"
+            || new_names.any(|new| new == name || is_for_memory(new) && is_for_memory(name))
     }
 
     /// The limit on tasks that run at once stays, and so do the nodes that were excluded before.
@@ -109,4 +114,16 @@ fn long_name(word: &str) -> &str {
 
 fn before_value(option: &str) -> &str {
     option.split('=').next().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_size_replaces_the_old_one_in_any_of_its_forms() {
+        let new = NewOptions::new(vec!["--mem=200M".into()]);
+        assert!(new.replaces("--mem-per-cpu") && new.replaces("--mem"));
+        assert!(!new.replaces("--mem-bind"));
+    }
 }
