@@ -9,24 +9,64 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-/// Slurm falls back on the working directory; execvp and shells do not.
-pub fn find(root: &Root, launch: &Launch, name: &OsStr, tries_cwd: bool) -> Option<PathBuf> {
+/// The bits of a file's mode that let somebody execute it.
+pub const EXECUTE_BITS: u32 = 0o111;
+const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+/// Who looks for a command. Slurm falls back on the working directory; execvp and shells do not.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lookup {
+    AsSlurm,
+    AsExecvp,
+}
+
+/// Finds the file of the command `name`. One that is given as a path need not exist.
+pub fn find(root: &Root, launch: &Launch, name: &OsStr, lookup: Lookup) -> Option<PathBuf> {
     if name.as_bytes().contains(&b'/') {
         return Some(launch.cwd.join(name));
     }
-    let path = launch
-        .env
-        .raw("PATH")
-        .unwrap_or("/usr/local/bin:/usr/bin:/bin".as_ref());
-    let dirs = std::env::split_paths(path).chain(tries_cwd.then(PathBuf::new));
-    let is_executable = |path: &PathBuf| {
-        root.metadata(path)
-            .is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
+    let path = launch.env.raw("PATH").unwrap_or(DEFAULT_PATH.as_ref());
+    let executable_in = |dir: PathBuf| {
+        let file = launch.cwd.join(dir).join(name);
+        if is_executable(root, &file) {
+            Some(file)
+        } else {
+            None
+        }
     };
-    dirs.map(|dir| launch.cwd.join(dir).join(name))
-        .find(is_executable)
+    let found = std::env::split_paths(path).find_map(executable_in);
+    if found.is_none() && lookup == Lookup::AsSlurm {
+        return executable_in(PathBuf::new());
+    }
+    found
 }
 
+fn is_executable(root: &Root, path: &Path) -> bool {
+    root.metadata(path)
+        .is_ok_and(|file| file.is_file() && file.mode() & EXECUTE_BITS != 0)
+}
+
+/// The prefix under which the command `name` really lies, once links are resolved.
+pub fn installed_prefix(root: &Root, launch: &Launch, name: &OsStr) -> Option<PathBuf> {
+    let path = find(root, launch, name, Lookup::AsExecvp)?;
+    let real = root.resolve(&path).ok()?;
+    prefix_of(&real).map(Path::to_owned)
+}
+
+/// The `/usr` of `/usr/bin/python`.
+pub fn prefix_of(file: &Path) -> Option<&Path> {
+    file.parent()?.parent()
+}
+
+/// The base name of a command's first word, which is empty if there is none.
+pub fn program_name(argv: &[OsString]) -> &str {
+    match argv.first() {
+        Some(word) => base_name(word),
+        None => "",
+    }
+}
+
+/// The last part of a path, which is empty if it is not UTF-8.
 pub fn base_name(word: &OsStr) -> &str {
     Path::new(word)
         .file_name()
@@ -36,13 +76,12 @@ pub fn base_name(word: &OsStr) -> &str {
 
 /// An interpreter's name says nothing of what it runs.
 pub fn is_an_interpreter(name: &str) -> bool {
-    is_in(
-        "python java R perl ruby node julia MATLAB",
-        name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.'),
-    )
+    let without_version = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+    is_in("python java R perl ruby node julia MATLAB", without_version)
 }
 
-/// The program's name and its first arguments on one line, if those could help to explain an OOM kill.
+/// The program's name and its first arguments on one line, if those could help to explain an OOM
+/// kill.
 pub fn for_a_report(argv: &[OsString]) -> Option<String> {
     const MOST_ARGUMENTS: usize = 24;
     let (program, arguments) = argv.split_first()?;

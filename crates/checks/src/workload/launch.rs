@@ -1,21 +1,22 @@
 //! What is about to be started, as told by Slurm or by the command line.
 
 use super::env::Env;
-
-use super::options::is_unknown;
+use super::options::{is_unknown, starts_with_any};
 use super::ranks::Ranks;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+/// Who asks for the checks, and when.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Front {
+    /// A user runs the command.
     #[default]
     Command,
     /// `check --node`, which runs as root and answers for the jobs to come.
     HealthCheck,
-    /// In `task_init`: the tasks exist, and Slurm has yet to set their limits.
+    /// The plugin asks in `task_init`: the tasks exist, and Slurm has yet to set their limits.
     Plugin,
     /// A live process, for the plugin or for `check --pid`.
     Running { in_step: bool },
@@ -32,7 +33,24 @@ pub enum Change {
     Likely,
 }
 
-/// What is skipped here may be private, so a saved tree does not get it.
+impl Change {
+    /// What it means that a variable will have a value that we do not know.
+    fn of_unknown_variable(name: &str) -> Self {
+        const JUDGED: &[&str] = &["NCCL_", "UCX_", "OMPI_", "FI_", "I_MPI_", "PMI", "MPI4PY_"];
+        let finds_software = name.ends_with("PATH") || name == "LD_PRELOAD";
+        if finds_software {
+            Self::Likely
+        } else if starts_with_any(name, JUDGED) {
+            Self::Possible
+        } else {
+            Self::None
+        }
+    }
+}
+
+/// A command that is about to start, with its surroundings.
+///
+/// The fields that serde skips may be private, so a saved tree does not get them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Launch {
@@ -52,7 +70,8 @@ pub struct Launch {
     pub has_task_prolog: bool,
     /// A wrapper such as taskset changes the affinity after us.
     pub rebinds_cpus: bool,
-    /// Whether `PMI_FD` names an open socket. Asked early, as the probe closes its descriptors.
+    /// Whether `PMI_FD` names an open socket. This is asked early, as the probe closes its
+    /// descriptors.
     pub pmi_fd_is_open: bool,
     /// This is one of several tasks of a step, although the environment no longer says so.
     pub lost_its_environment: bool,
@@ -71,38 +90,41 @@ pub struct Launch {
     pub overridden: BTreeSet<String>,
     /// mpirun starts the program, and not srun.
     pub has_own_launcher: bool,
-    /// Of torchrun or a similar launcher.
+    /// How torchrun or a similar launcher will start its workers.
     pub ranks: Option<Ranks>,
 }
 
 impl Launch {
     /// Takes the size of the step from Slurm's variables; without them it is one task.
     pub fn new(front: Front, argv: Vec<OsString>, env: Env) -> Self {
-        let at_least_one = |count: Option<u32>| count.unwrap_or(1).max(1);
+        let nodes = env
+            .number("SLURM_STEP_NUM_NODES")
+            .or(env.number("SLURM_JOB_NUM_NODES"));
+        let tasks = env.number("SLURM_STEP_NUM_TASKS");
+        let local_tasks = env
+            .get("SLURM_GTIDS")
+            .map(|ranks| ranks.split(',').count() as u32);
         let pmi_fd = env.get("PMI_FD").and_then(|number| number.parse().ok());
+        let at_least_one = |count: Option<u32>| count.unwrap_or(1).max(1);
         Self {
             front,
             argv,
             cwd: std::env::current_dir().unwrap_or("/".into()),
-            nodes: at_least_one(
-                env.number("SLURM_STEP_NUM_NODES")
-                    .or(env.number("SLURM_JOB_NUM_NODES")),
-            ),
-            tasks: at_least_one(env.number("SLURM_STEP_NUM_TASKS")),
-            local_tasks: at_least_one(
-                env.get("SLURM_GTIDS")
-                    .map(|ranks| ranks.split(',').count() as u32),
-            ),
+            nodes: at_least_one(nodes),
+            tasks: at_least_one(tasks),
+            local_tasks: at_least_one(local_tasks),
             pmi_fd_is_open: pmi_fd.and_then(sys::inherited_socket).is_some(),
             env,
             ..Self::default()
         }
     }
 
+    /// Records a change, unless a greater one is known.
     pub fn note_change(&mut self, change: Change) {
         self.change = self.change.max(change);
     }
 
+    /// Records that some of the tasks may never start the program.
     pub fn note_uncertain_start(&mut self) {
         self.may_not_start = true;
         self.note_change(Change::Possible);
@@ -117,17 +139,7 @@ impl Launch {
             .map(|(name, _)| name.to_owned())
             .collect();
         for name in unknown {
-            let finds_software = name.ends_with("PATH") || name == "LD_PRELOAD";
-            let is_judged = ["NCCL_", "UCX_", "OMPI_", "FI_", "I_MPI_", "PMI", "MPI4PY_"]
-                .iter()
-                .any(|prefix| name.starts_with(prefix));
-            self.note_change(if finds_software {
-                Change::Likely
-            } else if is_judged {
-                Change::Possible
-            } else {
-                Change::None
-            });
+            self.note_change(Change::of_unknown_variable(&name));
             self.env.unset(&name);
             self.overridden.insert(name);
         }
@@ -146,7 +158,7 @@ impl Launch {
         matches!(self.front, Front::Running { .. })
     }
 
-    /// The plugin has asked, before the start or after it.
+    /// Whether the plugin has asked, before the start or after it.
     pub fn is_a_steps(&self) -> bool {
         matches!(self.front, Front::Plugin | Front::Running { in_step: true })
     }
@@ -159,7 +171,7 @@ impl Launch {
         self.is_a_steps() || self.env.has("SLURM_JOB_ID")
     }
 
-    /// How the user of this front leaves a finding out, or states a need.
+    /// Spells the option with which the user of this front leaves a finding out, or states a need.
     pub fn option(&self, name: &str) -> String {
         if self.is_a_steps() {
             format!("--preflight-{name}")

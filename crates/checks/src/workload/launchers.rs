@@ -3,7 +3,7 @@
 use super::command::base_name;
 use super::env::Env;
 use super::launch::{Change, Launch};
-use super::options::{Options, UNKNOWN, all_but};
+use super::options::{Options, UNKNOWN, all_but, starts_with_any};
 use super::ranks::{Ranks, Workers};
 use crate::files::Root;
 use std::ffi::OsString;
@@ -14,7 +14,25 @@ const ACCELERATE_SWITCHES: &str = "m module q quiet cpu multi-gpu tpu ipex use-d
     same-network no-python debug enable-cpu-affinity dynamo-use-fullgraph dynamo-use-dynamic use-parallelism-config h help";
 const DEEPSPEED_SWITCHES: &str = "module no-python no-local-rank no-ssh no-ssh-check force-multi save-pid elastic-training bind-cores-to-rank h help";
 
-/// The launcher that a script or a module is, and its arguments.
+/// What accelerate and deepspeed call the options that they have in common.
+struct OptionNames {
+    nodes: &'static str,
+    node_rank: &'static str,
+    address: &'static str,
+}
+
+const ACCELERATE_NAMES: OptionNames = OptionNames {
+    nodes: "num-machines",
+    node_rank: "machine-rank",
+    address: "main-process-ip",
+};
+const DEEPSPEED_NAMES: OptionNames = OptionNames {
+    nodes: "num-nodes",
+    node_rank: "node-rank",
+    address: "master-addr",
+};
+
+/// Returns the name of the launcher that a script or a module is, and its arguments.
 pub fn launcher_of(argv: &[OsString]) -> Option<(&'static str, &[OsString])> {
     let (name, words) = argv.split_first()?;
     match base_name(name) {
@@ -28,7 +46,8 @@ pub fn launcher_of(argv: &[OsString]) -> Option<(&'static str, &[OsString])> {
     }
 }
 
-/// The ranks, and the arguments that Python gets in each worker: none if those cannot be told.
+/// Returns the ranks, and the arguments that Python gets in each worker: none if those cannot be
+/// told.
 pub fn parse(
     root: &Root,
     launch: &Launch,
@@ -40,196 +59,241 @@ pub fn parse(
         "accelerate" => ACCELERATE_SWITCHES,
         _ => DEEPSPEED_SWITCHES,
     };
-    let unknown = Ranks {
-        launcher: launcher.into(),
-        ..Ranks::default()
-    };
     let Some(options) = Options::parse(words, all_but(switches)) else {
-        return (unknown, Vec::new());
-    };
-    let ranks = match launcher {
-        "torchrun" => torchrun(&options, &launch.env),
-        "accelerate" => accelerate(root, launch, &options),
-        _ => explicit(&options, "num-nodes", "node-rank", "master-addr"),
-    };
-    let mut worker: Vec<_> = options
-        .has(&["m", "module"])
-        .then(|| "-m".into())
-        .into_iter()
-        .collect();
-    worker.extend_from_slice(if options.has(&["no-python"]) {
-        &[]
-    } else {
-        &words[options.length..]
-    });
-    (
-        Ranks {
+        let unknown = Ranks {
             launcher: launcher.into(),
-            ..ranks
-        },
-        worker,
-    )
-}
-
-fn host(endpoint: &str) -> Option<String> {
-    let host = match endpoint.strip_prefix('[') {
-        Some(rest) => rest.split(']').next()?,
-        None if endpoint.matches(':').count() > 1 => endpoint,
-        None => endpoint.split(':').next()?,
-    };
-    (!host.contains(UNKNOWN)).then(|| host.into())
-}
-
-fn torchrun(options: &Options, env: &Env) -> Ranks {
-    // It takes the default of each option from a variable.
-    let value = |name: &str| {
-        let variable = format!("PET_{}", name.replace('-', "_").to_uppercase());
-        options
-            .abbreviated(name)
-            .or(env.get(&variable).map(String::from))
-    };
-    let workers = match value("nproc-per-node").as_deref().unwrap_or("1") {
-        "gpu" | "auto" => Some(Workers::OneForEachGpu),
-        count => count.parse().ok().map(Workers::Count),
-    };
-    if options.has(&["standalone"]) || env.has("PET_STANDALONE") {
-        return Ranks {
-            nodes: Some((1, 1)),
-            workers,
             ..Ranks::default()
         };
-    }
-    let nodes = value("nnodes").unwrap_or("1".into());
-    let (least, most) = nodes.split_once(':').unwrap_or((&nodes, &nodes));
-    let is_static = value("rdzv-backend").is_none_or(|backend| backend == "static");
-    let (option, endpoint) = match value("rdzv-endpoint").filter(|endpoint| !endpoint.is_empty()) {
-        None if is_static => (
-            "--master-addr",
-            value("master-addr").unwrap_or("127.0.0.1".into()),
-        ),
-        endpoint => ("--rdzv-endpoint", endpoint.unwrap_or("localhost".into())),
+        return (unknown, Vec::new());
     };
-    let node_rank = value("node-rank")
-        .map_or(Some(0), |rank| rank.parse().ok())
-        .filter(|_| is_static);
-    let meets_in_a_file = value("rdzv-conf")
-        .is_some_and(|settings| settings.contains("file") || settings.contains(UNKNOWN));
-    let meets_in_etcd = value("rdzv-backend").is_some_and(|backend| backend.starts_with("etcd"));
-    let address = host(&endpoint).filter(|_| !meets_in_a_file && !meets_in_etcd);
-    let is_remote = address.as_ref().is_some_and(|host| {
-        !["localhost", "127.", "::1", "0.0.0.0"]
-            .iter()
-            .any(|own| host.starts_with(own))
-    });
-    // With an id of its own for each group, a step may hold any number of groups.
-    let has_one_id = !value("rdzv-id").is_some_and(|id| id.contains(UNKNOWN));
-    let most = most.parse().ok().map(|most| {
-        if has_one_id || most == 1 {
-            most
-        } else {
-            u32::MAX
+    let mut ranks = match launcher {
+        "torchrun" => Torchrun {
+            options: &options,
+            env: &launch.env,
         }
-    });
-    Ranks {
-        nodes: least.parse().ok().zip(most),
-        shares_one_group: !is_static && is_remote && has_one_id,
-        group_id: value("rdzv-id").filter(|_| has_one_id && !is_static),
-        lacks_a_node_count: value("nnodes").is_none(),
-        is_told_its_rank: value("node-rank").is_some_and(|rank| rank != "0"),
-        node_rank: node_rank.map(|rank| ("--node-rank".into(), rank)),
-        address: address.map(|host| (option.into(), host)),
-        workers,
-        ..Ranks::default()
+        .ranks(),
+        "accelerate" => accelerate(root, launch, &options),
+        _ => from_command_line(&options, &DEEPSPEED_NAMES),
+    };
+    ranks.launcher = launcher.into();
+
+    let mut worker = Vec::new();
+    if options.has(&["m", "module"]) {
+        worker.push("-m".into());
+    }
+    if !options.has(&["no-python"]) {
+        worker.extend_from_slice(&words[options.length..]);
+    }
+    (ranks, worker)
+}
+
+/// The host of `host:port`, `[address]:port` or a bare IPv6 address, if it is known.
+fn host(endpoint: &str) -> Option<String> {
+    let host = if let Some(rest) = endpoint.strip_prefix('[') {
+        rest.split(']').next()?
+    } else if endpoint.matches(':').count() > 1 {
+        endpoint
+    } else {
+        endpoint.split(':').next()?
+    };
+    if host.contains(UNKNOWN) {
+        return None;
+    }
+    Some(host.into())
+}
+
+fn is_local(host: &str) -> bool {
+    starts_with_any(host, &["localhost", "127.", "::1", "0.0.0.0"])
+}
+
+/// What torchrun is told, by options and by variables.
+struct Torchrun<'a> {
+    options: &'a Options,
+    env: &'a Env,
+}
+
+impl Torchrun<'_> {
+    fn ranks(&self) -> Ranks {
+        let mut ranks = Ranks {
+            workers: self.workers(),
+            ..Ranks::default()
+        };
+        if self.options.has(&["standalone"]) || self.env.has("PET_STANDALONE") {
+            ranks.nodes = Some((1, 1));
+            return ranks;
+        }
+        ranks.nodes = self.nodes();
+        ranks.address = self.address();
+        ranks.lacks_a_node_count = self.value("nnodes").is_none();
+        let node_rank = self.value("node-rank").unwrap_or("0".into());
+        ranks.is_told_its_rank = node_rank != "0";
+        if self.is_static() {
+            if let Ok(rank) = node_rank.parse() {
+                ranks.node_rank = Some(("--node-rank".into(), rank));
+            }
+        } else if self.has_one_id() {
+            ranks.group_id = self.value("rdzv-id");
+            ranks.shares_one_group = ranks
+                .address
+                .as_ref()
+                .is_some_and(|(_, host)| !is_local(host));
+        }
+        ranks
+    }
+
+    /// torchrun takes the default of each option from a variable.
+    fn value(&self, name: &str) -> Option<String> {
+        if let Some(value) = self.options.abbreviated(name) {
+            return Some(value);
+        }
+        let variable = format!("PET_{}", name.replace('-', "_").to_uppercase());
+        self.env.get(&variable).map(String::from)
+    }
+
+    fn workers(&self) -> Option<Workers> {
+        match self.value("nproc-per-node").as_deref().unwrap_or("1") {
+            "gpu" | "auto" => Some(Workers::OneForEachGpu),
+            count => count.parse().ok().map(Workers::Count),
+        }
+    }
+
+    fn is_static(&self) -> bool {
+        self.value("rdzv-backend")
+            .is_none_or(|backend| backend == "static")
+    }
+
+    fn has_one_id(&self) -> bool {
+        self.value("rdzv-id").is_none_or(|id| !id.contains(UNKNOWN))
+    }
+
+    /// The least and the most launchers that it waits for.
+    fn nodes(&self) -> Option<(u32, u32)> {
+        let nodes = self.value("nnodes").unwrap_or("1".into());
+        let (least, most) = nodes.split_once(':').unwrap_or((&nodes, &nodes));
+        let least = least.parse().ok()?;
+        let most = most.parse().ok()?;
+        // With an id of its own for each group, a step may hold any number of groups.
+        if most != 1 && !self.has_one_id() {
+            return Some((least, u32::MAX));
+        }
+        Some((least, most))
+    }
+
+    /// The option that says where to meet, and the host.
+    fn address(&self) -> Option<(String, String)> {
+        let settings = self.value("rdzv-conf").unwrap_or_default();
+        let may_meet_in_a_file = settings.contains("file") || settings.contains(UNKNOWN);
+        let backend = self.value("rdzv-backend").unwrap_or_default();
+        if may_meet_in_a_file || backend.starts_with("etcd") {
+            return None;
+        }
+        let endpoint = self.value("rdzv-endpoint").unwrap_or_default();
+        if !endpoint.is_empty() {
+            return Some(("--rdzv-endpoint".into(), host(&endpoint)?));
+        }
+        if !self.is_static() {
+            return Some(("--rdzv-endpoint".into(), "localhost".into()));
+        }
+        let address = self.value("master-addr").unwrap_or("127.0.0.1".into());
+        Some(("--master-addr".into(), host(&address)?))
     }
 }
 
-/// What its command line leaves open comes from a file.
+/// What accelerate's command line leaves open comes from a file.
 fn accelerate(root: &Root, launch: &Launch, options: &Options) -> Ranks {
-    let mut ranks = explicit(options, "num-machines", "machine-rank", "main-process-ip");
+    let mut ranks = from_command_line(options, &ACCELERATE_NAMES);
     ranks.is_told_its_rank = options
         .value(&["machine-rank"])
         .is_some_and(|rank| rank != "0");
+    ranks.lacks_a_node_count = !options.has(&["num-machines"]);
+
     let file = options
         .value(&["config-file"])
         .or_else(|| accelerates_own_file(launch));
-    let text = file
-        .as_ref()
-        .and_then(|file| root.read(launch.cwd.join(file)).ok())
-        .unwrap_or_default();
-    let value = |key: &str| {
-        let line = text.lines().find_map(|line| {
-            line.trim_start_matches('\u{feff}')
-                .strip_prefix(key)?
-                .strip_prefix(':')
-        })?;
-        Some(line.split('#').next()?.trim().trim_matches(['"', '\'']))
+    let config = match &file {
+        Some(file) => root.read(launch.cwd.join(file)).unwrap_or_default(),
+        None => String::new(),
     };
-    let number = |key: &str, option: &str| {
-        value(key)
-            .filter(|_| !options.has(&[option]))?
-            .parse::<u32>()
-            .ok()
-    };
-    ranks.nodes = ranks
-        .nodes
-        .or(number("num_machines", "num-machines").map(|nodes| (nodes, nodes)));
-    ranks.lacks_a_node_count = !options.has(&["num-machines"]);
-    let is_a_separate_run =
-        launch.differs_by_task && !ranks.is_told_its_rank && !options.has(&["main-process-ip"]);
-    ranks.nodes = ranks
-        .nodes
-        .or((ranks.lacks_a_node_count && is_a_separate_run).then_some((1, 1)));
+    if ranks.lacks_a_node_count {
+        let is_a_separate_run =
+            launch.differs_by_task && !ranks.is_told_its_rank && !options.has(&["main-process-ip"]);
+        if let Some(nodes) = yaml_number(&config, "num_machines") {
+            ranks.nodes = Some((nodes, nodes));
+        } else if is_a_separate_run {
+            ranks.nodes = Some((1, 1));
+        }
+    }
     // With DeepSpeed's own launchers, one node starts the others.
-    let is_static = value("rdzv_backend").is_none_or(|backend| backend == "static")
+    let is_static = yaml_value(&config, "rdzv_backend").is_none_or(|backend| backend == "static")
         && !options.has(&["rdzv-backend"])
-        && !text.contains("pdsh");
-    if let Some(rank) = number("machine_rank", "machine-rank").filter(|_| is_static) {
-        (ranks.node_rank, ranks.rank_file) = (Some(("--machine_rank".into(), rank)), file);
+        && !config.contains("pdsh");
+    if is_static
+        && !options.has(&["machine-rank"])
+        && let Some(rank) = yaml_number(&config, "machine_rank")
+    {
+        ranks.node_rank = Some(("--machine_rank".into(), rank));
+        ranks.rank_file = file;
     }
     ranks
 }
 
-/// Where `accelerate config` writes.
-fn accelerates_own_file(launch: &Launch) -> Option<String> {
-    let cache = launch
-        .env
-        .get("XDG_CACHE_HOME")
-        .map(String::from)
-        .or_else(|| Some(format!("{}/.cache", launch.env.get("HOME")?)));
-    let home = launch
-        .env
-        .get("HF_HOME")
-        .map(String::from)
-        .or(cache.map(|cache| format!("{cache}/huggingface")))?;
-    let may_be_elsewhere = launch.overridden.contains("HF_HOME") || launch.change == Change::Likely;
-    (!may_be_elsewhere).then(|| format!("{home}/accelerate/default_config.yaml"))
+/// The value of a key at the top level, without its comment and its quotes.
+fn yaml_value<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    const BYTE_ORDER_MARK: char = '\u{feff}';
+    let rest_of_line = text.lines().find_map(|line| {
+        let line = line.trim_start_matches(BYTE_ORDER_MARK);
+        line.strip_prefix(key)?.strip_prefix(':')
+    })?;
+    let value = rest_of_line.split('#').next()?;
+    Some(value.trim().trim_matches(['"', '\'']))
 }
 
-/// Only what the command line says.
-fn explicit(options: &Options, nodes: &str, node_rank: &str, address: &str) -> Ranks {
+fn yaml_number(text: &str, key: &str) -> Option<u32> {
+    yaml_value(text, key)?.parse().ok()
+}
+
+/// The file that `accelerate config` writes, unless a script may have moved it.
+fn accelerates_own_file(launch: &Launch) -> Option<String> {
+    if launch.overridden.contains("HF_HOME") || launch.change == Change::Likely {
+        return None;
+    }
+    let home = if let Some(home) = launch.env.get("HF_HOME") {
+        home.to_owned()
+    } else if let Some(cache) = launch.env.get("XDG_CACHE_HOME") {
+        format!("{cache}/huggingface")
+    } else {
+        format!("{}/.cache/huggingface", launch.env.get("HOME")?)
+    };
+    Some(format!("{home}/accelerate/default_config.yaml"))
+}
+
+/// Takes only what the command line of accelerate or deepspeed says.
+fn from_command_line(options: &Options, names: &OptionNames) -> Ranks {
     let number = |name: &str| options.value(&[name])?.parse::<u32>().ok();
     let spelled = |name: &str| format!("--{}", name.replace('-', "_"));
-    let is_static = options
-        .value(&["rdzv-backend"])
-        .map_or(!options.has(&["config-file"]), |backend| {
-            backend == "static"
-        });
-    let per_node = number("num-processes")
-        .zip(number(nodes))
-        .and_then(|(all, nodes)| all.checked_div(nodes));
-    Ranks {
-        nodes: number(nodes).map(|nodes| (nodes, nodes)),
-        node_rank: number(node_rank)
-            .filter(|_| is_static)
-            .map(|rank| (spelled(node_rank), rank)),
-        address: options
-            .value(&[address])
-            .and_then(|endpoint| host(&endpoint))
-            .map(|host| (spelled(address), host)),
-        workers: per_node
-            .or(number("num-gpus"))
-            .or(number("num-accelerators"))
-            .map(Workers::Count),
-        ..Ranks::default()
+    let mut ranks = Ranks::default();
+
+    let mut workers_per_node = None;
+    if let Some(nodes) = number(names.nodes) {
+        ranks.nodes = Some((nodes, nodes));
+        workers_per_node = number("num-processes").and_then(|all| all.checked_div(nodes));
     }
+    ranks.workers = workers_per_node
+        .or(number("num-gpus"))
+        .or(number("num-accelerators"))
+        .map(Workers::Count);
+
+    let is_static = match options.value(&["rdzv-backend"]) {
+        Some(backend) => backend == "static",
+        None => !options.has(&["config-file"]),
+    };
+    if is_static && let Some(rank) = number(names.node_rank) {
+        ranks.node_rank = Some((spelled(names.node_rank), rank));
+    }
+    if let Some(endpoint) = options.value(&[names.address])
+        && let Some(host) = host(&endpoint)
+    {
+        ranks.address = Some((spelled(names.address), host));
+    }
+    ranks
 }

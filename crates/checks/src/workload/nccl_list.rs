@@ -1,65 +1,85 @@
 //! NCCL's lists of adapters and interfaces.
 
+/// NCCL reads only so many items of `NCCL_IB_HCA`.
+const MOST_ADAPTERS: usize = 32;
+/// To NCCL, this port number means any port.
+const ANY_PORT: i64 = -1;
+
 /// The list syntax of `NCCL_IB_HCA` and `NCCL_SOCKET_IFNAME`.
 pub struct Filter<'a> {
+    /// The list starts with `^`.
     pub excludes: bool,
+    /// An `=` asks for whole names, where an item is otherwise a prefix.
     exact: bool,
+    /// Each item is a name, and its port if it has one.
     pub items: Vec<(&'a str, Option<i64>)>,
 }
 
 impl<'a> Filter<'a> {
+    /// Reads a list, of which only the first `most` items count.
     pub fn parse(text: &'a str, most: usize) -> Self {
-        let (excludes, text) = text
-            .strip_prefix('^')
-            .map_or((false, text), |rest| (true, rest));
-        let (exact, text) = text
-            .strip_prefix('=')
-            .map_or((false, text), |rest| (true, rest));
-        let items = text.split(',').filter_map(|item| {
-            let mut parts = item.split(':');
-            let name = parts.next().filter(|name| !name.is_empty())?;
-            Some((
-                name,
-                parts
-                    .next()
-                    .filter(|port| !port.is_empty())
-                    .map(leading_integer)
-                    .filter(|port| *port != -1),
-            ))
-        });
+        let excludes = text.starts_with('^');
+        let text = text.strip_prefix('^').unwrap_or(text);
+        let exact = text.starts_with('=');
+        let text = text.strip_prefix('=').unwrap_or(text);
+        let items = text.split(',').filter_map(parse_item).take(most).collect();
         Self {
             excludes,
             exact,
-            items: items.take(most).collect(),
+            items,
         }
     }
 
+    /// Reads the value of `NCCL_IB_HCA`.
     pub fn of_adapters(text: &'a str) -> Self {
-        Self::parse(text, 32)
+        Self::parse(text, MOST_ADAPTERS)
     }
 
+    /// Whether NCCL may use this adapter's port, or this interface.
     pub fn selects(&self, name: &str, port: Option<u32>) -> bool {
-        let matches = |(item, item_port): &(&str, Option<i64>)| {
-            (if self.exact {
-                name == *item
+        let is_listed = self.items.is_empty() || self.lists(name, port);
+        if self.excludes { !is_listed } else { is_listed }
+    }
+
+    fn lists(&self, name: &str, port: Option<u32>) -> bool {
+        self.items.iter().any(|&(listed_name, listed_port)| {
+            let name_matches = if self.exact {
+                name == listed_name
             } else {
-                name.starts_with(item)
-            }) && item_port
-                .zip(port)
-                .is_none_or(|(wanted, port)| wanted == i64::from(port))
-        };
-        (self.items.is_empty() || self.items.iter().any(matches)) != self.excludes
+                name.starts_with(listed_name)
+            };
+            let port_matches = match (listed_port, port) {
+                (Some(listed), Some(port)) => listed == i64::from(port),
+                _ => true,
+            };
+            name_matches && port_matches
+        })
     }
 }
 
-/// As C's atoi: junk is 0.
+/// Reads `name` or `name:port`.
+fn parse_item(item: &str) -> Option<(&str, Option<i64>)> {
+    let mut parts = item.split(':');
+    let name = parts.next()?;
+    if name.is_empty() {
+        return None;
+    }
+    let port = match parts.next() {
+        None | Some("") => ANY_PORT,
+        Some(port) => leading_integer(port),
+    };
+    if port == ANY_PORT {
+        return Some((name, None));
+    }
+    Some((name, Some(port)))
+}
+
+/// Reads a number as C's atoi does: junk is 0.
 pub fn leading_integer(text: &str) -> i64 {
     let text = text.trim_start();
-    let length = text
-        .char_indices()
-        .take_while(|(at, c)| c.is_ascii_digit() || *at == 0 && matches!(c, '-' | '+'))
-        .count();
-    text[..length].parse().unwrap_or(0)
+    let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
+    let rest = unsigned.trim_start_matches(|c: char| c.is_ascii_digit());
+    text[..text.len() - rest.len()].parse().unwrap_or(0)
 }
 
 #[cfg(test)]

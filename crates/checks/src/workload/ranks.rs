@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+/// What a launcher is told about its workers and its peers.
+///
 /// What only the running shell or a configuration file knows is `None`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -16,7 +18,7 @@ pub struct Ranks {
     pub workers: Option<Workers>,
     /// All launchers join the same group, however few nodes it admits.
     pub shares_one_group: bool,
-    /// Only if all of it is known.
+    /// The id of the group, if all of it is known.
     pub group_id: Option<String>,
     /// Nothing tells it whether there are other nodes.
     pub lacks_a_node_count: bool,
@@ -26,6 +28,7 @@ pub struct Ranks {
     pub rank_file: Option<String>,
 }
 
+/// How many workers a launcher starts on its node.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Workers {
     Count(u32),
@@ -33,7 +36,7 @@ pub enum Workers {
 }
 
 impl Ranks {
-    /// Each launcher forms a group of its own.
+    /// Whether each launcher forms a group of its own.
     pub fn stays_on_its_node(&self) -> bool {
         self.nodes == Some((1, 1)) && !self.shares_one_group
     }

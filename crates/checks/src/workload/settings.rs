@@ -9,11 +9,18 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+const SYSTEM_DIRS: [&str; 3] = ["/etc", "/usr", "/opt"];
+/// A setting whose name has one of these parts may hold a secret or a user's path.
+const PRIVATE: [&str; 9] = [
+    "TOKEN", "SECRET", "PASS", "_KEY", "_FILE", "_DIR", "_PATH", "_HOME", "_ROOT",
+];
+
+/// One setting of a library, and where it was made.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Setting {
     pub name: String,
     pub value: String,
-    /// `None` for the environment.
+    /// This is `None` for a variable of the environment.
     pub file: Option<PathBuf>,
 }
 
@@ -30,20 +37,18 @@ impl Setting {
         Subject::Setting(excerpt(&self.name))
     }
 
+    /// Who can change it. A file in a system directory is the site's or the image's.
     pub fn owner(&self, in_container: bool) -> Owner {
-        match &self.file {
-            Some(file)
-                if file.starts_with("/etc")
-                    || file.starts_with("/usr")
-                    || file.starts_with("/opt") =>
-            {
-                if in_container {
-                    Owner::Image
-                } else {
-                    Owner::Site
-                }
-            }
-            _ => Owner::Job,
+        let Some(file) = &self.file else {
+            return Owner::Job;
+        };
+        if !SYSTEM_DIRS.iter().any(|dir| file.starts_with(dir)) {
+            return Owner::Job;
+        }
+        if in_container {
+            Owner::Image
+        } else {
+            Owner::Site
         }
     }
 }
@@ -51,12 +56,14 @@ impl Setting {
 impl fmt::Display for Setting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}={}", excerpt(&self.name), excerpt(&self.value))?;
-        self.file
-            .iter()
-            .try_for_each(|file| write!(f, " (in {})", excerpt(&file.to_string_lossy())))
+        if let Some(file) = &self.file {
+            write!(f, " (in {})", excerpt(&file.to_string_lossy()))?;
+        }
+        Ok(())
     }
 }
 
+/// The settings of one library that will be in force.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Settings {
     by_name: BTreeMap<String, Setting>,
@@ -77,6 +84,7 @@ impl Settings {
         self.by_name.values()
     }
 
+    /// The value of the setting `name`, read as the index of a GID.
     pub fn gid_index(&self, name: &str) -> Option<u32> {
         self.value(name)?.trim().parse().ok()
     }
@@ -91,20 +99,19 @@ impl Settings {
         self.by_name.entry(name.into()).or_insert_with(setting);
     }
 
+    /// Adds the variables that start with `prefix`.
     pub fn add_variables(&mut self, launch: &Launch, prefix: &str, keep_prefix: bool) {
         for (name, value) in launch.env.with_prefix(prefix) {
-            self.add(
-                if keep_prefix {
-                    name
-                } else {
-                    &name[prefix.len()..]
-                },
-                &value.to_string_lossy(),
-                None,
-            );
+            let name = if keep_prefix {
+                name
+            } else {
+                &name[prefix.len()..]
+            };
+            self.add(name, &value.to_string_lossy(), None);
         }
     }
 
+    /// Adds the names and values that `parse` finds in a file, which need not exist.
     pub fn add_file(
         &mut self,
         root: &Root,
@@ -112,28 +119,21 @@ impl Settings {
         parse: impl Fn(&str) -> Vec<(&str, &str)>,
     ) {
         match optional(root.read(path)) {
-            Ok(text) => parse(&text.unwrap_or_default())
-                .into_iter()
-                .for_each(|(name, value)| self.add(name, value, Some(path))),
+            Ok(text) => {
+                for (name, value) in parse(&text.unwrap_or_default()) {
+                    self.add(name, value, Some(path));
+                }
+            }
             Err(error) => self.unreadable.push(error),
         }
     }
 
     /// Hides the values that may be a secret or a user's path, and that no check depends on.
     pub fn hide_private_values(&mut self) {
-        let is_private = |name: &str| {
-            [
-                "TOKEN", "SECRET", "PASS", "_KEY", "_FILE", "_DIR", "_PATH", "_HOME", "_ROOT",
-            ]
-            .iter()
-            .any(|part| name.contains(part))
-        };
-        for setting in self
-            .by_name
-            .values_mut()
-            .filter(|setting| is_private(&setting.name))
-        {
-            setting.value = "(hidden)".into();
+        for setting in self.by_name.values_mut() {
+            if PRIVATE.iter().any(|part| setting.name.contains(part)) {
+                setting.value = "(hidden)".into();
+            }
         }
     }
 
@@ -143,6 +143,7 @@ impl Settings {
     }
 }
 
+/// The name and the value of each line of the form `name = value`.
 pub fn assignments<'a>(lines: impl Iterator<Item = &'a str>) -> Vec<(&'a str, &'a str)> {
     lines
         .filter_map(|line| line.split_once('='))

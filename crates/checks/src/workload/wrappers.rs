@@ -1,87 +1,121 @@
-//! Programs that change a little and then become the next word: env, taskset, timeout, `uv run`.
+//! Looks through programs that change a little and then become the next word: env, taskset,
+//! timeout, `uv run`.
 
-use super::command::base_name;
+use super::command::{base_name, prefix_of};
 use super::env::{Env, split_assignment};
 use super::launch::{Change, Launch};
-use super::options::{Options, all_but, only};
+use super::options::{Options, all_but, is_python_file, only};
 use crate::files::Root;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-/// Strips a leading wrapper and applies what it does. `false` if there is none that we fully understand.
+/// Strips a leading wrapper and applies what it does. Returns `false` if there is none that we
+/// fully understand.
 pub fn strip(root: &Root, launch: &mut Launch) -> bool {
     let Some((wrapper, words)) = launch.argv.split_first() else {
         return false;
     };
-    let (wrapper, words) = (base_name(wrapper).to_owned(), words.to_vec());
-    let length =
-        |switches, with_value| Some(Options::parse(&words, only(switches, with_value))?.length);
-    // The mask, the duration or the priority follows the options.
-    let and_one_more = |length: Option<usize>| length.map(|length| length + 1);
-    let length = match wrapper.as_str() {
-        "env" => apply_env(&words, launch),
-        "taskset" => and_one_more(length("a c all-tasks cpu-list", "")),
-        "timeout" => and_one_more(length(
-            "v verbose foreground preserve-status",
-            "k s kill-after signal",
-        )),
-        "chrt" => and_one_more(length("b f i o r batch fifo idle other rr", "")),
-        "numactl" => length(
-            "a b l all balancing localalloc",
-            "C N P i m p physcpubind cpunodebind interleave membind preferred preferred-many",
-        ),
-        "nice" => length("", "n adjustment"),
-        "ionice" => length("t ignore", "c n class classdata"),
-        "stdbuf" => length("", "i o e input output error"),
-        "time" => length("a p v verbose", "f o format output"),
-        "setsid" => length("w f wait fork", ""),
-        "nohup" | "unbuffer" => Some(0),
-        "nsys" if words.first().is_some_and(|word| word == "profile") => {
-            and_one_more(Options::parse(&words[1..], all_but("")).map(|options| options.length))
-        }
-        "uv" if words.first().is_some_and(|word| word == "run") => {
-            and_one_more(uv_run(root, &words[1..], launch))
-        }
-        "conda" | "mamba" | "micromamba" if words.first().is_some_and(|word| word == "run") => {
-            and_one_more(conda_run(root, &words[1..], launch))
-        }
-        _ => None,
-    };
-    let Some(length) = length.filter(|length| *length < words.len()) else {
+    let wrapper = base_name(wrapper).to_owned();
+    let words = words.to_vec();
+    let Some(length) = apply(root, launch, &wrapper, &words) else {
         return false;
     };
+    if length >= words.len() {
+        // No command follows.
+        return false;
+    }
     launch.rebinds_cpus |= matches!(wrapper.as_str(), "taskset" | "numactl");
     launch.argv.drain(..=length);
-    if wrapper == "uv"
-        && words[..length]
-            .iter()
-            .any(|word| word == "-m" || word == "--module")
-    {
-        launch.argv.splice(..0, ["python".into(), "-m".into()]);
-    } else if wrapper == "uv" && launch.argv[0].as_encoded_bytes().ends_with(b".py") {
-        launch.argv.insert(0, "python".into());
+    if wrapper == "uv" {
+        add_uvs_interpreter(launch, &words[..length]);
     }
     true
 }
 
+/// Applies what a wrapper does, and returns how many of the words after its name are its own.
+fn apply(root: &Root, launch: &mut Launch, wrapper: &str, words: &[OsString]) -> Option<usize> {
+    let options = |switches, with_value| {
+        let options = Options::parse(words, only(switches, with_value))?;
+        Some(options.length)
+    };
+    // The mask, the duration or the priority follows the options.
+    let options_and_operand = |switches, with_value| Some(options(switches, with_value)? + 1);
+    match wrapper {
+        "env" => apply_env(words, launch),
+        "taskset" => options_and_operand("a c all-tasks cpu-list", ""),
+        "timeout" => options_and_operand(
+            "v verbose foreground preserve-status",
+            "k s kill-after signal",
+        ),
+        "chrt" => options_and_operand("b f i o r batch fifo idle other rr", ""),
+        "numactl" => options(
+            "a b l all balancing localalloc",
+            "C N P i m p physcpubind cpunodebind interleave membind preferred preferred-many",
+        ),
+        "nice" => options("", "n adjustment"),
+        "ionice" => options("t ignore", "c n class classdata"),
+        "stdbuf" => options("", "i o e input output error"),
+        "time" => options("a p v verbose", "f o format output"),
+        "setsid" => options("w f wait fork", ""),
+        "nohup" | "unbuffer" => Some(0),
+        _ => apply_subcommand(root, launch, wrapper, words),
+    }
+}
+
+/// This is `apply` for a program that is a wrapper only with a certain subcommand.
+fn apply_subcommand(
+    root: &Root,
+    launch: &mut Launch,
+    wrapper: &str,
+    words: &[OsString],
+) -> Option<usize> {
+    let (subcommand, words) = words.split_first()?;
+    let length_of_options = match (wrapper, subcommand.to_str()?) {
+        ("nsys", "profile") => Options::parse(words, all_but(""))?.length,
+        ("uv", "run") => uv_run(root, words, launch)?,
+        ("conda" | "mamba" | "micromamba", "run") => conda_run(root, words, launch)?,
+        _ => return None,
+    };
+    Some(1 + length_of_options)
+}
+
+/// `uv run` starts Python by itself for a module or a script.
+fn add_uvs_interpreter(launch: &mut Launch, uvs_words: &[OsString]) {
+    if uvs_words
+        .iter()
+        .any(|word| word == "-m" || word == "--module")
+    {
+        launch.argv.splice(..0, ["python".into(), "-m".into()]);
+    } else if is_python_file(&launch.argv[0]) {
+        launch.argv.insert(0, "python".into());
+    }
+}
+
 fn apply_env(words: &[OsString], launch: &mut Launch) -> Option<usize> {
-    let (mut env, mut length) = (launch.env.clone(), 0);
+    // The launch stays as it is unless all the words are understood.
+    let mut env = launch.env.clone();
+    let mut length = 0;
     loop {
         let word = words.get(length)?;
-        match (word.to_str().unwrap_or_default(), split_assignment(word)) {
-            ("--", _) => {}
-            ("-" | "-i" | "--ignore-environment", _) => env = Env::default(),
-            ("-u" | "--unset", _) => {
+        match word.to_str().unwrap_or_default() {
+            "--" => {}
+            "-" | "-i" | "--ignore-environment" => env = Env::default(),
+            "-u" | "--unset" => {
                 length += 1;
                 env.unset(words.get(length)?.to_str()?);
             }
-            (option, _) if option.starts_with('-') => env.unset(
-                option
+            option if option.starts_with('-') => {
+                let name = option
                     .strip_prefix("--unset=")
-                    .or(option.strip_prefix("-u"))?,
-            ),
-            (_, Some((name, value))) => env.set(name, value),
-            (_, None) => break,
+                    .or(option.strip_prefix("-u"))?;
+                env.unset(name);
+            }
+            _ => {
+                let Some((name, value)) = split_assignment(word) else {
+                    break;
+                };
+                env.set(name, value);
+            }
         }
         length += 1;
     }
@@ -90,86 +124,87 @@ fn apply_env(words: &[OsString], launch: &mut Launch) -> Option<usize> {
 }
 
 fn uv_run(root: &Root, words: &[OsString], launch: &mut Launch) -> Option<usize> {
-    let switches = "m module q quiet v verbose frozen locked offline no-sync no-dev all-extras active isolated no-project";
-    let options = Options::parse(
-        words,
-        only(
-            switches,
-            "p python project directory extra group with package env-file",
-        ),
-    )?;
-    launch.cwd.extend(options.value(&["directory"]));
-    let project = launch
-        .cwd
-        .join(options.value(&["project"]).unwrap_or_default());
-    let named = launch.env.raw(if options.has(&["active"]) {
-        "VIRTUAL_ENV"
-    } else {
-        "UV_PROJECT_ENVIRONMENT"
-    });
-    let nearest = || {
-        project
-            .ancestors()
-            .map(|dir| dir.join(".venv"))
-            .find(|venv| root.exists(venv.join("pyvenv.cfg")))
-    };
+    const SWITCHES: &str = "m module q quiet v verbose frozen locked offline no-sync no-dev all-extras active isolated no-project";
+    const WITH_VALUE: &str = "p python project directory extra group with package env-file";
+    let options = Options::parse(words, only(SWITCHES, WITH_VALUE))?;
+    if let Some(dir) = options.value(&["directory"]) {
+        launch.cwd.push(dir);
+    }
     let makes_its_own = options.has(&["isolated", "no-project", "with", "p", "python", "env-file"]);
-    match named
-        .map(|dir| project.join(dir))
-        .or_else(nearest)
-        .filter(|_| !makes_its_own)
-    {
-        Some(venv) => activate(launch, &venv),
-        None => launch.note_change(Change::Likely),
+    match uvs_venv(root, launch, &options) {
+        Some(venv) if !makes_its_own => activate(launch, &venv),
+        _ => launch.note_change(Change::Likely),
     }
     Some(options.length)
 }
 
-fn conda_run(root: &Root, words: &[OsString], launch: &mut Launch) -> Option<usize> {
-    let options = Options::parse(
-        words,
-        only(
-            "v no-capture-output live-stream",
-            "n p r name prefix root-prefix",
-        ),
-    )?;
-    let named = || {
-        let (name, variable) = (options.value(&["n", "name"])?, |name| {
-            launch.env.raw(name).map(PathBuf::from)
-        });
-        let stated = options
-            .value(&["r", "root-prefix"])
-            .map(PathBuf::from)
-            .or(variable("MAMBA_ROOT_PREFIX"));
-        let condas =
-            variable("CONDA_EXE").and_then(|file| Some(file.ancestors().nth(2)?.to_owned()));
-        let usual = ["micromamba", ".local/share/mamba", ".conda"]
-            .map(|dir| Some(launch.home()?.join(dir)));
-        let mut prefixes = [stated, condas]
-            .into_iter()
-            .chain(usual)
-            .flatten()
-            .map(|base| base.join("envs").join(&name));
-        prefixes.find(|prefix| root.exists(prefix))
+/// The venv that a variable names, or else the one that is nearest to the project.
+fn uvs_venv(root: &Root, launch: &Launch, options: &Options) -> Option<PathBuf> {
+    let project = launch
+        .cwd
+        .join(options.value(&["project"]).unwrap_or_default());
+    let variable = if options.has(&["active"]) {
+        "VIRTUAL_ENV"
+    } else {
+        "UV_PROJECT_ENVIRONMENT"
     };
-    match options
-        .value(&["p", "prefix"])
-        .map(|prefix| launch.cwd.join(prefix))
-        .or_else(named)
-    {
-        Some(prefix) => {
-            activate(launch, &prefix);
-            // Its packages may have activation scripts of their own.
-            if root
-                .list(prefix.join("etc/conda/activate.d"))
-                .is_ok_and(|scripts| !scripts.is_empty())
-            {
-                launch.note_change(Change::Possible);
-            }
-        }
-        None => launch.note_change(Change::Likely),
+    if let Some(dir) = launch.env.raw(variable) {
+        return Some(project.join(dir));
+    }
+    project
+        .ancestors()
+        .map(|dir| dir.join(".venv"))
+        .find(|venv| root.exists(venv.join("pyvenv.cfg")))
+}
+
+fn conda_run(root: &Root, words: &[OsString], launch: &mut Launch) -> Option<usize> {
+    const SWITCHES: &str = "v no-capture-output live-stream";
+    const WITH_VALUE: &str = "n p r name prefix root-prefix";
+    let options = Options::parse(words, only(SWITCHES, WITH_VALUE))?;
+    let Some(prefix) = condas_prefix(root, launch, &options) else {
+        launch.note_change(Change::Likely);
+        return Some(options.length);
+    };
+    activate(launch, &prefix);
+    // Its packages may have activation scripts of their own.
+    let scripts = root.list(prefix.join("etc/conda/activate.d"));
+    if scripts.is_ok_and(|scripts| !scripts.is_empty()) {
+        launch.note_change(Change::Possible);
     }
     Some(options.length)
+}
+
+/// The environment that the options give, by its path or by its name.
+fn condas_prefix(root: &Root, launch: &Launch, options: &Options) -> Option<PathBuf> {
+    if let Some(prefix) = options.value(&["p", "prefix"]) {
+        return Some(launch.cwd.join(prefix));
+    }
+    let name = options.value(&["n", "name"])?;
+    conda_installations(launch, options)
+        .iter()
+        .map(|base| base.join("envs").join(&name))
+        .find(|prefix| root.exists(prefix))
+}
+
+/// The directories whose `envs` may hold a named environment, the likeliest first.
+fn conda_installations(launch: &Launch, options: &Options) -> Vec<PathBuf> {
+    let mut bases = Vec::new();
+    if let Some(base) = options.value(&["r", "root-prefix"]) {
+        bases.push(base.into());
+    } else if let Some(base) = launch.env.raw("MAMBA_ROOT_PREFIX") {
+        bases.push(base.into());
+    }
+    if let Some(conda) = launch.env.raw("CONDA_EXE")
+        && let Some(base) = prefix_of(conda.as_ref())
+    {
+        bases.push(base.into());
+    }
+    if let Some(home) = launch.home() {
+        for dir in ["micromamba", ".local/share/mamba", ".conda"] {
+            bases.push(home.join(dir));
+        }
+    }
+    bases
 }
 
 /// Puts a Python environment first in `PATH`.

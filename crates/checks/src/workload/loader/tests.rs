@@ -1,4 +1,5 @@
 use super::*;
+use crate::workload::elf;
 use std::collections::BTreeSet;
 use std::process::Command;
 
@@ -26,7 +27,7 @@ fn this_machines_programs_resolve_as_for_the_real_loader() {
             .arg(real_path(&path))
             .output()
             .unwrap();
-        let closure = Closure::load(&root, &Launch::default(), &path, linkage, true);
+        let closure = Closure::load(&root, &Launch::default(), &path, linkage, Runtime::Resolved);
         assert_eq!(
             closure.missing.is_empty(),
             listing.status.success(),

@@ -26,14 +26,28 @@ const NUMERICAL: &str = "numpy scipy pandas matplotlib PIL yaml";
 const WELL_KNOWN: &str = "asyncio concurrent importlib multiprocessing subprocess threading numpy scipy pandas matplotlib \
     sklearn PIL cv2 h5py yaml tqdm wandb hydra omegaconf einops datasets mpi4py jax flax cupy torch torchvision transformers \
     accelerate deepspeed lightning pytorch_lightning timm";
+/// With one of these calls, a program may run code that we have not seen.
+const STARTS_MORE: &[&str] = &[
+    "__import__",
+    "exec(",
+    "execl",
+    "execv",
+    "eval(",
+    "system(",
+    "popen(",
+    "spawn",
+];
 
+/// What a program and its own files import.
 #[derive(Default)]
 pub struct Imports {
-    /// Whether each is certain to be imported.
+    /// Each module has whether it is certain to be imported.
     modules: BTreeMap<String, bool>,
+    /// The files that were read, with the main one first.
     pub sources: Vec<Source>,
 }
 
+/// A file whose imports are yet to be followed.
 struct File {
     source: Source,
     dir: PathBuf,
@@ -44,76 +58,79 @@ struct File {
 struct Search<'a> {
     root: &'a Root,
     dirs: Vec<PathBuf>,
+    /// Each path that was looked up has whether it exists.
     tried: BTreeMap<PathBuf, bool>,
     queue: VecDeque<File>,
     read: BTreeSet<PathBuf>,
 }
 
 impl Imports {
-    /// `Some(true)` if `package` or a part of it is certain to be imported.
-    pub fn has(&self, package: &str) -> Option<bool> {
-        let is_part = |name: &str| {
-            name.strip_prefix(package)
-                .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-        };
+    /// Whether `package` or a part of it may be imported.
+    pub fn has(&self, package: &str) -> bool {
         self.modules
-            .iter()
-            .filter(|(name, _)| is_part(name))
-            .map(|(_, is_certain)| *is_certain)
-            .max()
+            .keys()
+            .any(|module| is_part_of(module, package))
     }
 
-    /// The whole program was seen, and it starts nothing else.
+    /// Whether `package` or a part of it is certain to be imported.
+    pub fn certainly_has(&self, package: &str) -> bool {
+        self.modules
+            .iter()
+            .any(|(module, is_certain)| *is_certain && is_part_of(module, package))
+    }
+
+    /// Whether the whole program was seen, and starts nothing else.
     pub fn are_plain(&self) -> bool {
         self.are_only(|name| is_in(PLAIN, name))
     }
 
+    /// Whether the program is plain, except for numerical packages.
     pub fn are_of_one_process(&self) -> bool {
         self.are_only(|name| is_in(PLAIN, name) || is_in(NUMERICAL, name))
     }
 
     fn are_only(&self, is_allowed: impl Fn(&str) -> bool) -> bool {
-        let starts_more = [
-            "__import__",
-            "exec(",
-            "execl",
-            "execv",
-            "eval(",
-            "system(",
-            "popen(",
-            "spawn",
-        ]
-        .iter()
-        .any(|call| self.mentions(call));
         !self.sources.is_empty()
-            && !starts_more
+            && !self.mentions_any(STARTS_MORE)
             && self.modules.keys().all(|name| is_allowed(top_level(name)))
     }
 
-    /// It asks Slurm which task it is, and never joins the other tasks: a task farm.
+    /// Whether the program asks Slurm which task it is, and never joins the other tasks: a task
+    /// farm.
     pub fn pick_their_own_work(&self, launch: &Launch) -> bool {
         // Under another launcher, Slurm's number is not the rank's.
         let has_slurms_number =
             launch.env.places_a_task() && !launch.has_own_launcher && launch.ranks.is_none();
-        has_slurms_number
-            && self
-                .sources
-                .first()
-                .is_some_and(|main| main.mentions("SLURM_PROCID"))
-            && !self.mentions("COMM_WORLD")
-            && !self.mentions("init_process_group")
+        if !has_slurms_number {
+            return false;
+        }
+        let asks_for_it = self
+            .sources
+            .first()
+            .is_some_and(|main| main.mentions("SLURM_PROCID"));
+        asks_for_it && !self.mentions_any(&["COMM_WORLD", "init_process_group"])
     }
 
+    /// Whether any of the sources holds this text.
     pub fn mentions(&self, text: &str) -> bool {
         self.sources.iter().any(|source| source.mentions(text))
     }
+
+    pub fn mentions_any(&self, texts: &[&str]) -> bool {
+        texts.iter().any(|text| self.mentions(text))
+    }
+}
+
+fn is_part_of(module: &str, package: &str) -> bool {
+    module
+        .strip_prefix(package)
+        .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
 fn read_source(root: &Root, path: &Path) -> Reading<Source> {
     let mut bytes = Vec::with_capacity(LONGEST_READ as usize);
-    root.open(path)?
-        .0
-        .take(LONGEST_READ)
+    let (file, _) = root.open(path)?;
+    file.take(LONGEST_READ)
         .read_to_end(&mut bytes)
         .map_err(|error| Unreadable::io(path, &error))?;
     log::trace!("reading the imports of {}", path.display());
@@ -123,53 +140,29 @@ fn read_source(root: &Root, path: &Path) -> Reading<Source> {
     Ok(Source::new(&String::from_utf8_lossy(&bytes)))
 }
 
+/// Reads `target`, and those of its imports that are its own files.
 pub fn follow(
     root: &Root,
     launch: &Launch,
     environment: &Environment,
     target: &Target,
 ) -> Reading<Imports> {
-    let (source, dir) = match target {
-        Target::Script(name) => {
-            let path = launch.cwd.join(name);
-            (
-                read_source(root, &path)?,
-                path.parent().unwrap_or(&path).to_owned(),
-            )
-        }
-        Target::Code(code) => (Source::new(code), launch.cwd.clone()),
-        Target::Module(name) => (
-            Source::new(&format!("import {name}, {name}.__main__")),
-            launch.cwd.clone(),
-        ),
-        Target::None => return Ok(Imports::default()),
+    let Some(main) = main_file(root, launch, target)? else {
+        return Ok(Imports::default());
     };
-    let mut dirs: Vec<_> = [dir.clone()]
-        .into_iter()
-        .chain(environment.own_dirs.iter().cloned())
-        .collect();
+    let mut dirs = vec![main.dir.clone()];
+    dirs.extend_from_slice(&environment.own_dirs);
     // A console script only calls into its package, which is then the program.
-    if matches!(target, Target::Module(_)) || dir.ends_with("bin") {
-        let imports = source.imports(true);
-        let package = imports
-            .iter()
-            .map(|import| top_level(&import.module))
-            .find(|name| !is_well_known(name));
-        dirs.extend(package.and_then(|package| environment.home_of(root, package)));
+    if matches!(target, Target::Module(_)) || main.dir.ends_with("bin") {
+        dirs.extend(home_of_own_package(root, environment, &main.source));
     }
     let mut search = Search {
         root,
         dirs,
         tried: BTreeMap::new(),
-        queue: VecDeque::new(),
+        queue: VecDeque::from([main]),
         read: BTreeSet::new(),
     };
-    search.queue.push_back(File {
-        source,
-        dir,
-        is_certain: true,
-        depth: 0,
-    });
     let mut imports = Imports::default();
     while let Some(file) = search.queue.pop_front() {
         for import in file.source.imports(file.depth == 0) {
@@ -180,6 +173,34 @@ pub fn follow(
         imports.sources.push(file.source);
     }
     Ok(imports)
+}
+
+fn main_file(root: &Root, launch: &Launch, target: &Target) -> Reading<Option<File>> {
+    let mut dir = launch.cwd.clone();
+    let source = match target {
+        Target::Script(name) => {
+            let path = launch.cwd.join(name);
+            dir = path.parent().unwrap_or(&path).to_owned();
+            read_source(root, &path)?
+        }
+        Target::Code(code) => Source::new(code),
+        Target::Module(name) => Source::new(&format!("import {name}, {name}.__main__")),
+        Target::None => return Ok(None),
+    };
+    Ok(Some(File {
+        source,
+        dir,
+        is_certain: true,
+        depth: 0,
+    }))
+}
+
+/// The directory that holds the first imported package that is not well known.
+fn home_of_own_package(root: &Root, environment: &Environment, main: &Source) -> Option<PathBuf> {
+    let imports = main.imports(true);
+    let mut packages = imports.iter().map(|import| top_level(&import.module));
+    let package = packages.find(|name| !is_well_known(name))?;
+    environment.home_of(root, package)
 }
 
 fn top_level(module: &str) -> &str {
@@ -197,15 +218,13 @@ impl Search<'_> {
             return;
         }
         let name = import.module.trim_start_matches('.');
-        let dirs = match import.module.len() - name.len() {
-            0 => self.dirs.clone(),
-            dots => from
-                .dir
-                .ancestors()
-                .nth(dots - 1)
-                .map(Path::to_owned)
-                .into_iter()
-                .collect(),
+        let dots = import.module.len() - name.len();
+        let dirs = if dots == 0 {
+            self.dirs.clone()
+        } else if let Some(package) = from.dir.ancestors().nth(dots - 1) {
+            vec![package.to_owned()]
+        } else {
+            return;
         };
         let is_certain = import.is_certain && from.is_certain;
         for mut dir in dirs {
@@ -213,7 +232,8 @@ impl Search<'_> {
             for part in name.split('.').filter(|part| !part.is_empty()) {
                 let module = dir.join(format!("{part}.py"));
                 if self.exists(&module) {
-                    return self.add(module, is_certain, from.depth);
+                    self.add(module, is_certain, from.depth);
+                    return;
                 }
                 dir.push(part);
                 if !self.exists(&dir) {
@@ -232,17 +252,19 @@ impl Search<'_> {
         self.tried.get(path) == Some(&true)
     }
 
+    /// Reads a file that one at `depth` imports, unless it was read before.
     fn add(&mut self, path: PathBuf, is_certain: bool, depth: u32) {
-        if self.read.len() < MOST_FILES
-            && self.read.insert(path.clone())
-            && let Some(source) = noted(read_source(self.root, &path))
-        {
-            self.queue.push_back(File {
-                source,
-                dir: path.parent().unwrap_or(&path).to_owned(),
-                is_certain,
-                depth: depth + 1,
-            });
+        if self.read.len() >= MOST_FILES || !self.read.insert(path.clone()) {
+            return;
         }
+        let Some(source) = noted(read_source(self.root, &path)) else {
+            return;
+        };
+        self.queue.push_back(File {
+            source,
+            dir: path.parent().unwrap_or(&path).to_owned(),
+            is_certain,
+            depth: depth + 1,
+        });
     }
 }

@@ -3,6 +3,7 @@
 use crate::workload::command::base_name;
 use std::ffi::{OsStr, OsString};
 
+/// What Python is told to run.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Target {
     Script(OsString),
@@ -12,23 +13,23 @@ pub enum Target {
     None,
 }
 
+/// A command line of Python.
 #[derive(Debug)]
 pub struct Invocation {
     pub target: Target,
+    /// The words that follow the target.
     pub arguments: Vec<OsString>,
     pub ignores_variables: bool,
     pub ignores_user_site: bool,
 }
 
-/// `python`, `python3` or `python3.12`, and not `python-config`.
+/// Whether it is `python`, `python3` or `python3.12`, and not `python-config`.
 pub fn is_interpreter(word: &OsStr) -> bool {
-    let version = base_name(word).strip_prefix("python");
-    version.is_some_and(|version| {
-        version
-            .trim_end_matches(['t', 'm'])
-            .chars()
-            .all(|c| c.is_ascii_digit() || c == '.')
-    })
+    let Some(version) = base_name(word).strip_prefix("python") else {
+        return false;
+    };
+    let numbers = version.trim_end_matches(['t', 'm']);
+    numbers.chars().all(|c| c.is_ascii_digit() || c == '.')
 }
 
 impl Invocation {
@@ -39,10 +40,12 @@ impl Invocation {
             Target::Module(name) => name.into(),
             Target::Code(_) | Target::None => OsString::new(),
         };
-        [&[first][..], &self.arguments].concat()
+        let mut words = vec![first];
+        words.extend_from_slice(&self.arguments);
+        words
     }
 
-    /// `-m mpi4py` only runs another program.
+    /// The real target, since `-m mpi4py` only runs another program.
     pub fn behind_mpi4py(&self) -> Target {
         match &self.target {
             Target::Module(name) if name == "mpi4py" => Self::parse(&self.arguments).target,
@@ -52,37 +55,9 @@ impl Invocation {
 
     /// `words` follow the interpreter's name.
     pub fn parse(words: &[OsString]) -> Self {
-        let (mut words, mut letters) = (words.iter(), String::new());
-        let target = loop {
-            let Some(word) = words.next().filter(|word| *word != "-") else {
-                break Target::None;
-            };
-            let text = word.to_string_lossy();
-            let Some(group) = text.strip_prefix('-') else {
-                break Target::Script(word.clone());
-            };
-            if group.starts_with('-') {
-                continue;
-            }
-            let (switches, with_value) =
-                group.split_at(group.find(['c', 'm', 'W', 'X']).unwrap_or(group.len()));
-            letters += switches;
-            let Some((letter, attached)) = with_value.split_at_checked(1) else {
-                continue;
-            };
-            let value = match attached {
-                "" => words
-                    .next()
-                    .map(|word| word.to_string_lossy().into_owned())
-                    .unwrap_or_default(),
-                _ => attached.into(),
-            };
-            match letter {
-                "c" => break Target::Code(value),
-                "m" => break Target::Module(value),
-                _ => {}
-            }
-        };
+        let mut words = words.iter();
+        let mut letters = String::new();
+        let target = read_up_to_target(&mut words, &mut letters);
         Self {
             target,
             arguments: words.cloned().collect(),
@@ -90,4 +65,39 @@ impl Invocation {
             ignores_user_site: letters.contains(['s', 'S', 'I']),
         }
     }
+}
+
+/// Takes Python's options and its target from `words`, and adds the switches to `letters`.
+fn read_up_to_target(words: &mut std::slice::Iter<OsString>, letters: &mut String) -> Target {
+    const WITH_VALUE: [char; 4] = ['c', 'm', 'W', 'X'];
+    while let Some(word) = words.next() {
+        if word == "-" {
+            break;
+        }
+        let text = word.to_string_lossy();
+        let Some(group) = text.strip_prefix('-') else {
+            return Target::Script(word.clone());
+        };
+        if group.starts_with('-') {
+            continue;
+        }
+        let Some(at) = group.find(WITH_VALUE) else {
+            letters.push_str(group);
+            continue;
+        };
+        letters.push_str(&group[..at]);
+        let (letter, attached) = group[at..].split_at(1);
+        let mut value = attached.to_owned();
+        if value.is_empty()
+            && let Some(next) = words.next()
+        {
+            value = next.to_string_lossy().into_owned();
+        }
+        match letter {
+            "c" => return Target::Code(value),
+            "m" => return Target::Module(value),
+            _ => {}
+        }
+    }
+    Target::None
 }

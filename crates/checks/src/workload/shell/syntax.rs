@@ -3,6 +3,7 @@
 use std::iter::Peekable;
 use std::str::Chars;
 
+/// A part of a word.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Piece {
     Text(String),
@@ -18,39 +19,54 @@ pub enum Piece {
     Unknown,
 }
 
-/// Their result is a question, where another command's failure is an accident.
+/// The result of these commands is a question, where another command's failure is an accident.
 const TESTS: [&str; 9] = [
     "[", "[[", "test", "grep", "command", "which", "type", "hash", "false",
 ];
 
+/// The descriptors up to this one are standard input, output and error.
+const LAST_STANDARD_DESCRIPTOR: u32 = 2;
+
 pub type Word = Vec<Piece>;
 
+/// A simple command, with what its surroundings mean for it.
 #[derive(Debug, Default, PartialEq)]
 pub struct Statement {
     pub words: Vec<Word>,
-    /// It may not run, or runs in a subshell: it lies in an `if`, a loop or a function, or after a test.
+    /// It may not run, or runs in a subshell: it lies in an `if`, a loop or a function, or after a
+    /// test.
     pub is_conditional: bool,
     /// It is part of a pipeline, or runs in the background, so what it sets is lost.
     pub has_own_shell: bool,
     /// What its standard input comes from, if that is not the script's.
     pub input: Word,
-    /// As `${NAME:=default}` and `((NAME += 1))` do.
+    /// It sets variables in passing, as `${NAME:=default}` and `((NAME += 1))` do.
     pub sets_variables: bool,
     /// It closes or replaces a descriptor above 2, which may be `PMI_FD`.
     pub moves_descriptors: bool,
 }
 
+/// The script ends inside a quote, a bracket or a block.
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("it has {0} that is never closed")]
 pub struct Unclosed(&'static str);
+
+/// Whether an expansion stands inside double quotes.
+#[derive(Clone, Copy, PartialEq)]
+enum Quoting {
+    Quoted,
+    Bare,
+}
 
 struct Parser<'a> {
     chars: Peekable<Chars<'a>>,
     statements: Vec<Statement>,
     current: Statement,
+    /// How many `if`s, loops and braces are open.
     depth: u32,
     parentheses: u32,
     follows_a_test: bool,
+    /// The words that end the here-documents of the current line.
     heredocs: Vec<String>,
 }
 
@@ -69,10 +85,14 @@ pub fn parse(script: &str) -> Result<Vec<Statement>, Unclosed> {
     }
     parser.end_statement();
     if parser.depth > 0 {
-        Err(Unclosed("an if, a loop or a brace"))
-    } else {
-        Ok(parser.statements)
+        return Err(Unclosed("an if, a loop or a brace"));
     }
+    Ok(parser.statements)
+}
+
+/// Whether a variable's name may hold this character.
+pub fn is_name_character(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_'
 }
 
 /// The word, if it is plain text.
@@ -90,32 +110,66 @@ fn push_text(word: &mut Word, c: char) {
     }
 }
 
+/// Whether the inside of `${...}` is `NAME=value` or `NAME:=value`.
+fn assigns_a_default(inside: &str) -> bool {
+    let after_name = inside.trim_start_matches(is_name_character);
+    after_name.trim_start_matches(':').starts_with('=')
+}
+
 impl Parser<'_> {
     fn eat(&mut self, c: char) -> bool {
         self.chars.next_if_eq(&c).is_some()
     }
 
+    fn is_next(&mut self, c: char) -> bool {
+        self.chars.peek() == Some(&c)
+    }
+
     fn token(&mut self, next: char) -> Result<(), Unclosed> {
         match next {
-            ' ' | '\t' => _ = self.chars.next(),
-            '#' => while self.chars.next_if(|c| *c != '\n').is_some() {},
-            '<' | '>' => self.redirection()?,
-            '\n' | ';' | '&' | '|' | '(' | ')' => self.separator()?,
-            _ => {
-                let word = self.word()?;
-                let is_descriptor = matches!(self.chars.peek(), Some('<' | '>'));
-                match literal(&word).and_then(|text| text.parse::<u32>().ok()) {
-                    Some(number) if is_descriptor => self.current.moves_descriptors |= number > 2,
-                    _ if word.is_empty() => {}
-                    _ => self.add_word(word),
-                }
+            ' ' | '\t' => {
+                self.chars.next();
             }
+            '#' => self.skip_comment(),
+            '<' | '>' => self.redirection()?,
+            '\n' | ';' | '&' | '|' | '(' | ')' => self.separator(next)?,
+            _ => self.word_or_descriptor()?,
+        }
+        Ok(())
+    }
+
+    fn skip_comment(&mut self) {
+        while self.chars.next_if(|c| *c != '\n').is_some() {}
+    }
+
+    /// A number right before a redirection, as in `2>log`, names a descriptor.
+    fn word_or_descriptor(&mut self) -> Result<(), Unclosed> {
+        let word = self.word()?;
+        let number = literal(&word).and_then(|text| text.parse::<u32>().ok());
+        if let Some(descriptor) = number
+            && (self.is_next('<') || self.is_next('>'))
+        {
+            self.current.moves_descriptors |= descriptor > LAST_STANDARD_DESCRIPTOR;
+        } else if !word.is_empty() {
+            self.add_word(word);
         }
         Ok(())
     }
 
     fn add_word(&mut self, word: Word) {
-        match literal(&word).filter(|_| self.current.words.is_empty()) {
+        if self.current.words.is_empty() {
+            self.add_first_word(word);
+        } else if literal(&word) == Some("{") && self.name() == Some("function") {
+            self.current.words.clear();
+            self.depth += 1;
+        } else {
+            self.current.words.push(word);
+        }
+    }
+
+    /// Only the first word of a statement can be a keyword.
+    fn add_first_word(&mut self, word: Word) {
+        match literal(&word) {
             Some("if" | "while" | "until" | "{") => self.depth += 1,
             Some("for" | "case" | "select") => {
                 self.depth += 1;
@@ -123,10 +177,6 @@ impl Parser<'_> {
             }
             Some("fi" | "done" | "esac" | "}") => self.depth = self.depth.saturating_sub(1),
             Some("then" | "else" | "elif" | "do" | "!" | "time") => {}
-            _ if literal(&word) == Some("{") && self.name() == Some("function") => {
-                self.current.words.clear();
-                self.depth += 1;
-            }
             _ => self.current.words.push(word),
         }
     }
@@ -144,78 +194,95 @@ impl Parser<'_> {
         }
     }
 
-    fn separator(&mut self) -> Result<(), Unclosed> {
-        let c = self.chars.next();
-        if c == Some('&') && self.chars.peek() == Some(&'>') {
+    /// Reads the separator that starts with `c`, which is the next character.
+    fn separator(&mut self, c: char) -> Result<(), Unclosed> {
+        self.chars.next();
+        if c == '&' && self.is_next('>') {
             return self.redirection();
         }
-        if c == Some('(') && self.chars.peek() == Some(&'(') {
+        if c == '(' && self.is_next('(') {
+            // Arithmetic may set variables, and its result is a test's.
             self.current.sets_variables = true;
             self.current.words.push(vec![Piece::Text("test".into())]);
-            return self.skip_to(')', '(').map(drop);
+            return self.skip_parentheses();
         }
-        if c == Some(')') && self.parentheses == 0 {
-            // A pattern of a `case`.
+        if c == '('
+            && let Some(word) = self.current.words.last_mut()
+            && literal(word).is_some_and(|text| text.ends_with('='))
+        {
+            // This assigns an array.
+            word.push(Piece::Unknown);
+            return self.skip_parentheses();
+        }
+        if c == ')' && self.parentheses == 0 {
+            // The words so far were a pattern of a `case`.
             self.current.words.clear();
         }
-        let is_array = self
-            .current
-            .words
-            .last()
-            .and_then(literal)
-            .is_some_and(|text| text.ends_with('='));
-        if let (Some('('), true, Some(word)) = (c, is_array, self.current.words.last_mut()) {
-            word.push(Piece::Unknown);
-            return self.skip_to(')', '(').map(drop);
-        }
+        self.separate_statements(c);
+        Ok(())
+    }
+
+    fn separate_statements(&mut self, c: char) {
         // After `cd x &&` the next command is meant to run. After `[ x ] &&` it may not be.
         let is_test = self.follows_a_test || self.name().is_none_or(|name| TESTS.contains(&name));
-        let is_single = matches!(c, Some('|' | '&')) && self.chars.peek() != c.as_ref();
-        self.current.has_own_shell |= is_single;
+        let is_pipe_or_background = matches!(c, '|' | '&') && !self.is_next(c);
+        self.current.has_own_shell |= is_pipe_or_background;
         // A pipeline may go on in the next line.
-        if c != Some('\n') || !self.current.words.is_empty() || !self.current.has_own_shell {
+        let pipeline_goes_on =
+            c == '\n' && self.current.words.is_empty() && self.current.has_own_shell;
+        if !pipeline_goes_on {
             self.end_statement();
         }
         match c {
-            Some('|') if is_single => {
-                (self.current.has_own_shell, self.current.input) = (true, vec![Piece::Unknown])
+            '|' => {
+                if self.eat('|') {
+                    self.follows_a_test = true;
+                } else {
+                    self.current.has_own_shell = true;
+                    self.current.input = vec![Piece::Unknown];
+                }
             }
-            Some('|') => self.follows_a_test |= self.eat('|'),
-            Some('&') if self.eat('&') => self.follows_a_test |= is_test,
-            Some('(') => self.parentheses += 1,
-            Some(')') => self.parentheses = self.parentheses.saturating_sub(1),
-            Some('\n') => self.skip_heredocs(),
+            '&' => {
+                let is_and = self.eat('&');
+                self.follows_a_test |= is_and && is_test;
+            }
+            '(' => self.parentheses += 1,
+            ')' => self.parentheses = self.parentheses.saturating_sub(1),
+            '\n' => self.skip_heredocs(),
             _ => {}
+        }
+    }
+
+    fn redirection(&mut self) -> Result<(), Unclosed> {
+        let operator = self.redirection_operator();
+        while self.eat(' ') {}
+        if self.eat('(') {
+            return self.skip_parentheses();
+        }
+        let target = self.word()?;
+        self.current.moves_descriptors |= literal(&target) == Some("-");
+        let is_heredoc = operator.trim_end_matches('-') == "<<";
+        if is_heredoc {
+            self.heredocs
+                .push(literal(&target).unwrap_or_default().into());
+            self.current.input = vec![Piece::Unknown];
+        } else if operator.starts_with('<') {
+            self.current.input = target;
         }
         Ok(())
     }
 
-    fn redirection(&mut self) -> Result<(), Unclosed> {
+    fn redirection_operator(&mut self) -> String {
         let mut operator = String::new();
-        while let Some(c) = self
-            .chars
-            .next_if(|c| matches!(c, '<' | '>' | '&' | '|') || *c == '-' && operator == "<<")
-        {
+        while let Some(&c) = self.chars.peek() {
+            let belongs = matches!(c, '<' | '>' | '&' | '|') || (c == '-' && operator == "<<");
+            if !belongs {
+                break;
+            }
             operator.push(c);
+            self.chars.next();
         }
-        while self.eat(' ') {}
-        if self.eat('(') {
-            return self.skip_to(')', '(').map(drop);
-        }
-        let target = self.word()?;
-        if operator.trim_end_matches('-') == "<<" {
-            self.heredocs
-                .push(literal(&target).unwrap_or_default().into());
-        }
-        self.current.moves_descriptors |= literal(&target) == Some("-");
-        if operator.starts_with('<') {
-            self.current.input = if operator.trim_end_matches('-') == "<<" {
-                vec![Piece::Unknown]
-            } else {
-                target
-            };
-        }
-        Ok(())
+        operator
     }
 
     fn skip_heredocs(&mut self) {
@@ -233,19 +300,16 @@ impl Parser<'_> {
         let mut word = Word::new();
         while let Some(c) = self.chars.next_if(|c| !" \t\n;&|()<>".contains(*c)) {
             match c {
-                '\\' => self
-                    .chars
-                    .next()
-                    .filter(|c| *c != '\n')
-                    .into_iter()
-                    .for_each(|c| push_text(&mut word, c)),
-                '\'' => {
-                    let text = self.skip_to('\'', '\'')?;
-                    word.extend(word.is_empty().then(|| Piece::Text(String::new())));
-                    text.chars().for_each(|c| push_text(&mut word, c));
+                '\\' => {
+                    if let Some(escaped) = self.chars.next()
+                        && escaped != '\n'
+                    {
+                        push_text(&mut word, escaped);
+                    }
                 }
+                '\'' => self.single_quoted(&mut word)?,
                 '"' => self.double_quoted(&mut word)?,
-                '$' | '`' => self.expansion(c, &mut word, false)?,
+                '$' | '`' => self.expansion(c, &mut word, Quoting::Bare)?,
                 '~' if word.is_empty() => word.push(Piece::Variable {
                     name: "HOME".into(),
                     default: None,
@@ -258,80 +322,127 @@ impl Parser<'_> {
         Ok(word)
     }
 
+    fn single_quoted(&mut self, word: &mut Word) -> Result<(), Unclosed> {
+        let text = self.skip_to('\'', '\'')?;
+        // Empty quotes still make a word.
+        if word.is_empty() {
+            word.push(Piece::Text(String::new()));
+        }
+        for c in text.chars() {
+            push_text(word, c);
+        }
+        Ok(())
+    }
+
     fn double_quoted(&mut self, word: &mut Word) -> Result<(), Unclosed> {
-        if word.is_empty() && self.chars.peek() == Some(&'"') {
+        if word.is_empty() && self.is_next('"') {
             word.push(Piece::Text(String::new()));
         }
         loop {
             match self.chars.next().ok_or(Unclosed("a quote"))? {
                 '"' => return Ok(()),
-                '\\' if self.eat('\n') => {}
-                '\\' => push_text(
-                    word,
-                    self.chars
-                        .next_if(|c| "$`\"\\".contains(*c))
-                        .unwrap_or('\\'),
-                ),
-                c @ ('$' | '`') => self.expansion(c, word, true)?,
+                '\\' => {
+                    if !self.eat('\n') {
+                        let escaped = self.chars.next_if(|c| "$`\"\\".contains(*c));
+                        push_text(word, escaped.unwrap_or('\\'));
+                    }
+                }
+                c @ ('$' | '`') => self.expansion(c, word, Quoting::Quoted)?,
                 c => push_text(word, c),
             }
         }
     }
 
-    fn expansion(&mut self, start: char, word: &mut Word, is_quoted: bool) -> Result<(), Unclosed> {
-        let is_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
-        let inside = if start == '`' {
-            self.skip_to('`', '`').map(|_| "?".into())?
-        } else if self.eat('(') {
-            self.skip_to(')', '(').map(|_| "?".into())?
-        } else if self.eat('{') {
-            self.skip_to('}', '{')?
-        } else if let Some(c) = self
-            .chars
-            .next_if(|c| c.is_ascii_digit() || "@*#?$!-".contains(*c))
-        {
-            c.into()
-        } else {
-            std::iter::from_fn(|| self.chars.next_if(|c| is_name(*c))).collect()
+    /// Reads what follows `start`, which is a `$` or a backquote.
+    fn expansion(
+        &mut self,
+        start: char,
+        word: &mut Word,
+        quoting: Quoting,
+    ) -> Result<(), Unclosed> {
+        if start == '`' {
+            self.skip_to('`', '`')?;
+            word.push(Piece::Unknown);
+            return Ok(());
+        }
+        if self.eat('(') {
+            self.skip_parentheses()?;
+            word.push(Piece::Unknown);
+            return Ok(());
+        }
+        let inside = self.parameter()?;
+        self.current.sets_variables |= assigns_a_default(&inside);
+        let (name, default) = match inside.split_once(":-") {
+            Some((name, default)) => (name, Some(default)),
+            None => (inside.as_str(), None),
         };
-        self.current.sets_variables |= inside
-            .trim_start_matches(is_name)
-            .trim_start_matches(':')
-            .starts_with('=');
-        let (name, default) = inside
-            .split_once(":-")
-            .map_or((&*inside, None), |(name, default)| (name, Some(default)));
-        let is_simple = name.chars().all(is_name)
-            && !default.is_some_and(|text| text.contains(['$', '`', '"', '\'']));
-        match name {
-            // $'...' has escapes that we do not follow.
-            "" if !is_quoted && self.chars.peek() == Some(&'\'') => word.push(Piece::Unknown),
-            "" => push_text(word, '$'),
-            "@" | "*" if default.is_none() && (name == "@" || !is_quoted) => {
-                word.push(Piece::Arguments)
+        let is_quoted = quoting == Quoting::Quoted;
+        if name.is_empty() {
+            if !is_quoted && self.is_next('\'') {
+                // $'...' has escapes that we do not follow.
+                word.push(Piece::Unknown);
+            } else {
+                push_text(word, '$');
             }
-            _ if is_simple => word.push(Piece::Variable {
+            return Ok(());
+        }
+        let is_each_argument = name == "@" || (name == "*" && !is_quoted);
+        let default_is_plain = default.is_none_or(|text| !text.contains(['$', '`', '"', '\'']));
+        if is_each_argument && default.is_none() {
+            word.push(Piece::Arguments);
+        } else if name.chars().all(is_name_character) && default_is_plain {
+            word.push(Piece::Variable {
                 name: name.into(),
                 default: default.map(String::from),
                 is_quoted,
-            }),
-            _ => word.push(Piece::Unknown),
+            });
+        } else {
+            word.push(Piece::Unknown);
         }
         Ok(())
     }
 
-    /// The text up to the `close` that matches.
+    /// Reads what a `$` refers to: the inside of braces, one special character, or a name.
+    fn parameter(&mut self) -> Result<String, Unclosed> {
+        if self.eat('{') {
+            return self.skip_to('}', '{');
+        }
+        let is_special = |c: &char| c.is_ascii_digit() || "@*#?$!-".contains(*c);
+        if let Some(special) = self.chars.next_if(is_special) {
+            return Ok(special.into());
+        }
+        let mut name = String::new();
+        while let Some(c) = self.chars.next_if(|c| is_name_character(*c)) {
+            name.push(c);
+        }
+        Ok(name)
+    }
+
+    /// Skips to the end of a parenthesis that is already open.
+    fn skip_parentheses(&mut self) -> Result<(), Unclosed> {
+        self.skip_to(')', '(')?;
+        Ok(())
+    }
+
+    /// Returns the text up to the `close` that matches.
     fn skip_to(&mut self, close: char, open: char) -> Result<String, Unclosed> {
-        let (mut text, mut depth) = (String::new(), 1u32);
+        let is_a_quote = open == close;
+        let mut text = String::new();
+        let mut depth = 1u32;
         while let Some(c) = self.chars.next() {
-            if open != close && matches!(c, '\'' | '"') {
-                text += &format!("{c}{}{c}", self.skip_to(c, c)?);
+            if !is_a_quote && matches!(c, '\'' | '"') {
+                let quoted = self.skip_to(c, c)?;
+                text.push(c);
+                text += &quoted;
+                text.push(c);
                 continue;
-            } else if c == '\\' && close != '\'' {
+            }
+            if c == '\\' && close != '\'' {
                 text.push(c);
                 text.extend(self.chars.next());
                 continue;
-            } else if c == close {
+            }
+            if c == close {
                 depth -= 1;
                 if depth == 0 {
                     return Ok(text);
@@ -341,11 +452,7 @@ impl Parser<'_> {
             }
             text.push(c);
         }
-        Err(Unclosed(if open == close {
-            "a quote"
-        } else {
-            "a bracket"
-        }))
+        Err(Unclosed(if is_a_quote { "a quote" } else { "a bracket" }))
     }
 }
 
@@ -353,7 +460,8 @@ impl Parser<'_> {
 mod tests {
     use super::*;
 
-    /// Each statement's words, with `?` for what is not plain text and `~` before a conditional one.
+    /// Each statement's words, with `?` for what is not plain text and `~` before a conditional
+    /// one.
     fn outline(script: &str) -> Vec<String> {
         let show = |statement: &Statement| {
             let words: Vec<_> = statement
