@@ -1,19 +1,21 @@
 //! The way that an MPI will take: through UCX, PSM2 or libfabric, or over TCP.
 
-use super::route::{Layer, Obstacle, Route, Start, Transport};
-use super::{libraries, ucx};
+use super::route::{Chosen, Layer, Obstacle, Route, Start, Transport};
+use super::{libraries, open_mpi, ucx};
 use crate::probe::Facts;
-use crate::probe::rdma::Link;
+use crate::probe::rdma::{Link, Port};
 use crate::workload::mpi::{Derivative, Family, Mpi};
 use crate::workload::settings::Setting;
 use crate::workload::{Evidence, Launch};
 
-/// From this version on, Open MPI takes UCX by itself only on Mellanox's adapters.
-const CHOOSES_BY_ADAPTER: [u32; 3] = [4, 1, 1];
+/// These providers of libfabric go through the kernel's sockets.
+const TCP_PROVIDERS: [&str; 4] = ["tcp", "sockets", "net", "udp"];
 
 pub fn route<'a>(start: &Start<'a, '_>, facts: &Facts) -> Route<'a> {
     let mut route = match facts.workload.known_mpi() {
-        Some(mpi) if mpi.family == Some(Family::OpenMpi) => open_mpi(start, mpi, &facts.launch),
+        Some(mpi) if mpi.family == Some(Family::OpenMpi) => {
+            open_mpi::route(start, mpi, &facts.launch)
+        }
         Some(mpi) => mpich(start, mpi, &facts.launch),
         None => through_other(start),
     };
@@ -24,170 +26,96 @@ pub fn route<'a>(start: &Start<'a, '_>, facts: &Facts) -> Route<'a> {
     route
 }
 
-fn through_other<'a>(start: &Start<'a, '_>) -> Route<'a> {
-    let mut route = start.over(Layer::Unknown, |_| true, false);
-    libraries::follow(&mut route, start.network.libraries.verbs.as_ref());
-    route
-}
-
-/// libfabric's lists are `a,b` or `^a,b`, and a layered provider is `tcp;ofi_rxm`.
-fn names_only_tcp(list: &str) -> bool {
-    let providers = || {
-        list.split(',')
-            .filter_map(|name| name.trim().split(';').next())
-    };
-    let is_tcp = |name: &str| {
-        ["tcp", "sockets", "net", "udp"]
-            .iter()
-            .any(|slow| name.eq_ignore_ascii_case(slow))
-    };
-    providers().any(is_tcp) && providers().all(|name| is_tcp(name) || name == "shm")
-}
-
-fn tcp_provider(launch: &Launch, own_variable: Option<&str>) -> Option<Setting> {
-    let mut settings = own_variable
-        .into_iter()
-        .chain(["FI_PROVIDER"])
-        .filter_map(|name| Setting::from_env(launch, name));
-    settings.find(|setting| names_only_tcp(&setting.value))
-}
-
 fn mpich<'a>(start: &Start<'a, '_>, mpi: &Mpi, launch: &Launch) -> Route<'a> {
-    let netmod = launch
-        .env
+    let env = &launch.env;
+    let netmod = env
         .get("MPIR_CVAR_CH4_NETMOD")
-        .or(launch.env.get("MPICH_CH4_NETMOD"));
-    let prefers_libfabric = mpi.has("libfabric.") && netmod == Some("ofi");
+        .or(env.get("MPICH_CH4_NETMOD"));
+    let has_libfabric = mpi.has("libfabric.");
+    let prefers_libfabric = has_libfabric && netmod == Some("ofi");
     if mpi.has("libucp.") && !prefers_libfabric {
         return ucx::route(start);
     }
-    let chosen = match mpi.derivative {
-        Some(Derivative::Intel) => {
-            let fabrics = Setting::from_env(launch, "I_MPI_FABRICS");
-            fabrics
-                .filter(|fabrics| fabrics.value.ends_with("tcp"))
-                .or(tcp_provider(launch, Some("I_MPI_OFI_PROVIDER")))
-        }
-        _ => tcp_provider(launch, Some("MPIR_CVAR_OFI_USE_PROVIDER")),
-    };
-    let is_plain = mpi.derivative.is_none() && !mpi.has("libfabric.") && !mpi.has("libibverbs.");
-    if is_plain
-        && mpi
-            .device
-            .as_deref()
-            .is_some_and(|device| device.starts_with("ch3:"))
-    {
+    let is_plain = mpi.derivative.is_none() && !has_libfabric && !mpi.has("libibverbs.");
+    let is_ch3 = mpi
+        .device
+        .as_deref()
+        .is_some_and(|device| device.starts_with("ch3:"));
+    if is_plain && is_ch3 {
         return start.over_tcp(Layer::Sockets, Obstacle::BuiltForTcp);
     }
-    match chosen {
-        Some(setting) => start.over_tcp(Layer::Sockets, Obstacle::ChoseTcp(setting)),
-        None if mpi.has("libpsm2.") && !mpi.has("libfabric.") => {
-            through_psm2(start).unwrap_or_else(|| through_other(start))
-        }
-        None => through_other(start),
+    if let Some(setting) = keeps_mpich_on_tcp(mpi, launch) {
+        return start.over_tcp(Layer::Sockets, Obstacle::ChoseTcp(setting));
     }
-}
-
-/// Whether Open MPI's list for `framework` (`a,b` or `^a,b`) lets it use `component`.
-fn allows(mpi: &Mpi, framework: &str, component: &str) -> bool {
-    let list = mpi
-        .parameters
-        .value(framework)
-        .unwrap_or_default()
-        .trim_matches('"');
-    let (excludes, names) = list
-        .strip_prefix('^')
-        .map_or((false, list), |rest| (true, rest));
-    names.is_empty() || names.split(',').any(|name| name.trim() == component) != excludes
-}
-
-fn open_mpi<'a>(start: &Start<'a, '_>, mpi: &Mpi, launch: &Launch) -> Route<'a> {
-    let has_ucx = mpi.has("libucp.") || mpi.has("mca_pml_ucx");
-    let mut why_not_ucx = match mpi.parameters.get("pml") {
-        Some(setting) if has_ucx => Obstacle::ChoseTcp(setting.clone()),
-        _ => Obstacle::BuiltForTcp,
-    };
-    if has_ucx && allows(mpi, "pml", "ucx") {
-        let mut route = ucx::route(start);
-        let is_forced = !allows(mpi, "pml", "ob1") && !allows(mpi, "pml", "cm");
-        let by_setting = route.obstacles.iter().position(|obstacle| {
-            matches!(
-                obstacle,
-                Obstacle::ChoseTcp(_) | Obstacle::SelectsNoPort(_) | Obstacle::LeavesNothing(_)
-            )
-        });
-        if is_forced || by_setting.is_none() && prefers_ucx(mpi, &route) {
-            return route;
-        }
-        why_not_ucx = by_setting.map_or(Obstacle::PassesOverUcx, |index| {
-            route.obstacles.swap_remove(index)
-        });
-    }
-    let through = |component: &str, library: &str| {
-        allows(mpi, "pml", "cm")
-            && allows(mpi, "mtl", component)
-            && (mpi.has(library) || mpi.has(&format!("mca_mtl_{component}")))
-    };
-    if through("psm2", "libpsm2.")
+    if mpi.has("libpsm2.")
+        && !has_libfabric
         && let Some(route) = through_psm2(start)
     {
         return route;
     }
-    if through("ofi", "libfabric.") {
-        let included = mpi
-            .parameters
-            .get("mtl_ofi_provider_include")
-            .filter(|list| names_only_tcp(&list.value));
-        match included.cloned().or(tcp_provider(launch, None)) {
-            Some(setting) => why_not_ucx = Obstacle::ChoseTcp(setting),
-            None => return through_other(start),
-        }
-    }
-    let openib =
-        mpi.has("mca_btl_openib") && allows(mpi, "btl", "openib") && allows(mpi, "pml", "ob1");
-    let names_fast_btl = ["ofi", "uct"].iter().any(|btl| {
-        allows(mpi, "btl", btl)
-            && mpi
-                .parameters
-                .value("btl")
-                .is_some_and(|list| list.contains(btl))
-    });
-    let is_fully_seen = mpi.components.is_some() || mpi.major() >= Some(5);
-    if openib || names_fast_btl || !is_fully_seen || mpi.derivative.is_some() {
-        return through_other(start);
-    }
-    start.over_tcp(Layer::Sockets, why_not_ucx)
+    through_other(start)
 }
 
-fn prefers_ucx(mpi: &Mpi, ucx: &Route) -> bool {
-    let is_told = [
-        "pml_ucx_devices",
-        "opal_common_ucx_devices",
-        "pml_ucx_priority",
-    ]
-    .iter()
-    .any(|name| mpi.parameters.get(name).is_some());
-    let is_old = mpi.version.is_some() && mpi.version_numbers()[..] < CHOOSES_BY_ADAPTER[..];
-    is_told
-        || is_old
-        || ucx
-            .selected
+fn keeps_mpich_on_tcp(mpi: &Mpi, launch: &Launch) -> Option<Setting> {
+    let is_intels = mpi.derivative == Some(Derivative::Intel);
+    if is_intels
+        && let Some(fabrics) = Setting::from_env(launch, "I_MPI_FABRICS")
+        && fabrics.value.ends_with("tcp")
+    {
+        return Some(fabrics);
+    }
+    let own_variable = if is_intels {
+        "I_MPI_OFI_PROVIDER"
+    } else {
+        "MPIR_CVAR_OFI_USE_PROVIDER"
+    };
+    tcp_provider(launch, own_variable).or_else(|| tcp_provider(launch, "FI_PROVIDER"))
+}
+
+/// Returns the setting of `variable`, if it leaves libfabric only TCP.
+pub fn tcp_provider(launch: &Launch, variable: &str) -> Option<Setting> {
+    Setting::from_env(launch, variable).filter(|setting| names_only_tcp(&setting.value))
+}
+
+/// libfabric's lists are `a,b` or `^a,b`, and a layered provider is `tcp;ofi_rxm`.
+pub fn names_only_tcp(list: &str) -> bool {
+    let providers: Vec<_> = list
+        .split(',')
+        .filter_map(|name| name.trim().split(';').next())
+        .collect();
+    let is_tcp = |name: &&str| {
+        TCP_PROVIDERS
             .iter()
-            .any(|port| port.is_mellanox() && (port.usable() || ucx.counts_on.contains(port)))
+            .any(|tcp| name.eq_ignore_ascii_case(tcp))
+    };
+    providers.iter().any(is_tcp) && providers.iter().all(|name| is_tcp(name) || *name == "shm")
 }
 
-/// `None` without Omni-Path.
-fn through_psm2<'a>(start: &Start<'a, '_>) -> Option<Route<'a>> {
-    let mut route = start.over(Layer::Psm2, |port| port.link == Link::OmniPath, true);
+/// Makes the route through a layer whose choice cannot be told from files.
+pub fn through_other<'a>(start: &Start<'a, '_>) -> Route<'a> {
+    let mut route = start.over_any_port(Layer::Unknown);
+    libraries::follow(&mut route, start.network.libraries.verbs.as_ref());
+    route
+}
+
+/// Returns `None` on a node without Omni-Path.
+pub fn through_psm2<'a>(start: &Start<'a, '_>) -> Option<Route<'a>> {
+    let is_omni_path = |port: &Port| port.link == Link::OmniPath;
+    let mut route = start.over(Layer::Psm2, is_omni_path, Chosen::OnPurpose);
+    if route.selected.is_empty() {
+        return None;
+    }
     let ports = route.takes();
-    if ports.iter().any(|port| {
-        port.native
-            .as_ref()
-            .is_some_and(|(_, access)| access.may_open())
-    }) {
+    if ports.iter().any(|port| may_open_native_device(port)) {
         route.transport = Transport::Rdma(ports);
     } else if !ports.is_empty() {
         route.block(Obstacle::NoNativeDevice, Transport::Tcp);
     }
-    (!route.selected.is_empty()).then_some(route)
+    Some(route)
+}
+
+fn may_open_native_device(port: &Port) -> bool {
+    port.native
+        .as_ref()
+        .is_some_and(|(_, access)| access.may_open())
 }

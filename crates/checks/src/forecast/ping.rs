@@ -5,11 +5,12 @@ use crate::probe::Network;
 use crate::probe::rdma::{Link, Port};
 use serde::{Deserialize, Serialize};
 
+/// A port for a ping to try.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Target {
     pub device: String,
     pub port: u32,
-    /// `None` if the job's library would choose by itself.
+    /// This is `None` if the job's library would choose by itself.
     pub gid_index: Option<u32>,
 }
 
@@ -21,15 +22,13 @@ fn can_be_pinged(port: &Port) -> bool {
     ) && !port.is_iwarp
 }
 
-/// Or why there are none. Of several link layers, only that of the first port is tried.
+/// Returns the ports to ping, or the reason why there are none.
+///
+/// Of several link layers, only that of the first port is tried.
 pub fn targets(route: Option<&Route>, network: &Network) -> Result<Vec<Target>, String> {
     let ports = route.map(Route::takes).unwrap_or_default();
     let first = ports.first().ok_or("this node has no usable RDMA port")?;
-    let Some(link) = ports
-        .iter()
-        .find(|port| can_be_pinged(port))
-        .map(|port| port.link)
-    else {
+    let Some(first_to_try) = ports.iter().find(|port| can_be_pinged(port)) else {
         let kind = if first.is_iwarp {
             "iWARP".into()
         } else {
@@ -37,23 +36,24 @@ pub fn targets(route: Option<&Route>, network: &Network) -> Result<Vec<Target>, 
         };
         return Err(format!("{kind} cannot be tested in this way"));
     };
-    let (nccl, ucx) = (
-        network.nccl.gid_index("NCCL_IB_GID_INDEX"),
-        network.ucx.settings.gid_index("UCX_IB_GID_INDEX"),
-    );
-    let gid_index = if route.is_some_and(|route| route.layer == Layer::Ucx) {
-        ucx
-    } else {
-        nccl.or(ucx)
-    };
-    let tried = ports
-        .iter()
-        .filter(|port| port.link == link && can_be_pinged(port));
-    Ok(tried
-        .map(|port| Target {
-            device: port.device.clone(),
-            port: port.number,
-            gid_index,
-        })
-        .collect())
+    let gid_index = gid_index(route, network);
+    let mut targets = Vec::new();
+    for port in &ports {
+        if port.link == first_to_try.link && can_be_pinged(port) {
+            targets.push(Target {
+                device: port.device.clone(),
+                port: port.number,
+                gid_index,
+            });
+        }
+    }
+    Ok(targets)
+}
+
+fn gid_index(route: Option<&Route>, network: &Network) -> Option<u32> {
+    let of_ucx = network.ucx.settings.gid_index("UCX_IB_GID_INDEX");
+    if route.is_some_and(|route| route.layer == Layer::Ucx) {
+        return of_ucx;
+    }
+    network.nccl.gid_index("NCCL_IB_GID_INDEX").or(of_ucx)
 }

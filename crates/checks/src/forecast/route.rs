@@ -23,6 +23,7 @@ pub enum Layer {
     Sockets,
 }
 
+/// What will carry a stack's data.
 #[derive(Debug, PartialEq)]
 pub enum Transport<'a> {
     SharedMemory,
@@ -33,6 +34,7 @@ pub enum Transport<'a> {
     Nothing,
 }
 
+/// What keeps a stack from the fabric.
 #[derive(Debug)]
 pub enum Obstacle<'a> {
     /// This setting asks for TCP.
@@ -45,7 +47,7 @@ pub enum Obstacle<'a> {
     SelectsNoPort(&'a Setting),
     /// This setting leaves the stack no network at all.
     LeavesNothing(&'a Setting),
-    /// The ports that it counts on are down or out of reach.
+    /// The ports that the stack counts on are down or out of reach.
     PortsLost,
     NoNativeDevice,
     NoLibibverbs(&'a str),
@@ -58,25 +60,52 @@ pub enum Obstacle<'a> {
     NoPlugin(Link),
 }
 
+impl Obstacle<'_> {
+    /// The setting that is in the way, if it is one.
+    pub fn setting(&self) -> Option<&Setting> {
+        match self {
+            Self::ChoseTcp(setting) => Some(setting),
+            Self::SelectsNoPort(setting) | Self::LeavesNothing(setting) => Some(setting),
+            _ => None,
+        }
+    }
+
+    pub fn is_a_setting(&self) -> bool {
+        self.setting().is_some()
+    }
+}
+
+/// The way that one stack will take to the other nodes.
 #[derive(Debug)]
 pub struct Route<'a> {
     pub stack: Stack,
     pub evidence: Evidence,
     pub layer: Layer,
-    /// The ports that it can drive and that its settings leave it, whatever their state.
+    /// The ports that the stack can drive and that its settings leave it, whatever their state.
     pub selected: Vec<&'a Port>,
-    /// Those that it would miss. Empty if the node has no fabric for it.
+    /// The selected ports that the stack would miss. There are none if the node has no fabric for
+    /// it.
     pub counts_on: Vec<&'a Port>,
-    /// Those are only office-grade Mellanox ports, which some small clusters do use for RDMA.
+    /// The stack counts only on office-grade Mellanox ports, which some small clusters do use for
+    /// RDMA.
     pub is_incidental: bool,
     pub obstacles: Vec<Obstacle<'a>>,
     pub transport: Transport<'a>,
-    /// The provider of libibverbs that it will load.
+    /// The provider of libibverbs that the stack will load.
     pub provider: Option<&'a str>,
-    /// Why its libraries could not be followed to the end.
+    /// This error kept us from following the stack's libraries to the end.
     pub doubt: Option<&'a Unreadable>,
-    /// It opens RDMA devices even if all its tasks are on one node.
+    /// The stack opens RDMA devices even if all its tasks are on one node.
     pub opens_devices: bool,
+}
+
+/// How a stack has come by its ports.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Chosen {
+    /// A setting names the ports, or the layer is made for them. So even an ordinary card counts.
+    OnPurpose,
+    /// The stack takes whatever it finds.
+    ByDefault,
 }
 
 /// What each stack's rules start from.
@@ -89,34 +118,22 @@ pub struct Start<'a, 'b> {
 }
 
 impl<'a> Start<'a, '_> {
-    /// `is_listed`: a setting names the ports, and so makes even an ordinary card count.
-    pub fn over(
-        &self,
-        layer: Layer,
-        selects: impl Fn(&Port) -> bool,
-        is_listed: bool,
-    ) -> Route<'a> {
-        let selected: Vec<_> = self
-            .ports
-            .all()
-            .filter(|port| selects(port) && self.ports.role(port) != Role::Management)
-            .collect();
-        let mut counts_on: Vec<_> = selected
-            .iter()
-            .copied()
-            .filter(|port| self.ports.role(port) == Role::Fabric)
-            .collect();
-        if counts_on.is_empty() && (is_listed || self.needs.fabric()) {
+    /// Starts a route through `layer`, over the ports that `selects` accepts.
+    pub fn over(&self, layer: Layer, selects: impl Fn(&Port) -> bool, chosen: Chosen) -> Route<'a> {
+        let mut selected: Vec<_> = self.ports.all().collect();
+        selected.retain(|port| selects(port) && self.ports.role(port) != Role::Management);
+
+        let mut counts_on = selected.clone();
+        counts_on.retain(|port| self.ports.role(port) == Role::Fabric);
+        if counts_on.is_empty() && (chosen == Chosen::OnPurpose || self.needs.fabric()) {
             counts_on.clone_from(&selected);
         }
         let is_incidental = counts_on.is_empty() && self.evidence >= Evidence::Called;
         if is_incidental {
-            counts_on.extend(
-                selected
-                    .iter()
-                    .filter(|port| port.is_mellanox() && port.is_active()),
-            );
+            counts_on.clone_from(&selected);
+            counts_on.retain(|port| port.is_mellanox() && port.is_active());
         }
+
         let mut route = Route {
             stack: self.stack,
             evidence: self.evidence,
@@ -130,27 +147,44 @@ impl<'a> Start<'a, '_> {
             doubt: None,
             opens_devices: false,
         };
-        let is_lost = !route.counts_on.iter().any(|port| port.usable())
-            // A stated number of ports replaces our guess.
-            || self.needs.ports.is_none() && Ports::are_mostly_dead(&route.counts_on);
-        if self.network.fabric.hidden_ports == 0 {
-            route
-                .obstacles
-                .extend((is_lost && !route.counts_on.is_empty()).then_some(Obstacle::PortsLost));
-            if route.takes().is_empty() {
-                route.transport = Transport::Tcp;
-            }
+        // A port that we could not read may work.
+        if self.network.fabric.hidden_ports > 0 {
+            return route;
+        }
+        if self.are_lost(&route.counts_on) {
+            route.obstacles.push(Obstacle::PortsLost);
+        }
+        if route.takes().is_empty() {
+            route.transport = Transport::Tcp;
         }
         route
     }
 
-    /// Keeps the fabric's ports, so that a report can still say what is wrong with them.
+    /// Starts a route through a layer that may take any port.
+    pub fn over_any_port(&self, layer: Layer) -> Route<'a> {
+        self.over(layer, |_| true, Chosen::ByDefault)
+    }
+
+    fn are_lost(&self, ports: &[&Port]) -> bool {
+        if ports.is_empty() {
+            return false;
+        }
+        if !ports.iter().any(|port| port.usable()) {
+            return true;
+        }
+        // A stated number of ports replaces our guess.
+        self.needs.ports.is_none() && Ports::are_mostly_dead(ports)
+    }
+
+    /// Makes a route over TCP. It keeps the fabric's ports, so that a report can still say what is
+    /// wrong with them.
     pub fn over_tcp(&self, layer: Layer, why: Obstacle<'a>) -> Route<'a> {
-        let mut route = self.over(layer, |_| true, false);
+        let mut route = self.over_any_port(layer);
         route.block(why, Transport::Tcp);
         route
     }
 
+    /// Tells whether the fabric has a usable port that a stack can drive.
     pub fn fabric_works(&self, can_drive: impl Fn(&Port) -> bool) -> bool {
         let counts = |port: &Port| self.ports.role(port) == Role::Fabric || self.needs.fabric();
         self.ports
@@ -159,27 +193,27 @@ impl<'a> Start<'a, '_> {
     }
 }
 
+fn usable<'a>(ports: &[&'a Port]) -> Vec<&'a Port> {
+    ports.iter().copied().filter(|port| port.usable()).collect()
+}
+
 impl<'a> Route<'a> {
-    /// The usable ports that would carry its data.
+    /// The usable ports that would carry the stack's data.
     pub fn takes(&self) -> Vec<&'a Port> {
-        let usable = |ports: &[&'a Port]| {
-            ports
-                .iter()
-                .copied()
-                .filter(|port| port.usable())
-                .collect::<Vec<_>>()
-        };
-        Some(usable(&self.counts_on))
-            .filter(|ports| !ports.is_empty())
-            .unwrap_or_else(|| usable(&self.selected))
+        let preferred = usable(&self.counts_on);
+        if preferred.is_empty() {
+            return usable(&self.selected);
+        }
+        preferred
     }
 
+    /// Notes an obstacle, and the transport that the stack is left with.
     pub fn block(&mut self, obstacle: Obstacle<'a>, instead: Transport<'a>) {
         self.obstacles.push(obstacle);
         self.transport = instead;
     }
 
-    /// It stays on TCP whatever becomes of the fabric.
+    /// Such a stack stays on TCP whatever becomes of the fabric.
     pub fn forgoes_rdma(&self) -> bool {
         self.layer == Layer::Sockets
             || self
@@ -193,13 +227,16 @@ impl<'a> Route<'a> {
         self.evidence > Evidence::Guessed || self.stack == Stack::Unnamed
     }
 
+    /// Finishes the route, once it is known whether data has to leave the node.
     pub(super) fn settle(&mut self, spans_nodes: bool) {
-        self.opens_devices &= self.stack == Stack::Verbs
-            || matches!(self.transport, Transport::Rdma(_) | Transport::Unknown);
+        let calls_verbs = self.stack == Stack::Verbs;
+        let may_use_rdma = matches!(self.transport, Transport::Rdma(_) | Transport::Unknown);
+        if !calls_verbs && !may_use_rdma {
+            self.opens_devices = false;
+        }
         // NCCL starts its network even on one node.
-        let needs_network = self.stack == Stack::Verbs
-            || self.layer == Layer::Nccl && self.transport == Transport::Nothing;
-        if !spans_nodes && !needs_network {
+        let nccl_cannot_start = self.layer == Layer::Nccl && self.transport == Transport::Nothing;
+        if !spans_nodes && !calls_verbs && !nccl_cannot_start {
             self.transport = Transport::SharedMemory;
         }
     }
