@@ -2,6 +2,7 @@
 
 mod libraries;
 mod mpi;
+mod mpi_layers;
 pub mod nccl;
 mod open_mpi;
 pub mod ping;

@@ -1,15 +1,12 @@
 //! The way that an MPI will take: through UCX, PSM2 or libfabric, or over TCP.
 
-use super::route::{Chosen, Layer, Obstacle, Route, Start, Transport};
-use super::{libraries, open_mpi, ucx};
+use super::mpi_layers::{tcp_provider, through_other, through_psm2};
+use super::route::{Layer, Obstacle, Route, Start};
+use super::{open_mpi, ucx};
 use crate::probe::Facts;
-use crate::probe::rdma::{Link, Port};
 use crate::workload::mpi::{Derivative, Family, Mpi};
 use crate::workload::settings::Setting;
 use crate::workload::{Evidence, Launch};
-
-/// These providers of libfabric go through the kernel's sockets.
-const TCP_PROVIDERS: [&str; 4] = ["tcp", "sockets", "net", "udp"];
 
 pub fn route<'a>(start: &Start<'a, '_>, facts: &Facts) -> Route<'a> {
     let mut route = match facts.workload.known_mpi() {
@@ -70,52 +67,4 @@ fn keeps_mpich_on_tcp(mpi: &Mpi, launch: &Launch) -> Option<Setting> {
         "MPIR_CVAR_OFI_USE_PROVIDER"
     };
     tcp_provider(launch, own_variable).or_else(|| tcp_provider(launch, "FI_PROVIDER"))
-}
-
-/// Returns the setting of `variable`, if it leaves libfabric only TCP.
-pub fn tcp_provider(launch: &Launch, variable: &str) -> Option<Setting> {
-    Setting::from_env(launch, variable).filter(|setting| names_only_tcp(&setting.value))
-}
-
-/// libfabric's lists are `a,b` or `^a,b`, and a layered provider is `tcp;ofi_rxm`.
-pub fn names_only_tcp(list: &str) -> bool {
-    let providers: Vec<_> = list
-        .split(',')
-        .filter_map(|name| name.trim().split(';').next())
-        .collect();
-    let is_tcp = |name: &&str| {
-        TCP_PROVIDERS
-            .iter()
-            .any(|tcp| name.eq_ignore_ascii_case(tcp))
-    };
-    providers.iter().any(is_tcp) && providers.iter().all(|name| is_tcp(name) || *name == "shm")
-}
-
-/// Makes the route through a layer whose choice cannot be told from files.
-pub fn through_other<'a>(start: &Start<'a, '_>) -> Route<'a> {
-    let mut route = start.over_any_port(Layer::Unknown);
-    libraries::follow(&mut route, start.network.libraries.verbs.as_ref());
-    route
-}
-
-/// Returns `None` on a node without Omni-Path.
-pub fn through_psm2<'a>(start: &Start<'a, '_>) -> Option<Route<'a>> {
-    let is_omni_path = |port: &Port| port.link == Link::OmniPath;
-    let mut route = start.over(Layer::Psm2, is_omni_path, Chosen::OnPurpose);
-    if route.selected.is_empty() {
-        return None;
-    }
-    let ports = route.takes();
-    if ports.iter().any(|port| may_open_native_device(port)) {
-        route.transport = Transport::Rdma(ports);
-    } else if !ports.is_empty() {
-        route.block(Obstacle::NoNativeDevice, Transport::Tcp);
-    }
-    Some(route)
-}
-
-fn may_open_native_device(port: &Port) -> bool {
-    port.native
-        .as_ref()
-        .is_some_and(|(_, access)| access.may_open())
 }

@@ -1,6 +1,6 @@
 //! The way that Open MPI will take, by its components and its MCA parameters.
 
-use super::mpi::{names_only_tcp, tcp_provider, through_other, through_psm2};
+use super::mpi_layers::{names_only_tcp, tcp_provider, through_other, through_psm2};
 use super::route::{Layer, Obstacle, Route, Start};
 use super::ucx;
 use crate::workload::Launch;

@@ -2,6 +2,7 @@
 
 use crate::probe::surroundings::{Runtime, Surroundings};
 
+/// What a container can lack.
 #[derive(Clone, Copy)]
 pub enum Lack {
     Shm,
@@ -12,6 +13,7 @@ pub enum Lack {
     Environment,
 }
 
+/// Returns the advice that gives the container what it lacks.
 pub fn give(surroundings: &Surroundings, lack: Lack) -> &'static str {
     use Runtime::{Apptainer, Bundle, Enroot, Podman};
     match (surroundings.runtime.as_ref(), lack) {

@@ -1,6 +1,6 @@
 //! Apptainer's flags leave the container the step's environment, its GPUs and its fabric.
 
-use super::case::{Case, Concern, Concerning, Fault};
+use super::case::{Case, Concern, Fault};
 use crate::forecast::Role;
 use crate::probe::gpu::Vendor;
 use crate::workload::Blind;
@@ -10,53 +10,54 @@ use protocol::finding::text::{count, excerpt, list};
 use protocol::finding::{Audience, Finding, Id, Level, Owner, Subject};
 use std::path::Path;
 
+const VERBS_DEVICES: &str = "/dev/infiniband";
+const FABRIC_DEVICES: [&str; 3] = [VERBS_DEVICES, "/dev/cxi", "/dev/hfi1"];
+const GPU_DEVICES: [&str; 3] = ["/dev/nvidia", "/dev/kfd", "/dev/dri"];
+
 pub fn check(case: &Case) -> Vec<Fault> {
     let workload = &case.facts.workload;
-    let checks_itself = matches!(
-        workload.blind,
-        Some(Blind::Container {
-            checks_itself: true,
-            ..
-        })
-    );
-    let Some(apptainer) = workload.apptainer.as_ref().filter(|_| !checks_itself) else {
+    if let Some(Blind::Container {
+        checks_itself: true,
+        ..
+    }) = workload.blind
+    {
+        return Vec::new();
+    }
+    let Some(apptainer) = &workload.apptainer else {
         return Vec::new();
     };
-    let checks = [
-        cleared_environment,
-        no_gpu_libraries,
-        broken_gpus,
-        lost_fabric,
-        own_network,
-    ];
-    checks
-        .iter()
-        .filter_map(|check| check(case, apptainer))
-        .map(|finding| finding.concerning(Concern::Any))
-        .collect()
+    let mut findings = Vec::new();
+    findings.extend(cleared_environment(case, apptainer));
+    findings.extend(no_gpu_libraries(case, apptainer));
+    findings.extend(broken_gpus(case, apptainer));
+    findings.extend(lost_fabric(case, apptainer));
+    findings.extend(own_network(case, apptainer));
+    Concern::Any.for_all(findings)
 }
 
 fn cleared_environment(case: &Case, apptainer: &Apptainer) -> Option<Finding> {
-    let (launch, flag) = (&case.facts.launch, apptainer.clears_environment.as_ref()?);
-    let is_offered = Bootstrap::offered(&launch.env) != Bootstrap::None && launch.tasks > 1
-        || launch.has_own_launcher;
-    (is_offered && launch.ranks.is_none()).then(|| {
-        Finding::warn(
-            Id::MpiBootstrap,
-            Owner::Job,
-            "if the container runs MPI, every task would run alone, as rank 0 of 1",
-        )
-        .cause(format!(
-            "{flag} clears the PMI variables through which the tasks find each other"
-        ))
-        .fix(format!(
-            "leave out {flag}; if the program has no MPI, add --mpi=none to srun"
-        ))
-    })
+    let launch = &case.facts.launch;
+    let flag = apptainer.clears_environment.as_ref()?;
+    let srun_offers_pmi = Bootstrap::offered(&launch.env) != Bootstrap::None && launch.tasks > 1;
+    let is_offered = srun_offers_pmi || launch.has_own_launcher;
+    if !is_offered || launch.ranks.is_some() {
+        return None;
+    }
+    let message = "if the container runs MPI, every task would run alone, as rank 0 of 1";
+    let cause = format!("{flag} clears the PMI variables through which the tasks find each other");
+    let fix = format!("leave out {flag}; if the program has no MPI, add --mpi=none to srun");
+    Some(
+        Finding::warn(Id::MpiBootstrap, Owner::Job, message)
+            .cause(cause)
+            .fix(fix),
+    )
 }
 
 fn no_gpu_libraries(case: &Case, apptainer: &Apptainer) -> Option<Finding> {
     let gpus = &case.facts.gpus;
+    if gpus.allocated == 0 || apptainer.has_gpu_libraries {
+        return None;
+    }
     // ROCm's images often bring their own runtime.
     let (flag, audience) = match gpus.vendor? {
         Vendor::Nvidia => ("--nv", Audience::ByLevel),
@@ -68,18 +69,20 @@ fn no_gpu_libraries(case: &Case, apptainer: &Apptainer) -> Option<Finding> {
         "the job has {}, and the container will not get the driver's libraries",
         count(gpus.allocated, "GPU")
     );
-    (gpus.allocated > 0 && !apptainer.has_gpu_libraries).then(|| {
-        Finding::warn(Id::GpuDriver, Owner::Job, message)
-            .fix(format!("add {flag} after `exec` or `run`"))
-            .audience(audience)
-    })
+    let finding = Finding::warn(Id::GpuDriver, Owner::Job, message)
+        .fix(format!("add {flag} after `exec` or `run`"))
+        .audience(audience);
+    Some(finding)
 }
 
+/// Returns the bound devices that begin with one of `prefixes`, and that the bind makes unusable.
+///
 /// With `--contain` a bind adds the device. Without, it covers the working one with a nodev mount.
-fn broken_by_bind<'a>(apptainer: &'a Apptainer, starts: &[&str]) -> Vec<&'a String> {
-    let is_meant = |path: &&String| {
-        apptainer.contains.is_none() && starts.iter().any(|start| path.starts_with(start))
-    };
+fn broken_by_bind<'a>(apptainer: &'a Apptainer, prefixes: &[&str]) -> Vec<&'a String> {
+    if apptainer.contains.is_some() {
+        return Vec::new();
+    }
+    let is_meant = |path: &&String| prefixes.iter().any(|prefix| path.starts_with(prefix));
     apptainer.bound_devices.iter().filter(is_meant).collect()
 }
 
@@ -99,69 +102,54 @@ fn nodev(id: Id, level: Level, paths: &[&String], consequence: &str) -> Finding 
 }
 
 fn broken_gpus(case: &Case, apptainer: &Apptainer) -> Option<Finding> {
-    let paths = broken_by_bind(apptainer, &["/dev/nvidia", "/dev/kfd", "/dev/dri"]);
-    (case.facts.gpus.allocated > 0 && !paths.is_empty()).then(|| {
-        nodev(
-            Id::GpuMissing,
-            Level::Warn,
-            &paths,
-            "the container would have no GPU",
-        )
-    })
+    let paths = broken_by_bind(apptainer, &GPU_DEVICES);
+    if case.facts.gpus.allocated == 0 || paths.is_empty() {
+        return None;
+    }
+    let consequence = "the container would have no GPU";
+    Some(nodev(Id::GpuMissing, Level::Warn, &paths, consequence))
 }
 
 fn lost_fabric(case: &Case, apptainer: &Apptainer) -> Option<Finding> {
-    const DEVICES: [&str; 3] = ["/dev/infiniband", "/dev/cxi", "/dev/hfi1"];
     let is_needed = case.policy.needs.fabric();
     if !case.facts.launch.spans_nodes() && !is_needed {
         return None;
     }
-    let paths = broken_by_bind(apptainer, &DEVICES);
+    let level = Level::fail_if(is_needed);
+    let paths = broken_by_bind(apptainer, &FABRIC_DEVICES);
     if !paths.is_empty() {
-        return Some(nodev(
-            Id::RdmaDenied,
-            Level::fail_if(is_needed),
-            &paths,
-            "traffic would fall back to TCP",
-        ));
+        let consequence = "traffic would fall back to TCP";
+        return Some(nodev(Id::RdmaDenied, level, &paths, consequence));
     }
+
     let flag = apptainer.contains.as_ref()?;
-    let file = case
-        .forecast?
-        .ports
-        .with_role(Role::Fabric)
-        .find(|port| port.usable())?
-        .node
-        .as_deref()?;
-    let path = if file.starts_with(DEVICES[0]) {
-        DEVICES[0]
-    } else {
-        file
-    };
+    let path = fabric_path(case)?;
+    let gives_path = |bound: &String| bound.starts_with(path) || Path::new(path).starts_with(bound);
+    if apptainer.bound_devices.iter().any(gives_path) {
+        return None;
+    }
     let message = format!(
         "{flag} gives the container a /dev without {path}, so traffic would fall back to TCP"
     );
-    let finding = Finding::new(
-        Id::RdmaMissing,
-        Level::fail_if(is_needed),
-        Owner::Job,
-        message,
-    )
-    .fix(format!("add --bind {path}, or leave out {flag}"));
-    (!apptainer
-        .bound_devices
-        .iter()
-        .any(|bound| bound.starts_with(path) || Path::new(path).starts_with(bound)))
-    .then_some(finding)
+    let fix = format!("add --bind {path}, or leave out {flag}");
+    Some(Finding::new(Id::RdmaMissing, level, Owner::Job, message).fix(fix))
+}
+
+/// The path that a container must have in order to use the fabric.
+fn fabric_path<'a>(case: &Case<'a>) -> Option<&'a str> {
+    let mut fabric = case.forecast?.ports.with_role(Role::Fabric);
+    let port = fabric.find(|port| port.usable())?;
+    let file = port.node.as_deref()?;
+    if file.starts_with(VERBS_DEVICES) {
+        return Some(VERBS_DEVICES);
+    }
+    Some(file)
 }
 
 fn own_network(case: &Case, apptainer: &Apptainer) -> Option<Finding> {
-    (apptainer.has_own_network && case.facts.launch.spans_nodes()).then(|| {
-        Finding::warn(
-            Id::NetNamespace,
-            Owner::Job,
-            "--net gives the container a network of its own, which other nodes cannot reach",
-        )
-        .fix("leave out --net")
-    })
+    if !apptainer.has_own_network || !case.facts.launch.spans_nodes() {
+        return None;
+    }
+    let message = "--net gives the container a network of its own, which other nodes cannot reach";
+    Some(Finding::warn(Id::NetNamespace, Owner::Job, message).fix("leave out --net"))
 }

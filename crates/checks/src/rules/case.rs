@@ -1,20 +1,21 @@
 //! What a check is given, and what it returns.
 
-use crate::forecast::Forecast;
+use crate::forecast::{Forecast, Route};
 use crate::probe::surroundings::Surroundings;
 use crate::probe::{Facts, Network};
 use crate::workload::{Launch, Stack, Workload};
-use protocol::finding::Finding;
+use protocol::finding::{Finding, Owner};
 use protocol::policy::{Needs, Policy};
 
+/// Everything that a check may look at.
 pub struct Case<'a> {
     pub facts: &'a Facts,
-    /// `None` where the network was not read.
+    /// This is `None` where the network was not read.
     pub forecast: Option<&'a Forecast<'a>>,
     pub policy: &'a Policy,
 }
 
-/// The same, for the checks that need the network.
+/// A `Case` whose network was read, for the checks that need it.
 pub struct Net<'a> {
     pub launch: &'a Launch,
     pub workload: &'a Workload,
@@ -24,26 +25,40 @@ pub struct Net<'a> {
     pub forecast: &'a Forecast<'a>,
 }
 
+impl Net<'_> {
+    /// A program that we cannot see whole may take even a route that is only guessed.
+    pub fn may_take(&self, route: &Route) -> bool {
+        route.stands_for_the_job() || self.workload.blind.is_some()
+    }
+}
+
 impl<'a> Case<'a> {
+    /// Returns `None` where the network was not read.
     pub fn net(&self) -> Option<Net<'a>> {
-        let (
-            Facts {
-                launch,
-                workload,
-                basics,
-                ..
-            },
-            forecast,
-        ) = (self.facts, self.forecast?);
-        let (surroundings, needs) = (&basics.surroundings, &self.policy.needs);
+        let forecast = self.forecast?;
         Some(Net {
-            launch,
-            workload,
-            surroundings,
-            needs,
+            launch: &self.facts.launch,
+            workload: &self.facts.workload,
+            surroundings: &self.facts.basics.surroundings,
+            needs: &self.policy.needs,
             network: forecast.network,
             forecast,
         })
+    }
+
+    /// The way that `stack` will take to the other nodes, if the job may use it and the network was
+    /// read.
+    pub fn route(&self, stack: Stack) -> Option<&'a Route<'a>> {
+        self.forecast?.route(stack)
+    }
+}
+
+/// The user's own software belongs to the image in a container, and to the job elsewhere.
+pub fn owner_of_users_software(surroundings: &Surroundings) -> Owner {
+    if surroundings.in_container() {
+        Owner::Image
+    } else {
+        Owner::Job
     }
 }
 
@@ -51,38 +66,64 @@ impl<'a> Case<'a> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Concern {
     Any,
-    /// One that has stated this need.
+    /// It harms a job that has stated this need.
     Need,
-    /// One that does real work, unlike `hostname`.
+    /// It harms a job that does real work, unlike `hostname`.
     Work,
-    /// One that obeys `OMP_NUM_THREADS` and similar variables.
+    /// It harms a job that obeys `OMP_NUM_THREADS` and similar variables.
     Threads,
-    /// One that passes much data through /dev/shm.
+    /// It harms a job that passes much data through /dev/shm.
     ShmRoom,
-    /// One that uses /dev/shm at all.
+    /// It harms a job that uses /dev/shm at all.
     Shm,
-    /// One that loads the GPU's driver library.
+    /// It harms a job that loads the GPU's driver library.
     GpuLibrary,
-    /// This program, which will not start.
+    /// The program at hand will not start.
     Start,
-    /// One that starts MPI.
+    /// It harms a job that starts MPI.
     Bootstrap,
-    /// One that forms a group of PyTorch ranks.
+    /// It harms a job that forms a group of PyTorch ranks.
     Ranks,
-    /// One that writes to TMPDIR.
+    /// It harms a job that writes to TMPDIR.
     TemporaryFiles,
-    /// One that uses any network stack.
+    /// It harms a job that uses any network stack.
     Network,
-    /// One in which this stack sends data to other nodes.
+    /// It harms a job in which this stack sends data to other nodes.
     Fabric(Stack),
-    /// The same, for a library that the stack loads late.
+    /// The job is as for `Fabric`, and the fault is in a library that the stack loads late.
     Library(Stack),
-    /// The same, for a setting that steers the stack.
+    /// The job is as for `Fabric`, and the fault is in a setting that steers the stack.
     Steering(Stack),
-    /// One that starts this stack, even on one node.
+    /// It harms a job that starts this stack, even on one node.
     Setting(Stack),
-    /// One in which this stack registers memory.
+    /// It harms a job in which this stack registers memory.
     Memlock(Stack),
+}
+
+impl Concern {
+    /// Makes a fault with this concern of each finding.
+    pub fn for_all(self, findings: Vec<Finding>) -> Vec<Fault> {
+        findings
+            .into_iter()
+            .map(|finding| finding.concerning(self))
+            .collect()
+    }
+
+    pub fn is_about_a_library(self) -> bool {
+        matches!(self, Self::Start | Self::Library(_) | Self::GpuLibrary)
+    }
+
+    pub fn is_about_the_network(self) -> bool {
+        matches!(
+            self,
+            Self::Network
+                | Self::Fabric(_)
+                | Self::Library(_)
+                | Self::Steering(_)
+                | Self::Setting(_)
+                | Self::Memlock(_)
+        )
+    }
 }
 
 /// A finding at the level that it has for a job that it concerns.
@@ -94,12 +135,14 @@ pub struct Fault {
 }
 
 impl Fault {
+    /// Marks the fault as doubtful, which makes it at most a WARN. An earlier doubt stays.
     pub fn doubtful_if(mut self, is_doubtful: bool) -> Self {
         self.is_doubtful |= is_doubtful;
         self
     }
 }
 
+/// Makes a `Fault` of a finding, by saying which jobs it would harm.
 pub(super) trait Concerning {
     fn concerning(self, concern: Concern) -> Fault;
 }

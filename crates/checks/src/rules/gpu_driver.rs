@@ -1,203 +1,224 @@
 //! The job can load the GPU's driver library, and that fits the kernel module.
 
 use super::advice::{Lack, give};
-use super::case::{Case, Concern, Concerning, Fault};
+use super::case::{Case, Concern, Concerning, Fault, owner_of_users_software};
 use crate::probe::gpu_driver::{Driver, Library};
 use crate::probe::surroundings::Runtime;
 use crate::workload::{Blind, Cuda};
 use protocol::finding::text::excerpt;
-use protocol::finding::{Finding, Id, Level, Owner, Subject};
+use protocol::finding::{Finding, Id, Owner, Subject};
 
 const LIBRARIES: [&str; 3] = ["libcuda.", "libamdhip64.", "libhsa-runtime64."];
 
-/// Each major version of CUDA, and the first driver for it. That also runs its later minor versions.
-const FIRST_DRIVERS: [(u32, u32); 3] = [(11, 450), (12, 525), (13, 580)];
+/// A major version of CUDA.
+struct Release {
+    major: u32,
+    /// The first driver for a major version also runs its later minor versions.
+    first_driver: u32,
+}
+
+const RELEASES: [Release; 3] = [
+    Release {
+        major: 11,
+        first_driver: 450,
+    },
+    Release {
+        major: 12,
+        first_driver: 525,
+    },
+    Release {
+        major: 13,
+        first_driver: 580,
+    },
+];
+const FIRST_DRIVER_FOR_CU128: u32 = 570;
 
 pub fn is_driver_library(name: &str) -> bool {
     LIBRARIES.iter().any(|library| name.starts_with(library))
 }
 
 pub fn check(case: &Case) -> Vec<Fault> {
-    let (facts, workload) = (case.facts, &case.facts.workload);
-    let fault = match (
-        workload
-            .missing
-            .iter()
-            .find(|missing| is_driver_library(&missing.name)),
-        &facts.gpu_driver,
-    ) {
-        (Some(missing), _) => {
-            let message = format!(
-                "{} cannot start without {}",
-                workload.name,
-                excerpt(&missing.name)
-            );
-            absent(case, message, &missing.name)
-                .concerning(Concern::Start)
-                .doubtful_if(!workload.doubts.is_empty())
-        }
-        // The runtime brings the libraries, and the node's own are the health check's matter.
-        (None, Some(_)) if matches!(workload.blind, Some(Blind::Container { .. })) => {
-            return Vec::new();
-        }
-        (None, Some(driver)) => judge(case, driver),
-        (None, None) => return Vec::new(),
+    let Some(fault) = find_fault(case) else {
+        return Vec::new();
     };
-    // nvidia-container-runtime adds them after our hook.
-    vec![fault.doubtful_if(facts.basics.surroundings.runtime == Some(Runtime::Bundle))]
+    // nvidia-container-runtime adds the libraries after our hook.
+    let may_be_added = case.facts.basics.surroundings.runtime == Some(Runtime::Bundle);
+    vec![fault.doubtful_if(may_be_added)]
+}
+
+fn find_fault(case: &Case) -> Option<Fault> {
+    let workload = &case.facts.workload;
+    let missing = workload
+        .missing
+        .iter()
+        .find(|missing| is_driver_library(&missing.name));
+    if let Some(missing) = missing {
+        let message = format!(
+            "{} cannot start without {}",
+            workload.name,
+            excerpt(&missing.name)
+        );
+        let fault = absent(case, message, &missing.name).concerning(Concern::Start);
+        return Some(fault.doubtful_if(!workload.doubts.is_empty()));
+    }
+    // A container's runtime brings the libraries, and the node's own are the health check's matter.
+    if matches!(workload.blind, Some(Blind::Container { .. })) {
+        return None;
+    }
+    let driver = case.facts.gpu_driver.as_ref()?;
+    Some(judge(case, driver))
 }
 
 fn absent(case: &Case, message: String, library: &str) -> Finding {
+    let surroundings = &case.facts.basics.surroundings;
     let finding =
         Finding::fail(Id::GpuDriver, Owner::Job, message).about(Subject::Library(excerpt(library)));
-    match case.facts.basics.surroundings.in_container() {
-        true => finding.cause("a container gets the driver's libraries only if its runtime is told to add them").fix(give(&case.facts.basics.surroundings, Lack::Gpus)),
-        false => finding
-            .cause("it is not in any directory that the loader searches")
-            .fix("load the module that provides it, or use a node with GPUs (admins: install the driver's libraries)"),
+    if surroundings.in_container() {
+        let cause =
+            "a container gets the driver's libraries only if its runtime is told to add them";
+        return finding.cause(cause).fix(give(surroundings, Lack::Gpus));
     }
+    let cause = "it is not in any directory that the loader searches";
+    let fix = "load the module that provides it, or use a node with GPUs (admins: install the driver's libraries)";
+    finding.cause(cause).fix(fix)
 }
 
-fn judge(case: &Case, Driver { module, libraries }: &Driver) -> Fault {
+fn judge(case: &Case, driver: &Driver) -> Fault {
+    let Driver { module, libraries } = driver;
     let Some(cuda) = &libraries.cuda else {
-        let finding = absent(
-            case,
-            "there is no libcuda.so.1, so CUDA will find no GPU".into(),
-            "libcuda.so.1",
-        );
-        return finding
+        let message = "there is no libcuda.so.1, so CUDA will find no GPU".into();
+        return absent(case, message, "libcuda.so.1")
             .concerning(Concern::GpuLibrary)
             .doubtful_if(libraries.is_doubtful);
     };
-    let in_container = case.facts.basics.surroundings.in_container();
-    let users = if in_container {
-        Owner::Image
-    } else {
-        Owner::Job
-    };
+    let owner = owner_of_users_software(&case.facts.basics.surroundings);
     if cuda.path.contains("/stubs/") {
-        return Finding::fail(
-            Id::GpuDriver,
-            users,
-            format!(
-                "the loader finds {}, which is only for linking",
-                excerpt(&cuda.path)
-            ),
-        )
-        .fix("take the stubs directory out of LD_LIBRARY_PATH")
-        .concerning(Concern::GpuLibrary);
+        let message = format!(
+            "the loader finds {}, which is only for linking",
+            excerpt(&cuda.path)
+        );
+        return Finding::fail(Id::GpuDriver, owner, message)
+            .fix("take the stubs directory out of LD_LIBRARY_PATH")
+            .concerning(Concern::GpuLibrary);
     }
-    let numbers = |version: &str| {
-        version
-            .split('.')
-            .map(|number| number.parse().unwrap_or(0))
-            .collect::<Vec<u32>>()
-    };
-    let differs = |library: &&Library| {
-        library
-            .version
-            .as_ref()
-            .is_some_and(|version| version != module)
-    };
-    let management = libraries.management.as_ref();
-    // A forward-compatibility libcuda is newer than the module on purpose, and comes without the others.
+
+    // A forward-compatibility libcuda is newer than the module on purpose, and comes without the
+    // others.
     let is_for_compatibility = !cuda.is_the_systems || cuda.path.contains("compat");
-    let is_newer = cuda.version.as_deref().map(numbers) > Some(numbers(module));
-    let odd = Some(cuda)
-        .filter(|cuda| differs(cuda) && !(is_for_compatibility && is_newer))
-        .or(management.filter(differs));
-    let Some(Library {
-        path,
-        version: Some(version),
-        is_the_systems,
-    }) = odd
-    else {
-        let version = cuda
-            .version
-            .as_ref()
-            .or((cuda.is_the_systems && !is_for_compatibility).then_some(module));
-        if let Some(finding) = version
-            .zip(case.facts.workload.cuda.as_ref())
-            .and_then(|(version, runtime)| too_old(case, version, runtime))
-        {
-            return Finding {
-                owner: users,
-                ..finding
-            }
-            .concerning(Concern::Work);
-        }
-        return Finding::ok(
-            Id::GpuDriver,
-            format!(
-                "NVIDIA's driver {module} is loaded, and its library is {}",
-                excerpt(&cuda.path)
-            ),
-        )
-        .concerning(Concern::Any);
-    };
-    let (owner, concern, fix) = match *is_the_systems && !in_container {
-        true => (
-            Owner::Node,
-            Concern::Work,
-            "use other nodes (admins: reboot the node, or reload the nvidia module)",
-        ),
-        false => (
-            users,
-            Concern::GpuLibrary,
-            "remove that library, or take its directory out of LD_LIBRARY_PATH, so that the node's own library is used",
-        ),
-    };
-    Finding::new(
-        Id::GpuDriver,
-        Level::Fail,
-        owner,
-        format!(
-            "NVIDIA's libraries are version {version}, but the loaded kernel module is {module}"
-        ),
-    )
-    .cause(format!(
-        "{} must match the module; they differ after an upgrade without a reboot",
-        excerpt(path)
-    ))
-    .fix(fix)
-    .figure("library", version.as_str())
-    .figure("module", module.as_str())
-    .concerning(concern)
+    let is_newer = cuda.version.as_deref().map(version_numbers) > Some(version_numbers(module));
+    let is_newer_on_purpose = is_for_compatibility && is_newer;
+    if !is_newer_on_purpose && let Some(fault) = mismatch(case, cuda, module) {
+        return fault;
+    }
+    if let Some(management) = &libraries.management
+        && let Some(fault) = mismatch(case, management, module)
+    {
+        return fault;
+    }
+
+    let mut version = cuda.version.as_ref();
+    if version.is_none() && !is_for_compatibility {
+        version = Some(module);
+    }
+    if let Some(version) = version
+        && let Some(runtime) = &case.facts.workload.cuda
+        && let Some(finding) = too_old(case, version, runtime)
+    {
+        return finding.concerning(Concern::Work);
+    }
+    let message = format!(
+        "NVIDIA's driver {module} is loaded, and its library is {}",
+        excerpt(&cuda.path)
+    );
+    Finding::ok(Id::GpuDriver, message).concerning(Concern::Any)
 }
 
-/// Only a WARN, since the program may not need its GPU.
-fn too_old(case: &Case, driver: &str, Cuda { package, major }: &Cuda) -> Option<Finding> {
+fn version_numbers(version: &str) -> Vec<u32> {
+    version
+        .split('.')
+        .map(|number| number.parse().unwrap_or(0))
+        .collect()
+}
+
+/// Reports a library whose version is not that of the kernel module.
+fn mismatch(case: &Case, library: &Library, module: &str) -> Option<Fault> {
+    let version = library.version.as_deref()?;
+    if version == module {
+        return None;
+    }
+    let message = format!(
+        "NVIDIA's libraries are version {version}, but the loaded kernel module is {module}"
+    );
+    let cause = format!(
+        "{} must match the module; they differ after an upgrade without a reboot",
+        excerpt(&library.path)
+    );
+    let fail = |owner| {
+        Finding::fail(Id::GpuDriver, owner, message)
+            .cause(cause)
+            .figure("library", version)
+            .figure("module", module)
+    };
+    let surroundings = &case.facts.basics.surroundings;
+    if library.is_the_systems && !surroundings.in_container() {
+        let fix = "use other nodes (admins: reboot the node, or reload the nvidia module)";
+        return Some(fail(Owner::Node).fix(fix).concerning(Concern::Work));
+    }
+    let fix = "remove that library, or take its directory out of LD_LIBRARY_PATH, so that the node's own library is used";
+    let finding = fail(owner_of_users_software(surroundings)).fix(fix);
+    Some(finding.concerning(Concern::GpuLibrary))
+}
+
+/// A driver that is too old for the program's CUDA is only a WARN, since the program may not need
+/// its GPU.
+fn too_old(case: &Case, driver: &str, cuda: &Cuda) -> Option<Finding> {
+    let major = cuda.major;
     let branch: u32 = driver.split('.').next()?.parse().ok()?;
-    let (_, needed) = FIRST_DRIVERS
+    let needed = RELEASES
         .iter()
-        .find(|(cuda, first)| cuda == major && *first > branch)?;
-    let (runs, _) = FIRST_DRIVERS.iter().rfind(|(_, first)| *first <= branch)?;
-    let replace = match (package.as_deref(), runs) {
-        (Some("torch"), 12) => {
-            let wheel = if branch >= 570 { "cu128" } else { "cu126" };
+        .find(|release| release.major == major)?
+        .first_driver;
+    if branch >= needed {
+        return None;
+    }
+    let newest_that_runs = RELEASES
+        .iter()
+        .rfind(|release| release.first_driver <= branch)?;
+    let replace = how_to_replace(cuda, newest_that_runs.major, branch);
+    let name = cuda.package.as_ref().unwrap_or(&case.facts.workload.name);
+    let message = format!(
+        "{name} is built for CUDA {major}, which driver {driver} cannot run, so it will stop or use only the CPU"
+    );
+    let owner = owner_of_users_software(&case.facts.basics.surroundings);
+    let finding = Finding::warn(Id::GpuDriver, owner, message)
+        .fix(format!(
+            "{replace}; or use nodes with driver {needed} or later"
+        ))
+        .about(Subject::aspect("cuda"))
+        .figure("value", major);
+    Some(finding)
+}
+
+/// Says how to get a build for CUDA `runs`, the newest major version that the driver `branch` can
+/// run.
+fn how_to_replace(cuda: &Cuda, runs: u32, branch: u32) -> String {
+    let major = cuda.major;
+    match cuda.package.as_deref() {
+        Some("torch") if runs == 12 => {
+            let wheel = if branch >= FIRST_DRIVER_FOR_CU128 {
+                "cu128"
+            } else {
+                "cu126"
+            };
             format!(
                 "install torch's wheel for CUDA 12 ({wheel}), or run `pip install --force-reinstall 'torch<2.11'`"
             )
         }
-        (Some("torch"), _) => "install torch's wheel for CUDA 11 (cu118)".into(),
-        (Some("jax"), _) => format!(
+        Some("torch") => "install torch's wheel for CUDA 11 (cu118)".into(),
+        Some("jax") => format!(
             "run `pip uninstall jax-cuda{major}-plugin jax-cuda{major}-pjrt; pip install 'jax[cuda{runs}]'`"
         ),
-        (Some(_), _) => {
-            format!("run `pip uninstall cupy-cuda{major}x; pip install cupy-cuda{runs}x`")
-        }
-        (None, _) => format!("use a build for CUDA {runs}"),
-    };
-    let name = package.as_ref().unwrap_or(&case.facts.workload.name);
-    let message = format!(
-        "{name} is built for CUDA {major}, which driver {driver} cannot run, so it will stop or use only the CPU"
-    );
-    Some(
-        Finding::warn(Id::GpuDriver, Owner::Job, message)
-            .fix(format!(
-                "{replace}; or use nodes with driver {needed} or later"
-            ))
-            .about(Subject::aspect("cuda"))
-            .figure("value", *major),
-    )
+        Some(_) => format!("run `pip uninstall cupy-cuda{major}x; pip install cupy-cuda{runs}x`"),
+        None => format!("use a build for CUDA {runs}"),
+    }
 }

@@ -4,8 +4,8 @@ use super::advice::{Lack, give};
 use super::case::{Case, Concern, Concerning, Fault};
 use crate::forecast::{Route, Transport};
 use crate::probe::memlock::Memlock;
-use crate::probe::surroundings::Runtime;
-use crate::workload::Stack;
+use crate::probe::surroundings::{Runtime, Surroundings};
+use crate::workload::{Launch, Stack};
 use protocol::finding::{Finding, GIB, Id, Level, Limit, MIB, Owner};
 
 const FLOOR: Limit = Limit::Bytes(64 * MIB);
@@ -18,64 +18,53 @@ pub fn check(case: &Case) -> Vec<Fault> {
             return vec![Finding::unknown(Id::MemlockLow, error).concerning(Concern::Any)];
         }
     };
-    let (soft, seen) = (memlock.soft, format!("tasks may lock {}", memlock.soft));
-    let memory_limit = case
-        .facts
-        .basics
-        .cgroups
-        .as_ref()
-        .map_or(Limit::Unlimited, |cgroups| cgroups.memory_limit());
-    let fine = match case.policy.needs.memlock {
-        _ if soft == Limit::Unlimited => "tasks may lock any amount of memory".into(),
-        Some(need) if soft < need => {
-            let message = format!("{seen}, but {need} is required");
-            return vec![
-                too_low(case, memlock, Level::Fail, need, message).concerning(Concern::Need),
-            ];
+    let soft = memlock.soft;
+    if soft == Limit::Unlimited {
+        return fine("tasks may lock any amount of memory".into());
+    }
+    let seen = format!("tasks may lock {soft}");
+    if let Some(need) = case.policy.needs.memlock {
+        if soft >= need {
+            return fine(format!("{seen}, as required"));
         }
-        Some(_) => format!("{seen}, as required"),
-        None if memlock.exempt => format!("{seen}, but CAP_IPC_LOCK lifts that limit"),
-        None if soft >= memory_limit => format!("{seen}, which is at least their memory limit"),
-        None => return for_each_stack(case, memlock, &seen),
-    };
-    vec![Finding::ok(Id::MemlockLow, fine).concerning(Concern::Any)]
+        let message = format!("{seen}, but {need} is required");
+        let finding = too_low(case, memlock, Level::Fail, need, message);
+        return vec![finding.concerning(Concern::Need)];
+    }
+    if memlock.exempt {
+        return fine(format!("{seen}, but CAP_IPC_LOCK lifts that limit"));
+    }
+    if let Ok(cgroups) = &case.facts.basics.cgroups
+        && soft >= cgroups.memory_limit()
+    {
+        return fine(format!("{seen}, which is at least their memory limit"));
+    }
+    for_each_stack(case, memlock, &seen)
 }
 
-/// Also on an ordinary network card, if the stack is known to take it.
+fn fine(message: String) -> Vec<Fault> {
+    vec![Finding::ok(Id::MemlockLow, message).concerning(Concern::Any)]
+}
+
+/// A stack registers memory on a fabric, and also on an ordinary network card if it is known to
+/// take that.
 fn registers_memory(route: &Route) -> bool {
-    let is_local = route.transport == Transport::SharedMemory && !route.opens_devices;
-    !is_local && (!route.counts_on.is_empty() && !route.is_incidental || route.provider.is_some())
+    if route.transport == Transport::SharedMemory && !route.opens_devices {
+        return false;
+    }
+    let has_a_fabric = !route.counts_on.is_empty() && !route.is_incidental;
+    has_a_fabric || route.provider.is_some()
 }
 
 fn for_each_stack(case: &Case, memlock: &Memlock, seen: &str) -> Vec<Fault> {
-    let routes = case
-        .forecast
-        .into_iter()
-        .flat_map(|forecast| forecast.jobs_routes());
-    let faults = routes.filter(|route| registers_memory(route)).map(|route| {
-        let floor = if case.facts.gpus.are_the_jobs || route.stack == Stack::Nccl {
-            FLOOR_WITH_GPUS
-        } else {
-            FLOOR
-        };
-        let (level, enough, consequence) = match memlock.soft < floor {
-            true => (Level::Fail, floor, "too little to register memory for RDMA"),
-            false => (
-                Level::Warn,
-                memlock.hard.max(floor),
-                "so registering more than that for RDMA will fail",
-            ),
-        };
-        too_low(
-            case,
-            memlock,
-            level,
-            enough,
-            format!("{seen}, {consequence}"),
-        )
-        .concerning(Concern::Memlock(route.stack))
-    });
-    let mut faults: Vec<_> = faults.collect();
+    let mut faults = Vec::new();
+    if let Some(forecast) = case.forecast {
+        for route in forecast.jobs_routes() {
+            if registers_memory(route) {
+                faults.push(for_stack(case, memlock, route.stack, seen));
+            }
+        }
+    }
     if faults.is_empty() {
         let message = format!(
             "{seen}; RDMA could not register more than that (ibv_reg_mr), but nothing here uses RDMA"
@@ -85,6 +74,20 @@ fn for_each_stack(case: &Case, memlock: &Memlock, seen: &str) -> Vec<Fault> {
     faults
 }
 
+fn for_stack(case: &Case, memlock: &Memlock, stack: Stack, seen: &str) -> Fault {
+    let has_gpus = case.facts.gpus.are_the_jobs || stack == Stack::Nccl;
+    let floor = if has_gpus { FLOOR_WITH_GPUS } else { FLOOR };
+    let finding = if memlock.soft < floor {
+        let message = format!("{seen}, too little to register memory for RDMA");
+        too_low(case, memlock, Level::Fail, floor, message)
+    } else {
+        let message = format!("{seen}, so registering more than that for RDMA will fail");
+        too_low(case, memlock, Level::Warn, memlock.hard.max(floor), message)
+    };
+    finding.concerning(Concern::Memlock(stack))
+}
+
+/// Makes the finding for a limit that should be at least `enough`.
 fn too_low(
     case: &Case,
     memlock: &Memlock,
@@ -92,8 +95,7 @@ fn too_low(
     enough: Limit,
     message: String,
 ) -> Finding {
-    let can_be_raised = memlock.hard >= enough && memlock.hard > memlock.soft;
-    let (owner, cause, fix) = explain(case, memlock, can_be_raised);
+    let Blame { owner, cause, fix } = blame(case, memlock, enough);
     let soft = memlock.soft.bytes().unwrap_or(u64::MAX);
     Finding::new(Id::MemlockLow, level, owner, message)
         .cause(cause)
@@ -101,62 +103,88 @@ fn too_low(
         .figure("memlock", soft)
 }
 
-fn explain(case: &Case, memlock: &Memlock, can_be_raised: bool) -> (Owner, String, String) {
-    let (launch, surroundings, hard) = (
-        &case.facts.launch,
-        &case.facts.basics.surroundings,
-        memlock.hard,
-    );
-    let in_bundle = surroundings.runtime == Some(Runtime::Bundle);
-    let (owner, cause, fix) = match (launch.in_plugin() && !in_bundle, can_be_raised) {
-        (true, true) if memlock.propagated => (
-            Owner::Job,
-            format!(
-                "{} copied the limit from your shell; the nodes themselves allow {hard}",
-                if launch.is_shell { "Slurm" } else { "srun" }
+/// Who has set the limit so low, and how it can be raised.
+struct Blame {
+    owner: Owner,
+    cause: String,
+    fix: &'static str,
+}
+
+fn blame(case: &Case, memlock: &Memlock, enough: Limit) -> Blame {
+    let launch = &case.facts.launch;
+    let surroundings = &case.facts.basics.surroundings;
+    if surroundings.runtime == Some(Runtime::Bundle) {
+        return Blame {
+            owner: Owner::Image,
+            cause: "the container gets this limit".into(),
+            fix: give(surroundings, Lack::Memlock),
+        };
+    }
+    let can_be_raised = memlock.hard >= enough && memlock.hard > memlock.soft;
+    if can_be_raised {
+        blame_soft_limit(launch, memlock)
+    } else {
+        blame_hard_limit(launch, surroundings, memlock)
+    }
+}
+
+fn blame_soft_limit(launch: &Launch, memlock: &Memlock) -> Blame {
+    let hard = memlock.hard;
+    if !launch.in_plugin() {
+        let fix = if launch.is_a_steps() {
+            "add --preflight-fix; if a script lowers it, run `ulimit -l hard` there"
+        } else {
+            "run `ulimit -l hard` first"
+        };
+        return Blame {
+            owner: Owner::Job,
+            cause: format!("the soft limit is that low, though the hard limit is {hard}"),
+            fix,
+        };
+    }
+    if memlock.propagated {
+        let copier = if launch.is_shell { "Slurm" } else { "srun" };
+        return Blame {
+            owner: Owner::Job,
+            cause: format!(
+                "{copier} copied the limit from your shell; the nodes themselves allow {hard}"
             ),
-            "add --preflight-fix (admins: PropagateResourceLimitsExcept=MEMLOCK)",
-        ),
-        (true, true) => (
-            Owner::Job,
-            format!("slurmd's soft limit is that low, though the nodes allow {hard}"),
-            "add --preflight-fix (admins: LimitMEMLOCK=infinity in slurmd.service)",
-        ),
-        (true, false) => (
-            Owner::Site,
-            format!("slurmd's own hard limit is {hard}, which no user can raise"),
-            "admins: set LimitMEMLOCK=infinity in slurmd.service, and restart slurmd",
-        ),
-        (false, _) if in_bundle => (
-            Owner::Image,
-            "the container gets this limit".into(),
-            give(surroundings, Lack::Memlock),
-        ),
-        (false, false) if memlock.was_lowered => (
-            Owner::Job,
-            "a script or a container lowered the limit after the step had started".into(),
-            "remove the `ulimit -l` or the container's setting that lowers the limit",
-        ),
-        (false, true) if launch.is_a_steps() => (
-            Owner::Job,
-            format!("the soft limit is that low, though the hard limit is {hard}"),
-            "add --preflight-fix; if a script lowers it, run `ulimit -l hard` there",
-        ),
-        (false, true) => (
-            Owner::Job,
-            format!("the soft limit is that low, though the hard limit is {hard}"),
-            "run `ulimit -l hard` first",
-        ),
-        (false, false) if surroundings.in_container() => (
-            Owner::Job,
-            format!("the container's hard limit is {hard}"),
-            give(surroundings, Lack::Memlock),
-        ),
-        (false, false) => (
-            Owner::Site,
-            format!("the hard limit is {hard}, which no user can raise"),
-            "admins: set LimitMEMLOCK=infinity for the service, or memlock in /etc/security/limits.conf",
-        ),
-    };
-    (owner, cause, fix.into())
+            fix: "add --preflight-fix (admins: PropagateResourceLimitsExcept=MEMLOCK)",
+        };
+    }
+    Blame {
+        owner: Owner::Job,
+        cause: format!("slurmd's soft limit is that low, though the nodes allow {hard}"),
+        fix: "add --preflight-fix (admins: LimitMEMLOCK=infinity in slurmd.service)",
+    }
+}
+
+fn blame_hard_limit(launch: &Launch, surroundings: &Surroundings, memlock: &Memlock) -> Blame {
+    let hard = memlock.hard;
+    if launch.in_plugin() {
+        return Blame {
+            owner: Owner::Site,
+            cause: format!("slurmd's own hard limit is {hard}, which no user can raise"),
+            fix: "admins: set LimitMEMLOCK=infinity in slurmd.service, and restart slurmd",
+        };
+    }
+    if memlock.was_lowered {
+        return Blame {
+            owner: Owner::Job,
+            cause: "a script or a container lowered the limit after the step had started".into(),
+            fix: "remove the `ulimit -l` or the container's setting that lowers the limit",
+        };
+    }
+    if surroundings.in_container() {
+        return Blame {
+            owner: Owner::Job,
+            cause: format!("the container's hard limit is {hard}"),
+            fix: give(surroundings, Lack::Memlock),
+        };
+    }
+    Blame {
+        owner: Owner::Site,
+        cause: format!("the hard limit is {hard}, which no user can raise"),
+        fix: "admins: set LimitMEMLOCK=infinity for the service, or memlock in /etc/security/limits.conf",
+    }
 }

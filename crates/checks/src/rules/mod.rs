@@ -1,14 +1,17 @@
-//! Facts and the forecast in, findings out. Nothing here does I/O.
+//! The rules turn the facts and the forecast into findings. Nothing here does I/O.
 //!
-//! A check says what is wrong and what that concerns. Only `weigh` knows how much it matters to this job.
+//! A check says what is wrong and what that concerns. Only `weigh` knows how much it matters to
+//! this job.
 
 mod advice;
+mod affinity;
 mod apptainer;
 pub mod bootstrap;
 mod case;
 mod cgroup;
 mod gpu;
 mod gpu_driver;
+mod gpu_selection;
 mod libraries;
 mod memlock;
 mod mpi;
@@ -20,6 +23,8 @@ mod ports;
 mod process_limits;
 pub mod ranks;
 mod rdma;
+mod rdma_inventory;
+mod rdma_settings;
 mod room;
 mod settings;
 mod shm;
@@ -37,7 +42,11 @@ use protocol::finding::{Finding, Id, Level, Limit, MIB};
 use protocol::policy::Policy;
 use protocol::probe::Outcome;
 
-const BASIC_CHECKS: [fn(&Case) -> Vec<Fault>; 2] = [shm::check, cgroup::check];
+/// An outcome names at most this many of the interpreters on the way to the program.
+const MOST_COMMANDS: usize = 8;
+const LITTLE_SHM: Limit = Limit::Bytes(128 * MIB);
+
+const BASIC_CHECKS: [fn(&Case) -> Vec<Fault>; 3] = [shm::check, cgroup::check, affinity::check];
 const CHECKS: [fn(&Case) -> Vec<Fault>; 10] = [
     surroundings::check,
     memlock::check,
@@ -59,54 +68,61 @@ const NETWORK_CHECKS: [fn(&Net) -> Vec<Fault>; 6] = [
     ucx::check,
 ];
 
+/// Runs every check, and weighs what they find for this job.
 pub fn judge(facts: &Facts, forecast: Option<&Forecast>, policy: &Policy) -> Outcome {
     let case = Case {
         facts,
         forecast,
         policy,
     };
-    let mut faults: Vec<_> = BASIC_CHECKS
-        .iter()
-        .chain(&CHECKS)
-        .flat_map(|check| check(&case))
-        .collect();
-    if let Some(net) = case.net() {
-        faults.extend(NETWORK_CHECKS.iter().flat_map(|check| check(&net)));
+    let mut faults = Vec::new();
+    for check in BASIC_CHECKS.iter().chain(&CHECKS) {
+        faults.extend(check(&case));
     }
-    let ping = policy
-        .needs
-        .ping
-        .then(|| ping_targets(&case))
-        .transpose()
-        .unwrap_or_else(|why| {
-            faults.push(
-                Finding::skip(Id::RdmaUnreachable, format!("no ping was sent: {why}"))
-                    .concerning(Concern::Any),
-            );
-            None
-        });
+    if let Some(net) = case.net() {
+        for check in NETWORK_CHECKS {
+            faults.extend(check(&net));
+        }
+    }
+
+    let mut ping = None;
+    if policy.needs.ping {
+        match ping_targets(&case) {
+            Ok(targets) => ping = serde_json::to_string(&targets).ok(),
+            Err(why) => {
+                let finding =
+                    Finding::skip(Id::RdmaUnreachable, format!("no ping was sent: {why}"));
+                faults.push(finding.concerning(Concern::Any));
+            }
+        }
+    }
+
     let findings = weigh::weigh(faults, &case);
     Outcome {
         has_little_shm: has_little_shm(facts, &findings),
-        ping: ping.and_then(|targets| serde_json::to_string(&targets).ok()),
+        ping,
         findings,
         fabric: summary(&case).and_then(|summary| serde_json::to_string(&summary).ok()),
         gpus: facts.gpus.of_the_step(&facts.launch),
-        commands: facts.workload.commands.iter().take(8).cloned().collect(),
+        commands: facts
+            .workload
+            .commands
+            .iter()
+            .take(MOST_COMMANDS)
+            .cloned()
+            .collect(),
     }
 }
 
-/// What can be said before the program and the devices have been looked at.
+/// Runs the checks that need no look at the program or the devices.
 pub fn judge_basics(facts: &Facts, policy: &Policy) -> Outcome {
     let case = Case {
         facts,
         forecast: None,
         policy,
     };
-    let findings = weigh::weigh(
-        BASIC_CHECKS.iter().flat_map(|check| check(&case)).collect(),
-        &case,
-    );
+    let faults = BASIC_CHECKS.iter().flat_map(|check| check(&case)).collect();
+    let findings = weigh::weigh(faults, &case);
     Outcome {
         has_little_shm: has_little_shm(facts, &findings),
         findings,
@@ -115,46 +131,55 @@ pub fn judge_basics(facts: &Facts, policy: &Policy) -> Outcome {
 }
 
 fn has_little_shm(facts: &Facts, findings: &[Finding]) -> bool {
-    facts
-        .basics
-        .shm
+    if let Ok(Some(shm)) = &facts.basics.shm
+        && shm.free <= LITTLE_SHM
+    {
+        return true;
+    }
+    findings
         .iter()
-        .flatten()
-        .any(|shm| shm.free <= Limit::Bytes(128 * MIB))
-        || findings
-            .iter()
-            .any(|finding| finding.id == Id::ShmSmall && finding.level >= Level::Warn)
+        .any(|finding| finding.id == Id::ShmSmall && finding.level >= Level::Warn)
 }
 
+/// Returns the ports to ping, or the reason why no ping is sent.
 fn ping_targets(case: &Case) -> Result<Vec<Target>, String> {
     let launch = &case.facts.launch;
-    match case.forecast {
-        _ if !launch.in_plugin() => Err("only the plugin can pair the nodes of a step".into()),
-        _ if launch.is_shell || launch.nodes < 2 => Err("this step has only one node".into()),
-        _ if case.policy.skips.contains(Id::RdmaUnreachable) => Err("it is skipped".into()),
-        Some(forecast) => {
-            let routes = forecast.routes_for_needs();
-            ping::targets(
-                routes.into_iter().find(|route| !route.takes().is_empty()),
-                forecast.network,
-            )
-        }
-        None => Err("the RDMA devices were not checked".into()),
+    if !launch.in_plugin() {
+        return Err("only the plugin can pair the nodes of a step".into());
     }
+    if launch.is_shell || launch.nodes < 2 {
+        return Err("this step has only one node".into());
+    }
+    if case.policy.skips.contains(Id::RdmaUnreachable) {
+        return Err("it is skipped".into());
+    }
+    let Some(forecast) = case.forecast else {
+        return Err("the RDMA devices were not checked".into());
+    };
+    let routes = forecast.routes_for_needs();
+    let route = routes.into_iter().find(|route| !route.takes().is_empty());
+    ping::targets(route, forecast.network)
 }
 
+/// Sums up this node's fabric, if srun should compare it with the other nodes'.
 fn summary(case: &Case) -> Option<Summary> {
-    let forecast = case
-        .forecast
-        .filter(|forecast| forecast.network.fabric.hidden_ports == 0)?;
+    let forecast = case.forecast?;
+    if forecast.network.fabric.hidden_ports > 0 {
+        return None;
+    }
+    if !case.facts.launch.spans_nodes() || case.policy.skips.contains(Id::NodeDiffers) {
+        return None;
+    }
     let route = forecast.jobs_routes().min_by_key(|route| route.stack)?;
     let highest = weigh::highest_level(Concern::Fabric(route.stack), case);
-    let is_wanted = case.facts.launch.spans_nodes() && !case.policy.skips.contains(Id::NodeDiffers);
+    if highest <= Level::Skip {
+        return None;
+    }
     // MPI and UCX get by with the ports that two nodes share. NCCL pairs them off, and hangs.
     let counts_on_all = route.stack == Stack::Nccl
         && highest == Level::Fail
         && !case.facts.launch.is_shell
         && case.policy.needs.ports.is_none()
         && forecast.network.nccl.unreadable.is_empty();
-    (is_wanted && highest > Level::Skip).then(|| Summary::of(route, &forecast.ports, counts_on_all))
+    Some(Summary::of(route, &forecast.ports, counts_on_all))
 }

@@ -17,88 +17,68 @@ pub fn check(net: &Net) -> Vec<Fault> {
     let mut faults = Vec::new();
     if let Some(route) = net.forecast.route(Stack::Nccl) {
         faults.extend(settings::unreadable(Id::NcclEnv, Stack::Nccl, all));
-        faults.extend(
-            route
-                .obstacles
-                .iter()
-                .filter_map(|obstacle| explain(net, route, obstacle)),
-        );
+        for obstacle in &route.obstacles {
+            faults.extend(explain(net, route, obstacle));
+        }
         faults.extend(nccl_interface::check(net, route));
         faults.extend(settings::slips(net, Id::NcclEnv, Stack::Nccl, all, &faults));
         faults.extend(switch_in_words(net));
-        if route.stands_for_the_job() || net.workload.blind.is_some() {
-            faults.extend(
-                describe(net, route)
-                    .into_iter()
-                    .map(|finding| finding.concerning(Concern::Any)),
-            );
+        if net.may_take(route) {
+            faults.extend(Concern::Any.for_all(describe(net, route)));
         }
     }
     if all.all().next().is_some() {
-        let finding = Finding::ok(Id::NcclEnv, format!("NCCL's settings: {}", list(all.all())));
-        faults.push(
-            finding
-                .about(Subject::aspect("settings"))
-                .concerning(Concern::Any),
-        );
+        let message = format!("NCCL's settings: {}", list(all.all()));
+        let finding = Finding::ok(Id::NcclEnv, message).about(Subject::aspect("settings"));
+        faults.push(finding.concerning(Concern::Any));
     }
     faults
 }
 
 fn explain(net: &Net, route: &Route, obstacle: &Obstacle) -> Option<Fault> {
-    let (setting, fault) = match *obstacle {
-        Obstacle::LeavesNothing(setting) => (setting, no_network(net, setting)),
-        Obstacle::SelectsNoPort(setting) => (setting, no_adapter(net, route, setting)),
-        Obstacle::ChoseTcp(ref setting)
-            if route.transport != Transport::Nothing
-                && route.counts_on.iter().any(|port| port.usable()) =>
-        {
-            let message = format!("{setting} makes NCCL use TCP, although RDMA works here");
-            let finding = about(
-                net,
-                Id::NcclEnv,
-                Level::fail_if(net.needs.fabric()),
-                setting,
-                message,
-            );
-            (
-                setting,
-                finding
-                    .fix(format!("unset {}", setting.name))
-                    .concerning(STEERING),
-            )
-        }
+    let fault = match obstacle {
+        Obstacle::LeavesNothing(setting) => no_network(net, setting),
+        Obstacle::SelectsNoPort(setting) => no_adapter(net, route, setting),
+        Obstacle::ChoseTcp(setting) => tcp_by_choice(net, route, setting)?,
         _ => return None,
     };
+    let setting = obstacle.setting()?;
     Some(fault.doubtful_if(may_be_overridden(setting, &net.network.nccl)))
+}
+
+fn tcp_by_choice(net: &Net, route: &Route, setting: &Setting) -> Option<Fault> {
+    let rdma_works = route.counts_on.iter().any(|port| port.usable());
+    if route.transport == Transport::Nothing || !rdma_works {
+        return None;
+    }
+    let message = format!("{setting} makes NCCL use TCP, although RDMA works here");
+    let level = Level::fail_if(net.needs.fabric());
+    let finding =
+        about(net, Id::NcclEnv, level, setting, message).fix(format!("unset {}", setting.name));
+    Some(finding.concerning(STEERING))
 }
 
 fn no_network(net: &Net, setting: &Setting) -> Fault {
     let network = net.network;
-    let finding = about(
-        net,
-        Id::NcclEnv,
-        Level::Fail,
-        setting,
-        format!("{setting} leaves NCCL without a network, so it will not start"),
-    );
-    if let Some(plugin) = network
-        .libraries
-        .nccl_plugin
-        .as_ref()
-        .filter(|_| !setting.value.eq_ignore_ascii_case("ib"))
-    {
-        let cause = format!(
-            "that network needs a plugin, and the loader does not find {}",
-            excerpt(&plugin.name)
-        );
+    let message = format!("{setting} leaves NCCL without a network, so it will not start");
+    let finding = about(net, Id::NcclEnv, Level::Fail, setting, message);
+
+    let needs_a_plugin = !setting.value.eq_ignore_ascii_case("ib");
+    if needs_a_plugin && let Some(plugin) = &network.libraries.nccl_plugin {
+        let cause = match Slip::of(setting) {
+            Some(slip) => slip.to_string(),
+            None => format!(
+                "that network needs a plugin, and the loader does not find {}",
+                excerpt(&plugin.name)
+            ),
+        };
         // RCCL has further networks built in, such as ROCM-IB.
         let may_be_built_in = setting.value.contains("IB-") || setting.value.contains("-IB");
-        let may_be_found = network.libraries.is_doubtful
-            || net.workload.blind.is_some() && !net.workload.loads(Stack::Nccl)
-            || net.launch.has_task_prolog;
+        let nccl_is_unseen = net.workload.blind.is_some() && !net.workload.loads(Stack::Nccl);
+        let may_be_found =
+            network.libraries.is_doubtful || nccl_is_unseen || net.launch.has_task_prolog;
         return finding
-            .cause(Slip::of(setting).map_or(cause, |slip| slip.to_string()))
+            .cause(cause)
             .fix("unset NCCL_NET, or add the plugin's directory to LD_LIBRARY_PATH")
             .concerning(SETTING)
             .doubtful_if(may_be_built_in || may_be_found);
@@ -119,58 +99,45 @@ fn no_adapter(net: &Net, route: &Route, setting: &Setting) -> Fault {
     } else {
         "would fall back to TCP"
     };
+    let message = format!("{setting} selects no adapter, so NCCL {consequence}");
     let rule = "NCCL matches the start of an adapter's name, with no wildcards; ib0 and eth0 are interfaces, not adapters";
-    about(
-        net,
-        Id::NcclEnv,
-        Level::Fail,
-        setting,
-        format!("{setting} selects no adapter, so NCCL {consequence}"),
-    )
-    .cause(Slip::of(setting).map_or(rule.into(), |slip| slip.to_string()))
-    .fix(format!(
-        "unset NCCL_IB_HCA, or choose from {}",
-        list(route.takes().iter().map(|port| &port.device))
-    ))
-    .concerning(STEERING)
+    let cause = match Slip::of(setting) {
+        Some(slip) => slip.to_string(),
+        None => rule.into(),
+    };
+    let adapters = list(route.takes().iter().map(|port| &port.device));
+    about(net, Id::NcclEnv, Level::Fail, setting, message)
+        .cause(cause)
+        .fix(format!("unset NCCL_IB_HCA, or choose from {adapters}"))
+        .concerning(STEERING)
 }
 
+/// Reports `NCCL_IB_DISABLE=true` and the like.
 fn switch_in_words(net: &Net) -> Option<Fault> {
-    let setting = net
-        .network
-        .nccl
-        .get("NCCL_IB_DISABLE")
-        .filter(|setting| setting.value.starts_with(['t', 'T', 'y', 'Y']))?;
-    let finding = about(
-        net,
-        Id::NcclEnv,
-        Level::Warn,
-        setting,
-        format!("{setting} has no effect: NCCL reads only numbers"),
-    );
+    let setting = net.network.nccl.get("NCCL_IB_DISABLE")?;
+    if !setting.value.starts_with(['t', 'T', 'y', 'Y']) {
+        return None;
+    }
+    let message = format!("{setting} has no effect: NCCL reads only numbers");
+    let finding = about(net, Id::NcclEnv, Level::Warn, setting, message);
     Some(finding.fix("set it to 1, or unset it").concerning(SETTING))
 }
 
 fn describe(net: &Net, route: &Route) -> Vec<Finding> {
-    let is_kept_off = route.obstacles.iter().any(|obstacle| {
-        matches!(
-            obstacle,
-            Obstacle::ChoseTcp(_) | Obstacle::SelectsNoPort(_) | Obstacle::LeavesNothing(_)
-        )
-    });
+    let mut findings = Vec::new();
+    let is_kept_off = route.obstacles.iter().any(Obstacle::is_a_setting);
     let ports: Vec<_> = route
         .selected
         .iter()
-        .filter(|port| port.usable() && nccl::can_drive(port) && !is_kept_off)
+        .filter(|port| port.usable() && nccl::can_drive(port))
         .collect();
-    let ports = (!ports.is_empty())
-        .then(|| Finding::ok(Id::NcclEnv, format!("NCCL would use {}", list(ports))));
-    let library = net.workload.nccl_path.as_ref().map(|path| {
-        Finding::ok(
-            Id::NcclEnv,
-            format!("{} loads NCCL from {}", net.workload.name, excerpt(path)),
-        )
-        .about(Subject::aspect("library"))
-    });
-    ports.into_iter().chain(library).collect()
+    if !is_kept_off && !ports.is_empty() {
+        let message = format!("NCCL would use {}", list(ports));
+        findings.push(Finding::ok(Id::NcclEnv, message));
+    }
+    if let Some(path) = &net.workload.nccl_path {
+        let message = format!("{} loads NCCL from {}", net.workload.name, excerpt(path));
+        findings.push(Finding::ok(Id::NcclEnv, message).about(Subject::aspect("library")));
+    }
+    findings
 }

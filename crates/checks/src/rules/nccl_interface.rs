@@ -4,84 +4,108 @@ use super::case::{Concern, Concerning, Fault, Net};
 use super::settings::{Slip, about, may_be_overridden};
 use crate::forecast::Route;
 use crate::probe::nccl_interface::{Choice, choose};
+use crate::probe::net::Interface;
 use crate::workload::Stack;
+use crate::workload::settings::Setting;
 use protocol::finding::text::{excerpt, list};
 use protocol::finding::{Audience, Finding, Id, Level, Owner, Subject};
 use std::net::IpAddr;
 
 const NAMES: &str = "NCCL_SOCKET_IFNAME";
+const BRIDGE_PREFIXES: [&str; 5] = ["docker", "virbr", "podman", "lxcbr", "lxdbr"];
+/// Docker names the bridge of a user's network `br-` and 12 hexadecimal digits.
+const DOCKER_BRIDGE_LENGTH: usize = 15;
 
-/// Loopback, the bridges of containers and virtual machines, and the link to a management controller.
+/// Loopback, the bridges of containers and virtual machines, and the link to a management
+/// controller lead to no other node.
 fn stays_on_the_node(name: &str, address: Option<IpAddr>) -> bool {
-    let is_a_bridge = ["docker", "virbr", "podman", "lxcbr", "lxdbr"]
+    let is_a_bridge = BRIDGE_PREFIXES
         .iter()
-        .any(|start| name.starts_with(start));
+        .any(|prefix| name.starts_with(prefix));
+    let is_a_docker_network = name.starts_with("br-") && name.len() == DOCKER_BRIDGE_LENGTH;
     let is_link_local = matches!(address, Some(IpAddr::V4(address)) if address.is_link_local());
-    name == "lo" || is_a_bridge || name.starts_with("br-") && name.len() == 15 || is_link_local
+    name == "lo" || is_a_bridge || is_a_docker_network || is_link_local
+}
+
+/// The names of the interfaces that probably reach other nodes.
+fn outward(interfaces: &[Interface]) -> Vec<&str> {
+    let mut names = Vec::new();
+    for interface in interfaces {
+        let address = interface.addresses.first().map(|address| address.ip);
+        let has_an_address = interface.ipv4 || interface.ipv6;
+        if interface.running && has_an_address && !stays_on_the_node(&interface.name, address) {
+            names.push(interface.name.as_str());
+        }
+    }
+    names
 }
 
 pub fn check(net: &Net, route: &Route) -> Option<Fault> {
-    let (all, interfaces) = (&net.network.nccl, net.network.interfaces.as_ref().ok()?);
+    let all = &net.network.nccl;
+    let interfaces = net.network.interfaces.as_ref().ok()?;
     let choice = choose(all, interfaces, net.network.nccl_version);
     let names = all.get(NAMES).filter(|setting| setting.value.len() > 1);
     let setting = all.get("NCCL_COMM_ID").or(names);
-    let others = interfaces.iter().filter(|interface| {
-        let address = interface.addresses.first().map(|address| address.ip);
-        interface.running
-            && (interface.ipv4 || interface.ipv6)
-            && !stays_on_the_node(&interface.name, address)
-    });
-    let others: Vec<_> = others.map(|interface| &interface.name).collect();
-    let (setting, consequence) = match (choice, setting) {
-        (Choice::Nothing, _) => (
-            setting.or(all.get("NCCL_SOCKET_FAMILY"))?,
-            "selects no interface, so NCCL will not start",
-        ),
-        (Choice::Takes("lo", _), Some(setting)) if net.launch.spans_nodes() => (
-            setting,
-            "selects the loopback interface, which other nodes cannot reach",
-        ),
-        (Choice::Takes(name, address), _)
-            if net.launch.spans_nodes() && stays_on_the_node(name, address) =>
+
+    if choice == Choice::Nothing {
+        let setting = setting.or(all.get("NCCL_SOCKET_FAMILY"))?;
+        let consequence = "selects no interface, so NCCL will not start";
+        return Some(blame_setting(net, setting, consequence, interfaces));
+    }
+    if let Choice::Takes(name, address) = choice
+        && net.launch.spans_nodes()
+    {
+        if name == "lo"
+            && let Some(setting) = setting
         {
-            let address = address.map_or(String::new(), |address| format!(" ({address})"));
-            let message = format!(
-                "NCCL's ranks would look for each other over {}{address}, which other nodes probably cannot reach",
-                excerpt(name)
-            );
-            let fix = others.first().map_or(
-                "give the job an interface that reaches other nodes".into(),
-                |name| format!("set {NAMES}=={name}"),
-            );
-            let finding = Finding::warn(Id::NetInterface, Owner::Job, message)
-                .fix(fix)
-                .about(Subject::Setting(NAMES.into()));
-            return Some(finding.concerning(Concern::Setting(Stack::Nccl)));
+            let consequence = "selects the loopback interface, which other nodes cannot reach";
+            return Some(blame_setting(net, setting, consequence, interfaces));
         }
-        _ => {
-            return describe(choice)
-                .filter(|_| route.stands_for_the_job() || net.workload.blind.is_some());
+        if stays_on_the_node(name, address) {
+            return Some(probably_unreachable(name, address, interfaces));
         }
-    };
-    let instead = if setting.name == NAMES {
-        format!(", or choose from {}", list(others))
-    } else {
-        String::new()
-    };
-    let mut finding = about(
-        net,
-        Id::NetInterface,
-        Level::Fail,
-        setting,
-        format!("{setting} {consequence}"),
-    )
-    .fix(format!("unset {}{instead}", setting.name));
+    }
+    if !net.may_take(route) {
+        return None;
+    }
+    describe(choice)
+}
+
+fn blame_setting(
+    net: &Net,
+    setting: &Setting,
+    consequence: &str,
+    interfaces: &[Interface],
+) -> Fault {
+    let mut fix = format!("unset {}", setting.name);
+    if setting.name == NAMES {
+        fix += &format!(", or choose from {}", list(outward(interfaces)));
+    }
+    let message = format!("{setting} {consequence}");
+    let mut finding = about(net, Id::NetInterface, Level::Fail, setting, message).fix(fix);
     finding.cause = Slip::of(setting).map(|slip| slip.to_string());
-    Some(
-        finding
-            .concerning(Concern::Setting(Stack::Nccl))
-            .doubtful_if(may_be_overridden(setting, all)),
-    )
+    finding
+        .concerning(Concern::Setting(Stack::Nccl))
+        .doubtful_if(may_be_overridden(setting, &net.network.nccl))
+}
+
+fn probably_unreachable(name: &str, address: Option<IpAddr>, interfaces: &[Interface]) -> Fault {
+    let address = match address {
+        Some(address) => format!(" ({address})"),
+        None => String::new(),
+    };
+    let message = format!(
+        "NCCL's ranks would look for each other over {}{address}, which other nodes probably cannot reach",
+        excerpt(name)
+    );
+    let fix = match outward(interfaces).first() {
+        Some(better) => format!("set {NAMES}=={better}"),
+        None => "give the job an interface that reaches other nodes".into(),
+    };
+    Finding::warn(Id::NetInterface, Owner::Job, message)
+        .fix(fix)
+        .about(Subject::Setting(NAMES.into()))
+        .concerning(Concern::Setting(Stack::Nccl))
 }
 
 fn describe(choice: Choice) -> Option<Fault> {

@@ -9,35 +9,46 @@ use protocol::finding::text::{decimal, list};
 use protocol::finding::{Finding, Id, Owner, Subject};
 use std::collections::BTreeMap;
 
+/// Groups ports by their link layer.
 pub fn by_link<'a>(ports: impl IntoIterator<Item = &'a Port>) -> BTreeMap<Link, Vec<&'a Port>> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    ports
-        .into_iter()
-        .for_each(|port| groups.entry(port.link).or_default().push(port));
+    for port in ports {
+        groups.entry(port.link).or_default().push(port);
+    }
     groups
 }
 
-pub fn rate(port: &Port) -> String {
-    port.gbps().map_or("an unknown rate".into(), |gbps| {
-        format!("{} Gb/s", decimal(gbps))
-    })
+fn rate(port: &Port) -> String {
+    match port.gbps() {
+        Some(gbps) => format!("{} Gb/s", decimal(gbps)),
+        None => "an unknown rate".into(),
+    }
 }
 
+/// Says at which rate each port runs.
+pub fn rates(ports: &[&Port]) -> String {
+    list(
+        ports
+            .iter()
+            .map(|port| format!("{port} runs at {}", rate(port))),
+    )
+}
+
+/// Lists ports in groups of the same link layer and rate.
 pub fn groups(ports: &[&Port]) -> String {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for port in ports {
-        groups
-            .entry((
-                port.link,
-                port.gbps().map(|_| format!(" at {}", rate(port))),
-            ))
-            .or_default()
-            .push(port);
+        let at_rate = match port.gbps() {
+            Some(_) => format!(" at {}", rate(port)),
+            None => String::new(),
+        };
+        groups.entry((port.link, at_rate)).or_default().push(port);
     }
-    let groups = groups.iter().map(|((link, rate), ports)| {
-        format!("{link}{}: {}", rate.as_deref().unwrap_or(""), list(ports))
-    });
-    groups.collect::<Vec<_>>().join("; ")
+    let mut parts = Vec::new();
+    for ((link, at_rate), ports) in groups {
+        parts.push(format!("{link}{at_rate}: {}", list(ports)));
+    }
+    parts.join("; ")
 }
 
 /// Names the fault that is easiest to fix: a port that is up but out of reach comes first.
@@ -50,39 +61,33 @@ pub fn blame(net: &Net, message: String, unusable: &[&Port]) -> Finding {
 }
 
 fn not_active(net: &Net, message: String, ports: &[&Port]) -> Finding {
+    let finding = if is_the_nodes_fault(net, ports) {
+        let fix =
+            "use other nodes (admins: check the cable, the switch port and the subnet manager)";
+        Finding::fail(Id::RdmaPortDown, Owner::Node, message).fix(fix)
+    } else {
+        let fix = "name only ports that are active, or use other nodes (admins: check the cable if the port should have one)";
+        Finding::fail(Id::RdmaPortDown, Owner::Job, message).fix(fix)
+    };
+    let mut states = Vec::new();
+    for alike in ports.chunk_by(|a, b| a.state_text == b.state_text) {
+        let verb = if alike.len() > 1 { "are" } else { "is" };
+        states.push(format!("{} {verb} {}", list(alike), alike[0].state_text));
+    }
+    finding.cause(states.join("; "))
+}
+
+/// A port without a link may be a spare that the job's settings happen to name, which is no fault
+/// of the node.
+fn is_the_nodes_fault(net: &Net, inactive: &[&Port]) -> bool {
+    if net.needs.ports.is_some() || inactive.iter().any(|port| port.state == State::Stuck) {
+        return true;
+    }
     let fabric: Vec<_> = net.forecast.ports.with_role(Role::Fabric).collect();
     let is_fabric_dead =
         Ports::are_mostly_dead(&fabric) || !fabric.iter().any(|port| port.is_active());
-    // A port without a link may be a spare that the job's settings happen to name.
-    let is_needed = net.needs.ports.is_some() || net.needs.fabric() && is_fabric_dead;
-    let is_the_nodes = is_needed
-        || ports
-            .iter()
-            .any(|port| port.state == State::Stuck || is_fabric_dead && fabric.contains(port));
-    let (owner, fix) = match is_the_nodes {
-        true => (
-            Owner::Node,
-            "use other nodes (admins: check the cable, the switch port and the subnet manager)",
-        ),
-        false => (
-            Owner::Job,
-            "name only ports that are active, or use other nodes (admins: check the cable if the port should have one)",
-        ),
-    };
-    let alike = ports.chunk_by(|a, b| a.state_text == b.state_text);
-    let states: Vec<_> = alike
-        .map(|ports| {
-            format!(
-                "{} {} {}",
-                list(ports),
-                if ports.len() > 1 { "are" } else { "is" },
-                ports[0].state_text
-            )
-        })
-        .collect();
-    Finding::fail(Id::RdmaPortDown, owner, message)
-        .cause(states.join("; "))
-        .fix(fix)
+    let is_fabric_wanted = net.needs.fabric() || inactive.iter().any(|port| fabric.contains(port));
+    is_fabric_dead && is_fabric_wanted
 }
 
 fn out_of_reach(net: &Net, message: String, first: &Port, unusable: &[&Port]) -> Finding {
@@ -100,6 +105,9 @@ fn out_of_reach(net: &Net, message: String, first: &Port, unusable: &[&Port]) ->
     blame_files(net, message, first, &list(files), &first.access, reload)
 }
 
+/// Says why the device `files` of an active port cannot be opened, and who can change that.
+///
+/// `reload` is the advice for a node on which the files are missing.
 pub fn blame_files(
     net: &Net,
     message: String,
@@ -108,48 +116,44 @@ pub fn blame_files(
     access: &Access,
     reload: &str,
 ) -> Finding {
+    let has_own_dev = net.surroundings.has_own_dev;
     let pass_in = give(net.surroundings, Lack::RdmaDevices);
-    let (id, owner, cause, fix) = match (access, net.surroundings.has_own_dev) {
-        (Access::NoDev, _) => (
-            Id::RdmaDenied,
-            if net.surroundings.in_container() {
+    match access {
+        Access::NoDev => {
+            let owner = if net.surroundings.in_container() {
                 Owner::Job
             } else {
                 Owner::Node
-            },
-            format!("{files} is on a nodev mount, where no device can be opened"),
-            "do not --bind it: Apptainer already gives the container the node's /dev",
-        ),
-        (Access::Denied { mode }, _) => (
-            Id::RdmaDenied,
-            Owner::Node,
-            format!("mode {mode:o} on {files} denies access to users"),
-            "admins: give the device files mode 666, as rdma-core's udev rules do",
-        ),
-        (Access::Filtered | Access::ReadOnly, true) => (
-            Id::RdmaDenied,
-            Owner::Job,
-            format!("the device cgroup denies {files}"),
-            pass_in,
-        ),
-        (Access::Filtered | Access::ReadOnly, false) => (
-            Id::RdmaDenied,
-            Owner::Site,
-            format!("the device cgroup denies {files}"),
-            "ask for the adapter with --gres (admins: see gres.conf and ConstrainDevices)",
-        ),
-        (_, true) => (
-            Id::RdmaMissing,
-            Owner::Job,
-            format!("{port} is active, but the container lacks {files}"),
-            pass_in,
-        ),
-        (_, false) => (
-            Id::RdmaMissing,
-            Owner::Node,
-            format!("{port} is active, but there is no {files}"),
-            reload,
-        ),
-    };
-    Finding::fail(id, owner, message).cause(cause).fix(fix)
+            };
+            Finding::fail(Id::RdmaDenied, owner, message)
+                .cause(format!(
+                    "{files} is on a nodev mount, where no device can be opened"
+                ))
+                .fix("do not --bind it: Apptainer already gives the container the node's /dev")
+        }
+        Access::Denied { mode } => Finding::fail(Id::RdmaDenied, Owner::Node, message)
+            .cause(format!("mode {mode:o} on {files} denies access to users"))
+            .fix("admins: give the device files mode 666, as rdma-core's udev rules do"),
+        Access::Filtered | Access::ReadOnly => {
+            let finding = if has_own_dev {
+                Finding::fail(Id::RdmaDenied, Owner::Job, message).fix(pass_in)
+            } else {
+                Finding::fail(Id::RdmaDenied, Owner::Site, message).fix(
+                    "ask for the adapter with --gres (admins: see gres.conf and ConstrainDevices)",
+                )
+            };
+            finding.cause(format!("the device cgroup denies {files}"))
+        }
+        Access::Missing | Access::Granted | Access::Unknown(_) => {
+            if has_own_dev {
+                Finding::fail(Id::RdmaMissing, Owner::Job, message)
+                    .cause(format!("{port} is active, but the container lacks {files}"))
+                    .fix(pass_in)
+            } else {
+                Finding::fail(Id::RdmaMissing, Owner::Node, message)
+                    .cause(format!("{port} is active, but there is no {files}"))
+                    .fix(reload)
+            }
+        }
+    }
 }

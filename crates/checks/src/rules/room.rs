@@ -3,62 +3,63 @@
 use super::case::{Case, Concern, Concerning, Fault};
 use crate::workload::{Evidence, Stack};
 use protocol::finding::text::excerpt;
-use protocol::finding::{Bytes, Finding, Id, Owner};
+use protocol::finding::{Bytes, Finding, Id, Owner, Subject};
 
-/// NCCL's bootstrap runs out of 1024 from about 32 ranks on. It does not grow for ever.
+/// NCCL's bootstrap runs out of 1024 files from about 32 ranks on.
 const FILES_FOR_EACH_RANK: u64 = 32;
+/// NCCL's need for files does not grow for ever.
 const ENOUGH_FILES: u64 = 8192;
 
 pub fn check(case: &Case) -> Vec<Fault> {
-    open_files(case).into_iter().chain(tmpdir(case)).collect()
+    let mut faults = Vec::new();
+    faults.extend(open_files(case));
+    faults.extend(tmpdir(case));
+    faults
 }
 
 fn open_files(case: &Case) -> Option<Fault> {
-    let (launch, limit) = (&case.facts.launch, case.facts.open_files?);
-    let ranks = u64::from(
-        launch
-            .tasks
-            .max(launch.nodes.saturating_mul(case.facts.gpus.allocated)),
+    if case.facts.workload.evidence(Stack::Nccl) <= Some(Evidence::Guessed) {
+        return None;
+    }
+    let launch = &case.facts.launch;
+    let limit = case.facts.open_files?;
+    let soft = limit.soft.bytes()?;
+    let gpus_in_all = launch.nodes.saturating_mul(case.facts.gpus.allocated);
+    let ranks = u64::from(launch.tasks.max(gpus_in_all));
+    if soft >= ENOUGH_FILES || soft > ranks * FILES_FOR_EACH_RANK {
+        return None;
+    }
+    let message = format!(
+        "tasks may open only {soft} files, which can be too few for NCCL with {ranks} ranks"
     );
-    let (soft, has_nccl) = (
-        limit.soft.bytes()?,
-        case.facts.workload.evidence(Stack::Nccl) > Some(Evidence::Guessed),
-    );
-    let finding = Finding::warn(
-        Id::FilesLow,
-        Owner::Job,
-        format!(
-            "tasks may open only {soft} files, which can be too few for NCCL with {ranks} ranks"
-        ),
-    );
-    let finding = match (limit.hard > limit.soft, limit.propagated) {
-        (true, true) => finding
-            .cause("srun copied the limit from your shell")
-            .fix("run `ulimit -n hard` before srun, or add --propagate=NONE (admins: PropagateResourceLimitsExcept=NOFILE)"),
-        (true, false) => finding.fix("run `ulimit -n hard` in the task, before the program"),
-        (false, _) => finding.fix("admins: raise LimitNOFILE in slurmd.service, and restart slurmd"),
-    };
-    let is_low = has_nccl && soft < ENOUGH_FILES && soft <= ranks * FILES_FOR_EACH_RANK;
-    is_low.then(|| {
+    let finding = Finding::warn(Id::FilesLow, Owner::Job, message).figure("files", soft);
+    let finding = if limit.hard <= limit.soft {
+        finding.fix("admins: raise LimitNOFILE in slurmd.service, and restart slurmd")
+    } else if limit.propagated {
+        let fix = "run `ulimit -n hard` before srun, or add --propagate=NONE (admins: PropagateResourceLimitsExcept=NOFILE)";
         finding
-            .figure("files", soft)
-            .concerning(Concern::Steering(Stack::Nccl))
-    })
+            .cause("srun copied the limit from your shell")
+            .fix(fix)
+    } else {
+        finding.fix("run `ulimit -n hard` in the task, before the program")
+    };
+    Some(finding.concerning(Concern::Steering(Stack::Nccl)))
 }
 
 fn tmpdir(case: &Case) -> Option<Fault> {
-    let disk = case.facts.tmpdir.as_ref().filter(|disk| disk.is_full())?;
-    let state = match disk.has_inodes {
-        true => format!("has {} free of {}", Bytes(disk.free), Bytes(disk.size)),
-        false => "is out of inodes".into(),
+    let disk = case.facts.tmpdir.as_ref()?;
+    if !disk.is_full() {
+        return None;
+    }
+    let state = if disk.has_inodes {
+        format!("has {} free of {}", Bytes(disk.free), Bytes(disk.size))
+    } else {
+        "is out of inodes".into()
     };
-    let finding = Finding::fail(
-        Id::DiskFull,
-        Owner::Job,
-        format!("{}, where temporary files go, {state}", excerpt(&disk.path)),
-    )
-    .fix("set TMPDIR to a directory with free space, or remove files from this one")
-    .about(protocol::finding::Subject::Setting("TMPDIR".into()))
-    .figure("free", disk.free);
+    let message = format!("{}, where temporary files go, {state}", excerpt(&disk.path));
+    let finding = Finding::fail(Id::DiskFull, Owner::Job, message)
+        .fix("set TMPDIR to a directory with free space, or remove files from this one")
+        .about(Subject::Setting("TMPDIR".into()))
+        .figure("free", disk.free);
     Some(finding.concerning(Concern::TemporaryFiles))
 }

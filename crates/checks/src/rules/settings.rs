@@ -14,31 +14,28 @@ const LISTS: [&str; 4] = [
     "UCX_TLS",
 ];
 
+/// Makes a finding about a setting, which belongs to whoever has set it.
 pub fn about(net: &Net, id: Id, level: Level, setting: &Setting, message: String) -> Finding {
-    let finding = Finding::new(
-        id,
-        level,
-        setting.owner(net.surroundings.in_container()),
-        message,
-    );
-    finding
+    let owner = setting.owner(net.surroundings.in_container());
+    Finding::new(id, level, owner, message)
         .about(setting.subject())
         .figure("value", &*excerpt(&setting.value))
 }
 
-/// By a file that we could not read.
+/// A setting from a file may be overridden by another file that we could not read.
 pub fn may_be_overridden(setting: &Setting, all: &Settings) -> bool {
     setting.file.is_some() && !all.unreadable.is_empty()
 }
 
+/// Reports each file of settings that could not be read.
 pub fn unreadable(id: Id, stack: Stack, all: &Settings) -> Vec<Fault> {
-    let faults = all.unreadable.iter().map(|error| {
+    let mut faults = Vec::new();
+    for error in &all.unreadable {
         let subject = Subject::Setting(excerpt(&error.path.to_string_lossy()));
-        Finding::unknown(id, error)
-            .about(subject)
-            .concerning(Concern::Setting(stack))
-    });
-    faults.collect()
+        let finding = Finding::unknown(id, error).about(subject);
+        faults.push(finding.concerning(Concern::Setting(stack)));
+    }
+    faults
 }
 
 /// Why the library will not read a setting as its writer meant it.
@@ -54,22 +51,31 @@ pub enum Slip {
 }
 
 impl Slip {
-    pub fn of(Setting { name, value, file }: &Setting) -> Option<Self> {
-        let kinds = [
-            (Self::Export, name.trim_start().starts_with("export ")),
-            (Self::ByteOrderMark, name.starts_with('\u{feff}')),
-            (Self::SpacedName, name.trim() != name),
-            (Self::CarriageReturn, value.ends_with('\r')),
-            (Self::Quotes, value.starts_with(['"', '\''])),
-            (Self::Comment, value.contains(" #") && file.is_some()),
-            (
-                Self::SpacedList,
-                LISTS.contains(&name.as_str()) && value.contains([' ', '\t']),
-            ),
-        ];
-        kinds
-            .into_iter()
-            .find_map(|(slip, applies)| applies.then_some(slip))
+    /// Finds the first slip in a setting.
+    pub fn of(setting: &Setting) -> Option<Self> {
+        let Setting { name, value, file } = setting;
+        if name.trim_start().starts_with("export ") {
+            return Some(Self::Export);
+        }
+        if name.starts_with('\u{feff}') {
+            return Some(Self::ByteOrderMark);
+        }
+        if name.trim() != name {
+            return Some(Self::SpacedName);
+        }
+        if value.ends_with('\r') {
+            return Some(Self::CarriageReturn);
+        }
+        if value.starts_with(['"', '\'']) {
+            return Some(Self::Quotes);
+        }
+        if value.contains(" #") && file.is_some() {
+            return Some(Self::Comment);
+        }
+        if LISTS.contains(&name.as_str()) && value.contains([' ', '\t']) {
+            return Some(Self::SpacedList);
+        }
+        None
     }
 }
 
@@ -89,34 +95,36 @@ impl fmt::Display for Slip {
     }
 }
 
-/// A warning for the first slip of each kind, but for those that a finding in `reported` has as its cause.
+/// Warns of the first slip of each kind, unless a finding in `reported` has such a slip as its
+/// cause.
 pub fn slips(net: &Net, id: Id, stack: Stack, all: &Settings, reported: &[Fault]) -> Vec<Fault> {
     let library = if id == Id::NcclEnv { "NCCL" } else { "UCX" };
-    let is_reported = |setting: &Setting| {
-        reported.iter().any(|fault| {
-            fault.finding.level == Level::Fail && fault.finding.subject == setting.subject()
-        })
-    };
-    let mut seen: Vec<_> = all
-        .all()
-        .filter(|setting| is_reported(setting))
-        .filter_map(Slip::of)
-        .collect();
-    let mut faults = Vec::new();
+    let mut seen = Vec::new();
     for setting in all.all() {
-        if let Some(slip) = Slip::of(setting).filter(|slip| !seen.contains(slip)) {
-            seen.push(slip);
-            let finding = about(
-                net,
-                id,
-                Level::Warn,
-                setting,
-                format!("{library} will not read {setting} as it was meant"),
-            )
-            .cause(slip.to_string())
-            .fix("write only NAME=a,b, with no spaces, quotes or comments, and use Unix line ends");
-            faults.push(finding.concerning(Concern::Setting(stack)));
+        if has_failed(setting, reported) {
+            seen.extend(Slip::of(setting));
         }
     }
+    let mut faults = Vec::new();
+    for setting in all.all() {
+        let Some(slip) = Slip::of(setting) else {
+            continue;
+        };
+        if seen.contains(&slip) {
+            continue;
+        }
+        seen.push(slip);
+        let message = format!("{library} will not read {setting} as it was meant");
+        let finding = about(net, id, Level::Warn, setting, message)
+            .cause(slip.to_string())
+            .fix("write only NAME=a,b, with no spaces, quotes or comments, and use Unix line ends");
+        faults.push(finding.concerning(Concern::Setting(stack)));
+    }
     faults
+}
+
+fn has_failed(setting: &Setting, reported: &[Fault]) -> bool {
+    reported.iter().any(|fault| {
+        fault.finding.level == Level::Fail && fault.finding.subject == setting.subject()
+    })
 }
