@@ -4,7 +4,7 @@
 set -euo pipefail
 
 wanted=(
-  gcc libc6-dev libclang-dev shellcheck squashfs-tools python3-pip python3-venv
+  gcc libc6-dev libclang-dev libibverbs-dev shellcheck squashfs-tools python3-pip python3-venv
   qemu-system-x86 qemu-utils mmdebstrap debian-archive-keyring e2fsprogs iproute2 openssh-client
   "$@"
 )

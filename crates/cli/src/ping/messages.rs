@@ -6,10 +6,33 @@ use super::verbs::Address;
 use protocol::finding::Finding;
 use serde::{Deserialize, Serialize};
 
-/// In each pair of anything: towards the previous node of the ring, and towards the next.
-pub const PREVIOUS: usize = 0;
-pub const NEXT: usize = 1;
+/// A direction in the ring. Each array of two in these messages has the previous node's entry first.
+#[derive(Clone, Copy)]
+pub(super) enum Side {
+    Previous,
+    Next,
+}
 
+impl Side {
+    pub const BOTH: [Self; 2] = [Self::Previous, Self::Next];
+
+    pub fn opposite(self) -> Self {
+        match self {
+            Self::Previous => Self::Next,
+            Self::Next => Self::Previous,
+        }
+    }
+
+    /// Picks this side's entry.
+    pub fn of<T>(self, [previous, next]: [T; 2]) -> T {
+        match self {
+            Self::Previous => previous,
+            Self::Next => next,
+        }
+    }
+}
+
+/// A node's first message, with the ports on which it can take part.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Offer {
     pub node: String,
@@ -26,9 +49,10 @@ pub struct Rail {
     pub addresses: [Address; 2],
 }
 
+/// What became of the packets on one path. The variants go from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Passage {
-    /// With the size of the packet.
+    /// A packet of this size passes.
     Passes(u32),
     Untried,
     NoAnswer,
@@ -39,13 +63,13 @@ pub enum Passage {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromNode {
     Ready,
-    /// For each rail.
+    /// There is an entry for each rail.
     Results(Vec<[Passage; 2]>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromSrun {
-    /// For each rail. `None` where the neighbour has fewer.
+    /// There is an entry for each rail. An address is `None` where the neighbour has fewer rails.
     Partners(Vec<[Option<Address>; 2]>),
     Go,
     Findings(Vec<Finding>),

@@ -27,13 +27,14 @@ struct Connection {
     place: usize,
 }
 
+/// The state of one step's ping in srun.
 pub struct Pairing {
     token: Token,
     round: Round,
     ring: Ring,
-    /// By their key in the server's epoll.
+    /// The keys are those of the server's epoll.
     connections: BTreeMap<u64, Connection>,
-    /// Those that have not spoken in this round.
+    /// These connections have not spoken in this round.
     awaited: HashSet<u64>,
     offered_tasks: u64,
     step_tasks: u64,
@@ -42,13 +43,12 @@ pub struct Pairing {
 
 impl Pairing {
     pub fn new(token: Token) -> Self {
-        let (connections, awaited) = Default::default();
         Self {
             token,
             round: Round::Offers,
             ring: Ring(Vec::new()),
-            connections,
-            awaited,
+            connections: BTreeMap::new(),
+            awaited: HashSet::new(),
             offered_tasks: 0,
             step_tasks: 0,
             due: None,
@@ -67,6 +67,7 @@ impl Pairing {
         self.round == Round::Offers
     }
 
+    /// Returns the time at which the current round ends, even if some nodes are silent.
     pub fn due(&self) -> Option<Instant> {
         self.due
     }
@@ -75,17 +76,16 @@ impl Pairing {
         let _ = stream.set_nodelay(true);
         self.offered_tasks += u64::from(offer.local_tasks);
         self.step_tasks = self.step_tasks.max(offer.step_tasks.into());
-        self.due = self.due.or(Some(
-            Instant::now() + Duration::from_millis(offer.wait_ms).min(LONGEST_WAIT),
-        ));
-        self.connections.insert(
-            key,
-            Connection {
-                stream,
-                received: Vec::new(),
-                place: self.ring.0.len(),
-            },
-        );
+        if self.due.is_none() {
+            let wait = Duration::from_millis(offer.wait_ms).min(LONGEST_WAIT);
+            self.due = Some(Instant::now() + wait);
+        }
+        let connection = Connection {
+            stream,
+            received: Vec::new(),
+            place: self.ring.0.len(),
+        };
+        self.connections.insert(key, connection);
         self.ring.0.push(Member {
             node: offer.node,
             rails: offer.rails,
@@ -101,55 +101,75 @@ impl Pairing {
             Frame::Lacks(_) => return,
             Frame::Whole(FromNode::Ready) => connection.received = Vec::new(),
             Frame::Whole(FromNode::Results(results)) => {
-                (self.ring.0[connection.place].results, connection.received) =
-                    (results, Vec::new());
+                self.ring.0[connection.place].results = results;
+                connection.received = Vec::new();
             }
             Frame::Foreign => self.hang_up(key, epoll),
         }
         self.awaited.remove(&key);
     }
 
-    /// `tasks_without` are those of the nodes that went on without a ping.
+    /// Starts the next round if every node has spoken, or if the time is up.
+    ///
+    /// `tasks_without` counts the tasks of the nodes that went on without a ping.
     pub fn advance(&mut self, tasks_without: u64, epoll: &Epoll) {
         let Some(due) = self.due else { return };
-        let has_all = self.awaited.is_empty()
-            && (self.round != Round::Offers
-                || self.offered_tasks + tasks_without >= self.step_tasks);
-        if !has_all && Instant::now() < due {
+        if !self.has_heard_all(tasks_without) && Instant::now() < due {
             return;
         }
-        for key in std::mem::take(&mut self.awaited) {
-            self.hang_up(key, epoll);
-        }
+        self.hang_up_on_awaited(epoll);
         self.round = match self.round {
-            Round::Offers if self.ring.0.len() >= 2 => Round::Connecting,
+            Round::Offers if self.has_enough_nodes() => Round::Connecting,
             Round::Connecting => Round::Sending,
             _ => Round::Over,
         };
         if self.round == Round::Connecting {
             self.order_by_name();
         }
-        for Connection { stream, place, .. } in self.connections.values_mut() {
-            let message = match self.round {
-                Round::Connecting => FromSrun::Partners(self.ring.partners(*place)),
-                Round::Sending => FromSrun::Go,
-                _ if self.ring.0.len() >= 2 => FromSrun::Findings(self.ring.findings(*place)),
-                _ => FromSrun::Findings(Vec::new()),
-            };
-            // A node that gets no answer says so itself.
-            let _ = stream.write_all(&wire::encode(self.token, &message).unwrap_or_default());
-        }
+        self.announce_round();
         self.awaited = self.connections.keys().copied().collect();
         self.due = Some(Instant::now() + PING_ROUND);
         if self.round == Round::Over {
-            std::mem::take(&mut self.awaited)
-                .into_iter()
-                .for_each(|key| self.hang_up(key, epoll));
-            (self.due, self.ring) = (None, Ring(Vec::new()));
+            self.hang_up_on_awaited(epoll);
+            self.due = None;
+            self.ring = Ring(Vec::new());
         }
     }
 
-    /// So that the same nodes always make the same ring.
+    fn has_heard_all(&self, tasks_without: u64) -> bool {
+        if !self.awaited.is_empty() {
+            return false;
+        }
+        self.round != Round::Offers || self.offered_tasks + tasks_without >= self.step_tasks
+    }
+
+    fn has_enough_nodes(&self) -> bool {
+        self.ring.0.len() >= 2
+    }
+
+    fn announce_round(&self) {
+        for connection in self.connections.values() {
+            let message = self.message_for(connection.place);
+            let frame = wire::encode(self.token, &message).unwrap_or_default();
+            // A node that gets no answer says so itself.
+            let _ = (&connection.stream).write_all(&frame);
+        }
+    }
+
+    fn message_for(&self, place: usize) -> FromSrun {
+        match self.round {
+            Round::Connecting => FromSrun::Partners(self.ring.partners(place)),
+            Round::Sending => FromSrun::Go,
+            Round::Offers | Round::Over => {
+                if !self.has_enough_nodes() {
+                    return FromSrun::Findings(Vec::new());
+                }
+                FromSrun::Findings(self.ring.findings(place))
+            }
+        }
+    }
+
+    /// Sorts the members, so that the same nodes always make the same ring.
     fn order_by_name(&mut self) {
         let mut members: Vec<_> = std::mem::take(&mut self.ring.0)
             .into_iter()
@@ -161,9 +181,15 @@ impl Pairing {
             new_places[old_place] = place;
             self.ring.0.push(member);
         }
-        self.connections
-            .values_mut()
-            .for_each(|connection| connection.place = new_places[connection.place]);
+        for connection in self.connections.values_mut() {
+            connection.place = new_places[connection.place];
+        }
+    }
+
+    fn hang_up_on_awaited(&mut self, epoll: &Epoll) {
+        for key in std::mem::take(&mut self.awaited) {
+            self.hang_up(key, epoll);
+        }
     }
 
     fn hang_up(&mut self, key: u64, epoll: &Epoll) {

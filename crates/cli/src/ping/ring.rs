@@ -1,179 +1,217 @@
 //! Who pings whom, and which node is at fault when packets do not pass.
 
-use super::messages::{NEXT, PREVIOUS, Passage, Rail};
+use super::messages::{Passage, Rail, Side};
 use super::verbs::Address;
 use protocol::finding::text::{excerpt, list};
 use protocol::finding::{Finding, Id, Owner, Subject};
 
+/// A node that takes part in the ping.
 pub struct Member {
     pub node: String,
     pub rails: Vec<Rail>,
-    /// Empty until it has sent them.
+    /// This is empty until the node has sent its results.
     pub results: Vec<[Passage; 2]>,
 }
 
-/// At least two nodes.
+/// The nodes in the order in which they are neighbours. A ping needs at least two.
 pub struct Ring(pub Vec<Member>);
 
-fn opposite(side: usize) -> usize {
-    1 - side
+/// One end of a path: a member's place in the ring, and the index of one of its rails.
+#[derive(Clone, Copy)]
+struct End {
+    place: usize,
+    rail: usize,
 }
 
+/// With fewer nodes, nothing tells which end of a path is at fault.
+const FEWEST_TO_BLAME_ONE: usize = 3;
+
 impl Ring {
-    fn neighbour(&self, place: usize, side: usize) -> usize {
-        (place + if side == NEXT { 1 } else { self.0.len() - 1 }) % self.0.len()
+    fn neighbour(&self, place: usize, side: Side) -> usize {
+        let size = self.0.len();
+        match side {
+            Side::Previous => (place + size - 1) % size,
+            Side::Next => (place + 1) % size,
+        }
     }
 
-    /// The neighbour's place, and its rail that is paired with this one. Ports go by name, since one that is down
+    fn rail(&self, end: End) -> &Rail {
+        &self.0[end.place].rails[end.rail]
+    }
+
+    /// Finds the neighbour's rail that is paired with this one. Ports go by name, since one that is down
     /// shifts the list. Nodes that have no name in common go by their order.
-    fn across(&self, place: usize, rail: usize, side: usize) -> Option<(usize, usize)> {
-        let neighbour = self.neighbour(place, side);
-        let (own, theirs) = (&self.0[place].rails, &self.0[neighbour].rails);
+    fn across(&self, end: End, side: Side) -> Option<End> {
+        let place = self.neighbour(end.place, side);
+        let own = &self.0[end.place].rails;
+        let theirs = &self.0[place].rails;
         let namesake = |rail: &Rail| theirs.iter().position(|other| other.port == rail.port);
-        let go_by_order = || rail < theirs.len() && own.iter().all(|rail| namesake(rail).is_none());
-        Some((
-            neighbour,
-            namesake(&own[rail]).or_else(|| go_by_order().then_some(rail))?,
-        ))
+        if let Some(rail) = namesake(self.rail(end)) {
+            return Some(End { place, rail });
+        }
+        let share_a_name = own.iter().any(|rail| namesake(rail).is_some());
+        if share_a_name || end.rail >= theirs.len() {
+            return None;
+        }
+        Some(End {
+            place,
+            rail: end.rail,
+        })
     }
 
+    /// Lists the queue pairs to which the member at `place` must connect, for each of its rails.
     pub fn partners(&self, place: usize) -> Vec<[Option<Address>; 2]> {
-        let partner = |rail, side| {
-            self.across(place, rail, side)
-                .map(|(place, rail)| self.0[place].rails[rail].addresses[opposite(side)])
-        };
         (0..self.0[place].rails.len())
-            .map(|rail| [partner(rail, PREVIOUS), partner(rail, NEXT)])
+            .map(|rail| Side::BOTH.map(|side| self.partner(End { place, rail }, side)))
             .collect()
     }
 
-    /// The worse of both ends' results. If one end is not heard, the other's says nothing about the fabric.
-    fn passage(&self, place: usize, rail: usize, side: usize) -> Passage {
-        let result = |(place, rail): (usize, usize), side: usize| {
-            self.0[place].results.get(rail).map(|both| both[side])
-        };
-        let there = self
-            .across(place, rail, side)
-            .and_then(|across| result(across, opposite(side)));
-        match (result((place, rail), side), there) {
-            (Some(here), Some(there)) if here != Passage::Untried && there != Passage::Untried => {
-                here.max(there)
-            }
-            _ => Passage::Untried,
+    fn partner(&self, end: End, side: Side) -> Option<Address> {
+        let other = self.across(end, side)?;
+        Some(side.opposite().of(self.rail(other).addresses))
+    }
+
+    /// Returns what this end reported for one side.
+    fn reported(&self, end: End, side: Side) -> Passage {
+        match self.0[end.place].results.get(end.rail) {
+            Some(both) => side.of(*both),
+            None => Passage::Untried,
         }
     }
 
-    /// It reaches neither neighbour, and each of them reaches its other one.
-    fn is_at_fault(&self, place: usize, rail: usize) -> bool {
-        let is_cut_off = |side| {
-            let onwards = self
-                .across(place, rail, side)
-                .map(|(place, rail)| self.passage(place, rail, side));
-            self.passage(place, rail, side) >= Passage::NoAnswer
-                && matches!(onwards, Some(Passage::Passes(_)))
+    /// Returns the worse of both ends' results. If one end is not heard, the other's says nothing about the fabric.
+    fn passage(&self, end: End, side: Side) -> Passage {
+        let Some(other) = self.across(end, side) else {
+            return Passage::Untried;
         };
-        self.0.len() >= 3 && is_cut_off(PREVIOUS) && is_cut_off(NEXT)
+        let here = self.reported(end, side);
+        let there = self.reported(other, side.opposite());
+        if here == Passage::Untried || there == Passage::Untried {
+            return Passage::Untried;
+        }
+        here.max(there)
     }
 
-    fn end(&self, place: usize, rail: usize) -> String {
-        let member = &self.0[place];
-        format!(
-            "{} ({})",
-            excerpt(&member.node),
-            excerpt(&member.rails[rail].port)
-        )
+    /// An end is at fault if it reaches neither neighbour, and each of them reaches its other one.
+    fn is_at_fault(&self, end: End) -> bool {
+        self.0.len() >= FEWEST_TO_BLAME_ONE
+            && self.fails_with_working_neighbour(end, Side::Previous)
+            && self.fails_with_working_neighbour(end, Side::Next)
     }
 
+    fn fails_with_working_neighbour(&self, end: End, side: Side) -> bool {
+        let Some(neighbour) = self.across(end, side) else {
+            return false;
+        };
+        self.passage(end, side) >= Passage::NoAnswer
+            && matches!(self.passage(neighbour, side), Passage::Passes(_))
+    }
+
+    fn name(&self, end: End) -> String {
+        let node = excerpt(&self.0[end.place].node);
+        let port = excerpt(&self.rail(end).port);
+        format!("{node} ({port})")
+    }
+
+    fn name_across(&self, end: End, side: Side) -> String {
+        match self.across(end, side) {
+            Some(other) => self.name(other),
+            None => excerpt(&self.0[self.neighbour(end.place, side)].node),
+        }
+    }
+
+    /// Judges the paths of the member at `place`.
     pub fn findings(&self, place: usize) -> Vec<Finding> {
-        let (mut findings, mut passed, mut size) = (Vec::<Finding>::new(), Vec::new(), u32::MAX);
+        let mut findings: Vec<Finding> = Vec::new();
+        let mut working_ports = Vec::new();
+        let mut size = u32::MAX;
         for (rail, Rail { port, .. }) in self.0[place].rails.iter().enumerate() {
-            match [PREVIOUS, NEXT].map(|side| self.passage(place, rail, side)) {
-                [Passage::Passes(one), Passage::Passes(other)] => {
-                    passed.push(excerpt(port));
-                    size = size.min(one).min(other);
-                }
-                passages => {
-                    let new = |finding: &Finding| {
-                        !findings
-                            .iter()
-                            .any(|known| known.subject == finding.subject)
-                    };
-                    let trouble = self.trouble(place, rail, passages).filter(new);
-                    findings.extend(trouble);
-                }
+            let end = End { place, rail };
+            let passages = Side::BOTH.map(|side| self.passage(end, side));
+            if let [Passage::Passes(previous), Passage::Passes(next)] = passages {
+                working_ports.push(excerpt(port));
+                size = size.min(previous).min(next);
+                continue;
+            }
+            let Some(trouble) = self.trouble(end, passages) else {
+                continue;
+            };
+            if !findings
+                .iter()
+                .any(|known| known.subject == trouble.subject)
+            {
+                findings.push(trouble);
             }
         }
-        if !passed.is_empty() {
+        if !working_ports.is_empty() {
             let message = format!(
                 "RDMA packets of {size} bytes pass to and from the neighbouring nodes, on {}",
-                list(passed)
+                list(working_ports)
             );
             findings.push(Finding::ok(Id::RdmaUnreachable, message));
         }
         findings
     }
 
-    /// Nothing if it is a neighbour's fault, which that neighbour tells.
-    fn trouble(&self, place: usize, rail: usize, passages: [Passage; 2]) -> Option<Finding> {
-        let end = |side| match self.across(place, rail, side) {
-            Some((place, rail)) => self.end(place, rail),
-            None => excerpt(&self.0[self.neighbour(place, side)].node),
-        };
-        if self.is_at_fault(place, rail) {
-            let between = format!(
-                "{} and its neighbours {} and {}",
-                self.end(place, rail),
-                end(PREVIOUS),
-                end(NEXT)
-            );
-            let finding = unreachable(
-                passages[PREVIOUS].max(passages[NEXT]),
-                &between,
-                Owner::Node,
-            );
-            return Some(finding.fix(format!(
-                "add --exclude={} (admins: check this node's link and its switch port)",
-                excerpt(&self.0[place].node)
-            )));
+    /// Returns `None` if the fault is a neighbour's, since that neighbour tells it.
+    fn trouble(&self, end: End, passages: [Passage; 2]) -> Option<Finding> {
+        if self.is_at_fault(end) {
+            return Some(self.blame(end, passages));
         }
-        let is_open = |side: &usize| {
-            !self
-                .across(place, rail, *side)
-                .is_some_and(|(place, rail)| self.is_at_fault(place, rail))
+        let neighbour_is_at_fault = |side| {
+            self.across(end, side)
+                .is_some_and(|other| self.is_at_fault(other))
         };
-        let side = [NEXT, PREVIOUS]
+        let worst_side = [Side::Next, Side::Previous]
             .into_iter()
-            .filter(is_open)
-            .max_by_key(|side| passages[*side])?;
-        let mut ends = [self.end(place, rail), end(side)];
+            .filter(|side| !neighbour_is_at_fault(*side))
+            .max_by_key(|side| side.of(passages))?;
+        let mut ends = [self.name(end), self.name_across(end, worst_side)];
         ends.sort();
-        match passages[side] {
+        let between = ends.join(" and ");
+        match worst_side.of(passages) {
             Passage::Passes(_) => None,
-            Passage::Untried => Some(Finding::unknown(Id::RdmaUnreachable, format!("the path between {} and {} could not be tested", ends[0], ends[1]))),
-            passage => Some(
-                unreachable(passage, &ends.join(" and "), Owner::Site)
-                    .fix("admins: check both links and the switches between them; a ping on three or more nodes can tell which end is at fault"),
-            ),
+            Passage::Untried => {
+                let message = format!("the path between {between} could not be tested");
+                Some(Finding::unknown(Id::RdmaUnreachable, message))
+            }
+            passage => {
+                let fix = "admins: check both links and the switches between them; a ping on three or more nodes can tell which end is at fault";
+                Some(unreachable(passage, &between, Owner::Site).fix(fix))
+            }
         }
+    }
+
+    fn blame(&self, end: End, [previous, next]: [Passage; 2]) -> Finding {
+        let between = format!(
+            "{} and its neighbours {} and {}",
+            self.name(end),
+            self.name_across(end, Side::Previous),
+            self.name_across(end, Side::Next)
+        );
+        let fix = format!(
+            "add --exclude={} (admins: check this node's link and its switch port)",
+            excerpt(&self.0[end.place].node)
+        );
+        unreachable(previous.max(next), &between, Owner::Node).fix(fix)
     }
 }
 
 fn unreachable(passage: Passage, between: &str, owner: Owner) -> Finding {
-    let (kind, message, cause) = match passage {
-        Passage::TooLarge(size) => (
-            "size",
-            format!("RDMA packets of {size} bytes get no answer between {between}"),
-            "small packets pass, so the MTU of a switch port or an interface is probably too small",
-        ),
-        _ => (
-            "any",
-            format!("RDMA packets get no answer between {between}"),
-            "small packets do not pass either, although the ports are active; a filter, a VLAN or a route may be wrong",
-        ),
-    };
+    let about = |kind: &str| Subject::aspect(&format!("{kind} {}", owner.name()));
+    if let Passage::TooLarge(size) = passage {
+        let message = format!("RDMA packets of {size} bytes get no answer between {between}");
+        let cause =
+            "small packets pass, so the MTU of a switch port or an interface is probably too small";
+        return Finding::fail(Id::RdmaUnreachable, owner, message)
+            .cause(cause)
+            .about(about("size"));
+    }
+    let message = format!("RDMA packets get no answer between {between}");
+    let cause = "small packets do not pass either, although the ports are active; a filter, a VLAN or a route may be wrong";
     Finding::fail(Id::RdmaUnreachable, owner, message)
         .cause(cause)
-        .about(Subject::aspect(&format!("{kind} {}", owner.name())))
+        .about(about("any"))
 }
 
 #[cfg(test)]
@@ -223,12 +261,16 @@ mod tests {
             member(&["a", "c"]),
             member(&["x", "y"]),
         ]);
+        let across = |rail, side| {
+            let other = ring.across(End { place: 0, rail }, side)?;
+            Some((other.place, other.rail))
+        };
         assert_eq!(
-            [0, 1, 2].map(|rail| ring.across(0, rail, NEXT)),
+            [0, 1, 2].map(|rail| across(rail, Side::Next)),
             [Some((1, 0)), None, Some((1, 1))]
         );
         assert_eq!(
-            [0, 1, 2].map(|rail| ring.across(0, rail, PREVIOUS)),
+            [0, 1, 2].map(|rail| across(rail, Side::Previous)),
             [Some((2, 0)), Some((2, 1)), None]
         );
     }
