@@ -10,6 +10,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 pub const LIBIBVERBS: &str = "libibverbs.so.1";
+/// The program is the first object of its closure.
+const PROGRAM: usize = 0;
+/// A job's `NCCL_NET_PLUGIN` may be of any length, and each name costs a search.
+const MOST_NCCL_PLUGIN_NAMES: usize = 48;
 
 /// The object that was loaded, or the name of what is missing.
 pub type Loaded = Result<usize, String>;
@@ -66,7 +70,7 @@ pub fn with_mpi_components(root: &Root, mut closure: Closure, workload: &Workloa
         .filter(|mpi| mpi.has("mca_pml_ucx"))
         .and_then(|mpi| mpi.components.as_ref())
     {
-        closure.dlopen(root, dir.join("mca_pml_ucx.so"), 0);
+        closure.dlopen(root, dir.join("mca_pml_ucx.so"), PROGRAM);
     }
     closure
 }
@@ -93,8 +97,10 @@ pub fn read(
             .iter()
             .any(|user| closure.links(user));
     let has_verbs = fabric.ports.iter().any(|port| port.link != Link::Slingshot);
-    let verbs =
-        (may_load_verbs && has_verbs).then(|| load_stack(root, launch, &mut closure, fabric));
+    let mut verbs = None;
+    if may_load_verbs && has_verbs {
+        verbs = Some(load_stack(root, launch, &mut closure, fabric));
+    }
     Libraries {
         verbs,
         nccl_plugin,
@@ -115,17 +121,15 @@ pub fn load_stack(root: &Root, launch: &Launch, closure: &mut Closure, fabric: &
         }
         module
     });
-    let caller = closure
-        .position("libnccl.")
-        .or(closure.position("librccl."))
-        .unwrap_or(0);
-    let chosen = launch.env.get("NCCL_IBVERBS_LIB").filter(|_| caller != 0);
-    let library = load_first(
-        root,
-        closure,
-        chosen.into_iter().chain([LIBIBVERBS]).map(PathBuf::from),
-        caller,
-    );
+    let caller = nccl_or_program(closure);
+    let mut candidates = Vec::new();
+    if caller != PROGRAM
+        && let Some(chosen) = launch.env.get("NCCL_IBVERBS_LIB")
+    {
+        candidates.push(PathBuf::from(chosen));
+    }
+    candidates.push(PathBuf::from(LIBIBVERBS));
+    let library = load_first(root, closure, candidates, caller);
     let layout = library
         .as_ref()
         .ok()
@@ -145,6 +149,14 @@ pub fn load_stack(root: &Root, launch: &Launch, closure: &mut Closure, fabric: &
         layout,
         providers,
     }
+}
+
+/// Returns the object that calls dlopen, whose search path applies.
+fn nccl_or_program(closure: &Closure) -> usize {
+    closure
+        .position("libnccl.")
+        .or(closure.position("librccl."))
+        .unwrap_or(PROGRAM)
 }
 
 /// dlopen fails if the file is missing, and also if anything that it needs is.
@@ -186,17 +198,19 @@ fn load_ucx_module(
     name: &str,
 ) -> Loaded {
     let path = &closure.objects[ucs].path;
-    let libraries = [Some(path.clone()), root.resolve(path).ok()]
-        .into_iter()
-        .flatten();
-    let beside = libraries.filter_map(|library| Some(library.parent()?.join("ucx")));
-    let dirs = beside.chain(launch.env.raw("UCX_MODULE_DIR").map(PathBuf::from));
-    load_first(
-        root,
-        closure,
-        dirs.map(|dir| dir.join(name)).collect::<Vec<_>>(),
-        ucs,
-    )
+    let mut dirs = Vec::new();
+    if let Some(dir) = path.parent() {
+        dirs.push(dir.join("ucx"));
+    }
+    if let Ok(real) = root.resolve(path)
+        && let Some(dir) = real.parent()
+    {
+        dirs.push(dir.join("ucx"));
+    }
+    if let Some(dir) = launch.env.raw("UCX_MODULE_DIR") {
+        dirs.push(dir.into());
+    }
+    load_first(root, closure, dirs.iter().map(|dir| dir.join(name)), ucs)
 }
 
 pub fn read_layout(root: &Root, library: &Path) -> Reading<Layout> {
@@ -289,26 +303,26 @@ fn load_provider(
             .chain([PathBuf::from(&file)])
             .collect()
     };
-    load_first(root, closure, candidates, library)
-        .map(Provider::Loads)
-        .unwrap_or_else(|missing| {
-            let mut present = layout
-                .provider_dir
-                .iter()
-                .flat_map(|dir| root.list(dir).unwrap_or_default());
-            let other = present
-                .find(|other| *other != file && other.starts_with(&format!("lib{name}-rdmav")));
-            other
-                .filter(|_| missing == file)
-                .map_or(Provider::Missing(missing), Provider::OtherAbi)
-        })
+    let missing = match load_first(root, closure, candidates, library) {
+        Ok(index) => return Provider::Loads(index),
+        Err(missing) => missing,
+    };
+    let present = match &layout.provider_dir {
+        Some(dir) => root.list(dir).unwrap_or_default(),
+        None => Vec::new(),
+    };
+    let stem = format!("lib{name}-rdmav");
+    let is_for_other_abi = |other: &String| *other != file && other.starts_with(&stem);
+    if missing == file
+        && let Some(other) = present.into_iter().find(is_for_other_abi)
+    {
+        return Provider::OtherAbi(other);
+    }
+    Provider::Missing(missing)
 }
 
 fn find_nccl_plugin(root: &Root, closure: &mut Closure, nccl: &Settings) -> NcclPlugin {
-    let caller = closure
-        .position("libnccl.")
-        .or(closure.position("librccl."))
-        .unwrap_or(0);
+    let caller = nccl_or_program(closure);
     let names = match nccl
         .value("NCCL_NET_PLUGIN")
         .filter(|list| !list.is_empty())
@@ -331,7 +345,7 @@ fn find_nccl_plugin(root: &Root, closure: &mut Closure, nccl: &Settings) -> Nccl
     let found = load_first(
         root,
         closure,
-        names.iter().take(48).map(PathBuf::from),
+        names.iter().take(MOST_NCCL_PLUGIN_NAMES).map(PathBuf::from),
         caller,
     )
     .ok();
