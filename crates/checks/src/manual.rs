@@ -4,7 +4,7 @@ use protocol::finding::Id;
 
 const MANUAL: &str = include_str!("../../../docs/findings.md");
 
-/// The text under the finding's heading.
+/// Returns the text under the finding's heading.
 fn section(id: Id) -> &'static str {
     let after = MANUAL
         .split_once(&format!("\n### {id}\n"))
@@ -12,15 +12,17 @@ fn section(id: Id) -> &'static str {
     after.split("\n#").next().unwrap_or_default().trim()
 }
 
+/// Returns the finding's whole page, without Markdown's emphasis.
 pub fn page(id: Id) -> String {
     format!("{id}: {}\n", section(id).replace("**", ""))
 }
 
+/// Returns the first line of the finding's page.
 pub fn headline(id: Id) -> &'static str {
     section(id).lines().next().unwrap_or_default()
 }
 
-/// The first paragraph of the fix, on one line.
+/// Returns the first paragraph of the fix, on one line.
 pub fn first_fix(id: Id) -> String {
     let fix = section(id)
         .split_once("**Fix.** ")
@@ -31,7 +33,7 @@ pub fn first_fix(id: Id) -> String {
         .replace('\n', " ")
 }
 
-/// Each id with the first line of its page.
+/// Lists each id with the first line of its page.
 pub fn index() -> String {
     let line = |id: &Id| format!("{:8} {id:20} {}\n", id.area(), headline(*id));
     Id::ALL.iter().map(line).collect()

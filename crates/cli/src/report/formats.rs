@@ -8,26 +8,33 @@ use serde_json::{Value, json};
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-/// Scripts depend on it. It rises only if a field changes its meaning.
+/// Scripts depend on this number. It rises only if a field changes its meaning.
 pub const JSON_SCHEMA: u32 = 1;
 
-/// The level in a column of its own.
+/// The levels that are counted, with the worst first.
+const PROBLEM_LEVELS: [Level; 3] = [Level::Fail, Level::Warn, Level::Unknown];
+
+const BOLD_RED: &str = "1;31";
+const BOLD_YELLOW: &str = "1;33";
+const GREEN: &str = "32";
+const DIM: &str = "2";
+
+/// Formats the level for a column of its own.
 pub fn badge(level: Level, colour: bool) -> String {
     let text = format!("{:7}", level.name().to_ascii_uppercase());
-    let code = match level {
-        Level::Fail => "1;31",
-        Level::Warn | Level::Unknown => "1;33",
-        Level::Ok => "32",
-        Level::Skip => "2",
-    };
-    if colour {
-        format!("\x1b[{code}m{text}\x1b[0m")
-    } else {
-        text
+    if !colour {
+        return text;
     }
+    let style = match level {
+        Level::Fail => BOLD_RED,
+        Level::Warn | Level::Unknown => BOLD_YELLOW,
+        Level::Ok => GREEN,
+        Level::Skip => DIM,
+    };
+    format!("\x1b[{style}m{text}\x1b[0m")
 }
 
-/// A line of a table, with the cause and the fix below it.
+/// Formats a line of a table, with the cause and the fix below it.
 pub fn row(
     group: &str,
     badge: &str,
@@ -36,9 +43,11 @@ pub fn row(
     fix: Option<&str>,
 ) -> String {
     let mut text = format!("{group:9} {badge} {}\n", printable(message));
-    for (label, more) in [("cause", cause), ("fix", fix)] {
-        more.iter()
-            .for_each(|more| _ = writeln!(text, "{:17} {label}: {}", "", printable(more)));
+    if let Some(cause) = cause {
+        let _ = writeln!(text, "{:17} cause: {}", "", printable(cause));
+    }
+    if let Some(fix) = fix {
+        let _ = writeln!(text, "{:17} fix: {}", "", printable(fix));
     }
     text
 }
@@ -59,70 +68,73 @@ pub fn finding_row(group: &str, finding: &Finding, colour: bool) -> String {
     )
 }
 
+/// Formats the findings by area, and sums up the problems in a last line.
 pub fn table(findings: &[Finding], colour: bool) -> String {
     let mut text = String::new();
     for area in findings.chunk_by(|a, b| a.id.area() == b.id.area()) {
         for (index, finding) in area.iter().enumerate() {
-            text += &finding_row(
-                if index == 0 { finding.id.area() } else { "" },
-                finding,
-                colour,
-            );
+            let group = if index == 0 { finding.id.area() } else { "" };
+            text += &finding_row(group, finding, colour);
         }
     }
-    let problems = || findings.iter().filter(|finding| finding.level.is_problem());
-    match problems().rev().max_by_key(|finding| finding.level) {
-        None => text + "\nno problems found\n",
-        Some(worst) => {
-            let tally = tally(problems().map(|finding| finding.level));
-            format!(
-                "{text}\n{tally}. For details, run `slurm-preflight explain {}`\n",
-                worst.id
-            )
-        }
-    }
+    let problems = findings.iter().filter(|finding| finding.level.is_problem());
+    // Of equal ones, `max_by_key` takes the last, and we want the first.
+    let Some(worst) = problems.clone().rev().max_by_key(|finding| finding.level) else {
+        return text + "\nno problems found\n";
+    };
+    let tally = tally(problems.map(|finding| finding.level));
+    format!(
+        "{text}\n{tally}. For details, run `slurm-preflight explain {}`\n",
+        worst.id
+    )
 }
 
-/// `1 FAIL, 2 WARNs`.
+/// Counts the problems, as in `1 FAIL, 2 WARNs`.
 pub fn tally(levels: impl Iterator<Item = Level> + Clone) -> String {
-    let counts = [Level::Fail, Level::Warn, Level::Unknown]
-        .into_iter()
-        .filter_map(|level| {
-            let number = levels.clone().filter(|other| *other == level).count();
-            (number > 0).then(|| count(number, &level.name().to_ascii_uppercase()))
-        });
-    counts.collect::<Vec<_>>().join(", ")
+    let mut counts = Vec::new();
+    for level in PROBLEM_LEVELS {
+        let number = levels.clone().filter(|other| *other == level).count();
+        if number > 0 {
+            counts.push(count(number, &level.name().to_ascii_uppercase()));
+        }
+    }
+    counts.join(", ")
 }
 
-/// Fit to be the reason that a node is drained for, so the worst comes first.
+/// This line may become the reason that a node is drained for, so the worst problem comes first.
 pub fn one_line(problems: &[Finding]) -> String {
+    if problems.is_empty() {
+        return "preflight: OK\n".into();
+    }
     let mut problems: Vec<_> = problems.iter().collect();
     problems.sort_by_key(|finding| std::cmp::Reverse(finding.level));
-    let parts = problems.iter().map(|finding| {
-        let cause = finding
-            .cause
-            .as_ref()
-            .map_or(String::new(), |cause| format!(" ({cause})"));
-        format!(
-            "{} {}: {}{cause}",
-            finding.level.name().to_ascii_uppercase(),
-            finding.id,
-            finding.message
-        )
-    });
-    let line = if problems.is_empty() {
-        "OK".into()
-    } else {
-        parts.collect::<Vec<_>>().join("; ")
-    };
-    format!("preflight: {}\n", printable(&line))
+    let parts: Vec<_> = problems.into_iter().map(in_brief).collect();
+    format!("preflight: {}\n", printable(&parts.join("; ")))
+}
+
+fn in_brief(finding: &Finding) -> String {
+    let level = finding.level.name().to_ascii_uppercase();
+    let text = format!("{level} {}: {}", finding.id, finding.message);
+    match &finding.cause {
+        Some(cause) => format!("{text} ({cause})"),
+        None => text,
+    }
 }
 
 pub fn json(findings: &[Finding], when: When) -> Value {
-    let findings = findings.iter().map(|Finding { id, level, owner, message, cause, fix, .. }| {
-        json!({"id": id, "level": level, "owner": owner, "message": message, "cause": cause, "fix": fix, "when": when})
-    });
-    json!({"schema": JSON_SCHEMA, "findings": findings.collect::<Vec<_>>()})
+    let mut entries = Vec::new();
+    for finding in findings {
+        entries.push(json!({
+            "id": finding.id,
+            "level": finding.level,
+            "owner": finding.owner,
+            "message": finding.message,
+            "cause": finding.cause,
+            "fix": finding.fix,
+            "when": when,
+        }));
+    }
+    json!({"schema": JSON_SCHEMA, "findings": entries})
 }
 
 /// No message becomes a label: its figures would start a new series at every run.
@@ -130,7 +142,7 @@ pub fn prometheus(findings: &[Finding]) -> String {
     let mut text = "# HELP slurm_preflight_problems How many findings have this level.\n\
         # TYPE slurm_preflight_problems gauge\n"
         .to_owned();
-    for level in [Level::Fail, Level::Warn, Level::Unknown] {
+    for level in PROBLEM_LEVELS {
         let number = findings
             .iter()
             .filter(|finding| finding.level == level)
@@ -156,7 +168,7 @@ pub fn prometheus(findings: &[Finding]) -> String {
     text
 }
 
-/// All that one process has to say about a program that only it would start.
+/// Formats all that one process has to say about a program that only it would start.
 pub fn verdict(
     decision: &Decision,
     host: &str,

@@ -2,9 +2,12 @@
 
 use protocol::report::logfmt::MARKER;
 
+/// What a line of slurmd's log turns out to be.
 #[derive(Debug, PartialEq)]
 pub enum Parsed<'a> {
+    /// The plugin did not write the line.
     Foreign,
+    /// The line is ours, but it ends before its last field, `msg`, does.
     CutOff,
     Ours {
         prefix: &'a str,
@@ -20,17 +23,11 @@ pub fn parse(line: &str) -> Parsed<'_> {
     if !is_log_prefix(prefix) {
         return Parsed::Foreign;
     }
-    let (mut rest, mut fields) = (line[start + "preflight: ".len()..].trim_end(), Vec::new());
+    let mut rest = line[start + "preflight: ".len()..].trim_end();
+    let mut fields = Vec::new();
     while let Some((key, after)) = rest.split_once('=') {
-        let (value, after) = match after.strip_prefix('"') {
-            Some(quoted) => match unquote(quoted) {
-                Some(both) => both,
-                None => break,
-            },
-            None if key == "msg" => break,
-            None => after
-                .split_once(' ')
-                .map_or((after.into(), ""), |(value, after)| (value.into(), after)),
+        let Some((value, after)) = split_value(key, after) else {
+            break;
         };
         fields.push((key, value));
         if key == "msg" {
@@ -41,95 +38,123 @@ pub fn parse(line: &str) -> Parsed<'_> {
     Parsed::CutOff
 }
 
+/// Splits `text` into the value at its start and the rest. Returns `None` if the value is cut off.
+fn split_value<'a>(key: &str, text: &'a str) -> Option<(String, &'a str)> {
+    if let Some(quoted) = text.strip_prefix('"') {
+        return unquote(quoted);
+    }
+    // A whole message is always in quotes.
+    if key == "msg" {
+        return None;
+    }
+    let (value, rest) = text.split_once(' ').unwrap_or((text, ""));
+    Some((value.into(), rest))
+}
+
 /// Slurm quotes users' text in its own messages, and such a quote must not pass for our line. Ours follow
 /// only a file name from grep, a host from pdsh or clush, a time, syslog's tag and Slurm's bracketed fields.
 fn is_log_prefix(prefix: &str) -> bool {
     let mut rest = without_host(prefix);
-    if let Some((before, after)) = rest.split_once(": ") {
-        // The time may be in brackets, but no field of Slurm's comes before the tag.
-        let tag = before.rsplit(' ').next().unwrap_or_default();
-        let time_and_host = before.strip_suffix(tag).unwrap_or_default();
-        if !tag.starts_with("slurm") && !tag.ends_with(']')
-            || time_and_host.matches('[').count() > 1
-            || time_and_host.ends_with("] ")
-        {
+    if let Some((header, after)) = rest.split_once(": ") {
+        if !is_syslog_header(header) {
             return false;
         }
-        rest = after
-            .split_once(": ")
-            .filter(|(tag, _)| is_repeated_tag(tag))
-            .map_or(after, |(_, rest)| rest);
-    } else if let Some((file, _)) = rest
-        .split_once('[')
-        .filter(|(file, _)| file.ends_with(':') && !file.contains(' '))
+        rest = without_repeated_tag(after);
+    } else if let Some((before, _)) = rest.split_once('[')
+        && is_file_name_from_grep(before)
     {
-        rest = &rest[file.len()..];
+        rest = &rest[before.len()..];
     }
-    for _ in 0..2 {
-        let field = rest
-            .strip_prefix('[')
-            .and_then(|inside| inside.split_once("] "));
-        rest = field
-            .filter(|(inside, _)| !inside.contains([']', '[']))
-            .map_or(rest, |(_, after)| after);
+    // Slurm writes at most two fields, the time and the step.
+    rest = without_bracketed_field(rest);
+    rest = without_bracketed_field(rest);
+    rest.is_empty() || is_file_name_from_grep(rest)
+}
+
+/// A header has a time, a host and a tag, as in `Jan 02 03:04:05 n1 slurmstepd[812]`.
+fn is_syslog_header(header: &str) -> bool {
+    let tag = header.rsplit(' ').next().unwrap_or_default();
+    if !tag.starts_with("slurm") && !tag.ends_with(']') {
+        return false;
     }
-    rest.is_empty() || rest.ends_with(':') && !rest.contains(' ')
+    // The time may be in brackets, but no field of Slurm's comes before the tag.
+    let time_and_host = header.strip_suffix(tag).unwrap_or_default();
+    time_and_host.matches('[').count() <= 1 && !time_and_host.ends_with("] ")
+}
+
+fn is_file_name_from_grep(text: &str) -> bool {
+    text.ends_with(':') && !text.contains(' ')
+}
+
+fn without_bracketed_field(text: &str) -> &str {
+    if let Some(opened) = text.strip_prefix('[')
+        && let Some((inside, rest)) = opened.split_once("] ")
+        && !inside.contains([']', '['])
+    {
+        return rest;
+    }
+    text
+}
+
+fn without_repeated_tag(text: &str) -> &str {
+    match text.split_once(": ") {
+        Some((tag, rest)) if is_repeated_tag(tag) => rest,
+        _ => text,
+    }
 }
 
 /// Slurm 26.05 tags its lines `[7.0][812]`. The journal cannot parse that, and leaves it in the message.
 fn is_repeated_tag(tag: &str) -> bool {
-    let fields = tag
-        .strip_prefix('[')
-        .and_then(|tag| tag.strip_suffix(']')?.split_once("]["));
-    tag == "slurmstepd"
-        || fields
-            .is_some_and(|(step, pid)| !step.contains([']', '[']) && pid.parse::<u32>().is_ok())
+    if tag == "slurmstepd" {
+        return true;
+    }
+    let inside = tag.strip_prefix('[').and_then(|tag| tag.strip_suffix(']'));
+    let Some((step, pid)) = inside.and_then(|inside| inside.split_once("][")) else {
+        return false;
+    };
+    !step.contains([']', '[']) && pid.parse::<u32>().is_ok()
 }
 
 /// pdsh and clush put `HOST: ` in front.
 fn without_host(prefix: &str) -> &str {
-    let is_host = |host: &str| {
-        !["error", "debug", "fatal"].contains(&host)
-            && host
-                .chars()
-                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    prefix
-        .split_once(": ")
-        .filter(|(host, _)| is_host(host))
-        .map_or(prefix, |(_, rest)| rest)
-}
-
-/// The time in what precedes our line: Slurm's, in brackets, or the journal's, before the host.
-pub fn time_of(prefix: &str) -> &str {
-    let prefix = without_host(prefix);
-    match prefix
-        .split_once('[')
-        .filter(|(before, _)| !before.contains(' '))
-    {
-        Some((_, after)) => after
-            .split(']')
-            .next()
-            .filter(|time| time.contains(':') || prefix.contains(": "))
-            .unwrap_or_default()
-            .trim(),
-        None => {
-            let end_of_tag = prefix
-                .find('[')
-                .into_iter()
-                .chain(prefix.find(": "))
-                .min()
-                .unwrap_or(0);
-            prefix[..end_of_tag]
-                .rsplitn(3, ' ')
-                .nth(2)
-                .unwrap_or_default()
-        }
+    match prefix.split_once(": ") {
+        Some((host, rest)) if is_host_name(host) => rest,
+        _ => prefix,
     }
 }
 
+fn is_host_name(word: &str) -> bool {
+    let is_log_level = ["error", "debug", "fatal"].contains(&word);
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    !is_log_level && word.chars().all(is_allowed)
+}
+
+/// Finds the time in what precedes our line: Slurm's, in brackets, or the journal's, before the host.
+pub fn time_of(prefix: &str) -> &str {
+    let prefix = without_host(prefix);
+    if let Some((before, after)) = prefix.split_once('[')
+        && !before.contains(' ')
+    {
+        let field = after.split(']').next().unwrap_or_default();
+        // A field without a colon is the step, unless a tag follows it.
+        let is_time = field.contains(':') || prefix.contains(": ");
+        return if is_time { field.trim() } else { "" };
+    }
+    let end_of_tag = match (prefix.find('['), prefix.find(": ")) {
+        (Some(bracket), Some(colon)) => bracket.min(colon),
+        (bracket, colon) => bracket.or(colon).unwrap_or(0),
+    };
+    // The last two words are the host and the tag.
+    prefix[..end_of_tag]
+        .rsplitn(3, ' ')
+        .nth(2)
+        .unwrap_or_default()
+}
+
+/// Reads up to the closing quote, and returns the value and the rest.
 fn unquote(text: &str) -> Option<(String, &str)> {
-    let (mut value, mut chars) = (String::new(), text.chars());
+    let mut value = String::new();
+    let mut chars = text.chars();
     loop {
         match chars.next()? {
             '"' => return Some((value, chars.as_str())),
