@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-/// The paths that match, sorted. Directories that cannot be read are passed over.
+/// Returns the paths that match, sorted. Directories that cannot be read are passed over.
 pub fn glob(pattern: &Path) -> io::Result<Vec<PathBuf>> {
     let pattern = CString::new(pattern.as_os_str().as_bytes())?;
     // SAFETY: glob_t holds only numbers and pointers that may be null.

@@ -5,16 +5,18 @@ use super::slurmd::Slurmd;
 use checks::files::Root;
 use checks::probe::{cgroup, rdma, shm};
 use log::debug;
+use std::path::Path;
 
 pub struct Machine {
     pub root: Root,
     pub slurm_release: Option<Release>,
-    /// `None` where no slurmd runs, as on a controller or a login node.
+    /// This is `None` where no slurmd runs, as on a controller or a login node.
     pub slurmd: Option<Slurmd>,
     pub has_cgroup_v1: bool,
-    /// Whether the kernel reports pressure stalls (PSI).
+    /// The kernel reports pressure stalls (PSI).
     pub has_psi: bool,
     pub has_rdma: bool,
+    /// logind deletes a user's files in /dev/shm at their last logout.
     pub removes_ipc: bool,
 }
 
@@ -35,5 +37,13 @@ impl Machine {
             removes_ipc: shm::logind_removes_ipc(&root),
             root,
         }
+    }
+
+    /// Tells whether the file's group, or everybody, may write to it.
+    pub fn others_can_write(&self, path: &Path) -> bool {
+        let by_others = libc::S_IWGRP | libc::S_IWOTH;
+        self.root
+            .metadata(path)
+            .is_ok_and(|file| file.mode() & by_others != 0)
     }
 }

@@ -18,6 +18,7 @@ use machine::Machine;
 use release::Release;
 use slurm_conf::SlurmConf;
 
+/// Runs all of `doctor`'s checks on this machine.
 pub fn diagnose(conf: &SlurmConf) -> Vec<Diagnosis> {
     topics::all(conf, &Machine::read(Root::host(), Release::installed()))
 }

@@ -10,6 +10,12 @@ use std::path::{Path, PathBuf};
 
 pub const OUR_FILE_NAME: &str = "spank_preflight.so";
 const OUR_PLUGIN_NAME: &str = "preflight";
+const LIB_DIRS: [&str; 4] = [
+    "/usr/lib64",
+    "/usr/lib",
+    "/usr/local/lib",
+    "/usr/local/lib64",
+];
 
 /// Slurm looks for a relative name in `PluginDir`.
 pub fn find(root: &Root, conf: &SlurmConf, name: &Path) -> Reading<PathBuf> {
@@ -20,36 +26,21 @@ pub fn find(root: &Root, conf: &SlurmConf, name: &Path) -> Reading<PathBuf> {
         Some(dirs) => dirs.split(':').map(PathBuf::from).collect(),
         None => default_dirs(root),
     };
-    dirs.iter()
-        .map(|dir| dir.join(name))
-        .find(|path| root.exists(path))
-        .ok_or_else(|| {
-            let dirs = list(dirs.iter().map(|dir| dir.display()));
-            Unreadable::new(
-                name,
-                format!("it is not in any of Slurm's plugin directories ({dirs})"),
-            )
-        })
+    for dir in &dirs {
+        let path = dir.join(name);
+        if root.exists(&path) {
+            return Ok(path);
+        }
+    }
+    let dirs = list(dirs.iter().map(|dir| dir.display()));
+    let why = format!("it is not in any of Slurm's plugin directories ({dirs})");
+    Err(Unreadable::new(name, why))
 }
 
 /// The default `PluginDir` is built into Slurm, so look where distributions and `./configure` put it.
 fn default_dirs(root: &Root) -> Vec<PathBuf> {
-    let mut lib_dirs: Vec<_> = [
-        "/usr/lib64",
-        "/usr/lib",
-        "/usr/local/lib",
-        "/usr/local/lib64",
-    ]
-    .map(PathBuf::from)
-    .into();
-    let names = root
-        .list("/usr/lib")
-        .inspect_err(|error| debug!("no multiarch directories: {error}"));
-    let triplets = names
-        .unwrap_or_default()
-        .into_iter()
-        .filter(|name| name.contains("-linux-"));
-    lib_dirs.extend(triplets.map(|triplet| Path::new("/usr/lib").join(triplet)));
+    let mut lib_dirs = Vec::from(LIB_DIRS.map(PathBuf::from));
+    lib_dirs.extend(multiarch_dirs(root));
     let dirs = lib_dirs
         .iter()
         .flat_map(|dir| [dir.join("slurm"), dir.join("slurm-wlm")]);
@@ -64,15 +55,31 @@ fn default_dirs(root: &Root) -> Vec<PathBuf> {
     }
 }
 
+/// Lists directories such as /usr/lib/x86_64-linux-gnu.
+fn multiarch_dirs(root: &Root) -> Vec<PathBuf> {
+    let names = root.list("/usr/lib").unwrap_or_else(|error| {
+        debug!("no multiarch directories: {error}");
+        Vec::new()
+    });
+    names
+        .iter()
+        .filter(|name| name.contains("-linux-"))
+        .map(|triplet| Path::new("/usr/lib").join(triplet))
+        .collect()
+}
+
 /// A copy under another file name is known by the name inside it.
 pub fn is_ours(root: &Root, conf: &SlurmConf, name: &Path) -> bool {
     if name.ends_with(OUR_FILE_NAME) {
         return true;
     }
-    find(root, conf, name)
-        .and_then(|path| plugin_name(root, &path))
-        .inspect_err(|error| debug!("assuming that it is another plugin: {error}"))
-        .is_ok_and(|name| name == OUR_PLUGIN_NAME)
+    match find(root, conf, name).and_then(|path| plugin_name(root, &path)) {
+        Ok(name) => name == OUR_PLUGIN_NAME,
+        Err(error) => {
+            debug!("assuming that it is another plugin: {error}");
+            false
+        }
+    }
 }
 
 fn plugin_name(root: &Root, plugin: &Path) -> Reading<String> {
@@ -81,7 +88,7 @@ fn plugin_name(root: &Root, plugin: &Path) -> Reading<String> {
     elf.string_at(address.ok_or_else(|| not_a_plugin(plugin))?)
 }
 
-/// The Slurm release that the plugin was built for.
+/// Reads the Slurm release that the plugin was built for.
 pub fn built_for(root: &Root, plugin: &Path) -> Reading<Release> {
     let elf = elf::open_native(root, plugin)?;
     let address = elf.symbols()?.address("plugin_version");
@@ -93,14 +100,16 @@ fn not_a_plugin(path: &Path) -> Unreadable {
     Unreadable::new(path, "it is not a Slurm plugin")
 }
 
-/// The line that a package or `make install` left for the admin to copy.
+/// Finds the file with the line that a package or `make install` left for the admin to copy.
 pub fn shipped_line() -> PathBuf {
     const NAME: &str = "share/slurm-preflight/zz-preflight.conf";
-    let own = std::env::current_exe()
-        .ok()
-        .and_then(|own| Some(own.parent()?.parent()?.join(NAME)));
-    own.filter(|path| path.exists())
-        .unwrap_or(Path::new("/usr").join(NAME))
+    if let Ok(command) = std::env::current_exe()
+        && let Some(prefix) = command.parent().and_then(Path::parent)
+        && prefix.join(NAME).exists()
+    {
+        return prefix.join(NAME);
+    }
+    Path::new("/usr").join(NAME)
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 const DEEPEST_INCLUDE: u32 = 8;
 const MOST_FILES: usize = 1024;
 const MOST_ERRORS: usize = 8;
+const BYTE_ORDER_MARK: char = '\u{feff}';
 
 #[derive(Clone, Debug)]
 pub struct Place {
@@ -22,6 +23,7 @@ impl fmt::Display for Place {
     }
 }
 
+/// A line that loads a plugin.
 #[derive(Debug)]
 pub struct Entry {
     pub place: Place,
@@ -31,6 +33,7 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// Tells whether the plugin's file name contains `part`.
     pub fn is_named(&self, part: &str) -> bool {
         self.plugin
             .file_name()
@@ -38,12 +41,20 @@ impl Entry {
     }
 }
 
+/// A line that has no effect, because Slurm cannot use it.
+#[derive(Debug)]
+pub struct LostLine {
+    pub place: Place,
+    pub text: String,
+    pub why: &'static str,
+}
+
+/// plugstack.conf with all that it includes.
 #[derive(Debug, Default)]
 pub struct Stack {
-    /// In the order in which Slurm runs them.
+    /// These are in the order in which Slurm runs them.
     pub entries: Vec<Entry>,
-    /// Lines that have no effect: where, what they say, and why.
-    pub lost: Vec<(Place, String, &'static str)>,
+    pub lost: Vec<LostLine>,
     pub unreadable: Vec<Unreadable>,
     pub files: Vec<PathBuf>,
 }
@@ -63,17 +74,20 @@ pub enum Line<'a> {
 pub fn parse_line(line: &str) -> Line<'_> {
     let line = line.split('#').next().unwrap_or_default();
     let mut words = line.split([' ', '\t']).filter(|word| !word.is_empty());
-    let (Some(keyword), path) = (words.next(), words.next()) else {
+    let Some(keyword) = words.next() else {
         return Line::Blank;
     };
+    if line.trim_start_matches(BYTE_ORDER_MARK).trim().is_empty() {
+        return Line::Blank;
+    }
+    if keyword.starts_with(BYTE_ORDER_MARK) {
+        return Line::Lost("the file starts with a byte-order mark");
+    }
+    let path = words.next();
+    if path.is_some_and(|path| path.ends_with('\r')) {
+        return Line::Lost("it ends in CRLF, and the carriage return becomes part of the path");
+    }
     match (keyword, path) {
-        _ if line.trim_start_matches('\u{feff}').trim().is_empty() => Line::Blank,
-        _ if keyword.starts_with('\u{feff}') => {
-            Line::Lost("the file starts with a byte-order mark")
-        }
-        (_, Some(path)) if path.ends_with('\r') => {
-            Line::Lost("it ends in CRLF, and the carriage return becomes part of the path")
-        }
         ("include", Some(pattern)) => Line::Include(pattern),
         ("optional" | "required", Some(path)) => Line::Plugin {
             is_required: keyword == "required",
@@ -110,7 +124,11 @@ impl Stack {
             };
             match parse_line(text) {
                 Line::Blank => {}
-                Line::Lost(why) => self.lost.push((place, text.into(), why)),
+                Line::Lost(why) => self.lost.push(LostLine {
+                    place,
+                    text: text.into(),
+                    why,
+                }),
                 Line::Include(pattern) => self.include(&file.with_file_name(""), pattern, depth),
                 Line::Plugin {
                     is_required,

@@ -17,7 +17,7 @@ impl Release {
 
     /// Neither program loads SPANK plugins for `-V`, so a broken plugin cannot keep us from the answer.
     pub fn installed() -> Option<Self> {
-        ["sinfo", "slurmd"].into_iter().find_map(Self::of_program)
+        Self::of_program("sinfo").or_else(|| Self::of_program("slurmd"))
     }
 
     fn of_program(program: &str) -> Option<Self> {
@@ -28,21 +28,21 @@ impl Release {
         let output = output
             .inspect_err(|error| debug!("cannot run {program} -V: {error}"))
             .ok()?;
-        let release = Self::parse(&String::from_utf8_lossy(&output.stdout))
-            .filter(|_| output.status.success());
-        if release.is_none() {
-            debug!("{program} -V printed no Slurm release: {output:?}");
+        if output.status.success()
+            && let Some(release) = Self::parse(&String::from_utf8_lossy(&output.stdout))
+        {
+            return Some(release);
         }
-        release
+        debug!("{program} -V printed no Slurm release: {output:?}");
+        None
     }
 
-    /// From a line such as `slurm 24.11.5`.
+    /// Reads a line such as `slurm 24.11.5`.
     fn parse(line: &str) -> Option<Self> {
         let mut numbers = line.split_whitespace().nth(1)?.split('.');
-        Some(Self::new(
-            numbers.next()?.parse().ok()?,
-            numbers.next()?.parse().ok()?,
-        ))
+        let year = numbers.next()?.parse().ok()?;
+        let month = numbers.next()?.parse().ok()?;
+        Some(Self::new(year, month))
     }
 }
 

@@ -9,8 +9,14 @@ use std::path::{Path, PathBuf};
 const DEEPEST_INCLUDE: u32 = 8;
 const MOST_FILES: usize = 1024;
 const MOST_ERRORS: usize = 8;
-/// For a file and its includes together. A line for each of 100,000 nodes takes about 15 MiB.
+/// This bounds a file and its includes together. A line for each of 100,000 nodes takes about 15 MiB.
 const MOST_MIB: u64 = 64;
+const USUAL_DIRS: [&str; 4] = [
+    "/etc/slurm",
+    "/etc/slurm-llnl",
+    "/usr/local/etc",
+    "/run/slurm/conf",
+];
 /// What follows one of these keys on its line is not a setting of the cluster.
 const RECORD_KEYS: [&str; 5] = [
     "nodename",
@@ -25,12 +31,13 @@ pub struct Partition {
     pub select_type_parameters: Option<String>,
 }
 
+/// The settings in a file of slurm.conf's syntax, and in all that it includes.
 #[derive(Debug, Default)]
 pub struct SlurmConf {
     pub path: PathBuf,
     values: HashMap<String, String>,
     pub partitions: BTreeMap<String, Partition>,
-    /// From `PartitionName=DEFAULT`, for the lines after it.
+    /// This comes from `PartitionName=DEFAULT`, and applies to the lines after it.
     default_partition: Partition,
     files: usize,
     bytes: u64,
@@ -38,25 +45,15 @@ pub struct SlurmConf {
 }
 
 impl SlurmConf {
-    /// Where Slurm looks, as far as that can be known without its build's settings.
+    /// Looks where Slurm looks, as far as that can be known without its build's settings.
     pub fn find() -> Option<PathBuf> {
         if let Some(path) = std::env::var_os("SLURM_CONF").filter(|path| !path.is_empty()) {
             return Some(path.into());
         }
-        let path = std::env::var_os("PATH").unwrap_or_default();
-        let srun =
-            std::env::split_paths(&path).find_map(|dir| dir.join("srun").canonicalize().ok());
-        let beside = srun.and_then(|srun| Some(srun.parent()?.parent()?.join("etc")));
-        let usual = [
-            "/etc/slurm",
-            "/etc/slurm-llnl",
-            "/usr/local/etc",
-            "/run/slurm/conf",
-        ]
-        .map(PathBuf::from);
-        beside
-            .into_iter()
-            .chain(usual)
+        let mut dirs = Vec::new();
+        dirs.extend(etc_of_sruns_prefix());
+        dirs.extend(USUAL_DIRS.map(PathBuf::from));
+        dirs.iter()
             .map(|dir| dir.join("slurm.conf"))
             .find(|path| path.exists())
     }
@@ -135,28 +132,31 @@ impl SlurmConf {
             .to_ascii_lowercase();
         let path = self.beside(&name.replace("%c", &cluster));
         self.files += 1;
-        let text = match () {
-            () if name.contains('*') => Err(Unreadable::new(
-                &path,
-                "Slurm does not accept wildcards in this file",
-            )),
-            () if depth >= DEEPEST_INCLUDE || self.files > MOST_FILES => Err(Unreadable::new(
-                &path,
-                "the includes form a loop, or there are too many",
-            )),
-            () => self.read_file(&path),
-        };
-        match text {
+        match self.read_include(name, &path, depth) {
             Ok(text) => self.add(&text, depth + 1),
             Err(error) if self.unreadable.len() < MOST_ERRORS => self.unreadable.push(error),
             Err(error) => debug!("{error}"),
         }
     }
 
+    fn read_include(&mut self, name: &str, path: &Path, depth: u32) -> Reading<String> {
+        if name.contains('*') {
+            let why = "Slurm does not accept wildcards in this file";
+            return Err(Unreadable::new(path, why));
+        }
+        if depth >= DEEPEST_INCLUDE || self.files > MOST_FILES {
+            let why = "the includes form a loop, or there are too many";
+            return Err(Unreadable::new(path, why));
+        }
+        self.read_file(path)
+    }
+
+    /// Resolves `name` against the directory of this file.
     pub fn beside(&self, name: &str) -> PathBuf {
         self.path.with_file_name("").join(name)
     }
 
+    /// An empty value counts as none.
     pub fn get(&self, key: &str) -> Option<&str> {
         self.values
             .get(&key.to_ascii_lowercase())
@@ -172,7 +172,7 @@ impl SlurmConf {
             .ok()
     }
 
-    /// Whether the comma-separated value has `item`, with or without a prefix such as `task/`.
+    /// Tells whether the comma-separated value has `item`, with or without a prefix such as `task/`.
     pub fn lists(&self, key: &str, item: &str) -> bool {
         let mut items = self.get(key).unwrap_or_default().split(',');
         items.any(|listed| {
@@ -183,40 +183,43 @@ impl SlurmConf {
         })
     }
 
+    /// Tells whether jobs get the MEMLOCK limit of the host that submits them.
     pub fn propagates_memlock(&self) -> bool {
-        let names = |key| {
+        let names_memlock = |key| {
             ["MEMLOCK", "RLIMIT_MEMLOCK", "ALL"]
                 .iter()
                 .any(|item| self.lists(key, item))
         };
-        match (
-            self.get("PropagateResourceLimitsExcept"),
-            self.get("PropagateResourceLimits"),
-        ) {
-            (Some(_), _) => !names("PropagateResourceLimitsExcept"),
-            (None, Some(_)) => names("PropagateResourceLimits"),
-            (None, None) => true,
+        if self.get("PropagateResourceLimitsExcept").is_some() {
+            return !names_memlock("PropagateResourceLimitsExcept");
         }
+        if self.get("PropagateResourceLimits").is_some() {
+            return names_memlock("PropagateResourceLimits");
+        }
+        true
     }
 
-    /// slurmd keeps a copy of the controller's files here.
+    /// In a configless cluster, slurmd keeps a copy of the controller's files in /run/slurm/conf.
     pub fn is_configless(&self) -> bool {
         self.lists("SlurmctldParameters", "enable_configless")
             || self.path.starts_with("/run/slurm/conf")
     }
 }
 
-/// Without comments, and with lines that end in a backslash joined to the next.
+fn etc_of_sruns_prefix() -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let srun = std::env::split_paths(&path).find_map(|dir| dir.join("srun").canonicalize().ok())?;
+    let prefix = srun.parent()?.parent()?;
+    Some(prefix.join("etc"))
+}
+
+/// Drops the comments, and joins each line that ends in a backslash to the next.
 pub fn logical_lines(text: &str) -> Vec<String> {
-    let (mut lines, mut current) = (Vec::new(), String::new());
+    let mut lines = Vec::new();
+    let mut current = String::new();
+    // The extra empty line completes a last line that ends in a backslash.
     for line in text.trim_start_matches('\u{feff}').lines().chain([""]) {
-        let comment = line
-            .match_indices('#')
-            .map(|(at, _)| at)
-            .find(|at| !line[..*at].ends_with('\\'));
-        let line = line[..comment.unwrap_or(line.len())]
-            .trim_end()
-            .replace("\\#", "#");
+        let line = without_comment(line).trim_end().replace("\\#", "#");
         current += line.strip_suffix('\\').unwrap_or(&line);
         if !line.ends_with('\\') {
             lines.push(std::mem::take(&mut current).trim().to_owned());
@@ -225,7 +228,18 @@ pub fn logical_lines(text: &str) -> Vec<String> {
     lines
 }
 
-/// Keys come in lower case.
+/// A `#` after a backslash starts no comment.
+fn without_comment(line: &str) -> &str {
+    for (at, _) in line.match_indices('#') {
+        let before = &line[..at];
+        if !before.ends_with('\\') {
+            return before;
+        }
+    }
+    line
+}
+
+/// Splits a line into its keys and values. Keys come in lower case.
 pub fn assignments(mut line: &str) -> impl Iterator<Item = (String, &str)> {
     std::iter::from_fn(move || {
         let (key, rest) = line.split_once('=')?;

@@ -1,16 +1,17 @@
 //! The running slurmd, and the files from which it gets its environment.
 
-use checks::files::optional;
-use checks::files::{Reading, Root, Unreadable};
+use checks::files::{Reading, Root, Unreadable, optional};
 use checks::probe::memlock;
 use log::debug;
 use protocol::finding::Limit;
 
-/// In the order in which slurmd.service reads them, so the later one wins.
+/// slurmd.service reads these in this order, so the later one wins.
 const ENVIRONMENT_FILES: [&str; 2] = ["/etc/sysconfig/slurmd", "/etc/default/slurmd"];
+/// After one of these letters, the rest of a word is a long option's name, or this option's value.
+const LAST_OPTION_LETTERS: &str = "-dfFLnN";
 
 pub struct Slurmd {
-    /// The hard limit.
+    /// This is the hard limit.
     pub memlock: Reading<Limit>,
     pub options: Options,
     environment: Reading<String>,
@@ -30,13 +31,7 @@ impl Slurmd {
             debug!("no process in /proc is named slurmd");
             return None;
         };
-        let limits = format!("/proc/{pid}/limits");
-        let memlock = root
-            .read(&limits)
-            .and_then(|text| match memlock::parse_limits(&text) {
-                Some(memlock) => Ok(memlock.hard),
-                None => Err(Unreadable::malformed(&limits, &text)),
-            });
+        let memlock = hard_memlock(root, &pid);
         let command_line = root
             .read(format!("/proc/{pid}/cmdline"))
             .inspect_err(|error| debug!("assuming that slurmd has no options: {error}"));
@@ -56,6 +51,15 @@ impl Slurmd {
     }
 }
 
+fn hard_memlock(root: &Root, pid: &str) -> Reading<Limit> {
+    let path = format!("/proc/{pid}/limits");
+    let text = root.read(&path)?;
+    match memlock::parse_limits(&text) {
+        Some(memlock) => Ok(memlock.hard),
+        None => Err(Unreadable::malformed(&path, &text)),
+    }
+}
+
 /// The options of slurmd that change where it logs, and how much.
 #[derive(Clone, Copy, Default)]
 pub struct Options {
@@ -68,13 +72,20 @@ impl Options {
     fn parse(command_line: &str) -> Self {
         let mut options = Self::default();
         for word in command_line.split('\0') {
-            options.in_foreground |= word == "--systemd";
-            for letter in word.strip_prefix('-').unwrap_or_default().chars() {
-                options.in_foreground |= letter == 'D';
-                options.is_verbose |= letter == 'v';
-                options.has_log_file |= letter == 'L';
-                // The rest of the word is a long option's name, or this option's value.
-                if "-dfFLnN".contains(letter) {
+            if word == "--systemd" {
+                options.in_foreground = true;
+            }
+            let Some(letters) = word.strip_prefix('-') else {
+                continue;
+            };
+            for letter in letters.chars() {
+                match letter {
+                    'D' => options.in_foreground = true,
+                    'v' => options.is_verbose = true,
+                    'L' => options.has_log_file = true,
+                    _ => {}
+                }
+                if LAST_OPTION_LETTERS.contains(letter) {
                     break;
                 }
             }
@@ -85,13 +96,13 @@ impl Options {
 
 /// What the environment files say about one variable.
 pub struct Configured {
-    /// The file that sets the variable, or else the one in which to set it.
+    /// This is the file that sets the variable, or else the one in which to set it.
     pub file: &'static str,
     pub value: Option<String>,
 }
 
 impl Configured {
-    /// `None` if this machine has no such file.
+    /// Returns `None` if this machine has no such file.
     pub fn read(root: &Root, name: &str) -> Reading<Option<Self>> {
         let mut without_value = None;
         for file in ENVIRONMENT_FILES.into_iter().rev() {

@@ -27,92 +27,96 @@ pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Diagnosis {
         let message = format!(
             "steps are checked with {command}. watch=off, so running steps are not inspected"
         );
-        diagnosis(TOPIC, Level::Skip, message)
-    } else if machine.has_cgroup_v1 {
-        diagnosis(
-            TOPIC,
-            Level::Warn,
-            "running steps cannot be inspected: that needs cgroup v2",
-        )
-    } else {
-        diagnosis(
-            TOPIC,
-            Level::Ok,
-            format!("steps are checked, and running steps are inspected with {command}"),
-        )
+        return diagnosis(TOPIC, Level::Skip, message);
     }
+    if machine.has_cgroup_v1 {
+        let message = "running steps cannot be inspected: that needs cgroup v2";
+        return diagnosis(TOPIC, Level::Warn, message);
+    }
+    let message = format!("steps are checked, and running steps are inspected with {command}");
+    diagnosis(TOPIC, Level::Ok, message)
 }
 
+/// Finds the command as the plugin would, and makes sure that users can safely run it.
 fn usable_command(
     machine: &Machine,
     site: &Site,
     plugin: Option<&Path>,
     ours: &Entry,
 ) -> Result<PathBuf, Box<Diagnosis>> {
-    let cannot = |why: String, fix: String| {
-        let message = format!("no step is checked, and running steps cannot be inspected: {why}");
-        Err(diagnosis(TOPIC, Level::Warn, message).fix(fix).into())
-    };
     let places = command::places(site.command.as_deref(), plugin);
     let Some(command) = places.iter().find(|place| machine.root.exists(place)) else {
-        return cannot(
-            format!(
-                "the command is not at {}",
-                list(places.iter().map(|place| place.display()))
-            ),
-            format!(
-                "install it on every node and login node, or add command=PATH to {}",
-                ours.place
-            ),
+        let places = list(places.iter().map(|place| place.display()));
+        let why = format!("the command is not at {places}");
+        let fix = format!(
+            "install it on every node and login node, or add command=PATH to {}",
+            ours.place
         );
+        return Err(unusable(why, fix));
     };
+    vet_permissions(machine, command)?;
+    vet_version(machine, command, plugin)?;
+    Ok(command.clone())
+}
+
+fn vet_permissions(machine: &Machine, command: &Path) -> Result<(), Box<Diagnosis>> {
     let shown = command.display();
-    let is_closed = |path: &&Path| {
-        machine
-            .root
-            .metadata(path)
-            .is_ok_and(|file| file.mode() & 0o001 == 0)
-    };
-    if let Some(closed) = command.ancestors().find(is_closed) {
-        return cannot(
-            format!("users may not run {shown}"),
-            format!("chmod o+x {}", closed.display()),
-        );
+    for path in command.ancestors() {
+        if let Ok(file) = machine.root.metadata(path)
+            && file.mode() & libc::S_IXOTH == 0
+        {
+            let fix = format!("chmod o+x {}", path.display());
+            return Err(unusable(format!("users may not run {shown}"), fix));
+        }
     }
-    if machine
-        .root
-        .metadata(command)
-        .is_ok_and(|file| file.mode() & 0o022 != 0)
-    {
+    if machine.others_can_write(command) {
         let message = format!("others can write to {shown}, which runs as the user of every job");
-        return Err(diagnosis(TOPIC, Level::Fail, message)
-            .fix(format!("chmod 755 {shown}"))
-            .into());
+        let fix = format!("chmod 755 {shown}");
+        return Err(Box::new(diagnosis(TOPIC, Level::Fail, message).fix(fix)));
     }
-    let install = format!("install the command that came with the plugin as {shown}");
-    match Command::new(command)
+    Ok(())
+}
+
+fn vet_version(
+    machine: &Machine,
+    command: &Path,
+    plugin: Option<&Path>,
+) -> Result<(), Box<Diagnosis>> {
+    let shown = command.display();
+    let output = Command::new(command)
         .arg(&*SUBCOMMAND.to_string_lossy())
         .stdin(Stdio::null())
-        .output()
-    {
-        Err(error) => cannot(format!("{shown} cannot be started: {error}"), install),
-        Ok(answer) if speaks(machine, plugin, answer.stdout.trim_ascii_end()) => {
-            Ok(command.clone())
+        .output();
+    let why = match output {
+        Ok(output) => {
+            if plugin_has_version(machine, plugin, output.stdout.trim_ascii_end()) {
+                return Ok(());
+            }
+            format!("{shown} is a different version from the plugin")
         }
-        Ok(_) => cannot(
-            format!("{shown} is a different version from the plugin"),
-            install,
-        ),
-    }
+        Err(error) => format!("{shown} cannot be started: {error}"),
+    };
+    let fix = format!("install the command that came with the plugin as {shown}");
+    Err(unusable(why, fix))
 }
 
 /// We may be that command ourselves, so only the plugin's file can tell. If it cannot be read, our version stands in.
-fn speaks(machine: &Machine, plugin: Option<&Path>, version: &[u8]) -> bool {
-    let mut bytes = Vec::new();
-    let file = plugin.and_then(|plugin| machine.root.open(plugin).ok());
-    if file.is_none_or(|(file, _)| file.take(LARGEST_PLUGIN).read_to_end(&mut bytes).is_err()) {
+fn plugin_has_version(machine: &Machine, plugin: Option<&Path>, version: &[u8]) -> bool {
+    let Some(bytes) = plugin.and_then(|plugin| read_plugin(machine, plugin)) else {
         return version == command::VERSION.to_bytes();
-    }
-    version.starts_with(b"preflight-")
-        && memchr::memmem::find(&bytes, &[version, b"\0"].concat()).is_some()
+    };
+    let as_c_string = [version, b"\0"].concat();
+    version.starts_with(b"preflight-") && memchr::memmem::find(&bytes, &as_c_string).is_some()
+}
+
+fn read_plugin(machine: &Machine, plugin: &Path) -> Option<Vec<u8>> {
+    let (file, _) = machine.root.open(plugin).ok()?;
+    let mut bytes = Vec::new();
+    file.take(LARGEST_PLUGIN).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
+
+fn unusable(why: String, fix: String) -> Box<Diagnosis> {
+    let message = format!("no step is checked, and running steps cannot be inspected: {why}");
+    Box::new(diagnosis(TOPIC, Level::Warn, message).fix(fix))
 }

@@ -7,7 +7,7 @@ use protocol::finding::Level;
 use protocol::finding::text::excerpt;
 
 const TOPIC: &str = "log";
-/// In the order of their numbers, from 0.
+/// These are in the order of their numbers, from 0.
 const LEVELS_BELOW_INFO: [&str; 3] = ["quiet", "fatal", "error"];
 
 pub fn check(conf: &SlurmConf, machine: &Machine) -> Option<Diagnosis> {
@@ -22,26 +22,31 @@ pub fn check(conf: &SlurmConf, machine: &Machine) -> Option<Diagnosis> {
         .get("SlurmdDebug")
         .filter(|level| hides_info(level) && !options.is_verbose);
 
-    match (has_log_file, low_level, conf.get("SlurmdSyslogDebug")) {
-        (true, None, _) => None,
-        (true, Some(level), Some(syslog)) if !hides_info(syslog) => {
-            let level = excerpt(level);
-            let message =
-                format!("the plugin's lines go to syslog only, because SlurmdDebug is {level}");
-            Some(diagnosis(TOPIC, Level::Ok, message))
+    let syslog_level = conf.get("SlurmdSyslogDebug");
+
+    if has_log_file {
+        let level = low_level?;
+        if syslog_level.is_none_or(hides_info) {
+            return Some(too_low("SlurmdDebug", level));
         }
-        (false, _, Some(syslog)) => {
-            hides_info(syslog).then(|| too_low("SlurmdSyslogDebug", syslog))
-        }
-        // slurmstepd falls back to syslog only if slurmd runs as a daemon.
-        (false, _, None) if options.in_foreground => Some(
-            lost("slurmd runs in the foreground with no log file and no SlurmdSyslogDebug").fix(
-                "set SlurmdLogFile or SlurmdSyslogDebug=info in slurm.conf, and restart slurmd",
-            ),
-        ),
-        (_, Some(level), _) => Some(too_low("SlurmdDebug", level)),
-        (false, None, None) => None,
+        let level = excerpt(level);
+        let message =
+            format!("the plugin's lines go to syslog only, because SlurmdDebug is {level}");
+        return Some(diagnosis(TOPIC, Level::Ok, message));
     }
+    if let Some(level) = syslog_level {
+        if hides_info(level) {
+            return Some(too_low("SlurmdSyslogDebug", level));
+        }
+        return None;
+    }
+    // slurmstepd falls back to syslog only if slurmd runs as a daemon.
+    if options.in_foreground {
+        let why = "slurmd runs in the foreground with no log file and no SlurmdSyslogDebug";
+        let fix = "set SlurmdLogFile or SlurmdSyslogDebug=info in slurm.conf, and restart slurmd";
+        return Some(lost(why).fix(fix));
+    }
+    low_level.map(|level| too_low("SlurmdDebug", level))
 }
 
 fn hides_info(level: &str) -> bool {

@@ -23,17 +23,14 @@ pub fn check(conf: &SlurmConf, machine: &Machine) -> Vec<Diagnosis> {
 }
 
 fn slurmd_limit(machine: &Machine) -> Diagnosis {
-    match machine.slurmd.as_ref().map(|slurmd| &slurmd.memlock) {
-        None => diagnosis(
-            TOPIC,
-            Level::Skip,
-            "no slurmd runs here; run this on a compute node as well",
-        ),
-        Some(Err(error)) => diagnosis(TOPIC, Level::Unknown, error),
-        Some(Ok(Limit::Unlimited)) => {
-            diagnosis(TOPIC, Level::Ok, "slurmd may lock any amount of memory")
-        }
-        Some(Ok(limit)) => {
+    let Some(slurmd) = &machine.slurmd else {
+        let message = "no slurmd runs here; run this on a compute node as well";
+        return diagnosis(TOPIC, Level::Skip, message);
+    };
+    match &slurmd.memlock {
+        Err(error) => diagnosis(TOPIC, Level::Unknown, error),
+        Ok(Limit::Unlimited) => diagnosis(TOPIC, Level::Ok, "slurmd may lock any amount of memory"),
+        Ok(limit) => {
             let message =
                 format!("slurmd may lock only {limit}, and no job can register more for RDMA");
             diagnosis(TOPIC, Level::Warn, message)

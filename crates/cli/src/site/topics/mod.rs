@@ -36,8 +36,10 @@ pub fn all(conf: &SlurmConf, machine: &Machine) -> Vec<Diagnosis> {
 }
 
 fn removed_ipc(machine: &Machine) -> Option<Diagnosis> {
+    if !machine.removes_ipc {
+        return None;
+    }
     let message = "logind deletes a user's files in /dev/shm when their last login here ends, even if their jobs are still running";
-    machine.removes_ipc.then(|| {
-        diagnosis("shm", Level::Warn, message).fix("set RemoveIPC=no in /etc/systemd/logind.conf")
-    })
+    let fix = "set RemoveIPC=no in /etc/systemd/logind.conf";
+    Some(diagnosis("shm", Level::Warn, message).fix(fix))
 }

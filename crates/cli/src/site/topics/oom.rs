@@ -48,7 +48,9 @@ pub fn check(conf: &SlurmConf, machine: &Machine) -> Vec<Diagnosis> {
         conf,
         machine.slurm_release,
     ));
-    found.extend(cgroup_conf.iter().filter_map(capped_limit));
+    if let Ok(cgroup_conf) = &cgroup_conf {
+        found.extend(capped_limit(cgroup_conf));
+    }
     if is_compute_node && !machine.has_psi {
         found.push(warn(
             "the kernel's pressure information (PSI) is off, so a step that is slowed down at its \
@@ -94,18 +96,19 @@ fn constrains_ram(cgroup_conf: &SlurmConf) -> bool {
 
 fn capped_limit(cgroup_conf: &SlurmConf) -> Option<Diagnosis> {
     let percent = cgroup_conf.number("MaxRAMPercent")?;
-    (percent < 100.0 && constrains_ram(cgroup_conf)).then(|| {
-        warn(
-            format!(
-                "MaxRAMPercent={percent} limits every job to {percent}% of the node's memory, \
-                 so a job that asks for more can be killed before it uses what it asked for"
-            ),
-            "remove MaxRAMPercent from cgroup.conf, and keep memory for the system with MemSpecLimit in slurm.conf",
-        )
-    })
+    let is_capped = percent < 100.0 && constrains_ram(cgroup_conf);
+    if !is_capped {
+        return None;
+    }
+    let message = format!(
+        "MaxRAMPercent={percent} limits every job to {percent}% of the node's memory, \
+         so a job that asks for more can be killed before it uses what it asked for"
+    );
+    let fix = "remove MaxRAMPercent from cgroup.conf, and keep memory for the system with MemSpecLimit in slurm.conf";
+    Some(warn(message, fix))
 }
 
-/// Whether a `SelectTypeParameters` value has `CR_Memory`, `CR_Core_Memory` or the like.
+/// Tells whether a `SelectTypeParameters` value has `CR_Memory`, `CR_Core_Memory` or the like.
 fn names_memory(parameters: &str) -> bool {
     parameters
         .to_ascii_lowercase()
@@ -114,14 +117,14 @@ fn names_memory(parameters: &str) -> bool {
 }
 
 fn is_linear(conf: &SlurmConf, release: Option<Release>) -> bool {
-    match (conf.get("SelectType"), release) {
-        (Some(_), _) => conf.lists("SelectType", "linear"),
-        (None, Some(release)) => release < FIRST_WITH_CONS_TRES_DEFAULT,
-        (None, None) => {
-            debug!("Slurm's release is unknown, so SelectType is assumed to be select/cons_tres");
-            false
-        }
+    if conf.get("SelectType").is_some() {
+        return conf.lists("SelectType", "linear");
     }
+    let Some(release) = release else {
+        debug!("Slurm's release is unknown, so SelectType is assumed to be select/cons_tres");
+        return false;
+    };
+    release < FIRST_WITH_CONS_TRES_DEFAULT
 }
 
 /// select/cons_tres counts memory by default, and select/linear does not.
@@ -141,13 +144,14 @@ fn uncounted_memory(conf: &SlurmConf, release: Option<Release>) -> Option<Diagno
     } else {
         "jobs get no memory limit, and the plugin cannot watch for OOM kills"
     };
-    let unit = ["CR_CPU", "CR_Socket"]
-        .into_iter()
-        .find(|unit| conf.lists("SelectTypeParameters", unit));
     let better = if is_linear {
         "CR"
+    } else if conf.lists("SelectTypeParameters", "CR_CPU") {
+        "CR_CPU"
+    } else if conf.lists("SelectTypeParameters", "CR_Socket") {
+        "CR_Socket"
     } else {
-        unit.unwrap_or("CR_Core")
+        "CR_Core"
     };
     let fix =
         format!("use {better}_Memory in SelectTypeParameters in slurm.conf, and set DefMemPerCPU");
@@ -165,27 +169,27 @@ fn partitions_with_uncounted_memory(
             .any(|item| conf.lists("SelectTypeParameters", item)),
         None => !is_linear(conf, release),
     };
-    let names: Vec<_> = conf
-        .partitions
-        .iter()
-        .filter(|(_, partition)| {
-            partition
-                .select_type_parameters
-                .as_ref()
-                .is_some_and(|own| !names_memory(own))
-        })
-        .map(|(name, _)| excerpt(name))
-        .collect();
-    (can_be_overridden && !names.is_empty()).then(|| {
-        warn(
-            format!(
-                "a partition's own SelectTypeParameters does not count memory ({}), \
-                 so jobs there can use more memory than a node has",
-                list(names)
-            ),
-            "use CR_Core_Memory or CR_Socket_Memory on the partition's line in slurm.conf",
-        )
-    })
+    if !can_be_overridden {
+        return None;
+    }
+    let mut names = Vec::new();
+    for (name, partition) in &conf.partitions {
+        if let Some(parameters) = &partition.select_type_parameters
+            && !names_memory(parameters)
+        {
+            names.push(excerpt(name));
+        }
+    }
+    if names.is_empty() {
+        return None;
+    }
+    let message = format!(
+        "a partition's own SelectTypeParameters does not count memory ({}), \
+         so jobs there can use more memory than a node has",
+        list(names)
+    );
+    let fix = "use CR_Core_Memory or CR_Socket_Memory on the partition's line in slurm.conf";
+    Some(warn(message, fix))
 }
 
 fn no_watch(why: &str, fix: &str) -> Diagnosis {

@@ -44,28 +44,29 @@ pub fn check(machine: &Machine) -> Option<Diagnosis> {
         diagnosis(TOPIC, Level::Warn, message).fix(&fix)
     };
 
-    let running = machine
-        .slurmd
-        .as_ref()
-        .map(|slurmd| slurmd.variable(VARIABLE));
-    if let Some(Err(error)) = &running {
-        debug!("looking for {VARIABLE} in slurmd's environment files: {error}");
-    }
-    Some(match (running, configured) {
-        (Some(Ok(value)), _) => judge("slurmd's environment", value),
-        (_, Ok(Some(Configured { file, value }))) => judge(file, value.as_deref()),
-        (_, Err(error)) | (Some(Err(error)), Ok(None)) => diagnosis(
-            TOPIC,
-            Level::Unknown,
-            format!("it is not known whether slurmd has {setting}: {error}"),
-        )
-        .fix("run this as root on a compute node"),
-        (None, Ok(None)) => {
-            let message =
-                format!("no slurmd runs here; run this on a compute node to check for {setting}");
-            diagnosis(TOPIC, Level::Skip, message)
+    // The running slurmd knows best. The files stand in where it cannot be read.
+    let mut unreadable = None;
+    if let Some(slurmd) = &machine.slurmd {
+        match slurmd.variable(VARIABLE) {
+            Ok(value) => return Some(judge("slurmd's environment", value)),
+            Err(error) => {
+                debug!("looking for {VARIABLE} in slurmd's environment files: {error}");
+                unreadable = Some(error);
+            }
         }
-    })
+    }
+    match configured {
+        Ok(Some(Configured { file, value })) => return Some(judge(file, value.as_deref())),
+        Ok(None) => {}
+        Err(error) => unreadable = Some(error),
+    }
+    if let Some(error) = unreadable {
+        let message = format!("it is not known whether slurmd has {setting}: {error}");
+        let fix = "run this as root on a compute node";
+        return Some(diagnosis(TOPIC, Level::Unknown, message).fix(fix));
+    }
+    let message = format!("no slurmd runs here; run this on a compute node to check for {setting}");
+    Some(diagnosis(TOPIC, Level::Skip, message))
 }
 
 fn protects(value: Option<&str>) -> bool {

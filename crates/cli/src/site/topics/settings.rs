@@ -15,101 +15,109 @@ const FIRST_WITH_OOM_KILL_STEP: Release = Release::new(24, 11);
 pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis> {
     let settings: Vec<_> = ours.settings.iter().map(String::as_str).collect();
     let (site, errors) = Site::parse(settings.iter().copied(), None);
+    let partitions = Site::by_partition(&settings);
+    let place = &ours.place;
+
     let mut found = Vec::new();
     for error in errors {
-        found.push(
-            diagnosis(TOPIC, Level::Fail, error).fix(format!("correct it in {}", ours.place)),
-        );
+        found.push(diagnosis(TOPIC, Level::Fail, error).fix(format!("correct it in {place}")));
     }
-    let (mut strict, mut disabled) = (Vec::new(), Vec::new());
-    for (partition, site) in Site::by_partition(&settings) {
-        if let Some(problem) = partition.and_then(|name| unknown_partition(conf, name, &ours.place))
-        {
+    let mut strict = Vec::new();
+    let mut disabled = Vec::new();
+    for (partition, site) in &partitions {
+        if let Some(problem) = partition.and_then(|name| unknown_partition(conf, name, place)) {
             found.push(problem);
         } else if site.is_disabled {
-            let is_whole = Site::is_disabled_everywhere(&settings);
-            let others = if is_whole {
-                "the cluster"
-            } else {
-                "every partition without disable=0"
-            };
-            disabled.push(partition.unwrap_or(others));
+            disabled.push(partition.unwrap_or(disabled_by_default(&settings)));
         } else if site.default.max(site.min) == Mode::Strict {
             strict.push(partition.unwrap_or("the cluster"));
         }
     }
     if found.is_empty() {
-        let shown = if settings.is_empty() {
-            "the defaults".into()
-        } else {
-            settings.join(" ")
-        };
-        found.push(diagnosis(TOPIC, Level::Ok, shown));
+        found.push(accepted(&settings));
     }
+
     if !disabled.is_empty() {
-        let message = format!(
-            "the plugin is disabled for {}: it accepts its options and does nothing",
-            list(disabled)
-        );
-        found.push(diagnosis(TOPIC, Level::Warn, message).fix(format!(
-            "to turn it on, remove disable=1 from {}",
-            ours.place
-        )));
+        found.push(disabled_for(&disabled, place));
     }
     if site.oom_kill_step && machine.slurm_release >= Some(FIRST_WITH_OOM_KILL_STEP) {
-        let message =
-            "oom_kill_step=1 has no effect, because this Slurm has its own --oom-kill-step";
-        let fix = "add OOMKillStep to TaskPluginParam in slurm.conf";
-        found.push(diagnosis(TOPIC, Level::Warn, message).fix(fix));
+        found.push(warn(
+            "oom_kill_step=1 has no effect, because this Slurm has its own --oom-kill-step",
+            "add OOMKillStep to TaskPluginParam in slurm.conf",
+        ));
     }
     if site.health_check && conf.get("HealthCheckProgram").is_none() {
-        let message = "health_check=1 has no effect, since slurm.conf has no HealthCheckProgram";
-        found.push(
-            diagnosis(TOPIC, Level::Warn, message)
-                .fix("set HealthCheckProgram; the admins' guide has a program that you can use"),
-        );
+        found.push(warn(
+            "health_check=1 has no effect, since slurm.conf has no HealthCheckProgram",
+            "set HealthCheckProgram; the admins' guide has a program that you can use",
+        ));
     }
-    if Site::by_partition(&settings)
-        .values()
-        .any(|site| site.comment)
-    {
-        let message = "comment=1 writes to AdminComment, where jobstats and Job Defense Shield expect only their own data";
-        // jobstats writes its data from there.
-        let may_use_jobstats = conf.get("EpilogSlurmctld").is_some();
-        let fix = format!(
-            "if you use those tools, remove comment=1 from {}; `why` works without it",
-            ours.place
-        );
-        found.push(
-            diagnosis(
-                TOPIC,
-                if may_use_jobstats {
-                    Level::Warn
-                } else {
-                    Level::Ok
-                },
-                message,
-            )
-            .fix(fix),
-        );
+    if partitions.values().any(|site| site.comment) {
+        found.push(shared_admin_comment(conf, place));
     }
     if site.requeue > 0 && conf.number("JobRequeue") == Some(0.0) {
-        let message =
-            "with JobRequeue=0, requeue= acts only on jobs that were submitted with --requeue";
-        found.push(
-            diagnosis(TOPIC, Level::Warn, message).fix("remove JobRequeue=0 from slurm.conf"),
-        );
+        found.push(warn(
+            "with JobRequeue=0, requeue= acts only on jobs that were submitted with --requeue",
+            "remove JobRequeue=0 from slurm.conf",
+        ));
     }
     if !strict.is_empty() && !has_health_check(conf) {
-        let message = format!(
-            "strict is the default for {}, and no health check drains a bad node, \
-             so every step that lands on such a node will be refused",
-            list(strict)
-        );
-        let fix = "set HealthCheckProgram and HealthCheckInterval, and have it run `slurm-preflight check --node`";
-        found.push(diagnosis(TOPIC, Level::Warn, message).fix(fix));
+        found.push(strict_without_health_check(&strict));
     }
     found
+}
+
+fn warn(message: &str, fix: &str) -> Diagnosis {
+    diagnosis(TOPIC, Level::Warn, message).fix(fix)
+}
+
+fn accepted(settings: &[&str]) -> Diagnosis {
+    if settings.is_empty() {
+        return diagnosis(TOPIC, Level::Ok, "the defaults");
+    }
+    diagnosis(TOPIC, Level::Ok, settings.join(" "))
+}
+
+/// Names what a `disable=1` without a partition applies to.
+fn disabled_by_default(settings: &[&str]) -> &'static str {
+    if Site::is_disabled_everywhere(settings) {
+        "the cluster"
+    } else {
+        "every partition without disable=0"
+    }
+}
+
+fn disabled_for(partitions: &[&str], place: &Place) -> Diagnosis {
+    let message = format!(
+        "the plugin is disabled for {}: it accepts its options and does nothing",
+        list(partitions)
+    );
+    let fix = format!("to turn it on, remove disable=1 from {place}");
+    warn(&message, &fix)
+}
+
+fn shared_admin_comment(conf: &SlurmConf, place: &Place) -> Diagnosis {
+    let message = "comment=1 writes to AdminComment, where jobstats and Job Defense Shield expect only their own data";
+    let fix =
+        format!("if you use those tools, remove comment=1 from {place}; `why` works without it");
+    // jobstats writes its data from EpilogSlurmctld.
+    let may_use_jobstats = conf.get("EpilogSlurmctld").is_some();
+    let level = if may_use_jobstats {
+        Level::Warn
+    } else {
+        Level::Ok
+    };
+    diagnosis(TOPIC, level, message).fix(fix)
+}
+
+fn strict_without_health_check(partitions: &[&str]) -> Diagnosis {
+    let message = format!(
+        "strict is the default for {}, and no health check drains a bad node, \
+         so every step that lands on such a node will be refused",
+        list(partitions)
+    );
+    let fix = "set HealthCheckProgram and HealthCheckInterval, and have it run `slurm-preflight check --node`";
+    warn(&message, fix)
 }
 
 fn unknown_partition(conf: &SlurmConf, name: &str, place: &Place) -> Option<Diagnosis> {
@@ -137,7 +145,7 @@ fn unknown_partition(conf: &SlurmConf, name: &str, place: &Place) -> Option<Diag
             format!("the partition '{shown}' is not in the part of slurm.conf that could be read");
         return Some(diagnosis(TOPIC, Level::Unknown, message));
     }
-    // Only a warning: the partition may be planned, or made with scontrol.
+    // This is only a warning, since the partition may be planned, or made with scontrol.
     let known = list(conf.partitions.keys().map(|name| excerpt(name)));
     let fix =
         format!("correct the name in {place}, with the same letter case (partitions: {known})");

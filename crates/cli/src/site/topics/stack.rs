@@ -3,7 +3,7 @@
 use crate::site::diagnosis::{Diagnosis, diagnosis};
 use crate::site::machine::Machine;
 use crate::site::plugin_file::{self, OUR_FILE_NAME};
-use crate::site::plugstack::{Entry, Stack};
+use crate::site::plugstack::{Entry, LostLine, Stack};
 use crate::site::slurm_conf::SlurmConf;
 use checks::files::optional;
 use protocol::finding::Level;
@@ -22,25 +22,20 @@ pub fn check(conf: &SlurmConf, machine: &Machine, found: &mut Vec<Diagnosis>) ->
             return None;
         }
     };
-    found.extend(
-        stack
-            .unreadable
-            .iter()
-            .map(|error| diagnosis(TOPIC, Level::Unknown, error)),
-    );
+    for error in &stack.unreadable {
+        found.push(diagnosis(TOPIC, Level::Unknown, error));
+    }
 
     let is_ours = |entry: &Entry| plugin_file::is_ours(&machine.root, conf, &entry.plugin);
     let position = stack.entries.iter().position(is_ours);
-    let may_be_ours = |text: &str| {
-        position.is_none() && (text.contains(OUR_FILE_NAME) || text.contains("include"))
-    };
-    for (place, text, why) in stack.lost.iter().take(MOST_LOST_LINES) {
-        let message = format!("Slurm cannot use the line {place}: {why}");
+    for line in stack.lost.iter().take(MOST_LOST_LINES) {
+        let level = Level::fail_if(position.is_none() && may_be_ours(line));
+        let message = format!("Slurm cannot use the line {}: {}", line.place, line.why);
         let fix = "save it as plain text with Unix line ends, and lines such as: optional /path/plugin.so";
-        found.push(diagnosis(TOPIC, Level::fail_if(may_be_ours(text)), message).fix(fix));
+        found.push(diagnosis(TOPIC, level, message).fix(fix));
     }
     let Some(position) = position else {
-        if stack.unreadable.is_empty() && !stack.lost.iter().any(|(_, text, _)| may_be_ours(text)) {
+        if stack.unreadable.is_empty() && !stack.lost.iter().any(may_be_ours) {
             found.push(not_listed(conf, &file, &stack));
         }
         return None;
@@ -73,23 +68,32 @@ pub fn check(conf: &SlurmConf, machine: &Machine, found: &mut Vec<Diagnosis>) ->
     Some(ours)
 }
 
+/// Tells whether the line may have been meant to load our plugin.
+fn may_be_ours(line: &LostLine) -> bool {
+    line.text.contains(OUR_FILE_NAME) || line.text.contains("include")
+}
+
 fn not_listed(conf: &SlurmConf, file: &Path, stack: &Stack) -> Diagnosis {
-    let (dir, line) = (file.with_extension("conf.d"), plugin_file::shipped_line());
+    let dir = file.with_extension("conf.d");
     let copied = dir.join("zz-preflight.conf");
-    let [file, dir, line] = [file, &dir, &line].map(Path::display);
-    let fail = |message: String| diagnosis(TOPIC, Level::Fail, message);
+    let shipped = plugin_file::shipped_line();
+    let shipped = shipped.display();
+    let file = file.display();
     if conf.is_configless() {
-        fail(format!("the plugin is not in {file}")).fix(format!(
-            "on the controller, add the last line of {line} to the end of plugstack.conf, \
+        let message = format!("the plugin is not in {file}");
+        let fix = format!(
+            "on the controller, add the last line of {shipped} to the end of plugstack.conf, \
              and run `scontrol reconfigure`"
-        ))
-    } else if copied.exists() && !stack.files.contains(&copied) {
-        // The file may lack a final newline.
-        fail(format!("{file} does not include {}", copied.display())).fix(format!(
-            "printf '\\ninclude %s\\n' '{dir}/*.conf' >> {file}"
-        ))
-    } else {
-        fail(format!("the plugin is not in {file} or its includes"))
-            .fix(format!("cat {line} >> {file}"))
+        );
+        return diagnosis(TOPIC, Level::Fail, message).fix(fix);
     }
+    if copied.exists() && !stack.files.contains(&copied) {
+        let message = format!("{file} does not include {}", copied.display());
+        let dir = dir.display();
+        // The file may lack a final newline.
+        let fix = format!("printf '\\ninclude %s\\n' '{dir}/*.conf' >> {file}");
+        return diagnosis(TOPIC, Level::Fail, message).fix(fix);
+    }
+    let message = format!("the plugin is not in {file} or its includes");
+    diagnosis(TOPIC, Level::Fail, message).fix(format!("cat {shipped} >> {file}"))
 }
