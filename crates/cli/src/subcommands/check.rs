@@ -1,25 +1,23 @@
 //! `check`: the plugin's checks, on this process's own surroundings or on a saved tree.
 
+mod trial_write;
+
 use super::common::{
     Done, Failure, Wishes, exit_code, has_fail, note, open_root, print, print_json, wants_colour,
 };
 use super::saved::Saved;
 use crate::report::formats;
-use checks::files::{Journal, Reading, Root};
+use checks::files::{Journal, Reading, Root, Unreadable};
 use checks::inspection;
-use checks::pipeline::isolate;
-use checks::pipeline::run_checks;
-use checks::probe::{Facts, Vantage, cgroup, shm, surroundings};
+use checks::pipeline::{isolate, run_checks};
+use checks::probe::{Facts, Vantage};
 use checks::workload::{Env, Front, Launch};
 use protocol::finding::text::printable;
-use protocol::finding::{Bytes, Finding, Id, Level, MIB, Owner, Subject, When};
+use protocol::finding::{Finding, Id, Owner, When};
 use protocol::policy::{Mode, Policy, decide};
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
-
-/// Three times a container's default /dev/shm.
-const TRIAL_WRITE: u64 = 192 * MIB;
 
 #[derive(clap::Parser)]
 pub struct Arguments {
@@ -70,24 +68,22 @@ pub fn run(arguments: Arguments) -> Done {
     } else {
         Saved::read(&root)?
     };
-    let saved_mode = saved
-        .as_ref()
-        .map(|saved| saved.mode)
-        .filter(|mode| *mode != Mode::Report);
-    let mode = arguments.mode.or(saved_mode);
+    let mode = chosen_mode(&arguments, saved.as_ref());
     let mut policy = arguments.wishes.policy(mode.unwrap_or(Mode::Report));
     let launch = choose_launch(&arguments, &root, saved.as_ref())?;
     if let Some(saved) = &saved {
         policy.needs = policy.needs.or(&saved.needs);
         policy.skips.extend(&saved.skips);
     }
-    let mut findings = match policy.mode {
-        Mode::Off => Vec::new(),
-        _ if arguments.pid.is_some() => judge_process(arguments.pid.unwrap_or_default(), &policy)?,
-        _ => judge(&arguments, root, saved, &launch, &mut policy)?,
+    let mut findings = if policy.mode == Mode::Off {
+        Vec::new()
+    } else if let Some(pid) = arguments.pid {
+        judge_process(pid, &policy)?
+    } else {
+        judge(&arguments, root, saved, &launch, &mut policy)?
     };
     if arguments.active && !policy.skips.contains(Id::ShmSmall) {
-        findings.push(try_shm(&Root::host(), &launch, &policy));
+        findings.push(trial_write::try_shm(&Root::host(), &launch, &policy));
     }
     if launch.is_health_check() {
         findings.retain(|finding| finding.level.is_problem() && finding.owner == Owner::Node);
@@ -101,17 +97,28 @@ pub fn run(arguments: Arguments) -> Done {
         }
         Format::Text if launch.is_health_check() => print(&formats::one_line(&findings))?,
         Format::Text => print(&formats::table(&findings, wants_colour()))?,
-        Format::Json => print_json(&formats::json(
-            &findings,
-            if arguments.pid.is_some() {
-                When::Run
-            } else {
-                When::Start
-            },
-        ))?,
+        Format::Json => {
+            let when = match arguments.pid {
+                Some(_) => When::Run,
+                None => When::Start,
+            };
+            print_json(&formats::json(&findings, when))?
+        }
         Format::Prometheus => print(&formats::prometheus(&findings))?,
     }
     Ok(exit_code(has_fail(&findings)))
+}
+
+/// Returns the plugin's mode to imitate. `None` stands for the command's own table.
+fn chosen_mode(arguments: &Arguments, saved: Option<&Saved>) -> Option<Mode> {
+    if arguments.mode.is_some() {
+        return arguments.mode;
+    }
+    // A check without --mode is saved as `Report`.
+    match saved?.mode {
+        Mode::Report => None,
+        mode => Some(mode),
+    }
 }
 
 fn choose_launch(
@@ -120,39 +127,41 @@ fn choose_launch(
     saved: Option<&Saved>,
 ) -> Result<Launch, Failure> {
     let mut launch = match saved {
-        Some(saved) if arguments.node && !saved.launch().is_health_check() => {
-            return Err(Failure::usage(
-                "this tree was saved as a job sees the node; for --node, save it with --node too",
-            ));
-        }
-        // A health check answers for the jobs to come, whoever runs it and from where.
-        None if arguments.node => Launch {
-            nodes: 2,
-            ..Launch::new(
-                Front::HealthCheck,
-                arguments.program.clone(),
-                Env::default(),
-            )
-        },
-        Some(saved) => {
-            if !arguments.program.is_empty() {
-                note(
-                    "slurm-preflight: this tree was saved with its program, so the saved program is checked\n",
-                );
-            }
-            saved.launch()
-        }
-        None => Launch::new(
-            Front::Command,
-            arguments.program.clone(),
-            Env::of_this_process(),
-        ),
+        Some(saved) => saved_launch(arguments, saved)?,
+        None => own_launch(arguments),
     };
     launch.nodes = arguments.nodes.unwrap_or(launch.nodes);
     if !root.is_host() {
         launch.cwd = "/".into();
     }
     Ok(launch)
+}
+
+fn saved_launch(arguments: &Arguments, saved: &Saved) -> Result<Launch, Failure> {
+    let launch = saved.launch();
+    if arguments.node && !launch.is_health_check() {
+        return Err(Failure::usage(
+            "this tree was saved as a job sees the node; for --node, save it with --node too",
+        ));
+    }
+    if !arguments.program.is_empty() {
+        note(
+            "slurm-preflight: this tree was saved with its program, so the saved program is checked\n",
+        );
+    }
+    Ok(launch)
+}
+
+fn own_launch(arguments: &Arguments) -> Launch {
+    let program = arguments.program.clone();
+    if !arguments.node {
+        return Launch::new(Front::Command, program, Env::of_this_process());
+    }
+    // A health check answers for the jobs to come, whoever runs it and from where.
+    Launch {
+        nodes: 2,
+        ..Launch::new(Front::HealthCheck, program, Env::default())
+    }
 }
 
 fn judge(
@@ -163,21 +172,14 @@ fn judge(
     policy: &mut Policy,
 ) -> Result<Vec<Finding>, Failure> {
     if saved.is_none() && arguments.save.is_none() {
-        return Ok(run_checks(
-            &Vantage {
-                root,
-                ..Vantage::default()
-            },
-            launch,
-            policy,
-            |_| (),
-        )
-        .findings);
+        let vantage = Vantage {
+            root,
+            ..Vantage::default()
+        };
+        return Ok(run_checks(&vantage, launch, policy, |_| ()).findings);
     }
-    let journal = Arc::new(Journal::new(
-        saved.map(|saved| saved.answers).unwrap_or_default(),
-        arguments.save.clone(),
-    ));
+    let answers = saved.map(|saved| saved.answers).unwrap_or_default();
+    let journal = Arc::new(Journal::new(answers, arguments.save.clone()));
     let vantage = Vantage {
         root: root.with_journal(Arc::clone(&journal)),
         ..Vantage::default()
@@ -194,11 +196,8 @@ fn judge(
     };
     let findings = run_checks(&vantage, launch, policy, write).findings;
     if !Saved::is_in(dir) {
-        return Err(format!(
-            "{} is not complete; -v shows how far the checks got",
-            dir.display()
-        )
-        .into());
+        let dir = dir.display();
+        return Err(format!("{dir} is not complete; -v shows how far the checks got").into());
     }
     note(&format!(
         "slurm-preflight: saved; `slurm-preflight check --root {}` repeats this check anywhere\n",
@@ -209,77 +208,31 @@ fn judge(
 
 fn judge_process(pid: u32, policy: &Policy) -> Result<Vec<Finding>, Failure> {
     let judge = |pipe| {
-        let judged = inspection::program::judge(
-            pid,
-            None,
-            &Policy {
-                is_asked: false,
-                ..policy.clone()
-            },
-        );
+        let policy = Policy {
+            is_asked: false,
+            ..policy.clone()
+        };
+        let judged = inspection::program::judge(pid, None, &policy);
         let _ = serde_json::to_writer(pipe, &judged.map(|judged| judged.findings));
     };
     let (answer, _) = isolate(policy.deadline, judge);
-    match serde_json::from_slice::<Reading<_>>(&answer) {
-        Ok(Ok(findings)) => Ok(findings),
-        Ok(Err(error)) if error.is_absent() => {
-            Err(format!("no process {pid} is running on this machine").into())
-        }
-        Ok(Err(error)) if error.is_denied() => Err(format!(
-            "process {pid} belongs to another user, or does not let other processes inspect it"
-        )
-        .into()),
-        Ok(Err(error)) => Err(error.into()),
-        Err(_) => Err(format!(
-            "the files of process {pid} could not be read within {:?}",
-            policy.deadline
-        )
-        .into()),
-    }
-}
-
-fn try_shm(root: &Root, launch: &Launch, policy: &Policy) -> Finding {
-    let cgroups = cgroup::read(root, None).unwrap_or_default();
-    let knows_limits = !cgroups
-        .unreadable
-        .iter()
-        .any(|(which, _)| *which == cgroup::Controller::Memory);
-    let rooms = [
-        cgroups.headroom().map(|(room, _)| room),
-        cgroup::meminfo(root, "MemAvailable"),
-    ];
-    let Some(room) = rooms.into_iter().flatten().min().filter(|_| knows_limits) else {
-        return Finding::unknown(
-            Id::ShmSmall,
-            "wrote nothing to /dev/shm: the free memory is not known",
+    let Ok(reading) = serde_json::from_slice::<Reading<_>>(&answer) else {
+        let deadline = policy.deadline;
+        return Err(
+            format!("the files of process {pid} could not be read within {deadline:?}").into(),
         );
     };
-    // The pages count against the memory limit, and the test must not cause the kill that it is to prevent.
-    let wanted = policy.needs.shm.unwrap_or(TRIAL_WRITE);
-    let amount = wanted.min(room / 2 / MIB * MIB);
-    let limited = if amount < wanted {
-        ", half of the memory that is left"
-    } else {
-        ""
-    };
-    match shm::try_writing(amount) {
-        Ok(()) => Finding::ok(
-            Id::ShmSmall,
-            format!("wrote {} to /dev/shm{limited}", Bytes(amount)),
-        )
-        .about(Subject::aspect("write")),
-        Err((written, why)) => {
-            let message = format!(
-                "a write of {} to /dev/shm failed after {}",
-                Bytes(amount),
-                Bytes(written)
-            );
-            let is_the_jobs = surroundings::read(root, launch, None, None, false).has_own_shm;
-            // Whether the node is at fault, and not a running job, is for the finding about its room to say.
-            let owner = if is_the_jobs { Owner::Job } else { Owner::Site };
-            Finding::new(Id::ShmSmall, Level::Fail, owner, message)
-                .cause(why.to_string())
-                .about(Subject::aspect("write"))
-        }
+    reading.map_err(|error| cannot_inspect(pid, &error).into())
+}
+
+fn cannot_inspect(pid: u32, error: &Unreadable) -> String {
+    if error.is_absent() {
+        return format!("no process {pid} is running on this machine");
     }
+    if error.is_denied() {
+        return format!(
+            "process {pid} belongs to another user, or does not let other processes inspect it"
+        );
+    }
+    error.to_string()
 }

@@ -3,11 +3,13 @@
 use checks::files::{Root, Unreadable};
 use clap::ValueEnum;
 use protocol::finding::{EXIT_REFUSED, Finding, Level};
-use protocol::policy::{Mode, Policy, Site};
-use protocol::policy::{Needs, Options, Skips, parse_duration};
+use protocol::policy::{Mode, Needs, Options, Policy, Site, Skips, parse_duration};
 use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 use std::time::Duration;
+
+pub const EXIT_ERROR: u8 = 1;
+const EXIT_USAGE: u8 = 2;
 
 /// What `check` and `exec` share.
 #[derive(clap::Args)]
@@ -26,20 +28,19 @@ pub struct Wishes {
 impl Wishes {
     pub fn policy(&self, mode: Mode) -> Policy {
         let mut options = Options::with_mode(Some(mode));
-        options.needs = self
-            .require
-            .iter()
-            .fold(Needs::default(), |earlier, later| later.or(&earlier));
-        self.skip
-            .iter()
-            .for_each(|skips| options.skips.extend(skips));
-        Policy::resolve(
-            &Site {
-                deadline: self.deadline,
-                ..Site::default()
-            },
-            &options,
-        )
+        options.needs = Needs::default();
+        // A later --require wins over an earlier one.
+        for needs in &self.require {
+            options.needs = needs.or(&options.needs);
+        }
+        for skips in &self.skip {
+            options.skips.extend(skips);
+        }
+        let site = Site {
+            deadline: self.deadline,
+            ..Site::default()
+        };
+        Policy::resolve(&site, &options)
     }
 }
 
@@ -58,7 +59,7 @@ pub struct Failure {
 impl Failure {
     pub fn usage(message: impl ToString) -> Self {
         Self {
-            code: 2,
+            code: EXIT_USAGE,
             message: message.to_string(),
         }
     }
@@ -67,13 +68,13 @@ impl Failure {
 impl<E: ToString> From<E> for Failure {
     fn from(error: E) -> Self {
         Self {
-            code: 1,
+            code: EXIT_ERROR,
             message: error.to_string(),
         }
     }
 }
 
-/// The exit code.
+/// A subcommand that could do its work returns its exit code.
 pub type Done = Result<u8, Failure>;
 
 pub fn print(text: &str) -> Result<(), Failure> {
@@ -84,7 +85,8 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
     print_with(|stdout| {
         let mut stdout = io::BufWriter::new(stdout);
         serde_json::to_writer_pretty(&mut stdout, value)?;
-        stdout.write_all(b"\n").and_then(|()| stdout.flush())
+        stdout.write_all(b"\n")?;
+        stdout.flush()
     })
 }
 
@@ -99,6 +101,7 @@ fn print_with(write: impl FnOnce(&mut io::StdoutLock) -> io::Result<()>) -> Resu
     }
 }
 
+/// Writes to standard error, and ignores a failure.
 pub fn note(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }
@@ -110,6 +113,7 @@ pub fn wants_colour() -> bool {
         && !std::env::var("TERM").is_ok_and(|term| term == "dumb")
 }
 
+/// Opens the tree below `dir`, or else the real one.
 pub fn open_root(dir: Option<&Path>) -> Result<Root, Failure> {
     let Some(dir) = dir else {
         return Ok(Root::host());

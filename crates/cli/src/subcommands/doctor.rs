@@ -5,6 +5,7 @@ use crate::report::formats::{JSON_SCHEMA, badge, row, tally};
 use crate::site::slurm_conf::SlurmConf;
 use crate::site::{self, Diagnosis};
 use protocol::finding::Level;
+use serde_json::{Value, json};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -22,54 +23,43 @@ pub fn run(arguments: Arguments) -> Done {
     let path = path.ok_or(
         "found no slurm.conf; name it with --slurm-conf, or run this on a node where slurmd runs",
     )?;
-    let found = site::diagnose(&SlurmConf::read(&std::path::absolute(path)?)?);
+    let conf = SlurmConf::read(&std::path::absolute(path)?)?;
+    let found = site::diagnose(&conf);
     match arguments.format {
         TextOrJson::Text => print(&text(&found))?,
-        TextOrJson::Json => {
-            print_json(&serde_json::json!({"schema": JSON_SCHEMA, "diagnoses": json(&found)}))?
-        }
+        TextOrJson::Json => print_json(&json(&found))?,
     }
-    Ok(exit_code(
-        found.iter().any(|diagnosis| diagnosis.level == Level::Fail),
-    ))
+    let has_fail = found.iter().any(|diagnosis| diagnosis.level == Level::Fail);
+    Ok(exit_code(has_fail))
 }
 
-fn json(found: &[Diagnosis]) -> Vec<serde_json::Value> {
-    let row = |Diagnosis {
-                   id,
-                   level,
-                   message,
-                   fix,
-                   ..
-               }: &Diagnosis| serde_json::json!({"topic": id, "level": level, "message": message, "fix": fix});
-    found.iter().map(row).collect()
+fn json(found: &[Diagnosis]) -> Value {
+    let mut diagnoses = Vec::new();
+    for diagnosis in found {
+        diagnoses.push(json!({
+            "topic": diagnosis.id,
+            "level": diagnosis.level,
+            "message": diagnosis.message,
+            "fix": diagnosis.fix,
+        }));
+    }
+    json!({"schema": JSON_SCHEMA, "diagnoses": diagnoses})
 }
 
 fn text(found: &[Diagnosis]) -> String {
-    let (mut text, colour) = (String::new(), wants_colour());
+    let colour = wants_colour();
+    let mut text = String::new();
     for topic in found.chunk_by(|a, b| a.id == b.id) {
-        for (
-            index,
-            Diagnosis {
-                id: topic,
-                level,
-                message,
-                fix,
-                ..
-            },
-        ) in topic.iter().enumerate()
-        {
-            text += &row(
-                if index == 0 { topic } else { "" },
-                &badge(*level, colour),
-                message,
-                None,
-                fix.as_deref(),
-            );
+        for (index, diagnosis) in topic.iter().enumerate() {
+            let group = if index == 0 { diagnosis.id } else { "" };
+            let badge = badge(diagnosis.level, colour);
+            let fix = diagnosis.fix.as_deref();
+            text += &row(group, &badge, &diagnosis.message, None, fix);
         }
     }
-    match tally(found.iter().map(|diagnosis| diagnosis.level)) {
-        tally if tally.is_empty() => text + "\nno problems found\n",
-        tally => format!("{text}\n{tally}\n"),
+    let tally = tally(found.iter().map(|diagnosis| diagnosis.level));
+    if tally.is_empty() {
+        return text + "\nno problems found\n";
     }
+    format!("{text}\n{tally}\n")
 }

@@ -12,6 +12,9 @@ use protocol::policy::{Mode, Policy, decide};
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 
+/// One of these is set in each task of a step, or of an mpirun.
+const TASK_VARIABLES: [&str; 3] = ["SLURM_STEP_NUM_NODES", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// off, warn, report or strict. In strict mode, a FAIL stops the program from starting
@@ -36,34 +39,24 @@ pub fn run(arguments: Arguments) -> Done {
     Err(format!("cannot run {program}: {}", Why::from(&error)).into())
 }
 
-/// Also prints what there is to say.
+/// Runs the checks, prints what there is to say, and tells whether the program must not start.
 fn is_refused(command: &[OsString], program: &str, policy: &Policy) -> bool {
     let vantage = Vantage::default();
     let mut launch = Launch::new(Front::Command, command.into(), Env::of_this_process());
     launch.lost_its_environment = process::lost_step_environment(&vantage.root, &launch.env);
     // Outside a step, a shell may have the job's variables and still start one process.
-    if !["SLURM_STEP_NUM_NODES", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"]
-        .iter()
-        .any(|name| launch.env.has(name))
-    {
+    if !TASK_VARIABLES.iter().any(|name| launch.env.has(name)) {
         launch.nodes = 1;
     }
-    let mut decision = decide(
-        &run_checks(&vantage, &launch, policy, |_| ()).findings,
-        policy,
-        false,
-    );
+    let findings = run_checks(&vantage, &launch, policy, |_| ()).findings;
+    let mut decision = decide(&findings, policy, false);
     // Every task runs this, so only a node's first speaks, unless another is refused.
     if launch.env.number("SLURM_LOCALID").unwrap_or(0) != 0 {
         decision
             .shown
             .retain(|finding| finding.level == Level::Fail && policy.mode == Mode::Strict);
     }
-    note(&formats::verdict(
-        &decision,
-        launch.env.get("SLURMD_NODENAME").unwrap_or_default(),
-        program,
-        Some("--skip"),
-    ));
+    let node = launch.env.get("SLURMD_NODENAME").unwrap_or_default();
+    note(&formats::verdict(&decision, node, program, Some("--skip")));
     !decision.refuses_for.is_empty()
 }

@@ -23,5 +23,6 @@ pub fn run(arguments: Arguments) -> Done {
             pages.collect::<Vec<_>>().join("\n")
         }
     };
-    print(&text).map(|()| 0)
+    print(&text)?;
+    Ok(0)
 }

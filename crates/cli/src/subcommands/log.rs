@@ -1,6 +1,6 @@
 //! `log`: what the plugin refused and what was killed, from slurmd's logs.
 
-use super::common::{Done, Failure, TextOrJson, print, print_json};
+use super::common::{Done, EXIT_ERROR, Failure, TextOrJson, note, print, print_json};
 use crate::report::digest::{Digest, Job};
 use crate::site::slurm_conf::SlurmConf;
 use checks::files::Unreadable;
@@ -15,8 +15,19 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use sys::wait_for;
 
-/// Far longer than any line of ours. The rest of a longer line is passed over.
+/// This is far longer than any line of ours. The rest of a longer line is passed over.
 const LONGEST_LINE: u64 = 32 << 10;
+const READ_BUFFER: usize = 64 << 10;
+/// Under sshd, a pipe that stays silent for this long counts as empty.
+const WAIT_FOR_INPUT: Duration = Duration::from_secs(2);
+
+// These are the bytes with which files of each kind start.
+const GZIP: &[u8] = b"\x1f\x8b";
+const XZ: &[u8] = b"\xfd7z";
+const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
+const BZIP2: &[u8] = b"BZh";
+const UTF16_LITTLE_ENDIAN: &[u8] = b"\xff\xfe";
+const UTF16_BIG_ENDIAN: &[u8] = b"\xfe\xff";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -56,21 +67,25 @@ pub fn run(arguments: Arguments) -> Done {
     } else {
         arguments.files
     };
-    let (mut digest, mut code) = (Digest::new(arguments.job), 0);
+    let mut digest = Digest::new(arguments.job);
+    let mut code = 0;
     for path in &files {
         // One bad file among a cluster's logs must not hide the others.
         if let Err(error) = read(path, &mut digest) {
-            super::common::note(&format!(
+            note(&format!(
                 "slurm-preflight: {}\n",
                 Unreadable::io(path, &error)
             ));
-            code = 1;
+            code = EXIT_ERROR;
         }
     }
+    if code == EXIT_ERROR && digest.is_blank() {
+        return Ok(code);
+    }
     match arguments.format {
-        _ if code != 0 && digest.is_blank() => {}
         TextOrJson::Text => {
-            print(&digest.text(&fs::read_to_string("/etc/passwd").unwrap_or_default()))?
+            let passwd = fs::read_to_string("/etc/passwd").unwrap_or_default();
+            print(&digest.text(&passwd))?
         }
         TextOrJson::Json => print_json(&digest.json())?,
     }
@@ -83,45 +98,40 @@ fn default_files() -> Result<Vec<PathBuf>, Failure> {
     if is_piped && has_input() {
         return Ok(vec!["-".into()]);
     }
-    let conf = SlurmConf::find().and_then(|path| SlurmConf::read(&path).ok());
-    let pattern = conf.as_ref().and_then(|conf| conf.get("SlurmdLogFile"));
-    let pattern = pattern.map(|pattern| {
-        glob::Pattern::escape(pattern)
-            .replace("%n", "*")
-            .replace("%h", "*")
-    });
-    let files: Vec<_> = pattern
-        .iter()
-        .flat_map(|pattern| glob::glob(pattern))
-        .flatten()
-        .flatten()
-        .collect();
+    let files = configured_logs().unwrap_or_default();
     if files.is_empty() {
         return Err(Failure::usage(
             "name a slurmd log, or pipe one in: journalctl -u slurmd -u '*slurmstepd.scope' | slurm-preflight log",
         ));
     }
     if is_piped {
-        super::common::note("slurm-preflight: nothing was piped in, so SlurmdLogFile is read\n");
+        note("slurm-preflight: nothing was piped in, so SlurmdLogFile is read\n");
     }
     Ok(files)
+}
+
+/// Lists the files that match `SlurmdLogFile`, for any node and host name.
+fn configured_logs() -> Option<Vec<PathBuf>> {
+    let conf = SlurmConf::read(&SlurmConf::find()?).ok()?;
+    let pattern = glob::Pattern::escape(conf.get("SlurmdLogFile")?)
+        .replace("%n", "*")
+        .replace("%h", "*");
+    let matches = glob::glob(&pattern).ok()?;
+    Some(matches.filter_map(Result::ok).collect())
 }
 
 /// `ssh NODE slurm-preflight log` gives us a pipe that is empty, or that waits for the keyboard.
 fn has_input() -> bool {
     let is_started_by_sshd =
         std::env::var_os("SSH_CONNECTION").is_some() && getsid(None) == Ok(getpid());
-    let is_silent = is_started_by_sshd
-        && !wait_for(
-            io::stdin().as_fd(),
-            PollFlags::POLLIN,
-            Instant::now() + Duration::from_secs(2),
-        );
-    !is_silent
-        && io::stdin()
-            .lock()
-            .fill_buf()
-            .is_ok_and(|start| !start.is_empty())
+    if is_started_by_sshd {
+        let until = Instant::now() + WAIT_FOR_INPUT;
+        if !wait_for(io::stdin().as_fd(), PollFlags::POLLIN, until) {
+            return false;
+        }
+    }
+    let mut stdin = io::stdin().lock();
+    stdin.fill_buf().is_ok_and(|start| !start.is_empty())
 }
 
 fn read(path: &Path, digest: &mut Digest) -> io::Result<()> {
@@ -130,32 +140,35 @@ fn read(path: &Path, digest: &mut Digest) -> io::Result<()> {
     } else {
         Box::new(File::open(path)?)
     };
-    let mut source = BufReader::with_capacity(64 << 10, source);
-    match source.fill_buf()? {
-        [0x1f, 0x8b, ..] => read_lines(BufReader::new(MultiGzDecoder::new(source)), digest),
-        [0xfd, b'7', b'z', ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] | [b'B', b'Z', b'h', ..] => Err(
-            io::Error::other("only gzip is unpacked; pipe it in through xzcat, zstdcat or bzcat"),
-        ),
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => Err(io::Error::other(
-            "it is UTF-16; pipe it in through iconv -f UTF-16",
-        )),
-        _ => read_lines(source, digest),
+    let mut source = BufReader::with_capacity(READ_BUFFER, source);
+    let start = source.fill_buf()?;
+    if start.starts_with(GZIP) {
+        return read_lines(BufReader::new(MultiGzDecoder::new(source)), digest);
     }
+    if start.starts_with(XZ) || start.starts_with(ZSTD) || start.starts_with(BZIP2) {
+        return Err(io::Error::other(
+            "only gzip is unpacked; pipe it in through xzcat, zstdcat or bzcat",
+        ));
+    }
+    if start.starts_with(UTF16_LITTLE_ENDIAN) || start.starts_with(UTF16_BIG_ENDIAN) {
+        return Err(io::Error::other(
+            "it is UTF-16; pipe it in through iconv -f UTF-16",
+        ));
+    }
+    read_lines(source, digest)
 }
 
 fn read_lines(mut source: impl BufRead, digest: &mut Digest) -> io::Result<()> {
     let mut line = Vec::new();
-    while source
-        .by_ref()
-        .take(LONGEST_LINE)
-        .read_until(b'\n', &mut line)?
-        > 0
-    {
+    loop {
+        let mut bounded = source.by_ref().take(LONGEST_LINE);
+        if bounded.read_until(b'\n', &mut line)? == 0 {
+            return Ok(());
+        }
         if !line.ends_with(b"\n") {
             source.skip_until(b'\n')?;
         }
         digest.add(&String::from_utf8_lossy(&line));
         line.clear();
     }
-    Ok(())
 }

@@ -72,6 +72,7 @@ fn parse() -> Arguments {
     Arguments::parse()
 }
 
+/// This is the command's `main`. A static build passes in the program that loads libibverbs for it.
 pub fn run_command(ping_program: Option<&[u8]>) -> ExitCode {
     if let Some(code) = for_plugin::run(ping_program) {
         return code;
@@ -96,8 +97,11 @@ pub fn run_command(ping_program: Option<&[u8]>) -> ExitCode {
         Some(Command::Doctor(arguments)) => doctor::run(arguments),
         Some(Command::Generate(arguments)) => generate::run(arguments, Arguments::command()),
     };
-    ExitCode::from(done.unwrap_or_else(|Failure { code, message }| {
-        note(&format!("slurm-preflight: {}\n", printable(&message)));
-        code
-    }))
+    match done {
+        Ok(code) => ExitCode::from(code),
+        Err(Failure { code, message }) => {
+            note(&format!("slurm-preflight: {}\n", printable(&message)));
+            ExitCode::from(code)
+        }
+    }
 }

@@ -9,16 +9,18 @@ use container::binds::flags::{self, Runtime};
 use container::binds::{Assessment, Model, Planner, Transport, image_env};
 use container::image::Image;
 use protocol::finding::text::printable;
-use protocol::finding::{Finding, Id, Level, Owner};
+use protocol::finding::{Finding, Id, Level, Owner, When};
+use serde_json::json;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-const RUNTIMES: [(Format, Runtime, &str); 4] = [
-    (Format::Apptainer, Runtime::Apptainer, "apptainer exec"),
-    (Format::Pyxis, Runtime::Pyxis, "srun, with pyxis"),
-    (Format::Podman, Runtime::Podman, "podman run"),
-    (Format::Bwrap, Runtime::Bwrap, "bwrap --bind ROOTFS /"),
+/// Each runtime comes with the command that takes its flags.
+const RUNTIMES: [(Runtime, &str); 4] = [
+    (Runtime::Apptainer, "apptainer exec"),
+    (Runtime::Pyxis, "srun, with pyxis"),
+    (Runtime::Podman, "podman run"),
+    (Runtime::Bwrap, "bwrap --bind ROOTFS /"),
 ];
 
 #[derive(clap::Args)]
@@ -51,184 +53,223 @@ enum Format {
     Json,
 }
 
-pub fn run(arguments: Arguments) -> Done {
-    let results = if arguments.image.is_dir() {
-        assess(&arguments, open_root(Some(&arguments.image))?)?
-    } else {
-        let image = Arc::new(Image::open(&arguments.image)?);
-        if image.has_overlay {
-            note("note: the image has an overlay. The plan does not consider the files in it\n");
-        }
-        let results = assess(&arguments, Root::packed(image.clone()));
-        image.was_readable()?;
-        results?
-    };
-    let recommended = recommend(&results);
-    let model = arguments.model.or(recommended);
-    let chosen = results
-        .iter()
-        .find(|(which, _)| Some(*which) == model)
-        .and_then(|(_, result)| result.as_ref().ok());
-    let findings = match chosen {
-        Some(chosen) => [
-            vec![chosen.abi.clone(), chosen.bootstrap.clone()],
-            chosen.transport_reasons.clone(),
-        ]
-        .concat(),
-        None => results
-            .iter()
-            .filter(|(which, _)| model.is_none_or(|model| model == *which))
-            .map(impossible)
-            .collect(),
-    };
-
-    let report = |colour| overview(&results, recommended) + &verdicts(chosen, &findings, colour);
-    let last_line = chosen.map_or(String::new(), |chosen| {
-        format!("transport: {}\n", transport_name(chosen.transport))
-    });
-    let render =
-        |chosen: &Assessment, runtime| flags::render(&chosen.plan, runtime, chosen.launcher);
-    match (
-        arguments.format,
-        RUNTIMES
-            .iter()
-            .find(|(format, ..)| Some(*format) == arguments.format),
-    ) {
-        (_, Some((_, runtime, _))) => {
-            note(
-                &(chosen.map_or(String::new(), |_| caveat(*runtime)) + &report(false) + &last_line),
-            );
-            chosen
-                .iter()
-                .try_for_each(|chosen| print(&(render(chosen, *runtime)? + "\n")))?;
-        }
-        (Some(_), None) => {
-            let mut json = formats::json(&findings, protocol::finding::When::Start);
-            json["recommended"] = serde_json::json!(recommended);
-            if let Some(Assessment {
-                model,
-                plan,
-                launcher,
-                transport,
-                ..
-            }) = chosen
-            {
-                json["plan"] = serde_json::json!({"model": model, "mpi": launcher, "transport": transport,
-                    "binds": serde_json::to_value(&plan.binds)?, "env": plan.env});
-            }
-            print_json(&json)?;
-        }
-        (None, None) => {
-            let flags = chosen.iter().flat_map(|chosen| {
-                RUNTIMES.map(|(_, runtime, heading)| {
-                    let flags = match render(chosen, runtime) {
-                        Ok(flags) if flags.is_empty() => "none are needed".into(),
-                        Ok(flags) => flags,
-                        Err(why) => format!("none: {}", printable(&why)),
-                    };
-                    format!("flags for {heading}:\n  {flags}\n{}\n", caveat(runtime))
-                })
-            });
-            print(&(flags.collect::<String>() + &report(wants_colour()) + &last_line))?;
-        }
-    }
-    Ok(exit_code(has_fail(&findings)))
+/// What came of planning for one model.
+struct Attempt {
+    model: Model,
+    /// `Err` says why there is no plan.
+    result: Result<Assessment, String>,
 }
 
-type Results = [(Model, Result<Assessment, String>); 2];
+impl Attempt {
+    /// Returns the assessment if the program would run, and else the reason why it would not.
+    fn working(&self) -> Result<&Assessment, &str> {
+        match &self.result {
+            Ok(found) if found.abi.level == Level::Fail => Err(&found.abi.message),
+            Ok(found) => Ok(found),
+            Err(why) => Err(why),
+        }
+    }
 
-fn assess(arguments: &Arguments, image: Root) -> Result<Results, Failure> {
-    let host_mpi = arguments.host_mpi.as_ref();
-    let host_mpi = host_mpi.map(|dir| {
+    fn as_failure(&self) -> Finding {
+        let why = match &self.result {
+            Ok(found) => &found.abi.message,
+            Err(why) => why,
+        };
+        let message = format!("the {} model cannot work: {why}", model_name(self.model));
+        Finding::fail(Id::MpiAbi, Owner::Image, message)
+    }
+}
+
+pub fn run(arguments: Arguments) -> Done {
+    let attempts = assess_image(&arguments)?;
+    let answer = Answer::new(&attempts, arguments.model);
+    match arguments.format {
+        None => answer.print_text()?,
+        Some(Format::Json) => answer.print_json()?,
+        Some(Format::Apptainer) => answer.print_flags(Runtime::Apptainer)?,
+        Some(Format::Pyxis) => answer.print_flags(Runtime::Pyxis)?,
+        Some(Format::Podman) => answer.print_flags(Runtime::Podman)?,
+        Some(Format::Bwrap) => answer.print_flags(Runtime::Bwrap)?,
+    }
+    Ok(exit_code(has_fail(&answer.findings)))
+}
+
+fn assess_image(arguments: &Arguments) -> Result<Vec<Attempt>, Failure> {
+    if arguments.image.is_dir() {
+        return assess(arguments, open_root(Some(&arguments.image))?);
+    }
+    let image = Arc::new(Image::open(&arguments.image)?);
+    if image.has_overlay {
+        note("note: the image has an overlay. The plan does not consider the files in it\n");
+    }
+    let attempts = assess(arguments, Root::packed(image.clone()));
+    // Damage to the image would explain any other error, so it is reported first.
+    image.was_readable()?;
+    attempts
+}
+
+fn assess(arguments: &Arguments, image: Root) -> Result<Vec<Attempt>, Failure> {
+    let host_mpi = arguments.host_mpi.as_ref().map(|dir| {
         dir.canonicalize()
             .map_err(|error| Unreadable::io(dir, &error))
     });
-    let library_path = arguments.library_path.clone().or_else(|| {
-        let own = image_env::library_path(&image).inspect_err(|file| {
-            note(&format!(
-                "note: cannot tell which LD_LIBRARY_PATH the image's {file} sets. If it sets one, give it as --library-path\n"
-            ))
-        });
-        own.ok()?.map(Into::into)
-    });
+    let library_path = match &arguments.library_path {
+        Some(dirs) => Some(dirs.clone()),
+        None => own_library_path(&image),
+    };
     let planner = Planner::new(
         image,
         arguments.program.as_deref(),
         library_path.as_deref(),
         host_mpi.transpose()?,
     )?;
-    Ok([Model::Pmi, Model::Hybrid].map(|model| (model, planner.assess(model))))
+    let attempt = |model| Attempt {
+        model,
+        result: planner.assess(model),
+    };
+    Ok(vec![attempt(Model::Pmi), attempt(Model::Hybrid)])
+}
+
+fn own_library_path(image: &Root) -> Option<OsString> {
+    match image_env::library_path(image) {
+        Ok(dirs) => dirs.map(OsString::from),
+        Err(file) => {
+            note(&format!(
+                "note: cannot tell which LD_LIBRARY_PATH the image's {file} sets. If it sets one, give it as --library-path\n"
+            ));
+            None
+        }
+    }
+}
+
+/// Picks the better transport. Of two equal ones the first wins: the image's own MPI, which depends least on the host.
+fn recommend(attempts: &[Attempt]) -> Option<Model> {
+    let mut best: Option<&Assessment> = None;
+    for attempt in attempts {
+        if let Ok(found) = attempt.working()
+            && best.is_none_or(|best| found.transport > best.transport)
+        {
+            best = Some(found);
+        }
+    }
+    Some(best?.model)
+}
+
+/// All that the subcommand has to say, in whichever format.
+struct Answer<'a> {
+    attempts: &'a [Attempt],
+    recommended: Option<Model>,
+    /// This is `None` if the wanted model has no plan, or if no model works.
+    chosen: Option<&'a Assessment>,
+    findings: Vec<Finding>,
+}
+
+impl<'a> Answer<'a> {
+    fn new(attempts: &'a [Attempt], wanted: Option<Model>) -> Self {
+        let recommended = recommend(attempts);
+        let model = wanted.or(recommended);
+        let attempt = attempts.iter().find(|attempt| Some(attempt.model) == model);
+        let mut chosen = None;
+        let mut findings = Vec::new();
+        match attempt {
+            Some(Attempt {
+                result: Ok(found), ..
+            }) => {
+                chosen = Some(found);
+                findings.push(found.abi.clone());
+                findings.push(found.bootstrap.clone());
+                findings.extend_from_slice(&found.transport_reasons);
+            }
+            Some(without_plan) => findings.push(without_plan.as_failure()),
+            None => findings.extend(attempts.iter().map(Attempt::as_failure)),
+        }
+        Self {
+            attempts,
+            recommended,
+            chosen,
+            findings,
+        }
+    }
+
+    fn print_text(&self) -> Result<(), Failure> {
+        let mut text = String::new();
+        if let Some(chosen) = self.chosen {
+            for (runtime, command) in RUNTIMES {
+                let flags = match flags::render(&chosen.plan, runtime, chosen.launcher) {
+                    Ok(flags) if flags.is_empty() => "none are needed".into(),
+                    Ok(flags) => flags,
+                    Err(why) => format!("none: {}", printable(&why)),
+                };
+                text += &format!("flags for {command}:\n  {flags}\n{}\n", caveat(runtime));
+            }
+        }
+        text += &self.report(wants_colour());
+        print(&text)
+    }
+
+    /// Only the flags go to standard output, so that a shell can substitute them.
+    fn print_flags(&self, runtime: Runtime) -> Result<(), Failure> {
+        let report = self.report(false);
+        let Some(chosen) = self.chosen else {
+            note(&report);
+            return Ok(());
+        };
+        note(&(caveat(runtime) + &report));
+        let flags = flags::render(&chosen.plan, runtime, chosen.launcher)?;
+        print(&(flags + "\n"))
+    }
+
+    fn print_json(&self) -> Result<(), Failure> {
+        let mut json = formats::json(&self.findings, When::Start);
+        json["recommended"] = json!(self.recommended);
+        if let Some(chosen) = self.chosen {
+            json["plan"] = json!({
+                "model": chosen.model,
+                "mpi": chosen.launcher,
+                "transport": chosen.transport,
+                "binds": serde_json::to_value(&chosen.plan.binds)?,
+                "env": chosen.plan.env,
+            });
+        }
+        print_json(&json)
+    }
+
+    fn report(&self, colour: bool) -> String {
+        let mut text = self.overview();
+        let Some(chosen) = self.chosen else {
+            return text;
+        };
+        text += &format!("\nmodel: {}\n", model_name(chosen.model));
+        let mut headings = ["abi", "bootstrap", "transport"].into_iter();
+        for finding in &self.findings {
+            text += &finding_row(headings.next().unwrap_or(""), finding, colour);
+        }
+        text + &format!("transport: {}\n", transport_name(chosen.transport))
+    }
+
+    fn overview(&self) -> String {
+        let mut text = String::new();
+        for attempt in self.attempts {
+            let outlook = match attempt.working() {
+                Ok(found) => format!("works, with transport {}", transport_name(found.transport)),
+                Err(why) => format!("cannot work: {why}"),
+            };
+            let model = model_name(attempt.model);
+            text += &format!("the {model} model {}", printable(&outlook));
+            if Some(attempt.model) == self.recommended {
+                text += " (recommended)";
+            }
+            text += "\n";
+        }
+        text
+    }
 }
 
 fn caveat(runtime: Runtime) -> String {
-    runtime
-        .caveat()
-        .map_or(String::new(), |caveat| format!("note: {caveat}\n"))
-}
-
-/// The better transport; of two equal ones the image's own MPI, which depends least on the host.
-fn recommend(results: &Results) -> Option<Model> {
-    let working = results
-        .iter()
-        .filter_map(|(_, result)| result.as_ref().ok())
-        .filter(|found| found.abi.level != Level::Fail);
-    working
-        .reduce(|best, other| {
-            if other.transport > best.transport {
-                other
-            } else {
-                best
-            }
-        })
-        .map(|best| best.model)
-}
-
-fn impossible((model, result): &(Model, Result<Assessment, String>)) -> Finding {
-    let why = result
-        .as_ref()
-        .map_or_else(String::clone, |found| found.abi.message.clone());
-    Finding::fail(
-        Id::MpiAbi,
-        Owner::Image,
-        format!("the {} model cannot work: {why}", model_name(*model)),
-    )
-}
-
-fn overview(results: &Results, recommended: Option<Model>) -> String {
-    let lines = results.iter().map(|(model, result)| {
-        let outlook = match result {
-            Ok(found) if found.abi.level == Level::Fail => {
-                format!("cannot work: {}", found.abi.message)
-            }
-            Ok(found) => format!("works, with transport {}", transport_name(found.transport)),
-            Err(why) => format!("cannot work: {why}"),
-        };
-        let mark = if Some(*model) == recommended {
-            " (recommended)"
-        } else {
-            ""
-        };
-        format!(
-            "the {} model {}{mark}\n",
-            model_name(*model),
-            printable(&outlook)
-        )
-    });
-    lines.collect()
-}
-
-fn verdicts(chosen: Option<&Assessment>, findings: &[Finding], colour: bool) -> String {
-    let Some(chosen) = chosen else {
-        return String::new();
-    };
-    let headings = ["abi", "bootstrap", "transport"]
-        .into_iter()
-        .chain(std::iter::repeat(""));
-    let rows: String = headings
-        .zip(findings)
-        .map(|(heading, finding)| finding_row(heading, finding, colour))
-        .collect();
-    format!("\nmodel: {}\n{rows}", model_name(chosen.model))
+    match runtime.caveat() {
+        Some(caveat) => format!("note: {caveat}\n"),
+        None => String::new(),
+    }
 }
 
 fn model_name(model: Model) -> &'static str {

@@ -1,9 +1,9 @@
 //! `preflight.json`, which makes a tree of the kernel's files a whole saved check.
 
 use super::common::Failure;
-use checks::files::{Answers, Journal, Root, Unreadable, optional};
+use checks::files::{Answers, Journal, Root, Unreadable, Why, optional};
 use checks::probe::Facts;
-use checks::workload::Launch;
+use checks::workload::{Env, Launch};
 use protocol::policy::{Mode, Needs, Policy, Skips};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -54,7 +54,7 @@ const JUDGED: &[&str] = &[
     "SLURM_JOB_START_TIME",
     "SLURM_JOB_END_TIME",
 ];
-/// Of these, only that they are set. NCCL's and UCX's settings are among the answers.
+/// Of these variables, we save only that they are set.
 const NOTICED: [&str; 7] = [
     "PMIX_NAMESPACE",
     "PMI_FD",
@@ -64,7 +64,10 @@ const NOTICED: [&str; 7] = [
     "OMPI_COMM_WORLD_SIZE",
     "MPI_LOCALNRANKS",
 ];
+/// The same goes for variables with these prefixes. NCCL's and UCX's settings are among the answers.
+const NOTICED_PREFIXES: [&str; 3] = ["FI_", "NCCL_", "UCX_"];
 
+/// What `check --save` records besides the files: the launch, the wishes, and the answers that no file holds.
 #[derive(Serialize, Deserialize)]
 pub struct Saved {
     version: u32,
@@ -77,7 +80,7 @@ pub struct Saved {
 }
 
 impl Saved {
-    /// `None` for a tree that was made by hand.
+    /// Returns `None` for a tree that was made by hand.
     pub fn read(root: &Root) -> Result<Option<Self>, Failure> {
         let path = Path::new("/").join(FILE);
         let Some((file, _)) = optional(root.open(&path))? else {
@@ -102,24 +105,19 @@ impl Saved {
         }
     }
 
+    /// Creates `dir`, and fails unless it is empty.
     pub fn make_room(dir: &Path) -> Result<(), Failure> {
-        fs::create_dir_all(dir).map_err(|error| {
-            format!(
-                "cannot create {}: {}",
-                dir.display(),
-                checks::files::Why::from(&error)
-            )
-        })?;
-        match fs::read_dir(dir)
-            .map_err(|error| Unreadable::io(dir, &error))?
-            .next()
-        {
-            Some(_) => Err(Failure::usage(format!(
-                "{} is not empty; give --save a new directory",
-                dir.display()
-            ))),
-            None => Ok(()),
+        let shown = dir.display();
+        if let Err(error) = fs::create_dir_all(dir) {
+            return Err(format!("cannot create {shown}: {}", Why::from(&error)).into());
         }
+        let mut entries = fs::read_dir(dir).map_err(|error| Unreadable::io(dir, &error))?;
+        if entries.next().is_some() {
+            return Err(Failure::usage(format!(
+                "{shown} is not empty; give --save a new directory"
+            )));
+        }
+        Ok(())
     }
 
     pub fn is_in(dir: &Path) -> bool {
@@ -132,23 +130,10 @@ impl Saved {
         policy: &Policy,
         journal: &Journal,
     ) -> Result<(), String> {
-        let variables = facts.launch.env.iter().filter_map(|(name, value)| {
-            let is_judged = JUDGED.contains(&name);
-            let is_noticed = NOTICED.contains(&name)
-                || ["FI_", "NCCL_", "UCX_"]
-                    .iter()
-                    .any(|prefix| name.starts_with(prefix));
-            let value = if is_judged {
-                value.to_string_lossy().into_owned()
-            } else {
-                String::new()
-            };
-            (is_judged || is_noticed).then(|| (name.to_owned(), value))
-        });
         let saved = Self {
             version: VERSION,
             launch: facts.launch.clone(),
-            variables: variables.collect(),
+            variables: variables_to_save(&facts.launch.env),
             mode: policy.mode,
             needs: policy.needs.clone(),
             skips: policy.skips.clone(),
@@ -157,4 +142,23 @@ impl Saved {
         let text = serde_json::to_string_pretty(&saved).map_err(|error| error.to_string())?;
         fs::write(dir.join(FILE), text + "\n").map_err(|error| error.to_string())
     }
+}
+
+fn variables_to_save(env: &Env) -> BTreeMap<String, String> {
+    let mut variables = BTreeMap::new();
+    for (name, value) in env.iter() {
+        if JUDGED.contains(&name) {
+            variables.insert(name.to_owned(), value.to_string_lossy().into_owned());
+        } else if is_noticed(name) {
+            variables.insert(name.to_owned(), String::new());
+        }
+    }
+    variables
+}
+
+fn is_noticed(name: &str) -> bool {
+    NOTICED.contains(&name)
+        || NOTICED_PREFIXES
+            .iter()
+            .any(|prefix| name.starts_with(prefix))
 }
