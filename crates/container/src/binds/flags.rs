@@ -1,6 +1,7 @@
 //! A plan as the flags of a container runtime.
 
 use super::planner::{Bind, Plan};
+use std::path::Path;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Runtime {
@@ -11,7 +12,7 @@ pub enum Runtime {
 }
 
 impl Runtime {
-    /// What the user must know about flags that the test cluster does not run.
+    /// Returns what the user must know about flags that the test cluster does not run.
     pub fn caveat(self) -> Option<&'static str> {
         match self {
             Self::Apptainer | Self::Bwrap => None,
@@ -25,101 +26,18 @@ impl Runtime {
     }
 }
 
-/// Quoted for a POSIX shell.
+/// Returns the flags, quoted for a POSIX shell. `launcher` is the `--mpi=` that srun gets.
 pub fn render(plan: &Plan, runtime: Runtime, launcher: Option<&str>) -> Result<String, String> {
-    let mut words: Vec<String> = Vec::new();
-    let mut push = |more: &[&str]| words.extend(more.iter().map(|word| (*word).to_owned()));
-    let assignments = || {
-        plan.env
-            .iter()
-            .map(|(name, value)| format!("{name}={value}"))
+    let words = match runtime {
+        Runtime::Apptainer => for_apptainer(plan)?,
+        Runtime::Pyxis => for_pyxis(plan)?,
+        Runtime::Podman => for_podman(plan)?,
+        Runtime::Bwrap => for_bwrap(plan)?,
     };
-    let specs = || plan.binds.iter().map(spec).collect::<Result<Vec<_>, _>>();
-    // They split at commas, so the rest of such a value would be another variable.
-    if matches!(runtime, Runtime::Apptainer | Runtime::Pyxis)
-        && let Some(assignment) = assignments().find(|assignment| assignment.contains(','))
-    {
-        return Err(format!(
-            "this runtime cannot accept {assignment:?}, because it contains a comma"
-        ));
+    let mut quoted = Vec::new();
+    for word in &words {
+        quoted.push(quote(word)?);
     }
-    match runtime {
-        Runtime::Apptainer => {
-            // Apptainer brings the host's /dev, and would mount a bind of it nodev, on which no device opens.
-            for bind in plan.binds.iter().filter(|bind| !bind.is_device) {
-                push(&["--bind", &spec(bind)?]);
-            }
-            assignments().for_each(|assignment| push(&["--env", &assignment]));
-        }
-        Runtime::Pyxis => {
-            if !plan.binds.is_empty() {
-                push(&[&format!("--container-mounts={}", specs()?.join(","))]);
-            }
-            if !plan.env.is_empty() {
-                push(&[&format!(
-                    "--export=ALL,{}",
-                    assignments().collect::<Vec<_>>().join(",")
-                )]);
-                push(&[&format!(
-                    "--container-env={}",
-                    plan.env.keys().copied().collect::<Vec<_>>().join(",")
-                )]);
-            }
-        }
-        Runtime::Podman => {
-            push(&[
-                "--network=host",
-                "--ipc=host",
-                "--ulimit=memlock=-1",
-                "--env=SLURM_*",
-                "--env=PMI*",
-            ]);
-            for (bind, spec) in plan.binds.iter().zip(specs()?) {
-                push(&[&format!(
-                    "--{}={spec}",
-                    if bind.is_device { "device" } else { "volume" }
-                )]);
-            }
-            assignments().for_each(|assignment| push(&[&format!("--env={assignment}")]));
-        }
-        Runtime::Bwrap => {
-            push(&[
-                "--proc",
-                "/proc",
-                "--dev",
-                "/dev",
-                "--bind",
-                "/dev/shm",
-                "/dev/shm",
-                "--ro-bind",
-                "/sys",
-                "/sys",
-            ]);
-            for Bind {
-                source,
-                target,
-                is_device,
-            } in &plan.binds
-            {
-                push(&[
-                    if *is_device {
-                        "--dev-bind"
-                    } else {
-                        "--ro-bind"
-                    },
-                    text(source)?,
-                    text(target)?,
-                ]);
-            }
-            plan.env
-                .iter()
-                .for_each(|(name, value)| push(&["--setenv", name, value]));
-        }
-    }
-    let mut quoted: Vec<_> = words
-        .iter()
-        .map(|word| quote(word))
-        .collect::<Result<_, _>>()?;
     if runtime == Runtime::Podman && launcher == Some("pmi2") {
         // Only the task's own shell knows the number.
         quoted.push("--preserve-fd=\"$PMI_FD\"".into());
@@ -127,41 +45,119 @@ pub fn render(plan: &Plan, runtime: Runtime, launcher: Option<&str>) -> Result<S
     Ok(quoted.join(" "))
 }
 
-/// Left bare where that is safe, so that `$(slurm-preflight mpi …)` works for ordinary paths.
+fn for_apptainer(plan: &Plan) -> Result<Vec<String>, String> {
+    let assignments = assignments_without_commas(plan)?;
+    let mut words = Vec::new();
+    // Apptainer brings the host's /dev, and would mount a bind of it nodev, on which no device opens.
+    for bind in plan.binds.iter().filter(|bind| !bind.is_device) {
+        words.extend(["--bind".into(), spec(bind)?]);
+    }
+    for assignment in assignments {
+        words.extend(["--env".into(), assignment]);
+    }
+    Ok(words)
+}
+
+fn for_pyxis(plan: &Plan) -> Result<Vec<String>, String> {
+    let assignments = assignments_without_commas(plan)?;
+    let mut words = Vec::new();
+    if !plan.binds.is_empty() {
+        let specs: Vec<_> = plan.binds.iter().map(spec).collect::<Result<_, _>>()?;
+        words.push(format!("--container-mounts={}", specs.join(",")));
+    }
+    if !plan.env.is_empty() {
+        let names: Vec<_> = plan.env.keys().copied().collect();
+        words.push(format!("--export=ALL,{}", assignments.join(",")));
+        words.push(format!("--container-env={}", names.join(",")));
+    }
+    Ok(words)
+}
+
+fn for_podman(plan: &Plan) -> Result<Vec<String>, String> {
+    let always = [
+        "--network=host",
+        "--ipc=host",
+        "--ulimit=memlock=-1",
+        "--env=SLURM_*",
+        "--env=PMI*",
+    ];
+    let mut words = Vec::from(always.map(String::from));
+    for bind in &plan.binds {
+        let option = if bind.is_device { "device" } else { "volume" };
+        words.push(format!("--{option}={}", spec(bind)?));
+    }
+    for (name, value) in &plan.env {
+        words.push(format!("--env={name}={value}"));
+    }
+    Ok(words)
+}
+
+fn for_bwrap(plan: &Plan) -> Result<Vec<String>, String> {
+    let mut words = Vec::new();
+    words.extend(["--proc", "/proc"]);
+    words.extend(["--dev", "/dev"]);
+    words.extend(["--bind", "/dev/shm", "/dev/shm"]);
+    words.extend(["--ro-bind", "/sys", "/sys"]);
+    for bind in &plan.binds {
+        let option = if bind.is_device {
+            "--dev-bind"
+        } else {
+            "--ro-bind"
+        };
+        words.extend([option, pastable(&bind.source)?, pastable(&bind.target)?]);
+    }
+    for (name, value) in &plan.env {
+        words.extend(["--setenv", name, value]);
+    }
+    Ok(words.into_iter().map(String::from).collect())
+}
+
+/// Apptainer and pyxis split at commas, so the rest of such a value would be another variable.
+fn assignments_without_commas(plan: &Plan) -> Result<Vec<String>, String> {
+    let mut assignments = Vec::new();
+    for (name, value) in &plan.env {
+        let assignment = format!("{name}={value}");
+        if assignment.contains(',') {
+            return Err(format!(
+                "this runtime cannot accept {assignment:?}, because it contains a comma"
+            ));
+        }
+        assignments.push(assignment);
+    }
+    Ok(assignments)
+}
+
+/// A word is left bare where that is safe, so that `$(slurm-preflight mpi …)` works for ordinary paths.
 fn quote(word: &str) -> Result<String, String> {
-    if word
-        .bytes()
-        .all(|byte| byte.is_ascii_alphanumeric() || b"/._-+:,=@".contains(&byte))
-    {
+    let is_safe = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-+:,=@".contains(&byte);
+    if word.bytes().all(is_safe) {
         return Ok(word.into());
     }
-    shlex::try_quote(text(word.as_ref())?)
-        .map(Into::into)
-        .map_err(|error| error.to_string())
+    let quoted = shlex::try_quote(pastable(word.as_ref())?).map_err(|error| error.to_string())?;
+    Ok(quoted.into())
 }
 
-fn text(path: &std::path::Path) -> Result<&str, String> {
-    let text = path
-        .to_str()
-        .filter(|text| !text.contains(char::is_control));
-    text.ok_or_else(|| format!("{path:?} cannot be pasted into a shell"))
-}
-
-/// `source:target:ro`.
-fn spec(bind: &Bind) -> Result<String, String> {
-    let (source, target) = (text(&bind.source)?, text(&bind.target)?);
-    match [source, target]
-        .iter()
-        .find(|path| path.contains([':', ',']))
-    {
-        Some(path) => Err(format!(
-            "this runtime cannot accept {path}, because it contains a colon or a comma"
-        )),
-        None => Ok(format!(
-            "{source}:{target}{}",
-            if bind.is_device { "" } else { ":ro" }
-        )),
+/// Returns the path as text, unless it is not UTF-8 or has a control character.
+fn pastable(path: &Path) -> Result<&str, String> {
+    match path.to_str() {
+        Some(text) if !text.contains(char::is_control) => Ok(text),
+        _ => Err(format!("{path:?} cannot be pasted into a shell")),
     }
+}
+
+/// Writes a bind as `source:target:ro`, or as `source:target` for a device.
+fn spec(bind: &Bind) -> Result<String, String> {
+    let source = pastable(&bind.source)?;
+    let target = pastable(&bind.target)?;
+    for path in [source, target] {
+        if path.contains([':', ',']) {
+            return Err(format!(
+                "this runtime cannot accept {path}, because it contains a colon or a comma"
+            ));
+        }
+    }
+    let options = if bind.is_device { "" } else { ":ro" };
+    Ok(format!("{source}:{target}{options}"))
 }
 
 #[cfg(test)]

@@ -2,68 +2,53 @@
 //!
 //! Everything is bound at the path that it has on the host, so that compiled-in paths stay true.
 
-use super::planner::{CORE_LIBRARIES, Plan, Planner};
+use super::planner::{CORE_LIBRARIES, Plan, Planner, find_core_library};
+use checks::files::Root;
 use checks::probe::verbs;
+use checks::workload::Launch;
 use checks::workload::command::base_name;
 use checks::workload::loader::{Closure, Object};
 use checks::workload::mpi::{self, Banner, Caller, Derivative, Family, Mpi};
 use std::path::{Path, PathBuf};
 
-/// Names that distributions give to one and the same ABI.
+/// Distributions give the names in each pair to one and the same ABI.
 const ALIASES: [[&str; 2]; 3] = [
     ["libmpi.so.12", "libmpich.so.12"],
     ["libmpifort.so.12", "libmpichfort.so.12"],
     ["libmpicxx.so.12", "libmpichcxx.so.12"],
 ];
-/// Not beside the library: no mount point can be made inside a read-only bind.
+/// Aliases do not go beside the library, since no mount point can be made inside a read-only bind.
 const ALIAS_DIR: &str = "/opt/host-mpi-aliases";
-/// A library, and the directory beside it from which it loads modules.
+/// Each of these libraries loads modules from a directory beside it.
 const MODULE_DIRS: [(&str, &str); 4] = [
     ("libucs.", "ucx"),
     ("libfabric.", "libfabric"),
     ("libpmix.", "pmix"),
     ("libpmix.", "pmix2/lib/pmix"),
 ];
-/// Help texts, without which an error cannot be printed.
+/// These libraries need their help texts, without which an error cannot be printed.
 const DATA_DIRS: [(&str, &str); 3] = [
     ("libopen-pal.", "/usr/share/openmpi"),
     ("libpmix.", "/usr/share/pmix"),
     ("libucs.", "/etc/ucx"),
 ];
+/// A directory with fewer components, such as /opt/lib, is not in a prefix of the MPI's own. The root counts as one.
+const FEWEST_COMPONENTS_IN_OWN_PREFIX: usize = 4;
+
+/// A library of the host's MPI that stands in for one that the program asks for.
+struct Replacement {
+    wanted_name: String,
+    path: PathBuf,
+}
 
 pub fn plan(planner: &Planner) -> Result<Plan, String> {
-    let (host, mut outside) = (&planner.host, planner.outside.clone());
-    if let Some(dir) = &planner.host_mpi {
-        let own = outside
-            .env
-            .raw("LD_LIBRARY_PATH")
-            .map(std::env::split_paths)
-            .into_iter()
-            .flatten();
-        let dirs = std::env::join_paths(
-            [dir.join("lib"), dir.join("lib64"), dir.clone()]
-                .into_iter()
-                .chain(own),
-        );
-        outside.env.set(
-            "LD_LIBRARY_PATH".as_ref(),
-            &dirs.map_err(|error| error.to_string())?,
-        );
-    }
+    let host = &planner.host;
+    let outside = launch_with_host_mpi(planner)?;
     let mut closure = Closure::empty(host, &outside);
     closure.with_runtime = true;
     let mut replacements = Vec::new();
     for name in planner.wanted_libraries() {
-        let aliases = ALIASES
-            .iter()
-            .filter(|aliases| aliases.contains(&&*name))
-            .flatten()
-            .copied();
-        let found = [&*name]
-            .into_iter()
-            .chain(aliases)
-            .find_map(|name| closure.dlopen(host, name, 0));
-        replacements.push((found.ok_or_else(|| lacks(planner, &name))?, name));
+        replacements.push(load_replacement(planner, &mut closure, name)?);
     }
     let mpi = mpi::read(host, &outside, &closure, Caller::default(), Banner::Always)
         .ok_or("the host's MPI is of an unknown kind")?;
@@ -74,77 +59,145 @@ pub fn plan(planner: &Planner) -> Result<Plan, String> {
     if mpi.derivative == Some(Derivative::Intel) {
         // It loads these while it starts, so nothing links them.
         closure.dlopen(host, "libfabric.so.1", 0);
-        outside
-            .env
-            .get("I_MPI_PMI_LIBRARY")
-            .and_then(|library| closure.dlopen(host, library, 0));
+        if let Some(library) = outside.env.get("I_MPI_PMI_LIBRARY") {
+            closure.dlopen(host, library, 0);
+        }
     }
     bind_modules(planner, &mpi, &mut closure, &mut plan);
     let stack = verbs::load_stack(host, &outside, &mut closure, &planner.fabric);
     if let Some(Ok(layout)) = &stack.layout {
         plan.bind_driver_files(&stack, &layout.config_dir);
     }
-    let mut dirs = Vec::new();
-    for object in closure
-        .objects
-        .iter()
-        .skip(1)
-        .filter(|object| planner.may_bind(object))
-    {
-        plan.bind(&object.path, &object.path);
-        // What is loaded by its whole path needs no search.
-        let dir = object.path.parent().filter(|_| !object.name.contains('/'));
-        dirs.extend(dir.filter(|dir| !dirs.contains(dir)));
+    let mut search_dirs = bind_libraries(planner, &closure, &mut plan);
+    for replacement in &replacements {
+        bind_replacement(planner, replacement, &mut search_dirs, &mut plan);
     }
-    for (index, name) in replacements {
-        let path = &closure.objects[index].path;
-        if base_name(path.as_os_str()) != name {
-            plan.bind(path, &Path::new(ALIAS_DIR).join(&name));
-            dirs.retain(|dir| *dir != Path::new(ALIAS_DIR));
-            dirs.insert(0, Path::new(ALIAS_DIR));
-        }
-        pinned(planner, &name)
-            .iter()
-            .for_each(|pinned| plan.bind(path, &pinned.path));
-    }
-    let dirs = dirs
+    let mut library_path: Vec<_> = search_dirs
         .iter()
         .map(|dir| dir.to_string_lossy())
-        .chain(planner.inside.env.get("LD_LIBRARY_PATH").map(Into::into));
-    plan.env
-        .insert("LD_LIBRARY_PATH", dirs.collect::<Vec<_>>().join(":"));
+        .collect();
+    if let Some(own) = planner.inside.env.get("LD_LIBRARY_PATH") {
+        library_path.push(own.into());
+    }
+    plan.env.insert("LD_LIBRARY_PATH", library_path.join(":"));
     Ok(plan)
 }
 
-fn lacks(planner: &Planner, name: &str) -> String {
-    match super::planner::find_core_library(&planner.host, &planner.outside)
-        .filter(|_| CORE_LIBRARIES.contains(&name))
-    {
-        Some(other) => {
-            format!(
-                "the program needs {name}, and the host's MPI is {}, which has a different ABI",
-                other.display()
-            )
-        }
-        None => {
-            format!("the host has no {name}; load the module of the host's MPI, or give --host-mpi")
+/// Puts the directories of `--host-mpi` first in the host's library path.
+fn launch_with_host_mpi(planner: &Planner) -> Result<Launch, String> {
+    let mut launch = planner.outside.clone();
+    let Some(prefix) = &planner.host_mpi else {
+        return Ok(launch);
+    };
+    let mut dirs = vec![prefix.join("lib"), prefix.join("lib64"), prefix.clone()];
+    if let Some(own) = launch.env.raw("LD_LIBRARY_PATH") {
+        dirs.extend(std::env::split_paths(own));
+    }
+    let library_path = std::env::join_paths(dirs).map_err(|error| error.to_string())?;
+    launch.env.set("LD_LIBRARY_PATH".as_ref(), &library_path);
+    Ok(launch)
+}
+
+fn load_replacement(
+    planner: &Planner,
+    closure: &mut Closure,
+    wanted_name: String,
+) -> Result<Replacement, String> {
+    let mut names = vec![wanted_name.as_str()];
+    for aliases in ALIASES {
+        if aliases.contains(&wanted_name.as_str()) {
+            names.extend(aliases);
         }
     }
+    let found = names
+        .iter()
+        .find_map(|name| closure.dlopen(&planner.host, name, 0));
+    let Some(index) = found else {
+        return Err(why_host_lacks(planner, &wanted_name));
+    };
+    let path = closure.objects[index].path.clone();
+    Ok(Replacement { wanted_name, path })
+}
+
+fn why_host_lacks(planner: &Planner, name: &str) -> String {
+    if let Some(other) = find_core_library(&planner.host, &planner.outside)
+        && CORE_LIBRARIES.contains(&name)
+    {
+        return format!(
+            "the program needs {name}, and the host's MPI is {}, which has a different ABI",
+            other.display()
+        );
+    }
+    format!("the host has no {name}; load the module of the host's MPI, or give --host-mpi")
 }
 
 fn vet_abi(image: Option<&Mpi>, host: &Mpi) -> Result<(), String> {
-    let Some(image) = image.filter(|image| image.family != Some(Family::Standard)) else {
+    let Some(image) = image else {
         return Ok(());
     };
-    let series = |mpi: &Mpi| Some(mpi.version_numbers().get(..2)?.to_vec());
-    match series(image).zip(series(host)) {
-        _ if image.family != host.family => Err(format!(
+    if image.family == Some(Family::Standard) {
+        return Ok(());
+    }
+    if image.family != host.family {
+        return Err(format!(
             "the image has {image} and the host has {host}, and their handles and constants differ"
-        )),
-        Some((built, offered)) if built > offered => Err(format!(
+        ));
+    }
+    if let Some(built) = major_and_minor(image)
+        && let Some(offered) = major_and_minor(host)
+        && built > offered
+    {
+        return Err(format!(
             "the host's {host} is older than the image's {image}, and may lack functions"
-        )),
-        _ => Ok(()),
+        ));
+    }
+    Ok(())
+}
+
+fn major_and_minor(mpi: &Mpi) -> Option<(u32, u32)> {
+    match mpi.version_numbers()[..] {
+        [major, minor, ..] => Some((major, minor)),
+        _ => None,
+    }
+}
+
+/// Binds all that was loaded, and returns the directories that the loader must search for it.
+fn bind_libraries<'a>(planner: &Planner, closure: &'a Closure, plan: &mut Plan) -> Vec<&'a Path> {
+    let mut search_dirs = Vec::new();
+    for object in closure.objects.iter().skip(1) {
+        if !planner.may_bind(object) {
+            continue;
+        }
+        plan.bind(&object.path, &object.path);
+        // What is loaded by its whole path needs no search.
+        if object.name.contains('/') {
+            continue;
+        }
+        if let Some(dir) = object.path.parent()
+            && !search_dirs.contains(&dir)
+        {
+            search_dirs.push(dir);
+        }
+    }
+    search_dirs
+}
+
+/// Makes sure that the loader finds the host's library under the name that the program asks for.
+fn bind_replacement(
+    planner: &Planner,
+    replacement: &Replacement,
+    search_dirs: &mut Vec<&Path>,
+    plan: &mut Plan,
+) {
+    let Replacement { wanted_name, path } = replacement;
+    if base_name(path.as_os_str()) != wanted_name {
+        let alias_dir = Path::new(ALIAS_DIR);
+        plan.bind(path, &alias_dir.join(wanted_name));
+        search_dirs.retain(|dir| *dir != alias_dir);
+        search_dirs.insert(0, alias_dir);
+    }
+    if let Some(pinned) = pinned(planner, wanted_name) {
+        plan.bind(path, &pinned.path);
     }
 }
 
@@ -152,60 +205,90 @@ fn vet_abi(image: Option<&Mpi>, host: &Mpi) -> Result<(), String> {
 fn pinned<'a>(planner: &'a Planner, name: &str) -> Option<&'a Object> {
     let closure = planner.program.closure.as_ref()?;
     let linkage = &closure.objects[0].linkage;
-    closure
-        .library(name)
-        .filter(|_| linkage.rpath.is_some() && linkage.runpath.is_none())
+    // The loader ignores an RPATH if there is a RUNPATH.
+    if linkage.rpath.is_none() || linkage.runpath.is_some() {
+        return None;
+    }
+    closure.library(name)
 }
 
+/// Binds what the host's MPI reads or loads while it runs.
 fn bind_modules(planner: &Planner, mpi: &Mpi, closure: &mut Closure, plan: &mut Plan) {
     let host = &planner.host;
-    let real_dir = |path: &Path| Some(host.resolve(path).ok()?.parent()?.to_owned());
     // A prefix of its own goes in whole, with its help texts and settings.
-    let is_shared = |dir: &PathBuf| dir.starts_with("/usr") || dir.components().count() < 4;
-    let prefix = real_dir(&mpi.path)
-        .filter(|dir| !is_shared(dir) && (dir.ends_with("lib") || dir.ends_with("lib64")));
-    let prefix = prefix.and_then(|dir| Some(dir.parent()?.to_owned()));
-    prefix
-        .iter()
-        .chain(&mpi.parameter_file)
-        .for_each(|path| plan.bind(path, path));
-
-    let mut add = |dir: &Path, closure: &mut Closure| {
-        let names = host.list(dir).unwrap_or_default();
-        for name in names
-            .iter()
-            .filter(|name| name.ends_with(".so") || name.ends_with(".so.0"))
-        {
-            plan.bind(dir, dir);
-            closure.dlopen(host, dir.join(name), 0);
-        }
-    };
-    mpi.components.iter().for_each(|dir| add(dir, closure));
+    if let Some(prefix) = own_prefix(host, mpi) {
+        plan.bind(&prefix, &prefix);
+    }
+    if let Some(file) = &mpi.parameter_file {
+        plan.bind(file, file);
+    }
+    if let Some(dir) = &mpi.components {
+        bind_module_dir(host, dir, closure, plan);
+    }
     for (library, modules) in MODULE_DIRS {
-        let Some(path) = closure.library(library).map(|library| library.path.clone()) else {
-            continue;
-        };
-        let mut dirs: Vec<_> = path
-            .parent()
-            .map(Path::to_owned)
-            .into_iter()
-            .chain(real_dir(&path))
-            .collect();
-        dirs.dedup();
-        dirs.iter().for_each(|dir| add(&dir.join(modules), closure));
+        for dir in dirs_of_library(host, closure, library) {
+            bind_module_dir(host, &dir.join(modules), closure, plan);
+        }
     }
-    let providers = planner.outside.env.get("FI_PROVIDER_PATH");
-    if let Some(dirs) = providers.filter(|_| closure.library("libfabric.").is_some()) {
-        // A leading `@` asks libfabric to keep the order.
-        let listed = dirs.trim_start_matches('@').split(':').map(Path::new);
-        listed
-            .filter(|dir| dir.is_absolute())
-            .for_each(|dir| add(dir, closure));
-        plan.env.insert("FI_PROVIDER_PATH", dirs.into());
-    }
-    for (library, dir) in DATA_DIRS.map(|(library, dir)| (library, Path::new(dir))) {
+    bind_libfabric_providers(planner, closure, plan);
+    for (library, dir) in DATA_DIRS {
+        let dir = Path::new(dir);
         if closure.library(library).is_some() && dir.exists() {
             plan.bind(dir, dir);
         }
     }
+}
+
+fn bind_libfabric_providers(planner: &Planner, closure: &mut Closure, plan: &mut Plan) {
+    let Some(dirs) = planner.outside.env.get("FI_PROVIDER_PATH") else {
+        return;
+    };
+    if closure.library("libfabric.").is_none() {
+        return;
+    }
+    // A leading `@` asks libfabric to keep the order.
+    for dir in dirs.trim_start_matches('@').split(':').map(Path::new) {
+        if dir.is_absolute() {
+            bind_module_dir(&planner.host, dir, closure, plan);
+        }
+    }
+    plan.env.insert("FI_PROVIDER_PATH", dirs.into());
+}
+
+/// Binds `dir` if it has modules, and loads them, so that what they need is bound too.
+fn bind_module_dir(host: &Root, dir: &Path, closure: &mut Closure, plan: &mut Plan) {
+    for name in host.list(dir).unwrap_or_default() {
+        if name.ends_with(".so") || name.ends_with(".so.0") {
+            plan.bind(dir, dir);
+            closure.dlopen(host, dir.join(name), 0);
+        }
+    }
+}
+
+/// Returns the MPI's prefix, unless it shares that with other software.
+fn own_prefix(host: &Root, mpi: &Mpi) -> Option<PathBuf> {
+    let dir = real_dir(host, &mpi.path)?;
+    let is_shared =
+        dir.starts_with("/usr") || dir.components().count() < FEWEST_COMPONENTS_IN_OWN_PREFIX;
+    let is_lib_dir = dir.ends_with("lib") || dir.ends_with("lib64");
+    if is_shared || !is_lib_dir {
+        return None;
+    }
+    dir.parent().map(Path::to_owned)
+}
+
+/// Lists the directory in which a loaded library was found, and the one in which it really lies.
+fn dirs_of_library(host: &Root, closure: &Closure, name: &str) -> Vec<PathBuf> {
+    let mut dirs = Vec::new();
+    if let Some(library) = closure.library(name) {
+        dirs.extend(library.path.parent().map(Path::to_owned));
+        dirs.extend(real_dir(host, &library.path));
+    }
+    dirs.dedup();
+    dirs
+}
+
+fn real_dir(host: &Root, path: &Path) -> Option<PathBuf> {
+    let real = host.resolve(path).ok()?;
+    real.parent().map(Path::to_owned)
 }

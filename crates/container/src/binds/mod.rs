@@ -13,35 +13,39 @@ pub use verdict::{Assessment, Transport};
 
 pub use planner::{Model, Planner};
 
-use planner::Bind;
+use planner::{Bind, Plan};
 use std::path::Path;
 
 impl Planner {
-    /// `Err` says why the model cannot work here.
+    /// Plans for one model, and judges the plan. `Err` says why the model cannot work here.
     pub fn assess(&self, model: Model) -> Result<Assessment, String> {
         let mut plan = match model {
             Model::Hybrid => hybrid::plan(self)?,
             Model::Pmi => own_mpi::plan(self)?,
         };
         self.vet_glibc(&plan)?;
-        let nodes = self
-            .fabric
-            .ports
-            .iter()
-            .filter_map(|port| port.node.as_ref())
-            .map(Path::new);
-        for node in nodes.filter(|node| node.exists()) {
-            // The directory, since the numbers in it differ between nodes.
-            let path = node
-                .parent()
-                .filter(|dir| dir.ends_with("infiniband"))
-                .unwrap_or(node);
+        self.bind_devices(&mut plan);
+        Ok(verdict::assess(self, model, plan))
+    }
+
+    fn bind_devices(&self, plan: &mut Plan) {
+        for port in &self.fabric.ports {
+            let Some(node) = port.node.as_ref().map(Path::new) else {
+                continue;
+            };
+            if !node.exists() {
+                continue;
+            }
+            // The whole directory is bound, since the numbers in it differ between nodes.
+            let path = match node.parent() {
+                Some(dir) if dir.ends_with("infiniband") => dir,
+                _ => node,
+            };
             plan.add(Bind {
                 source: path.into(),
                 target: path.into(),
                 is_device: true,
             });
         }
-        Ok(verdict::assess(self, model, plan))
     }
 }

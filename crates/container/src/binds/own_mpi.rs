@@ -16,10 +16,23 @@ struct Loaded {
 
 impl Loaded {
     fn new(root: &Root, launch: &Launch, mut closure: Closure, planner: &Planner) -> Self {
-        Self {
-            verbs: verbs::load_stack(root, launch, &mut closure, &planner.fabric),
-            closure,
+        let verbs = verbs::load_stack(root, launch, &mut closure, &planner.fabric);
+        Self { verbs, closure }
+    }
+
+    /// Lists the providers that load, by their index in the closure.
+    fn working_providers(&self) -> Vec<usize> {
+        let mut indices = Vec::new();
+        for provider in self.verbs.providers.values() {
+            if let Provider::Loads(index) = provider {
+                indices.push(*index);
+            }
         }
+        indices
+    }
+
+    fn is_complete(&self) -> bool {
+        self.verbs.library.is_ok() && self.working_providers().len() == self.verbs.providers.len()
     }
 }
 
@@ -31,30 +44,21 @@ pub fn plan(planner: &Planner) -> Result<Plan, String> {
             planner.wanted_libraries().join(" and no ")
         ));
     };
-    mpi.as_ref().map_err(ToString::to_string)?;
+    if let Err(error) = mpi {
+        return Err(error.to_string());
+    }
     let own = Loaded::new(&planner.image, &planner.inside, closure.clone(), planner);
     let mut bare = Closure::empty(&planner.host, &planner.outside);
     bare.with_runtime = true;
     let hosts = Loaded::new(&planner.host, &planner.outside, bare, planner);
     let mut plan = Plan::default();
-    let is_complete =
-        own.verbs.library.is_ok() && providers(&own).count() == own.verbs.providers.len();
-    if !is_complete && providers(&hosts).next().is_some() {
+    if !own.is_complete() && !hosts.working_providers().is_empty() {
         lend_verbs(planner, &own, &hosts, &mut plan);
     }
     Ok(plan)
 }
 
-fn providers(stack: &Loaded) -> impl Iterator<Item = usize> {
-    stack.verbs.providers.values().filter_map(|state| {
-        if let Provider::Loads(index) = state {
-            Some(*index)
-        } else {
-            None
-        }
-    })
-}
-
+/// Binds the host's providers into the image, with the libraries that they need and the image lacks.
 fn lend_verbs(planner: &Planner, own: &Loaded, hosts: &Loaded, plan: &mut Plan) {
     // The loader always searches beside libc, so the image's LD_LIBRARY_PATH can stay as it is.
     let dir = planner
@@ -66,30 +70,33 @@ fn lend_verbs(planner: &Planner, own: &Loaded, hosts: &Loaded, plan: &mut Plan) 
         return;
     };
     // A provider fits only a libibverbs of the same private ABI. If that differs, both are replaced.
-    let kept = own
-        .verbs
-        .layout
-        .as_ref()
-        .and_then(|layout| layout.as_ref().ok())
-        .filter(|layout| layout.abi == host_layout.abi);
-    if kept.is_none() {
-        let target = own
-            .closure
-            .library("libibverbs.")
-            .map_or(dir.join(verbs::LIBIBVERBS), |own| own.path.clone());
-        plan.bind(&hosts.closure.objects[*library].path, &target);
-    }
-    for index in providers(hosts).chain([*library]) {
+    let config_dir = match &own.verbs.layout {
+        Some(Ok(own_layout)) if own_layout.abi == host_layout.abi => &own_layout.config_dir,
+        _ => {
+            let target = match own.closure.library("libibverbs.") {
+                Some(own_library) => own_library.path.clone(),
+                None => dir.join(verbs::LIBIBVERBS),
+            };
+            plan.bind(&hosts.closure.objects[*library].path, &target);
+            &host_layout.config_dir
+        }
+    };
+    let mut lent = hosts.working_providers();
+    lent.push(*library);
+    for index in lent {
         for object in hosts.closure.with_dependencies(index) {
             let name = base_name(object.path.as_os_str());
-            if planner.may_bind(object) && name != verbs::LIBIBVERBS && !has(planner, own, name) {
+            if planner.may_bind(object)
+                && name != verbs::LIBIBVERBS
+                && !image_has(planner, own, name)
+            {
                 plan.bind(&object.path, &dir.join(name));
             }
         }
     }
-    plan.bind_driver_files(&hosts.verbs, &kept.unwrap_or(host_layout).config_dir);
+    plan.bind_driver_files(&hosts.verbs, config_dir);
 }
 
-fn has(planner: &Planner, own: &Loaded, name: &str) -> bool {
+fn image_has(planner: &Planner, own: &Loaded, name: &str) -> bool {
     own.closure.library(name).is_some() || !planner.image_lacks(name)
 }

@@ -12,13 +12,14 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
+/// An MPI program links one of these, whatever its language.
 pub const CORE_LIBRARIES: [&str; 4] = [
     "libmpi.so.40",
     "libmpich.so.12",
     "libmpi.so.12",
     "libmpi_abi.so.1",
 ];
-/// The host's variables that a step hands to the container, and that steer the transport.
+/// A step hands the host's variables to the container, and those with these prefixes steer the transport.
 const STEERING: [&str; 5] = ["UCX_", "OMPI_MCA_", "FI_", "I_MPI_", "NCCL_"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, clap::ValueEnum)]
@@ -37,25 +38,27 @@ pub struct Bind {
     pub is_device: bool,
 }
 
+/// The mounts and the variables that a container must get.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Plan {
     pub binds: Vec<Bind>,
     pub env: BTreeMap<&'static str, String>,
-    /// All that was asked for, also the libraries that need no bind since their folder has one.
+    /// This lists all that was asked for, also the libraries that need no bind since their folder has one.
     #[serde(skip)]
     pub sources: Vec<PathBuf>,
 }
 
+/// What is known of an image and of the host, from which the plans are made.
 pub struct Planner {
     pub image: Root,
     pub host: Root,
     pub fabric: Fabric,
-    /// What runs in the container, with the image's own environment.
+    /// This is what runs in the container, with the image's own environment.
     pub inside: Launch,
     pub outside: Launch,
-    /// As the image has it, without any bind.
+    /// This is the program as the image has it, without any bind.
     pub program: Program,
-    /// For an image without a named program: the library that one would link.
+    /// If no program is named, this is the library that one would link.
     pub library: Option<PathBuf>,
     pub host_mpi: Option<PathBuf>,
     pub libc: Option<Object>,
@@ -69,17 +72,15 @@ impl Planner {
         library_path: Option<&OsStr>,
         host_mpi: Option<PathBuf>,
     ) -> Result<Self, String> {
-        let (host, outside) = (
-            Root::host(),
-            Launch::new(Front::Command, Vec::new(), Env::of_this_process()),
-        );
+        let host = Root::host();
+        let outside = Launch::new(Front::Command, Vec::new(), Env::of_this_process());
         let mut env: Env = STEERING
             .iter()
             .flat_map(|prefix| outside.env.with_prefix(prefix))
             .collect();
-        library_path
-            .iter()
-            .for_each(|dirs| env.set("LD_LIBRARY_PATH".as_ref(), dirs));
+        if let Some(dirs) = library_path {
+            env.set("LD_LIBRARY_PATH".as_ref(), dirs);
+        }
         let inside = Launch {
             argv: program.into_iter().map(Into::into).collect(),
             env,
@@ -113,7 +114,8 @@ impl Planner {
             host_mpi,
             libc,
         };
-        planner.vet_program().map(|()| planner)
+        planner.vet_program()?;
+        Ok(planner)
     }
 
     fn vet_program(&self) -> Result<(), String> {
@@ -137,18 +139,15 @@ impl Planner {
         }
     }
 
-    /// The names of the MPI libraries that the program asks for, whether or not the image has them.
+    /// Lists the names of the MPI libraries that the program asks for, whether or not the image has them.
     pub fn wanted_libraries(&self) -> Vec<String> {
         let Some(closure) = &self.program.closure else {
             return Vec::new();
         };
-        let names = closure
-            .objects
-            .iter()
-            .skip(1)
-            .map(|object| &object.name)
-            .chain(closure.missing.iter().map(|missing| &missing.name));
-        names
+        let found = closure.objects.iter().skip(1).map(|object| &object.name);
+        let missing = closure.missing.iter().map(|missing| &missing.name);
+        found
+            .chain(missing)
             .filter(|name| mpi::is_mpi_name(name))
             .map(|name| command::base_name(name.as_ref()).into())
             .collect()
@@ -156,26 +155,16 @@ impl Planner {
 
     /// A library that needs a newer glibc than the image's does not load.
     pub fn vet_glibc(&self, plan: &Plan) -> Result<(), String> {
-        let newest = |root, path: &Path| {
-            elf::open_native(root, path)
-                .ok()?
-                .symbols()
-                .ok()?
-                .newest_glibc()
-        };
         let needs = plan
             .sources
             .iter()
-            .filter_map(|source| Some((newest(&self.host, source)?, source)));
+            .filter_map(|source| Some((newest_glibc(&self.host, source)?, source)));
         let Some((needed, library)) = needs.max_by_key(|(needed, _)| *needed) else {
             return Ok(());
         };
         let library = library.display();
-        match self
-            .libc
-            .as_ref()
-            .and_then(|libc| newest(&self.image, &libc.path))
-        {
+        let libc = self.libc.as_ref();
+        match libc.and_then(|libc| newest_glibc(&self.image, &libc.path)) {
             Some(offered) if offered >= needed => Ok(()),
             Some(offered) => Err(format!(
                 "the host's {library} needs glibc 2.{needed}, and the image has 2.{offered}"
@@ -197,15 +186,20 @@ impl Planner {
         let is_compilers = ["libgcc_s.", "libstdc++."]
             .iter()
             .any(|name| object.name.starts_with(name));
-        !is_runtime(&object.name) || is_compilers && self.image_lacks(&object.name)
+        if !is_runtime(&object.name) {
+            return true;
+        }
+        is_compilers && self.image_lacks(&object.name)
     }
 }
 
 impl Plan {
+    /// Adds the bind, unless an earlier one already covers its target.
     pub fn add(&mut self, bind: Bind) {
         let covers = |earlier: &Bind| {
-            earlier.target == bind.target
-                || earlier.source == earlier.target && bind.target.starts_with(&earlier.target)
+            let is_in_place = earlier.source == earlier.target;
+            let is_inside = bind.target.starts_with(&earlier.target);
+            earlier.target == bind.target || (is_in_place && is_inside)
         };
         if !self.binds.iter().any(covers) {
             self.binds.push(bind);
@@ -221,24 +215,31 @@ impl Plan {
         });
     }
 
-    /// The files that tell libibverbs to load the providers of the host's adapters.
+    /// Binds the files that tell libibverbs to load the providers of the host's adapters.
     pub fn bind_driver_files(&mut self, host: &Verbs, config_dir: &Path) {
         let Some(Ok(layout)) = &host.layout else {
             return;
         };
-        for (name, _) in host
-            .providers
-            .iter()
-            .filter(|(_, state)| matches!(state, Provider::Loads(_)))
-        {
+        for (name, provider) in &host.providers {
+            if !matches!(provider, Provider::Loads(_)) {
+                continue;
+            }
             let file = format!("{name}.driver");
-            if layout.config_dir.join(&file).exists() {
-                self.bind(&layout.config_dir.join(&file), &config_dir.join(&file));
+            let source = layout.config_dir.join(&file);
+            if source.exists() {
+                self.bind(&source, &config_dir.join(&file));
             }
         }
     }
 }
 
+/// Returns the highest N of the `GLIBC_2.N` versions that the file names.
+fn newest_glibc(root: &Root, path: &Path) -> Option<u32> {
+    let elf = elf::open_native(root, path).ok()?;
+    elf.symbols().ok()?.newest_glibc()
+}
+
+/// Returns the name of the first of `CORE_LIBRARIES` that the loader finds.
 pub fn find_core_library(root: &Root, launch: &Launch) -> Option<PathBuf> {
     let mut closure = Closure::empty(root, launch);
     CORE_LIBRARIES
@@ -247,6 +248,7 @@ pub fn find_core_library(root: &Root, launch: &Launch) -> Option<PathBuf> {
         .map(PathBuf::from)
 }
 
+/// Reads the launch's program, or makes up one that links `library`.
 pub fn load(root: &Root, launch: &Launch, library: Option<&Path>) -> Program {
     match library {
         Some(library) => Program::linking(root, launch, library, Banner::Always),

@@ -11,6 +11,7 @@ use protocol::finding::{Finding, Id, Level, Owner};
 use protocol::policy::{Mode, Options, Policy, Site};
 use serde::Serialize;
 
+/// What the MPI would use between nodes. The variants go from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Transport {
@@ -20,10 +21,11 @@ pub enum Transport {
     Rdma,
 }
 
+/// A plan, and how well the program would run with it.
 pub struct Assessment {
     pub model: Model,
     pub plan: Plan,
-    /// The `--mpi=` to give srun.
+    /// This is the `--mpi=` to give srun.
     pub launcher: Option<&'static str>,
     pub abi: Finding,
     pub bootstrap: Finding,
@@ -52,15 +54,7 @@ pub fn assess(planner: &Planner, model: Model, mut plan: Plan) -> Assessment {
         .iter()
         .find(|finding| finding.id == Id::MpiAbi)
         .cloned();
-    let transport = match forecast
-        .as_ref()
-        .and_then(|forecast| forecast.route(Stack::Mpi))
-        .map(|route| &route.transport)
-    {
-        Some(forecast::Transport::Rdma(_)) => Transport::Rdma,
-        Some(forecast::Transport::Unknown) | None => Transport::Unknown,
-        Some(_) => Transport::Tcp,
-    };
+    let transport = expected_transport(forecast.as_ref());
     Assessment {
         model,
         plan,
@@ -72,35 +66,48 @@ pub fn assess(planner: &Planner, model: Model, mut plan: Plan) -> Assessment {
     }
 }
 
-/// Whether Open MPI would use a working fabric if it were told to. The user's own variable is a choice, and a
+fn expected_transport(forecast: Option<&Forecast>) -> Transport {
+    let Some(route) = forecast.and_then(|forecast| forecast.route(Stack::Mpi)) else {
+        return Transport::Unknown;
+    };
+    match route.transport {
+        forecast::Transport::Rdma(_) => Transport::Rdma,
+        forecast::Transport::Unknown => Transport::Unknown,
+        _ => Transport::Tcp,
+    }
+}
+
+/// Tells whether Open MPI would use a working fabric if it were told to. The user's own variable is a choice, and a
 /// packager's default is not.
 fn only_needs_telling(forecast: &Forecast) -> bool {
-    let Some(route) = forecast
-        .route(Stack::Mpi)
-        .filter(|route| !route.takes().is_empty())
-    else {
+    let Some(route) = forecast.route(Stack::Mpi) else {
         return false;
     };
+    if route.takes().is_empty() {
+        return false;
+    }
     route.obstacles.iter().any(|obstacle| match obstacle {
         Obstacle::ChoseTcp(setting) => setting.name == "pml" && setting.file.is_some(),
-        other => matches!(other, Obstacle::PassesOverUcx),
+        Obstacle::PassesOverUcx => true,
+        _ => false,
     })
 }
 
+/// Gathers the facts as a task of a step on two nodes would, in a container that follows the plan.
 fn apply(planner: &Planner, plan: &Plan, policy: &Policy) -> Facts {
     let mut root = planner.image.clone();
-    plan.binds
-        .iter()
-        .for_each(|bind| root.mount(&bind.target, Some(&bind.source)));
+    for bind in &plan.binds {
+        root.mount(&bind.target, Some(&bind.source));
+    }
     let mut launch = Launch {
         nodes: 2,
         tasks: 2,
         local_tasks: 1,
         ..planner.inside.clone()
     };
-    plan.env
-        .iter()
-        .for_each(|(name, value)| launch.env.set(name.as_ref(), value.as_ref()));
+    for (name, value) in &plan.env {
+        launch.env.set(name.as_ref(), value.as_ref());
+    }
     let mut basics = Basics::gather(&root, &Vantage::default(), None, &launch, policy);
     basics.surroundings = Surroundings {
         runtime: Some(Runtime::Other("image".into())),
@@ -136,6 +143,7 @@ fn describe_bootstrap(served: Option<Bootstrap>) -> Finding {
     }
 }
 
+/// Keeps the findings that explain the transport.
 fn reasons(mut findings: Vec<Finding>, transport: Transport) -> Vec<Finding> {
     use Id::{
         MpiTransport, RdmaDenied, RdmaLibrary, RdmaMissing, RdmaPortDown, RdmaProvider, UcxEnv,

@@ -16,52 +16,64 @@ pub enum Compression {
 }
 
 impl Compression {
+    /// `id` is the number by which the superblock names the compression.
     pub fn from_id(id: u64) -> io::Result<Self> {
-        Ok(match id {
-            1 => Self::Gzip,
-            3 => Self::Lzo,
-            4 => Self::Xz,
-            5 => Self::Lz4,
-            6 => Self::Zstd,
-            _ => {
-                return Err(io::Error::other(
-                    "its compression is not gzip, lz4, lzo, xz or zstd. Build it again with one of these",
-                ));
-            }
-        })
+        match id {
+            1 => Ok(Self::Gzip),
+            3 => Ok(Self::Lzo),
+            4 => Ok(Self::Xz),
+            5 => Ok(Self::Lz4),
+            6 => Ok(Self::Zstd),
+            _ => Err(io::Error::other(
+                "its compression is not gzip, lz4, lzo, xz or zstd. Build it again with one of these",
+            )),
+        }
     }
 
-    /// Stops at `most` bytes, whatever the block claims.
+    /// Decompresses a block. It stops at `most` bytes, whatever the block claims.
     pub fn expand(self, block: &[u8], most: u64) -> io::Result<Vec<u8>> {
-        let mut out = Vec::new();
-        let mut stream = |reader: &mut dyn Read| reader.take(most + 1).read_to_end(&mut out).ok();
-        let length = match self {
-            Self::Gzip => stream(&mut flate2::bufread::ZlibDecoder::new(block)),
-            Self::Xz => stream(&mut lzma_rust2::XzReader::new_mem_limit(
-                block,
-                false,
-                XZ_MEMORY_KIB,
-            )),
-            Self::Zstd => zstd(block, most).map(|bytes| {
-                out = bytes;
-                out.len()
-            }),
-            Self::Lz4 => {
-                out.resize(most as usize, 0);
-                lz4_flex::block::decompress_into(block, &mut out).ok()
-            }
-            Self::Lzo => {
-                out.resize(most as usize, 0);
-                lzokay::decompress::decompress(block, &mut out).ok()
-            }
+        let expanded = match self {
+            Self::Gzip => read_stream(flate2::bufread::ZlibDecoder::new(block), most),
+            Self::Xz => xz(block, most),
+            Self::Zstd => zstd(block, most),
+            Self::Lz4 => lz4(block, most),
+            Self::Lzo => lzo(block, most),
         };
-        let length = length.filter(|length| (1..=most).contains(&(*length as u64)));
-        out.truncate(length.ok_or_else(|| damaged("a block cannot be decompressed"))?);
-        Ok(out)
+        match expanded {
+            Some(bytes) if (1..=most).contains(&(bytes.len() as u64)) => Ok(bytes),
+            _ => Err(damaged("a block cannot be decompressed")),
+        }
     }
 }
 
-/// Not as a stream, which would first fill a window as large as the block claims.
+/// This reads one byte more than `most`, so that the caller notices a block that is too large.
+fn read_stream(reader: impl Read, most: u64) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    reader.take(most + 1).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
+
+fn xz(block: &[u8], most: u64) -> Option<Vec<u8>> {
+    let allows_several_streams = false;
+    let reader = lzma_rust2::XzReader::new_mem_limit(block, allows_several_streams, XZ_MEMORY_KIB);
+    read_stream(reader, most)
+}
+
+fn lz4(block: &[u8], most: u64) -> Option<Vec<u8>> {
+    let mut bytes = vec![0; most as usize];
+    let length = lz4_flex::block::decompress_into(block, &mut bytes).ok()?;
+    bytes.truncate(length);
+    Some(bytes)
+}
+
+fn lzo(block: &[u8], most: u64) -> Option<Vec<u8>> {
+    let mut bytes = vec![0; most as usize];
+    let length = lzokay::decompress::decompress(block, &mut bytes).ok()?;
+    bytes.truncate(length);
+    Some(bytes)
+}
+
+/// This does not read a stream, which would first fill a window as large as the block claims.
 fn zstd(mut block: &[u8], most: u64) -> Option<Vec<u8>> {
     use ruzstd::decoding::{BlockDecodingStrategy::UptoBytes, FrameDecoder};
     let mut frame = FrameDecoder::new();
@@ -69,5 +81,8 @@ fn zstd(mut block: &[u8], most: u64) -> Option<Vec<u8>> {
     let is_finished = frame
         .decode_blocks(&mut block, UptoBytes(most as usize + 1))
         .ok()?;
-    is_finished.then(|| frame.collect())?
+    if !is_finished {
+        return None;
+    }
+    frame.collect()
 }

@@ -1,11 +1,12 @@
 //! A PMI-1 client that goes through a real bootstrap. Slurm's pmi2 plugin and MPICH's mpiexec serve it.
 
+mod session;
 pub mod wire;
 
 use checks::workload::Env;
 use protocol::finding::text::excerpt;
+use session::Session;
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 use wire::{Connection, Error};
 
@@ -17,12 +18,13 @@ pub struct Maxes {
     pub kvs_name: u32,
 }
 
+/// What a rank has learnt in a bootstrap that worked.
 #[derive(Debug)]
 pub struct Bootstrap {
     pub rank: u32,
     pub size: u32,
     pub maxes: Maxes,
-    /// The ranks on each node. Only rank 0 gathers all of them.
+    /// This lists the ranks on each node. Only rank 0 gathers all of them.
     pub layout: BTreeMap<String, Vec<u64>>,
     pub took: Duration,
 }
@@ -34,7 +36,11 @@ pub fn is_offered(env: &Env) -> bool {
 /// Every rank puts its node's name, meets the others at the barrier, and gets its neighbour's.
 pub fn bootstrap(env: &Env, node: &str, timeout: Duration) -> Result<Bootstrap, Error> {
     let start = Instant::now();
-    let (mut server, rank, size) = connect(env, timeout)?;
+    let Session {
+        mut server,
+        rank,
+        size,
+    } = session::connect(env, timeout)?;
     if rank >= size {
         return Err(Error::Other(format!(
             "this is rank {rank} of {size}, which is impossible"
@@ -55,20 +61,11 @@ pub fn bootstrap(env: &Env, node: &str, timeout: Duration) -> Result<Bootstrap, 
         .chars()
         .filter(|c| c.is_ascii_graphic() && *c != '=')
         .collect();
-    let (key, value) = (format!("preflight-{rank}"), format!("{rank}@{node}"));
-    // The limits count a final NUL.
-    for (what, text, most) in [
-        ("key", &key, maxes.key),
-        ("value", &value, maxes.value),
-        ("KVS name", &kvs, maxes.kvs_name),
-    ] {
-        if text.len() >= most as usize {
-            return Err(Error::Other(format!(
-                "the {what} '{}' exceeds the server's limit of {most}",
-                excerpt(text)
-            )));
-        }
-    }
+    let key = format!("preflight-{rank}");
+    let value = format!("{rank}@{node}");
+    vet_length("key", &key, maxes.key)?;
+    vet_length("value", &value, maxes.value)?;
+    vet_length("KVS name", &kvs, maxes.kvs_name)?;
     server.ask(
         &format!("put kvsname={kvs} key={key} value={value}"),
         "put_result",
@@ -77,23 +74,16 @@ pub fn bootstrap(env: &Env, node: &str, timeout: Duration) -> Result<Bootstrap, 
 
     let mut layout = BTreeMap::<_, Vec<_>>::new();
     let neighbour = (rank + 1) % size;
-    for other in if rank == 0 {
+    let others = if rank == 0 {
         0..size
     } else {
         neighbour..neighbour + 1
-    } {
-        let reply = server.ask(
-            &format!("get kvsname={kvs} key=preflight-{other}"),
-            "get_result",
-        )?;
-        let value = reply.text("value")?;
-        let node = value.strip_prefix(&format!("{other}@"));
-        let node = node.ok_or_else(|| {
-            Error::Malformed(format!("the value of rank {other}"), excerpt(value))
-        })?;
-        layout.entry(excerpt(node)).or_default().push(other.into());
+    };
+    for other in others {
+        let node = node_of(&mut server, &kvs, other)?;
+        layout.entry(node).or_default().push(other.into());
     }
-    // Past this one, rank 0 knows that every rank got its value.
+    // Past this barrier, rank 0 knows that every rank got its value.
     server.ask("barrier_in", "barrier_out")?;
     let took = start.elapsed();
     server.ask("finalize", "finalize_ack")?;
@@ -106,68 +96,25 @@ pub fn bootstrap(env: &Env, node: &str, timeout: Duration) -> Result<Bootstrap, 
     })
 }
 
-/// The connection, this process's rank, and the number of ranks.
-fn connect(env: &Env, timeout: Duration) -> Result<(Connection, u32, u32), Error> {
-    let number = |name| {
-        env.number(name)
-            .ok_or_else(|| Error::Other(format!("{name} is not set to a number")))
-    };
-    if env.has("PMI_FD") {
-        let socket = i32::try_from(number("PMI_FD")?)
-            .ok()
-            .and_then(sys::inherited_socket);
-        let socket = socket.ok_or_else(|| {
-            Error::Other("PMI_FD is set, but that descriptor is not an open socket: a wrapper or a container closed it".into())
-        })?;
-        return Ok((
-            Connection::new(socket, timeout),
-            number("PMI_RANK")?,
-            number("PMI_SIZE")?,
-        ));
+fn vet_length(what: &str, text: &str, most: u32) -> Result<(), Error> {
+    // The limits count a final NUL.
+    if text.len() < most as usize {
+        return Ok(());
     }
-    let port = env.get("PMI_PORT").unwrap_or_default();
-    let address = address(port).ok_or_else(|| {
-        Error::Other(format!(
-            "PMI_PORT={} is not a known HOST:PORT",
-            excerpt(port)
-        ))
-    })?;
-    let mut server = Connection::new(
-        TcpStream::connect_timeout(&address, timeout)?.into(),
-        timeout,
-    );
-    server.ask(&format!("initack pmiid={}", number("PMI_ID")?), "initack")?;
-    let (size, rank) = (
-        server.receive("set")?.number("size")?,
-        server.receive("set")?.number("rank")?,
-    );
-    server.receive("set")?;
-    Ok((server, rank, size))
+    let text = excerpt(text);
+    Err(Error::Other(format!(
+        "the {what} '{text}' exceeds the server's limit of {most}"
+    )))
 }
 
-/// A static program cannot use the system's resolver, and the server is nearly always on this node.
-fn address(text: &str) -> Option<SocketAddr> {
-    let (host, port) = text.rsplit_once(':')?;
-    let own = nix::unistd::gethostname().ok()?;
-    let is_own = host == "localhost" || own.to_str()?.split('.').next() == host.split('.').next();
-    let listed = || {
-        let hosts = std::fs::read_to_string("/etc/hosts").ok()?;
-        let mut entries = hosts.lines().map(|line| {
-            line.split('#')
-                .next()
-                .unwrap_or_default()
-                .split_whitespace()
-        });
-        entries
-            .find(|words| words.clone().skip(1).any(|name| name == host))?
-            .next()?
-            .parse()
-            .ok()
+/// Gets the value that `rank` has put, and returns the node's name in it.
+fn node_of(server: &mut Connection, kvs: &str, rank: u32) -> Result<String, Error> {
+    let request = format!("get kvsname={kvs} key=preflight-{rank}");
+    let reply = server.ask(&request, "get_result")?;
+    let value = reply.text("value")?;
+    let Some(node) = value.strip_prefix(&format!("{rank}@")) else {
+        let expected = format!("the value of rank {rank}");
+        return Err(Error::Malformed(expected, excerpt(value)));
     };
-    let ip: IpAddr = host
-        .parse()
-        .ok()
-        .or(is_own.then_some([127, 0, 0, 1].into()))
-        .or_else(listed)?;
-    Some((ip, port.parse().ok()?).into())
+    Ok(excerpt(node))
 }

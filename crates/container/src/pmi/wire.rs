@@ -11,10 +11,12 @@ use sys::wait_for;
 
 /// Servers' own buffers hold 1 KiB to 8 KiB.
 const LONGEST_REPLY: usize = 16 << 10;
+const CHUNK_SIZE: usize = 1024;
 
+/// Why an exchange with the PMI server failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("no {0} within {1:?}{hint}", hint = if *.0 == "barrier_out" { ": some rank never reached the barrier" } else { "" })]
+    #[error("no {0} within {1:?}{hint}", hint = timeout_hint(.0))]
     Timeout(&'static str, Duration),
     #[error("the server closed the connection instead of sending {0}")]
     Closed(&'static str),
@@ -30,6 +32,14 @@ pub enum Error {
     Io(#[from] io::Error),
 }
 
+fn timeout_hint(awaited: &str) -> &'static str {
+    if awaited == "barrier_out" {
+        return ": some rank never reached the barrier";
+    }
+    ""
+}
+
+/// One line from the server.
 #[derive(Debug)]
 pub struct Reply {
     line: String,
@@ -37,6 +47,7 @@ pub struct Reply {
 }
 
 impl Reply {
+    /// Fails unless the line is the expected `command`, and reports success.
     pub fn parse(line: &[u8], command: &str) -> Result<Self, Error> {
         let line = String::from_utf8_lossy(line);
         // Servers put spaces into `msg`, so a word without `=` is no error.
@@ -50,11 +61,14 @@ impl Reply {
             line: excerpt(&line),
             fields,
         };
-        match (reply.text("cmd"), reply.text("rc")) {
-            (Ok(sent), Err(_) | Ok("0")) if sent == command => Ok(reply),
-            (Ok(sent), _) if sent == command => Err(Error::Refused(reply.line)),
-            _ => Err(Error::Malformed(format!("cmd={command}"), reply.line)),
+        if !reply.text("cmd").is_ok_and(|sent| sent == command) {
+            return Err(Error::Malformed(format!("cmd={command}"), reply.line));
         }
+        // A reply without a return code counts as a success.
+        if reply.text("rc").is_ok_and(|code| code != "0") {
+            return Err(Error::Refused(reply.line));
+        }
+        Ok(reply)
     }
 
     pub fn text(&self, key: &str) -> Result<&str, Error> {
@@ -84,24 +98,22 @@ impl Connection {
         }
     }
 
+    /// Sends `request`, and waits for the reply whose command is `answer`.
     pub fn ask(&mut self, request: &str, answer: &'static str) -> Result<Reply, Error> {
-        if !wait_for(
-            self.socket.as_fd(),
-            PollFlags::POLLOUT,
-            Instant::now() + self.timeout,
-        ) {
+        let until = Instant::now() + self.timeout;
+        if !wait_for(self.socket.as_fd(), PollFlags::POLLOUT, until) {
             return Err(Error::Timeout(answer, self.timeout));
         }
         match self.socket.write_all(format!("cmd={request}\n").as_bytes()) {
+            Ok(()) => self.receive(answer),
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Error::Closed(answer)),
-            written => written
-                .map_err(Error::from)
-                .and_then(|()| self.receive(answer)),
+            Err(error) => Err(error.into()),
         }
     }
 
     pub fn receive(&mut self, answer: &'static str) -> Result<Reply, Error> {
-        let (until, mut chunk) = (Instant::now() + self.timeout, [0; 1024]);
+        let until = Instant::now() + self.timeout;
+        let mut chunk = [0; CHUNK_SIZE];
         loop {
             if let Some(end) = memchr::memchr(b'\n', &self.received) {
                 let line: Vec<_> = self.received.drain(..=end).collect();
@@ -114,11 +126,12 @@ impl Connection {
                 return Err(Error::Timeout(answer, self.timeout));
             }
             match self.socket.read(&mut chunk) {
-                Ok(length @ 1..) => self.received.extend_from_slice(&chunk[..length]),
-                Err(error) if error.kind() != io::ErrorKind::ConnectionReset => {
-                    return Err(error.into());
+                Ok(0) => return Err(Error::Closed(answer)),
+                Ok(length) => self.received.extend_from_slice(&chunk[..length]),
+                Err(error) if error.kind() == io::ErrorKind::ConnectionReset => {
+                    return Err(Error::Closed(answer));
                 }
-                _ => return Err(Error::Closed(answer)),
+                Err(error) => return Err(error.into()),
             }
         }
     }
