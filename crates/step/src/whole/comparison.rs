@@ -4,7 +4,7 @@ use crate::prelude::*;
 use alloc::collections::BTreeMap;
 use protocol::inspection::Topic;
 
-/// For one topic. Nodes go by their key in `WholeStep`.
+/// The values that the nodes have for one topic. Nodes go by their key in `WholeStep`.
 #[derive(Default)]
 pub struct Comparison {
     value_of: BTreeMap<u64, u64>,
@@ -31,7 +31,9 @@ impl Comparison {
         }
     }
 
-    /// Also when a node with several ranks has seen copies among its own.
+    /// Takes the clash as proven, and returns the nodes that have waited for that.
+    ///
+    /// A node with several ranks can prove it alone, when it has seen copies among its own.
     pub fn confirm(&mut self) -> Vec<u64> {
         self.has_clashed = true;
         self.node_with.clear();

@@ -5,7 +5,7 @@ use alloc::collections::BTreeMap;
 use protocol::finding::{Finding, Id, Level, Owner, Subject};
 use protocol::report::{self, hostlist};
 
-/// When two nodes have the same finding. In this order, FAILs are printed first.
+/// Two nodes have the same finding if its key is the same. Keys are ordered so that FAILs are printed first.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
     is_lesser: bool,
@@ -17,14 +17,11 @@ pub struct Key {
 
 impl Key {
     pub fn of(finding: &Finding) -> Self {
-        let Finding {
-            id, level, owner, ..
-        } = *finding;
         Self {
-            is_lesser: level != Level::Fail,
-            id,
-            level,
-            owner,
+            is_lesser: finding.level != Level::Fail,
+            id: finding.id,
+            level: finding.level,
+            owner: finding.owner,
             subject: finding.subject.clone(),
         }
     }
@@ -37,23 +34,35 @@ struct Entry {
     figures_differ: bool,
 }
 
+impl Entry {
+    fn into_text(mut self) -> String {
+        if self.figures_differ {
+            self.finding.message += &format!(" (figures from {})", self.nodes[0]);
+        }
+        let hosts = hostlist::compress(self.nodes.iter().map(String::as_str));
+        report::for_user(&self.finding, &hosts)
+    }
+}
+
+/// Findings, each with the nodes that have it.
 #[derive(Default)]
 pub struct Merged(BTreeMap<Key, Entry>);
 
 impl Merged {
-    /// Of nodes with a figure named `peak`, the highest speaks for all.
+    /// Adds the finding of `nodes`. Among nodes with a figure named `peak`, the highest speaks for all.
     pub fn add(&mut self, key: Key, finding: Finding, nodes: &[String]) {
-        let new = || Entry {
+        let entry = self.0.entry(key).or_insert_with(|| Entry {
             finding: finding.clone(),
             nodes: Vec::new(),
             figures_differ: false,
+        });
+        let with_the_same_audience = Finding {
+            audience: entry.finding.audience,
+            ..finding.clone()
         };
-        let entry = self.0.entry(key).or_insert_with(new);
-        entry.figures_differ |= entry.finding
-            != Finding {
-                audience: entry.finding.audience,
-                ..finding.clone()
-            };
+        if entry.finding != with_the_same_audience {
+            entry.figures_differ = true;
+        }
         let first_new = entry.nodes.len();
         entry.nodes.extend_from_slice(nodes);
         if finding.number("peak") > entry.finding.number("peak") && !nodes.is_empty() {
@@ -66,23 +75,11 @@ impl Merged {
         self.0.len()
     }
 
+    /// Removes all findings, and returns each as the user reads it.
     pub fn take(&mut self) -> Vec<(Key, String)> {
-        let text = |Entry {
-                        mut finding,
-                        nodes,
-                        figures_differ,
-                    }| {
-            if figures_differ {
-                finding.message += &format!(" (figures from {})", nodes[0]);
-            }
-            report::for_user(
-                &finding,
-                &hostlist::compress(nodes.iter().map(String::as_str)),
-            )
-        };
         core::mem::take(&mut self.0)
             .into_iter()
-            .map(|(key, entry)| (key, text(entry)))
+            .map(|(key, entry)| (key, entry.into_text()))
             .collect()
     }
 

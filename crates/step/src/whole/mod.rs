@@ -2,9 +2,12 @@
 
 mod comparison;
 mod ending;
+mod hearing;
 mod machine;
 mod members;
 pub mod merged;
+mod storm;
+mod telling;
 
 pub use ending::OUTLIVED;
 pub use machine::{Input, Output, Settings, WholeStep};
