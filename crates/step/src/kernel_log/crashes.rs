@@ -7,17 +7,21 @@ use crate::prelude::*;
 const SEGFAULT: &str = "]: segfault at ";
 const TRAPS: [&str; 2] = ["] general protection", "] trap "];
 const LONGEST_NAME: usize = 15;
+/// A fault within a page of the stack pointer is at the end of the stack.
+const NEAR_THE_STACK_POINTER: u64 = 4096;
 const LARGEST_FRAME: u64 = 256 << 20;
 
+/// What the kernel has logged of a crash.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Crash {
-    /// Of the thread.
+    /// The id of the thread that has crashed, which need not be its process's.
     pub pid: i32,
     pub name: String,
     pub library: Option<String>,
     pub kind: Kind,
 }
 
+/// What the kernel's line says about the cause of a crash.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     /// The address is where the stack pointer is, so the stack has reached its limit.
@@ -28,41 +32,88 @@ pub enum Kind {
     Other,
 }
 
+/// A line about a crash, cut at the words that name the fault.
+struct Line<'a> {
+    /// The thread, as in `my app[77`.
+    thread: &'a str,
+    /// The addresses, and then the library.
+    place: &'a str,
+    is_segfault: bool,
+}
+
+/// Reads the text of a record, if it is about a crash.
 pub fn parse(text: &str) -> Option<Crash> {
-    let (head, rest, is_segfault) = match text.strip_prefix("traps: ") {
-        Some(text) => {
-            // The last, since only the library's name follows it, and that is the process's own.
-            let (head, _) = text.split_once(" ip:")?;
-            let (head, _) = TRAPS.iter().find_map(|trap| head.rsplit_once(trap))?;
-            (head, text.split_once(" ip:")?.1, false)
-        }
-        None => text
-            .split_once(SEGFAULT)
-            .map(|(head, rest)| (head, rest, true))?,
+    let line = match text.strip_prefix("traps: ") {
+        Some(trap) => split_trap(trap)?,
+        None => split_segfault(text)?,
     };
-    let (name, pid) = head.rsplit_once('[')?;
-    let name = Some(unescape(name)).filter(|name| name.chars().count() <= LONGEST_NAME)?;
-    let hex = |word: Option<&str>| u64::from_str_radix(word?, 16).ok();
-    let (address, stack) = (
-        hex(rest.split(' ').next()),
-        hex(rest.split(' ').skip_while(|word| *word != "sp").nth(1)),
-    );
-    let library = rest
-        .split_once(" in ")
-        .and_then(|(_, place)| Some(unescape(place.rsplit_once('[')?.0)));
+    let (name, pid) = line.thread.rsplit_once('[')?;
+    let name = unescape(name);
+    if name.chars().count() > LONGEST_NAME {
+        return None;
+    }
     Some(Crash {
         pid: pid.parse().ok()?,
         name,
-        library,
-        kind: match address.zip(stack).filter(|_| is_segfault) {
-            Some((address, stack)) if address.abs_diff(stack) <= 4096 => Kind::OutOfStack,
-            Some((address, stack)) if address.wrapping_sub(stack) <= LARGEST_FRAME => {
-                Kind::AboveTheStackPointer
-            }
-            None if text.contains("] trap invalid opcode ip:") => Kind::UnknownInstruction,
-            _ => Kind::Other,
-        },
+        library: library(line.place),
+        kind: kind(text, &line),
     })
+}
+
+fn split_trap(text: &str) -> Option<Line<'_>> {
+    let (head, place) = text.split_once(" ip:")?;
+    // The last match counts, since only the library's name follows it, and that is the process's own.
+    let (thread, _) = TRAPS.iter().find_map(|trap| head.rsplit_once(trap))?;
+    Some(Line {
+        thread,
+        place,
+        is_segfault: false,
+    })
+}
+
+fn split_segfault(text: &str) -> Option<Line<'_>> {
+    let (thread, place) = text.split_once(SEGFAULT)?;
+    Some(Line {
+        thread,
+        place,
+        is_segfault: true,
+    })
+}
+
+fn library(place: &str) -> Option<String> {
+    let (_, mapping) = place.split_once(" in ")?;
+    let (name, _) = mapping.rsplit_once('[')?;
+    Some(unescape(name))
+}
+
+fn kind(text: &str, line: &Line) -> Kind {
+    let hex = |word: Option<&str>| u64::from_str_radix(word?, 16).ok();
+    let address = hex(line.place.split(' ').next());
+    let stack_pointer = hex(line
+        .place
+        .split(' ')
+        .skip_while(|word| *word != "sp")
+        .nth(1));
+    if line.is_segfault
+        && let Some(address) = address
+        && let Some(stack_pointer) = stack_pointer
+    {
+        return kind_of_segfault(address, stack_pointer);
+    }
+    if text.contains("] trap invalid opcode ip:") {
+        return Kind::UnknownInstruction;
+    }
+    Kind::Other
+}
+
+fn kind_of_segfault(address: u64, stack_pointer: u64) -> Kind {
+    if address.abs_diff(stack_pointer) <= NEAR_THE_STACK_POINTER {
+        return Kind::OutOfStack;
+    }
+    if address.wrapping_sub(stack_pointer) <= LARGEST_FRAME {
+        return Kind::AboveTheStackPointer;
+    }
+    Kind::Other
 }
 
 #[cfg(test)]

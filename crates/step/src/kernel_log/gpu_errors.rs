@@ -3,6 +3,9 @@
 use crate::prelude::*;
 use protocol::finding::{Audience, Finding, Id, Level, Owner, Subject};
 
+const LONGEST_ADDRESS: usize = 20;
+
+/// Whose fault an error of a GPU is.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Blame {
     Program,
@@ -10,11 +13,12 @@ pub enum Blame {
     Either,
 }
 
+/// One error that a driver has logged.
 #[derive(Clone, Debug, PartialEq)]
 pub struct GpuError {
-    /// As in `0000:3b:00.0`.
+    /// The GPU's PCI address, as in `0000:3b:00.0`.
     pub address: String,
-    /// `None` for AMD's.
+    /// NVIDIA's number for the error. AMD's errors have none.
     pub xid: Option<u32>,
     pub meaning: &'static str,
     pub blame: Blame,
@@ -23,52 +27,49 @@ pub struct GpuError {
     pub is_of_a_slice: bool,
 }
 
+/// Returns the finding for an error of the GPU that the user knows as `device`.
 pub fn describe(error: &GpuError, device: &str, node: &str) -> Finding {
-    let code = error
-        .xid
-        .map_or("a fault".into(), |xid| format!("Xid {xid}"));
+    let code = match error.xid {
+        Some(xid) => format!("Xid {xid}"),
+        None => "a fault".into(),
+    };
     let message = format!(
         "the driver reports {code} for {device} ({}): {}",
         error.address, error.meaning
     );
-    let (level, owner, cause, fix) = match error.blame {
-        Blame::Program => (
-            Level::Fail,
-            Owner::Job,
-            "this points to the program, and not to the node",
-            if error.xid.is_some() {
-                "run it under compute-sanitizer"
-            } else {
-                "run it under rocgdb"
-            }
-            .into(),
-        ),
-        Blame::Node => (
-            Level::Fail,
-            Owner::Node,
-            "this points to the node, and not to the program",
-            format!("run the job again with --exclude={node}, and tell the admins"),
-        ),
-        Blame::Either => (
-            Level::Warn,
-            Owner::Job,
-            "this can come from the program or from the node",
-            "if it happens only on this node, tell the admins".into(),
-        ),
+    let mut finding = Finding::fail(Id::GpuError, Owner::Job, message);
+    let cause = match error.blame {
+        Blame::Program => "this points to the program, and not to the node",
+        Blame::Node => {
+            finding.owner = Owner::Node;
+            "this points to the node, and not to the program"
+        }
+        Blame::Either => {
+            finding.level = Level::Warn;
+            "this can come from the program or from the node"
+        }
     };
-    let mut finding = Finding::new(Id::GpuError, level, owner, message)
-        .cause(cause)
-        .fix(fix)
-        .audience(Audience::Everyone);
-    error
-        .xid
-        .iter()
-        .for_each(|xid| finding.add_figure("xid", *xid));
+    if let Some(xid) = error.xid {
+        finding.add_figure("xid", xid);
+    }
     finding
-        .figure("gpu", &*error.address)
+        .figure("gpu", error.address.as_str())
+        .cause(cause)
+        .fix(fix(error, node))
+        .audience(Audience::Everyone)
         .about(Subject::aspect(error.meaning))
 }
 
+fn fix(error: &GpuError, node: &str) -> String {
+    match error.blame {
+        Blame::Program if error.xid.is_some() => "run it under compute-sanitizer".into(),
+        Blame::Program => "run it under rocgdb".into(),
+        Blame::Node => format!("run the job again with --exclude={node}, and tell the admins"),
+        Blame::Either => "if it happens only on this node, tell the admins".into(),
+    }
+}
+
+/// Reads the text of a record, if it is about an error of a GPU that matters.
 pub fn parse(text: &str) -> Option<GpuError> {
     match text.strip_prefix("NVRM: Xid (PCI:") {
         Some(rest) => nvidia(rest),
@@ -76,31 +77,49 @@ pub fn parse(text: &str) -> Option<GpuError> {
     }
 }
 
-/// It becomes part of a path.
+/// This check is strict, since an address becomes part of a path.
 fn is_address(text: &str) -> bool {
-    text.len() <= 20
-        && text.matches(':').count() == 2
-        && text
-            .chars()
-            .all(|c| c.is_ascii_hexdigit() || ":.".contains(c))
+    let is_allowed = |c: char| c.is_ascii_hexdigit() || c == ':' || c == '.';
+    text.len() <= LONGEST_ADDRESS && text.matches(':').count() == 2 && text.chars().all(is_allowed)
 }
 
 fn number_at_start(text: &str) -> Option<u32> {
-    text.split(|c: char| !c.is_ascii_digit())
-        .next()?
-        .parse()
-        .ok()
+    let digits = text.split(|c: char| !c.is_ascii_digit()).next()?;
+    digits.parse().ok()
 }
 
 fn nvidia(text: &str) -> Option<GpuError> {
     let (place, rest) = text.split_once("): ")?;
-    let address = place
-        .split(' ')
-        .next()
-        .filter(|address| is_address(address))?;
+    let address = place.split(' ').next()?;
+    if !is_address(address) {
+        return None;
+    }
     let xid = number_at_start(rest)?;
-    // As nverror.h of NVIDIA's open kernel modules names them.
-    let (blame, meaning) = match xid {
+    let (blame, meaning) = meaning_of_xid(xid, rest)?;
+    let address = if address.contains('.') {
+        address.into()
+    } else {
+        format!("{address}.0")
+    };
+    Some(GpuError {
+        address,
+        xid: Some(xid),
+        meaning,
+        blame,
+        pid: pid_in(rest),
+        is_of_a_slice: place.contains("GPU-I"),
+    })
+}
+
+fn pid_in(text: &str) -> Option<i32> {
+    let (_, value) = text.split_once(", pid=")?;
+    let pid = number_at_start(value.trim_start_matches('\''))?;
+    pid.try_into().ok()
+}
+
+/// The meanings follow the names in nverror.h of NVIDIA's open kernel modules.
+fn meaning_of_xid(xid: u32, rest: &str) -> Option<(Blame, &'static str)> {
+    let blame_and_meaning = match xid {
         13 => (
             Blame::Program,
             "an exception in a GPU kernel, such as an index out of range",
@@ -130,47 +149,18 @@ fn nvidia(text: &str) -> Option<GpuError> {
         43 | 45 | 63 | 92 | 93 | 121 | 154 | 156 | 160 | 162..=165 | 174 | 176 => return None,
         _ => (Blame::Either, "see NVIDIA's list of Xid errors"),
     };
-    let pid = rest.split_once(", pid=").and_then(|(_, pid)| {
-        number_at_start(pid.trim_start_matches('\''))?
-            .try_into()
-            .ok()
-    });
-    let address = if address.contains('.') {
-        address.into()
-    } else {
-        format!("{address}.0")
-    };
-    Some(GpuError {
-        address,
-        xid: Some(xid),
-        meaning,
-        blame,
-        pid,
-        is_of_a_slice: place.contains("GPU-I"),
-    })
+    Some(blame_and_meaning)
 }
 
 fn amd(text: &str) -> Option<GpuError> {
-    let (address, rest) = text
-        .split_once(": ")
-        .filter(|(address, _)| is_address(address))?;
+    let (address, rest) = text.split_once(": ")?;
+    if !is_address(address) {
+        return None;
+    }
     let rest = rest.strip_prefix("amdgpu: ").unwrap_or(rest);
     // Only the start counts, since a process's name may follow.
-    let (blame, meaning) = match rest.split(" (").next().unwrap_or_default() {
-        start if start.starts_with('[') && start.ends_with(" page fault") => {
-            (Blame::Program, "a page fault, from an invalid address")
-        }
-        start if start.starts_with("GPU reset") && start.contains("failed") => {
-            (Blame::Node, "a reset has failed")
-        }
-        start if start.starts_with("device lost from bus") => {
-            (Blame::Node, "the GPU has fallen off the bus")
-        }
-        start if is_uncorrectable(start) => {
-            (Blame::Node, "a hardware error that could not be corrected")
-        }
-        _ => return None,
-    };
+    let start = rest.split(" (").next().unwrap_or_default();
+    let (blame, meaning) = meaning_of_amd_error(start)?;
     Some(GpuError {
         address: address.into(),
         xid: None,
@@ -181,16 +171,32 @@ fn amd(text: &str) -> Option<GpuError> {
     })
 }
 
-/// The driver also reports that there were none.
+fn meaning_of_amd_error(text: &str) -> Option<(Blame, &'static str)> {
+    if text.starts_with('[') && text.ends_with(" page fault") {
+        return Some((Blame::Program, "a page fault, from an invalid address"));
+    }
+    if text.starts_with("GPU reset") && text.contains("failed") {
+        return Some((Blame::Node, "a reset has failed"));
+    }
+    if text.starts_with("device lost from bus") {
+        return Some((Blame::Node, "the GPU has fallen off the bus"));
+    }
+    if is_uncorrectable(text) {
+        return Some((Blame::Node, "a hardware error that could not be corrected"));
+    }
+    None
+}
+
 fn is_uncorrectable(text: &str) -> bool {
     let Some((before, _)) = text.split_once("uncorrectable hardware error") else {
         return false;
     };
-    before
+    let count = before
         .split_whitespace()
         .rev()
-        .find_map(|word| word.parse::<u64>().ok())
-        != Some(0)
+        .find_map(|word| word.parse::<u64>().ok());
+    // The driver also reports that there were none.
+    count != Some(0)
 }
 
 #[cfg(test)]

@@ -3,47 +3,24 @@
 //! The log is node-wide and quotes process names, so a record counts only if it is the kernel's,
 //! has exactly the expected shape, and can be tied to this step.
 
+use super::dump::Dump;
+pub use super::dump::{Holder, Usage};
 use super::record::unescape;
 use crate::prelude::*;
 use alloc::collections::VecDeque;
+use protocol::finding::KIB;
 
 /// More kills than this are only counted.
 const MOST_KILLS: usize = 8;
-const MOST_HOLDERS: usize = 3;
+/// The kernel cuts a thread's name to this many bytes.
+const LONGEST_NAME: usize = 15;
 const KILL_HEADINGS: [&str; 3] = [
     "Memory cgroup out of memory",
     "Out of memory",
     "Out of memory (oom_kill_allocating_task)",
 ];
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Usage {
-    pub anon: u64,
-    /// Includes `shmem`.
-    pub file: u64,
-    pub shmem: u64,
-    pub kernel: u64,
-    pub sockets: u64,
-    /// The part of `file` that processes have mapped.
-    pub mapped: u64,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Holder {
-    pub pid: i32,
-    pub name: String,
-    pub bytes: u64,
-}
-
-impl Usage {
-    pub fn total(&self) -> u64 {
-        self.anon
-            .saturating_add(self.file)
-            .saturating_add(self.kernel)
-            .saturating_add(self.sockets)
-    }
-}
-
+/// What has run out of memory.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Constraint {
     Cgroup(String),
@@ -52,42 +29,106 @@ pub enum Constraint {
     Numa,
 }
 
+/// What the kernel has logged of one kill in this step.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Kill {
     pub pid: i32,
     pub name: String,
-    /// `None` until the kernel's last line about it has arrived.
+    /// The victim's memory. It is `None` until the kernel's last line about the kill has arrived.
     pub held: Option<u64>,
-    /// The rest is missing when the kernel has rate-limited its dump.
+    /// This field and those after it are missing when the kernel has rate-limited its dump.
     pub cgroup: Option<String>,
     pub constraint: Option<Constraint>,
     pub usage: Option<Usage>,
-    /// Largest first.
+    /// The largest come first.
     pub holders: Vec<Holder>,
     /// The name of the thread that asked for the memory.
     pub asker: Option<String>,
 }
 
+/// Says whether `cgroup` is `ancestor` itself, or lies below it.
 pub fn is_within(cgroup: &str, ancestor: &str) -> bool {
-    cgroup
-        .strip_prefix(ancestor.trim_end_matches('/'))
-        .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    let Some(rest) = cgroup.strip_prefix(ancestor.trim_end_matches('/')) else {
+        return false;
+    };
+    rest.is_empty() || rest.starts_with('/')
 }
 
-#[derive(Default)]
-struct Dump {
-    cgroup: String,
-    usage: Usage,
-    /// The sum of the parts, for kernels before 5.18, which give no total.
-    kernel_parts: u64,
-    has_figures: bool,
-    is_open: bool,
-    holders: Vec<Holder>,
-    asker: Option<String>,
-    /// The names in the heading of its table of tasks.
-    columns: String,
+/// The line in which the kernel names the victim that it has chosen.
+struct Chosen<'a> {
+    pid: i32,
+    name: &'a str,
+    cgroup: &'a str,
+    constraint: Constraint,
 }
 
+impl<'a> Chosen<'a> {
+    fn parse(fields: &'a str) -> Option<Self> {
+        let (about_the_limit, about_the_victim) = fields.split_once(",task_memcg=")?;
+        // Users can name cgroups of their own, so a second field of a name is somebody's forgery.
+        if about_the_victim.contains(",task_memcg=/") {
+            return None;
+        }
+        let (cgroup, rest) = about_the_victim.split_once(",task=")?;
+        let (name, numbers) = rest.rsplit_once(",pid=")?;
+        let (pid, _) = numbers.split_once(",uid=")?;
+        Some(Self {
+            pid: pid.parse().ok()?,
+            name,
+            cgroup,
+            constraint: parse_constraint(about_the_limit, cgroup)?,
+        })
+    }
+}
+
+fn parse_constraint(fields: &str, victims_cgroup: &str) -> Option<Constraint> {
+    if let Some((_, limited)) = fields.split_once(",oom_memcg=") {
+        if !is_within(victims_cgroup, limited) {
+            return None;
+        }
+        return Some(Constraint::Cgroup(limited.into()));
+    }
+    if !fields.ends_with(",global_oom") {
+        return None;
+    }
+    if fields.starts_with("NONE,") {
+        return Some(Constraint::Node);
+    }
+    Some(Constraint::Numa)
+}
+
+/// The kernel's last line about a kill.
+struct Killed<'a> {
+    pid: i32,
+    name: &'a str,
+    held: u64,
+}
+
+impl<'a> Killed<'a> {
+    fn parse(heading: &str, rest: &'a str) -> Option<Self> {
+        if !KILL_HEADINGS.contains(&heading) {
+            return None;
+        }
+        let (pid, rest) = rest.split_once(" (")?;
+        let (name, figures) = rest.rsplit_once(") total-vm:")?;
+        // Mapped files do not count, since they are shared with others, and dropped without a kill.
+        let anon = kib_after("anon-rss:", figures)?;
+        let shmem = kib_after("shmem-rss:", figures).unwrap_or(0);
+        Some(Self {
+            pid: pid.parse().ok()?,
+            name,
+            held: anon.saturating_add(shmem).saturating_mul(KIB),
+        })
+    }
+}
+
+fn kib_after(key: &str, figures: &str) -> Option<u64> {
+    let (_, rest) = figures.split_once(key)?;
+    let (number, _) = rest.split_once("kB")?;
+    number.parse().ok()
+}
+
+/// The parser puts the kills of one step together from the records of the kernel's log.
 pub struct Parser {
     step_cgroup: String,
     page_size: u64,
@@ -98,215 +139,85 @@ pub struct Parser {
 
 impl Parser {
     pub fn new(step_cgroup: &str, task_pids: Vec<i32>, page_size: u64) -> Self {
-        let dump = Dump {
-            cgroup: String::with_capacity(512),
-            ..Dump::default()
-        };
         Self {
             step_cgroup: step_cgroup.into(),
             page_size,
             task_pids,
-            dump,
+            dump: Dump::new(),
             kills: VecDeque::with_capacity(MOST_KILLS),
         }
     }
 
+    /// Reads the text of the next record.
     pub fn feed(&mut self, text: &str) {
-        if let Some(rest) = text.strip_prefix("Memory cgroup stats for ") {
-            self.open_dump(rest);
-        } else if let Some(rest) = text.strip_prefix("oom-kill:constraint=CONSTRAINT_") {
-            self.victim_chosen(rest);
-            (self.dump.has_figures, self.dump.asker) = (false, None);
+        if let Some(heading) = text.strip_prefix("Memory cgroup stats for ") {
+            self.dump.open(heading);
+        } else if let Some(fields) = text.strip_prefix("oom-kill:constraint=CONSTRAINT_") {
+            if let Some(chosen) = Chosen::parse(fields) {
+                self.note_chosen(chosen);
+            }
+            self.dump.has_figures = false;
+            self.dump.asker = None;
         } else if let Some((name, _)) = text.split_once(" invoked oom-killer: gfp_mask=") {
-            self.dump.asker = Some(unescape(name)).filter(|name| name.len() < 16);
-        } else if let Some(row) = text
-            .strip_prefix('[')
-            .filter(|_| self.dump.has_figures && !self.dump.is_open)
+            self.note_asker(unescape(name));
+        } else if self.dump.expects_tasks()
+            && let Some(row) = text.strip_prefix('[')
         {
-            self.add_task(row);
+            self.dump.add_row(row, self.page_size);
         } else if let Some((heading, rest)) = text.split_once(": Killed process ") {
-            self.killed(heading, rest);
+            if let Some(killed) = Killed::parse(heading, rest) {
+                self.note_killed(killed);
+            }
         } else if self.dump.is_open {
-            self.add_figures(text);
+            self.dump.add_figures(text);
         }
     }
 
-    fn open_dump(&mut self, rest: &str) {
-        // The figures follow in the same record if nothing came between, and else in their own.
-        let (cgroup, figures) = rest.rsplit_once(':').unwrap_or((rest, ""));
-        self.dump.holders.clear();
-        self.dump.cgroup.clear();
-        self.dump.cgroup.push_str(cgroup);
-        (
-            self.dump.usage,
-            self.dump.kernel_parts,
-            self.dump.has_figures,
-            self.dump.is_open,
-        ) = (Usage::default(), 0, false, true);
-        self.add_figures(figures);
-    }
-
-    /// Older kernels write all figures as one record, with escaped newlines; newer ones a record each.
-    fn add_figures(&mut self, text: &str) {
-        if text.starts_with("Tasks state") {
-            self.dump.is_open = false;
-        }
-        let pairs = || {
-            let lines = text.split("\\x0a").filter(|line| !line.is_empty());
-            lines.map(|line| {
-                line.split_once(' ')
-                    .and_then(|(key, value)| Some((key, value.parse::<u64>().ok()?)))
-            })
-        };
-        // The kernel cuts a long record short, so its last figure may be incomplete.
-        let mut pairs_seen = pairs();
-        let is_figures = if text.len() > 512 {
-            pairs_seen.by_ref().take(16).all(|pair| pair.is_some())
+    fn note_asker(&mut self, name: String) {
+        if name.len() <= LONGEST_NAME {
+            self.dump.asker = Some(name);
         } else {
-            pairs_seen.all(|pair| pair.is_some())
-        };
-        if !is_figures {
+            self.dump.asker = None;
+        }
+    }
+
+    fn note_chosen(&mut self, chosen: Chosen) {
+        if !is_within(chosen.cgroup, &self.step_cgroup) {
             return;
         }
-        for (key, value) in pairs().flatten() {
-            let Dump {
-                usage,
-                kernel_parts,
-                has_figures,
-                ..
-            } = &mut self.dump;
-            match key {
-                "anon" => (usage.anon, *has_figures) = (value, true),
-                "file" => usage.file = value,
-                "shmem" => usage.shmem = value,
-                "sock" => usage.sockets = value,
-                "file_mapped" => usage.mapped = value,
-                "kernel" => usage.kernel = value,
-                "kernel_stack" | "pagetables" | "percpu" | "slab" => {
-                    *kernel_parts = kernel_parts.saturating_add(value)
-                }
-                _ => {}
-            }
-        }
-    }
-
-    /// A row of the table of tasks, or its heading. The columns differ between kernels, and the name is the last.
-    fn add_task(&mut self, row: &str) -> Option<()> {
-        let (pid, rest) = row.split_once(']')?;
-        if pid.trim() == "pid" {
-            self.dump.columns = rest.into();
-        }
-        let (pid, mut values, mut pages) =
-            (pid.trim().parse().ok()?, rest.split_whitespace(), 0u64);
-        for column in self
-            .dump
-            .columns
-            .split_whitespace()
-            .take_while(|column| *column != "name")
-        {
-            let value = values.next()?.parse::<i64>().ok()?.unsigned_abs();
-            match column {
-                "rss" => pages = value,
-                "rss_file" => pages = pages.saturating_sub(value),
-                _ => {}
-            }
-        }
-        let bytes = pages.saturating_mul(self.page_size);
-        let place = Some(
-            self.dump
-                .holders
-                .partition_point(|other| other.bytes >= bytes),
-        )
-        .filter(|place| *place < MOST_HOLDERS)?;
-        self.dump.holders.insert(
-            place,
-            Holder {
-                pid,
-                name: unescape(&values.collect::<Vec<_>>().join(" ")),
-                bytes,
-            },
-        );
-        self.dump.holders.truncate(MOST_HOLDERS);
-        Some(())
-    }
-
-    fn victim_chosen(&mut self, rest: &str) -> Option<()> {
-        // Users can name cgroups of their own, so a second field of a name is somebody's forgery.
-        let (before, after) = rest
-            .split_once(",task_memcg=")
-            .filter(|(_, after)| !after.contains(",task_memcg=/"))?;
-        let (cgroup, after) = after.split_once(",task=")?;
-        let (name, numbers) = after.rsplit_once(",pid=")?;
-        let pid = numbers.split_once(",uid=")?.0.parse().ok()?;
-        if !is_within(cgroup, &self.step_cgroup) {
-            return None;
-        }
-        let constraint = match before.split_once(",oom_memcg=") {
-            Some((_, limited)) if is_within(cgroup, limited) => Constraint::Cgroup(limited.into()),
-            None if before.starts_with("NONE,") && before.ends_with(",global_oom") => {
-                Constraint::Node
-            }
-            None if before.ends_with(",global_oom") => Constraint::Numa,
-            _ => return None,
+        let dump_is_about_it = match &chosen.constraint {
+            Constraint::Cgroup(limited) => *limited == self.dump.cgroup,
+            Constraint::Node | Constraint::Numa => false,
         };
-        let has_figures = self.dump.has_figures
-            && matches!(&constraint, Constraint::Cgroup(limited) if *limited == self.dump.cgroup);
-        let kernel = if self.dump.usage.kernel > 0 {
-            self.dump.usage.kernel
-        } else {
-            self.dump.kernel_parts
+        let mut kill = Kill {
+            pid: chosen.pid,
+            name: unescape(chosen.name),
+            cgroup: Some(chosen.cgroup.into()),
+            constraint: Some(chosen.constraint),
+            ..Kill::default()
         };
-        let usage = has_figures.then_some(Usage {
-            kernel,
-            ..self.dump.usage
-        });
-        self.keep(Kill {
-            pid,
-            name: unescape(name),
-            held: None,
-            cgroup: Some(cgroup.into()),
-            constraint: Some(constraint),
-            usage,
-            holders: if has_figures {
-                self.dump.holders.clone()
-            } else {
-                Vec::new()
-            },
-            asker: self.dump.asker.clone().filter(|_| has_figures),
-        });
-        Some(())
+        if self.dump.has_figures && dump_is_about_it {
+            kill.usage = Some(self.dump.usage());
+            kill.holders = self.dump.holders.clone();
+            kill.asker = self.dump.asker.clone();
+        }
+        self.keep(kill);
     }
 
     /// This line names no cgroup, so it counts only for a pid that we already know.
-    fn killed(&mut self, heading: &str, rest: &str) -> Option<()> {
-        let (pid, rest) = rest
-            .split_once(" (")
-            .filter(|_| KILL_HEADINGS.contains(&heading))?;
-        let (pid, (name, figures)) = (pid.parse().ok()?, rest.rsplit_once(") total-vm:")?);
-        let kib = |key: &str| {
-            figures
-                .split_once(key)?
-                .1
-                .split_once("kB")?
-                .0
-                .parse::<u64>()
-                .ok()
-        };
-        // Mapped files are shared with others, and dropped without a kill.
-        let held = kib("anon-rss:")?
-            .saturating_add(kib("shmem-rss:").unwrap_or(0))
-            .saturating_mul(1024);
-        match self.kills.iter_mut().find(|kill| kill.pid == pid) {
-            Some(kill) => kill.held = kill.held.or(Some(held)),
-            None if self.task_pids.contains(&pid) => self.keep(Kill {
-                pid,
-                name: unescape(name),
-                held: Some(held),
-                ..Kill::default()
-            }),
-            None => {}
+    fn note_killed(&mut self, killed: Killed) {
+        if let Some(kill) = self.kills.iter_mut().find(|kill| kill.pid == killed.pid) {
+            kill.held.get_or_insert(killed.held);
+            return;
         }
-        Some(())
+        if self.task_pids.contains(&killed.pid) {
+            self.keep(Kill {
+                pid: killed.pid,
+                name: unescape(killed.name),
+                held: Some(killed.held),
+                ..Kill::default()
+            });
+        }
     }
 
     fn keep(&mut self, kill: Kill) {
@@ -315,14 +226,15 @@ impl Parser {
         }
     }
 
-    /// The oldest. Its last line may still be to come, and must not make it a new kill.
+    /// Removes the oldest kill, and returns it.
     pub fn take(&mut self) -> Option<Kill> {
-        self.kills
-            .pop_front()
-            .inspect(|kill| self.forget_task(kill.pid))
+        let kill = self.kills.pop_front()?;
+        // Its last line may still be to come, and must not make it a new kill.
+        self.forget_task(kill.pid);
+        Some(kill)
     }
 
-    /// Records were overwritten before they were read.
+    /// Tells the parser that records were overwritten before they were read.
     pub fn note_gap(&mut self) {
         self.dump.has_figures = false;
     }
@@ -343,13 +255,11 @@ mod tests {
 
     fn kills(priority: u32, records: &[&str]) -> Vec<Kill> {
         let mut parser = Parser::new(STEP, vec![50], 4096);
-        for record in records
-            .iter()
-            .map(|text| format!("{priority},1,2,-;{text}\n"))
-        {
-            super::super::record::text(record.as_bytes())
-                .iter()
-                .for_each(|text| parser.feed(text));
+        for text in records {
+            let record = format!("{priority},1,2,-;{text}\n");
+            if let Some(text) = crate::kernel_log::record::text(record.as_bytes()) {
+                parser.feed(text);
+            }
         }
         parser.kills.into()
     }
@@ -401,10 +311,8 @@ mod tests {
                 format!("[      5]  0  5  99  3{rest} 1 0 -1000 small"),
                 format!("[     77] 1 77 99  9{rest} 1 0 0 Web Content"),
             ];
-            let (asked, opened) = (
-                "small invoked oom-killer: gfp_mask=0x1",
-                "Memory cgroup stats for /s/job_1:",
-            );
+            let asked = "small invoked oom-killer: gfp_mask=0x1";
+            let opened = "Memory cgroup stats for /s/job_1:";
             let kill = &kills(
                 6,
                 &[
