@@ -12,9 +12,15 @@ pub const NO_MORE_TO_BE_HAD: &str =
     "use less memory on each node, or ask the admins where this job can have more";
 const LARGER_NODES: &str = "spread the work over more nodes or larger ones, since the limit is already close to this node's total memory";
 
+/// A limit below this is doubled, and a larger one grows by half.
+const DOUBLES_BELOW: u64 = 64 * GIB;
+/// From this size on, a request is advised in whole GiB.
+const WHOLE_GIB_FROM: u64 = 4 * GIB;
+
 /// A limit that has proved too small.
 pub struct Shortage {
     pub limit: u64,
+    /// The limit is the step's own, and not its job's.
     pub is_the_steps: bool,
     /// The option that has set the limit, if that is known.
     pub request: Option<MemoryRequest>,
@@ -22,6 +28,7 @@ pub struct Shortage {
     pub at_least: u64,
 }
 
+/// The advice to the user, and the request that it names, if it names one.
 pub struct Fix {
     pub words: String,
     more: Option<More>,
@@ -41,6 +48,7 @@ impl Fix {
         }
     }
 
+    /// Adds the advised request to `finding`, for the log and the job's comment.
     pub fn add_figures(&self, finding: &mut Finding) {
         if let Some(more) = &self.more {
             finding.add_figure("try", more.on_node);
@@ -55,21 +63,11 @@ impl Shortage {
         let Some(more) = self.larger_limit(step) else {
             return Fix::plain(self.instead_of_a_larger_limit(step));
         };
-        let mut whose = "";
-        if self.is_the_steps && step.step_request.is_some() {
-            let needs_both = more.on_node > step.job_memory;
-            whose = if needs_both {
-                " for the step and for its job"
-            } else {
-                " for the step"
-            };
-        }
+        let whose = self.who_needs(&more, step);
         let mut options = more.request.to_string();
         // sbatch rejects a request that leaves --oom-requeue no room, so the option has to be turned off.
-        if step
-            .policy
-            .oom_requeue
-            .is_some_and(|most| most <= more.on_node)
+        if let Some(most) = step.policy.oom_requeue
+            && most <= more.on_node
         {
             options += " --oom-requeue=0";
         }
@@ -77,6 +75,17 @@ impl Shortage {
             words: format!("ask for more memory{whose} (first try: {options})"),
             more: Some(more),
         }
+    }
+
+    /// Returns the words that say where the larger request belongs, if the step has a request of its own.
+    fn who_needs(&self, more: &More, step: &Step) -> &'static str {
+        if !self.is_the_steps || step.step_request.is_none() {
+            return "";
+        }
+        if more.on_node > step.job_memory {
+            return " for the step and for its job";
+        }
+        " for the step"
     }
 
     fn present_request(&self) -> MemoryRequest {
@@ -88,7 +97,7 @@ impl Shortage {
 
     fn larger_limit(&self, step: &Step) -> Option<More> {
         let most = self.most_on_a_node(step);
-        let growth = if self.limit < 64 * GIB {
+        let growth = if self.limit < DOUBLES_BELOW {
             self.limit
         } else {
             self.limit / 2
@@ -97,7 +106,7 @@ impl Shortage {
         if self.at_least <= most {
             wanted = wanted.max(self.at_least);
         }
-        let unit = if wanted >= 4 * GIB { GIB } else { MIB };
+        let unit = if wanted >= WHOLE_GIB_FROM { GIB } else { MIB };
         let on_node = wanted.next_multiple_of(unit).min(most / unit * unit);
         let request = self.present_request().scaled(self.limit, on_node);
         if request.bytes <= self.present_request().bytes {
@@ -153,6 +162,7 @@ impl Shortage {
     }
 }
 
+/// Returns the fix for a kill.
 pub fn after_a_kill(step: &Step, details: &Details) -> Fix {
     if let Some(remedy) = where_more_cannot_help(step, details) {
         return Fix::plain(remedy);
@@ -171,11 +181,11 @@ pub fn after_a_kill(step: &Step, details: &Details) -> Fix {
     let Some(argument) = argument else {
         return fix;
     };
-    if fix
-        .more
-        .as_ref()
-        .is_none_or(|more| more.on_node < shortage.at_least)
-    {
+    let makes_room_for_it = match &fix.more {
+        Some(more) => more.on_node >= shortage.at_least,
+        None => false,
+    };
+    if !makes_room_for_it {
         let fits = Bytes((limit / 2).max(MIB)).slurm_syntax();
         return Fix::plain(format!(
             "lower the size in `{}`, to about {fits}",
@@ -197,7 +207,7 @@ fn with_room_beside(argument: &SizeArgument) -> u64 {
         .saturating_add(64 * MIB)
 }
 
-/// Whether the fix for this kill depends on what Slurm would accept.
+/// Says whether the fix for this kill depends on what Slurm would accept.
 pub fn needs_the_ceiling(step: &Step, details: &Details) -> bool {
     matches!(details.true_scope(step), Some(Scope::Step | Scope::Job))
 }

@@ -3,6 +3,8 @@
 use crate::controller::{CallError, Ceiling, Controller, LateLimits};
 use crate::facts::Step;
 
+/// Asks slurmctld for the ceiling, in the most generous of the job's partitions.
+///
 /// It only reads. Nobody has asked for a requeue, so no test job is sent through the site's job_submit.
 pub fn ask(step: &Step, controller: &mut impl Controller) -> Result<Ceiling, CallError> {
     let record = controller.record()?;

@@ -4,39 +4,61 @@ use crate::prelude::*;
 
 const MOST_SAMPLES: usize = 64;
 const LEAST_SAMPLES: usize = 6;
+/// The run is cut into so many parts of equal length, and memory must have grown in each.
 const PARTS: u32 = 3;
 
-/// The step's age, and its processes' memory then.
+/// The memory of the step's processes at one age of the step.
+struct Point {
+    age: Duration,
+    bytes: u64,
+}
+
+/// Samples of the step's memory, spread over its whole run.
 #[derive(Default)]
-pub struct Growth(Vec<(Duration, u64)>);
+pub struct Growth {
+    points: Vec<Point>,
+}
 
 impl Growth {
     pub fn add(&mut self, age: Duration, bytes: u64) {
-        if self.0.len() >= MOST_SAMPLES {
-            // The one that is nearest to its neighbour says least.
-            let gap = |index: &usize| self.0[index + 1].0 - self.0[index - 1].0;
-            self.0
-                .remove((1..MOST_SAMPLES - 1).min_by_key(gap).unwrap_or(1));
+        if self.points.len() >= MOST_SAMPLES {
+            self.drop_a_point();
         }
-        self.0.push((age, bytes));
+        self.points.push(Point { age, bytes });
     }
 
-    /// From how much to how much, and in what time, if it grew in every part of the run.
+    /// The point that is nearest to its neighbours says least. The first and the last always stay.
+    fn drop_a_point(&mut self) {
+        let gap = |index: &usize| self.points[index + 1].age - self.points[index - 1].age;
+        let nearest = (1..MOST_SAMPLES - 1).min_by_key(gap).unwrap_or(1);
+        self.points.remove(nearest);
+    }
+
+    /// Returns from how much to how much memory grew, and in what time, if it grew in every part of the run.
     pub fn steady(&self) -> Option<(u64, u64, Duration)> {
-        let (&(start, first), &(end, last)) = (self.0.first()?, self.0.last()?);
-        let at = |part: u32| {
-            self.0
-                .iter()
-                .find(|(age, _)| *age >= start + (end - start) * part / PARTS)
-                .map_or(last, |(_, bytes)| *bytes)
+        if self.points.len() < LEAST_SAMPLES {
+            return None;
+        }
+        let first = self.points.first()?;
+        let last = self.points.last()?;
+        let grown = last.bytes.saturating_sub(first.bytes);
+        if grown == 0 || grown < last.bytes / 4 {
+            return None;
+        }
+
+        let run = last.age - first.age;
+        let bytes_at_start_of = |part: u32| {
+            let age = first.age + run * part / PARTS;
+            let point = self.points.iter().find(|point| point.age >= age);
+            point.unwrap_or(last).bytes
         };
-        let grown = last.checked_sub(first).filter(|grown| *grown >= last / 4)?;
-        let grew_in = |part: u32| at(part + 1).saturating_sub(at(part)) >= grown / 8;
-        (self.0.len() >= LEAST_SAMPLES && grown > 0 && (0..PARTS).all(grew_in)).then_some((
-            first,
-            last,
-            end - start,
-        ))
+        for part in 0..PARTS {
+            let grown_in_part = bytes_at_start_of(part + 1).saturating_sub(bytes_at_start_of(part));
+            if grown_in_part < grown / 8 {
+                return None;
+            }
+        }
+        Some((first.bytes, last.bytes, run))
     }
 }
 
@@ -46,8 +68,9 @@ mod tests {
 
     fn is_steady(samples: u64, bytes: impl Fn(u64) -> u64) -> bool {
         let mut growth = Growth::default();
-        (0..samples)
-            .for_each(|sample| growth.add(Duration::from_secs(100 * sample), bytes(sample)));
+        for sample in 0..samples {
+            growth.add(Duration::from_secs(100 * sample), bytes(sample));
+        }
         growth.steady().is_some()
     }
 

@@ -6,19 +6,23 @@ use crate::prelude::*;
 use protocol::memory::MemoryRequest;
 use protocol::size_argument::SizeArgument;
 
+/// Whose limit was reached.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
     Step,
     Job,
     /// A cgroup inside the step, such as a container's.
     Inner,
-    /// The site's, below what the job asked for.
+    /// The site's limit for the job, which is below what the job asked for.
     Cap,
+    /// A cgroup above the job, which all jobs on the node share.
     Ancestor,
     Node,
+    /// The NUMA nodes that the job is bound to.
     Numa,
 }
 
+/// A directory whose files count against the memory limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Tmpfs {
     Shm,
@@ -26,17 +30,18 @@ pub enum Tmpfs {
     Tmpdir,
 }
 
+/// The process that was killed.
 #[derive(Clone, Debug)]
 pub struct Victim {
     pub name: String,
     pub pid: i32,
     pub held: Option<u64>,
     pub rank: Option<u32>,
-    /// `None` where the kernel's pids are not ours.
+    /// Whether it is a task itself, and not a child of one. It is `None` where the kernel's pids are not ours.
     pub is_task: Option<bool>,
 }
 
-/// Whatever is `None` could not be established, and is left unsaid.
+/// The facts for the report of a kill. Whatever is `None` could not be established, and is left unsaid.
 #[derive(Clone, Debug, Default)]
 pub struct Details {
     pub kills: u64,
@@ -46,11 +51,11 @@ pub struct Details {
     /// The job's limit has been lowered since the step started, as by `--mem-update`.
     pub was_lowered: bool,
     pub usage: Option<Usage>,
-    /// From the counters. Unlike process memory, files outlast the kill.
+    /// The size of the tmpfs files, from the counters. Unlike process memory, files outlast the kill.
     pub tmpfs: Option<u64>,
     /// The part of the job's files that other steps wrote.
     pub leftover: u64,
-    /// Rank and peak, largest first.
+    /// The largest ranks, each with its peak. The largest comes first.
     pub largest: Vec<(u32, u64)>,
     pub ends_step: bool,
     /// The largest processes under that limit, and the name of the one that asked for more.
@@ -71,31 +76,35 @@ pub struct Details {
 }
 
 impl Details {
-    /// Only a limit that was low from the start is the site's.
+    /// Returns the scope, with the site's cap told apart from the job's own limit.
     pub fn true_scope(&self, step: &Step) -> Option<Scope> {
-        let is_capped = self.scope == Some(Scope::Job)
-            && !self.was_lowered
-            && self
-                .limit
-                .is_some_and(|limit| limit < step.job_memory / 100 * 98);
-        if is_capped {
-            Some(Scope::Cap)
-        } else {
-            self.scope
+        // Only a limit that was low from the start is the site's.
+        if self.scope != Some(Scope::Job) || self.was_lowered {
+            return self.scope;
         }
+        let nearly_all_of_its_memory = step.job_memory / 100 * 98;
+        if self
+            .limit
+            .is_some_and(|limit| limit < nearly_all_of_its_memory)
+        {
+            return Some(Scope::Cap);
+        }
+        self.scope
     }
 
-    /// The option that has set the limit.
+    /// Returns the option that has set the limit.
     pub fn request(&self, step: &Step) -> Option<MemoryRequest> {
+        if self.was_lowered {
+            return None;
+        }
         match self.scope? {
-            _ if self.was_lowered => None,
             Scope::Step => step.step_request.or(step.job_request),
             Scope::Job => step.job_request.or(step.step_request),
             _ => None,
         }
     }
 
-    /// A size in the victim's command line that leaves it no room within the limit, as in `-Xmx2g`.
+    /// Returns a size in the victim's command line that leaves it no room within the limit, as in `-Xmx2g`.
     pub fn size_argument(&self) -> Option<SizeArgument> {
         /// A size far above the limit is more likely that of a file or a data set.
         const MOST_TIMES_THE_LIMIT: u64 = 16;
@@ -107,12 +116,14 @@ impl Details {
         arguments.into_iter().max_by_key(|argument| argument.bytes)
     }
 
+    /// Says whether `files` is mostly memory that processes share, and not files in a directory.
+    ///
     /// Files outlast the kill, and shared memory that is only mapped does not.
     pub fn is_shared_memory(&self) -> bool {
-        self.holder.is_none()
-            && self
-                .usage
-                .is_some_and(|usage| usage.mapped >= usage.shmem / 2)
+        let Some(usage) = self.usage else {
+            return false;
+        };
+        self.holder.is_none() && usage.mapped >= usage.shmem / 2
     }
 
     pub fn place_of_files(&self) -> &'static str {
@@ -124,10 +135,11 @@ impl Details {
         }
     }
 
+    /// Returns the bytes in tmpfs files and shared memory.
     pub fn files(&self) -> u64 {
-        self.usage
-            .map(|usage| usage.shmem)
-            .or(self.tmpfs)
-            .unwrap_or(0)
+        match self.usage {
+            Some(usage) => usage.shmem,
+            None => self.tmpfs.unwrap_or(0),
+        }
     }
 }

@@ -6,41 +6,55 @@ use crate::facts::Step;
 use protocol::finding::{GIB, MIB};
 use protocol::memory::{Bound, MemoryRequest, Need, Per};
 
+/// The meter keeps the highest figures of a job's samples on one node.
 #[derive(Default)]
 pub struct Meter {
     last: Option<Sample>,
-    /// The most that was seen, the most that a peak suggests, and the most that can have gone unseen.
+    /// The most that a sample has shown.
     seen: u64,
+    /// The most that a peak suggests.
     likely: u64,
+    /// The most that can have gone unseen between two samples.
     possible: u64,
+    /// The most that was mapped of files.
     mapped: u64,
 }
 
 impl Meter {
     pub fn add(&mut self, now: Sample) {
-        self.seen = self
-            .seen
-            .max(now.charged.saturating_sub(now.cache) + now.swapped);
+        let in_use = now.charged.saturating_sub(now.cache) + now.swapped;
+        self.seen = self.seen.max(in_use);
         self.mapped = self.mapped.max(now.mapped_files);
-        let Some(before) = self.last.replace(now) else {
-            return;
-        };
-        let Some(peak) = now.peak else {
-            return self.possible = u64::MAX;
-        };
-        let without = |cache: u64| peak.saturating_sub(cache) + now.swapped.max(before.swapped);
-        // At the limit a spike pushes cache out, which then comes back.
-        let is_at_limit = now.limit_hits > before.limit_hits;
-        self.possible = self.possible.max(if is_at_limit {
-            u64::MAX
-        } else {
-            without(now.cache.min(before.cache))
-        });
-        if now.peak_was_reset || now.peak > before.peak {
-            self.likely = self.likely.max(without(now.cache.max(before.cache)));
+        if let Some(before) = self.last.replace(now) {
+            self.add_peak_between(&before, &now);
         }
     }
 
+    fn add_peak_between(&mut self, before: &Sample, now: &Sample) {
+        let Some(peak) = now.peak else {
+            self.possible = u64::MAX;
+            return;
+        };
+        let swapped = now.swapped.max(before.swapped);
+        let peak_without = |cache: u64| peak.saturating_sub(cache) + swapped;
+        let least_cache = now.cache.min(before.cache);
+        let most_cache = now.cache.max(before.cache);
+
+        // At the limit a spike pushes cache out, which then comes back.
+        let is_at_limit = now.limit_hits > before.limit_hits;
+        if is_at_limit {
+            self.possible = u64::MAX;
+        } else {
+            self.possible = self.possible.max(peak_without(least_cache));
+        }
+        let is_a_new_peak = now.peak_was_reset || now.peak > before.peak;
+        if is_a_new_peak {
+            self.likely = self.likely.max(peak_without(most_cache));
+        }
+    }
+
+    /// Returns the job's need on this node, or `None` before the first sample.
+    ///
     /// `largest_process` is the kernel's own peak for any one process that has ended, with its mapped files.
     pub fn need(&self, step: &Step, largest_process: u64, run: Run) -> Option<Need> {
         self.last?;
@@ -49,13 +63,7 @@ impl Meter {
         } else {
             step.node_memory
         };
-        // Above the limit, the process's peak is mostly files, and says nothing of its own memory.
-        let mut spike = 0;
-        if largest_process <= limit {
-            spike = largest_process
-                .saturating_sub(self.mapped)
-                .min(self.possible);
-        }
+        let spike = self.spike(largest_process, limit);
         let bytes = self.seen.max(spike).max(self.likely);
         // A file that was mapped only between two samples counts in the process's peak, and not in `likely`.
         let certain = self.seen.max(spike.min(self.likely));
@@ -87,6 +95,17 @@ impl Meter {
             killed_at: 0,
         })
     }
+
+    /// Returns how much of the largest process's peak was its own memory.
+    fn spike(&self, largest_process: u64, limit: u64) -> u64 {
+        // Above the limit, the process's peak is mostly files, and says nothing of its own memory.
+        if largest_process > limit {
+            return 0;
+        }
+        largest_process
+            .saturating_sub(self.mapped)
+            .min(self.possible)
+    }
 }
 
 /// How the tasks that were measured have fared.
@@ -107,6 +126,7 @@ fn with_room(bytes: u64) -> u64 {
     bytes / 5 * 6 + 16 * MIB
 }
 
+/// Rounds to a size that a person would write. The larger the request is, the coarser is the unit.
 fn rounded_up(request: MemoryRequest) -> MemoryRequest {
     let units = [GIB, 128 * MIB, 16 * MIB];
     let unit = units

@@ -10,6 +10,7 @@ use protocol::report::hostlist;
 /// The names come from the user, so their number needs a bound.
 const MOST_NODES: usize = 1 << 16;
 
+/// The job's other steps, as its batch step knows them.
 #[derive(Debug, Default)]
 pub struct OtherSteps {
     fullest: Option<Need>,
@@ -38,7 +39,7 @@ impl OtherSteps {
         self.fullest = Some(need.with(self.fullest.take()));
     }
 
-    /// The need of the whole job. `own` covers everything on the batch step's node.
+    /// Returns the need of the whole job. `own` covers everything on the batch step's node.
     pub fn added_to(mut self, own: Need, step: &Step) -> Need {
         self.measured.insert(step.origin.node.clone());
         let has_every_step = self.nodes_reported >= self.nodes_started;

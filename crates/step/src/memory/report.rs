@@ -1,14 +1,14 @@
 //! Words for a kill: who, which limit, what filled it, what to do, and what happens now.
 
+mod limit;
+
 use super::advice;
-use super::kill::{Details, Scope, Tmpfs};
+use super::kill::{Details, Scope, Tmpfs, Victim};
 use crate::facts::Step;
-use crate::kernel_log::kills::{Holder, Usage};
+use crate::kernel_log::kills::Holder;
 use crate::prelude::*;
 use protocol::finding::text::{count, excerpt, list, span};
 use protocol::finding::{Bytes, Finding, Id, MIB, Owner};
-
-const THE_DEFAULT: &str = "the site's default, since the job named no memory";
 
 /// Whether a report ends with a fix.
 #[derive(Clone, Copy, PartialEq)]
@@ -18,6 +18,7 @@ pub enum Advice {
     Withheld,
 }
 
+/// Returns the report of a kill.
 pub fn kill(step: &Step, details: &Details, advice: Advice) -> Finding {
     let details = &Details {
         scope: details.true_scope(step),
@@ -30,61 +31,74 @@ pub fn kill(step: &Step, details: &Details, advice: Advice) -> Finding {
     };
     let mut report = Finding::fail(Id::OomKill, owner, headline(step, details));
     report.add_figure("kills", details.kills);
-    who(step, details, &mut report);
-    which_limit(step, details, &mut report);
-    report.details.extend(largest_processes(details));
-    if details.largest.len() > 1 {
-        let ranks = details
-            .largest
-            .iter()
-            .map(|(rank, peak)| format!("{rank} ({})", Bytes(*peak)));
-        report.details.push(format!(
-            "largest ranks on this node, at their peak: {}",
-            list(ranks)
-        ));
-        report.add_figure("largest_rank", details.largest[0].0);
+    add_victim(step, details, &mut report);
+    limit::add(step, details, &mut report);
+    if let Some(line) = largest_processes(details) {
+        report.details.push(line);
     }
-    if let Some((from, to, time)) = details.growth {
-        let (from, to, time) = (Bytes(from), Bytes(to), span(time));
-        report.details.push(format!(
-            "memory grew steadily for the whole run, from {from} to {to} in {time}, which suggests a leak"
-        ));
+    add_largest_ranks(details, &mut report);
+    if let Some(line) = steady_growth(details) {
+        report.details.push(line);
     }
-    report.details.extend(what_is_easily_missed(step, details));
+    if let Some(line) = what_is_easily_missed(step, details) {
+        report.details.push(line);
+    }
     if advice == Advice::Given {
         let fix = advice::after_a_kill(step, details);
         report.details.push(format!("fix: {}", fix.words));
         fix.add_figures(&mut report);
     }
+    let mut action = "none";
     if details.ends_step {
         report.details.push(ending(step));
+        action = "end-step";
     }
-    report.add_figure(
-        "action",
-        if details.ends_step {
-            "end-step"
-        } else {
-            "none"
-        },
-    );
-    report
+    report.figure("action", action)
 }
 
 fn headline(step: &Step, details: &Details) -> String {
-    let program = details
-        .victim
-        .as_ref()
-        .map_or("a process".into(), |victim| excerpt(&victim.name));
-    let what_happened = match (details.scope, details.limit) {
-        (Some(Scope::Node), _) => "was killed because the node ran out of memory".into(),
-        (_, Some(limit)) => format!("was killed at the memory limit of {}", Bytes(limit)),
-        (_, None) => "was killed for lack of memory".into(),
+    let program = match &details.victim {
+        Some(victim) => excerpt(&victim.name),
+        None => "a process".into(),
+    };
+    let what_happened = if details.scope == Some(Scope::Node) {
+        "was killed because the node ran out of memory".into()
+    } else if let Some(limit) = details.limit {
+        format!("was killed at the memory limit of {}", Bytes(limit))
+    } else {
+        "was killed for lack of memory".into()
     };
     // People and their scripts search for Slurm's own wording.
     format!(
         "{program} {what_happened} (step tasks have been OOM Killed in step {})",
         step.origin
     )
+}
+
+fn add_largest_ranks(details: &Details, report: &mut Finding) {
+    // A single rank has no other to be compared with.
+    let [(largest_rank, _), _, ..] = details.largest[..] else {
+        return;
+    };
+    let ranks = details
+        .largest
+        .iter()
+        .map(|(rank, peak)| format!("{rank} ({})", Bytes(*peak)));
+    report.details.push(format!(
+        "largest ranks on this node, at their peak: {}",
+        list(ranks)
+    ));
+    report.add_figure("largest_rank", largest_rank);
+}
+
+fn steady_growth(details: &Details) -> Option<String> {
+    let (from, to, time) = details.growth?;
+    Some(format!(
+        "memory grew steadily for the whole run, from {} to {} in {}, which suggests a leak",
+        Bytes(from),
+        Bytes(to),
+        span(time)
+    ))
 }
 
 /// Names a use of memory that the user is unlikely to have counted, if that has filled the limit.
@@ -115,9 +129,8 @@ fn what_is_easily_missed(step: &Step, details: &Details) -> Option<String> {
             _ => cause,
         });
     }
-    if details
-        .usage
-        .is_some_and(|usage| usage.kernel + usage.sockets >= much)
+    if let Some(usage) = details.usage
+        && usage.kernel + usage.sockets >= much
     {
         return Some(
             "the kernel's memory for threads, sockets and page tables counts against the limit"
@@ -127,7 +140,7 @@ fn what_is_easily_missed(step: &Step, details: &Details) -> Option<String> {
     None
 }
 
-/// For the kills of a storm that had no report of their own.
+/// Returns a finding for the kills of a storm that had no report of their own.
 pub fn total(step: &Step, owner: Owner, unreported: u64, total: u64) -> Finding {
     let message = format!(
         "{} in step {}, {unreported} of them not reported separately",
@@ -140,69 +153,73 @@ pub fn total(step: &Step, owner: Owner, unreported: u64, total: u64) -> Finding 
     report
 }
 
-fn who(step: &Step, details: &Details, report: &mut Finding) {
+fn add_victim(step: &Step, details: &Details, report: &mut Finding) {
     let Some(victim) = &details.victim else {
-        let what = if details.kills > 1 {
-            format!("{} processes", details.kills)
-        } else {
-            "a process".into()
-        };
-        return report.details.push(format!(
-            "killed: {what} of this step; the kernel's log does not say which"
-        ));
+        report.details.push(unknown_victims(details.kills));
+        return;
     };
-    let place = match (victim.rank, step.origin.step.is_shell()) {
-        (_, true) => Some(format!("the {} shell", step.origin.step.step_name())),
-        (rank, false) => rank.map(|rank| format!("rank {rank}")),
-    };
-    let place = place.map_or(String::new(), |place| {
-        format!(
-            ", {}{place}",
-            match victim.is_task {
-                Some(true) => "",
-                Some(false) => "a child of ",
-                None => "in ",
-            }
-        )
-    });
-    let holding = victim
-        .held
-        .map_or(String::new(), |held| format!(", holding {}", Bytes(held)));
-    let pid = if victim.is_task.is_some() {
-        format!(" (pid {})", victim.pid)
-    } else {
-        String::new()
-    };
-    report.details.push(format!(
-        "killed: {}{pid}{place}{holding}",
-        excerpt(&victim.name)
-    ));
+    report.details.push(known_victim(step, victim));
     if let Some((command, is_certain)) = &details.command {
-        report.details.push(format!(
-            "its command was{}: {}",
-            if *is_certain { "" } else { " probably" },
-            excerpt(command)
-        ));
+        let doubt = if *is_certain { "" } else { " probably" };
+        let line = format!("its command was{doubt}: {}", excerpt(command));
+        report.details.push(line);
     }
     report.add_figure("comm", victim.name.as_str());
     report.add_figure("pid", victim.pid.unsigned_abs());
-    victim
-        .rank
-        .iter()
-        .for_each(|rank| report.add_figure("rank", *rank));
-    victim
-        .held
-        .iter()
-        .for_each(|held| report.add_figure("held", *held));
+    if let Some(rank) = victim.rank {
+        report.add_figure("rank", rank);
+    }
+    if let Some(held) = victim.held {
+        report.add_figure("held", held);
+    }
+}
+
+fn unknown_victims(kills: u64) -> String {
+    let what = if kills > 1 {
+        format!("{kills} processes")
+    } else {
+        "a process".into()
+    };
+    format!("killed: {what} of this step; the kernel's log does not say which")
+}
+
+fn known_victim(step: &Step, victim: &Victim) -> String {
+    let mut line = format!("killed: {}", excerpt(&victim.name));
+    let pid_is_ours = victim.is_task.is_some();
+    if pid_is_ours {
+        line += &format!(" (pid {})", victim.pid);
+    }
+    if let Some(task) = task_of(step, victim) {
+        let relation = match victim.is_task {
+            Some(true) => "",
+            Some(false) => "a child of ",
+            None => "in ",
+        };
+        line += &format!(", {relation}{task}");
+    }
+    if let Some(held) = victim.held {
+        line += &format!(", holding {}", Bytes(held));
+    }
+    line
+}
+
+/// Names the task that the victim belongs to, as in "rank 3" or "the batch shell".
+fn task_of(step: &Step, victim: &Victim) -> Option<String> {
+    let id = step.origin.step;
+    if id.is_shell() {
+        return Some(format!("the {} shell", id.step_name()));
+    }
+    Some(format!("rank {}", victim.rank?))
 }
 
 /// Returns nothing if the victim alone tells the story.
 fn largest_processes(details: &Details) -> Option<String> {
     let victim = details.victim.as_ref()?;
     let limit = details.limit?;
+    let least_bytes = (limit / 10).max(8 * MIB);
     let mut large = details.holders.clone();
     // Most of what the kernel lists for slurmstepd is charged to slurmd, and the user can change none of it.
-    large.retain(|holder| holder.bytes >= (limit / 10).max(8 * MIB) && holder.name != "slurmstepd");
+    large.retain(|holder| holder.bytes >= least_bytes && holder.name != "slurmstepd");
     if large.iter().all(|holder| holder.pid == victim.pid) {
         return None;
     }
@@ -220,148 +237,34 @@ fn largest_processes(details: &Details) -> Option<String> {
         )
     };
     let mut line = format!("largest processes: {}", list(large.iter().map(words)));
-    if let Some(asker) = details.asker.as_ref().filter(|name| **name != victim.name) {
+    if let Some(asker) = &details.asker
+        && *asker != victim.name
+    {
         line += &format!("; it was {} that asked for more", excerpt(asker));
     }
     Some(line)
 }
 
-fn which_limit(step: &Step, details: &Details, report: &mut Finding) {
-    let Some(scope) = details.scope else { return };
-    let option = details
-        .request(step)
-        .map_or("--mem", |request| request.per.option());
-    let is_the_default = step
-        .ceiling
-        .is_some_and(|ceiling| ceiling.is_default_request);
-    let (name, whose) = match scope {
-        Scope::Job | Scope::Step if details.was_lowered => {
-            ("job", "the job's own limit, which was lowered while it ran".into())
-        }
-        Scope::Step if is_the_default && step.step_request.is_none() => ("step", THE_DEFAULT.into()),
-        Scope::Step => ("step", format!("the step's {option}")),
-        Scope::Job if is_the_default => ("job", THE_DEFAULT.into()),
-        Scope::Job => ("job", format!("the job's {option}")),
-        Scope::Inner => ("inner", "set on a cgroup inside the step, such as a container's".into()),
-        Scope::Ancestor => ("ancestor", "which the site has set for all jobs on the node together".into()),
-        Scope::Cap => (
-            "cap",
-            format!(
-                "the site's cap (MaxRAMPercent or AllowedRAMSpace), although the job has {}",
-                Bytes(step.job_memory)
-            ),
-        ),
-        Scope::Numa => (
-            "numa",
-            "the job did not reach its own limit; the NUMA nodes that it is bound to ran out of memory"
-                .into(),
-        ),
-        Scope::Node => ("node", "the job did not reach its own limit; the node ran out of memory".into()),
-    };
-    report.add_figure("scope", name);
-    details
-        .limit
-        .iter()
-        .for_each(|limit| report.add_figure("limit", *limit));
-    let mut line = format!(
-        "limit: {}{whose}",
-        details
-            .limit
-            .map_or(String::new(), |limit| format!("{}, ", Bytes(limit)))
-    );
-
-    let files = &*format!("files in {}", details.place_of_files());
-    let files = if details.is_shared_memory() {
-        "shared memory that processes have mapped"
-    } else {
-        files
-    };
-    let mut parts = match details.usage {
-        Some(Usage {
-            anon,
-            file,
-            shmem,
-            kernel,
-            sockets,
-            ..
-        }) => vec![
-            ("anon", anon, "process memory"),
-            ("shmem", shmem, files),
-            ("cache", file.saturating_sub(shmem), "file cache"),
-            ("kernel", kernel, "kernel memory"),
-            ("sockets", sockets, "socket buffers"),
-        ],
-        None => details
-            .tmpfs
-            .map(|shmem| ("shmem", shmem, files))
-            .into_iter()
-            .collect(),
-    };
-    parts
-        .iter()
-        .for_each(|(key, bytes, _)| report.add_figure(key, *bytes));
-    parts.retain(|(_, bytes, _)| is_notable(*bytes, details));
-    if !parts.is_empty() {
-        let parts = parts
-            .iter()
-            .map(|(_, bytes, what)| format!("{} {what}", Bytes(*bytes)));
-        line += &format!(
-            "; in use{}: {}",
-            if details.usage.is_some() {
-                ""
-            } else {
-                ", among other things"
-            },
-            list(parts)
-        );
-    }
-    report.details.push(line);
-    if details
-        .limit
-        .is_some_and(|limit| details.of_other_steps >= (limit / 10).max(16 * MIB))
-    {
-        report.details.push(format!(
-            "other steps of the job hold {} of that, since all its steps share the limit",
-            Bytes(details.of_other_steps)
-        ));
-    }
-    if is_notable(details.leftover, details) {
-        report.details.push(format!(
-            "of those files, {} come from earlier or other steps of the job",
-            Bytes(details.leftover)
-        ));
-        report.add_figure("leftover", details.leftover);
-    }
-}
-
-fn is_notable(bytes: u64, details: &Details) -> bool {
-    bytes >= MIB.max(details.limit.unwrap_or(0) / 20)
-}
-
 fn ending(step: &Step) -> String {
+    if step.is_later_job_component {
+        return "ending this component (--oom-kill-step); the job's other components keep running and may hang"
+            .into();
+    }
     match step.nodes {
-        _ if step.is_later_job_component => {
-            "ending this component (--oom-kill-step); the job's other components keep running and may hang"
-                .into()
-        }
         1 => "ending the step (--oom-kill-step)".into(),
         2 => "ending the step on both nodes (--oom-kill-step)".into(),
         nodes => format!("ending the step on all {nodes} nodes (--oom-kill-step)"),
     }
 }
 
-/// What to say if the step turns out to survive.
+/// Returns what to say if the step turns out to survive.
 pub fn outlook(step: &Step) -> String {
     let id = &step.origin;
-    match id.step.is_shell() {
-        true => format!(
+    if id.step.is_shell() {
+        return format!(
             "after that kill, the shell of job {} keeps running, and what it started may hang; --oom-kill-step would end it",
             id.job_name()
-        ),
-        false => {
-            format!(
-                "after that kill, step {id} keeps running and may hang; --oom-kill-step would end it"
-            )
-        }
+        );
     }
+    format!("after that kill, step {id} keeps running and may hang; --oom-kill-step would end it")
 }

@@ -1,14 +1,16 @@
 //! The counters of a job and of its step at one moment. Sizes are in bytes.
 
+/// The job's counters on this node, with those of the step.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Sample {
-    /// All that is charged to the job on this node, and the part of it that the kernel could drop.
+    /// All that is charged to the job on this node.
     pub charged: u64,
+    /// The part of `charged` that the kernel could drop.
     pub cache: u64,
     pub mapped_files: u64,
     /// What is in swap and nowhere else.
     pub swapped: u64,
-    /// The most of `charged` so far. `None` before Linux 5.19.
+    /// The most of `charged` so far. It is `None` before Linux 5.19.
     pub peak: Option<u64>,
     /// The kernel has forgotten the peaks before the last sample, as it can from Linux 6.12.
     pub peak_was_reset: bool,
@@ -17,11 +19,12 @@ pub struct Sample {
     pub step: Paging,
 }
 
+/// The step's counters, which show whether it thrashes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Paging {
-    /// The lower of the step's and the job's, and whether it is the step's.
+    /// The lower of the step's and the job's limit, and whether it is the step's.
     pub limit: Option<(u64, bool)>,
-    /// Process memory and tmpfs.
+    /// The memory of processes and of tmpfs files, which the kernel cannot drop.
     pub pinned: u64,
     pub swapped: u64,
     /// The most that one process has mapped of files. It is read only when it is asked for.

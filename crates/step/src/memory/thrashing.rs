@@ -20,36 +20,79 @@ const MOST_PAGES_FOR_A_FAULT: u64 = 64;
 /// A program that computes for longer after each fault is not waiting for them.
 const MICROSECONDS_FOR_A_FAULT: u64 = 50;
 
+/// The step's counters at one moment.
+#[derive(Clone, Copy)]
+struct Reading {
+    paging: Paging,
+    at: Moment,
+}
+
+/// By how much the counters have risen between two readings.
+struct Rise {
+    time: Duration,
+    faults: u64,
+    major_faults: u64,
+    from_files: u64,
+    from_swap: u64,
+    user_microseconds: u64,
+}
+
+impl Rise {
+    fn between(earlier: &Reading, later: &Reading) -> Self {
+        let before = &earlier.paging;
+        let now = &later.paging;
+        Self {
+            time: later.at - earlier.at,
+            faults: now.faults.saturating_sub(before.faults),
+            major_faults: now.major_faults.saturating_sub(before.major_faults),
+            from_files: now.file_refaults.saturating_sub(before.file_refaults),
+            from_swap: now.swap_refaults.saturating_sub(before.swap_refaults),
+            user_microseconds: now
+                .user_microseconds
+                .saturating_sub(before.user_microseconds),
+        }
+    }
+
+    fn is_thrashing(&self) -> bool {
+        let least_faults = LEAST_FAULTS_IN_A_SECOND * self.time.as_secs().max(1);
+        self.major_faults >= least_faults && self.fetches_pages_again() && self.mostly_waits()
+    }
+
+    fn fetches_pages_again(&self) -> bool {
+        let major = self.major_faults;
+        if self.from_swap >= major / 2 {
+            return true;
+        }
+        let is_scattered =
+            self.from_files <= MOST_PAGES_FOR_A_FAULT * major || self.faults <= 3 * major;
+        self.from_files >= major / 2 && is_scattered
+    }
+
+    fn mostly_waits(&self) -> bool {
+        let a_third_of_the_time = self.time.as_micros() as u64 / 3;
+        let time_for_the_faults = MICROSECONDS_FOR_A_FAULT * self.major_faults;
+        self.user_microseconds < a_third_of_the_time.max(time_for_the_faults)
+    }
+}
+
+/// This follows a step's samples until they have shown thrashing for long enough.
 #[derive(Default)]
 pub struct Thrashing {
-    last: Option<(Paging, Moment)>,
-    /// The sample with which it began.
-    since: Option<(Paging, Moment)>,
+    last: Option<Reading>,
+    /// The reading with which the thrashing began.
+    since: Option<Reading>,
     was_calm: bool,
 }
 
-fn thrashes(before: &Paging, now: &Paging, time: Duration) -> bool {
-    let rise = |counter: fn(&Paging) -> u64| counter(now).saturating_sub(counter(before));
-    let (major, from_files, from_swap) = (
-        rise(|of| of.major_faults),
-        rise(|of| of.file_refaults),
-        rise(|of| of.swap_refaults),
-    );
-    let is_scattered =
-        from_files <= MOST_PAGES_FOR_A_FAULT * major || rise(|of| of.faults) <= 3 * major;
-    let waits = rise(|of| of.user_microseconds)
-        < (time.as_micros() as u64 / 3).max(MICROSECONDS_FOR_A_FAULT * major);
-    let is_fetched_again = from_swap >= major / 2 || from_files >= major / 2 && is_scattered;
-    major >= LEAST_FAULTS_IN_A_SECOND * time.as_secs().max(1) && is_fetched_again && waits
-}
-
 impl Thrashing {
-    /// The next sample may be the one that tells.
+    /// Says whether the next sample may be the one that tells.
     pub fn is_suspected(&self, now: Moment) -> bool {
         self.since
-            .is_some_and(|(_, start)| now - start >= SUSTAINED / 4 * 3)
+            .is_some_and(|first| now - first.at >= SUSTAINED / 4 * 3)
     }
 
+    /// Adds a sample, and returns a finding if the step has now thrashed for long enough.
+    ///
     /// `program` is the name of the step's largest process, if that has been read.
     pub fn add(
         &mut self,
@@ -58,65 +101,63 @@ impl Thrashing {
         program: Option<&str>,
         now: Moment,
     ) -> Option<Finding> {
-        let (before, then) = self.last.replace((paging, now))?;
-        let is_calm = !thrashes(&before, &paging, now - then);
+        let latest = Reading { paging, at: now };
+        let previous = self.last.replace(latest)?;
+        let is_calm = !Rise::between(&previous, &latest).is_thrashing();
         // One calm sample may be a hiccup of the disk.
-        if core::mem::replace(&mut self.was_calm, is_calm) && is_calm {
+        if is_calm && self.was_calm {
             self.since = None;
         }
-        let (first, start) = if is_calm {
-            self.since?
-        } else {
-            *self.since.get_or_insert((before, then))
-        };
-        (now - start >= SUSTAINED && thrashes(&first, &paging, now - start))
-            .then(|| describe(step, &first, &paging, program, now - start))?
+        if !is_calm && self.since.is_none() {
+            self.since = Some(previous);
+        }
+        self.was_calm = is_calm;
+
+        let rise = Rise::between(self.since.as_ref()?, &latest);
+        if rise.time < SUSTAINED || !rise.is_thrashing() {
+            return None;
+        }
+        describe(step, &paging, &rise, program)
     }
 }
 
-fn describe(
-    step: &Step,
-    first: &Paging,
-    now: &Paging,
-    program: Option<&str>,
-    time: Duration,
-) -> Option<Finding> {
+fn describe(step: &Step, now: &Paging, rise: &Rise, program: Option<&str>) -> Option<Finding> {
     let (limit, is_the_steps) = now.limit?;
-    let swaps = now.swap_refaults.saturating_sub(first.swap_refaults)
-        > now.file_refaults.saturating_sub(first.file_refaults);
-    let (source, wanted) = match swaps {
-        true => (
-            format!("swap, where {} of its memory is", Bytes(now.swapped)),
-            now.pinned + now.swapped,
-        ),
-        false => (
-            "the files that it has mapped".into(),
-            now.pinned + now.mappings,
-        ),
+    let source;
+    let wanted;
+    if rise.from_swap > rise.from_files {
+        source = format!("swap, where {} of its memory is", Bytes(now.swapped));
+        wanted = now.pinned + now.swapped;
+    } else {
+        source = "the files that it has mapped".into();
+        wanted = now.pinned + now.mappings;
+    }
+    let request = if is_the_steps {
+        step.step_request.or(step.job_request)
+    } else {
+        step.job_request
     };
-    let request = step
-        .step_request
-        .filter(|_| is_the_steps)
-        .or(step.job_request);
-    let fix = Shortage {
+    let shortage = Shortage {
         limit,
         is_the_steps,
         request,
         at_least: wanted / 4 * 5,
-    }
-    .fix(step);
-    let rate = now.major_faults.saturating_sub(first.major_faults) / time.as_secs();
+    };
+    let fix = shortage.fix(step);
+
+    let rate = rise.major_faults / rise.time.as_secs();
     let message = format!(
         "{} is very slow, since the memory limit of {} is too small (in step {})",
         excerpt(program.unwrap_or("the program")),
         Bytes(limit),
         step.origin
     );
+    let cause = format!(
+        "for {}, {rate} times a second, it has read the same pages again from {source}",
+        span(rise.time)
+    );
     let mut finding = Finding::warn(Id::MemoryThrashing, Owner::Job, message)
-        .cause(format!(
-            "for {}, {rate} times a second, it has read the same pages again from {source}",
-            span(time)
-        ))
+        .cause(cause)
         .fix(&fix.words)
         .figure("limit", limit);
     fix.add_figures(&mut finding);
