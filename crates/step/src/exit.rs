@@ -6,10 +6,15 @@ use crate::prelude::*;
 use protocol::finding::text::excerpt;
 use protocol::finding::{Bytes, EXIT_REFUSED, Finding, Id, KIB, MIB, Owner};
 
-/// From 1 on, as on x86, Arm and POWER.
+/// The names of the signals from 1 on, as x86, Arm and POWER number them.
 const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT \
     STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
 
+/// A shell passes its child's signal on as this plus the signal's number.
+const SHELL_SIGNAL_BASE: u8 = 128;
+const LAST_SIGNAL: u8 = 31;
+
+/// The exit code of a process, or the signal that has killed it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Status {
     Code(u8),
@@ -19,19 +24,22 @@ pub enum Status {
 impl Status {
     pub const SUCCESS: Self = Self::Code(0);
 
-    /// A shell passes its child's signal on as 128 plus its number.
+    /// Returns the signal that has killed the process, or the one that its exit code stands for.
     pub fn signal(self) -> Option<u8> {
-        match self {
-            Self::Signal(number) => Some(number),
-            Self::Code(code) => (129..=159).contains(&code).then(|| code - 128),
+        let code = match self {
+            Self::Signal(number) => return Some(number),
+            Self::Code(code) => code,
+        };
+        if code <= SHELL_SIGNAL_BASE || code > SHELL_SIGNAL_BASE + LAST_SIGNAL {
+            return None;
         }
+        Some(code - SHELL_SIGNAL_BASE)
     }
 
-    /// Without `SIG`.
+    /// Returns the name of that signal, without `SIG`.
     pub fn signal_name(self) -> Option<&'static str> {
-        SIGNALS
-            .split(' ')
-            .nth(self.signal()?.checked_sub(1)?.into())
+        let index = self.signal()?.checked_sub(1)?;
+        SIGNALS.split(' ').nth(index.into())
     }
 
     pub fn is_one_of(self, signals: &[&str]) -> bool {
@@ -41,15 +49,18 @@ impl Status {
 
     /// It failed by itself. It was not cancelled, interrupted, killed or refused.
     pub fn is_a_failure(self) -> bool {
+        if self == Self::SUCCESS || self == Self::Code(EXIT_REFUSED) {
+            return false;
+        }
         !self.is_one_of(&["KILL", "TERM", "INT", "HUP", "PIPE", "USR1", "USR2"])
-            && ![Self::SUCCESS, Self::Code(EXIT_REFUSED)].contains(&self)
     }
 
-    /// By a signal that a program brings on itself.
+    /// It died by a signal that a program brings on itself.
     pub fn is_a_crash(self) -> bool {
         self.is_one_of(&["SEGV", "BUS", "ABRT", "FPE", "ILL", "TRAP", "SYS", "XFSZ"])
     }
 
+    /// Returns the rest of a sentence about the task, as in "was killed by SIGSEGV".
     pub fn words(self) -> String {
         match (self, self.signal_name()) {
             (Self::Signal(_), Some(name)) => format!("was killed by SIG{name}"),
@@ -62,68 +73,73 @@ impl Status {
     }
 }
 
+/// The end of one task.
 #[derive(Clone, Debug)]
 pub struct Exit {
-    /// Within the whole step.
+    /// The rank counts within the whole step.
     pub rank: u32,
     /// It is the task that has spoken for the node.
     pub is_leader: bool,
     pub status: Status,
-    /// Of the task, or of a process of the step just before.
+    /// The crash of the task itself, or of a process of the step just before.
     pub crash: Option<Crash>,
     /// It died of SIGSEGV just after the kernel logged a stack overflow, of a process or thread that was never seen.
     pub may_lack_stack: bool,
 }
 
-/// `among` says of which tasks it is known to be the first.
+/// Returns the report of the first task to fail. `among` says of which tasks it is known to be the first.
 pub fn first_failure(step: &Step, exit: &Exit, among: &str) -> Finding {
-    let (id, rank, fate) = (&step.origin, exit.rank, exit.status.words());
-    let message = match step.tasks {
-        _ if id.step.is_shell() => {
-            format!(
-                "the {} shell of job {} {fate}",
-                id.step.step_name(),
-                id.job_name()
-            )
-        }
-        1 => format!("the task of step {id} {fate}"),
-        _ => format!("rank {rank} was the first task of step {id} to fail{among}: it {fate}"),
-    };
-    let mut finding = Finding::fail(Id::TaskFailed, Owner::Job, message).figure("rank", rank);
-    match (exit.status.signal(), exit.status) {
-        (Some(signal), _) | (_, Status::Signal(signal)) => {
-            finding.add_figure("signal", u32::from(signal))
-        }
-        (None, Status::Code(code)) => finding.add_figure("exit", u32::from(code)),
+    let rank = exit.rank;
+    let mut finding = Finding::fail(Id::TaskFailed, Owner::Job, headline(step, exit, among));
+    finding.add_figure("rank", rank);
+    if let Some(signal) = exit.status.signal() {
+        finding.add_figure("signal", u32::from(signal));
+    } else if let Status::Code(code) = exit.status {
+        finding.add_figure("exit", u32::from(code));
     }
-    let Some(crash) = &exit.crash else {
-        if exit.status.is_one_of(&["ILL"]) {
-            return for_another_cpu(finding);
-        }
-        if exit.may_lack_stack {
-            return out_of_stack(step, finding, "may have run");
-        }
-        return finding.fix(format!(
-            "read rank {rank}'s own output first, since later errors may only be a result of its failure \
-             (srun --label shows each line's rank)"
-        ));
-    };
-    finding.message = format!("{} has crashed: {}", excerpt(&crash.name), finding.message);
-    let place = crash.library.as_ref().map_or(String::new(), |library| {
-        format!(", in {}", excerpt(library))
-    });
-    finding.details.push(format!(
-        "crashed: {} (pid {}){place}",
-        excerpt(&crash.name),
-        crash.pid
-    ));
-    finding = finding
-        .figure("comm", &*crash.name)
-        .figure("pid", crash.pid.unsigned_abs());
-    crash
-        .library
-        .iter()
-        .for_each(|library| finding.add_figure("library", &**library));
+
+    if let Some(crash) = &exit.crash {
+        return with_crash(step, finding, crash);
+    }
+    if exit.status.is_one_of(&["ILL"]) {
+        return for_another_cpu(finding);
+    }
+    if exit.may_lack_stack {
+        return out_of_stack(step, finding, "may have run");
+    }
+    finding.fix(format!(
+        "read rank {rank}'s own output first, since later errors may only be a result of its failure \
+         (srun --label shows each line's rank)"
+    ))
+}
+
+fn headline(step: &Step, exit: &Exit, among: &str) -> String {
+    let id = &step.origin;
+    let fate = exit.status.words();
+    if id.step.is_shell() {
+        let kind = id.step.step_name();
+        return format!("the {kind} shell of job {} {fate}", id.job_name());
+    }
+    if step.tasks == 1 {
+        return format!("the task of step {id} {fate}");
+    }
+    let rank = exit.rank;
+    format!("rank {rank} was the first task of step {id} to fail{among}: it {fate}")
+}
+
+/// Adds what the kernel has logged of the crash, and the fix that follows from it.
+fn with_crash(step: &Step, mut finding: Finding, crash: &Crash) -> Finding {
+    let name = excerpt(&crash.name);
+    finding.message = format!("{name} has crashed: {}", finding.message);
+    finding.add_figure("comm", crash.name.as_str());
+    finding.add_figure("pid", crash.pid.unsigned_abs());
+    let mut line = format!("crashed: {name} (pid {})", crash.pid);
+    if let Some(library) = &crash.library {
+        line += &format!(", in {}", excerpt(library));
+        finding.add_figure("library", library.as_str());
+    }
+    finding.details.push(line);
+
     match crash.kind {
         Kind::OutOfStack => out_of_stack(step, finding, "ran"),
         Kind::AboveTheStackPointer => out_of_stack(step, finding, "may have run"),
@@ -144,9 +160,13 @@ fn out_of_stack(step: &Step, finding: Finding, certainty: &str) -> Finding {
         .fix(larger_stack(step.stack_limit))
 }
 
-/// The limit must be finite, since it is then also the size of each thread's stack.
+/// Returns the fix for a program that has run out of stack under `limit`.
+///
+/// The new limit must be finite, since it is then also the size of each thread's stack.
 pub fn larger_stack(limit: Option<u64>) -> String {
-    let kib = limit.unwrap_or(0).saturating_mul(8).max(512 * MIB) / KIB;
+    const GROWTH: u64 = 8;
+    const LEAST: u64 = 512 * MIB;
+    let kib = limit.unwrap_or(0).saturating_mul(GROWTH).max(LEAST) / KIB;
     format!(
         "run `ulimit -s {kib}` just before the program; if it still crashes, look for endless recursion"
     )

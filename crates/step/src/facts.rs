@@ -6,6 +6,7 @@ use protocol::memory::MemoryRequest;
 use protocol::policy::Policy;
 use protocol::report::logfmt::Origin;
 
+/// A step, as one of its nodes sees it.
 #[derive(Clone, Debug)]
 pub struct Step {
     pub origin: Origin,
@@ -13,7 +14,7 @@ pub struct Step {
     pub tasks: u32,
     pub local_tasks: u32,
     pub is_heterogeneous: bool,
-    /// In a heterogeneous job, but not its first component. Slurm lets only the first end the others.
+    /// The step is in a heterogeneous job, but not in its first component. Slurm lets only the first end the others.
     pub is_later_job_component: bool,
     pub node_index: u32,
     /// srun has opened a port for the nodes of this step.
@@ -21,14 +22,14 @@ pub struct Step {
     pub policy: Policy,
     /// Slurm has `--oom-kill-step`, which sees a kill if it comes before the node's first exit.
     pub slurm_has_option: bool,
-    /// What Slurm gave the job on this node. 0 if that is not known.
+    /// What Slurm gave the job on this node. It is 0 if that is not known.
     pub job_memory: u64,
     pub job_nodes: u32,
-    /// As in `small,large`, if sbatch was given several. Slurm names only the one in which a job runs.
+    /// The partitions, as in `small,large`, if sbatch was given several. Slurm names only the one in which a job runs.
     pub submitted_partitions: String,
     /// What Slurm would accept for this job. It is asked for only when more memory is to be advised.
     pub ceiling: Option<Ceiling>,
-    /// All that the node has.
+    /// All the memory that the node has.
     pub node_memory: u64,
     pub stack_limit: Option<u64>,
     pub job_request: Option<MemoryRequest>,
@@ -36,7 +37,7 @@ pub struct Step {
 }
 
 impl Step {
-    /// One task on one node, of which nothing else is known.
+    /// Returns a step with one task on one node, of which nothing else is known.
     pub fn alone(origin: Origin, policy: Policy) -> Self {
         Self {
             origin,
@@ -71,11 +72,8 @@ impl Step {
         let submitted = self.submitted_partitions.split(',');
         // A list without the present partition has been replaced since, as by the site's job_submit.
         if submitted.clone().any(|name| name == present) {
-            partitions.extend(
-                submitted
-                    .filter(|name| *name != present)
-                    .take(MOST_PARTITIONS),
-            );
+            let others = submitted.filter(|name| *name != present);
+            partitions.extend(others.take(MOST_PARTITIONS));
         }
         partitions
     }
@@ -89,14 +87,12 @@ impl Step {
         const DOUBLING_MS: u64 = 500;
         // Multiples of the golden ratio spread evenly, so that a rack of bad nodes gets different turns.
         const GOLDEN_FRACTION: u32 = 0x9e37_79b9;
-        let place = (u64::from(self.node_index.wrapping_mul(GOLDEN_FRACTION))
-            * u64::from(self.nodes))
-            >> 32;
+        let fraction = self.node_index.wrapping_mul(GOLDEN_FRACTION);
+        let place = (u64::from(fraction) * u64::from(self.nodes)) >> u32::BITS;
         let groups = (place / AT_ONCE).max(1);
         let doublings = groups.ilog2();
-        Duration::from_millis(
-            DOUBLING_MS * u64::from(doublings) + ((DOUBLING_MS * groups) >> doublings)
-                - DOUBLING_MS,
-        )
+        // Between two doublings, the turns are evenly spaced.
+        let since_last_doubling_ms = ((DOUBLING_MS * groups) >> doublings) - DOUBLING_MS;
+        Duration::from_millis(DOUBLING_MS * u64::from(doublings) + since_last_doubling_ms)
     }
 }

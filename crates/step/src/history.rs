@@ -9,12 +9,13 @@ pub type Moment = Duration;
 /// A kill that is heard of this soon after a crash has caused it.
 pub const SAME_MOMENT: Duration = Duration::from_secs(1);
 
+/// One thing that has gone wrong.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Entry {
     pub id: Id,
     pub level: Level,
     pub at: Moment,
-    /// For `task-failed`: by a signal of its own making, and not just with an exit code.
+    /// The task of a `task-failed` died by a signal of its own making, and not just with an exit code.
     pub has_crashed: bool,
 }
 
@@ -60,52 +61,57 @@ impl Entry {
 
     /// It makes a step slow or stuck, and does not make it fail.
     pub fn is_a_delay(&self) -> bool {
-        self.level.is_problem()
-            && [
-                Id::StepStalled,
-                Id::MemoryThrottled,
-                Id::MemoryThrashing,
-                Id::TcpFallback,
-            ]
-            .contains(&self.id)
+        const DELAYS: [Id; 4] = [
+            Id::StepStalled,
+            Id::MemoryThrottled,
+            Id::MemoryThrashing,
+            Id::TcpFallback,
+        ];
+        self.level.is_problem() && DELAYS.contains(&self.id)
+    }
+
+    /// Says whether this is a kill that came too long after the crash `failure` to have caused it.
+    fn is_a_kill_after_a_crash(&self, failure: Option<&Self>) -> bool {
+        let Some(failure) = failure else {
+            return false;
+        };
+        // The other harms are looked for because a task has failed, so they are always found after it.
+        self.id == Id::OomKill && failure.has_crashed && self.at > failure.at + SAME_MOMENT
     }
 }
 
-/// The place of the first cause in `history`, which is in the order of time.
+/// Returns the place of the first cause in `history`, which is in the order of time.
 pub fn first_cause(history: &[Entry]) -> Option<usize> {
-    let first = |is_wanted: &dyn Fn(&Entry) -> bool| history.iter().position(is_wanted);
-    let failure = first(&|entry| entry.id == Id::TaskFailed);
-    // The other harms are looked for because a task has failed, so they are found after it.
-    let follows_a_crash = |harm: &Entry| {
-        let crash = failure
-            .map(|place| history[place])
-            .filter(|failure| failure.has_crashed);
-        harm.id == Id::OomKill && crash.is_some_and(|crash| harm.at > crash.at + SAME_MOMENT)
-    };
-    first(&|entry| entry.is_harm() && !follows_a_crash(entry))
-        .or_else(|| first(&|entry| entry.level == Level::Fail && !entry.is_a_delay()))
-        .or_else(|| first(&Entry::is_a_delay))
+    let failure = history.iter().find(|entry| entry.id == Id::TaskFailed);
+    let is_a_harm = |entry: &Entry| entry.is_harm() && !entry.is_a_kill_after_a_crash(failure);
+    if let Some(place) = history.iter().position(is_a_harm) {
+        return Some(place);
+    }
+    let is_a_fault = |entry: &Entry| entry.level == Level::Fail && !entry.is_a_delay();
+    if let Some(place) = history.iter().position(is_a_fault) {
+        return Some(place);
+    }
+    history.iter().position(Entry::is_a_delay)
 }
 
-/// Keeps the first entry of each kind, which is all that `first_cause` can choose.
+/// A history keeps the first entry of each kind, which is all that `first_cause` can choose.
 #[derive(Debug, Default)]
 pub struct History(Vec<Entry>);
 
 impl History {
     pub fn add(&mut self, entry: Entry) {
-        if !self
-            .0
-            .iter()
-            .any(|known| (known.id, known.level) == (entry.id, entry.level))
-        {
+        let is_alike = |known: &Entry| known.id == entry.id && known.level == entry.level;
+        if !self.0.iter().any(is_alike) {
             self.0.push(entry);
         }
     }
 
     /// The first cause has a report that says all there is to say about the tasks that fail.
     pub fn explains_failures(&self) -> bool {
-        first_cause(&self.0)
-            .is_some_and(|place| matches!(self.0[place].id, Id::OomKill | Id::ShmExhausted))
+        let Some(place) = first_cause(&self.0) else {
+            return false;
+        };
+        matches!(self.0[place].id, Id::OomKill | Id::ShmExhausted)
     }
 }
 
@@ -123,11 +129,10 @@ mod tests {
             at: at(0),
             has_crashed: false,
         };
-        let (stall, predicted) = (
-            found(Id::StepStalled, Level::Warn),
-            found(Id::ShmUnwritable, Level::Fail),
-        );
-        let (exit, crash) = (Entry::failure(false, at(5)), Entry::failure(true, at(5)));
+        let stall = found(Id::StepStalled, Level::Warn);
+        let predicted = found(Id::ShmUnwritable, Level::Fail);
+        let exit = Entry::failure(false, at(5));
+        let crash = Entry::failure(true, at(5));
         for (history, first) in [
             (&[found(Id::MemlockLow, Level::Warn)][..], None),
             (&[stall], Some(0)),
