@@ -4,6 +4,7 @@ use super::resolved::Policy;
 use super::values::Mode;
 use crate::finding::{Audience, Finding, Id, Level};
 
+/// Which findings the user is shown, and for which the step is refused.
 #[derive(Debug, Default)]
 pub struct Decision {
     /// What the user is told.
@@ -20,34 +21,51 @@ impl Decision {
     }
 }
 
-/// `in_shell`: the step is a batch script or an interactive shell.
+/// Decides on a launch. `in_shell` says that the step is a batch script or an interactive shell.
 pub fn decide(findings: &[Finding], policy: &Policy, in_shell: bool) -> Decision {
-    let refuses = |finding: &&Finding| {
-        // Under a site-wide default, one bad node would fail batch job after batch job.
-        let is_spared = in_shell && !finding.owner.is_user() && !policy.user_chose_mode;
-        policy.mode == Mode::Strict && finding.level == Level::Fail && !is_spared
-    };
-    let mut shown: Vec<_> = findings
-        .iter()
-        .filter(|finding| shows(policy.mode, finding))
-        .cloned()
-        .collect();
-    shown.sort_by_key(|finding| finding.level != Level::Fail);
-    Decision {
-        shown,
-        refuses_for: findings.iter().filter(refuses).cloned().collect(),
+    let mut decision = Decision::default();
+    for finding in findings {
+        if shows(policy.mode, finding) {
+            decision.shown.push(finding.clone());
+        }
+        if refuses(policy, finding, in_shell) {
+            decision.refuses_for.push(finding.clone());
+        }
+    }
+    // The FAILs come first.
+    decision
+        .shown
+        .sort_by_key(|finding| finding.level != Level::Fail);
+    decision
+}
+
+fn refuses(policy: &Policy, finding: &Finding, in_shell: bool) -> bool {
+    if policy.mode != Mode::Strict || finding.level != Level::Fail {
+        return false;
+    }
+    // Under a site-wide default, one bad node would fail batch job after batch job.
+    let is_spared = in_shell && !finding.owner.is_user() && !policy.user_chose_mode;
+    !is_spared
+}
+
+/// Says whether the user sees `finding` in this mode.
+pub fn shows(mode: Mode, finding: &Finding) -> bool {
+    if finding.audience == Audience::Everyone {
+        return true;
+    }
+    match mode {
+        Mode::Off | Mode::Log => false,
+        Mode::Warn => finding.audience == Audience::ByLevel && matters_to_the_user(finding),
+        Mode::Report => true,
+        Mode::Strict => finding.audience != Audience::ReportOnly && finding.level.is_problem(),
     }
 }
 
-pub fn shows(mode: Mode, finding: &Finding) -> bool {
-    match (mode, finding.audience) {
-        (Mode::Report, _) | (_, Audience::Everyone) => true,
-        (Mode::Off | Mode::Log, _) | (_, Audience::ReportOnly) => false,
-        (Mode::Strict, _) => finding.level.is_problem(),
-        (Mode::Warn, Audience::StrictAndReport) => false,
-        (Mode::Warn, Audience::ByLevel) => {
-            finding.level == Level::Fail || finding.level == Level::Warn && finding.owner.is_user()
-        }
+fn matters_to_the_user(finding: &Finding) -> bool {
+    match finding.level {
+        Level::Fail => true,
+        Level::Warn => finding.owner.is_user(),
+        Level::Unknown | Level::Ok | Level::Skip => false,
     }
 }
 

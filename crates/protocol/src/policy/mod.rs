@@ -1,17 +1,23 @@
 //! What the site and the user asked for, and what follows from it for a finding.
 
 mod decision;
+mod given_list;
+mod needs;
 mod options;
 mod requeue;
 mod resolved;
 mod site;
+mod skips;
+mod time;
 mod values;
 
 pub use decision::{Decision, decide, shows};
-pub use options::{Flag, GivenList, NeedsOrigin, Options, Source};
+pub use given_list::{GivenList, Source};
+pub use needs::Needs;
+pub use options::{Flag, NeedsOrigin, Options};
 pub use requeue::{Requeue, RequeueRequest};
 pub use resolved::{Fix, Policy};
 pub use site::{NEWEST_CHECKED_SLURM, Site};
-pub use values::{
-    BadValue, Mode, Needs, Skips, parse_duration, parse_size, parse_switch, parse_time,
-};
+pub use skips::Skips;
+pub use time::{parse_duration, parse_time};
+pub use values::{BadValue, Mode, parse_size, parse_switch};

@@ -1,11 +1,13 @@
 //! The options of srun, sbatch and salloc.
 
+use super::needs::Needs;
 use super::site::Site;
-use super::values::{
-    BadValue, Mode, Needs, Skips, parse_size, parse_switch, parse_time, parse_tries,
-};
+use super::skips::Skips;
+use super::time::parse_time;
+use super::values::{BadValue, Mode, parse_size, parse_switch, parse_tries};
 use std::time::Duration;
 
+/// One of the options that the plugin adds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flag {
     Mode,
@@ -46,59 +48,7 @@ pub enum NeedsOrigin {
     OtherJob(u32),
 }
 
-/// Where a value of a list option stood, weakest first.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Source {
-    #[default]
-    Inherited,
-    Script,
-    CommandLine,
-}
-
-/// A list option that may be given many times. Values of one source add up, and replace a weaker source's.
-#[derive(Debug, Default)]
-pub struct GivenList {
-    source: Source,
-    values: Vec<String>,
-    last: String,
-}
-
-impl GivenList {
-    /// An empty value drops the earlier ones.
-    pub fn add(&mut self, source: Source, value: &str) {
-        self.last = value.into();
-        if source < self.source {
-            return;
-        }
-        if source > self.source || source == Source::Inherited || value.is_empty() {
-            self.values.clear();
-        }
-        // Slurm reads the options again for each component of a heterogeneous job.
-        self.values.retain(|earlier| earlier != value);
-        self.values.push(value.into());
-        self.source = source;
-    }
-
-    pub fn sum(&self) -> String {
-        self.values.join(",")
-    }
-
-    pub fn is_inherited(&self) -> bool {
-        self.source == Source::Inherited && !self.sum().is_empty()
-    }
-
-    /// Slurm forwards only the last value. This is what else the nodes need, if anything.
-    pub fn supplement(&self) -> Option<String> {
-        (self.sum() != self.last).then(|| format!("{};{}", self.last, self.sum()))
-    }
-
-    /// On a node, the sum in `supplement`. An older srun may pass on one that was made for another step.
-    pub fn sum_in<'a>(&self, supplement: &'a str) -> Option<&'a str> {
-        let (last, sum) = supplement.split_once(';')?;
-        (!self.values.is_empty() && last == self.last).then_some(sum)
-    }
-}
-
+/// What the user has asked for.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub mode: Option<Mode>,
@@ -108,7 +58,7 @@ pub struct Options {
     pub fix: bool,
     pub oom_kill_step: Option<bool>,
     pub ends_for: Skips,
-    /// Zero turns the site's off.
+    /// Zero turns the site's `stall=` off.
     pub stall: Option<Duration>,
     pub requeue: Option<u32>,
     /// The most memory for each node. Zero is off.
@@ -125,70 +75,58 @@ impl Options {
     }
 
     /// A job that may have grown says at its end what to ask for next time.
-    pub fn in_run(self, restarts: Option<u32>) -> Self {
-        Self {
-            usage: self.usage || self.oom_requeue > 0 && restarts > Some(0),
-            ..self
+    pub fn in_run(mut self, restarts: Option<u32>) -> Self {
+        let was_requeued = restarts.unwrap_or(0) > 0;
+        if self.oom_requeue > 0 && was_requeued {
+            self.usage = true;
         }
+        self
     }
 
     /// A later value replaces an earlier one. `GivenList` adds up lists.
     pub fn set(&mut self, flag: Flag, value: Option<&str>) -> Result<(), BadValue> {
-        // Inside sbatch, an option without a value comes back as the text "(null)".
-        let value = value.filter(|value| !matches!(*value, "" | "(null)"));
+        let value = match value {
+            // Inside sbatch, an option without a value comes back as the text "(null)".
+            None | Some("(null)") => "",
+            Some(value) => value,
+        };
         match flag {
-            Flag::Mode => self.mode = Some(value.map_or(Ok(Mode::Strict), Mode::parse_for_user)?),
-            Flag::Require => self.needs = value.unwrap_or_default().parse()?,
-            Flag::Skip => self.skips = value.unwrap_or_default().parse()?,
-            Flag::Requeue => self.requeue = Some(parse_tries(value.unwrap_or_default())?),
+            Flag::Mode if value.is_empty() => self.mode = Some(Mode::Strict),
+            Flag::Mode => self.mode = Some(Mode::parse_for_user(value)?),
+            Flag::Require => self.needs = value.parse()?,
+            Flag::Skip => self.skips = value.parse()?,
+            Flag::Requeue => self.requeue = Some(parse_tries(value)?),
             Flag::Fix => self.fix = true,
             Flag::Usage => self.usage = true,
-            Flag::OomRequeue => {
-                self.oom_requeue = parse_size(value.unwrap_or_default())?
-                    .bytes()
-                    .unwrap_or(u64::MAX)
-            }
-            Flag::End => self.ends_for = value.unwrap_or_default().parse()?,
-            Flag::Stall => self.stall = Some(value.map_or(Ok(Duration::ZERO), parse_time)?),
-            Flag::OomKillStep => self.oom_kill_step = Some(value.map_or(Ok(true), parse_switch)?),
+            Flag::OomRequeue => self.oom_requeue = parse_size(value)?.bytes().unwrap_or(u64::MAX),
+            Flag::End => self.ends_for = value.parse()?,
+            Flag::Stall if value.is_empty() => self.stall = Some(Duration::ZERO),
+            Flag::Stall => self.stall = Some(parse_time(value)?),
+            Flag::OomKillStep if value.is_empty() => self.oom_kill_step = Some(true),
+            Flag::OomKillStep => self.oom_kill_step = Some(parse_switch(value)?),
         }
         Ok(())
     }
 
-    /// Where those of the needs `in_force` come from that the user did not just type, and how to drop them.
+    /// Says where those of the needs `in_force` come from that the user did not just type, and how to drop them.
     pub fn needs_note(&self, site: &Site, in_force: &Needs) -> Option<String> {
-        let is_locked = site.min > Mode::Off;
-        let from_site = in_force.shared_with(&site.needs);
-        let from_site = if is_locked {
-            from_site
-        } else {
-            from_site.without(&self.needs)
-        };
+        let mut from_site = in_force.shared_with(&site.needs);
+        if !site.is_locked() {
+            from_site = from_site.without(&self.needs);
+        }
         let from_user = in_force.without(&from_site);
+
         let mut parts = Vec::new();
-        match self.needs_origin {
-            _ if from_user == Needs::default() => {}
-            NeedsOrigin::OwnOption => {}
-            NeedsOrigin::OwnJob => parts.push(format!(
-                "the requirement {from_user} comes from this job's sbatch or salloc; to drop it for one step, add --preflight-require=\"\" to srun"
-            )),
-            NeedsOrigin::OtherJob(job) => parts.push(format!(
-                "this job inherited the requirement {from_user} from job {job}; to drop it, add --preflight-require=\"\" to sbatch or salloc"
-            )),
+        if let Some(note) = note_on_users_needs(&from_user, self.needs_origin) {
+            parts.push(note);
         }
-        if from_site != Needs::default() {
-            let remedy = match is_locked {
-                true => "only the admins can drop it".into(),
-                false => format!(
-                    "to leave out its checks, add --preflight-skip={}",
-                    from_site.areas()
-                ),
-            };
-            parts.push(format!(
-                "the requirement {from_site} comes from the site's plugstack.conf; {remedy}"
-            ));
+        if let Some(note) = note_on_sites_needs(&from_site, site) {
+            parts.push(note);
         }
-        (!parts.is_empty()).then(|| parts.join("; "))
+        if parts.is_empty() {
+            return None;
+        }
+        Some(parts.join("; "))
     }
 
     /// Fills in from `SLURM_PREFLIGHT` and `SLURM_OOM_KILL_STEP` what no option has set.
@@ -196,17 +134,51 @@ impl Options {
         &mut self,
         variable: impl Fn(&str) -> Option<String>,
     ) -> Result<(), BadValue> {
-        if self.oom_kill_step.is_none() {
-            self.oom_kill_step =
-                variable("SLURM_OOM_KILL_STEP").and_then(|value| parse_switch(&value).ok());
+        if self.oom_kill_step.is_none()
+            && let Some(value) = variable("SLURM_OOM_KILL_STEP")
+        {
+            self.oom_kill_step = parse_switch(&value).ok();
         }
         if self.mode.is_none()
-            && let Some(value) = variable("SLURM_PREFLIGHT").filter(|value| !value.is_empty())
+            && let Some(value) = variable("SLURM_PREFLIGHT")
+            && !value.is_empty()
         {
             self.mode = Some(Mode::parse_for_user(&value)?);
         }
         Ok(())
     }
+}
+
+fn note_on_users_needs(needs: &Needs, origin: NeedsOrigin) -> Option<String> {
+    if *needs == Needs::default() {
+        return None;
+    }
+    match origin {
+        NeedsOrigin::OwnOption => None,
+        NeedsOrigin::OwnJob => Some(format!(
+            "the requirement {needs} comes from this job's sbatch or salloc; to drop it for one step, add --preflight-require=\"\" to srun"
+        )),
+        NeedsOrigin::OtherJob(job) => Some(format!(
+            "this job inherited the requirement {needs} from job {job}; to drop it, add --preflight-require=\"\" to sbatch or salloc"
+        )),
+    }
+}
+
+fn note_on_sites_needs(needs: &Needs, site: &Site) -> Option<String> {
+    if *needs == Needs::default() {
+        return None;
+    }
+    let remedy = if site.is_locked() {
+        "only the admins can drop it".into()
+    } else {
+        format!(
+            "to leave out its checks, add --preflight-skip={}",
+            needs.areas()
+        )
+    };
+    Some(format!(
+        "the requirement {needs} comes from the site's plugstack.conf; {remedy}"
+    ))
 }
 
 #[cfg(test)]
@@ -224,58 +196,16 @@ mod tests {
 
     #[test]
     fn an_option_beats_the_variable() {
-        let variable = |name: &str| (name == "SLURM_PREFLIGHT").then(|| "report".to_owned());
+        let variable = |name: &str| match name {
+            "SLURM_PREFLIGHT" => Some("report".to_owned()),
+            _ => None,
+        };
         let mut options = Options::default();
         options.fall_back_on(variable).unwrap();
         assert_eq!(options.mode, Some(Mode::Report));
         options.set(Flag::Mode, Some("off")).unwrap();
         options.fall_back_on(variable).unwrap();
         assert_eq!(options.mode, Some(Mode::Off));
-    }
-
-    fn list(values: &[(Source, &str)]) -> GivenList {
-        let mut list = GivenList::default();
-        values
-            .iter()
-            .for_each(|(source, value)| list.add(*source, value));
-        list
-    }
-
-    #[test]
-    fn values_of_one_source_add_up_and_replace_a_weaker_sources() {
-        use Source::{CommandLine, Inherited, Script};
-        assert_eq!(
-            list(&[(Inherited, "a"), (CommandLine, "b"), (CommandLine, "c")]).sum(),
-            "b,c"
-        );
-        assert_eq!(
-            list(&[(Script, "a"), (Script, "b"), (Inherited, "c")]).sum(),
-            "a,b"
-        );
-        assert_eq!(list(&[(Script, "a"), (CommandLine, "b")]).sum(), "b");
-        assert_eq!(
-            list(&[(Script, "a"), (Script, "b"), (Script, "a")]).sum(),
-            "b,a"
-        );
-        assert_eq!(list(&[(CommandLine, "a"), (CommandLine, "")]).sum(), "");
-        assert!(list(&[(Inherited, "a")]).is_inherited());
-        assert!(!list(&[(Inherited, "")]).is_inherited());
-        assert!(!list(&[(Inherited, "a"), (Script, "a")]).is_inherited());
-        let needs: Needs = list(&[(Script, "gpus=8,rdma"), (Script, "gpus=2")])
-            .sum()
-            .parse()
-            .unwrap();
-        assert_eq!((needs.gpus, needs.rdma), (Some(2), true));
-    }
-
-    #[test]
-    fn a_node_takes_only_the_sum_that_belongs_to_the_forwarded_value() {
-        let own = Source::CommandLine;
-        assert_eq!(list(&[(own, "a")]).supplement(), None);
-        let supplement = list(&[(own, "a"), (own, "b")]).supplement().unwrap();
-        assert_eq!(list(&[(own, "b")]).sum_in(&supplement), Some("a,b"));
-        assert_eq!(list(&[(own, "c")]).sum_in(&supplement), None);
-        assert_eq!(list(&[]).sum_in(&supplement), None);
     }
 
     #[test]

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 pub const MOST_TRIES: u32 = 8;
 pub const USUAL_TRIES: u32 = 3;
 
+/// How often a job may be requeued away from bad nodes, and who has asked for that.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Requeue {
     pub tries: u32,
@@ -18,7 +19,7 @@ pub struct Requeue {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RequeueRequest {
     pub id: Id,
-    /// A host list.
+    /// The nodes are a host list.
     pub nodes: String,
     /// Nothing is broken, so the job may just require more than any node has.
     pub is_a_shortage: bool,

@@ -1,12 +1,15 @@
 //! The site's settings and the user's options, taken together.
 
+use super::needs::Needs;
 use super::options::Options;
 use super::requeue::Requeue;
 use super::site::Site;
-use super::values::{Mode, Needs, Skips};
+use super::skips::Skips;
+use super::values::Mode;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
+/// What holds for one step.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Policy {
     pub mode: Mode,
@@ -14,7 +17,7 @@ pub struct Policy {
     pub user_chose_mode: bool,
     /// The user has asked for a verdict, with `strict` or `report`. A site's setting does not count.
     pub is_asked: bool,
-    /// Also the costly facts that no verdict depends on.
+    /// The probe also reads the costly facts that no verdict depends on.
     pub reads_everything: bool,
     pub user_may_skip: bool,
     pub needs: Needs,
@@ -33,9 +36,11 @@ pub struct Policy {
     pub requeue: Option<Requeue>,
     /// The most memory for each node with which the job may be requeued.
     pub oom_requeue: Option<u64>,
-    /// Whether the memory that the job needs is measured and logged, and whether the user is told.
+    /// Whether the memory that the job needs is measured.
     pub measures_usage: bool,
+    /// Whether that need goes into the log.
     pub logs_usage: bool,
+    /// Whether the user is told of it.
     pub tells_usage: bool,
     pub runs_health_check: bool,
     /// The findings after the start for which the step is ended.
@@ -44,6 +49,7 @@ pub struct Policy {
     pub user_chose_stall: bool,
 }
 
+/// Who has turned the fixes on, if anybody has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fix {
     Off,
@@ -52,67 +58,107 @@ pub enum Fix {
 }
 
 impl Policy {
-    /// `options` already holds what the user's environment asks for.
+    /// Joins the site's settings and `options`, which already holds what the user's environment asks for.
     pub fn resolve(site: &Site, options: &Options) -> Self {
-        let locked = site.min > Mode::Off;
         let mode = options.mode.unwrap_or(site.default).max(site.min);
-        let mut skips = site.skips.clone();
-        if !locked {
-            skips.extend(&options.skips);
-        }
-        let needs = if locked {
-            options.needs.stricter(&site.needs)
+        let needs = needs(site, options);
+        let stall = stall(site, options);
+        let user_watches_for_stall = options.stall.is_some() && stall.is_some();
+        let user_wants_inspections = user_watches_for_stall || !options.ends_for.is_empty();
+        let gate_wait = if site.gate {
+            Some(site.gate_wait)
         } else {
-            options.needs.or(&site.needs)
+            None
         };
-        let mut ends_for = site.ends_for.clone();
-        ends_for.extend(&options.ends_for);
-        let stall = Some(options.stall.unwrap_or(site.stall)).filter(|time| !time.is_zero());
-        let tries = options.requeue.unwrap_or(site.requeue);
-        let user_wants_inspections =
-            !options.ends_for.is_empty() || options.stall.is_some() && stall.is_some();
+        let oom_requeue = match options.oom_requeue {
+            0 => None,
+            most => Some(most),
+        };
         Self {
-            inspects: site.watch && (mode > Mode::Off || user_wants_inspections),
-            // With the checks off, nothing that the site set ends a step.
-            ends_for: if mode > Mode::Off {
-                ends_for
-            } else {
-                options.ends_for.clone()
-            },
-            stall,
-            requeue: (tries > 0).then_some(Requeue {
-                tries,
-                is_the_users: options.requeue.is_some(),
-            }),
-            oom_requeue: Some(options.oom_requeue).filter(|most| *most > 0),
-            measures_usage: options.usage || site.usage || options.oom_requeue > 0,
-            logs_usage: options.usage || site.usage,
-            tells_usage: options.usage || site.usage && mode >= Mode::Warn,
-            runs_health_check: site.health_check,
-            comments: site.comment,
-            user_chose_stall: options.stall.is_some(),
             mode,
             user_chose_mode: options.mode == Some(mode),
-            is_asked: options.mode >= Some(Mode::Report),
+            is_asked: matches!(options.mode, Some(Mode::Report | Mode::Strict)),
             reads_everything: mode == Mode::Report,
-            user_may_skip: !locked,
+            user_may_skip: !site.is_locked(),
             needs_note: options.needs_note(site, &needs),
             needs,
-            skips,
-            fix: match (options.fix, site.fix) {
-                (true, _) => Fix::ByUser,
-                (false, true) => Fix::BySite,
-                (false, false) => Fix::Off,
-            },
+            skips: skips(site, options),
+            fix: fix(site, options),
             deadline: site.deadline,
-            gate_wait: site.gate.then_some(site.gate_wait),
+            gate_wait,
             oom_kill_step: options.oom_kill_step.unwrap_or(site.oom_kill_step),
+            inspects: site.watch && (mode > Mode::Off || user_wants_inspections),
+            comments: site.comment,
+            requeue: requeue(site, options),
+            oom_requeue,
+            measures_usage: options.usage || site.usage || oom_requeue.is_some(),
+            logs_usage: options.usage || site.usage,
+            tells_usage: options.usage || (site.usage && mode >= Mode::Warn),
+            runs_health_check: site.health_check,
+            ends_for: ends_for(site, options, mode),
+            stall,
+            user_chose_stall: options.stall.is_some(),
         }
     }
 
-    /// Whether the nodes have use for srun's extra port. Only srun can know that all of them are stalled.
+    /// Says whether the nodes have use for srun's extra port.
     pub fn reports_to_srun(&self) -> bool {
-        self.mode >= Mode::Warn || self.inspects && self.stall.is_some()
+        // Only srun can know that all nodes are stalled.
+        let watches_for_stall = self.inspects && self.stall.is_some();
+        self.mode >= Mode::Warn || watches_for_stall
+    }
+}
+
+fn needs(site: &Site, options: &Options) -> Needs {
+    if site.is_locked() {
+        return options.needs.stricter(&site.needs);
+    }
+    options.needs.or(&site.needs)
+}
+
+fn skips(site: &Site, options: &Options) -> Skips {
+    let mut skips = site.skips.clone();
+    if !site.is_locked() {
+        skips.extend(&options.skips);
+    }
+    skips
+}
+
+fn ends_for(site: &Site, options: &Options, mode: Mode) -> Skips {
+    let mut ends_for = options.ends_for.clone();
+    // With the checks off, nothing that the site set ends a step.
+    if mode > Mode::Off {
+        ends_for.extend(&site.ends_for);
+    }
+    ends_for
+}
+
+fn stall(site: &Site, options: &Options) -> Option<Duration> {
+    let time = options.stall.unwrap_or(site.stall);
+    if time.is_zero() {
+        return None;
+    }
+    Some(time)
+}
+
+fn requeue(site: &Site, options: &Options) -> Option<Requeue> {
+    let tries = options.requeue.unwrap_or(site.requeue);
+    if tries == 0 {
+        return None;
+    }
+    Some(Requeue {
+        tries,
+        is_the_users: options.requeue.is_some(),
+    })
+}
+
+fn fix(site: &Site, options: &Options) -> Fix {
+    if options.fix {
+        Fix::ByUser
+    } else if site.fix {
+        Fix::BySite
+    } else {
+        Fix::Off
     }
 }
 

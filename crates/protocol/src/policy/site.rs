@@ -1,16 +1,18 @@
 //! The settings on the plugin's `plugstack.conf` line.
 
-use super::values::{
-    BadValue, Mode, Needs, Skips, parse_duration, parse_switch, parse_time, parse_tries,
-};
+use super::needs::Needs;
+use super::skips::Skips;
+use super::time::{parse_duration, parse_time};
+use super::values::{BadValue, Mode, parse_switch, parse_tries};
 use crate::finding::text::excerpt;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// Year and month. Up to this release, the private symbols that `spank::api` uses were compared with Slurm's source.
+/// Up to the release of this year and month, the private symbols that `spank::api` uses were compared with Slurm's source.
 pub const NEWEST_CHECKED_SLURM: (u8, u8) = (26, 5);
 
+/// The site's settings for one partition.
 #[derive(Clone, Debug)]
 pub struct Site {
     /// Options are accepted, and nothing else is done.
@@ -67,8 +69,32 @@ impl Default for Site {
     }
 }
 
+/// One word of the line, such as `gpu:default=strict`.
+struct Setting<'a> {
+    /// The setting holds in all partitions if it names none.
+    partition: Option<&'a str>,
+    assignment: &'a str,
+}
+
+impl<'a> Setting<'a> {
+    fn split(word: &'a str) -> Self {
+        if let Some((partition, assignment)) = word.split_once(':')
+            && !partition.contains('=')
+        {
+            return Self {
+                partition: Some(partition),
+                assignment,
+            };
+        }
+        Self {
+            partition: None,
+            assignment: word,
+        }
+    }
+}
+
 impl Site {
-    /// The settings that hold in `partition`, and the wrong ones of any partition.
+    /// Returns the settings that hold in `partition`, and the wrong ones of any partition.
     pub fn parse<'a>(
         settings: impl IntoIterator<Item = &'a str>,
         partition: Option<&str>,
@@ -77,15 +103,18 @@ impl Site {
         let partition = partition.and_then(|list| list.split(',').next());
         let mut settings: Vec<_> = settings.into_iter().collect();
         // A partition's setting wins wherever it stands on the line.
-        settings.sort_by_key(|setting| Self::split_partition(setting).0.is_some());
-        let (mut site, mut elsewhere, mut errors) = (Self::default(), Self::default(), Vec::new());
-        for setting in settings {
-            let (only_in, assignment) = Self::split_partition(setting);
-            let applies = only_in.is_none() || only_in == partition;
+        settings.sort_by_key(|word| Setting::split(word).partition.is_some());
+        let mut site = Self::default();
+        // The settings of other partitions go here, so that their errors are found too.
+        let mut elsewhere = Self::default();
+        let mut errors = Vec::new();
+        for word in settings {
+            let setting = Setting::split(word);
+            let applies = setting.partition.is_none() || setting.partition == partition;
             let target = if applies { &mut site } else { &mut elsewhere };
-            if let Err(reason) = target.set(assignment) {
+            if let Err(reason) = target.set(setting.assignment) {
                 errors.push(BadSetting {
-                    setting: setting.into(),
+                    setting: word.into(),
                     reason,
                 });
             }
@@ -93,35 +122,33 @@ impl Site {
         (site, errors)
     }
 
-    /// The settings of each partition that has its own, and under `None` those of all others.
+    /// Returns the settings of each partition that has its own, and under `None` those of all others.
     pub fn by_partition<'a>(settings: &[&'a str]) -> BTreeMap<Option<&'a str>, Self> {
-        let partitions = settings
-            .iter()
-            .map(|setting| Self::split_partition(setting).0)
-            .chain([None]);
+        let named = settings.iter().map(|word| Setting::split(word).partition);
+        let partitions = named.chain([None]);
         partitions
-            .map(|partition| {
-                (
-                    partition,
-                    Self::parse(settings.iter().copied(), partition).0,
-                )
-            })
+            .map(|partition| (partition, Self::of_partition(settings, partition)))
             .collect()
     }
 
-    /// Known before the partition is.
-    pub fn is_disabled_everywhere(settings: &[&str]) -> bool {
-        Self::parse(settings.iter().copied(), None).0.is_disabled
-            && Self::by_partition(settings)
-                .values()
-                .all(|site| site.is_disabled)
+    fn of_partition(settings: &[&str], partition: Option<&str>) -> Self {
+        let (site, _errors) = Self::parse(settings.iter().copied(), partition);
+        site
     }
 
-    fn split_partition(setting: &str) -> (Option<&str>, &str) {
-        match setting.split_once(':') {
-            Some((partition, rest)) if !partition.contains('=') => (Some(partition), rest),
-            _ => (None, setting),
+    /// This can be asked before the partition is known.
+    pub fn is_disabled_everywhere(settings: &[&str]) -> bool {
+        if !Self::of_partition(settings, None).is_disabled {
+            return false;
         }
+        Self::by_partition(settings)
+            .values()
+            .all(|site| site.is_disabled)
+    }
+
+    /// Under a minimum mode, users can neither skip checks nor weaken the site's needs.
+    pub(super) fn is_locked(&self) -> bool {
+        self.min > Mode::Off
     }
 
     fn set(&mut self, assignment: &str) -> Result<(), BadValue> {
