@@ -8,28 +8,28 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 const SEPARATOR: &str = "; ";
+/// Of a finding's numbers, only these go into the line.
 const NUMBERS: [&str; 13] = [
     "rank", "signal", "exit", "stack", "xid", "limit", "shmem", "try", "had", "next", "argument",
     "tries", "run",
 ];
-/// Root chooses their values from a few words.
+/// Of its texts only these do, since root chooses their values from a few words.
 const WORDS: [&str; 2] = ["scope", "option"];
 
+/// Returns our line for one event of a step.
 pub fn line(event: &str, origin: &Origin, finding: &Finding) -> String {
-    let (id, owner, step, node) = (
-        finding.id,
-        finding.owner.name(),
-        origin.step.step_name(),
-        &origin.node,
-    );
+    let id = finding.id;
+    let owner = finding.owner.name();
+    let step = origin.step.step_name();
+    let node = &origin.node;
     let mut line = format!("{MARKER}{event} id={id} owner={owner} step={step} node={node}");
     for (key, figure) in &finding.figures {
         match figure {
             Figure::Number(number) if NUMBERS.contains(&key.as_str()) => {
-                _ = write!(line, " {key}={number}")
+                let _ = write!(line, " {key}={number}");
             }
             Figure::Text(word) if WORDS.contains(&key.as_str()) => {
-                _ = write!(line, " {key}={word}")
+                let _ = write!(line, " {key}={word}");
             }
             _ => {}
         }
@@ -37,30 +37,24 @@ pub fn line(event: &str, origin: &Origin, finding: &Finding) -> String {
     line
 }
 
-/// Whatever was there stays in front.
+/// Adds `line` to a comment. Whatever was there stays in front.
 pub fn append(comment: &[u8], line: &str) -> Vec<u8> {
-    [
-        comment,
-        if comment.is_empty() {
-            b""
-        } else {
-            SEPARATOR.as_bytes()
-        },
-        line.as_bytes(),
-    ]
-    .concat()
+    let separator = if comment.is_empty() { "" } else { SEPARATOR };
+    [comment, separator.as_bytes(), line.as_bytes()].concat()
 }
 
+/// The values of one of our lines, by their keys.
 pub type Fields<'a> = BTreeMap<&'a str, &'a str>;
 
 pub fn is_a_requeue(line: &Fields) -> bool {
     line.get("event") == Some(&"requeued")
 }
 
-/// Of a requeue for more memory: what the job had, and what it was to get.
+/// Returns what the job had and what it was to get, if `line` is about a requeue for more memory.
 pub fn requests(line: &Fields) -> Option<(MemoryRequest, MemoryRequest)> {
-    let request = |key| MemoryRequest::parse(line.get("option")?, &format!("{}b", line.get(key)?));
-    request("had").zip(request("next"))
+    let option = line.get("option")?;
+    let request = |key| MemoryRequest::parse(option, &format!("{}b", line.get(key)?));
+    Some((request("had")?, request("next")?))
 }
 
 /// Adds the note of a requeue. It replaces an earlier try's note for the same run.
@@ -70,7 +64,8 @@ pub fn with_requeue(comment: &[u8], note: &str) -> Vec<u8> {
     };
     // Slurm keeps a comment short, and of the requeues for more memory only the latest matters.
     let is_replaced = |old: &Fields| {
-        old.get("run") == new.get("run") || requests(old).is_some() && requests(&new).is_some()
+        let are_both_for_memory = requests(old).is_some() && requests(&new).is_some();
+        old.get("run") == new.get("run") || are_both_for_memory
     };
     append(&without_requeues(comment, is_replaced), note)
 }
@@ -95,7 +90,7 @@ fn without_requeues(comment: &[u8], is_unwanted: impl Fn(&Fields) -> bool) -> Ve
     kept.join(&b';')
 }
 
-/// Of a requeue.
+/// Returns the reason for the requeue that `line` is about, in words.
 pub fn reason(line: &Fields) -> String {
     let field = |key| excerpt(line.get(key).unwrap_or(&"?"));
     match requests(line) {
@@ -104,28 +99,32 @@ pub fn reason(line: &Fields) -> String {
     }
 }
 
-/// By the run that each has ended. A line is written before its requeue, so one of this very run has had none.
+/// Returns the requeues that have happened, by the run that each has ended.
 pub fn requeues(comment: &str, restarts: u32) -> BTreeMap<u32, Fields<'_>> {
     let numbered = parse(comment)
         .filter(is_a_requeue)
-        .filter_map(|line| Some((line.get("run")?.parse().ok()?, line)));
+        .filter_map(|line| Some((run_of(&line)?, line)));
+    // A line is written before its requeue, so one of this very run has had none.
     numbered.filter(|(run, _)| *run < restarts).collect()
 }
 
-/// Our lines, oldest first.
+fn run_of(line: &Fields) -> Option<u32> {
+    line.get("run")?.parse().ok()
+}
+
+/// Returns our lines, oldest first.
 pub fn parse(comment: &str) -> impl Iterator<Item = Fields<'_>> {
-    comment.split(MARKER).skip(1).map(|rest| {
-        let mut words = rest
-            .split([';', '\n'])
-            .next()
-            .unwrap_or_default()
-            .split(' ');
-        let event = ("event", words.next().unwrap_or_default());
-        words
-            .map_while(|word| word.split_once('='))
-            .chain([event])
-            .collect()
-    })
+    comment.split(MARKER).skip(1).map(parse_line)
+}
+
+/// Reads what follows a marker. The line ends at the first word that is not a field.
+fn parse_line(after_marker: &str) -> Fields<'_> {
+    let line = after_marker.split([';', '\n']).next().unwrap_or_default();
+    let mut words = line.split(' ');
+    let event = words.next().unwrap_or_default();
+    let fields = words.map_while(|word| word.split_once('='));
+    // The event comes last, so that no field of the same name replaces it.
+    fields.chain([("event", event)]).collect()
 }
 
 #[cfg(test)]

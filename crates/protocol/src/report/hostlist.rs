@@ -5,86 +5,128 @@ use std::collections::BTreeMap;
 
 const MOST_NAMES: usize = 1 << 16;
 const LONGEST_NAME: usize = 255;
+const MOST_PADDED_DIGITS: usize = 16;
 
+/// The numbers that follow one prefix, by their count of digits, since `n9` and `n09` are different nodes.
+type ByWidth = BTreeMap<usize, Vec<u64>>;
+/// A name that does not end in a number has this width.
+const NO_NUMBER: usize = 0;
+
+/// Numbers that are all printed with at least `width` digits.
+struct Padded {
+    width: usize,
+    numbers: Vec<u64>,
+}
+
+/// Returns the short form of `names`, in order and without repeats.
 pub fn compress<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
-    // By prefix and number of digits, since `n9` and `n09` are different nodes.
-    let mut groups = BTreeMap::<&str, BTreeMap<usize, Vec<u64>>>::new();
+    let mut by_prefix = BTreeMap::new();
     for name in names {
-        let prefix = name.trim_end_matches(|c: char| c.is_ascii_digit());
-        match name[prefix.len()..].parse() {
-            Ok(number) => groups
-                .entry(prefix)
-                .or_default()
-                .entry(name.len() - prefix.len())
-                .or_default()
-                .push(number),
-            Err(_) => drop(groups.entry(name).or_default().entry(0).or_default()),
-        }
+        add_name(&mut by_prefix, name);
     }
     let mut lists = Vec::new();
-    for (prefix, mut by_width) in groups {
-        lists.extend(by_width.remove(&0).map(|_| prefix.to_owned()));
-        let mut runs: Vec<(usize, Vec<u64>)> = Vec::new();
-        for (width, mut numbers) in by_width {
-            numbers.sort_unstable();
-            numbers.dedup();
-            let is_padded = numbers[0].to_string().len() < width;
-            match runs.last_mut() {
-                Some((_, shorter)) if !is_padded => shorter.extend(numbers),
-                _ => runs.push((width, numbers)),
-            }
+    for (prefix, mut by_width) in by_prefix {
+        if by_width.remove(&NO_NUMBER).is_some() {
+            lists.push(prefix.to_owned());
         }
-        let inside = runs
-            .iter()
-            .map(|(width, numbers)| ranges(numbers, *width))
-            .collect::<Vec<_>>()
-            .join(",");
-        match &*inside {
-            "" => {}
-            several if several.contains([',', '-']) => lists.push(format!("{prefix}[{several}]")),
-            one => lists.push(format!("{prefix}{one}")),
+        let numbers = compress_numbers(by_width);
+        if numbers.contains([',', '-']) {
+            lists.push(format!("{prefix}[{numbers}]"));
+        } else if !numbers.is_empty() {
+            lists.push(format!("{prefix}{numbers}"));
         }
     }
     lists.join(",")
 }
 
-/// The names in a list such as `r[1-2]n[01-04],login`. `None` if it is malformed, or far too long.
+fn add_name<'a>(by_prefix: &mut BTreeMap<&'a str, ByWidth>, name: &'a str) {
+    let prefix = name.trim_end_matches(|c: char| c.is_ascii_digit());
+    let digits = &name[prefix.len()..];
+    let Ok(number) = digits.parse() else {
+        let by_width = by_prefix.entry(name).or_default();
+        by_width.entry(NO_NUMBER).or_default();
+        return;
+    };
+    let by_width = by_prefix.entry(prefix).or_default();
+    by_width.entry(digits.len()).or_default().push(number);
+}
+
+/// Returns what stands between the brackets, as in `01-16,19`.
+fn compress_numbers(by_width: ByWidth) -> String {
+    let mut groups: Vec<Padded> = Vec::new();
+    for (width, mut numbers) in by_width {
+        numbers.sort_unstable();
+        numbers.dedup();
+        let has_leading_zeros = numbers[0].to_string().len() < width;
+        // Longer numbers without zeros in front continue the shorter ones, as in `9-11`.
+        if !has_leading_zeros && let Some(shorter) = groups.last_mut() {
+            shorter.numbers.extend(numbers);
+        } else {
+            groups.push(Padded { width, numbers });
+        }
+    }
+    let texts: Vec<String> = groups
+        .iter()
+        .map(|group| ranges(&group.numbers, group.width))
+        .collect();
+    texts.join(",")
+}
+
+/// Returns the names in a list such as `r[1-2]n[01-04],login`, or `None` if it is malformed or far too long.
 pub fn expand(list: &str) -> Option<Vec<String>> {
-    let (mut names, mut stems, mut rest) = (Vec::new(), vec![String::new()], list.trim());
+    let mut names = Vec::new();
+    // The stems are the names of the present item of the list, as far as that has been read.
+    let mut stems = vec![String::new()];
+    let mut rest = list.trim();
     loop {
-        let (plain, after) = rest.split_at(rest.find([',', '[']).unwrap_or(rest.len()));
-        stems.iter_mut().for_each(|stem| stem.push_str(plain));
+        let (plain, after) = rest.split_at(length_of_plain_text(rest));
+        for stem in &mut stems {
+            stem.push_str(plain);
+        }
         if let Some(bracketed) = after.strip_prefix('[') {
             let (inside, after) = bracketed.split_once(']')?;
-            let numbers = numbers_in(inside, MOST_NAMES.saturating_sub(names.len()) / stems.len())?;
-            let joined = stems
-                .iter()
-                .flat_map(|stem| numbers.iter().map(move |end| format!("{stem}{end}")));
-            (stems, rest) = (joined.collect(), after);
+            let room = MOST_NAMES.saturating_sub(names.len()) / stems.len();
+            stems = with_each_ending(&stems, &numbers_in(inside, room)?);
+            rest = after;
         } else {
             names.extend(stems.into_iter().filter(|name| !name.is_empty()));
             let Some(after) = after.strip_prefix(',') else {
                 return Some(names);
             };
-            (stems, rest) = (vec![String::new()], after);
+            stems = vec![String::new()];
+            rest = after;
         }
-        if stems[0].len() + rest.find([',', '[']).unwrap_or(rest.len()) > LONGEST_NAME {
+        if stems[0].len() + length_of_plain_text(rest) > LONGEST_NAME {
             return None;
         }
     }
 }
 
-/// Of `01-03,19`, with their zeros.
+/// Plain text ends at the next comma or bracket.
+fn length_of_plain_text(text: &str) -> usize {
+    text.find([',', '[']).unwrap_or(text.len())
+}
+
+fn with_each_ending(stems: &[String], endings: &[String]) -> Vec<String> {
+    let mut joined = Vec::new();
+    for stem in stems {
+        for ending in endings {
+            joined.push(format!("{stem}{ending}"));
+        }
+    }
+    joined
+}
+
+/// Returns the numbers of `01-03,19` with their zeros, unless there are more than `most`.
 fn numbers_in(ranges: &str, most: usize) -> Option<Vec<String>> {
     let mut numbers = Vec::new();
     for range in ranges.split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let (width, from, to) = (
-            first.len().min(16),
-            first.parse::<usize>().ok()?,
-            last.parse::<usize>().ok()?,
-        );
-        if to.checked_sub(from)? >= most.checked_sub(numbers.len())? {
+        let width = first.len().min(MOST_PADDED_DIGITS);
+        let from: usize = first.parse().ok()?;
+        let to: usize = last.parse().ok()?;
+        let room = most.checked_sub(numbers.len())?;
+        if to.checked_sub(from)? >= room {
             return None;
         }
         numbers.extend((from..=to).map(|number| format!("{number:0width$}")));

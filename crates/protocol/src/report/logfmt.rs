@@ -5,20 +5,21 @@ use crate::finding::text::printable;
 use crate::finding::{Figure, Finding, When};
 use std::fmt::{self, Write};
 
+/// Each of our lines starts with this, in the log and in a job's comment.
 pub const MARKER: &str = "preflight: event=";
 
 /// Whose step it is, and where.
 #[derive(Clone, Debug)]
 pub struct Origin {
     pub step: StepId,
-    /// As `4182_7`, for a task of an array. Its user can forge that, so it is only for finding lines.
+    /// The name of a task of an array, as in `4182_7`. Its user can forge that, so it is only for finding lines.
     pub array_task: Option<String>,
     pub uid: u32,
     pub node: String,
 }
 
 impl Origin {
-    /// As the user knows it: `4182`, or `4182_7`.
+    /// Returns the job's name as the user knows it: `4182`, or `4182_7`.
     pub fn job_name(&self) -> String {
         self.array_task.clone().unwrap_or(self.step.job.to_string())
     }
@@ -31,6 +32,8 @@ impl fmt::Display for Origin {
     }
 }
 
+/// Returns the line of the log for one event.
+///
 /// `msg` comes last and is always quoted, so that a reader can tell a line that was cut off.
 pub fn line(event: &str, when: When, origin: &Origin, finding: &Finding) -> String {
     let Origin {
@@ -66,20 +69,20 @@ pub fn line(event: &str, when: When, origin: &Origin, finding: &Finding) -> Stri
 }
 
 fn add_field(line: &mut String, key: &str, value: &str) {
-    let is_plain = !value.is_empty()
-        && value
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.,:".contains(&byte));
-    let _ = write!(
-        line,
-        " {key}={}",
-        if is_plain { value.into() } else { quote(value) }
-    );
+    let value = if needs_quotes(value) {
+        quote(value)
+    } else {
+        value.into()
+    };
+    let _ = write!(line, " {key}={value}");
+}
+
+fn needs_quotes(value: &str) -> bool {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.,:".contains(&byte);
+    value.is_empty() || !value.bytes().all(is_plain)
 }
 
 fn quote(text: &str) -> String {
-    format!(
-        "\"{}\"",
-        printable(text).replace('\\', r"\\").replace('"', "\\\"")
-    )
+    let escaped = printable(text).replace('\\', r"\\").replace('"', "\\\"");
+    format!("\"{escaped}\"")
 }

@@ -27,13 +27,20 @@ pub fn for_user(finding: &Finding, hosts: &str) -> String {
         "preflight: {level} {subject}{on}: {}\n",
         printable(&finding.message)
     );
-    let labelled = [("cause", &finding.cause), ("fix", &finding.fix)]
-        .into_iter()
-        .filter_map(|(label, text)| Some(format!("{label}: {}", text.as_ref()?)));
-    for line in finding.details.iter().cloned().chain(labelled) {
-        let _ = writeln!(text, "preflight:   {}", printable(&line));
+    for line in &finding.details {
+        add_indented(&mut text, line);
+    }
+    if let Some(cause) = &finding.cause {
+        add_indented(&mut text, &format!("cause: {cause}"));
+    }
+    if let Some(fix) = &finding.fix {
+        add_indented(&mut text, &format!("fix: {fix}"));
     }
     text
+}
+
+fn add_indented(text: &mut String, line: &str) {
+    let _ = writeln!(text, "preflight:   {}", printable(line));
 }
 
 /// How far a refusal is known to reach.
@@ -41,7 +48,7 @@ pub fn for_user(finding: &Finding, hosts: &str) -> String {
 pub enum Refused<'a> {
     /// No task has started anywhere.
     Everywhere,
-    /// By these nodes of a larger step, whose other nodes may not have waited.
+    /// These nodes of a larger step have refused, and its other nodes may not have waited.
     On(&'a str),
 }
 
@@ -55,9 +62,10 @@ pub fn refusal(subject: &str, refused: Refused, ids: &[Id], skip_option: Option<
         ),
     };
     let names = list(ids).replace(' ', "");
-    let skip = skip_option.map_or(String::new(), |option| {
-        format!("To start anyway, add {option}={names}. ")
-    });
+    let skip = match skip_option {
+        Some(option) => format!("To start anyway, add {option}={names}. "),
+        None => String::new(),
+    };
     let first = ids.first().map_or("", |id| id.name());
     format!(
         "preflight: {subject} {fate}. {skip}For details, run `slurm-preflight explain {first}`\n"

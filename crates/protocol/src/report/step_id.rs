@@ -13,6 +13,7 @@ impl StepId {
     pub const BATCH: u32 = 0xffff_fffb;
     const EXTERN: u32 = 0xffff_fffc;
 
+    /// Says whether the step is a batch script or salloc's interactive shell.
     pub fn is_shell(self) -> bool {
         matches!(self.step, Self::BATCH | Self::INTERACTIVE)
     }
@@ -29,6 +30,7 @@ impl StepId {
         self.step == Self::EXTERN
     }
 
+    /// Returns what follows the dot in `4182.0` or `4182.batch`.
     pub fn step_name(self) -> String {
         match self.step {
             Self::INTERACTIVE => "interactive".into(),
