@@ -5,7 +5,7 @@ use std::fmt;
 
 macro_rules! ids {
     ($($area:literal: $($variant:ident = $name:literal),+;)+) => {
-        /// In the order in which reports list them.
+        /// The kind of a finding. The ids are in the order in which reports list them.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub enum Id { $($($variant,)+)+ }
 

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 /// The exit code of a refused task, and of the command after a FAIL (`EX_CONFIG`).
 pub const EXIT_REFUSED: u8 = 78;
 
+/// How bad a finding is. The worse levels come later in the order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Level {
@@ -37,6 +38,7 @@ impl Level {
         self >= Self::Unknown
     }
 
+    /// A fault that is certain is a FAIL, and any other is a WARN.
     pub fn fail_if(certain: bool) -> Self {
         if certain { Self::Fail } else { Self::Warn }
     }
@@ -62,6 +64,7 @@ impl Owner {
         }
     }
 
+    /// Says whether the user can fix it without the admins.
     pub fn is_user(self) -> bool {
         matches!(self, Self::Job | Self::Image)
     }
@@ -73,7 +76,7 @@ pub enum Audience {
     ByLevel,
     /// The answer to something that the user asked for.
     Everyone,
-    /// Too doubtful for the default mode, which nobody asked for.
+    /// The finding is too doubtful for the default mode, which nobody asked for.
     StrictAndReport,
     /// A standing note about the site, which would be the same in every job.
     ReportOnly,
@@ -115,18 +118,15 @@ pub enum Subject {
 
 impl Subject {
     pub fn devices<T: ToString>(devices: impl IntoIterator<Item = T>) -> Self {
-        Self::Devices(
-            devices
-                .into_iter()
-                .map(|device| device.to_string())
-                .collect(),
-        )
+        let names = devices.into_iter().map(|device| device.to_string());
+        Self::Devices(names.collect())
     }
 
     pub fn aspect(name: &str) -> Self {
         Self::Aspect(name.into())
     }
 
+    /// Says whether this subject is `other`, or has all of its devices.
     pub fn covers(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Devices(all), Self::Devices(some)) => {
@@ -169,7 +169,7 @@ impl From<&str> for Figure {
     }
 }
 
-/// `Kind` is an `Id`, except for `doctor`, which has topics.
+/// One result of a check. `Kind` is an `Id`, except for `doctor`, which has topics.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding<Kind = Id> {
     pub id: Kind,
@@ -237,11 +237,16 @@ impl<Kind> Finding<Kind> {
         self.figures.push((name.into(), value.into()));
     }
 
+    /// Returns the figure of that name, if it is a number.
     pub fn number(&self, name: &str) -> Option<u64> {
-        self.figures.iter().find_map(|figure| match figure {
-            (key, Figure::Number(number)) if key == name => Some(*number),
-            _ => None,
-        })
+        for (key, figure) in &self.figures {
+            if key == name
+                && let Figure::Number(number) = figure
+            {
+                return Some(*number);
+            }
+        }
+        None
     }
 
     pub fn cause(mut self, cause: impl Into<String>) -> Self {

@@ -7,17 +7,19 @@ pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 
-/// Prints as `64 MiB` or `11.2 GiB`.
+/// A size that prints as `64 MiB` or `11.2 GiB`.
 #[derive(Clone, Copy, Debug)]
 pub struct Bytes(pub u64);
 
 impl Bytes {
-    /// As Slurm's `--mem` takes it, rounded up: `200M` or `64G`.
+    /// Returns the size as Slurm's `--mem` takes it, rounded up: `200M` or `64G`.
     pub fn slurm_syntax(self) -> String {
-        match self.0.div_ceil(MIB) {
-            mib if mib > 0 && mib % 1024 == 0 => format!("{}G", mib / 1024),
-            mib => format!("{mib}M"),
+        const MIB_IN_A_GIB: u64 = GIB / MIB;
+        let mib = self.0.div_ceil(MIB);
+        if mib > 0 && mib.is_multiple_of(MIB_IN_A_GIB) {
+            return format!("{}G", mib / MIB_IN_A_GIB);
         }
+        format!("{mib}M")
     }
 }
 
@@ -36,7 +38,7 @@ impl fmt::Display for Bytes {
     }
 }
 
-/// Ordered by size, so that `min` gives the tighter of two.
+/// A limit on memory. Limits are ordered by size, so that `min` gives the tighter of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Limit {
     Bytes(u64),

@@ -8,12 +8,12 @@ const LONGEST_LINE: usize = 900;
 const LONGEST_VALUE: usize = 120;
 const LONGEST_LIST: usize = 16;
 
-/// One line, with whatever could move a cursor or reorder text spelled out.
+/// Returns `text` as one line, with whatever could move a cursor or reorder text spelled out.
 pub fn printable(text: &str) -> String {
     escape(text, LONGEST_LINE)
 }
 
-/// A value from outside, as part of a message.
+/// Makes a value from outside short and harmless enough to be part of a message.
 pub fn excerpt(text: &str) -> String {
     escape(text, LONGEST_VALUE)
 }
@@ -25,8 +25,7 @@ fn escape(text: &str, longest: usize) -> String {
             out.push_str("...");
             break;
         }
-        let reorders = matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}');
-        if c.is_control() || reorders {
+        if c.is_control() || reorders_text(c) {
             let _ = write!(out, "{}", c.escape_default());
         } else {
             out.push(c);
@@ -35,7 +34,12 @@ fn escape(text: &str, longest: usize) -> String {
     out
 }
 
-/// `1 port`, `2 ports`.
+/// These are Unicode's marks of direction, its line separators, and the byte order mark.
+fn reorders_text(c: char) -> bool {
+    matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}')
+}
+
+/// Writes a number with its noun: `1 port`, `2 ports`.
 pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
     match number.try_into().unwrap_or(u64::MAX) {
         1 => format!("1 {noun}"),
@@ -43,63 +47,71 @@ pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
     }
 }
 
-/// `a, b, c`, with the tail of a long list counted.
+/// Writes `a, b, c`. The tail of a long list is only counted.
 pub fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     let mut items = items.into_iter();
-    let shown: Vec<_> = items
-        .by_ref()
-        .take(LONGEST_LIST)
-        .map(|item| item.to_string())
-        .collect();
-    match (shown.join(", "), items.count()) {
-        (shown, _) if shown.is_empty() => "none".into(),
-        (shown, 0) => shown,
-        (shown, more) => format!("{shown} and {more} more"),
+    let first_items = items.by_ref().take(LONGEST_LIST);
+    let shown: Vec<_> = first_items.map(|item| item.to_string()).collect();
+    let shown = shown.join(", ");
+    let more = items.count();
+    if shown.is_empty() {
+        return "none".into();
     }
+    if more == 0 {
+        return shown;
+    }
+    format!("{shown} and {more} more")
 }
 
-/// A number with at most two decimals, and none that are zero.
+/// Writes a number with at most two decimals, and none that are zero.
 pub fn decimal(value: f64) -> String {
     let hundredths = (value * 100.0).round() as u64;
-    match (hundredths / 100, hundredths % 100) {
-        (whole, 0) => whole.to_string(),
-        (whole, part) if part % 10 == 0 => format!("{whole}.{}", part / 10),
-        (whole, part) => format!("{whole}.{part:02}"),
+    let whole = hundredths / 100;
+    let part = hundredths % 100;
+    if part == 0 {
+        return whole.to_string();
     }
+    if part.is_multiple_of(10) {
+        return format!("{whole}.{}", part / 10);
+    }
+    format!("{whole}.{part:02}")
 }
 
-/// `45 s`, `20 min`, `3 h 5 min`.
+/// Writes a length of time: `45 s`, `20 min`, `3 h 5 min`.
 pub fn span(time: Duration) -> String {
-    match (
-        time.as_secs(),
-        time.as_secs() / 3600,
-        time.as_secs() / 60 % 60,
-    ) {
-        (seconds @ ..120, ..) => format!("{seconds} s"),
-        (_, 0, minutes) => format!("{minutes} min"),
-        (_, hours, 0) => format!("{hours} h"),
-        (_, hours, minutes) => format!("{hours} h {minutes} min"),
+    let seconds = time.as_secs();
+    if seconds < 120 {
+        return format!("{seconds} s");
     }
+    let hours = seconds / 3600;
+    let minutes = seconds / 60 % 60;
+    if hours == 0 {
+        return format!("{minutes} min");
+    }
+    if minutes == 0 {
+        return format!("{hours} h");
+    }
+    format!("{hours} h {minutes} min")
 }
 
-/// `0.5 CPU`, `2 CPUs`.
+/// Writes an amount of CPUs: `0.5 CPU`, `2 CPUs`.
 pub fn cpus(amount: f64) -> String {
-    format!(
-        "{} CPU{}",
-        decimal(amount),
-        if amount > 1.005 { "s" } else { "" }
-    )
+    // An amount that is printed as 1 takes the singular.
+    let plural = if amount > 1.005 { "s" } else { "" };
+    format!("{} CPU{plural}", decimal(amount))
 }
 
-/// Sorted numbers as runs: `0-3,8`, each padded with zeros to `width`.
+/// Writes sorted numbers as runs, such as `0-3,8`. Each number is padded with zeros to `width`.
 pub fn ranges(numbers: &[u64], width: usize) -> String {
-    let runs = numbers
-        .chunk_by(|a, b| a.checked_add(1) == Some(*b))
-        .map(|run| match run {
-            [first, .., last] => format!("{first:0width$}-{last:0width$}"),
-            _ => format!("{:0width$}", run[0]),
-        });
-    runs.collect::<Vec<_>>().join(",")
+    let mut texts = Vec::new();
+    for run in numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b)) {
+        match run {
+            [first, .., last] => texts.push(format!("{first:0width$}-{last:0width$}")),
+            [only] => texts.push(format!("{only:0width$}")),
+            [] => {}
+        }
+    }
+    texts.join(",")
 }
 
 #[cfg(test)]
