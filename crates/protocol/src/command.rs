@@ -14,6 +14,8 @@ pub const VERSION: &CStr = c"preflight-protocol-3";
 /// The exit code of a command that does not know `VERSION`.
 pub const EXIT_OTHER_VERSION: u8 = 2;
 pub const EXIT_NOT_STARTED: u8 = 126;
+/// A shell gives a signal as this plus the signal's number.
+const SHELL_SIGNAL_BASE: u8 = 128;
 const COMMAND: &str = "bin/slurm-preflight";
 
 pub const PROBE: &CStr = c"probe";
@@ -44,13 +46,13 @@ pub enum Failure {
 }
 
 impl Failure {
-    /// For a process that has ended without a valid answer. `code` is as a shell would give it.
+    /// Returns the failure of a process that has ended without a valid answer. `code` is as a shell would give it.
     pub fn of_exit(code: u8) -> Self {
         match code {
             0 => Self::Unreadable,
             EXIT_OTHER_VERSION => Self::OtherVersion,
             EXIT_NOT_STARTED => Self::NotStarted("it cannot be executed".into()),
-            129.. => Self::Signal(code - 128),
+            code if code > SHELL_SIGNAL_BASE => Self::Signal(code - SHELL_SIGNAL_BASE),
             code => Self::Exit(code),
         }
     }
@@ -70,15 +72,17 @@ impl From<std::io::Error> for Failure {
     }
 }
 
-/// For `GATE`. Its standard output is a socket. It sends one byte there when it has started, and after
+/// The request for the role `GATE`.
+///
+/// The gate's standard output is a socket. It sends one byte there when it has started, and after
 /// that a byte each time that it asks for a `JobFate`. It ends when its standard input does.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GateRequest {
     pub invitation: crate::wire::Invitation,
-    /// An open descriptor.
+    /// An open descriptor of the socket that the nodes connect to.
     pub listener: i32,
     pub job: u32,
-    /// As in "step 4182.0".
+    /// What the step is called, as in "step 4182.0".
     pub subject: String,
     pub is_under_open_mpi: bool,
     /// That mpirun runs its own node's ranks itself, in another step.
@@ -86,7 +90,7 @@ pub struct GateRequest {
     pub stall: Option<Duration>,
 }
 
-/// For `PING`, which answers with a list of findings.
+/// The request for the role `PING`, which answers with a list of findings.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PingRequest {
     pub srun: std::net::IpAddr,
@@ -94,12 +98,13 @@ pub struct PingRequest {
     pub node: String,
     pub local_tasks: u32,
     pub step_tasks: u32,
-    /// For the other nodes.
+    /// How long to wait for the other nodes.
     pub wait: Duration,
-    /// `Outcome::ping`.
+    /// The ports, as the probe gave them in `Outcome::ping`.
     pub targets: String,
 }
 
+/// Returns the finding that says why no ping was sent.
 pub fn no_ping(why: impl ToString) -> Finding {
     Finding::unknown(
         Id::RdmaUnreachable,
@@ -113,19 +118,27 @@ pub fn places(chosen: Option<&Path>, plugin: Option<&Path>) -> Vec<PathBuf> {
     if let Some(chosen) = chosen {
         return vec![chosen.into()];
     }
-    let is_library_dir = |dir: &&Path| dir.ends_with("lib") || dir.ends_with("lib64");
-    let prefix = plugin.and_then(|plugin| plugin.ancestors().find(is_library_dir)?.parent());
     let mut places = Vec::new();
-    for prefix in prefix
-        .filter(|prefix| prefix.is_absolute())
-        .into_iter()
-        .chain(["/usr", "/usr/local"].map(Path::new))
-    {
-        if !places.contains(&prefix.join(COMMAND)) {
-            places.push(prefix.join(COMMAND));
+    if let Some(prefix) = plugin.and_then(prefix_of) {
+        places.push(prefix.join(COMMAND));
+    }
+    for prefix in ["/usr", "/usr/local"] {
+        let place = Path::new(prefix).join(COMMAND);
+        if !places.contains(&place) {
+            places.push(place);
         }
     }
     places
+}
+
+/// Returns the directory above the `lib` or `lib64` that holds the plugin, if that is a full path.
+fn prefix_of(plugin: &Path) -> Option<&Path> {
+    let is_library_dir = |dir: &&Path| dir.ends_with("lib") || dir.ends_with("lib64");
+    let prefix = plugin.ancestors().find(is_library_dir)?.parent()?;
+    if !prefix.is_absolute() {
+        return None;
+    }
+    Some(prefix)
 }
 
 #[cfg(test)]

@@ -9,11 +9,13 @@ use std::path::PathBuf;
 pub const LARGEST_ANSWER: usize = 64 << 10;
 const MOST_FINDINGS: usize = 16;
 const MOST_LINES: usize = 4;
-/// The only figures that reach the log. Any other name could pass for one of root's own fields.
+const LONGEST_FIGURE: usize = 256;
+/// Only these figures reach the log. Any other name could pass for one of root's own fields.
 const FIGURES: [&str; 9] = [
     "bytes", "packets", "port", "memlock", "size", "free", "cpus", "value", "nodes",
 ];
 
+/// What an inspection is told of the step, and what it is to look for.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Request {
     /// The directory of the step's cgroup.
@@ -29,13 +31,13 @@ pub struct Request {
     pub wants_carrier: bool,
     /// A stall is reported and may end the step, so no connection may be missed.
     pub watches_for_stall: bool,
-    /// Given once, when all nodes should be in use.
+    /// This is given once, when all nodes should be in use.
     pub used_nodes: Option<Usage>,
     /// The job has little memory left, so no program is judged.
     pub only_progress: bool,
     /// A task has failed, and only what may explain that is wanted.
     pub after_failure: bool,
-    /// Then also open descriptors: of TMPDIR, and of the working directory.
+    /// After a failure, these are open descriptors of TMPDIR and of the working directory.
     pub directories: [Option<RawFd>; 2],
     pub notes: String,
 }
@@ -60,10 +62,10 @@ impl Usage {
 pub enum Topic {
     /// The arguments and the directory of a node's only rank, which runs alone. They differ in a task farm.
     Work,
-    /// That the ranks meet on this very node.
+    /// The ranks are to meet on this very node.
     MeetingHost,
     NodeRank,
-    /// This one alone must be the same everywhere.
+    /// Unlike the others, this one must be the same everywhere.
     GroupId,
 }
 
@@ -75,6 +77,7 @@ pub struct Suspicion {
     pub finding: Finding,
 }
 
+/// What an inspection has seen.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Answer {
     pub findings: Vec<Finding>,
@@ -86,14 +89,16 @@ pub struct Answer {
     /// MPI or NCCL ties its nodes together, so one that stalls stalls all.
     pub is_coupled: bool,
     pub runs_srun: bool,
-    /// One of those has not got its step.
+    /// One of the step's sruns has not got its step.
     pub has_a_waiting_srun: bool,
     /// The programs whose arguments matter, each with its pid and its arguments.
     pub commands: Vec<(i32, String)>,
-    /// For the next inspection.
+    /// These notes are handed to the next inspection.
     pub notes: String,
 }
 
+/// Reads an answer, and keeps only what is safe for root to print and log.
+///
 /// The user can take control of an inspection, so its answer is only their word.
 pub fn vet(received: &[u8]) -> Option<Answer> {
     let mut answer: Answer = serde_json::from_slice(received).ok()?;
@@ -103,29 +108,41 @@ pub fn vet(received: &[u8]) -> Option<Answer> {
     answer
         .suspicions
         .retain(|suspicion| matches!(suspicion.finding.id, Id::MpiBootstrap | Id::Rendezvous));
-    let suspected = answer
-        .suspicions
-        .iter_mut()
-        .map(|suspicion| &mut suspicion.finding);
-    answer
-        .findings
-        .iter_mut()
-        .chain(&mut answer.carried)
-        .chain(suspected)
-        .for_each(trim);
-    // Only the kernel's own word counts for these.
+    for finding in &mut answer.findings {
+        trim(finding);
+    }
+    for suspicion in &mut answer.suspicions {
+        trim(&mut suspicion.finding);
+    }
+    if let Some(carried) = &mut answer.carried {
+        trim(carried);
+    }
+    // Only the kernel's own word counts for the area `oom`.
     answer
         .findings
         .retain(|finding| finding.id.area() != "oom" && finding.level.is_problem());
-    answer.carried.take_if(|carried| carried.level.is_problem());
+    if let Some(carried) = &answer.carried
+        && carried.level.is_problem()
+    {
+        answer.carried = None;
+    }
     Some(answer)
 }
 
 fn trim(finding: &mut Finding) {
     finding.details.truncate(MOST_LINES);
-    finding.figures.retain(|(name, figure)| {
-        FIGURES.contains(&name.as_str())
-            && !matches!(figure, Figure::Text(text) if text.len() > 256)
-    });
+    finding
+        .figures
+        .retain(|(name, figure)| may_be_logged(name, figure));
     finding.figures.truncate(MOST_LINES);
+}
+
+fn may_be_logged(name: &str, figure: &Figure) -> bool {
+    if !FIGURES.contains(&name) {
+        return false;
+    }
+    match figure {
+        Figure::Number(_) => true,
+        Figure::Text(text) => text.len() <= LONGEST_FIGURE,
+    }
 }

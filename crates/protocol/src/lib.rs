@@ -15,14 +15,13 @@ pub mod size_argument;
 pub mod timeouts;
 pub mod wire;
 
-/// The number after `key`, in one of the kernel's files that have a line for each counter.
+/// Returns the number after `key`, in one of the kernel's files that have a line for each counter.
 pub fn counter(text: &str, key: &str) -> Option<u64> {
-    text.lines().find_map(|line| {
-        line.strip_prefix(key)?
-            .strip_prefix(' ')?
-            .split_whitespace()
-            .next()?
-            .parse()
-            .ok()
-    })
+    text.lines().find_map(|line| counter_in_line(line, key))
+}
+
+fn counter_in_line(line: &str, key: &str) -> Option<u64> {
+    let rest = line.strip_prefix(key)?.strip_prefix(' ')?;
+    let number = rest.split_whitespace().next()?;
+    number.parse().ok()
 }

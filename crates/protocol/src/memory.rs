@@ -11,6 +11,7 @@ pub struct MemoryRequest {
     pub bytes: u64,
 }
 
+/// What a request is counted for.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Per {
     Gpu,
@@ -22,7 +23,11 @@ impl Per {
     pub const ALL: [Self; 3] = [Self::Gpu, Self::Cpu, Self::Node];
 
     pub fn option(self) -> &'static str {
-        ["--mem-per-gpu", "--mem-per-cpu", "--mem"][self as usize]
+        match self {
+            Self::Gpu => "--mem-per-gpu",
+            Self::Cpu => "--mem-per-cpu",
+            Self::Node => "--mem",
+        }
     }
 }
 
@@ -35,41 +40,55 @@ impl MemoryRequest {
         })
     }
 
-    /// The last one among a command's options.
+    /// Returns the last request among a command's options.
     pub fn among(words: &[String]) -> Option<Self> {
-        words.iter().enumerate().rev().find_map(|(at, word)| {
-            let (option, size) = word
-                .split_once('=')
-                .or_else(|| Some((word, words.get(at + 1)?)))?;
-            Self::parse(option, size)
-        })
+        (0..words.len())
+            .rev()
+            .find_map(|at| Self::at_start_of(&words[at..]))
     }
 
-    /// `stated` has each option's variable, or 0. sbatch passes them on from the job that calls it, so
-    /// only one that fits what the job got is the job's own.
+    /// Reads `--mem=1G` from one word, or `--mem 1G` from two.
+    fn at_start_of(words: &[String]) -> Option<Self> {
+        let first = words.first()?;
+        if let Some((option, size)) = first.split_once('=') {
+            return Self::parse(option, size);
+        }
+        Self::parse(first, words.get(1)?)
+    }
+
+    /// Returns the request by which the job has got `allocated` bytes on this node.
+    ///
+    /// `stated` has each option's variable or 0, in the order of `Per::ALL`. sbatch passes them on from the
+    /// job that calls it, so only one that fits what the job got is the job's own.
     pub fn explaining(allocated: u64, mut stated: [u64; 3], of_step: Option<Self>) -> Option<Self> {
+        if allocated == 0 {
+            return None;
+        }
         // When srun 22.05 makes the job itself, it sets none of them.
-        if let Some(request) = of_step.filter(|_| stated == [0; 3]) {
+        if stated == [0; 3]
+            && let Some(request) = of_step
+        {
             stated[request.per as usize] = request.bytes;
         }
-        let [per_gpu, per_cpu, per_node] = Per::ALL.map(|per| Self {
-            per,
-            bytes: stated[per as usize],
-        });
-        let divides = |request: &Self| request.bytes > 0 && allocated.is_multiple_of(request.bytes);
         let whole = Self {
+            per: Per::Node,
             bytes: allocated,
-            ..per_node
         };
-        let found = if allocated == per_node.bytes {
-            Some(whole)
-        } else {
-            [per_gpu, per_cpu, whole].into_iter().find(divides)
-        };
-        found.filter(|_| allocated > 0)
+        if stated[Per::Node as usize] == allocated {
+            return Some(whole);
+        }
+        for per in [Per::Gpu, Per::Cpu] {
+            let bytes = stated[per as usize];
+            if bytes > 0 && allocated.is_multiple_of(bytes) {
+                return Some(Self { per, bytes });
+            }
+        }
+        Some(whole)
     }
 
-    /// In the same form, for a node on which it gives `now`. It is rounded down to Slurm's unit.
+    /// Returns a request in the same form that gives `wanted` on a node where this one gives `now`.
+    ///
+    /// It is rounded down to Slurm's unit.
     pub fn scaled(self, now: u64, wanted: u64) -> Self {
         let bytes = u128::from(self.bytes) * u128::from(wanted) / u128::from(now.max(1));
         Self {
@@ -90,6 +109,7 @@ impl fmt::Display for MemoryRequest {
     }
 }
 
+/// How a measured need relates to the real one. The more doubtful come later in the order.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Eq, Ord, Serialize, Deserialize)]
 pub enum Bound {
     Exact,
@@ -180,12 +200,11 @@ impl Need {
             return None;
         }
         if !self.is_complete {
+            if self.killed_at == 0 {
+                return None;
+            }
             // The script still names a size that has been killed.
-            return if self.killed_at > 0 {
-                Some(self.request)
-            } else {
-                None
-            };
+            return Some(self.request);
         }
         // A program that was killed above its measured need adapts to its limit, as Java does.
         let adapts_to_its_limit = self.bytes < self.killed_at;
@@ -197,7 +216,7 @@ impl Need {
         }
     }
 
-    /// `subject` is as in "job 4182".
+    /// Returns the line that tells the user of this need. `subject` is as in "job 4182".
     pub fn words(&self, subject: &str) -> String {
         let about = match self.overall_bound() {
             Bound::TooLittle => {
@@ -222,16 +241,19 @@ impl Need {
         } else if self.bound == Bound::AtLeast {
             line += " (a short spike may not have been seen)";
         }
-        match self.next_request() {
-            Some(next) if next == self.request && self.killed_at == 0 => {
-                line += "; its request is about right"
-            }
-            Some(next) => line += &format!("; next time, ask for {next}"),
-            None if !self.has_succeeded => {
-                line += "; not all of it succeeded, so a full run may need more"
-            }
-            None => {}
+        line + &self.words_for_next_time()
+    }
+
+    fn words_for_next_time(&self) -> String {
+        if !self.has_succeeded {
+            return "; not all of it succeeded, so a full run may need more".into();
         }
-        line
+        let Some(next) = self.next_request() else {
+            return String::new();
+        };
+        if next == self.request && self.killed_at == 0 {
+            return "; its request is about right".into();
+        }
+        format!("; next time, ask for {next}")
     }
 }

@@ -24,7 +24,7 @@ pub struct Request {
     pub step_cgroup: Option<(i32, String)>,
     pub node_mounts: NodeMounts,
     pub in_use: InUse,
-    /// A `log::LevelFilter`.
+    /// The number of a `log::LevelFilter`.
     pub log_level: usize,
 }
 
@@ -46,6 +46,7 @@ impl InUse {
     }
 }
 
+/// The free bytes and inodes of one file system.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct FreeRoom {
     pub device: u64,
@@ -53,6 +54,7 @@ pub struct FreeRoom {
     pub inodes: u64,
 }
 
+/// The memory and the pids that one cgroup has in use.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CgroupUse {
     pub path: String,
@@ -75,11 +77,11 @@ impl NodeMounts {
     pub const PLACES: [&str; 3] = ["/", "/dev", "/dev/shm"];
 }
 
-/// The plugin only passes the two texts on. They are JSON, for the command.
+/// What the probe has found. The plugin only passes `fabric` and `ping` on. They are JSON, for the command.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Outcome {
     pub findings: Vec<Finding>,
-    /// For comparing nodes; `None` where the fabric does not matter or could not be read.
+    /// Nodes are compared by this. It is `None` where the fabric does not matter or could not be read.
     pub fabric: Option<String>,
     /// The numbers of the step's GPUs, for the watcher.
     pub gpus: Vec<u32>,
@@ -91,48 +93,66 @@ pub struct Outcome {
     pub commands: Vec<String>,
 }
 
-/// One line each. The probe answers as it goes, so that a stalled home directory does not hide a full /dev/shm.
+/// One line from the probe. The probe answers as it goes, so that a stalled home directory does not hide a full /dev/shm.
 #[derive(Serialize, Deserialize)]
 pub enum Answer {
-    /// With words for what is left unchecked, if no more comes.
+    /// The outcome so far, with words for what is left unchecked, if no more comes.
     Partial(String, Outcome),
     Whole(Outcome),
     /// A line for the log, and its `log::Level`.
     Log(String, usize),
 }
 
-/// `failure` is how the probe has ended, if its answer is not whole.
+/// Returns the outcome of all `answers`. `failure` is how the probe has ended, if its answer is not whole.
 pub fn conclude(answers: &[u8], failure: &Failure, policy: &Policy) -> Outcome {
-    let (mut outcome, mut unchecked) = (Outcome::default(), "nothing was checked".to_owned());
-    for answer in answers
-        .split(|byte| *byte == b'\n')
-        .filter_map(|line| serde_json::from_slice(line).ok())
-    {
+    let mut outcome = Outcome::default();
+    let mut unchecked = "nothing was checked".to_owned();
+    for line in answers.split(|byte| *byte == b'\n') {
+        let Ok(answer) = serde_json::from_slice(line) else {
+            continue;
+        };
         match answer {
             Answer::Whole(outcome) => return outcome,
-            Answer::Partial(left, partial) => (outcome, unchecked) = (partial, left),
-            Answer::Log(line, number) => {
-                let level = log::Level::iter().find(|level| *level as usize == number);
-                log::log!(level.unwrap_or(log::Level::Debug), "{line}");
+            Answer::Partial(left, partial) => {
+                outcome = partial;
+                unchecked = left;
             }
+            Answer::Log(line, level) => log_for_the_probe(&line, level),
         }
     }
-    let why = match failure {
+    // The admin must learn of a stuck probe whatever is skipped.
+    if matches!(failure, Failure::Stuck(_)) || !policy.skips.contains(Id::ProbeFailed) {
+        outcome
+            .findings
+            .insert(0, probe_failed(&unchecked, failure));
+    }
+    outcome
+}
+
+fn log_for_the_probe(line: &str, number_of_level: usize) {
+    let level = log::Level::iter().find(|level| *level as usize == number_of_level);
+    log::log!(level.unwrap_or(log::Level::Debug), "{line}");
+}
+
+fn probe_failed(unchecked: &str, failure: &Failure) -> Finding {
+    let why = why_it_failed(failure);
+    let finding = Finding::unknown(Id::ProbeFailed, format!("{unchecked}: {why}"));
+    if failure.is_of_the_installation() {
+        return finding.fix("admins: run `slurm-preflight doctor` on this node");
+    }
+    finding
+}
+
+fn why_it_failed(failure: &Failure) -> String {
+    if failure.is_of_the_installation() {
+        return format!("the slurm-preflight command {failure}");
+    }
+    match failure {
         Failure::Late(time) => format!("a file system or a driver did not answer within {time:?}"),
         Failure::Stuck(time) => format!(
             "a file system or a driver did not answer within {time:?}, and the probe is stuck in the kernel. \
              If it is still there when the step ends, Slurm may drain this node"
         ),
-        _ if failure.is_of_the_installation() => format!("the slurm-preflight command {failure}"),
         _ => format!("the probe crashed: it {failure}"),
-    };
-    let mut finding = Finding::unknown(Id::ProbeFailed, format!("{unchecked}: {why}"));
-    if failure.is_of_the_installation() {
-        finding = finding.fix("admins: run `slurm-preflight doctor` on this node");
     }
-    // The admin must learn of a stuck probe whatever is skipped.
-    if matches!(failure, Failure::Stuck(_)) || !policy.skips.contains(Id::ProbeFailed) {
-        outcome.findings.insert(0, finding);
-    }
-    outcome
 }

@@ -2,6 +2,7 @@
 
 use crate::policy::parse_size;
 
+/// An option whose value is a size.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SizeArgument {
     /// The option and its value, as the user wrote them.
@@ -10,7 +11,7 @@ pub struct SizeArgument {
 }
 
 impl SizeArgument {
-    /// The words of `command` are separated by single spaces.
+    /// Returns all sizes in `command`, whose words are separated by single spaces.
     pub fn all_in(command: &str) -> Vec<Self> {
         let words: Vec<&str> = command.split(' ').collect();
         words

@@ -16,18 +16,18 @@ const MAGIC: &[u8; 8] = b"PFGATE/3";
 pub const HEADER: usize = MAGIC.len() + size_of::<Token>() + size_of::<u32>();
 pub const LARGEST_BODY: usize = 64 << 10;
 
+/// The secret by which srun and the nodes of one step know each other.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Token(pub [u8; 16]);
 
 impl Token {
-    /// In the same time wherever the first wrong byte is.
+    /// The comparison takes the same time wherever the first wrong byte is.
     fn matches(&self, bytes: &[u8]) -> bool {
-        std::hint::black_box(
-            self.0
-                .iter()
-                .zip(bytes)
-                .fold(0, |difference, (a, b)| difference | (a ^ b)),
-        ) == 0
+        let mut difference = 0;
+        for (ours, theirs) in self.0.iter().zip(bytes) {
+            difference |= ours ^ theirs;
+        }
+        std::hint::black_box(difference) == 0
     }
 }
 
@@ -62,6 +62,7 @@ impl fmt::Display for Invitation {
     }
 }
 
+/// What a node tells srun before its tasks start.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NodeReport {
     pub node: String,
@@ -76,7 +77,7 @@ pub struct NodeReport {
     /// What this node's user should see.
     pub findings: Vec<Finding>,
     pub refuses_for: Vec<Id>,
-    /// As the probe gave it.
+    /// The node's fabric, as the probe gave it.
     pub fabric: Option<String>,
     /// It will send `NodeEvent` for as long as its tasks run.
     pub stays: bool,
@@ -87,9 +88,9 @@ pub struct NodeReport {
 /// Whose fault a refusal is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Blame {
-    /// A host list.
+    /// The nodes of this host list are at fault.
     Nodes(String),
-    /// That of all nodes of a step that has several.
+    /// The step has several nodes, and all of them have the fault.
     Shared,
     NotTheNodes,
     /// This node is at fault, and has not heard of the others.
@@ -98,13 +99,13 @@ pub enum Blame {
     LeftToAnother,
 }
 
-/// From a node's watcher. srun answers each with `Reply::Heard`.
+/// What a node's watcher tells srun. srun answers each with `Reply::Heard`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum NodeEvent {
     Finding(Finding),
-    /// After each inspection, while nothing moves on this node. The step has stalled only if that is so on all.
+    /// This follows each inspection, while nothing moves on this node. The step has stalled only if that is so on all.
     Stalled(Stall),
-    /// Of an `inspection::Suspicion`.
+    /// The node has an `inspection::Suspicion` with this topic and value.
     Suspects(Topic, u64),
     /// The node is about to end the step for this finding.
     Ends(Id),
@@ -127,9 +128,10 @@ pub enum NodeEvent {
     Remark(String),
 }
 
+/// New OOM kills on one node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Kills {
-    /// `None` in a storm, or if the user has skipped it.
+    /// There is no report in a storm, or if the user has skipped it.
     pub report: Option<Finding>,
     pub count: u64,
     /// What to say if the step survives.
@@ -137,9 +139,10 @@ pub struct Kills {
     pub ends_step: bool,
 }
 
+/// Nothing has moved on one node for a long time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stall {
-    /// `None` if it is only for the log.
+    /// There is no finding if the stall is only for the log.
     pub finding: Option<Finding>,
     /// For how long nothing has moved, and how long is too long.
     pub still: Duration,
@@ -162,10 +165,12 @@ pub struct Failed {
 pub struct Over {
     pub failed_tasks: u32,
     pub life: Duration,
-    /// For how long nothing had moved. Zero unless that was long.
+    /// For how long nothing had moved. It is zero unless that was long.
     pub stillness: Duration,
 }
 
+/// What srun says to a node.
+///
 /// The first two answer a `NodeReport`, and also mean that srun has taken over the printing of the node's findings.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reply {
@@ -177,7 +182,7 @@ pub enum Reply {
         is_unanimous: bool,
         /// For this node's log: how it differs from the others.
         differences: Vec<Finding>,
-        /// `None` unless it is refused.
+        /// There is no blame unless the step is refused.
         blame: Option<Blame>,
     },
     Heard,
@@ -196,9 +201,9 @@ pub enum Reply {
 /// What a job's steps tell its batch step.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum StepNote {
-    /// From srun.
+    /// srun says how many nodes its step has.
     HasNodes(u32),
-    /// From the step's first task on its first node.
+    /// The step's first task says this on the step's first node.
     RunsHere,
     Needed(StepNeed),
 }
@@ -211,53 +216,60 @@ pub const FATE_TIMEOUT: Duration = Duration::from_secs(1);
 pub enum JobFate {
     #[default]
     Other,
-    /// Both have how long ago that was.
+    /// The job reached its time limit so long ago.
     TimedOut(Duration),
-    /// Also preempted or requeued.
+    /// The job was cancelled, preempted or requeued so long ago.
     Cancelled(Duration),
 }
 
-/// `None` if the message is too large.
+/// Returns the frame for `message`, or `None` if the message is too large.
 pub fn encode(token: Token, message: &impl Serialize) -> Option<Vec<u8>> {
-    let body = serde_json::to_vec(message)
-        .ok()
-        .filter(|body| body.len() <= LARGEST_BODY)?;
-    Some(
-        [
-            MAGIC,
-            &token.0[..],
-            &(body.len() as u32).to_be_bytes(),
-            &body,
-        ]
-        .concat(),
-    )
+    let body = serde_json::to_vec(message).ok()?;
+    if body.len() > LARGEST_BODY {
+        return None;
+    }
+    let length = (body.len() as u32).to_be_bytes();
+    Some([MAGIC, &token.0[..], &length, &body].concat())
 }
 
+/// What the bytes that have arrived so far amount to.
 #[derive(Debug, PartialEq)]
 pub enum Frame<T> {
+    /// At least so many more bytes are needed.
     Lacks(usize),
     Whole(T),
-    /// From a stranger, or another version.
+    /// The bytes come from a stranger, or from another version.
     Foreign,
 }
 
+/// Reads the frame at the start of `bytes`.
 pub fn decode<T: DeserializeOwned>(token: Token, bytes: &[u8]) -> Frame<T> {
     let Some((header, body)) = bytes.split_first_chunk::<HEADER>() else {
         return Frame::Lacks(HEADER - bytes.len());
     };
-    let length = header
-        .last_chunk()
-        .map_or(usize::MAX, |length| u32::from_be_bytes(*length) as usize);
-    match () {
-        () if !header.starts_with(MAGIC)
-            || !token.matches(&header[MAGIC.len()..])
-            || length > LARGEST_BODY =>
-        {
-            Frame::Foreign
-        }
-        () if body.len() < length => Frame::Lacks(length - body.len()),
-        () => serde_json::from_slice(&body[..length]).map_or(Frame::Foreign, Frame::Whole),
+    let Some(length) = length_of_body(token, header) else {
+        return Frame::Foreign;
+    };
+    if body.len() < length {
+        return Frame::Lacks(length - body.len());
     }
+    match serde_json::from_slice(&body[..length]) {
+        Ok(message) => Frame::Whole(message),
+        Err(_) => Frame::Foreign,
+    }
+}
+
+/// Returns `None` unless the header is of this version and this step, and the length is allowed.
+fn length_of_body(token: Token, header: &[u8; HEADER]) -> Option<usize> {
+    let after_magic = header.strip_prefix(MAGIC)?;
+    if !token.matches(after_magic) {
+        return None;
+    }
+    let length = u32::from_be_bytes(*header.last_chunk()?) as usize;
+    if length > LARGEST_BODY {
+        return None;
+    }
+    Some(length)
 }
 
 /// Reads what a non-blocking `stream` has of a frame into `received`, and no byte more.
@@ -266,23 +278,26 @@ pub fn receive<T: DeserializeOwned>(
     mut stream: impl Read,
     received: &mut Vec<u8>,
 ) -> Frame<T> {
-    let mut chunk = [0; 4096];
+    const CHUNK: usize = 4096;
+    let mut chunk = [0; CHUNK];
     loop {
         let frame = decode(token, received);
         let Frame::Lacks(lacking) = frame else {
             return frame;
         };
-        match stream.read(&mut chunk[..lacking.min(4096)]) {
-            Ok(length @ 1..) => received.extend_from_slice(&chunk[..length]),
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
-                ) =>
-            {
-                return frame;
-            }
-            _ => return Frame::Foreign,
+        match stream.read(&mut chunk[..lacking.min(CHUNK)]) {
+            Ok(0) => return Frame::Foreign,
+            Ok(length) => received.extend_from_slice(&chunk[..length]),
+            Err(error) if is_passing(&error) => return frame,
+            Err(_) => return Frame::Foreign,
         }
     }
+}
+
+/// After such an error, a later read may still succeed.
+fn is_passing(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+    )
 }
