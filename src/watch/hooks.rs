@@ -18,7 +18,7 @@ use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 use step::exit::{Exit, Status};
-use step::node::Event;
+use step::node::{Event, PeakMemory};
 
 impl Watcher {
     /// Whether to go on.
@@ -193,9 +193,12 @@ impl Watcher {
                 .as_ref()
                 .filter(|_| step.policy.mode == Mode::Report);
             self.holds_last_exit = true;
-            self.feed(Event::AllExited(
-                memory.and_then(|memory| Some((memory.peak()?, memory.limit()))),
-            ));
+            self.feed(Event::AllExited(memory.and_then(|memory| {
+                Some(PeakMemory {
+                    bytes: memory.peak()?,
+                    limit: memory.limit(),
+                })
+            })));
         } else if is_leader {
             // Slurm takes the terminal's closing for the end of the output.
             self.output.terminal = None;

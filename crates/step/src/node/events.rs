@@ -33,54 +33,65 @@ pub struct Start {
     pub refusal: Option<(Id, Owner)>,
 }
 
+/// The most memory that a step has held, file cache included, and the limit that it ran under.
+#[derive(Debug)]
+pub struct PeakMemory {
+    pub bytes: u64,
+    pub limit: Option<u64>,
+}
+
+/// Something that the watcher has seen, or the answer to an `Action`.
 #[derive(Debug)]
 pub enum Event {
     Decided(Start),
     /// The step writes to a person's terminal.
     HasTerminal,
-    /// By the checks before the start.
+    /// The checks before the start have blamed this node.
     NodeIsAtFault,
-    /// A batch step learns that only from its task. An earlier run may have been killed at a limit.
+    /// The job has run before, which a batch step learns only from its task. An earlier run may
+    /// have been killed at a limit.
     WasRestarted {
         killed_at: u64,
     },
     /// The node's first task has refused the step, and waits for an `Action::AnswerTask`.
     AskedToRequeue(RequeueRequest),
-    /// What Slurm would accept. It comes before the kill or the sample whose advice needs it.
+    /// This is what Slurm would accept. It comes before the kill or the sample whose advice needs it.
     Ceiling(Ceiling),
     SrunReached,
     Srun(Reply),
     SrunLost,
     Found(When, Finding),
     OomKill(Details),
-    /// Of the step's processes, in bytes, at each inspection.
+    /// The step's processes hold this many bytes. It comes with each inspection.
     ProcessMemory(u64),
     /// The step or its job may have reached its memory limit.
     LimitTouched,
-    /// With the name of the step's largest process, if its mappings were asked for.
+    /// The name is that of the step's largest process, if its mappings were asked for.
     Sampled(Sample, Option<String>),
-    /// In a batch step whose need is measured, just before `AllExited`.
+    /// This comes just before `AllExited`, in a batch step whose need is measured.
     OtherSteps(OtherSteps),
-    /// In bytes, just before `AllExited`.
+    /// The largest process held this many bytes. It comes just before `AllExited`.
     LargestProcess(u64),
-    /// The command lines that the checks expect.
+    /// The checks expect these command lines.
     Commands(Vec<String>),
-    /// One for each `Action::Requeue`, whenever slurmctld has answered. Other events may come first.
+    /// One comes for each `Action::Requeue`, whenever slurmctld has answered. Other events may come first.
     Requeue(Progress),
     TaskExited(Exit),
-    /// With the step's peak memory and its limit, if the mode is `report`.
-    AllExited(Option<(u64, Option<u64>)>),
-    /// One for each `Action::Inspect`, unless that hangs. `None` if it was left out, or has failed.
+    /// The peak is given only if the mode is `report`.
+    AllExited(Option<PeakMemory>),
+    /// One comes for each `Action::Inspect`, unless that hangs. It has no answer if the inspection
+    /// was left out, or has failed.
     Inspected(Inspect, Option<Answer>),
     /// These two answer their action before any other event.
     Called(Call, Result<(), String>),
     Fate(JobFate),
-    /// After each batch of events, and at `NodeStep::due`.
+    /// This comes after each batch of events, and at `NodeStep::due`.
     Timer,
     /// slurmstepd is about to exit.
     Stop,
 }
 
+/// The occasion for an inspection of the running step.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Inspect {
     Usual,
@@ -88,15 +99,18 @@ pub enum Inspect {
     AfterFailure,
 }
 
-/// Each needs slurmctld, so it can block for a minute and can fail.
+/// A request that needs slurmctld, so it can block for a minute and can fail.
+///
+/// Of those that are due, the one that is listed first is made first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Call {
     EndStep,
-    /// A line for the job's AdminComment.
+    /// This adds a line to the job's AdminComment.
     Comment(String),
     HealthCheck,
 }
 
+/// Something that the watcher is to carry out.
 #[derive(Debug, PartialEq)]
 pub enum Action {
     Print(String),
@@ -114,7 +128,7 @@ pub enum Action {
     Sample {
         with_mappings: bool,
     },
-    /// To the job's batch step, or else as a line with this subject to the user.
+    /// The need goes to the job's batch step, or else to the user, as a line with this subject.
     PassOn(StepNeed, String),
     /// The user has heard everything, so the last task's exit may be passed on.
     Finish,

@@ -1,13 +1,13 @@
 //! What follows from an OOM kill.
 
 use super::events::Call;
-use super::state::{Ending, NodeStep};
+use super::state::{Ending, KnownCommand, NodeStep, Storm};
 use crate::history::Entry;
 use crate::memory::advice;
 use crate::memory::kill::Details;
 use crate::memory::report::{self, Advice};
 use crate::prelude::*;
-use protocol::finding::{Id, Owner, When};
+use protocol::finding::{Finding, Id, Owner, When};
 use protocol::policy::Mode;
 use protocol::wire::{Kills, NodeEvent};
 
@@ -15,9 +15,10 @@ const REPORTS_PER_STORM: u32 = 3;
 const STORM: Duration = Duration::from_secs(600);
 /// The total of a storm must not wait for the end of a step that hangs.
 const END_OF_STORM: Duration = Duration::from_secs(10);
+const MOST_DOUBLINGS: u32 = 16;
 
 impl NodeStep {
-    /// Whether it wants an `Event::Ceiling` before it hears of this kill.
+    /// Says whether the machine wants an `Event::Ceiling` before it hears of this kill.
     pub fn wants_ceiling_for(&self, details: &Details) -> bool {
         // With a requeue, the report has no fix, and the ceiling is needed only if that requeue is refused.
         advice::needs_the_ceiling(&self.step, details) && !self.leads_to_a_requeue(details)
@@ -26,59 +27,85 @@ impl NodeStep {
     pub(super) fn killed(&mut self, mut details: Details) {
         details.growth = self.kills.growth.steady();
         details.command = self.command_of(&details);
-        let (ends_step, count, now) = (details.ends_step, details.kills, self.now);
-        self.history.add(Entry::kill(now));
-        self.kills.total += count;
-        // It doubles with each total, so that a slow storm stays short too.
-        self.kills.total_due = Some(now + END_OF_STORM * (1 << self.kills.totals_logged.min(16)));
-        let (began, reports) = self
-            .kills
-            .storm
-            .filter(|(began, _)| now <= *began + STORM)
-            .unwrap_or((now, 0));
-        self.kills.storm = Some((began, reports.saturating_add(1)));
-        if reports < REPORTS_PER_STORM {
+        self.history.add(Entry::kill(self.now));
+        self.kills.total += details.kills;
+        // The wait doubles with each total, so that a slow storm stays short in the log too.
+        let doublings = self.kills.totals_logged.min(MOST_DOUBLINGS);
+        self.kills.total_due = Some(self.now + END_OF_STORM * (1 << doublings));
+
+        if self.add_to_storm() <= REPORTS_PER_STORM {
             self.report_kill(&details);
         } else {
-            self.kills.unreported += count;
-            self.say(NodeEvent::Kills(Kills {
-                report: None,
-                count,
-                outlook: None,
-                ends_step: false,
-            }));
+            self.only_count_kill(&details);
         }
         self.consider_a_requeue(&details);
-        if ends_step {
-            self.kill_here();
-            // Slurm looks after the first exit, and then ends a plain step by itself.
-            let slurm_will =
-                self.step.slurm_has_option && !self.step.is_heterogeneous && self.exits.count == 0;
-            if self.step.nodes > 1 && !slurm_will {
-                self.plan(Call::EndStep, now);
-            }
+        if details.ends_step {
+            self.end_after_group_kill();
         }
     }
 
+    /// Returns the place of this kill in its storm, from 1 on.
+    fn add_to_storm(&mut self) -> u32 {
+        if let Some(storm) = &mut self.kills.storm
+            && self.now <= storm.began + STORM
+        {
+            storm.kills_seen = storm.kills_seen.saturating_add(1);
+            return storm.kills_seen;
+        }
+        self.kills.storm = Some(Storm {
+            began: self.now,
+            kills_seen: 1,
+        });
+        1
+    }
+
+    fn only_count_kill(&mut self, details: &Details) {
+        self.kills.unreported += details.kills;
+        self.say(NodeEvent::Kills(Kills {
+            report: None,
+            count: details.kills,
+            outlook: None,
+            ends_step: false,
+        }));
+    }
+
+    fn end_after_group_kill(&mut self) {
+        self.kill_here();
+        // Slurm looks after the first exit, and then ends a plain step by itself.
+        let slurm_will_end_it =
+            self.step.slurm_has_option && !self.step.is_heterogeneous && self.exits.count == 0;
+        if self.step.nodes > 1 && !slurm_will_end_it {
+            self.plan(Call::EndStep, self.now);
+        }
+    }
+
+    pub(super) fn expect_commands(&mut self, lines: Vec<String>) {
+        let expected = lines
+            .into_iter()
+            .map(|line| KnownCommand { pid: None, line });
+        self.kills.commands = expected.collect();
+    }
+
+    /// Returns how the victim was started, and whether that is certain.
+    ///
     /// The victim is gone, so this comes from the last inspection, or from the only such command that is known.
     fn command_of(&self, details: &Details) -> Option<(String, bool)> {
         let victim = details.victim.as_ref()?;
-        let alike = || {
-            self.kills
-                .commands
-                .iter()
-                .filter(|(_, command)| command.split(' ').next() == Some(&victim.name))
-        };
-        if let Some((_, command)) = alike().find(|(pid, _)| *pid == Some(victim.pid)) {
-            return Some((command.clone(), true));
+        let has_its_name =
+            |known: &&KnownCommand| known.line.split(' ').next() == Some(&victim.name);
+        let alike = || self.kills.commands.iter().filter(has_its_name);
+        if let Some(own) = alike().find(|known| known.pid == Some(victim.pid)) {
+            return Some((own.line.clone(), true));
         }
-        let (_, first) = alike().next()?;
-        alike()
-            .all(|(_, other)| other == first)
-            .then(|| (first.clone(), false))
+        let first = alike().next()?;
+        if alike().any(|other| other.line != first.line) {
+            return None;
+        }
+        Some((first.line.clone(), false))
     }
 
-    /// As after `a | sort | b` without pipefail. Slurm's own line does not say what that means.
+    /// Warns of a step that exits with 0 after a kill, as `a | sort | b` does without pipefail.
+    /// Slurm's own line does not say what that means.
     pub(super) fn note_that_it_went_on(&mut self) {
         let is_a_success =
             self.exits.failed == 0 && self.ending == Ending::No && self.step.nodes == 1;
@@ -93,7 +120,6 @@ impl NodeStep {
         }
     }
 
-    /// A kill that ends the step is told in every mode.
     fn report_kill(&mut self, details: &Details) {
         let advice = if self.leads_to_a_requeue(details) {
             Advice::Withheld
@@ -105,33 +131,43 @@ impl NodeStep {
         self.log("oom", When::End, &report);
         let is_asked_to_end = !details.ends_step && self.calls_for_the_end(&report);
         let is_the_end = details.ends_step || is_asked_to_end;
-        let is_told = self.is_for_the_user(&report)
-            || (is_the_end || self.step.policy.oom_requeue.is_some())
-                && !self.is_skipped(report.id);
-        self.say(NodeEvent::Kills(Kills {
-            report: is_told.then(|| report.clone()),
+        let mut kills = Kills {
+            report: None,
             count: details.kills,
-            // A person sees for themselves that their shell lives.
-            outlook: (!is_the_end && !self.is_interactive).then(|| report::outlook(&self.step)),
-            // As Slurm's own option does.
+            outlook: None,
+            // Slurm's own option does not end the others from a later component either.
             ends_step: details.ends_step && !self.step.is_later_job_component,
-        }));
+        };
+        if self.tells_of_kill(&report, is_the_end) {
+            kills.report = Some(report.clone());
+        }
+        // A person sees for themselves that their shell lives.
+        if !is_the_end && !self.is_interactive {
+            kills.outlook = Some(report::outlook(&self.step));
+        }
+        self.say(NodeEvent::Kills(kills));
         self.offer_comment("oom", &report);
         if is_asked_to_end {
             self.end_for(When::End, &report);
         }
     }
 
+    fn tells_of_kill(&self, report: &Finding, is_the_end: bool) -> bool {
+        // A kill that ends the step, or may requeue the job, is told in every mode.
+        let has_consequences = is_the_end || self.step.policy.oom_requeue.is_some();
+        self.is_for_the_user(report) || (has_consequences && !self.is_skipped(report.id))
+    }
+
+    /// Logs one line for the kills that have had no report.
     pub(super) fn log_total(&mut self) {
         self.kills.total_due = None;
-        if let unreported @ 1.. = core::mem::take(&mut self.kills.unreported) {
-            let owner = self.kills.owner.unwrap_or(Owner::Job);
-            self.log(
-                "oom",
-                When::End,
-                &report::total(&self.step, owner, unreported, self.kills.total),
-            );
-            self.kills.totals_logged += 1;
+        if self.kills.unreported == 0 {
+            return;
         }
+        let owner = self.kills.owner.unwrap_or(Owner::Job);
+        let total = report::total(&self.step, owner, self.kills.unreported, self.kills.total);
+        self.log("oom", When::End, &total);
+        self.kills.unreported = 0;
+        self.kills.totals_logged += 1;
     }
 }

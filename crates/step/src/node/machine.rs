@@ -1,39 +1,27 @@
-//! Takes the events, and has the one way by which a finding is logged, told and acted on.
+//! Hands each event to the file that it concerns, and knows when something is due.
 
-use super::events::{Action, Call, Event, Start};
+use super::events::{Action, Event, Start};
+use super::samples::SHORTEST_PAUSE;
 use super::schedule::Schedule;
+use super::srun::ONLY_MEMBER;
 use super::state::{Ending, Held, Inspections, NodeStep, Phase, Samples};
 use crate::facts::Step;
-use crate::history::{Entry, Moment, SAME_MOMENT};
+use crate::history::Moment;
 use crate::prelude::*;
 use crate::whole::{Input, Settings, WholeStep};
-use protocol::finding::{Audience, Finding, Id, Level, Owner, When};
-use protocol::policy::{Mode, shows};
-use protocol::report::logfmt;
-use protocol::wire::NodeEvent;
-
-const MOST_FINDINGS: usize = 128;
 
 impl NodeStep {
-    /// It inspects the step by `schedule`, if there is one.
+    /// The step is inspected by `schedule`, if there is one.
     pub fn new(step: Step, schedule: Option<Schedule>) -> Self {
-        let subject = format!("step {}", step.origin);
-        let mut alone = WholeStep::new(Settings {
-            subject,
-            ..Settings::default()
-        });
-        let (node, local_tasks, step_tasks) =
-            (step.origin.node.clone(), step.local_tasks, step.tasks);
-        alone.on(
-            Input::Joined {
-                key: 0,
-                node,
-                local_tasks,
-                step_tasks,
-            },
-            Moment::ZERO,
-        );
-        let next = schedule.map(|schedule| schedule.next_after(Moment::ZERO));
+        let mut samples = Samples::default();
+        if step.policy.measures_usage {
+            samples.next = Some(SHORTEST_PAUSE);
+        }
+        let inspections = Inspections {
+            schedule,
+            next: schedule.map(|schedule| schedule.next_after(Moment::ZERO)),
+            ..Inspections::default()
+        };
         let mut held = None;
         if step.is_invited && step.policy.reports_to_srun() {
             held = Some(Held::default());
@@ -47,48 +35,36 @@ impl NodeStep {
             made: Vec::new(),
             srun: None,
             held,
-            alone,
+            alone: whole_step_of_one_node(&step),
             calls: Default::default(),
             exits: Default::default(),
             kills: Default::default(),
             requeuing: Default::default(),
-            samples: Samples {
-                next: step.policy.measures_usage.then_some(Duration::from_secs(1)),
-                ..Default::default()
-            },
-            inspections: Inspections {
-                schedule,
-                next,
-                ..Default::default()
-            },
+            samples,
+            inspections,
             now: Moment::ZERO,
             actions: Vec::new(),
             step,
         }
     }
 
-    /// When it wants an `Event::Timer`.
+    /// Returns the time at which the machine wants an `Event::Timer`.
     pub fn due(&self) -> Option<Moment> {
         let times = [
             self.srun_due(),
             self.alone.due(),
-            self.exits.unlogged.as_ref().map(|(_, at)| *at),
+            self.exits.unlogged.as_ref().map(|failure| failure.due),
             self.requeue_due(),
             self.samples.next,
             self.kills.total_due,
             self.inspections.next,
-            self.inspections
-                .awaited_until
-                .filter(|_| self.phase == Phase::Exited),
-            self.may_finish().then_some(self.now),
+            self.finish_due(),
+            self.call_due(),
         ];
-        times
-            .into_iter()
-            .flatten()
-            .chain(self.calls.planned.iter().filter_map(|planned| planned.at))
-            .min()
+        times.into_iter().flatten().min()
     }
 
+    /// Takes an event, and returns what is to be done about it, in order.
     pub fn on(&mut self, event: Event, now: Moment) -> Vec<Action> {
         self.now = now;
         match event {
@@ -114,12 +90,7 @@ impl NodeStep {
             Event::Sampled(sample, program) => self.sampled(sample, program.as_deref()),
             Event::OtherSteps(steps) => self.samples.other_steps = steps,
             Event::LargestProcess(bytes) => self.samples.largest_process = bytes,
-            Event::Commands(commands) => {
-                self.kills.commands = commands
-                    .into_iter()
-                    .map(|command| (None, command))
-                    .collect()
-            }
+            Event::Commands(commands) => self.expect_commands(commands),
             Event::Requeue(progress) => self.requeue_advanced(progress),
             Event::TaskExited(exit) => self.task_exited(&exit),
             Event::AllExited(peak) => self.all_exited(peak),
@@ -153,13 +124,21 @@ impl NodeStep {
         if self.has_come(self.alone.due()) {
             self.tell_alone(Input::Timer);
         }
-        // After the user has been told why, since a call can block.
-        if !self.call_if_due() && self.may_finish() {
-            self.lose_srun();
-            self.tell_alone(Input::Close);
-            self.phase = Phase::Finished;
-            self.actions.push(Action::Finish);
+        // Calls come after the user has been told why, since a call can block.
+        let is_calling = self.call_if_due();
+        if !is_calling && self.may_finish() {
+            self.finish();
         }
+    }
+
+    fn finish_due(&self) -> Option<Moment> {
+        if self.phase != Phase::Exited {
+            return None;
+        }
+        if self.may_finish() {
+            return Some(self.now);
+        }
+        self.inspections.awaited_until
     }
 
     fn may_finish(&self) -> bool {
@@ -169,107 +148,38 @@ impl NodeStep {
             && !self.requeuing.holds_the_last_exit()
     }
 
+    fn finish(&mut self) {
+        self.lose_srun();
+        self.tell_alone(Input::Close);
+        self.phase = Phase::Finished;
+        self.actions.push(Action::Finish);
+    }
+
     /// Only calls are left after this. While slurmctld is down, slurmstepd cannot end either.
     fn stop(&mut self) {
         self.log_total();
+        self.phase = Phase::Finished;
+        self.srun = None;
         self.held = None;
-        (self.phase, self.srun, self.exits.unlogged) = (Phase::Finished, None, None);
-        (self.alone, self.inspections, self.samples) = Default::default();
+        self.exits.unlogged = None;
+        self.alone = WholeStep::default();
+        self.inspections = Inspections::default();
+        self.samples = Samples::default();
         self.hurry_calls(|_| true);
     }
+}
 
-    pub(super) fn log(&mut self, event: &str, when: When, finding: &Finding) {
-        self.actions.push(Action::Log(logfmt::line(
-            event,
-            when,
-            &self.step.origin,
-            finding,
-        )));
-    }
-
-    /// The log comes first, since printing can fail or wait.
-    pub(super) fn publish(&mut self, when: When, finding: Finding) {
-        let (key, is_problem) = (
-            (finding.id, finding.level, finding.subject.clone()),
-            finding.level.is_problem(),
-        );
-        let follows_our_end = is_problem && when == When::End && self.ending != Ending::No;
-        if follows_our_end || self.made.contains(&key) || self.made.len() >= MOST_FINDINGS {
-            return;
-        }
-        self.made.push(key);
-        self.history.add(Entry::of(&finding, self.now));
-        let was_told = is_problem
-            && self
-                .start
-                .told
-                .iter()
-                .any(|told| told.0 == finding.id && told.1 >= finding.level);
-        if is_problem && !was_told {
-            self.log("finding", when, &finding);
-        }
-        if finding.owner == Owner::Node && finding.level == Level::Fail {
-            self.check_health();
-        }
-        let ends_step = self.calls_for_the_end(&finding);
-        if !was_told && (ends_step || self.is_for_the_user(&finding)) {
-            self.say(NodeEvent::Finding(finding.clone()));
-        }
-        if ends_step {
-            self.end_for(when, &finding);
-        } else if finding.level == Level::Fail && (when == When::End || finding.id == Id::GpuError)
-        {
-            self.offer_comment("finding", &finding);
-        }
-    }
-
-    fn check_health(&mut self) {
-        if self.step.policy.runs_health_check {
-            self.plan(Call::HealthCheck, self.now);
-        }
-    }
-
-    pub(super) fn is_for_the_user(&self, finding: &Finding) -> bool {
-        let mode = self.step.policy.mode;
-        mode >= Mode::Warn && shows(mode, finding) && !self.is_skipped(finding.id)
-    }
-
-    pub(super) fn is_skipped(&self, id: Id) -> bool {
-        self.step.policy.skips.contains(id) || self.step.origin.step.is_extern()
-    }
-
-    /// A doubtful finding never does.
-    pub(super) fn calls_for_the_end(&self, finding: &Finding) -> bool {
-        self.step.policy.ends_for.contains(finding.id)
-            && !self.is_skipped(finding.id)
-            && finding.level >= Level::Warn
-            && matches!(finding.audience, Audience::ByLevel | Audience::Everyone)
-            && self.ending == Ending::No
-    }
-
-    pub(super) fn end_for(&mut self, when: When, finding: &Finding) {
-        self.ending = Ending::Planned;
-        self.log(
-            "ended",
-            when,
-            &Finding {
-                figures: Vec::new(),
-                ..finding.clone()
-            },
-        );
-        self.offer_comment("ended", finding);
-        self.say(NodeEvent::Ends(finding.id));
-        if self.step.nodes > 1 {
-            // The other nodes get a moment to tell of the same finding.
-            self.plan(Call::EndStep, self.now + SAME_MOMENT + self.step.turn());
-        } else {
-            self.kill_here();
-        }
-    }
-
-    pub(super) fn kill_here(&mut self) {
-        if core::mem::replace(&mut self.ending, Ending::KilledHere) != Ending::KilledHere {
-            self.actions.push(Action::KillLocal);
-        }
-    }
+fn whole_step_of_one_node(step: &Step) -> WholeStep {
+    let mut whole = WholeStep::new(Settings {
+        subject: format!("step {}", step.origin),
+        ..Settings::default()
+    });
+    let joined = Input::Joined {
+        key: ONLY_MEMBER,
+        node: step.origin.node.clone(),
+        local_tasks: step.local_tasks,
+        step_tasks: step.tasks,
+    };
+    whole.on(joined, Moment::ZERO);
+    whole
 }

@@ -3,7 +3,7 @@
 mod calls;
 mod events;
 mod exits;
-
+mod findings;
 mod inspections;
 mod kills;
 mod machine;
@@ -11,8 +11,9 @@ mod requeue;
 mod samples;
 mod schedule;
 mod srun;
+mod stalls;
 mod state;
 
-pub use events::{Action, Call, Event, Inspect, Start, Verdict};
+pub use events::{Action, Call, Event, Inspect, PeakMemory, Start, Verdict};
 pub use schedule::Schedule;
 pub use state::NodeStep;

@@ -12,13 +12,13 @@ use protocol::finding::text::printable;
 use protocol::policy::RequeueRequest;
 use protocol::wire::NodeEvent;
 
-/// How long a task or the last exit waits for a requeue. Their own time limits are a little longer.
+/// A task or the last exit waits this long for a requeue. Their own time limits are a little longer.
 const LONGEST_WAIT: Duration = Duration::from_secs(25);
-/// The seconds between one try and the next. The last pause is repeated.
+/// These are the seconds between one try and the next. The last pause is repeated.
 const PAUSES: [u64; 6] = [2, 5, 10, 10, 20, 30];
 
 impl Requeuing {
-    /// Whether the job is being requeued for a kill, or has been.
+    /// Says whether the job is being requeued for a kill, or has been.
     pub(super) fn follows_a_kill(&self) -> bool {
         self.kill.is_some()
     }
@@ -49,13 +49,17 @@ impl NodeStep {
                 self.requeuing.kill = Some(details.clone());
                 self.say(NodeEvent::WantsRequeue);
             }
-            Err(_) if self.requeuing.has_explained_a_kill => {}
-            Err(why) => {
-                self.requeuing.has_explained_a_kill = true;
-                let line = self.log_refusal(&why);
-                self.say(NodeEvent::Remark(line));
-            }
+            Err(why) => self.explain_once(&why),
         }
+    }
+
+    fn explain_once(&mut self, why: &NoRequeue) {
+        if self.requeuing.has_explained_a_kill {
+            return;
+        }
+        self.requeuing.has_explained_a_kill = true;
+        let line = self.log_refusal(why);
+        self.say(NodeEvent::Remark(line));
     }
 
     /// srun has chosen this node. `turn` is how long to wait if other nodes may have been chosen too.
@@ -126,12 +130,9 @@ impl NodeStep {
     }
 
     pub(super) fn advance_requeue_if_due(&mut self) {
-        if self.has_come(
-            self.requeuing
-                .attempt
-                .as_ref()
-                .and_then(|attempt| attempt.give_up_at),
-        ) {
+        if let Some(attempt) = &self.requeuing.attempt
+            && self.has_come(attempt.give_up_at)
+        {
             self.give_up_requeue();
         }
         if self.has_come(self.next_try_of_requeue())
@@ -149,10 +150,12 @@ impl NodeStep {
         let is_changing_the_job =
             attempt.next_try.is_none() && matches!(attempt.stage, Stage::CarryOut(_));
         if attempt.is_suspended && !is_changing_the_job {
-            return self.not_requeued(&NoRequeue::Suspended);
+            self.not_requeued(&NoRequeue::Suspended);
+            return;
         }
         let Stage::CarryOut(plan) = attempt.stage else {
-            return self.not_requeued(&NoRequeue::NoAnswer);
+            self.not_requeued(&NoRequeue::NoAnswer);
+            return;
         };
         // The requeue may have happened, and then the change must still follow.
         let stage = Stage::Withdraw(plan);
@@ -181,10 +184,7 @@ impl NodeStep {
             }
             (Progress::RequeuedUnchanged(words), Stage::CarryOut(plan) | Stage::Withdraw(plan)) => {
                 self.requeued(plan);
-                let job = self.step.origin.job_name();
-                let line = format!("job {job} is requeued, but could not be changed: {words}");
-                self.actions.push(Action::Log(format!("preflight: {line}")));
-                self.say(NodeEvent::Remark(line));
+                self.tell_that_it_is_unchanged(&words);
             }
             // The user has already heard that there may be no requeue.
             (Progress::NotRequeued(_), Stage::Withdraw(_)) => {}
@@ -194,6 +194,13 @@ impl NodeStep {
                 _,
             ) => self.answer_task(true),
         }
+    }
+
+    fn tell_that_it_is_unchanged(&mut self, words: &str) {
+        let job = self.step.origin.job_name();
+        let line = format!("job {job} is requeued, but could not be changed: {words}");
+        self.actions.push(Action::Log(format!("preflight: {line}")));
+        self.say(NodeEvent::Remark(line));
     }
 
     fn announce(&mut self, plan: Plan, attempt: Attempt) {
@@ -254,7 +261,8 @@ impl NodeStep {
     fn not_requeued(&mut self, why: &NoRequeue) {
         let line = self.log_refusal(why);
         let Some(kill) = self.requeuing.kill.take() else {
-            return self.tell_of_no_requeue(line);
+            self.tell_of_no_requeue(line);
+            return;
         };
         let fix = if why.rules_out_more_memory() {
             advice::NO_MORE_TO_BE_HAD.into()
@@ -268,15 +276,13 @@ impl NodeStep {
     }
 
     fn tell_of_no_requeue(&mut self, line: String) {
-        let fix = self
-            .requeuing
-            .kill
-            .take()
-            .map(|kill| advice::after_a_kill(&self.step, &kill).words);
+        let kill = self.requeuing.kill.take();
+        let fix = kill.map(|kill| advice::after_a_kill(&self.step, &kill).words);
         self.say(NodeEvent::NotRequeued { line, fix });
         self.answer_task(false);
     }
 
+    /// Logs why there is no requeue, and returns the same line for the user.
     fn log_refusal(&mut self, why: &NoRequeue) -> String {
         let line = why.line(&self.step.origin.job_name());
         self.actions

@@ -4,55 +4,67 @@ use super::events::{Action, Verdict};
 use super::state::{NodeStep, Phase};
 use crate::memory::meter::Run;
 use crate::memory::sample::Sample;
+use crate::memory::thrashing::Thrashing;
 use crate::prelude::*;
 use protocol::finding::{Finding, Id, When};
 use protocol::memory::Need;
 use protocol::wire::{JobFate, NodeEvent};
 
 const PAUSE: Duration = Duration::from_secs(5);
+pub(super) const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+/// While the need is measured, the pause grows as the step's age divided by this.
+const PAUSES_IN_AN_AGE: u32 = 60;
 
 impl NodeStep {
-    /// Whether it wants `Event::LimitTouched`.
+    /// Says whether the machine wants `Event::LimitTouched`.
     pub fn awaits_its_limit(&self) -> bool {
         let is_idle = self.samples.next.is_none() && !self.samples.has_thrashed;
         is_idle && self.phase == Phase::Running && !self.is_skipped(Id::MemoryThrashing)
     }
 
-    /// Not at once: a kill may be under way, and the first read of a file takes memory.
+    /// The first sample waits, since a kill may be under way and the first read of a file takes memory.
     pub(super) fn limit_touched(&mut self) {
         if self.awaits_its_limit() {
-            (self.samples.next, self.samples.thrashing) =
-                (Some(self.now + PAUSE), Default::default());
+            self.samples.next = Some(self.now + PAUSE);
+            self.samples.thrashing = Thrashing::default();
         }
     }
 
     pub(super) fn sample_if_due(&mut self) {
-        if self.samples.next.take_if(|at| *at <= self.now).is_some() {
-            self.actions.push(Action::Sample {
-                with_mappings: self.samples.thrashing.is_suspected(self.now),
-            });
+        if !self.has_come(self.samples.next) {
+            return;
         }
+        self.samples.next = None;
+        let with_mappings = self.samples.thrashing.is_suspected(self.now);
+        self.actions.push(Action::Sample { with_mappings });
     }
 
     pub(super) fn sampled(&mut self, sample: Sample, program: Option<&str>) {
-        let is_at_limit =
-            core::mem::replace(&mut self.samples.limit_hits, sample.limit_hits) < sample.limit_hits;
-        if !is_at_limit {
-            self.samples.thrashing = Default::default();
-        } else if let Some(finding) =
-            self.samples
-                .thrashing
-                .add(&self.step, sample.step, program, self.now)
-        {
+        let is_at_limit = sample.limit_hits > self.samples.limit_hits;
+        self.samples.limit_hits = sample.limit_hits;
+        if is_at_limit {
+            self.look_for_thrashing(&sample, program);
+        } else {
+            self.samples.thrashing = Thrashing::default();
+        }
+        self.samples.meter.add(sample);
+
+        self.samples.next = if self.step.policy.measures_usage {
+            let pause = (self.now / PAUSES_IN_AN_AGE).clamp(SHORTEST_PAUSE, PAUSE);
+            Some(self.now + pause)
+        } else if is_at_limit && !self.samples.has_thrashed {
+            Some(self.now + PAUSE)
+        } else {
+            None
+        };
+    }
+
+    fn look_for_thrashing(&mut self, sample: &Sample, program: Option<&str>) {
+        let thrashing = &mut self.samples.thrashing;
+        if let Some(finding) = thrashing.add(&self.step, sample.step, program, self.now) {
             self.samples.has_thrashed = true;
             self.publish(When::Run, finding);
         }
-        let pause = match self.step.policy.measures_usage {
-            true => Some((self.now / 60).clamp(Duration::from_secs(1), PAUSE)),
-            false => (is_at_limit && !self.samples.has_thrashed).then_some(PAUSE),
-        };
-        self.samples.meter.add(sample);
-        self.samples.next = pause.map(|pause| self.now + pause);
     }
 
     /// A job that may have grown says at its end what to ask for next time.
@@ -60,7 +72,8 @@ impl NodeStep {
         self.samples.killed_at = killed_at;
         let policy = &mut self.step.policy;
         if policy.oom_requeue.is_some() {
-            (policy.logs_usage, policy.tells_usage) = (true, true);
+            policy.logs_usage = true;
+            policy.tells_usage = true;
         }
     }
 
@@ -70,22 +83,14 @@ impl NodeStep {
         if !self.step.policy.logs_usage {
             return;
         }
-        let run = if self.samples.has_thrashed || self.kills.total > 0 {
-            Run::HadTooLittle
-        } else if self.exits.failed > 0 || self.start.verdict != Verdict::Start {
-            Run::Failed
-        } else {
-            Run::Succeeded
-        };
-        let Some(mut need) = self
-            .samples
-            .meter
-            .need(&self.step, self.samples.largest_process, run)
-        else {
+        let run = self.how_the_run_went();
+        let samples = &mut self.samples;
+        let Some(mut need) = samples.meter.need(&self.step, samples.largest_process, run) else {
             return;
         };
         if !self.step.origin.step.is_batch() {
-            return self.tell_need(need, JobFate::Other);
+            self.tell_need(need, JobFate::Other);
+            return;
         }
         need = core::mem::take(&mut self.samples.other_steps).added_to(need, &self.step);
         need.killed_at = self.samples.killed_at;
@@ -98,15 +103,22 @@ impl NodeStep {
         }
     }
 
+    fn how_the_run_went(&self) -> Run {
+        if self.samples.has_thrashed || self.kills.total > 0 {
+            Run::HadTooLittle
+        } else if self.exits.failed > 0 || self.start.verdict != Verdict::Start {
+            Run::Failed
+        } else {
+            Run::Succeeded
+        }
+    }
+
     pub(super) fn tell_need(&mut self, mut need: Need, fate: JobFate) {
         if fate != JobFate::Other {
             need.has_succeeded = false;
         }
-        self.log(
-            "usage",
-            When::End,
-            &for_the_log(&need, &self.subject_of_need()),
-        );
+        let finding = for_the_log(&need, &self.subject_of_need());
+        self.log("usage", When::End, &finding);
         // After a requeue, the last run tells what the job needs.
         if self.step.policy.tells_usage && !self.requeuing.follows_a_kill() {
             self.say(NodeEvent::Needed(need));

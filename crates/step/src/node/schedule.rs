@@ -3,53 +3,60 @@
 use crate::prelude::*;
 
 const NOT_BEFORE: Duration = Duration::from_secs(2);
-/// Up to this age of the step, this period. Each is a multiple of the one before.
-const PERIODS: [(u64, u64); 3] = [(20, 5), (65, 10), (u64::MAX, 100)];
 const INSPECTIONS_IN_A_STALL: u64 = 4;
+/// An inspection that began this early by the wall clock must not be followed by another at once.
+const CLOCK_TOLERANCE: Duration = Duration::from_millis(100);
+/// This many seconds without progress are long, however old the step is.
+const ALWAYS_LONG: u64 = 600;
 
+/// The times at which a step is inspected.
 #[derive(Clone, Copy)]
 pub struct Schedule {
-    /// The time since 1970 at which the step started.
+    /// The step started at this time since 1970.
     pub started: Duration,
     pub stall: Option<Duration>,
-    /// For tests, which cannot wait for minutes.
+    /// Tests set this, since they cannot wait for minutes.
     pub is_fast: bool,
 }
 
 impl Schedule {
-    /// The step's age at the next one.
+    /// Returns the step's age at the next inspection.
     pub fn next_after(self, age: Duration) -> Duration {
-        let wall = self.started + age;
-        let usual = PERIODS
-            .iter()
-            .find(|(up_to, _)| age.as_secs() < *up_to)
-            .map_or(1, |(_, period)| *period);
-        let for_stall = self
-            .stall
-            .map_or(usual, |stall| stall.as_secs() / INSPECTIONS_IN_A_STALL);
-        let period = if self.is_fast {
-            1
-        } else {
-            usual.min(for_stall).max(1)
+        let period = self.period_in_seconds(age);
+        let earliest = self.started + age + NOT_BEFORE.saturating_sub(age);
+        let periods_gone = (earliest + CLOCK_TOLERANCE).as_secs() / period;
+        Duration::from_secs(periods_gone * period + period) - self.started
+    }
+
+    fn period_in_seconds(self, age: Duration) -> u64 {
+        if self.is_fast {
+            return 1;
+        }
+        // Each period is a multiple of the one before.
+        let usual = match age.as_secs() {
+            0..20 => 5,
+            20..65 => 10,
+            _ => 100,
         };
-        let earliest = wall + NOT_BEFORE.saturating_sub(age);
-        // One that began a moment early by the wall clock must not be followed by another at once.
-        let next = (earliest + Duration::from_millis(100)).as_secs() / period * period + period;
-        Duration::from_secs(next) - self.started
+        let Some(stall) = self.stall else {
+            return usual;
+        };
+        usual.min(stall.as_secs() / INSPECTIONS_IN_A_STALL).max(1)
     }
 
-    /// Whether so long without progress is worth a word at a time limit.
+    /// Says whether so long without progress is worth a word at a time limit.
     pub fn is_long(self, still: Duration, age: Duration) -> bool {
-        let least = if self.is_fast { 3 } else { 30 };
-        still.as_secs() >= 600 || still.as_secs() >= least && still >= age / 2
+        let least_seconds = if self.is_fast { 3 } else { 30 };
+        let is_half_its_life = still.as_secs() >= least_seconds && still >= age / 2;
+        still.as_secs() >= ALWAYS_LONG || is_half_its_life
     }
 
-    /// How long the last task's exit waits for the inspection after a failure.
+    /// Returns how long the last task's exit waits for the inspection after a failure.
     pub fn wait_for_the_last(self) -> Duration {
         Duration::from_secs(if self.is_fast { 4 } else { 1 })
     }
 
-    /// The age at which a job should have used all its nodes.
+    /// Returns the age at which a job should have used all its nodes.
     pub fn idle_after(self) -> Duration {
         Duration::from_secs(if self.is_fast { 8 } else { 600 })
     }

@@ -1,16 +1,19 @@
 //! The way to the user: through srun while it confirms what it hears, or else through the node's own `WholeStep`.
 
 use super::events::{Action, Call};
-use super::state::{NodeStep, Phase};
+use super::state::{NodeStep, Phase, Unconfirmed};
 use crate::history::Moment;
 use crate::prelude::*;
 use crate::whole::{Input, Output};
-use protocol::wire::{NodeEvent, Over, Reply};
+use protocol::wire::{NodeEvent, Reply};
 
 /// After this long without an answer, srun is stopped or out of reach.
 const SRUN_TIMEOUT: Duration = Duration::from_secs(3);
+/// The node has this key in its own `WholeStep`.
+pub(super) const ONLY_MEMBER: u64 = 0;
 
 impl NodeStep {
+    /// Passes an event on to whoever speaks to the user.
     pub(super) fn say(&mut self, event: NodeEvent) {
         if let Some(held) = &mut self.held {
             held.until
@@ -18,24 +21,30 @@ impl NodeStep {
             held.events.push(event);
             return;
         }
-        match &mut self.srun {
-            _ if self.phase == Phase::Finished => {}
-            Some(unconfirmed) => {
-                // A healthy step's end waits for nothing.
-                if !matches!(
-                    event,
-                    NodeEvent::Over(Over {
-                        failed_tasks: 0,
-                        stillness: Duration::ZERO,
-                        ..
-                    })
-                ) {
-                    unconfirmed.push_back((event.clone(), self.now + SRUN_TIMEOUT));
-                }
-                self.actions.push(Action::Send(event));
-            }
-            None => self.tell_alone(Input::From(0, event)),
+        if self.phase == Phase::Finished {
+            return;
         }
+        let Some(unconfirmed) = &mut self.srun else {
+            self.tell_alone(Input::From(ONLY_MEMBER, event));
+            return;
+        };
+        // A healthy step's end waits for nothing.
+        if !is_a_healthy_end(&event) {
+            unconfirmed.push_back(Unconfirmed {
+                event: event.clone(),
+                deadline: self.now + SRUN_TIMEOUT,
+            });
+        }
+        self.actions.push(Action::Send(event));
+    }
+
+    /// Returns the time at which srun is given up, if it owes a confirmation.
+    pub(super) fn srun_due(&self) -> Option<Moment> {
+        if let Some(held) = &self.held {
+            return held.until;
+        }
+        let oldest = self.srun.as_ref()?.front()?;
+        Some(oldest.deadline)
     }
 
     pub(super) fn say_what_was_held(&mut self) {
@@ -44,20 +53,16 @@ impl NodeStep {
         }
     }
 
-    /// When to give srun up.
-    pub(super) fn srun_due(&self) -> Option<Moment> {
-        if let Some(held) = &self.held {
-            return held.until;
-        }
-        Some(self.srun.as_ref()?.front()?.1)
-    }
-
     pub(super) fn hear_srun(&mut self, reply: Reply) {
-        match (reply, &mut self.srun) {
-            (Reply::Heard, Some(unconfirmed)) => _ = unconfirmed.pop_front(),
-            (Reply::End, Some(_)) => self.kill_here(),
-            (reply, Some(_)) => self.hear(reply, Duration::ZERO),
-            (_, None) => {}
+        let Some(unconfirmed) = &mut self.srun else {
+            return;
+        };
+        match reply {
+            Reply::Heard => {
+                unconfirmed.pop_front();
+            }
+            Reply::End => self.kill_here(),
+            reply => self.hear(reply, Duration::ZERO),
         }
     }
 
@@ -83,24 +88,32 @@ impl NodeStep {
             return;
         };
         self.actions.push(Action::HangUp);
-        for (event, _) in unconfirmed
-            .into_iter()
-            .filter(|(event, _)| !matches!(event, NodeEvent::Stalled(_)))
-        {
-            self.say(event);
+        for Unconfirmed { event, .. } in unconfirmed {
+            if !matches!(event, NodeEvent::Stalled(_)) {
+                self.say(event);
+            }
         }
     }
 
+    /// Feeds the node's own `WholeStep`, and does what that asks for.
     pub(super) fn tell_alone(&mut self, input: Input) {
         for output in self.alone.on(input, self.now) {
             match output {
                 Output::Print(text) => self.actions.push(Action::Print(text)),
                 Output::AskFate => self.actions.push(Action::AskFate),
-                Output::PassOn(need) => self
-                    .actions
-                    .push(Action::PassOn(need, self.subject_of_need())),
+                Output::PassOn(need) => {
+                    let subject = self.subject_of_need();
+                    self.actions.push(Action::PassOn(need, subject));
+                }
                 Output::Send(_, reply) => self.hear(reply, self.step.turn()),
             }
         }
     }
+}
+
+fn is_a_healthy_end(event: &NodeEvent) -> bool {
+    let NodeEvent::Over(over) = event else {
+        return false;
+    };
+    over.failed_tasks == 0 && over.stillness.is_zero()
 }

@@ -18,6 +18,7 @@ use protocol::inspection::Topic;
 use protocol::memory::Need;
 use protocol::wire::NodeEvent;
 
+/// The state machine for one node's part of a step. It takes `Event`s and returns `Action`s.
 pub struct NodeStep {
     pub(super) step: Step,
     pub(super) start: Start,
@@ -26,12 +27,12 @@ pub struct NodeStep {
     pub(super) is_interactive: bool,
     pub(super) history: History,
     /// Each finding is made once.
-    pub(super) made: Vec<(Id, Level, Subject)>,
-    /// What srun has not confirmed yet, with the time by which it must. `None` without srun.
-    pub(super) srun: Option<VecDeque<(NodeEvent, Moment)>>,
+    pub(super) made: Vec<MadeFinding>,
+    /// This holds what srun has not confirmed yet. It is `None` without srun.
+    pub(super) srun: Option<VecDeque<Unconfirmed>>,
     /// It is `None` once it is known whether the node has reached srun.
     pub(super) held: Option<Held>,
-    /// Takes srun's place, with this node as its only member.
+    /// This takes srun's place, with this node as its only member.
     pub(super) alone: WholeStep,
     pub(super) calls: Calls,
     pub(super) exits: Exits,
@@ -39,20 +40,34 @@ pub struct NodeStep {
     pub(super) requeuing: Requeuing,
     pub(super) inspections: Inspections,
     pub(super) samples: Samples,
-    /// Of the event that is being handled, and what has followed from it so far.
+    /// This is the time of the event that is being handled.
     pub(super) now: Moment,
+    /// These have followed from that event so far.
     pub(super) actions: Vec<Action>,
+}
+
+/// The part of a finding by which a repetition of it is recognised.
+pub struct MadeFinding {
+    pub id: Id,
+    pub level: Level,
+    pub subject: Subject,
+}
+
+/// An event that was sent to srun, which must confirm it by the deadline.
+pub struct Unconfirmed {
+    pub event: NodeEvent,
+    pub deadline: Moment,
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Phase {
     Running,
-    /// All tasks have, and there may be something left to tell.
+    /// All tasks have exited, and there may be something left to tell.
     Exited,
     Finished,
 }
 
-/// Once we end the step, the deaths of its processes are no news.
+/// How far we have got with ending the step. Once we end it, the deaths of its processes are no news.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
     No,
@@ -62,7 +77,7 @@ pub enum Ending {
 
 pub struct PlannedCall {
     pub call: Call,
-    /// `None` while it is under way.
+    /// This is `None` while the call is under way.
     pub at: Option<Moment>,
     pub failures: usize,
 }
@@ -70,34 +85,52 @@ pub struct PlannedCall {
 #[derive(Default)]
 pub struct Calls {
     pub planned: Vec<PlannedCall>,
-    /// This node's line for the job's AdminComment, until it is chosen to write it.
+    /// This line for the job's AdminComment waits until the node is chosen to write it.
     pub comment: Option<String>,
     pub has_offered_a_comment: bool,
+}
+
+/// A plain failure is logged only if the node's other tasks still run when it is due.
+pub struct UnloggedFailure {
+    pub finding: Finding,
+    pub due: Moment,
 }
 
 #[derive(Default)]
 pub struct Exits {
     pub count: u32,
     pub failed: u32,
-    /// A plain failure is logged only if the node's other tasks still run at this time.
-    pub unlogged: Option<(Finding, Moment)>,
-    /// That is how a node learns, while it awaits its turn to end the step, that another has done so.
+    pub unlogged: Option<UnloggedFailure>,
+    /// This is how a node learns, while it awaits its turn to end the step, that another has done so.
     pub leader_was_killed: bool,
+}
+
+/// A series of OOM kills, of which only the first few get a report.
+pub struct Storm {
+    pub began: Moment,
+    /// A kill that the kernel's log does not tell apart from the next counts together with it.
+    pub kills_seen: u32,
+}
+
+/// A program with its arguments.
+pub struct KnownCommand {
+    /// A command that was only expected has no pid.
+    pub pid: Option<i32>,
+    pub line: String,
 }
 
 #[derive(Default)]
 pub struct Kills {
     pub total: u64,
-    /// When the storm began, and how many of its kills have had a report.
-    pub storm: Option<(Moment, u32)>,
-    /// Those that have had none, and the owner in the last report.
+    pub storm: Option<Storm>,
+    /// This many kills have had no report, and are not in a logged total yet.
     pub unreported: u64,
+    /// The last report has named this owner.
     pub owner: Option<Owner>,
     pub total_due: Option<Moment>,
     pub totals_logged: u32,
     pub growth: Growth,
-    /// Programs with their arguments. Those that were only expected have no pid.
-    pub commands: Vec<(Option<i32>, String)>,
+    pub commands: Vec<KnownCommand>,
 }
 
 #[derive(Default)]
@@ -109,7 +142,7 @@ pub struct Samples {
     pub meter: Meter,
     pub largest_process: u64,
     pub other_steps: OtherSteps,
-    /// The highest limit at which an earlier run of the job was killed, or 0.
+    /// This is the highest limit at which an earlier run of the job was killed, or 0.
     pub killed_at: u64,
     /// It waits for slurmctld to say whether the job was cancelled.
     pub untold_need: Option<Need>,
@@ -118,15 +151,15 @@ pub struct Samples {
 #[derive(Default)]
 pub struct Inspections {
     pub schedule: Option<Schedule>,
-    /// `None` while one runs, so that no second one starts beside one that is stuck.
+    /// This is `None` while one runs, so that no second one starts beside one that is stuck.
     pub next: Option<Moment>,
     pub has_failed_task: bool,
-    /// Until when the last exit waits for the inspection after a failure.
+    /// The last exit waits until then for the inspection after a failure.
     pub awaited_until: Option<Moment>,
     pub has_answered: bool,
     pub has_logged_a_stall: bool,
     pub carried: Option<Finding>,
-    /// For how long nothing has moved. Zero unless that is long.
+    /// Nothing has moved for this long. It is zero unless that is long.
     pub long_stillness: Duration,
     /// These two wait for what the other nodes say.
     pub stall: Option<Finding>,
@@ -135,7 +168,7 @@ pub struct Inspections {
 
 #[derive(Default)]
 pub struct Requeuing {
-    /// The kill that is to lead to a requeue. Its report has no fix, so that follows if there is no requeue.
+    /// This kill is to lead to a requeue. Its report has no fix, so the fix follows if there is no requeue.
     pub kill: Option<Details>,
     /// A kill leads to one attempt, and the user hears once why a kill leads to none.
     pub has_tried_for_memory: bool,
@@ -145,9 +178,10 @@ pub struct Requeuing {
     pub task_waits: bool,
 }
 
+/// A requeue that has begun and has no outcome yet.
 pub struct Attempt {
     pub stage: Stage,
-    /// `None` while the stage is under way.
+    /// This is `None` while the stage is under way.
     pub next_try: Option<Moment>,
     pub failures: usize,
     pub is_suspended: bool,
