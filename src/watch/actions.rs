@@ -1,25 +1,31 @@
 //! Carries out what the state machine decides.
 
-use super::cgroup::{Memory, STEP};
+use super::cgroup::STEP;
+use super::directories::Directories;
 use super::handle::{mailbox, release_hook};
 use super::sampler::{self, Sampler};
+use super::shm::ShmWatch;
 use super::watcher::Watcher;
 use crate::os::with_timeout;
 use crate::questions::Answer;
 use crate::slurm::{api, controller, fault, health};
 use protocol::finding::text::printable;
-use protocol::wire::{self, FATE_TIMEOUT, StepNote};
+use protocol::memory::StepNeed;
+use protocol::wire::{self, FATE_TIMEOUT, NodeEvent, StepNote};
 use std::io::{self, Write};
 use std::time::Duration;
+use step::memory::sample::Sample;
 use step::node::{Action, Call, Event, Inspect};
+use step::signs::complaints;
 use sys::job_socket;
 
-/// For a call that can be done without. It must not keep the thread from an OOM kill for longer.
+/// This is for a call that can be done without, which must not keep the thread from an OOM kill for longer.
 const SIDE_CALL_TIMEOUT: Duration = Duration::from_secs(3);
 /// Slurm kills what a batch script has started as soon as its shell is dead.
 const TIME_FOR_SRUNS_REPORT: Duration = Duration::from_secs(3);
 
 impl Watcher {
+    /// Gives an event to the state machine, and carries out all that follows from it.
     pub fn feed(&mut self, event: Event) {
         for action in self.node.on(event, self.started.elapsed()) {
             if let Some(answer) = self.carry_out(action) {
@@ -28,23 +34,14 @@ impl Watcher {
         }
     }
 
+    /// Returns the event that answers the action, if there is one at once.
     fn carry_out(&mut self, action: Action) -> Option<Event> {
-        let job = self.prepared.step.origin.step.job;
         match action {
             Action::Print(text) => self.output.print(text),
             Action::Log(line) => api::log(&line),
-            Action::Send(event) => {
-                let frame = wire::encode(self.prepared.invitation?.token, &event);
-                let (stream, _) = self.srun.as_mut()?;
-                return frame
-                    .is_none_or(|frame| stream.write_all(&frame).is_err())
-                    .then_some(Event::SrunLost);
-            }
+            Action::Send(event) => return self.send_to_srun(&event),
             Action::HangUp => self.srun = None,
-            Action::KillLocal => self
-                .memory
-                .as_ref()?
-                .kill_all(!fault::point("no-cgroup-kill")),
+            Action::KillLocal => self.kill_step(),
             Action::Inspect(kind) => return self.inspect(kind),
             Action::Call(call) => {
                 mailbox().call = Some(call.clone());
@@ -58,102 +55,145 @@ impl Watcher {
                 ..Answer::default()
             }),
             Action::AskFate => {
-                return Some(Event::Fate(
-                    with_timeout(FATE_TIMEOUT, move || controller::fate(job)).unwrap_or_default(),
-                ));
+                let job = self.prepared.step.origin.step.job;
+                let fate = with_timeout(FATE_TIMEOUT, move || controller::fate(job));
+                return Some(Event::Fate(fate.unwrap_or_default()));
             }
-            Action::Sample { with_mappings } => self.sample(with_mappings),
-            Action::PassOn(report, subject) => {
-                let line = format!("preflight: {}\n", printable(&report.need.words(&subject)));
-                if self.prepared.step.origin.step.is_batch()
-                    || !job_socket::tell_batch_step(job, &StepNote::Needed(report))
-                {
-                    self.output.print(line);
+            Action::Sample { with_mappings } => {
+                if with_mappings {
+                    self.sample_with_mappings();
+                } else {
+                    self.sample();
                 }
             }
+            Action::PassOn(report, subject) => self.pass_on(report, &subject),
             Action::Finish => self.finish(),
         }
         None
     }
 
-    pub fn sample(&mut self, with_mappings: bool) {
-        // The connections of a job with many steps must not pile up.
-        if let Some(notes) = &mut self.step_notes {
-            notes.read();
+    /// Returns `Event::SrunLost` if the event could not be sent.
+    fn send_to_srun(&mut self, event: &NodeEvent) -> Option<Event> {
+        let frame = wire::encode(self.prepared.invitation?.token, event);
+        let (stream, _) = self.srun.as_mut()?;
+        if let Some(frame) = frame
+            && stream.write_all(&frame).is_ok()
+        {
+            return None;
         }
-        // The mappings are wanted only when this sample may tell of thrashing.
-        if with_mappings {
-            self.learn_ceiling();
+        Some(Event::SrunLost)
+    }
+
+    fn kill_step(&self) {
+        let Some(memory) = &self.memory else {
+            return;
+        };
+        if fault::point("no-cgroup-kill") || !memory.kill_at_once() {
+            memory.kill_one_by_one();
         }
-        let Some(memory) = &self.memory else { return };
-        let Some(mut sample) = self
-            .sampler
-            .get_or_insert_with(|| Sampler::open(memory))
-            .read(memory)
-        else {
+    }
+
+    fn pass_on(&mut self, report: StepNeed, subject: &str) {
+        let id = self.prepared.step.origin.step;
+        let line = format!("preflight: {}\n", printable(&report.need.words(subject)));
+        if id.is_batch() || !job_socket::tell_batch_step(id.job, &StepNote::Needed(report)) {
+            self.output.print(line);
+        }
+    }
+
+    pub fn sample(&mut self) {
+        self.read_step_notes();
+        if let Some(sample) = self.read_sample() {
+            self.feed(Event::Sampled(sample, None));
+        }
+    }
+
+    /// The mappings are wanted only when this sample may tell of thrashing, whose advice needs the ceiling.
+    fn sample_with_mappings(&mut self) {
+        self.read_step_notes();
+        self.learn_ceiling();
+        let Some(mut sample) = self.read_sample() else {
             return;
         };
         let mut program = None;
-        if with_mappings && let Some(largest) = sampler::largest_mapper(memory) {
+        if let Some(largest) = self.memory.as_ref().and_then(sampler::largest_mapper) {
             sample.step.mappings = largest.bytes;
             program = Some(largest.name);
         }
         self.feed(Event::Sampled(sample, program));
     }
 
-    /// Returns the answer if there will be no other.
+    /// The connections of a job with many steps must not pile up, so each sample takes them in.
+    fn read_step_notes(&mut self) {
+        if let Some(notes) = &mut self.step_notes {
+            notes.read();
+        }
+    }
+
+    fn read_sample(&mut self) -> Option<Sample> {
+        let memory = self.memory.as_ref()?;
+        let sampler = self.sampler.get_or_insert_with(|| Sampler::open(memory));
+        sampler.read(memory)
+    }
+
+    /// Starts an inspection. If none can be started, it returns the empty answer at once.
     pub fn inspect(&mut self, kind: Inspect) -> Option<Event> {
         let Some(memory) = &self.memory else {
             return Some(Event::Inspected(kind, None));
         };
-        let is_under_way =
-            self.inspector
-                .start(kind, memory, &self.directories, self.step_notes.as_mut());
+        let notes = self.step_notes.as_mut();
+        let is_under_way = self.inspector.start(kind, memory, &self.directories, notes);
         if let Some(anon) = memory.levels[STEP].stat().anon {
             self.feed(Event::ProcessMemory(anon));
         }
-        (!is_under_way).then_some(Event::Inspected(kind, None))
-    }
-
-    fn call(&mut self, call: &Call) -> io::Result<()> {
-        let (prepared, id) = (self.prepared, self.prepared.step.origin.step);
-        match call.clone() {
-            Call::EndStep => Ok(controller::end_step(id, prepared.in_heterogeneous_job)?),
-            Call::Comment(line) => Ok(with_timeout(SIDE_CALL_TIMEOUT, move || {
-                controller::comment_once(id.job, &line)
-            })??),
-            Call::HealthCheck => {
-                let outside = self.memory.as_ref().map(Memory::open_outside);
-                let outside = outside.ok_or(io::Error::other("that needs cgroup v2"))??;
-                match with_timeout(SIDE_CALL_TIMEOUT, move || {
-                    health::run(&prepared.step.origin.node, &outside)
-                })?? {
-                    Some(program) => {
-                        self.complain(&format!("this node is at fault, so {program} was started"))
-                    }
-                    None => log::debug!("the health check has run within the last minute"),
-                }
-                Ok(())
-            }
+        if is_under_way {
+            return None;
         }
+        Some(Event::Inspected(kind, None))
     }
 
+    fn call(&self, call: &Call) -> io::Result<()> {
+        let id = self.prepared.step.origin.step;
+        match call.clone() {
+            Call::EndStep => controller::end_step(id, self.prepared.in_heterogeneous_job)?,
+            Call::Comment(line) => {
+                let comment = move || controller::comment_once(id.job, &line);
+                with_timeout(SIDE_CALL_TIMEOUT, comment)??;
+            }
+            Call::HealthCheck => self.start_health_check()?,
+        }
+        Ok(())
+    }
+
+    fn start_health_check(&self) -> io::Result<()> {
+        let Some(memory) = &self.memory else {
+            return Err(io::Error::other(complaints::NEEDS_CGROUP_V2));
+        };
+        let outside = memory.open_outside()?;
+        let prepared = self.prepared;
+        let run = move || health::run(&prepared.step.origin.node, &outside);
+        match with_timeout(SIDE_CALL_TIMEOUT, run)?? {
+            Some(program) => self.complain(&complaints::health_check_was_started(&program)),
+            None => log::debug!("the health check has run within the last minute"),
+        }
+        Ok(())
+    }
+
+    /// Closes what the tasks have handed over, and lets the hook of the last exit return.
     fn finish(&mut self) {
         self.inspector.finish();
-        if let Some(memory) = self
-            .memory
-            .as_ref()
-            .filter(|_| self.was_terminated && self.inspector.has_seen_srun)
+        if self.was_terminated
+            && self.inspector.has_seen_srun
+            && let Some(memory) = &self.memory
         {
             memory.await_no_process(TIME_FOR_SRUNS_REPORT);
         }
-        (
-            self.output.terminal,
-            self.directories,
-            self.shm,
-            self.step_notes,
-        ) = Default::default();
-        if std::mem::take(&mut self.holds_last_exit) {
+        self.output.terminal = None;
+        self.directories = Directories::default();
+        self.shm = ShmWatch::default();
+        self.step_notes = None;
+        if self.holds_last_exit {
+            self.holds_last_exit = false;
             release_hook();
         }
     }

@@ -5,14 +5,9 @@ use crate::os::{TaskFd, is_tmpfs};
 use protocol::probe::InUse;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use step::memory::kill::Tmpfs;
+use step::signs::tmpfs::{JobFiles, Room};
 
-#[derive(Clone, Copy)]
-pub struct Room {
-    pub size: u64,
-    pub free: u64,
-    pub has_inodes: bool,
-}
-
+/// A directory that lies on a tmpfs.
 struct InMemory {
     which: Tmpfs,
     dir: OwnedFd,
@@ -27,9 +22,10 @@ pub struct Directories {
 }
 
 fn room(dir: &OwnedFd) -> Option<Room> {
-    let stats = nix::sys::statvfs::fstatvfs(dir)
-        .ok()
-        .filter(|stats| stats.blocks() > 0)?;
+    let stats = nix::sys::statvfs::fstatvfs(dir).ok()?;
+    if stats.blocks() == 0 {
+        return None;
+    }
     Some(Room {
         size: stats.blocks().saturating_mul(stats.fragment_size()),
         free: stats
@@ -40,14 +36,16 @@ fn room(dir: &OwnedFd) -> Option<Room> {
 }
 
 fn used(dir: &OwnedFd) -> u64 {
-    room(dir).map_or(0, |room| room.size.saturating_sub(room.free))
+    room(dir).map_or(0, Room::used)
 }
 
-/// The step's other tasks may already have written to it.
+fn device(dir: &OwnedFd) -> nix::Result<libc::dev_t> {
+    Ok(nix::sys::stat::fstat(dir)?.st_dev)
+}
+
+/// Returns what was used before the step began. The step's other tasks may already have written to it.
 fn used_before(dir: &OwnedFd, before: &InUse) -> u64 {
-    let earlier = nix::sys::stat::fstat(dir)
-        .ok()
-        .and_then(|stats| before.room_on(stats.st_dev));
+    let earlier = device(dir).ok().and_then(|device| before.room_on(device));
     match (room(dir), earlier) {
         (Some(room), Some(earlier)) => room.size.saturating_sub(earlier.bytes),
         _ => used(dir),
@@ -73,50 +71,35 @@ impl Directories {
         });
     }
 
-    pub fn room_in_shm(&self) -> Option<Room> {
-        room(
-            &self
-                .in_memory
-                .iter()
-                .find(|known| known.which == Tmpfs::Shm)?
-                .dir,
-        )
+    fn tmpfs(&self, which: Tmpfs) -> Option<&OwnedFd> {
+        let known = self.in_memory.iter().find(|known| known.which == which)?;
+        Some(&known.dir)
     }
 
-    /// The one that holds most of the job's files: those of this step, or else those that were there before.
-    pub fn holder_of(&self, own: u64, leftover: u64) -> Option<Tmpfs> {
-        let amount = |known: &InMemory| {
-            if own >= leftover {
-                used(&known.dir).saturating_sub(known.used_at_first)
-            } else {
-                known.used_at_first
-            }
-        };
-        let device = |known: &InMemory| nix::sys::stat::fstat(&known.dir).map(|stats| stats.st_dev);
-        let mut likely = self
-            .in_memory
-            .iter()
-            .filter(|known| amount(known) >= own.max(leftover) / 2);
+    pub fn room_in_shm(&self) -> Option<Room> {
+        room(self.tmpfs(Tmpfs::Shm)?)
+    }
+
+    /// Returns the tmpfs that holds most of the job's files, if that is clear.
+    pub fn holder_of(&self, files: &JobFiles) -> Option<Tmpfs> {
+        let may_hold_them =
+            |known: &&InMemory| files.may_lie_in(known.used_at_first, || used(&known.dir));
+        let mut likely = self.in_memory.iter().filter(may_hold_them);
         let first = likely.next()?;
         // Other jobs write there too, so with two file systems it is not known.
-        likely
-            .all(|other| device(other) == device(first))
-            .then_some(first.which)
+        if likely.any(|other| device(&other.dir) != device(&first.dir)) {
+            return None;
+        }
+        Some(first.which)
     }
 
-    /// TMPDIR, and the working directory.
+    /// Returns TMPDIR and the working directory, in the order of `Request::directories`.
     pub fn for_an_inspection(&self) -> [Option<BorrowedFd<'_>>; 2] {
-        let in_memory = |which| {
-            self.in_memory
-                .iter()
-                .find(|known| known.which == which)
-                .map(|known| &known.dir)
-        };
         let tmpdir = self
             .tmpdir
             .as_ref()
-            .or(in_memory(Tmpfs::Tmpdir))
-            .or(in_memory(Tmpfs::Tmp));
+            .or(self.tmpfs(Tmpfs::Tmpdir))
+            .or(self.tmpfs(Tmpfs::Tmp));
         [tmpdir, self.cwd.as_ref()].map(|dir| dir.map(AsFd::as_fd))
     }
 }

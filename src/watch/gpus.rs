@@ -8,75 +8,88 @@ use std::fs;
 use std::sync::{Mutex, Once};
 use std::time::Duration;
 use step::kernel_log::gpu_errors::GpuError;
+use step::signs::gpus::device_minor;
 
 const NVIDIA_GPUS: &str = "/proc/driver/nvidia/gpus";
 const DRIVER_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// Each address, with the number of its device file.
-static IDENTIFIED: Mutex<Vec<(String, u32)>> = Mutex::new(Vec::new());
+struct Gpu {
+    address: String,
+    /// This is the N of `/dev/nvidiaN`.
+    number: u32,
+}
 
-/// Once, at the step's start, since a driver that has a fault may never answer.
+static IDENTIFIED: Mutex<Vec<Gpu>> = Mutex::new(Vec::new());
+
+/// Asks for the GPUs' addresses once, at the step's start, since a driver that has a fault may never answer.
 pub fn identify(page: SharedPage) {
     static BEGUN: Once = Once::new();
     if page.has_gpus() {
-        BEGUN.call_once(|| _ = spawn_masked("preflight-gpus", move || find_own(page)));
+        BEGUN.call_once(|| {
+            let _ = spawn_masked("preflight-gpus", move || find_own(page));
+        });
     }
 }
 
 fn find_own(page: SharedPage) {
-    let addresses = fs::read_dir(NVIDIA_GPUS).into_iter().flatten().flatten();
-    let own = addresses.filter_map(|entry| {
-        let address = entry.file_name().into_string().ok()?;
-        let number = ask_nvidias_driver(&address)?;
-        IDENTIFIED.lock().ok()?.push((address, number));
-        page.has_gpu(number).then_some(number)
-    });
-    let found = own.take(page.gpu_count()).count();
+    let mut entries = fs::read_dir(NVIDIA_GPUS).into_iter().flatten().flatten();
+    let wanted = page.gpu_count();
+    let mut found = 0;
+    while found < wanted
+        && let Some(entry) = entries.next()
+    {
+        if let Some(number) = identify_one(&entry)
+            && page.has_gpu(number)
+        {
+            found += 1;
+        }
+    }
     log::debug!("{found} GPUs are identified");
+}
+
+fn identify_one(entry: &fs::DirEntry) -> Option<u32> {
+    let address = entry.file_name().into_string().ok()?;
+    let number = ask_nvidias_driver(&address)?;
+    IDENTIFIED.lock().ok()?.push(Gpu { address, number });
+    Some(number)
 }
 
 fn ask_nvidias_driver(address: &str) -> Option<u32> {
     let text = fs::read_to_string(format!("{NVIDIA_GPUS}/{address}/information")).ok()?;
-    text.lines()
-        .find_map(|line| line.strip_prefix("Device Minor:"))?
-        .trim()
-        .parse()
-        .ok()
+    device_minor(&text)
 }
 
+/// Returns the device file of the GPU that has this error, if that GPU is the step's.
+///
 /// The task has said which are the step's. The job's device filter, which holds for this thread too, must agree.
 pub fn own_device(error: &GpuError, prepared: &Prepared) -> Option<String> {
-    let address = error.address.clone();
     let (stem, number) = if error.xid.is_some() {
-        let known = IDENTIFIED
-            .lock()
-            .ok()?
-            .iter()
-            .find(|(known, _)| *known == address)
-            .map(|(_, number)| *number);
-        (
-            "/dev/nvidia",
-            known.or_else(|| {
-                with_timeout(DRIVER_TIMEOUT, move || ask_nvidias_driver(&address)).ok()?
-            })?,
-        )
+        ("/dev/nvidia", nvidia_number(&error.address)?)
     } else {
-        let mut entries = fs::read_dir(format!("/sys/bus/pci/devices/{address}/drm"))
-            .ok()?
-            .flatten();
-        (
-            "/dev/dri/renderD",
-            entries.find_map(|entry| {
-                entry
-                    .file_name()
-                    .to_str()?
-                    .strip_prefix("renderD")?
-                    .parse()
-                    .ok()
-            })?,
-        )
+        ("/dev/dri/renderD", render_number(&error.address)?)
     };
     let device = format!("{stem}{number}");
     let is_allowed = access(&*device, AccessFlags::R_OK | AccessFlags::W_OK).is_ok();
-    (is_allowed && prepared.page.has_gpu(number)).then_some(device)
+    if !is_allowed || !prepared.page.has_gpu(number) {
+        return None;
+    }
+    Some(device)
+}
+
+fn nvidia_number(address: &str) -> Option<u32> {
+    let identified = IDENTIFIED.lock().ok()?;
+    if let Some(gpu) = identified.iter().find(|gpu| gpu.address == address) {
+        return Some(gpu.number);
+    }
+    drop(identified);
+    let address = address.to_owned();
+    with_timeout(DRIVER_TIMEOUT, move || ask_nvidias_driver(&address)).ok()?
+}
+
+fn render_number(address: &str) -> Option<u32> {
+    let entries = fs::read_dir(format!("/sys/bus/pci/devices/{address}/drm")).ok()?;
+    entries.flatten().find_map(|entry| {
+        let name = entry.file_name();
+        name.to_str()?.strip_prefix("renderD")?.parse().ok()
+    })
 }

@@ -13,26 +13,17 @@ use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 use step::facts::Step;
 use step::node::Call;
+use step::signs::complaints;
+use step::signs::waits::{AtExit, TIMEOUT, TIMEOUT_WITH_SLURM};
+
+pub use step::signs::tasks::Task;
 
 pub static WATCH: OnceLock<Watch> = OnceLock::new();
 
-/// How long a hook waits for the thread. Later ones do not wait until it has answered again.
-const TIMEOUT: Duration = Duration::from_secs(5);
-/// A call to Slurm is lost if slurmstepd exits first. This is well below `UnkillableStepTimeout`.
-const TIMEOUT_WITH_SLURM: Duration = Duration::from_secs(30);
 /// A task sends this on the channel. It is no `TaskFd`, since nothing comes with it.
 pub const NODE_IS_AT_FAULT: u8 = u8::MAX;
-const NO_ANSWER: &str = "\npreflight: slurmctld has not answered the request to end this step on its other nodes. \
-    The request is repeated for some minutes; if the step keeps running, cancel it with scancel\n";
 
-#[derive(Clone, Copy, Debug)]
-pub struct Task {
-    pub pid: i32,
-    pub local_id: u32,
-    /// Within its component of a heterogeneous step.
-    pub rank: u32,
-}
-
+/// What a hook tells the thread.
 pub enum Request {
     Forked(Task),
     Arm,
@@ -43,13 +34,13 @@ pub enum Request {
 /// What the hooks and the thread share. A task never touches it, since it may have been forked while it was locked.
 pub struct Mailbox {
     pub requests: VecDeque<Request>,
-    /// How many requests have been sent, and how many are done with.
+    /// These two count the requests that have been sent, and those that are done with.
     sent: u64,
     pub served: u64,
     exits: u32,
     /// The thread has not answered, so hooks must not wait for it.
     pub is_away: bool,
-    /// The call to slurmctld that it is inside.
+    /// The thread is inside this call to slurmctld.
     pub call: Option<Call>,
 }
 
@@ -67,10 +58,11 @@ pub fn mailbox() -> MutexGuard<'static, Mailbox> {
     MAILBOX.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// In the thread: lets the hook of the oldest request return.
+/// The thread calls this to let the hook of the oldest request return.
 pub fn release_hook() {
     let mut mailbox = mailbox();
-    (mailbox.served, mailbox.is_away) = (mailbox.served + 1, false);
+    mailbox.served += 1;
+    mailbox.is_away = false;
     SERVED.notify_all();
 }
 
@@ -93,36 +85,20 @@ impl Watch {
 
     /// After the last exit the user hears nothing, so that returns only once they have heard everything.
     pub fn exited(&self, local_id: u32, status: i32, step: &Step) {
-        let (request, mut state) = (Request::Exited { local_id, status }, mailbox());
-        state.exits += 1;
-        let (is_last, is_calling, is_away) = (
-            state.exits >= step.local_tasks,
-            state.call.is_some(),
-            state.is_away,
-        );
-        drop(state);
-        if status == 0 && !is_last && local_id != SharedPage::LEADER {
-            // Nothing to say, so it can wait until the thread next wakes.
+        let request = Request::Exited { local_id, status };
+        let exit = count_exit(step);
+        if status == 0 && !exit.is_last && local_id != SharedPage::LEADER {
+            // There is nothing to say, so the request can wait until the thread next wakes.
             post(request);
             return;
         }
-        // Only the last exit waits for a call.
-        let waits = if is_calling { is_last } else { !is_away };
-        // The job may end with this exit, and a job that has ended is not requeued.
-        let may_requeue = step.policy.oom_requeue.is_some() || step.policy.requeue.is_some();
-        let timeout = if is_last && may_requeue {
-            TIMEOUT_WITH_SLURM
-        } else if waits {
-            TIMEOUT
-        } else {
-            Duration::ZERO
-        };
-        if !self.ask(request, timeout) && is_last && mailbox().call == Some(Call::EndStep) {
-            UserOutput::default().print(NO_ANSWER.into());
+        let is_served = self.ask(request, exit.timeout(&step.policy));
+        if !is_served && exit.is_last && mailbox().call == Some(Call::EndStep) {
+            UserOutput::default().print(complaints::END_IS_UNANSWERED.into());
         }
     }
 
-    /// Whether the thread has finished its work.
+    /// Tells the thread to stop, and returns whether it has finished its work.
     pub fn stop(&self) -> bool {
         self.ask(Request::Stop, TIMEOUT_WITH_SLURM)
     }
@@ -139,17 +115,31 @@ impl Watch {
         self.0.send(0, None);
     }
 
+    /// Sends a request, and returns whether the thread has served it in time.
     fn ask(&self, request: Request, timeout: Duration) -> bool {
         let number = post(request);
         self.wake();
         let waited =
             SERVED.wait_timeout_while(mailbox(), timeout, |mailbox| mailbox.served < number);
         let (mut mailbox, waited) = waited.unwrap_or_else(PoisonError::into_inner);
-        mailbox.is_away |= waited.timed_out() && !timeout.is_zero();
+        if waited.timed_out() && !timeout.is_zero() {
+            mailbox.is_away = true;
+        }
         !waited.timed_out()
     }
 }
 
+fn count_exit(step: &Step) -> AtExit {
+    let mut mailbox = mailbox();
+    mailbox.exits += 1;
+    AtExit {
+        is_last: mailbox.exits >= step.local_tasks,
+        is_calling: mailbox.call.is_some(),
+        is_away: mailbox.is_away,
+    }
+}
+
+/// Queues a request without waking the thread, and returns its number.
 fn post(request: Request) -> u64 {
     let mut mailbox = mailbox();
     mailbox.requests.push_back(request);
@@ -157,11 +147,12 @@ fn post(request: Request) -> u64 {
     mailbox.sent
 }
 
-/// Dropped when the thread ends, also by a panic. No hook must wait for it after that.
+/// This is dropped when the thread ends, also by a panic. No hook must wait for it after that.
 pub struct ReleaseAll;
 
 impl Drop for ReleaseAll {
     fn drop(&mut self) {
+        // This is above any request's number, and leaves room for `release_hook` to count on.
         mailbox().served = u64::MAX / 2;
         SERVED.notify_all();
     }

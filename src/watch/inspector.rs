@@ -1,34 +1,25 @@
 //! Has the command inspect the running step, as the user. Root itself reads none of the user's processes.
 
-use super::cgroup::{Memory, ROOM_TIMEOUT};
+use super::cgroup::Memory;
 use super::directories::Directories;
 use super::step_notes::StepNotes;
 use crate::os::Keeper;
 use crate::prepared::Prepared;
 use crate::shared_page::Flag;
-use crate::slurm::api::complain;
+use crate::slurm::api;
 use nix::poll::PollFlags;
 use protocol::command::Failure;
-use protocol::finding::MIB;
-use protocol::inspection::{Answer, LARGEST_ANSWER, Request, vet};
+use protocol::inspection::{Answer, LARGEST_ANSWER, Request, Usage, vet};
 use protocol::policy::Mode;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::{Duration, Instant};
 use step::node::{Inspect, Schedule};
+use step::signs::complaints;
+use step::signs::inspections::{self, Depth, SLOW, STUCK_AFTER, WAIT_AT_THE_END};
+use step::signs::room::ROOM_TIMEOUT;
 
-/// With less, judging a program could get something killed. Measuring progress takes far less.
-const ROOM_TO_JUDGE: u64 = 32 * MIB;
-const ROOM_FOR_PROGRESS: u64 = 4 * MIB;
-/// Nobody waits for an inspection, so it can outlast a cold file system.
-const LEAST_TIMEOUT: Duration = Duration::from_secs(10);
-/// Far slower than any healthy one.
-const SLOW: Duration = Duration::from_secs(1);
-/// For one that was killed to be gone: before the step's end, and before it counts as stuck.
-const TIME_TO_DIE: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(5)];
-const STUCK: &str = "an inspection was killed but has not ended, so it may be stuck in the kernel. \
-    No further inspection starts. If it is still there after the step has ended, Slurm may drain this node";
-
+/// An inspection whose process has not been reaped yet.
 struct Running {
     kind: Inspect,
     keeper: Keeper,
@@ -36,29 +27,40 @@ struct Running {
     started: Instant,
     is_killed: bool,
     is_late: bool,
-    /// When to kill it, and after that when to call it stuck.
+    /// This is when to kill it, and after that when to call it stuck.
     due: Option<Instant>,
 }
 
 impl Running {
     fn kill(&mut self) {
-        if !std::mem::replace(&mut self.is_killed, true) {
-            self.due = Some(Instant::now() + TIME_TO_DIE[1]);
-            self.keeper.end();
+        if self.is_killed {
+            return;
         }
+        self.is_killed = true;
+        self.due = Some(Instant::now() + STUCK_AFTER);
+        self.keeper.end();
+    }
+
+    /// Reads what has arrived. The inspection counts as late for as long as more may come.
+    fn receive(&mut self) {
+        let room = (LARGEST_ANSWER - self.received.len()) as u64;
+        let read = (&self.keeper.output)
+            .take(room)
+            .read_to_end(&mut self.received);
+        self.is_late = read.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
     }
 }
 
+/// Runs one inspection at a time, and never waits for it.
 pub struct Inspector {
     prepared: &'static Prepared,
     schedule: Schedule,
     running: Option<Running>,
     /// It starts when the running one is gone.
     waiting: Option<Inspect>,
-
-    /// What one inspection leaves for the next. It is never read here.
+    /// One inspection leaves these for the next. They are never read here.
     notes: String,
-    /// The step's, at the last inspection.
+    /// The step had these threads at the last inspection.
     pub threads: Vec<i32>,
     pub has_seen_srun: bool,
     has_read_the_counters: bool,
@@ -72,7 +74,6 @@ impl Inspector {
             schedule,
             running: None,
             waiting: None,
-
             notes: String::new(),
             threads: Vec::new(),
             has_seen_srun: false,
@@ -81,7 +82,7 @@ impl Inspector {
         }
     }
 
-    /// Whether `advance` will have its answer.
+    /// Starts an inspection, and returns whether `advance` will have its answer.
     pub fn start(
         &mut self,
         kind: Inspect,
@@ -94,81 +95,85 @@ impl Inspector {
             return false;
         }
         if let Some(running) = &mut self.running {
-            self.waiting = Some(kind).filter(|_| after_failure && running.started.elapsed() < SLOW);
-            self.waiting.inspect(|_| running.kill());
-            return self.waiting.is_some();
-        }
-        // The kernel makes a file's buffer at the first read, and a kill may be under way right now.
-        if !std::mem::replace(&mut self.has_read_the_counters, true) {
-            memory.await_room(ROOM_TIMEOUT);
-        }
-        let room = memory.headroom().unwrap_or(u64::MAX);
-        let wants_progress = self.prepared.step.policy.stall.is_some() && !after_failure;
-        if room
-            < if wants_progress {
-                ROOM_FOR_PROGRESS
-            } else {
-                ROOM_TO_JUDGE
+            if !inspections::replaces_a_running_one(kind, running.started.elapsed()) {
+                self.waiting = None;
+                return false;
             }
-        {
+            running.kill();
+            self.waiting = Some(kind);
+            return true;
+        }
+        let Some(depth) = self.affordable_depth(kind, memory) else {
             log::debug!(
                 "the step is not inspected this time, since the job is near its memory limit"
             );
             return false;
-        }
-        if room >= ROOM_TO_JUDGE && !after_failure {
+        };
+        let only_progress = matches!(depth, Depth::OnlyProgress);
+        if !only_progress && !after_failure {
             self.threads = memory.threads();
         }
-        let request = Request {
-            only_progress: room < ROOM_TO_JUDGE,
-            after_failure,
-            directories: directories
+        let mut request = self.request(memory, notes);
+        request.only_progress = only_progress;
+        request.after_failure = after_failure;
+        if after_failure {
+            request.directories = directories
                 .for_an_inspection()
-                .map(|dir| Some(dir.filter(|_| after_failure)?.as_raw_fd())),
-            ..self.request(memory, notes)
-        };
-        let input = serde_json::to_vec(&request).unwrap_or_default();
-        match Keeper::start(
-            &self.prepared.command,
+                .map(|dir| Some(dir?.as_raw_fd()));
+        }
+        if let Err(failure) = self.launch(kind, &request) {
+            self.note_failure(&failure);
+            return false;
+        }
+        true
+    }
+
+    fn affordable_depth(&mut self, kind: Inspect, memory: &Memory) -> Option<Depth> {
+        // The kernel makes a file's buffer at the first read, and a kill may be under way right now.
+        if !self.has_read_the_counters {
+            self.has_read_the_counters = true;
+            memory.await_room(ROOM_TIMEOUT);
+        }
+        inspections::depth(kind, memory.headroom(), &self.prepared.step.policy)
+    }
+
+    fn launch(&mut self, kind: Inspect, request: &Request) -> Result<(), Failure> {
+        let prepared = self.prepared;
+        let input = serde_json::to_vec(request).unwrap_or_default();
+        let keeper = Keeper::start(
+            &prepared.command,
             &input,
             request.directories,
-            &self.prepared.user,
-        ) {
-            Ok(keeper) => {
-                let (started, received) = (Instant::now(), Vec::new());
-                let due = Some(started + self.timeout());
-                self.running = Some(Running {
-                    kind,
-                    keeper,
-                    received,
-                    started,
-                    is_killed: false,
-                    is_late: false,
-                    due,
-                });
-            }
-            Err(failure) => self.note_failure(&failure),
-        }
-        self.running.is_some()
+            &prepared.user,
+        )?;
+        let started = Instant::now();
+        self.running = Some(Running {
+            kind,
+            keeper,
+            received: Vec::new(),
+            started,
+            is_killed: false,
+            is_late: false,
+            due: Some(started + self.timeout()),
+        });
+        Ok(())
     }
 
     fn timeout(&self) -> Duration {
-        self.prepared
-            .step
-            .policy
-            .deadline
-            .max(if self.schedule.is_fast {
-                Duration::ZERO
-            } else {
-                LEAST_TIMEOUT
-            })
+        inspections::timeout(&self.prepared.step.policy, self.schedule)
+    }
+
+    /// Returns the nodes that the job's steps have used, once it is old enough to be judged by them.
+    fn used_nodes(&self, notes: Option<&mut StepNotes>) -> Option<Usage> {
+        let age = self.prepared.started.elapsed().unwrap_or_default();
+        if age < self.schedule.idle_after() || self.prepared.in_heterogeneous_job {
+            return None;
+        }
+        notes?.take_used_nodes()
     }
 
     fn request(&self, memory: &Memory, notes: Option<&mut StepNotes>) -> Request {
-        let (step, age) = (
-            &self.prepared.step,
-            self.prepared.started.elapsed().unwrap_or_default(),
-        );
+        let step = &self.prepared.step;
         Request {
             cgroup: memory.step_dir(),
             node: step.origin.node.clone(),
@@ -181,16 +186,13 @@ impl Inspector {
             skips: step.policy.skips.clone(),
             wants_carrier: step.policy.mode == Mode::Report,
             watches_for_stall: step.policy.stall.is_some(),
-            used_nodes: notes
-                .filter(|_| {
-                    age >= self.schedule.idle_after() && !self.prepared.in_heterogeneous_job
-                })
-                .and_then(StepNotes::take_used_nodes),
+            used_nodes: self.used_nodes(notes),
             notes: self.notes.clone(),
             ..Request::default()
         }
     }
 
+    /// Returns the descriptor that becomes readable when `advance` has something to do.
     pub fn interest(&self) -> Option<BorrowedFd<'_>> {
         let running = self.running.as_ref()?;
         Some(if running.is_killed {
@@ -213,76 +215,78 @@ impl Inspector {
         let running = self.running.as_mut()?;
         let is_due = running.due.take_if(|due| *due <= Instant::now()).is_some();
         if !running.is_killed {
-            let room = (LARGEST_ANSWER - running.received.len()) as u64;
-            let read = (&running.keeper.output)
-                .take(room)
-                .read_to_end(&mut running.received);
-            running.is_late = read.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+            running.receive();
             if is_due || !running.is_late {
                 running.kill();
             }
-        } else if running.keeper.is_gone() {
-            return self
-                .running
-                .take()
-                .map(|running| (running.kind, self.answer_of(running)));
-        } else if is_due {
-            complain(self.prepared.step.origin.step, STUCK);
+            return None;
         }
-        None
-    }
-
-    fn answer_of(
-        &mut self,
-        Running {
-            kind,
-            keeper,
-            received,
-            is_late,
-            ..
-        }: Running,
-    ) -> Option<Answer> {
-        let (mut answer, code) = (vet(&received), keeper.reap());
-        match &mut answer {
-            _ if self.waiting.is_some() => {}
-            Some(answer) if kind == Inspect::Usual => {
-                (self.notes, self.has_seen_srun) =
-                    (std::mem::take(&mut answer.notes), answer.runs_srun);
-                if self.schedule.is_fast {
-                    complain(self.prepared.step.origin.step, "an inspection has answered");
-                }
+        if !running.keeper.is_gone() {
+            if is_due {
+                self.complain(complaints::INSPECTION_IS_STUCK);
             }
-            Some(_) => {}
-            None if is_late => self.note_failure(&Failure::Late(self.timeout())),
-            None if received.is_empty() => self.note_failure(&Failure::of_exit(code)),
-            None => self.note_failure(&Failure::Unreadable),
+            return None;
         }
-        answer
+        let ended = self.running.take()?;
+        Some((ended.kind, self.answer_of(ended)))
     }
 
+    fn answer_of(&mut self, ended: Running) -> Option<Answer> {
+        let answer = vet(&ended.received);
+        let code = ended.keeper.reap();
+        // An inspection that was killed to make way for another has not failed.
+        if self.waiting.is_some() {
+            return answer;
+        }
+        let Some(mut answer) = answer else {
+            let failure = if ended.is_late {
+                Failure::Late(self.timeout())
+            } else if ended.received.is_empty() {
+                Failure::of_exit(code)
+            } else {
+                Failure::Unreadable
+            };
+            self.note_failure(&failure);
+            return None;
+        };
+        if ended.kind == Inspect::Usual {
+            self.notes = std::mem::take(&mut answer.notes);
+            self.has_seen_srun = answer.runs_srun;
+            if self.schedule.is_fast {
+                self.complain(complaints::INSPECTION_HAS_ANSWERED);
+            }
+        }
+        Some(answer)
+    }
+
+    /// Only the first failure is logged.
     fn note_failure(&mut self, failure: &Failure) {
+        if self.has_failed {
+            return;
+        }
+        self.has_failed = true;
         let task_has_logged_it =
             failure.is_of_the_installation() && self.prepared.page.has(Flag::CommandIsUnusable);
-        if !std::mem::replace(&mut self.has_failed, true) && !task_has_logged_it {
-            let what = format!("inspecting the running step failed: the command {failure}");
-            complain(self.prepared.step.origin.step, &what);
+        if !task_has_logged_it {
+            self.complain(&complaints::inspection_failed(failure));
         }
     }
 
-    /// Slurm cannot remove the step's cgroup while an inspection is in it.
+    fn complain(&self, what: &str) {
+        api::complain(self.prepared.step.origin.step, what);
+    }
+
+    /// Ends a running inspection, since Slurm cannot remove the step's cgroup while one is in it.
     pub fn finish(&mut self) {
         let Some(mut running) = self.running.take() else {
             return;
         };
         running.kill();
-        if sys::wait_for(
-            running.keeper.control(),
-            PollFlags::POLLIN,
-            Instant::now() + TIME_TO_DIE[0],
-        ) {
+        let until = Instant::now() + WAIT_AT_THE_END;
+        if sys::wait_for(running.keeper.control(), PollFlags::POLLIN, until) {
             running.keeper.reap();
         } else if running.due.is_some() && running.started.elapsed() > SLOW {
-            complain(self.prepared.step.origin.step, STUCK);
+            self.complain(complaints::INSPECTION_IS_STUCK);
         }
     }
 }

@@ -4,85 +4,66 @@ use super::cgroup::Memory;
 use super::handle::Task;
 use super::sampler::page_size;
 use super::{gpus, log_lender};
-
 use crate::prepared::Prepared;
 use nix::poll::PollFlags;
-
 use protocol::finding::Finding;
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::{AsFd, BorrowedFd};
-
 use std::time::{Duration, Instant};
-use step::kernel_log::crashes::{self, Crash, Kind};
-use step::kernel_log::gpu_errors::{self, Blame, GpuError};
+use step::exit::Exit;
+use step::kernel_log::crashes::{self, Crash};
+use step::kernel_log::gpu_errors::{self, GpuError};
 use step::kernel_log::{kills, record};
+use step::signs::crashes::{RecentCrashes, Whose, keep_latest};
+use step::signs::gpus::{SeenErrors, is_left_to_others};
 
 const LARGEST_RECORD: usize = 8192;
-const MOST_KEPT: usize = 32;
 const MOST_RECORDS: usize = 1 << 20;
 /// The kernel counts a kill a moment before it logs the victim's figures.
 const LAST_LINE_TIMEOUT: Duration = Duration::from_millis(100);
-/// How long a task may take to fail after its child has crashed.
-const AFTERMATH: Duration = Duration::from_secs(30);
-/// The same, for a crash that nothing else ties to the step.
-const SHORT_AFTERMATH: Duration = Duration::from_secs(2);
-/// Other jobs' errors count too, over all the days of a step.
-const MOST_GPU_ERRORS: usize = 256;
 
 pub struct KernelLog {
     file: File,
     buffer: Vec<u8>,
+    /// The times of crashes count from here.
+    opened: Instant,
     pub kills: kills::Parser,
-    /// These two are of the whole node, and only the latest are kept.
+    /// These two are of the whole node and have not been judged yet. Only the latest are kept.
     crashes: VecDeque<Crash>,
     gpu_errors: VecDeque<GpuError>,
-    own_crashes: VecDeque<(Crash, Instant)>,
-    /// The latest of a process that was gone before it was seen. It may be another job's, so its names are not kept.
-    unclaimed_crash: Option<(Kind, Instant)>,
-    /// Each GPU's error is looked into once, although a driver repeats it many times.
-    seen: Vec<(String, &'static str)>,
+    recent_crashes: RecentCrashes,
+    seen_gpu_errors: SeenErrors,
 }
 
 impl KernelLog {
-    /// Reads only what is logged from now on.
+    /// Opens the log at its end, so that only what is logged from now on is read.
     pub fn open(job: u32, memory: &Memory, tasks: &[Task]) -> io::Result<Self> {
         let mut file = log_lender::open(job)?;
         file.seek(SeekFrom::End(0))?;
-        let pids = tasks
-            .iter()
-            .map(|task| task.pid)
-            .filter(|_| memory.shares_the_kernels_pids)
-            .collect();
-        let (crashes, gpu_errors, own_crashes, unclaimed_crash, seen) = Default::default();
-        // Not zeros, so that the pages exist before memory runs out.
-        let (buffer, kills) = (
-            vec![b' '; LARGEST_RECORD],
-            kills::Parser::new(memory.step_cgroup(), pids, page_size()),
-        );
+        let pids = if memory.shares_the_kernels_pids {
+            tasks.iter().map(|task| task.pid).collect()
+        } else {
+            Vec::new()
+        };
         Ok(Self {
             file,
-            buffer,
-            kills,
-            crashes,
-            gpu_errors,
-            own_crashes,
-            unclaimed_crash,
-            seen,
+            // The buffer is not filled with zeros, so that its pages exist before memory runs out.
+            buffer: vec![b' '; LARGEST_RECORD],
+            opened: Instant::now(),
+            kills: kills::Parser::new(memory.step_cgroup(), pids, page_size()),
+            crashes: VecDeque::new(),
+            gpu_errors: VecDeque::new(),
+            recent_crashes: RecentCrashes::default(),
+            seen_gpu_errors: SeenErrors::default(),
         })
     }
 
     fn catch_up(&mut self) {
         for _ in 0..MOST_RECORDS {
             match self.file.read(&mut self.buffer) {
-                Ok(length @ 1..) => {
-                    if let Some(text) = record::text(&self.buffer[..length]) {
-                        self.kills.feed(text);
-                        keep(&mut self.crashes, crashes::parse(text));
-                        keep(&mut self.gpu_errors, gpu_errors::parse(text));
-                    }
-                }
+                Ok(length @ 1..) => self.parse_record(length),
                 // The next read goes on after the records that were lost.
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => self.kills.note_gap(),
                 _ => return,
@@ -90,14 +71,24 @@ impl KernelLog {
         }
     }
 
+    fn parse_record(&mut self, length: usize) {
+        let Some(text) = record::text(&self.buffer[..length]) else {
+            return;
+        };
+        self.kills.feed(text);
+        if let Some(crash) = crashes::parse(text) {
+            keep_latest(&mut self.crashes, crash);
+        }
+        if let Some(error) = gpu_errors::parse(text) {
+            keep_latest(&mut self.gpu_errors, error);
+        }
+    }
+
+    /// Reads the log, and waits a moment if the oldest kill lacks its last line.
     pub fn await_kill(&mut self) {
         let until = Instant::now() + LAST_LINE_TIMEOUT;
         self.catch_up();
-        while self
-            .kills
-            .kills
-            .front()
-            .is_some_and(|kill| kill.held.is_none())
+        while self.lacks_the_victims_figures()
             && Instant::now() < until
             && sys::wait_for(self.as_fd(), PollFlags::POLLIN, until)
         {
@@ -105,78 +96,62 @@ impl KernelLog {
         }
     }
 
-    /// Notes the step's crashes, and returns the errors of its GPUs. `is_the_steps` is `None` if that is not known.
+    fn lacks_the_victims_figures(&self) -> bool {
+        let oldest = self.kills.kills.front();
+        oldest.is_some_and(|kill| kill.held.is_none())
+    }
+
+    /// Notes the step's crashes, and returns the errors of its GPUs.
     pub fn read(
         &mut self,
         prepared: &Prepared,
         memory: &Memory,
-        is_the_steps: &dyn Fn(i32) -> Option<bool>,
+        whose_is: &dyn Fn(i32) -> Whose,
     ) -> Vec<Finding> {
         self.catch_up();
         for crash in std::mem::take(&mut self.crashes) {
-            match is_the_steps(crash.pid) {
-                Some(true) => keep(&mut self.own_crashes, Some((crash, Instant::now()))),
-                // Otherwise the log is read only at the end, and the crash may be old.
-                None if prepared.step.policy.inspects => {
-                    self.unclaimed_crash = Some((crash.kind, Instant::now()))
-                }
-                _ => {}
-            }
+            let whose = whose_is(crash.pid);
+            let now = self.opened.elapsed();
+            self.recent_crashes
+                .note(crash, whose, &prepared.step.policy, now);
         }
         let mut findings = Vec::new();
-        for error in std::mem::take(&mut self.gpu_errors)
-            .into_iter()
-            .filter(|_| prepared.page.has_gpus())
-        {
-            let key = (error.address.clone(), error.meaning);
-            let may_be_ours = error.pid.and_then(is_the_steps) == Some(true)
-                || !is_left_to_others(&error, prepared, memory);
-            if may_be_ours && !self.seen.contains(&key) && self.seen.len() < MOST_GPU_ERRORS {
-                self.seen.push(key);
+        for error in std::mem::take(&mut self.gpu_errors) {
+            if prepared.page.has_gpus()
+                && may_be_the_steps(&error, prepared, memory, whose_is)
+                && self.seen_gpu_errors.admit(&error)
+                && let Some(device) = gpus::own_device(&error, prepared)
+            {
                 let node = &prepared.step.origin.node;
-                findings.extend(
-                    gpus::own_device(&error, prepared)
-                        .map(|device| gpu_errors::describe(&error, &device, node)),
-                );
+                findings.push(gpu_errors::describe(&error, &device, node));
             }
         }
         findings
     }
 
-    /// Returns the task's own crash, or else the step's latest.
-    pub fn task_exited(&mut self, pid: i32) -> Option<Crash> {
+    /// Forgets the task's pid, and adds to its exit what the log says about it.
+    pub fn task_exited(&mut self, pid: i32, exit: &mut Exit) {
         self.kills.forget_task(pid);
-        let own = self
-            .own_crashes
-            .iter()
-            .rfind(|(crash, _)| crash.pid == pid)
-            .or(self.own_crashes.back());
-        own.filter(|(_, at)| at.elapsed() < AFTERMATH)
-            .map(|(crash, _)| crash.clone())
-    }
-
-    pub fn has_a_fresh_unclaimed_overflow(&self) -> bool {
-        self.unclaimed_crash.is_some_and(|(kind, at)| {
-            matches!(kind, Kind::OutOfStack | Kind::AboveTheStackPointer)
-                && at.elapsed() < SHORT_AFTERMATH
-        })
+        self.recent_crashes
+            .explain(exit, pid, self.opened.elapsed());
     }
 }
 
-fn keep<T: PartialEq>(latest: &mut VecDeque<T>, new: Option<T>) {
-    latest.extend(new.filter(|new| !latest.contains(new)));
-    if latest.len() > MOST_KEPT {
-        latest.pop_front();
+fn may_be_the_steps(
+    error: &GpuError,
+    prepared: &Prepared,
+    memory: &Memory,
+    whose_is: &dyn Fn(i32) -> Whose,
+) -> bool {
+    if let Some(Whose::TheSteps) = error.pid.map(whose_is) {
+        return true;
     }
-}
-
-fn is_left_to_others(error: &GpuError, prepared: &Prepared, memory: &Memory) -> bool {
-    // A batch script has all the job's GPUs, and each of its steps speaks for its own.
-    let is_a_steps = prepared.step.origin.step.is_shell() && memory.job_has_a_step();
-    // Steps may share a GPU, and one program's fault does not touch the others.
-    let is_another_programs =
-        error.blame == Blame::Program && error.pid.is_some_and(|pid| memory.is_another_steps(pid));
-    error.is_of_a_slice || is_a_steps || is_another_programs
+    !is_left_to_others(
+        error,
+        prepared.step.origin.step,
+        || memory.job_has_a_step(),
+        |pid| memory.is_another_steps(pid),
+    )
 }
 
 impl AsFd for KernelLog {

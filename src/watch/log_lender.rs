@@ -34,10 +34,10 @@ pub fn open(job: u32) -> io::Result<File> {
     })
 }
 
-/// For the extern step. It does nothing without Slurm's namespace/linux.
+/// Starts lending the log, in the extern step. It does nothing without Slurm's namespace/linux.
 pub fn start(job: u32) {
-    if !fs::read_to_string("/proc/self/maps").is_ok_and(|maps| maps.contains("/namespace_linux.so"))
-    {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    if !maps.contains("/namespace_linux.so") {
         return;
     }
     if let Err(error) = serve(job) {

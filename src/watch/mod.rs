@@ -1,16 +1,21 @@
 //! A thread in slurmstepd that feeds `step::node::NodeStep` with what happens, and carries out its actions.
 
 mod actions;
+mod arming;
 mod cgroup;
 mod counters;
 mod directories;
+mod exits;
 mod gpus;
 mod handle;
 mod hooks;
 mod inspector;
 mod kernel_log;
+mod level;
 pub mod log_lender;
 mod oom_kills;
+mod processes;
+mod readings;
 mod requeuer;
 mod sampler;
 mod shm;
@@ -18,7 +23,6 @@ mod sources;
 mod stage;
 mod step_notes;
 mod throttle;
-
 mod user_output;
 mod watcher;
 
@@ -28,6 +32,7 @@ pub use shm::{PATH as SHM, listen_for_closes};
 use crate::os::spawn_masked;
 use crate::prepared::Prepared;
 
+/// Starts the watcher's thread, which the hooks then reach through `WATCH`.
 pub fn start(prepared: &'static Prepared) -> std::io::Result<()> {
     let (watch, inbox) = Watch::new()?;
     spawn_masked("preflight", move || {

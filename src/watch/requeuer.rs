@@ -13,13 +13,10 @@ use step::controller::Controller;
 use step::memory::ceiling;
 use step::node::Event;
 use step::requeue::{Stage, next_run};
+use step::signs::room::may_ask_for_the_ceiling;
 
 /// The report of a kill waits for this, and the exit of the last task waits for that report.
 const CEILING_TIMEOUT: Duration = Duration::from_secs(2);
-/// With less, the calls themselves could cause another kill.
-const ROOM_FOR_CALLS: u64 = 4 * MIB;
-/// All nodes of a step may have a kill at once, and slurmctld must not be flooded by them.
-const MOST_NODES_THAT_ASK: u32 = 32;
 /// The script waits for this. Without an answer it runs, even if it has not got its memory.
 const RECORD_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -31,17 +28,15 @@ impl Watcher {
 
     /// Passes the outcome of the running stage on, if it has one.
     pub fn read_stage(&mut self) {
-        if let Some(outcome) = self
-            .requeue
-            .as_ref()
-            .and_then(RunningStage::outcome_if_done)
+        if let Some(running) = &self.requeue
+            && let Some(outcome) = running.outcome_if_done()
         {
             self.requeue = None;
             self.stage_ended(outcome);
         }
     }
 
-    /// For when slurmstepd is about to exit. It waits for a stage that may be halfway through its changes.
+    /// Waits for a stage that may be halfway through its changes, since slurmstepd is about to exit.
     pub fn await_stage(&mut self) {
         if let Some(running) = self.requeue.take_if(|running| running.changes_the_job) {
             self.stage_ended(running.await_outcome());
@@ -58,21 +53,13 @@ impl Watcher {
     /// Asks once what Slurm would accept for this job. Without an answer, the advice goes by the node's size.
     pub fn learn_ceiling(&mut self) {
         let prepared = self.prepared;
-        let room = self
-            .memory
-            .as_ref()
-            .and_then(|memory| memory.headroom())
-            .unwrap_or(u64::MAX);
-        if self.has_asked_for_the_ceiling
-            || room < ROOM_FOR_CALLS
-            || prepared.step.nodes > MOST_NODES_THAT_ASK
-        {
+        let headroom = self.memory.as_ref().and_then(|memory| memory.headroom());
+        if self.has_asked_for_the_ceiling || !may_ask_for_the_ceiling(&prepared.step, headroom) {
             return;
         }
         self.has_asked_for_the_ceiling = true;
-        match with_timeout(CEILING_TIMEOUT, move || {
-            ceiling::ask(&prepared.step, &mut OwnJob::of(prepared))
-        }) {
+        let ask = move || ceiling::ask(&prepared.step, &mut OwnJob::of(prepared));
+        match with_timeout(CEILING_TIMEOUT, ask) {
             Ok(Ok(ceiling)) => self.feed(Event::Ceiling(ceiling)),
             _ => log::debug!("slurmctld has not told the job's limits"),
         }

@@ -4,15 +4,20 @@ use super::cgroup::{JOB, Memory, STEP};
 use super::counters::{read_bytes, with_text};
 use crate::os::with_timeout;
 use nix::fcntl::OFlag;
+use nix::unistd::{SysconfVar, sysconf};
 use protocol::counter;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::time::Duration;
 use step::memory::sample::{Paging, Sample};
+use step::signs::counters::{Stat, size_of_mapped_file};
 
 const MOST_PROCESSES: usize = 32;
 const LONGEST_MAPS: u64 = 1 << 20;
+const MAPS_TIMEOUT: Duration = Duration::from_secs(1);
+const USUAL_PAGE_SIZE: u64 = 4096;
 
+/// The files that only samples need, held open from the first sample on.
 pub struct Sampler {
     /// A write resets it, for this descriptor alone.
     peak: Option<File>,
@@ -23,7 +28,8 @@ pub struct Sampler {
 
 impl Sampler {
     pub fn open(memory: &Memory) -> Self {
-        let (job, step) = (&memory.levels[JOB].dir, &memory.levels[STEP].dir);
+        let job = &memory.levels[JOB].dir;
+        let step = &memory.levels[STEP].dir;
         Self {
             peak: job
                 .file_with("memory.peak", OFlag::O_RDWR)
@@ -36,48 +42,62 @@ impl Sampler {
     }
 
     pub fn read(&self, memory: &Memory) -> Option<Sample> {
-        let (job, bytes) = (&memory.levels[JOB], |file: &Option<File>| {
-            file.as_ref().and_then(read_bytes)
-        });
+        let job = &memory.levels[JOB];
         // The kernel adds up its statistics late, so the cache is read on both sides of the total.
-        let (earlier, peak) = (job.stat(), bytes(&self.peak));
-        let peak_was_reset = self
-            .peak
-            .as_ref()
-            .is_some_and(|mut peak| peak.write_all(b"0").is_ok());
-        let (charged, stat, own) = (job.current()?, job.stat(), memory.levels[STEP].stat());
-        let limit_of = |level: usize| Some((memory.levels[level].tighter_limit()?, level == STEP));
-        let user_time = |file| with_text(file, |text| counter(text, "user_usec"));
+        let earlier = job.stat();
+        let peak = self.peak.as_ref().and_then(read_bytes);
+        let peak_was_reset = self.reset_peak();
+        let charged = job.current()?;
+        let stat = job.stat();
+        let step_stat = memory.levels[STEP].stat();
         Some(Sample {
             charged,
             cache: stat.file_cache?.max(earlier.file_cache?) + stat.name_cache,
             mapped_files: stat.mapped.saturating_sub(stat.shmem?),
-            swapped: bytes(&self.job_swap)
-                .unwrap_or(0)
-                .saturating_sub(stat.swap_cached),
+            swapped: bytes_or_zero(&self.job_swap).saturating_sub(stat.swap_cached),
             peak,
             peak_was_reset,
             limit_hits: memory.limit_touches(),
-            step: Paging {
-                limit: [JOB, STEP].into_iter().filter_map(limit_of).min(),
-                pinned: own.anon? + own.shmem?,
-                swapped: bytes(&self.step_swap).unwrap_or(0),
-                mappings: 0,
-                faults: own.faults,
-                major_faults: own.major_faults,
-                file_refaults: own.file_refaults,
-                swap_refaults: own.swap_refaults,
-                user_microseconds: self.cpu.as_ref().and_then(user_time)?,
-            },
+            step: self.read_paging(memory, &step_stat)?,
+        })
+    }
+
+    /// Returns whether the kernel has accepted the reset.
+    fn reset_peak(&self) -> bool {
+        let Some(mut peak) = self.peak.as_ref() else {
+            return false;
+        };
+        peak.write_all(b"0").is_ok()
+    }
+
+    fn read_paging(&self, memory: &Memory, stat: &Stat) -> Option<Paging> {
+        let limit_of = |level: usize| {
+            let is_the_steps = level == STEP;
+            Some((memory.levels[level].tighter_limit()?, is_the_steps))
+        };
+        Some(Paging {
+            limit: [JOB, STEP].into_iter().filter_map(limit_of).min(),
+            pinned: stat.pinned()?,
+            swapped: bytes_or_zero(&self.step_swap),
+            mappings: 0,
+            faults: stat.faults,
+            major_faults: stat.major_faults,
+            file_refaults: stat.file_refaults,
+            swap_refaults: stat.swap_refaults,
+            user_microseconds: with_text(self.cpu.as_ref()?, |text| counter(text, "user_usec"))?,
         })
     }
 }
 
+fn bytes_or_zero(file: &Option<File>) -> u64 {
+    file.as_ref().and_then(read_bytes).unwrap_or(0)
+}
+
 pub fn page_size() -> u64 {
-    nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE)
-        .ok()
-        .flatten()
-        .map_or(4096, |size| size.unsigned_abs())
+    match sysconf(SysconfVar::PAGE_SIZE) {
+        Ok(Some(size)) => size.unsigned_abs(),
+        _ => USUAL_PAGE_SIZE,
+    }
 }
 
 /// A process, and how much of files it has mapped.
@@ -86,7 +106,7 @@ pub struct Mapper {
     pub bytes: u64,
 }
 
-/// The process that has mapped most of files. The work is done in a thread, since `maps` waits for a lock of the process.
+/// Finds the process that has mapped most of files. The work is done in a thread, since `maps` waits for a lock of the process.
 pub fn largest_mapper(memory: &Memory) -> Option<Mapper> {
     let threads = memory.threads();
     let find = move || {
@@ -96,15 +116,12 @@ pub fn largest_mapper(memory: &Memory) -> Option<Mapper> {
             .filter_map(|pid| mapper(*pid));
         mappers.max_by_key(|mapper| mapper.bytes)
     };
-    with_timeout(Duration::from_secs(1), find).ok()?
+    with_timeout(MAPS_TIMEOUT, find).ok()?
 }
 
 fn mapper(pid: i32) -> Option<Mapper> {
-    let maps = BufReader::new(
-        File::open(format!("/proc/{pid}/maps"))
-            .ok()?
-            .take(LONGEST_MAPS),
-    );
+    let file = File::open(format!("/proc/{pid}/maps")).ok()?;
+    let maps = BufReader::new(file.take(LONGEST_MAPS));
     let bytes = maps
         .lines()
         .map_while(Result::ok)
@@ -115,15 +132,4 @@ fn mapper(pid: i32) -> Option<Mapper> {
         name: name.trim_end().into(),
         bytes,
     })
-}
-
-fn size_of_mapped_file(line: &str) -> Option<u64> {
-    let (range, rest) = line.split_once(' ')?;
-    if !rest.contains('/') || rest.contains(" /dev/") {
-        return None;
-    }
-    let (start, end) = range.split_once('-')?;
-    u64::from_str_radix(end, 16)
-        .ok()?
-        .checked_sub(u64::from_str_radix(start, 16).ok()?)
 }

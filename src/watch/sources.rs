@@ -6,13 +6,11 @@ use super::watcher::Watcher;
 use crate::os::{FdChannel, Limiter, TaskFd};
 use nix::poll::{PollFd, PollFlags, poll};
 use protocol::finding::When;
-use protocol::wire::{self, Frame};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 use step::node::Event;
 
-const FRAMES_IN_A_ROW: usize = 64;
-
+/// Something that can wake the watcher, apart from its channel and its timers.
 #[derive(Clone, Copy, PartialEq)]
 enum Source {
     ShmCloses,
@@ -24,7 +22,7 @@ enum Source {
     Inspection,
 }
 
-/// Each with the milliseconds between two useless wake-ups, once there have been many.
+/// Each source is listed with the milliseconds between two useless wake-ups, once there have been many.
 const SOURCES: [(Source, u64); 7] = [
     (Source::ShmCloses, 5),
     (Source::Srun, 20),
@@ -105,57 +103,44 @@ impl Watcher {
         Ok(std::array::from_fn(state))
     }
 
+    /// Returns what to poll for a source, unless it is not watched now.
     fn interest(&self, source: Source) -> Option<(BorrowedFd<'_>, PollFlags)> {
-        // With `watch=off`, only a GPU's error is worth a wake-up.
-        let follows_log = self.prepared.step.policy.inspects || self.prepared.page.has_gpus();
-        Some(match source {
-            Source::ShmCloses => (self.shm.closes.as_ref()?.as_fd(), PollFlags::POLLIN),
-            Source::Srun => (self.srun.as_ref()?.0.as_fd(), PollFlags::POLLIN),
-            Source::MemoryEvents => (
-                self.kills
-                    .as_ref()
-                    .and(self.memory.as_ref())?
-                    .events
-                    .as_fd(),
-                PollFlags::POLLPRI,
-            ),
-            Source::JobLimit => {
-                let memory = self
-                    .memory
-                    .as_ref()
-                    .filter(|_| self.node.awaits_its_limit())?;
-                (
-                    memory.levels[JOB].local_events.as_ref()?.as_fd(),
-                    PollFlags::POLLPRI,
-                )
+        match source {
+            Source::ShmCloses => Some((self.shm.closes.as_ref()?.as_fd(), PollFlags::POLLIN)),
+            Source::Srun => {
+                let (stream, _) = self.srun.as_ref()?;
+                Some((stream.as_fd(), PollFlags::POLLIN))
             }
-            Source::MemoryPressure => (self.throttle.as_ref()?.trigger.as_fd(), PollFlags::POLLPRI),
-            Source::KernelLog => (
-                self.kernel_log.as_ref().filter(|_| follows_log)?.as_fd(),
-                PollFlags::POLLIN,
-            ),
-            Source::Inspection => (self.inspector.interest()?, PollFlags::POLLIN),
-        })
+            Source::MemoryEvents if self.kills.is_some() => {
+                Some((self.memory.as_ref()?.events.as_fd(), PollFlags::POLLPRI))
+            }
+            Source::JobLimit if self.node.awaits_its_limit() => {
+                let job = &self.memory.as_ref()?.levels[JOB];
+                Some((job.local_events.as_ref()?.as_fd(), PollFlags::POLLPRI))
+            }
+            Source::MemoryPressure => {
+                Some((self.throttle.as_ref()?.trigger.as_fd(), PollFlags::POLLPRI))
+            }
+            Source::KernelLog if self.follows_the_kernels_log() => {
+                Some((self.kernel_log.as_ref()?.as_fd(), PollFlags::POLLIN))
+            }
+            Source::Inspection => Some((self.inspector.interest()?, PollFlags::POLLIN)),
+            Source::MemoryEvents | Source::JobLimit | Source::KernelLog => None,
+        }
     }
 
-    /// Whether that was of use.
+    /// With `watch=off`, only a GPU's error is worth a wake-up.
+    fn follows_the_kernels_log(&self) -> bool {
+        self.prepared.step.policy.inspects || self.prepared.page.has_gpus()
+    }
+
+    /// Reads a source, and returns whether that has brought news. A source without news is slowed down.
     fn wake(&mut self, source: Source, ready: PollFlags) -> bool {
         match source {
             Source::ShmCloses => self.shm.note_close(&self.directories),
             // Whatever the user's srun sends, it gets only so much of root's time.
             Source::Srun => self.read_srun(),
-            Source::MemoryEvents => {
-                let has_kills = self.read_kills();
-                // A file that has never been read counts as changed.
-                if self
-                    .memory
-                    .as_ref()
-                    .is_some_and(|memory| memory.limit_touches() > 0)
-                {
-                    self.feed(Event::LimitTouched);
-                }
-                return has_kills;
-            }
+            Source::MemoryEvents => return self.read_memory_events(),
             Source::JobLimit => self.feed(Event::LimitTouched),
             Source::MemoryPressure => self.read_pressure(ready),
             Source::KernelLog => return self.read_kernel_log(When::Run),
@@ -178,108 +163,14 @@ impl Watcher {
         self.read_verdict();
     }
 
+    /// Passes on what the node's first task has decided, once it has.
     pub fn read_verdict(&mut self) {
-        if let Some(start) = (!self.has_verdict)
-            .then(|| self.prepared.page.start())
-            .flatten()
-        {
+        if self.has_verdict {
+            return;
+        }
+        if let Some(start) = self.prepared.page.start() {
             self.has_verdict = true;
-
             self.feed(Event::Decided(start));
         }
-    }
-
-    fn read_srun(&mut self) {
-        for _ in 0..FRAMES_IN_A_ROW {
-            let Some(((stream, received), invitation)) =
-                self.srun.as_mut().zip(self.prepared.invitation)
-            else {
-                return;
-            };
-            match wire::receive(invitation.token, &*stream, received) {
-                Frame::Lacks(_) => return,
-                Frame::Foreign => self.feed(Event::SrunLost),
-                Frame::Whole(reply) => {
-                    received.clear();
-                    self.feed(Event::Srun(reply));
-                }
-            }
-        }
-    }
-
-    pub fn read_kills(&mut self) -> bool {
-        let Some((reader, memory)) = self.kills.as_mut().zip(self.memory.as_mut()) else {
-            return false;
-        };
-        let kills = reader.read(
-            memory,
-            self.kernel_log.as_mut(),
-            &self.tasks,
-            self.prepared.page.rank_offset(),
-        );
-        let has_any = !kills.is_empty();
-        for mut details in kills {
-            details.holder = self.directories.holder_of(
-                details.files().saturating_sub(details.leftover),
-                details.leftover,
-            );
-            details.works_alone = self
-                .step_notes
-                .as_mut()
-                .is_some_and(|notes| notes.has_heard_no_step());
-            // After a group kill the kernel may go on counting, and that is no news.
-            self.kills.take_if(|_| details.ends_step);
-            if self.node.wants_ceiling_for(&details) {
-                self.learn_ceiling();
-            }
-            self.feed(Event::OomKill(details));
-        }
-        has_any
-    }
-
-    fn read_pressure(&mut self, ready: PollFlags) {
-        let Some((throttle, memory)) = self.throttle.as_ref().zip(self.memory.as_ref()) else {
-            return;
-        };
-        // The kernel has dropped the trigger, with its cgroup.
-        if ready.intersects(PollFlags::POLLERR | PollFlags::POLLNVAL) {
-            self.throttle = None;
-        } else if let Some(report) = throttle.diagnose(memory, &self.prepared.step.origin) {
-            self.throttle = None;
-            self.feed(Event::Found(When::Run, report));
-        }
-    }
-
-    pub fn read_kernel_log(&mut self, when: When) -> bool {
-        let Some((log, memory)) = self.kernel_log.as_mut().zip(self.memory.as_ref()) else {
-            return false;
-        };
-        let (tasks, threads) = (&self.tasks, &self.inspector.threads);
-        let was_known = |pid| threads.contains(&pid) || tasks.iter().any(|task| task.pid == pid);
-        // The kernel wakes the log's readers late, so the process is mostly gone by now.
-        let is_the_steps = |pid| match memory.shares_the_kernels_pids {
-            true => memory
-                .has_process(pid)
-                .or_else(|| was_known(pid).then_some(true)),
-            false => Some(false),
-        };
-        let findings = log.read(self.prepared, memory, &is_the_steps);
-        let has_any = !findings.is_empty();
-        findings
-            .into_iter()
-            .for_each(|finding| self.feed(Event::Found(when, finding)));
-        has_any
-    }
-
-    fn read_inspection(&mut self) -> bool {
-        let Some((kind, answer)) = self.inspector.advance() else {
-            return false;
-        };
-        let event = match self.inspector.take_waiting() {
-            Some(next) => self.inspect(next),
-            None => Some(Event::Inspected(kind, answer)),
-        };
-        event.into_iter().for_each(|event| self.feed(event));
-        true
     }
 }

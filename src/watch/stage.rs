@@ -8,9 +8,10 @@ use std::sync::mpsc::{self, Receiver, TryRecvError};
 use step::controller::Ceiling;
 use step::memory::ceiling;
 use step::requeue::{self, Delay, Progress, Reason, Stage};
+use step::signs::complaints;
 
 pub struct RunningStage {
-    /// Whether it may change the job, so that slurmstepd should not exit before its end.
+    /// The stage may change the job, so slurmstepd should not exit before its end.
     pub changes_the_job: bool,
     outcome: Receiver<Outcome>,
 }
@@ -53,7 +54,7 @@ impl RunningStage {
 }
 
 fn without_a_thread() -> Outcome {
-    let delay = Delay::NoAnswer("no thread could make the call".into());
+    let delay = Delay::NoAnswer(complaints::NO_THREAD.into());
     Outcome {
         progress: Progress::Postponed(delay),
         ceiling: None,

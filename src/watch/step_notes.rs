@@ -2,14 +2,13 @@
 //! never waits for one.
 
 use protocol::inspection::Usage;
-use protocol::wire::{LARGEST_BODY, StepNote};
+use protocol::wire::LARGEST_BODY;
 use std::io::{self, Read};
 use std::os::unix::net::{UnixListener, UnixStream};
 use step::memory::other_steps::OtherSteps;
+use step::signs::step_notes::Tally;
 use sys::job_socket::{self, Purpose};
 
-/// A step sends one or two about its nodes. A job that sends this many is left alone.
-const MOST_NOTES: u32 = 16;
 /// This is as many as the kernel queues. Whoever keeps connecting gets no more of root's time.
 const MOST_AT_A_TIME: usize = 4096;
 /// Each takes one of slurmstepd's descriptors.
@@ -20,10 +19,7 @@ pub struct StepNotes {
     owner: u32,
     /// These have connected, and have not sent their note yet.
     silent: Vec<UnixStream>,
-    notes: u32,
-    /// A short step falls between two inspections, so they would not see which nodes it used.
-    used_nodes: Option<Usage>,
-    other_steps: OtherSteps,
+    tally: Tally,
 }
 
 impl StepNotes {
@@ -32,9 +28,7 @@ impl StepNotes {
             listener: job_socket::listen_for(job, Purpose::StepNotes)?,
             owner,
             silent: Vec::new(),
-            notes: 0,
-            used_nodes: Some(Usage::default()),
-            other_steps: OtherSteps::default(),
+            tally: Tally::default(),
         })
     }
 
@@ -62,43 +56,25 @@ impl StepNotes {
             .read_to_end(&mut message);
         let is_still_open = result.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
         if let Ok(note) = serde_json::from_slice(&message) {
-            self.hear(note);
+            self.tally.hear(note);
         } else if is_still_open && message.is_empty() && self.silent.len() < MOST_SILENT {
             self.silent.push(stream);
-        }
-    }
-
-    fn hear(&mut self, note: StepNote) {
-        let mut used = Usage::default();
-        match note {
-            StepNote::Needed(report) => return self.other_steps.reported(report),
-            StepNote::RunsHere => used.here = 1,
-            StepNote::HasNodes(nodes) => {
-                self.other_steps.started(nodes);
-                used.everywhere = nodes;
-            }
-        }
-        self.notes = self.notes.saturating_add(1);
-        if let Some(sum) = &mut self.used_nodes {
-            sum.here = sum.here.saturating_add(used.here);
-            sum.everywhere = sum.everywhere.saturating_add(used.everywhere);
         }
     }
 
     /// Only the first call returns them.
     pub fn take_used_nodes(&mut self) -> Option<Usage> {
         self.read();
-        let used = self.used_nodes.take();
-        if self.notes < MOST_NOTES { used } else { None }
+        self.tally.take_used_nodes()
     }
 
     pub fn has_heard_no_step(&mut self) -> bool {
         self.read();
-        self.notes == 0
+        self.tally.has_heard_no_step()
     }
 
     pub fn into_other_steps(mut self) -> OtherSteps {
         self.read();
-        self.other_steps
+        self.tally.other_steps
     }
 }

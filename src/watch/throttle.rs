@@ -1,91 +1,72 @@
-//! A stall at `memory.high`, which leaves no kill.
+//! Has the kernel wake the watcher when the step stalls at `memory.high`.
 
-use super::cgroup::{JOB, Level, Memory, STEP};
+use super::cgroup::{JOB, Memory, STEP};
+use super::level::Level;
 use crate::slurm::{api, fault};
 use nix::fcntl::OFlag;
-use protocol::finding::{Bytes, Finding, Id, Owner};
+use protocol::finding::Finding;
 use protocol::report::StepId;
 use protocol::report::logfmt::Origin;
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Write};
+use step::signs::complaints;
+use step::signs::throttle::{Limits, PRESSURE_TRIGGER};
 
-/// Stalled for a fifth of two seconds, the shortest window that needs no real-time thread.
-const TRIGGER: &[u8] = b"some 400000 2000000\0";
-
+/// An armed pressure trigger, with the limits by which its wake-ups are judged.
 pub struct Throttle {
     pub trigger: File,
+    /// This level has the lower `memory.high`.
     level: usize,
-    high: u64,
-    max: Option<u64>,
+    limits: Limits,
+}
+
+struct LimitAt {
+    level: usize,
+    bytes: u64,
 }
 
 impl Throttle {
-    /// `None` unless the step can be throttled before it is killed.
+    /// Returns `None` unless the step can be throttled before it is killed.
     pub fn arm(memory: &Memory, step: StepId) -> Option<Self> {
-        let lowest = |limit_of: fn(&Level) -> Option<u64>| {
-            [JOB, STEP]
-                .into_iter()
-                .filter_map(|level| Some((level, limit_of(&memory.levels[level])?)))
-                .min_by_key(|(_, limit)| *limit)
-        };
-        let (level, high) = lowest(Level::high)?;
-        let max = lowest(Level::max).map(|(_, max)| max);
-        if max.is_some_and(|max| max <= high) {
-            return None;
-        }
-        let name = if fault::point("no-psi") {
-            "absent"
-        } else {
-            "memory.pressure"
-        };
-        let file = memory.levels[STEP].dir.file_with(name, OFlag::O_RDWR);
-        match file.and_then(|mut trigger| trigger.write_all(TRIGGER).map(|()| trigger)) {
+        let high = lowest(memory, Level::high)?;
+        let max = lowest(memory, Level::max).map(|max| max.bytes);
+        let limits = Limits::if_throttling(high.bytes, max)?;
+        match open_trigger(memory) {
             Ok(trigger) => Some(Self {
                 trigger,
-                level,
-                high,
-                max,
+                level: high.level,
+                limits,
             }),
             Err(error) => {
-                api::complain(
-                    step,
-                    &format!(
-                        "the watch for memory-throttled is off, since the kernel gives no pressure information (PSI): {error}"
-                    ),
-                );
+                api::complain(step, &complaints::no_pressure_information(&error));
                 None
             }
         }
     }
 
-    /// File cache also causes pressure at the limit, but is simply dropped.
     pub fn diagnose(&self, memory: &Memory, step: &Origin) -> Option<Finding> {
-        let stat = memory.levels[self.level].stat();
-        let pinned = stat.anon?.saturating_add(stat.shmem?);
-        if pinned < self.high / 10 * 9 {
-            return None;
-        }
-        let kill = self.max.map_or(String::new(), |max| {
-            format!(", and kills it only at {}", Bytes(max))
-        });
-        let mut report = Finding::warn(
-            Id::MemoryThrottled,
-            Owner::Job,
-            format!(
-                "step {step} is stalled: it holds {} that cannot be reclaimed",
-                Bytes(pinned)
-            ),
-        )
-        .cause(format!(
-            "the kernel makes the step very slow above {} (memory.high){kill}",
-            Bytes(self.high)
-        ))
-        .fix(format!(
-            "use less memory, or ask for more than --mem={}",
-            Bytes(pinned.max(self.high)).slurm_syntax()
-        ));
-        report.add_figure("high", self.high);
-        report.add_figure("held", pinned);
-        Some(report)
+        self.limits
+            .diagnose(&memory.levels[self.level].stat(), step)
     }
+}
+
+/// Returns the lower of the job's limit and the step's, or the job's if they are equal.
+fn lowest(memory: &Memory, limit_of: fn(&Level) -> Option<u64>) -> Option<LimitAt> {
+    let limit_at = |level: usize| {
+        let bytes = limit_of(&memory.levels[level])?;
+        Some(LimitAt { level, bytes })
+    };
+    let limits = [JOB, STEP].into_iter().filter_map(limit_at);
+    limits.min_by_key(|limit| limit.bytes)
+}
+
+fn open_trigger(memory: &Memory) -> io::Result<File> {
+    let name = if fault::point("no-psi") {
+        "absent"
+    } else {
+        "memory.pressure"
+    };
+    let mut trigger = memory.levels[STEP].dir.file_with(name, OFlag::O_RDWR)?;
+    trigger.write_all(PRESSURE_TRIGGER)?;
+    Ok(trigger)
 }

@@ -12,7 +12,7 @@ const MOST_LATE_WRITES: u32 = 4;
 #[derive(Default)]
 pub struct UserOutput {
     pub terminal: Option<OwnedFd>,
-    /// Each may have left a thread behind.
+    /// Each write that timed out may have left a thread behind.
     late_writes: u32,
 }
 
@@ -21,28 +21,29 @@ impl UserOutput {
         if self.late_writes >= MOST_LATE_WRITES {
             return;
         }
-        let file = match &self.terminal {
-            Some(terminal) => terminal.try_clone(),
-            None => io::stderr().as_fd().try_clone_to_owned(),
-        };
-        // Any write may block: a file's server may hang, and a task can fill a pipe or hold its lock.
-        let its_copy = text.clone();
-        let write = |file: OwnedFd| {
-            with_timeout(OUTPUT_TIMEOUT, move || {
-                sys::tell(file.as_fd(), &its_copy, OUTPUT_TIMEOUT)
-            })
-        };
-        match file.and_then(write) {
+        match self.print_in_a_thread(text.clone()) {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::TimedOut => self.late_writes += 1,
             // With memory at its worst, there may be none for a thread.
-            Err(_) => sys::tell(
-                self.terminal
-                    .as_ref()
-                    .map_or(io::stderr().as_fd(), OwnedFd::as_fd),
-                &text,
-                OUTPUT_TIMEOUT,
-            ),
+            Err(_) => self.print_here(&text),
+        }
+    }
+
+    /// Any write may block: a file's server may hang, and a task can fill a pipe or hold its lock.
+    fn print_in_a_thread(&self, text: String) -> io::Result<()> {
+        let file = match &self.terminal {
+            Some(terminal) => terminal.try_clone()?,
+            None => io::stderr().as_fd().try_clone_to_owned()?,
+        };
+        with_timeout(OUTPUT_TIMEOUT, move || {
+            sys::tell(file.as_fd(), &text, OUTPUT_TIMEOUT)
+        })
+    }
+
+    fn print_here(&self, text: &str) {
+        match &self.terminal {
+            Some(terminal) => sys::tell(terminal.as_fd(), text, OUTPUT_TIMEOUT),
+            None => sys::tell(io::stderr().as_fd(), text, OUTPUT_TIMEOUT),
         }
     }
 }

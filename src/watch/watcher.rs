@@ -18,7 +18,9 @@ use crate::slurm::{api, fault};
 use std::net::TcpStream;
 use std::time::{Instant, SystemTime};
 use step::node::{NodeStep, Schedule};
+use step::signs::duties;
 
+/// The state of the watcher's thread. Its methods are spread over the files beside this one.
 pub struct Watcher {
     pub prepared: &'static Prepared,
     pub node: NodeStep,
@@ -27,14 +29,14 @@ pub struct Watcher {
     pub tasks: Vec<Task>,
     pub exited: u32,
     pub output: UserOutput,
-    /// The task's connection to srun, and what has come of a frame. Nothing here waits for it.
+    /// This is the task's connection to srun, and what has come of a frame. Nothing here waits for it.
     pub srun: Option<(TcpStream, Vec<u8>)>,
     /// These four are `None` until the tasks exist, and without cgroup v2.
     pub memory: Option<Memory>,
     pub kills: Option<KillReader>,
     pub kernel_log: Option<KernelLog>,
     pub throttle: Option<Throttle>,
-    /// From the first sample on.
+    /// This is `None` until the first sample.
     pub sampler: Option<Sampler>,
     pub step_notes: Option<StepNotes>,
     pub requeue: Option<RunningStage>,
@@ -46,6 +48,7 @@ pub struct Watcher {
     pub inspector: Inspector,
     /// The hook of the last exit waits until the user has heard everything.
     pub holds_last_exit: bool,
+    /// The latest task to exit was ended by SIGTERM.
     pub was_terminated: bool,
 }
 
@@ -57,11 +60,11 @@ impl Watcher {
             stall: step.policy.stall,
             is_fast: fault::point("fast"),
         };
-        let inspects =
-            step.policy.inspects && prepared.cgroup.is_ok() && !step.origin.step.is_extern();
+        let inspects = duties::is_inspected(step) && prepared.cgroup.is_ok();
+        let inspections = if inspects { Some(schedule) } else { None };
         Self {
             prepared,
-            node: NodeStep::new(step.clone(), inspects.then_some(schedule)),
+            node: NodeStep::new(step.clone(), inspections),
             started: Instant::now(),
             has_verdict: false,
             tasks: Vec::new(),

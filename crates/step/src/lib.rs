@@ -18,5 +18,6 @@ pub mod memory;
 pub mod node;
 mod prelude;
 pub mod requeue;
+pub mod signs;
 pub mod start;
 pub mod whole;
