@@ -96,7 +96,7 @@ fn an_argument_that_fills_the_limit_is_named_and_given_room() {
     lab.admin(N1, java);
     let java = "/tmp/alice.bin/java -Xmx400M";
     let sort = |size: &str| {
-        format!("yes $(printf %0999d 0) | head -n 200000 | sort -S {size} > /dev/null")
+        format!("yes $(printf %0999d 0) | head -n 100000 | sort -T /var/tmp -S {size} > /dev/null")
     };
     let runs = lab.all(&[
         ("-w n1 --mem=100M", java),
