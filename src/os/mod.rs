@@ -1,6 +1,7 @@
 //! The system calls that need `unsafe` or special care, behind safe interfaces.
 
 mod as_user;
+mod background;
 mod command;
 mod detach;
 mod fd_channel;
@@ -15,6 +16,7 @@ mod step_cgroup;
 mod task_fds;
 
 pub use as_user::{Identity, call_as_user};
+pub use background::{Background, spawn_masked, with_timeout};
 pub use command::Command;
 pub use detach::{Outside, start_detached};
 pub use fd_channel::FdChannel;
@@ -25,34 +27,8 @@ pub use shared::SharedWords;
 pub use step_cgroup::{CGROUP_MOUNT, StepCgroup, cgroup_of};
 pub use task_fds::TaskFd;
 
-use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, SigmaskHow, Signal, sigaction};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use std::io;
-use std::sync::mpsc;
-use std::thread;
-use std::time::Duration;
-
-/// Starts a thread that never takes a signal meant for the program that loaded us.
-pub fn spawn_masked(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    let previous = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let spawned = thread::Builder::new()
-        .name(name.into())
-        .stack_size(1 << 20)
-        .spawn(body);
-    previous.thread_set_mask()?;
-    spawned.map(drop)
-}
-
-/// This is for work that may block for ever. It is left behind in its thread if it takes longer than `timeout`.
-pub fn with_timeout<T: Send + 'static>(
-    timeout: Duration,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> io::Result<T> {
-    let (done, result) = mpsc::sync_channel(1);
-    spawn_masked("preflight-call", move || drop(done.send(work())))?;
-    result
-        .recv_timeout(timeout)
-        .map_err(|_| io::ErrorKind::TimedOut.into())
-}
 
 /// Lets the signals that cancel a step end this process while `body` runs. Until it execs, a task
 /// has slurmstepd's handlers, which would swallow them.

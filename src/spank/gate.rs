@@ -1,6 +1,6 @@
 //! In srun: has the command serve srun's extra port, and asks Slurm for it what it cannot ask itself.
 
-use crate::os::{Command, spawn_masked};
+use crate::os::{Background, Command};
 use crate::slurm::{controller, fault};
 use nix::poll::PollFlags;
 use nix::sys::signal::{Signal, kill};
@@ -11,7 +11,6 @@ use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 const TIME_TO_FINISH: Duration = Duration::from_secs(4);
@@ -19,7 +18,7 @@ const TIME_TO_FINISH: Duration = Duration::from_secs(4);
 pub struct Gate {
     /// The command's standard input.
     input: UnixStream,
-    stopped: mpsc::Receiver<()>,
+    thread: Background<()>,
     /// The pid of the srun that has started it.
     owner: u32,
 }
@@ -36,10 +35,7 @@ impl Gate {
         let job = request.job;
         let (mut input, its_input) = UnixStream::pair()?;
         input.write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
-        let (running, stopped) = mpsc::channel();
-        // The command inherits the mask, so Ctrl-C and scancel do not cut its report short.
-        spawn_masked("preflight-gate", move || {
-            let _held_until_the_end = running;
+        let work = move || {
             fault::point("gate");
             if let Err(failure) = serve(&command, &listener, its_input, stderr, job, deadline) {
                 log::debug!(
@@ -48,10 +44,11 @@ impl Gate {
             }
             // A helper that srun has forked may hold a copy, on which nodes would wait for nothing.
             let _ = shutdown(listener.as_raw_fd(), nix::sys::socket::Shutdown::Both);
-        })?;
+        };
         Ok(Self {
             input,
-            stopped,
+            // The command inherits the thread's mask, so Ctrl-C and scancel do not cut its report short.
+            thread: Background::start("preflight-gate", work, || {})?,
             owner: std::process::id(),
         })
     }
@@ -63,7 +60,7 @@ impl Gate {
             return;
         }
         let _ = self.input.shutdown(Shutdown::Write);
-        let _ = self.stopped.recv_timeout(TIME_TO_FINISH);
+        self.thread.take_within(TIME_TO_FINISH);
     }
 }
 

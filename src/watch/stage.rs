@@ -1,10 +1,10 @@
 //! Runs one stage of a requeue in a thread of its own, since each of its calls can block for a minute.
 
 use super::handle::WATCH;
-use crate::os::spawn_masked;
+use crate::os::Background;
 use crate::prepared::Prepared;
 use crate::slurm::own_job::OwnJob;
-use std::sync::mpsc::{self, Receiver, TryRecvError};
+use std::time::Duration;
 use step::controller::Ceiling;
 use step::memory::ceiling;
 use step::requeue::{self, Delay, Progress, Reason, Stage};
@@ -13,7 +13,8 @@ use step::signs::complaints;
 pub struct RunningStage {
     /// The stage may change the job, so slurmstepd should not exit before its end.
     pub changes_the_job: bool,
-    outcome: Receiver<Outcome>,
+    /// It is `None` if no thread could be made. The stage is then tried again later.
+    thread: Option<Background<Outcome>>,
 }
 
 pub struct Outcome {
@@ -26,30 +27,34 @@ impl RunningStage {
     /// The thread wakes the watcher when it is done.
     pub fn start(stage: Stage, prepared: &'static Prepared) -> Self {
         let changes_the_job = !matches!(stage, Stage::Plan(_));
-        let (sender, outcome) = mpsc::sync_channel(1);
-        // If no thread can be made, the channel closes, and the stage is tried again later.
-        let _ = spawn_masked("preflight-call", move || {
-            let _ = sender.send(run(&stage, prepared));
-            if let Some(watch) = WATCH.get() {
-                watch.wake();
-            }
-        });
+        let work = move || run(&stage, prepared);
         Self {
             changes_the_job,
-            outcome,
+            thread: Background::start("preflight-call", work, wake_the_watcher).ok(),
         }
     }
 
     pub fn outcome_if_done(&self) -> Option<Outcome> {
-        match self.outcome.try_recv() {
-            Ok(outcome) => Some(outcome),
-            Err(TryRecvError::Disconnected) => Some(without_a_thread()),
-            Err(TryRecvError::Empty) => None,
-        }
+        self.outcome_within(Duration::ZERO)
     }
 
     pub fn await_outcome(self) -> Outcome {
-        self.outcome.recv().unwrap_or_else(|_| without_a_thread())
+        self.outcome_within(Duration::MAX)
+            .unwrap_or_else(without_a_thread)
+    }
+
+    fn outcome_within(&self, timeout: Duration) -> Option<Outcome> {
+        let Some(thread) = &self.thread else {
+            return Some(without_a_thread());
+        };
+        let outcome = thread.take_within(timeout)?;
+        Some(outcome.unwrap_or_else(|_| without_a_thread()))
+    }
+}
+
+fn wake_the_watcher() {
+    if let Some(watch) = WATCH.get() {
+        watch.wake();
     }
 }
 
