@@ -51,7 +51,7 @@ impl Dir {
             .filter_map(|entry| entry.file_name().to_str().ok().map(String::from))
             .filter(|name| name != "." && name != "..")
             .collect();
-        names.sort();
+        names.sort_unstable();
         Ok(names)
     }
 }

@@ -24,18 +24,20 @@ impl Decision {
 /// Decides on a launch. `in_shell` says that the step is a batch script or an interactive shell.
 pub fn decide(findings: &[Finding], policy: &Policy, in_shell: bool) -> Decision {
     let mut decision = Decision::default();
+    let mut lesser = Vec::new();
     for finding in findings {
         if shows(policy.mode, finding) {
-            decision.shown.push(finding.clone());
+            match finding.level {
+                Level::Fail => decision.shown.push(finding.clone()),
+                _ => lesser.push(finding.clone()),
+            }
         }
         if refuses(policy, finding, in_shell) {
             decision.refuses_for.push(finding.clone());
         }
     }
     // The FAILs come first.
-    decision
-        .shown
-        .sort_by_key(|finding| finding.level != Level::Fail);
+    decision.shown.extend(lesser);
     decision
 }
 

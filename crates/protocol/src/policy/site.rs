@@ -101,14 +101,15 @@ impl Site {
     ) -> (Self, Vec<BadSetting>) {
         // Before Slurm 24.11.3, SLURM_JOB_PARTITION is the job's whole list, with the one in use first.
         let partition = partition.and_then(|list| list.split(',').next());
-        let mut settings: Vec<_> = settings.into_iter().collect();
-        // A partition's setting wins wherever it stands on the line.
-        settings.sort_by_key(|word| Setting::split(word).partition.is_some());
+        let (general, of_partitions): (Vec<_>, Vec<_>) = settings
+            .into_iter()
+            .partition(|word| Setting::split(word).partition.is_none());
         let mut site = Self::default();
         // The settings of other partitions go here, so that their errors are found too.
         let mut elsewhere = Self::default();
         let mut errors = Vec::new();
-        for word in settings {
+        // A partition's setting wins wherever it stands on the line.
+        for word in general.into_iter().chain(of_partitions) {
             let setting = Setting::split(word);
             let applies = setting.partition.is_none() || setting.partition == partition;
             let target = if applies { &mut site } else { &mut elsewhere };
@@ -124,11 +125,14 @@ impl Site {
 
     /// Returns the settings of each partition that has its own, and under `None` those of all others.
     pub fn by_partition<'a>(settings: &[&'a str]) -> BTreeMap<Option<&'a str>, Self> {
-        let named = settings.iter().map(|word| Setting::split(word).partition);
-        let partitions = named.chain([None]);
-        partitions
-            .map(|partition| (partition, Self::of_partition(settings, partition)))
-            .collect()
+        let mut sites = BTreeMap::new();
+        sites.insert(None, Self::of_partition(settings, None));
+        for word in settings {
+            if let Some(name) = Setting::split(word).partition {
+                sites.insert(Some(name), Self::of_partition(settings, Some(name)));
+            }
+        }
+        sites
     }
 
     fn of_partition(settings: &[&str], partition: Option<&str>) -> Self {

@@ -101,11 +101,16 @@ pub fn reason(line: &Fields) -> String {
 
 /// Returns the requeues that have happened, by the run that each has ended.
 pub fn requeues(comment: &str, restarts: u32) -> BTreeMap<u32, Fields<'_>> {
-    let numbered = parse(comment)
-        .filter(is_a_requeue)
-        .filter_map(|line| Some((run_of(&line)?, line)));
-    // A line is written before its requeue, so one of this very run has had none.
-    numbered.filter(|(run, _)| *run < restarts).collect()
+    let mut by_run = BTreeMap::new();
+    for line in parse(comment).filter(is_a_requeue) {
+        // A line is written before its requeue, so one of this very run has had none.
+        if let Some(run) = run_of(&line)
+            && run < restarts
+        {
+            by_run.insert(run, line);
+        }
+    }
+    by_run
 }
 
 fn run_of(line: &Fields) -> Option<u32> {
@@ -122,9 +127,13 @@ fn parse_line(after_marker: &str) -> Fields<'_> {
     let line = after_marker.split([';', '\n']).next().unwrap_or_default();
     let mut words = line.split(' ');
     let event = words.next().unwrap_or_default();
-    let fields = words.map_while(|word| word.split_once('='));
+    let mut fields = Fields::new();
+    for (key, value) in words.map_while(|word| word.split_once('=')) {
+        fields.insert(key, value);
+    }
     // The event comes last, so that no field of the same name replaces it.
-    fields.chain([("event", event)]).collect()
+    fields.insert("event", event);
+    fields
 }
 
 #[cfg(test)]
