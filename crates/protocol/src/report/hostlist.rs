@@ -80,6 +80,9 @@ pub fn expand(list: &str) -> Option<Vec<String>> {
     let mut rest = list.trim();
     loop {
         let (plain, after) = rest.split_at(length_of_plain_text(rest));
+        if stems[0].len() + plain.len() > LONGEST_NAME {
+            return None;
+        }
         for stem in &mut stems {
             stem.push_str(plain);
         }
@@ -95,9 +98,6 @@ pub fn expand(list: &str) -> Option<Vec<String>> {
             };
             stems = vec![String::new()];
             rest = after;
-        }
-        if stems[0].len() + length_of_plain_text(rest) > LONGEST_NAME {
-            return None;
         }
     }
 }
@@ -168,5 +168,12 @@ mod tests {
         ] {
             assert_eq!(super::expand(wrong), None, "{wrong}");
         }
+    }
+
+    #[test]
+    fn a_long_name_is_refused_before_it_is_copied() {
+        let prefix = "n".repeat(super::LONGEST_NAME + 1);
+        assert_eq!(super::expand(&prefix), None);
+        assert_eq!(super::expand(&format!("{prefix}[1-2]")), None);
     }
 }
