@@ -5,6 +5,7 @@
 pub mod command;
 pub mod finding;
 pub mod inspection;
+pub mod interpreter;
 pub mod memlock;
 pub mod memory;
 pub mod mpirun;

@@ -1,9 +1,10 @@
 //! Finds a command's file, as Slurm and execvp will.
 
 use super::launch::Launch;
-use super::options::{UNKNOWN, is_in};
+use super::options::UNKNOWN;
 use crate::files::Root;
 use protocol::finding::text::excerpt;
+use protocol::interpreter::is_an_interpreter;
 use protocol::size_argument::SizeArgument;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -72,12 +73,6 @@ pub fn base_name(word: &OsStr) -> &str {
         .file_name()
         .and_then(OsStr::to_str)
         .unwrap_or_default()
-}
-
-/// An interpreter's name says nothing of what it runs.
-pub fn is_an_interpreter(name: &str) -> bool {
-    let without_version = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
-    is_in("python java R perl ruby node julia MATLAB", without_version)
 }
 
 /// The program's name and its first arguments on one line, if those could help to explain an OOM

@@ -9,6 +9,7 @@ use crate::kernel_log::kills::Holder;
 use crate::prelude::*;
 use protocol::finding::text::{count, excerpt, list, span};
 use protocol::finding::{Bytes, Finding, Id, MIB, Owner};
+use protocol::interpreter::is_an_interpreter;
 
 /// Whether a report ends with a fix.
 #[derive(Clone, Copy, PartialEq)]
@@ -159,7 +160,8 @@ fn add_victim(step: &Step, details: &Details, report: &mut Finding) {
         return;
     };
     report.details.push(known_victim(step, victim));
-    if let Some((command, is_certain)) = &details.command {
+    let says_more = is_an_interpreter(&victim.name) || details.size_argument().is_some();
+    if says_more && let Some((command, is_certain)) = &details.command {
         let doubt = if *is_certain { "" } else { " probably" };
         let line = format!("its command was{doubt}: {}", excerpt(command));
         report.details.push(line);

@@ -13,6 +13,7 @@ use super::ports::Interval;
 use super::traffic;
 use crate::workload::command;
 use protocol::inspection::{Answer, Request};
+use protocol::interpreter::is_an_interpreter;
 use state::Survey;
 use std::collections::BTreeSet;
 use std::time::SystemTime;
@@ -86,8 +87,7 @@ fn commands_of(census: &Census) -> Vec<(i32, String)> {
     let mut names = BTreeSet::new();
     let mut wanted: Vec<&Process> = census.processes.iter().collect();
     // Each of an interpreter's processes may run something else. Of other programs, one process is enough.
-    wanted
-        .retain(|process| command::is_an_interpreter(&process.name) || names.insert(&process.name));
+    wanted.retain(|process| is_an_interpreter(&process.name) || names.insert(&process.name));
     let command = |process: &Process| {
         let words = command_line(process.pid)?;
         Some((process.pid as i32, command::for_a_report(&words)?))
