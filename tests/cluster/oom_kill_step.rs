@@ -27,7 +27,8 @@ fn slurms_own_acceptance_scenario_holds() {
             &format!("-N{nodes} -n2 --mem=128M --oom-kill-step={option}"),
             &script,
         );
-        job.says_once(&format!("FAIL oom-kill on n1: {KILLED}"))
+        job.says_once("FAIL oom-kill on n1: hog was killed")
+            .says_once(&format!("({KILLED} in step"))
             .says("32 MiB, the step's --mem");
         job.says_times(1 - option, "sleeper-woke")
             .says("second-step");

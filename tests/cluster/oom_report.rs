@@ -47,7 +47,7 @@ mp.get_context('fork').Pool(1).map(work, [200 << 20])""#;
         .says("a child of rank 0")
         .says("keeps running and may hang")
         .says("RUNNING")
-        .says("more than --mem-per-cpu=100M");
+        .says("(first try: --mem-per-cpu=200M)");
 }
 
 #[test]
