@@ -129,7 +129,9 @@ fn whose_process(pid: i32, memory: &Memory, tasks: &[Task], known_threads: &[i32
         };
     }
     // The kernel wakes the log's readers late, so the process is mostly gone by now.
-    if known_threads.contains(&pid) || tasks.iter().any(|task| task.pid == pid) {
+    // A task that has exited has the pid 0, and so has a driver's line about no process.
+    let is_a_task = pid != 0 && tasks.iter().any(|task| task.pid == pid);
+    if is_a_task || known_threads.contains(&pid) {
         return Whose::TheSteps;
     }
     Whose::Unknown
