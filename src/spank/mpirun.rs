@@ -34,7 +34,7 @@ fn parent_is_a_launcher() -> bool {
 
 /// Open MPI sends srun's output to /dev/null, so the user hears us only through mpirun's own stderr.
 pub fn stderr_of_open_mpi(command: &[OsString]) -> Option<File> {
-    if !starts_one_of(&OPEN_MPI_DAEMONS, command) || !parent_is_a_launcher() {
+    if !is_open_mpis(command) || !parent_is_a_launcher() {
         return None;
     }
     share_parents_stderr().or_else(reopen_parents_stderr)
@@ -68,6 +68,10 @@ fn reopen_parents_stderr() -> Option<File> {
     opened
         .inspect_err(|error| log::debug!("cannot open mpirun's stderr: {error}"))
         .ok()
+}
+
+pub fn is_open_mpis(command: &[OsString]) -> bool {
+    starts_one_of(&OPEN_MPI_DAEMONS, command)
 }
 
 pub fn is_hydras(command: &[OsString]) -> bool {

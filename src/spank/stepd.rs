@@ -1,6 +1,6 @@
 //! In slurmstepd, as root. Nothing here opens a path that the user chose.
 
-use super::{options, output, submit};
+use super::{mpirun, options, output, submit};
 use crate::os::{Command, Identity, StepCgroup, in_use};
 use crate::prepared::{PREPARED, Prepared};
 use crate::shared_page::SharedPage;
@@ -58,6 +58,7 @@ pub fn prepare(handle: &Handle) {
     };
     let invitation = invitation.as_deref().and_then(Invitation::parse);
     step.is_invited = invitation.is_some();
+    step.is_under_open_mpi = step.is_invited && mpirun::is_open_mpis(&handle.command());
     let Ok(page) = SharedPage::new() else {
         return log::debug!(
             "nothing is checked or watched: there is no memory to share with the tasks"
@@ -167,6 +168,7 @@ fn describe_step(handle: &Handle, policy: Policy, step_memory: Option<&str>) -> 
             && number("SLURM_JOB_ID").is_some_and(|job| job != id.job),
         node_index: spank.job_nodeid().unwrap_or(0),
         is_invited: false,
+        is_under_open_mpi: false,
         policy,
         slurm_has_option: api::HAS_OOM_KILL_STEP,
         job_request: MemoryRequest::explaining(job_memory, stated, step_request),

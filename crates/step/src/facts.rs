@@ -19,6 +19,8 @@ pub struct Step {
     pub node_index: u32,
     /// srun has opened a port for the nodes of this step.
     pub is_invited: bool,
+    /// The tasks are the daemons of Open MPI's mpirun, which kills srun soon after a rank has died.
+    pub is_under_open_mpi: bool,
     pub policy: Policy,
     /// Slurm has `--oom-kill-step`, which sees a kill if it comes before the node's first exit.
     pub slurm_has_option: bool,
@@ -48,6 +50,7 @@ impl Step {
             is_later_job_component: false,
             node_index: 0,
             is_invited: false,
+            is_under_open_mpi: false,
             policy,
             slurm_has_option: false,
             job_memory: 0,

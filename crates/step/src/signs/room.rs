@@ -15,6 +15,10 @@ const MOST_NODES_THAT_ASK: u32 = 32;
 
 /// Says whether this node may ask slurmctld for the job's limits. Without a limit there is no `headroom`.
 pub fn may_ask_for_the_ceiling(step: &Step, headroom: Option<u64>) -> bool {
+    // A report that waits for slurmctld could come after mpirun has killed srun, and be lost.
+    if step.is_under_open_mpi {
+        return false;
+    }
     headroom.is_none_or(|room| room >= ROOM_FOR_CALLS) && step.nodes <= MOST_NODES_THAT_ASK
 }
 
@@ -31,6 +35,13 @@ mod tests {
         assert!(may_ask_for_the_ceiling(&step, Some(4 * MIB)));
         assert!(!may_ask_for_the_ceiling(&step, Some(3 * MIB)));
         step.nodes = 33;
+        assert!(!may_ask_for_the_ceiling(&step, None));
+    }
+
+    #[test]
+    fn a_report_under_mpirun_does_not_wait_for_slurmctld() {
+        let mut step = test_step();
+        step.is_under_open_mpi = true;
         assert!(!may_ask_for_the_ceiling(&step, None));
     }
 }
