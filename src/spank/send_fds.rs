@@ -21,50 +21,55 @@ pub fn before_the_checks(handle: &Handle, prepared: &Prepared) {
     if !step.origin.step.is_shell() && step.job_has_other_nodes() && step.node_index == 0 {
         sys::job_socket::tell_batch_step(step.origin.step.job, &StepNote::RunsHere);
     }
-    let Some(watch) = watcher(handle) else { return };
-    let send = |kind, path: &str| {
-        Dir::open(path.as_ref())
-            .map(|dir| watch.send_fd(kind, dir.as_fd()))
-            .ok()
+    if let Some(watch) = WATCH.get()
+        && !is_in_a_container(handle)
+    {
+        send_directories(handle, watch, step.policy.mode);
+    }
+}
+
+fn send_directories(handle: &Handle, watch: &Watch, mode: Mode) {
+    let send = |kind: TaskFd, path: &str| {
+        if let Ok(dir) = Dir::open(path.as_ref()) {
+            watch.send_fd(kind, dir.as_fd());
+        }
     };
     // Looking up a mount point asks nothing of the file system that is mounted there.
     send(TaskFd::Shm, watch::SHM);
-    if prepared.step.policy.mode > Mode::Off {
-        send(TaskFd::Cwd, ".");
-        // Slurm itself asks for TMPDIR in this process, so a file server that hangs here would stop the task anyway.
-        match handle
-            .variable("TMPDIR")
-            .filter(|dir| !dir.is_empty() && dir != TMP)
-        {
-            Some(dir) => send(TaskFd::Tmpdir, &dir),
-            None => send(TaskFd::Tmp, TMP),
-        };
+    if mode == Mode::Off {
+        return;
+    }
+    send(TaskFd::Cwd, ".");
+    // Slurm itself asks for TMPDIR in this process, so a file server that hangs here would stop the task anyway.
+    match handle.variable("TMPDIR").as_deref() {
+        None | Some("" | TMP) => send(TaskFd::Tmp, TMP),
+        Some(dir) => send(TaskFd::Tmpdir, dir),
     }
 }
 
 /// Under `--container`, the program will not see the directories that we see.
-fn watcher(handle: &Handle) -> Option<&'static Watch> {
-    WATCH
-        .get()
-        .filter(|_| handle.variable("SLURM_CONTAINER").is_none())
+fn is_in_a_container(handle: &Handle) -> bool {
+    handle.variable("SLURM_CONTAINER").is_some()
 }
 
-/// Closes in /dev/shm are watched only where room is short, so that a healthy step's watcher stays asleep.
 pub fn after_the_checks(handle: &Handle, prepared: &Prepared, outcome: &Outcome) {
-    outcome
-        .gpus
-        .iter()
-        .for_each(|number| prepared.page.note_gpu(*number));
-    WATCH
-        .get()
-        .filter(|_| !outcome.gpus.is_empty())
-        .inspect(|watch| watch.wake());
-    if let Some(watch) = WATCH.get().filter(|_| !outcome.commands.is_empty())
+    for number in &outcome.gpus {
+        prepared.page.note_gpu(*number);
+    }
+    let Some(watch) = WATCH.get() else {
+        return;
+    };
+    if !outcome.gpus.is_empty() {
+        watch.wake();
+    }
+    if !outcome.commands.is_empty()
         && let Ok((_, watchers)) = questions::pose(&Question::Commands(outcome.commands.clone()))
     {
         watch.send_fd(TaskFd::Question, watchers.as_fd());
     }
-    if let Some(watch) = watcher(handle).filter(|_| outcome.has_little_shm)
+    // Closes in /dev/shm are watched only where room is short, so that a healthy step's watcher stays asleep.
+    if outcome.has_little_shm
+        && !is_in_a_container(handle)
         && let Some(closes) = watch::listen_for_closes()
     {
         watch.send_fd(TaskFd::ShmCloses, closes.as_fd());

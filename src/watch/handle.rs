@@ -69,7 +69,7 @@ pub fn release_hook() {
 pub struct Watch(FdChannel);
 
 impl Watch {
-    /// Also the thread's end.
+    /// Returns the hooks' side, and the thread's end of the channel.
     pub(super) fn new() -> io::Result<(Self, FdChannel)> {
         FdChannel::pair().map(|(outside, inside)| (Self(outside), inside))
     }

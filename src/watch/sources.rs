@@ -1,7 +1,7 @@
 //! The event loop. It turns what is ready into events, and no source may block.
 
 use super::cgroup::JOB;
-use super::handle::{NODE_IS_AT_FAULT, ReleaseAll, mailbox};
+use super::handle::{NODE_IS_AT_FAULT, ReleaseAll, Request, mailbox};
 use super::watcher::Watcher;
 use crate::os::{FdChannel, Limiter, TaskFd};
 use nix::poll::{PollFd, PollFlags, poll};
@@ -22,73 +22,91 @@ enum Source {
     Inspection,
 }
 
-/// Each source is listed with the milliseconds between two useless wake-ups, once there have been many.
-const SOURCES: [(Source, u64); 7] = [
-    (Source::ShmCloses, 5),
-    (Source::Srun, 20),
-    // A job that churns file cache at its limit changes that file a hundred times a second.
-    (Source::MemoryEvents, 200),
-    (Source::JobLimit, 200),
-    (Source::MemoryPressure, 200),
-    (Source::KernelLog, 200),
-    (Source::Inspection, 200),
-];
+impl Source {
+    const ALL: [Self; 7] = [
+        Self::ShmCloses,
+        Self::Srun,
+        Self::MemoryEvents,
+        Self::JobLimit,
+        Self::MemoryPressure,
+        Self::KernelLog,
+        Self::Inspection,
+    ];
+
+    /// Returns the time between two useless wake-ups, once there have been many.
+    fn pause(self) -> Duration {
+        match self {
+            Self::ShmCloses => Duration::from_millis(5),
+            Self::Srun => Duration::from_millis(20),
+            // A job that churns file cache at its limit changes `memory.events` a hundred times a second.
+            _ => Duration::from_millis(200),
+        }
+    }
+}
+
+/// A source, and what the loop knows of it.
+struct Watched {
+    source: Source,
+    limiter: Limiter,
+    /// What the latest poll has said of it.
+    ready: PollFlags,
+}
 
 impl Watcher {
     pub fn run(mut self, channel: &FdChannel) {
         let _at_the_end = ReleaseAll;
-        let mut limiters =
-            SOURCES.map(|(_, pause)| Limiter::new(Duration::from_millis(pause), self.started));
+        let mut sources = Source::ALL.map(|source| Watched {
+            source,
+            limiter: Limiter::new(source.pause(), self.started),
+            ready: PollFlags::empty(),
+        });
         loop {
-            let ready = match self.sleep(channel, &limiters) {
-                Ok(ready) => ready,
-                Err(error) => {
-                    return self.complain(&format!("the watcher stops, since poll fails: {error}"));
-                }
-            };
+            if let Err(error) = self.sleep(channel, &mut sources) {
+                return self.complain(&format!("the watcher stops, since poll fails: {error}"));
+            }
             self.read_channel(channel);
             self.read_stage();
-            // First, so that the pid of a task that has long exited ties no kill to this step.
-            while let Some(request) = { mailbox().requests.pop_front() } {
+            // The exits come before the sources, so that the pid of a task that is long gone ties no kill to this step.
+            while let Some(request) = next_request() {
                 if !self.serve(request) {
                     return;
                 }
             }
-            for (((source, _), limiter), ready) in SOURCES.into_iter().zip(&mut limiters).zip(ready)
-            {
-                let now = Instant::now();
-                let is_due = source == Source::Inspection
-                    && self.inspector.due().is_some_and(|due| due <= now);
-                match (!ready.is_empty() || is_due).then(|| self.wake(source, ready)) {
-                    Some(true) => limiter.reset(now),
-                    Some(false) => limiter.woke_in_vain(now),
-                    None => {}
-                }
+            for watched in &mut sources {
+                self.read_if_ready(watched);
             }
             self.feed(Event::Timer);
         }
     }
 
-    fn sleep(
-        &self,
-        channel: &FdChannel,
-        limiters: &[Limiter],
-    ) -> nix::Result<[PollFlags; SOURCES.len()]> {
-        let (now, mut fds) = (Instant::now(), Vec::with_capacity(SOURCES.len() + 1));
-        let mut due = [
-            self.node.due().map(|due| self.started + due),
-            self.inspector.due(),
-        ]
-        .into_iter()
-        .flatten()
-        .min();
-        for ((source, _), limiter) in SOURCES.into_iter().zip(limiters) {
-            let rests_until = limiter.rests_until(now);
-            due = due.into_iter().chain(rests_until).min();
-            // The channel, asked for nothing, fills the place of a source that is not watched.
-            let interest = self.interest(source).filter(|_| rests_until.is_none());
-            let (fd, flags) = interest.unwrap_or((channel.as_fd(), PollFlags::empty()));
-            fds.push(PollFd::new(fd, flags));
+    fn read_if_ready(&mut self, watched: &mut Watched) {
+        let now = Instant::now();
+        let is_due = watched.source == Source::Inspection
+            && self.inspector.due().is_some_and(|due| due <= now);
+        if watched.ready.is_empty() && !is_due {
+            return;
+        }
+        if self.wake(watched.source, watched.ready) {
+            watched.limiter.reset(now);
+        } else {
+            watched.limiter.woke_in_vain(now);
+        }
+    }
+
+    /// Returns once a source or the channel is ready, or something is due.
+    fn sleep(&self, channel: &FdChannel, sources: &mut [Watched]) -> nix::Result<()> {
+        let now = Instant::now();
+        let node_due = self.node.due().map(|due| self.started + due);
+        let mut due = earlier(node_due, self.inspector.due());
+        let mut fds = Vec::with_capacity(sources.len() + 1);
+        for watched in sources.iter() {
+            let rests_until = watched.limiter.rests_until(now);
+            due = earlier(due, rests_until);
+            fds.push(match self.interest(watched.source) {
+                Some((fd, flags)) if rests_until.is_none() => PollFd::new(fd, flags),
+                // The channel, asked for nothing, fills the place of a source that is not watched.
+                _ => PollFd::new(channel.as_fd(), PollFlags::empty()),
+            });
         }
         fds.push(PollFd::new(channel.as_fd(), PollFlags::POLLIN));
         match poll(&mut fds, sys::poll_timeout(due)) {
@@ -96,11 +114,15 @@ impl Watcher {
             Err(nix::Error::ENOMEM) => std::thread::sleep(Duration::from_millis(200)),
             Err(error) => return Err(error),
         }
-        let state = |index: usize| fds[index].revents().unwrap_or(PollFlags::empty());
-        if !(state(SOURCES.len()) - PollFlags::POLLIN).is_empty() {
+        let state_of = |fd: &PollFd| fd.revents().unwrap_or(PollFlags::empty());
+        let channels_errors = state_of(&fds[sources.len()]) - PollFlags::POLLIN;
+        if !channels_errors.is_empty() {
             return Err(nix::Error::EBADF);
         }
-        Ok(std::array::from_fn(state))
+        for (watched, fd) in sources.iter_mut().zip(&fds) {
+            watched.ready = state_of(fd);
+        }
+        Ok(())
     }
 
     /// Returns what to poll for a source, unless it is not watched now.
@@ -154,7 +176,7 @@ impl Watcher {
             if let Some((kind, fd)) = TaskFd::from_tag(tag).zip(fd) {
                 self.receive(kind, fd);
             } else if tag == NODE_IS_AT_FAULT {
-                // At once, since a requeue may follow, which ends this process.
+                // The health check starts at once, since a requeue may follow, which ends this process.
                 self.feed(Event::NodeIsAtFault);
                 self.feed(Event::Timer);
             }
@@ -172,5 +194,17 @@ impl Watcher {
             self.has_verdict = true;
             self.feed(Event::Decided(start));
         }
+    }
+}
+
+/// The mailbox is unlocked again when this returns, since serving a request locks it too.
+fn next_request() -> Option<Request> {
+    mailbox().requests.pop_front()
+}
+
+fn earlier(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {
+    match (one, other) {
+        (Some(one), Some(other)) => Some(one.min(other)),
+        _ => one.or(other),
     }
 }
