@@ -28,6 +28,8 @@ pub enum Flag {
     /// The watcher cannot see OOM kills.
     Unwatched = 1,
     CommandIsUnusable = 2,
+    /// The first task has sent the watcher its connection to srun.
+    HasReachedSrun = 4,
 }
 
 #[derive(Clone, Copy)]
@@ -106,6 +108,7 @@ impl SharedPage {
             verdict,
             told,
             refusal: self.refusal(),
+            has_reached_srun: self.has(Flag::HasReachedSrun),
         })
     }
 

@@ -4,6 +4,7 @@ use super::{idle_options, probe, restart, send_fds};
 use crate::os::TaskFd;
 use crate::prepared::Prepared;
 use crate::questions::Question;
+use crate::shared_page::Flag;
 use crate::slurm::api::{self, Handle};
 use crate::slurm::fault;
 use crate::watch::WATCH;
@@ -48,7 +49,7 @@ pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> Ve
             carry_out(prepared, action);
         }
         event = match turn.next {
-            Next::AskSrun(report) => ask_srun(gate, &report),
+            Next::AskSrun(report) => ask_srun(prepared, gate, &report),
             Next::AskToRequeue(request) => ask_to_requeue(request),
             Next::Decide(verdict) => return verdict,
         };
@@ -131,7 +132,7 @@ fn carry_out(prepared: &Prepared, action: Action) {
     }
 }
 
-fn ask_srun(gate: Option<GateAddress>, report: &NodeReport) -> Event {
+fn ask_srun(prepared: &Prepared, gate: Option<GateAddress>, report: &NodeReport) -> Event {
     let Some(gate) = gate else {
         return Event::SrunIsSilent;
     };
@@ -142,6 +143,7 @@ fn ask_srun(gate: Option<GateAddress>, report: &NodeReport) -> Event {
         && let Some(watch) = WATCH.get()
     {
         watch.send_fd(TaskFd::Srun, connection.as_fd());
+        prepared.page.set(Flag::HasReachedSrun);
     }
     Event::SrunReplied(reply)
 }

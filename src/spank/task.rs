@@ -3,7 +3,7 @@
 use super::leader::lead;
 use crate::os::{TaskFd, cancellable};
 use crate::prepared::{PREPARED, Prepared};
-use crate::shared_page::SharedPage;
+use crate::shared_page::{Flag, SharedPage};
 use crate::slurm::api::{self, Handle};
 use crate::slurm::fault;
 use crate::watch::WATCH;
@@ -46,6 +46,13 @@ fn start_or_refuse(handle: &Handle, prepared: &Prepared, is_leader: bool) {
         }
         let verdict = catch_unwind(AssertUnwindSafe(|| lead(handle, prepared, repair)));
         prepared.page.decide(verdict.unwrap_or(Verdict::Start));
+        // The watcher may hold reports for an srun that it will now never get.
+        if prepared.step.is_invited
+            && !prepared.page.has(Flag::HasReachedSrun)
+            && let Some(watch) = WATCH.get()
+        {
+            watch.wake();
+        }
     }
     if !start::tasks_wait(policy) {
         return;

@@ -31,6 +31,8 @@ pub struct Start {
     pub told: Vec<(Id, Level)>,
     /// If this node is to note a refusal in the job's record.
     pub refusal: Option<(Id, Owner)>,
+    /// The task has sent its connection to srun. `Event::SrunReached` may still be on its way.
+    pub has_reached_srun: bool,
 }
 
 /// The most memory that a step has held, file cache included, and the limit that it ran under.

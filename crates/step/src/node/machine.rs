@@ -70,12 +70,18 @@ impl NodeStep {
         match event {
             Event::Decided(start) => {
                 self.start = start;
-                self.say_what_was_held();
+                if !self.start.has_reached_srun {
+                    self.say_what_was_held();
+                }
             }
             Event::HasTerminal => self.is_interactive = true,
             Event::NodeIsAtFault => self.check_health(),
             Event::WasRestarted { killed_at } => self.was_restarted(killed_at),
-            Event::AskedToRequeue(request) => self.start_requeue_for_bad_nodes(request),
+            Event::AskedToRequeue(request) => {
+                // The task asks only after it has tried srun.
+                self.say_what_was_held();
+                self.start_requeue_for_bad_nodes(request);
+            }
             Event::Ceiling(ceiling) => self.step.ceiling = Some(ceiling),
             Event::SrunReached => {
                 self.srun = Some(Default::default());

@@ -145,6 +145,12 @@ impl World {
     }
 
     fn join(&mut self, index: usize) {
+        // The watcher can see the verdict before it has received the connection.
+        let start = Start {
+            has_reached_srun: self.nodes[index].is_connected,
+            ..Start::default()
+        };
+        self.tell_node(index, Event::Decided(start));
         if self.nodes[index].is_connected {
             self.tell_srun(Input::Joined {
                 key: index as u64,
@@ -154,7 +160,6 @@ impl World {
             });
             self.tell_node(index, Event::SrunReached);
         }
-        self.tell_node(index, Event::Decided(Start::default()));
     }
 
     fn start(&mut self) {
