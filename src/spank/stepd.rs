@@ -12,6 +12,7 @@ use protocol::finding::text::excerpt;
 use protocol::memory::MemoryRequest;
 use protocol::policy::{Mode, Policy, Site};
 use protocol::probe::{InUse, NodeMounts};
+use protocol::report::StepId;
 use protocol::report::logfmt::Origin;
 use protocol::wire::Invitation;
 use std::os::unix::fs::MetadataExt;
@@ -49,20 +50,17 @@ pub fn prepare(handle: &Handle) {
     }
     let given = options::given(|name| handle.variable(name), true);
     let policy = Policy::resolve(&site, &given.in_run(handle.number("SLURM_RESTART_COUNT")));
-    let Some((mut step, gid)) =
-        describe_step(handle, policy, step_memory.as_deref()).zip(handle.spank.job_gid().ok())
-    else {
-        return log::debug!(
-            "nothing is checked or watched: Slurm does not give the step's id or its user"
-        );
+    let step = describe_step(handle, policy, step_memory.as_deref());
+    let (Some(mut step), Ok(gid)) = (step, handle.spank.job_gid()) else {
+        log::debug!("nothing is checked or watched: Slurm does not give the step's id or its user");
+        return;
     };
     let invitation = invitation.as_deref().and_then(Invitation::parse);
     step.is_invited = invitation.is_some();
     step.is_under_open_mpi = step.is_invited && mpirun::is_open_mpis(&handle.command());
     let Ok(page) = SharedPage::new() else {
-        return log::debug!(
-            "nothing is checked or watched: there is no memory to share with the tasks"
-        );
+        log::debug!("nothing is checked or watched: there is no memory to share with the tasks");
+        return;
     };
     let cgroup = StepCgroup::of_this_stepd();
     let mut in_use = InUse::default();
@@ -131,14 +129,7 @@ fn describe_step(handle: &Handle, policy: Policy, step_memory: Option<&str>) -> 
     let spank = &handle.spank;
     let id = handle.step_id()?;
     let number = |name| handle.number(name);
-    // SPANK counts within one component of a heterogeneous step.
-    let whole = |name, own: u32| {
-        if id.is_shell() || id.is_extern() {
-            1
-        } else {
-            number(name).unwrap_or(own).max(own)
-        }
-    };
+    let whole = |variable, own| in_all_components(handle, id, variable, own);
     let uid = spank.job_uid().ok()?;
     let own_tasks = spank.job_total_task_count().unwrap_or(1).max(1);
     let tasks = whole("SLURM_STEP_NUM_TASKS", own_tasks);
@@ -185,6 +176,14 @@ fn describe_step(handle: &Handle, policy: Policy, step_memory: Option<&str>) -> 
     })
 }
 
+/// SPANK counts within one component of a heterogeneous step. `variable` has the count of the whole step.
+fn in_all_components(handle: &Handle, id: StepId, variable: &str, own: u32) -> u32 {
+    if id.is_shell() || id.is_extern() {
+        return 1;
+    }
+    handle.number(variable).unwrap_or(own).max(own)
+}
+
 /// Returns the tasks' limit, which Slurm copies from the shell that submitted the step.
 fn stack_limit(handle: &Handle) -> Option<u64> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_STACK).ok()?;
@@ -209,7 +208,7 @@ fn node_name() -> String {
 }
 
 pub fn task_forked(handle: &Handle) {
-    let Some((Prepared { step, .. }, watch)) = PREPARED.get().zip(WATCH.get()) else {
+    let (Some(Prepared { step, .. }), Some(watch)) = (PREPARED.get(), WATCH.get()) else {
         return;
     };
     let (Some(local_id), Ok(pid), Ok(rank)) = (
@@ -231,7 +230,7 @@ pub fn task_forked(handle: &Handle) {
 }
 
 pub fn task_exited(handle: &Handle) {
-    let Some((prepared, local_id)) = PREPARED.get().zip(handle.local_task_id()) else {
+    let (Some(prepared), Some(local_id)) = (PREPARED.get(), handle.local_task_id()) else {
         return;
     };
     prepared.page.task_exited(local_id);
@@ -245,9 +244,11 @@ pub fn task_exited(handle: &Handle) {
 }
 
 pub fn exit(_: &Handle) {
-    if let Some(prepared) = PREPARED.get()
-        && WATCH.get().is_some_and(|watch| !watch.stop())
-    {
+    let (Some(prepared), Some(watch)) = (PREPARED.get(), WATCH.get()) else {
+        return;
+    };
+    let has_finished = watch.stop();
+    if !has_finished {
         let step = prepared.step.origin.step;
         api::log(&format!(
             "preflight: the watcher of step {step} is still busy, so the step may keep running on other nodes"

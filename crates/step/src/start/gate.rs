@@ -88,7 +88,7 @@ impl<F: Fabrics> Gate<F> {
                 has_room,
             } => self.hear(key, report, has_room, now),
             GateInput::Timer => self.act_on_time(now),
-            GateInput::Close => self.decide(),
+            GateInput::Close => self.close(),
         }
         core::mem::take(&mut self.outputs)
     }
@@ -141,8 +141,10 @@ impl<F: Fabrics> Gate<F> {
     fn dismiss(&mut self, node: &Waiting, was_refused: bool) {
         self.has_dismissed = true;
         // This node is about to end the step, and srun with it.
-        if self.tally.is_refused() && !was_refused {
+        let is_the_first_refusal = self.tally.is_refused() && !was_refused;
+        if is_the_first_refusal {
             self.print_findings();
+            // While the gate is open, the refusal will be printed with the verdict.
             if self.state != State::Open {
                 self.print_refusal(false);
             }
@@ -151,20 +153,18 @@ impl<F: Fabrics> Gate<F> {
     }
 
     fn act_on_time(&mut self, now: Duration) {
-        if self.due().is_none_or(|due| due > now) {
-            return;
+        let has_come = |time: Option<Duration>| time.is_some_and(|time| time <= now);
+        if has_come(self.expiry) {
+            let tasks = count(self.tally.missing_tasks(), "task");
+            self.give_the_verdict(format!(
+                "preflight: no report came from the nodes of {tasks} within gate_wait; deciding without them\n"
+            ));
+        } else if has_come(self.due()) {
+            self.print_findings();
         }
-        if self.expiry.take().is_none() {
-            return self.print_findings();
-        }
-        let tasks = count(self.tally.missing_tasks(), "task");
-        self.give_the_verdict(format!(
-            "preflight: no report came from the nodes of {tasks} within gate_wait; deciding without them\n"
-        ));
     }
 
-    fn decide(&mut self) {
-        self.expiry = None;
+    fn close(&mut self) {
         if self.state == State::Open {
             self.give_the_verdict(String::new());
         } else {
@@ -174,6 +174,7 @@ impl<F: Fabrics> Gate<F> {
 
     /// `remark` is printed after the findings.
     fn give_the_verdict(&mut self, remark: String) {
+        self.expiry = None;
         let mut differences = self.tally.add_differences(self.fabrics.take_differences());
         let refused = self.tally.is_refused();
         let is_unanimous = self.has_heard_all() && !self.has_dismissed;

@@ -30,8 +30,9 @@ pub enum Event {
     SrunReplied(Reply),
     /// srun could not be reached or has not answered, so it may not have the report.
     SrunIsSilent,
-    /// With both of these, the watcher has told the user.
+    /// The watcher has requeued the job, and has told the user.
     Requeued,
+    /// The watcher has told the user why not.
     NotRequeued,
     WatcherIsSilent,
 }
@@ -177,7 +178,7 @@ impl<'a> NodeStart<'a> {
         };
         self.tell_the_admins(&differences);
         if !refused {
-            return self.act_on_the_verdict(Blame::LeftToAnother);
+            return self.act_without_a_refusal();
         }
         self.decision
             .refuses_for
@@ -221,16 +222,24 @@ impl<'a> NodeStart<'a> {
 
     fn act_on_the_verdict(&mut self, blame: Blame) -> Next {
         self.log_refusal();
-        if !self.decision.refuses_for.is_empty() && blame != Blame::LeftToAnother {
-            self.acts_on_the_refusal = true;
-            return self.ask_to_requeue(blame);
+        if self.decision.refuses_for.is_empty() {
+            return self.act_without_a_refusal();
         }
+        if blame == Blame::LeftToAnother {
+            return self.finish();
+        }
+        self.acts_on_the_refusal = true;
+        self.ask_to_requeue(blame)
+    }
+
+    /// A node can be at fault and still refuse nothing: outside `strict`, or under a site's default for a script.
+    fn act_without_a_refusal(&mut self) -> Next {
         if !is_at_fault(&self.findings) {
             return self.finish();
         }
         if self.step.policy.mode != Mode::Strict {
             // No step is refused, so the user's `--preflight-requeue` has nothing to act on.
-            return self.finish_and_tell_who_asked(&NoRequeue::NotStrict);
+            return self.explain_if_the_user_asked(&NoRequeue::NotStrict);
         }
         if self.step.origin.step.is_batch() {
             // `decide` has spared the script. If the job can move on, that is better still.
@@ -260,8 +269,10 @@ impl<'a> NodeStart<'a> {
     }
 
     fn ask_to_requeue(&mut self, blame: Blame) -> Next {
-        let first_fault = fails(self.faults()).next().map(|finding| finding.id);
-        let (Some(_), Some(id)) = (self.step.policy.requeue, first_fault) else {
+        if self.step.policy.requeue.is_none() {
+            return self.finish();
+        }
+        let Some(id) = fails(self.faults()).next().map(|finding| finding.id) else {
             return self.finish();
         };
         match blame {
@@ -271,7 +282,7 @@ impl<'a> NodeStart<'a> {
                 is_a_shortage: fails(self.faults()).all(is_a_shortage),
             }),
             Blame::LeftToAnother => self.finish(),
-            Blame::NotTheNodes => self.finish_and_tell_who_asked(&NoRequeue::NotTheNodes),
+            Blame::NotTheNodes => self.explain_if_the_user_asked(&NoRequeue::NotTheNodes),
             Blame::Shared => self.finish_without_a_requeue(&NoRequeue::Shared),
             Blame::Unknown => self.finish_without_a_requeue(&NoRequeue::NoGate),
         }
@@ -286,7 +297,7 @@ impl<'a> NodeStart<'a> {
     }
 
     /// A site's setting need not be explained to a user who has not asked for a requeue.
-    fn finish_and_tell_who_asked(&mut self, why: &NoRequeue) -> Next {
+    fn explain_if_the_user_asked(&mut self, why: &NoRequeue) -> Next {
         let requeue = self.step.policy.requeue;
         if requeue.is_some_and(|requeue| requeue.is_the_users) {
             return self.finish_without_a_requeue(why);
