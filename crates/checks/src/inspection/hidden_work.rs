@@ -11,8 +11,10 @@ const IDLE_SLEEPS_IN_A_SECOND: u64 = 200;
 /// A busy CPU has 100 ticks in a second.
 const IDLE_KERNEL_TICKS_IN_A_SECOND: u64 = 10;
 const IDLE_CACHE_CHANGE: u64 = 256 << 10;
-/// How often a busy process is looked at, to learn what it sleeps for.
-const LOOKS: usize = 16;
+/// A busy process must be seen asleep this often, to learn what it sleeps for.
+const SIGHTINGS: usize = 8;
+/// On a crowded CPU it is mostly waiting to run, so that can take many looks.
+const MOST_LOOKS: usize = 400;
 const PAUSE_BETWEEN_LOOKS: Duration = Duration::from_micros(300);
 
 /// The counters that rise while a step works without reading or writing.
@@ -92,15 +94,19 @@ fn kernel_ticks(pid: u32) -> Option<u64> {
 /// A loop that polls with short sleeps, as in MPI_Finalize, wakes as often as one that waits for a file server.
 /// But the kernel tells where a process sleeps.
 fn sleeps_only_on_a_timer(pid: u32) -> bool {
-    let mut was_seen_asleep = false;
-    for _ in 0..LOOKS {
+    let mut sightings = 0;
+    for _ in 0..MOST_LOOKS {
         let place = read(format!("/proc/{pid}/wchan")).unwrap_or_default();
         let is_running = place == "0";
-        if !is_running && !place.contains("nanosleep") {
+        if place.contains("nanosleep") {
+            sightings += 1;
+        } else if !is_running {
             return false;
         }
-        was_seen_asleep |= !is_running;
+        if sightings == SIGHTINGS {
+            return true;
+        }
         std::thread::sleep(PAUSE_BETWEEN_LOOKS);
     }
-    was_seen_asleep
+    sightings > 0
 }
