@@ -77,19 +77,27 @@ fn the_output_of_the_killed_run_is_kept_unless_the_user_has_chosen_an_open_mode(
 
 /// Older releases of sbatch drop the variables that carry the options.
 #[test]
-fn the_options_work_under_export_and_say_so_where_they_cannot() {
+fn the_options_work_under_export() {
     let lab = Lab::take();
     let runs = lab.all(&[
-        ("-w n1 --mem=64M --oom-requeue=1G --export=NONE", "/lab/hog 90"),
-        ("-w n2 --mem=200M --preflight-usage --export=A=1", "/lab/hog 20"),
         (
-            "-w n2 --mem=64M --oom-requeue=1G --preflight-usage --export=ALL,PREFLIGHT_FAULT=old-kernel",
-            "srun true",
+            "-w n1 --mem=64M --oom-requeue=1G --export=NONE",
+            "/lab/hog 90",
+        ),
+        (
+            "-w n2 --mem=200M --preflight-usage --export=A=1",
+            "/lab/hog 20",
         ),
     ]);
     runs[0].says("COMPLETED 128M 1");
     runs[1].says("memory: job");
-    runs[2].says_once("--oom-requeue has no effect");
+}
+
+#[test]
+fn an_option_that_cannot_act_says_so_once() {
+    let lab = Lab::take();
+    let options = "-w n2 --mem=64M --oom-requeue=1G --export=ALL,PREFLIGHT_FAULT=old-kernel";
+    lab.all(&[(options, "srun true")])[0].says_once("--oom-requeue has no effect");
 }
 
 #[test]
