@@ -185,10 +185,9 @@ fn what_was_asked_for_happens_in_time(world: &World) -> Verdict {
             }
         })
         .max();
-    if let Some((limit, hang)) = policy
-        .stall
-        .filter(|_| policy.ends_for.contains(Id::StepStalled))
-        .zip(hang)
+    if policy.ends_for.contains(Id::StepStalled)
+        && let Some(limit) = policy.stall
+        && let Some(hang) = hang
         && all_reach_srun(world)
     {
         // A node's exit is progress too.

@@ -53,11 +53,9 @@ pub fn overlap(one: &Range<Time>, other: &Range<Time>) -> Time {
 
 impl Node {
     pub fn new(scenario: &Scenario, index: usize) -> Self {
-        let (policy, nodes, plan) = (
-            scenario.policy(),
-            scenario.nodes.len() as u32,
-            scenario.nodes[index].clone(),
-        );
+        let policy = scenario.policy();
+        let nodes = scenario.nodes.len() as u32;
+        let plan = scenario.nodes[index].clone();
         let schedule = Schedule {
             started: Duration::from_millis(scenario.seed),
             stall: policy.stall,

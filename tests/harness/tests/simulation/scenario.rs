@@ -168,9 +168,11 @@ impl Scenario {
             ),
             (Flag::OomKillStep, "1"),
         ];
-        scenario
-            .options
-            .extend(options.into_iter().filter(|_| random.one_in(2)));
+        for option in options {
+            if random.one_in(2) {
+                scenario.options.push(option);
+            }
+        }
         scenario.choose_work_and_links(random);
         scenario.choose_faults(random);
         if random.one_in(4) {

@@ -382,11 +382,10 @@ impl World {
     }
 
     fn fate(&self) -> JobFate {
-        match self
-            .seen
-            .interruption
-            .filter(|_| !self.scenario.controller_is_away.contains(&self.now))
-        {
+        if self.scenario.controller_is_away.contains(&self.now) {
+            return JobFate::Other;
+        }
+        match self.seen.interruption {
             Some((at, Interruption::TimeLimit)) => {
                 JobFate::TimedOut(Duration::from_millis(self.now - at))
             }
@@ -432,7 +431,10 @@ impl World {
             .as_ref()
             .and_then(WholeStep::due)
             .map(|due| in_milliseconds(due).max(self.now));
-        if let Some(due) = due.filter(|_| std::mem::replace(&mut self.srun_timer, due) != due) {
+        if let Some(due) = due
+            && self.srun_timer != Some(due)
+        {
+            self.srun_timer = Some(due);
             self.plan(due, Happening::SrunTimer);
         }
     }
@@ -451,9 +453,10 @@ impl World {
             .machine
             .due()
             .map(|due| in_milliseconds(due).max(self.now));
-        if let Some(due) =
-            due.filter(|_| std::mem::replace(&mut self.nodes[index].timer, due) != due)
+        if let Some(due) = due
+            && self.nodes[index].timer != Some(due)
         {
+            self.nodes[index].timer = Some(due);
             self.plan(due, Happening::NodeTimer(index));
         }
     }
