@@ -2,7 +2,9 @@
 .PHONY: tools lint unit check demo test test-all test-v1 test-packages test-wheels test-torch test-apptainer test-snakemake test-three test-arm tools-extras simulate soak fuzz bench
 
 CLUSTER := tests/lab/cluster.sh
-SUITE := $(CARGO) test --locked --test cluster -- --test-threads=1 --nocapture
+# usage: $(call two_clusters,RELEASE) COMMAND
+two_clusters = $(CLUSTER) $1 $(CLUSTER) $1
+SUITE := $(CARGO) test --locked --test cluster -- --test-threads=2 --nocapture
 ORACLES := $(CARGO) test --locked --test oracles -- --nocapture
 # What differs between Slurm's releases, and between the kernels and MPIs that come with them.
 # These run on the very build that we ship, so they inject no fault.
@@ -49,13 +51,13 @@ demo: tools
 test: tools
 	$(MAKE) check
 	$(ORACLES) nccl::
-	$(CLUSTER) 24.11 $(SUITE)
-	PREFLIGHT_LAB_PROFILE=release $(CLUSTER) 22.05 $(SUITE) $(BY_RELEASE)
+	$(call two_clusters,24.11) $(SUITE)
+	PREFLIGHT_LAB_PROFILE=release $(call two_clusters,22.05) $(SUITE) $(BY_RELEASE)
 	tests/plugin-file.sh build/lab-22.05/spank_preflight.so
 	$(CLUSTER) 26.05 $(SUITE) $(ON_THE_NEWEST)
 
 test-all: tools check test-v1 test-packages test-wheels test-torch test-apptainer test-snakemake test-three test-arm
-	for release in 22.05 24.11 26.05; do $(CLUSTER) $$release $(SUITE) || exit; done
+	for release in 22.05 24.11 26.05; do $(call two_clusters,$$release) $(SUITE) || exit; done
 
 test-v1: tools
 	PREFLIGHT_LAB_CGROUP=v1 $(CLUSTER) 22.05 $(SUITE) --ignored cgroup_v1::

@@ -1,6 +1,6 @@
 //! One account of a step that ends badly, and silence where Slurm's own line says it all.
 
-use crate::lab::{Lab, N1, N2, Run, STOP};
+use crate::lab::{BOTH, Lab, N1, N2, Run, STOP};
 use crate::launches::install;
 use crate::oom_kill_step::KILL_AFTER_AN_EXIT;
 use std::process::Command;
@@ -355,14 +355,9 @@ fn at_the_time_limit_a_hung_step_says_for_how_long_nothing_moved() {
         &format!("srun sh -c 'touch {STOP}.ready; exec sleep 999'; echo never"),
     );
     let job = format!("({job}) > /dev/null; await '! squeue -h | grep -q .'; cat /tmp/alice.out");
-    // slurmctld looks at the limits every 30 s.
-    lab.watch_then(
-        N1,
-        &job,
-        "scontrol update job=$(squeue -h -o %i) EndTime=now+2",
-    )
-    .says("DUE TO TIME LIMIT")
-    .says_once("had shown no output, file I/O or network traffic for at least");
+    lab.time_out_when_still(BOTH, &job)
+        .says("DUE TO TIME LIMIT")
+        .says_once("had shown no output, file I/O or network traffic for at least");
 }
 
 #[test]

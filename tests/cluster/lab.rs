@@ -1,11 +1,11 @@
-//! The two guests, for one test at a time. Whatever a test breaks is repaired when it ends.
+//! A cluster of two guests, for one test at a time. Whatever a test breaks is repaired when it ends.
 
 pub use crate::run::Run;
 use std::cell::RefCell;
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, LazyLock, Mutex};
 
 pub const BOTH: &[&str] = &["n1", "n2"];
 pub const N1: &[&str] = &["n1"];
@@ -26,6 +26,10 @@ steps() { pgrep -af "slurmstepd: .[0-9]" | grep -oP "\[\K[0-9]+\.(batch|[0-9]+)"
 for step in $(steps); do before[$step]=$(looks $step); done
 for step in "${!before[@]}"; do await "! steps | grep -qx $step || [ \$(looks $step) -ge $((before[$step] + 3)) ]"; done"#;
 
+/// Waits until the steps here are more than twice as old as now. Only then does stillness count as long.
+const AWAIT_DOUBLE_AGE: &str = r#"age() { ps -o etimes= -p "$(pgrep -o -f 'slurmstepd: .[0-9]')"; }
+await "[ \$(age) -gt $((2 * $(age) + 2)) ]""#;
+
 pub const LIBRARIES: &str = "/usr/lib/x86_64-linux-gnu";
 const STACK: &str = "/etc/slurm/plugstack.conf.d";
 /// `await CONDITION` is how scripts wait.
@@ -40,7 +44,46 @@ done; echo "$states""#;
 
 pub struct Lab {
     undo: RefCell<Vec<(&'static [&'static str], String)>>,
-    _turn: MutexGuard<'static, ()>,
+    cluster: Cluster,
+}
+
+/// The folder of one cluster, which is this test's until it is dropped.
+struct Cluster(PathBuf);
+
+/// Most tests mostly wait, so `make test` starts two clusters, and runs a test on each.
+static FREE_CLUSTERS: LazyLock<Mutex<Vec<PathBuf>>> =
+    LazyLock::new(|| Mutex::new(std::env::split_paths(&setting("PREFLIGHT_LABS")).collect()));
+static ONE_IS_FREE: Condvar = Condvar::new();
+
+impl Cluster {
+    fn take() -> Self {
+        let free = FREE_CLUSTERS.lock().unwrap();
+        let mut free = ONE_IS_FREE
+            .wait_while(free, |free| free.is_empty())
+            .unwrap();
+        Self(free.pop().unwrap())
+    }
+
+    fn ssh(&self, user: &str, node: &str, script: &str, input: Stdio) -> Run {
+        let quoted = shlex::try_quote(&format!("{PRELUDE}{script}"))
+            .unwrap()
+            .into_owned();
+        let mut command = Command::new("ssh");
+        command
+            .arg("-F")
+            .arg(self.0.join("ssh"))
+            .arg(format!("{user}@{node}"))
+            .arg(format!("timeout -k 10 240 bash -c {quoted}"))
+            .stdin(input);
+        Run::of(&mut command, script)
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        FREE_CLUSTERS.lock().unwrap().push(self.0.clone());
+        ONE_IS_FREE.notify_one();
+    }
 }
 
 pub fn setting(name: &str) -> String {
@@ -105,35 +148,22 @@ pub fn has_ucx_verbs() -> bool {
     has_library("ucx/libuct_ib.so.0", "verbs module for UCX")
 }
 
-fn ssh(user: &str, node: &str, script: &str, input: Stdio) -> Run {
-    let quoted = shlex::try_quote(&format!("{PRELUDE}{script}"))
-        .unwrap()
-        .into_owned();
-    let mut command = Command::new("ssh");
-    command
-        .arg("-F")
-        .arg(Path::new(&setting("PREFLIGHT_LAB")).join("ssh"))
-        .arg(format!("{user}@{node}"));
-    Run::of(
-        command
-            .arg(format!("timeout -k 10 240 bash -c {quoted}"))
-            .stdin(input),
-        script,
-    )
-}
-
 impl Lab {
     pub fn take() -> Self {
-        static TURN: Mutex<()> = Mutex::new(());
         Self {
             undo: RefCell::default(),
-            _turn: TURN.lock().unwrap_or_else(PoisonError::into_inner),
+            cluster: Cluster::take(),
         }
+    }
+
+    /// Returns the file that tells ssh how to reach this cluster.
+    pub fn ssh_config(&self) -> PathBuf {
+        self.cluster.0.join("ssh")
     }
 
     /// As an ordinary user, on the login node.
     pub fn run(&self, script: &str) -> Run {
-        ssh("alice", "n1", script, Stdio::null())
+        self.cluster.ssh("alice", "n1", script, Stdio::null())
     }
 
     pub fn in_terminal(&self, command: &str, typed: &str) -> Run {
@@ -232,6 +262,14 @@ impl Lab {
         self.beside(nodes, script, &format!("{AWAIT_LOOKS}\n{action}"), || ())
     }
 
+    /// Runs the job in `script` until it has long been still on `nodes`, and then lets it reach its time limit.
+    pub fn time_out_when_still(&self, nodes: &[&str], script: &str) -> Run {
+        let wait = format!("{AWAIT_LOOKS}\n{AWAIT_DOUBLE_AGE}\n{AWAIT_LOOKS}");
+        // slurmctld looks at the limits every 30 s.
+        let time_out = "scontrol update job=$(squeue -h -o %i) EndTime=now+2";
+        self.beside(nodes, script, &wait, || self.admin(N1, time_out))
+    }
+
     /// On both nodes. Also tells how many packets n1's RDMA device sent and received meanwhile.
     pub fn watch_counting(&self, script: &str, condition: Option<&str>) -> (Run, u64) {
         let packets = || {
@@ -258,11 +296,12 @@ impl Lab {
         self.admin(BOTH, &format!("rm -f {STOP}*"));
         let as_root = &format!("await '[ -e {STOP}.ready ]'; {as_root}");
         let script = &format!("export PREFLIGHT_FAULT=fast; {script}");
+        let cluster = &self.cluster;
         std::thread::scope(|scope| {
-            let user = scope.spawn(|| ssh("alice", "n1", script, Stdio::null()));
+            let user = scope.spawn(|| cluster.ssh("alice", "n1", script, Stdio::null()));
             let start = |node: &&str| {
                 let node = node.to_string();
-                scope.spawn(move || ssh("root", &node, as_root, Stdio::null()))
+                scope.spawn(move || cluster.ssh("root", &node, as_root, Stdio::null()))
             };
             let roots: Vec<_> = nodes.iter().map(start).collect();
             let codes: Vec<_> = roots
@@ -280,16 +319,17 @@ impl Lab {
     }
 
     pub fn as_root(&self, node: &str, script: &str) -> Run {
-        ssh("root", node, script, Stdio::null())
+        self.cluster.ssh("root", node, script, Stdio::null())
     }
 
     #[track_caller]
     pub fn admin(&self, nodes: &[&str], script: &str) {
         let script = &format!("set -e\n{script}");
+        let cluster = &self.cluster;
         let runs: Vec<_> = std::thread::scope(|scope| {
             let started: Vec<_> = nodes
                 .iter()
-                .map(|node| scope.spawn(move || ssh("root", node, script, Stdio::null())))
+                .map(|node| scope.spawn(move || cluster.ssh("root", node, script, Stdio::null())))
                 .collect();
             started
                 .into_iter()
@@ -302,13 +342,14 @@ impl Lab {
     }
 
     pub fn copy(&self, file: &Path, node: &str, to: &str) {
-        ssh(
-            "root",
-            node,
-            &format!("cat > {to} && chmod 755 {to}"),
-            File::open(file).unwrap().into(),
-        )
-        .succeeds();
+        self.cluster
+            .ssh(
+                "root",
+                node,
+                &format!("cat > {to} && chmod 755 {to}"),
+                File::open(file).unwrap().into(),
+            )
+            .succeeds();
     }
 
     #[track_caller]

@@ -1,6 +1,6 @@
 //! What an admin can find out, and send, when a verdict looks wrong.
 
-use crate::lab::{Lab, N1, Run, release, setting};
+use crate::lab::{Lab, N1, Run, release};
 use assert_cmd::cargo::CommandCargoExt;
 use std::process::Command;
 
@@ -29,8 +29,8 @@ fn a_tree_that_was_saved_in_a_step_gives_the_same_findings_elsewhere() {
 
     let dir = tempfile::tempdir().unwrap();
     let fetch = format!(
-        "ssh -F {}/ssh root@n1 tar -c -C /tmp/alice.saved . | tar -x; grep -r private-word",
-        setting("PREFLIGHT_LAB")
+        "ssh -F {} root@n1 tar -c -C /tmp/alice.saved . | tar -x; grep -r private-word",
+        lab.ssh_config().display()
     );
     Run::of(
         Command::new("sh").args(["-c", &fetch]).current_dir(&dir),

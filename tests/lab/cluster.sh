@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Boots a two-node Slurm cluster in QEMU, runs a command on the host, and ends the guests.
 # The command reaches them with: ssh -F "$PREFLIGHT_LAB/ssh" alice@n1
+# If the command is cluster.sh again, the tests get both clusters, from $PREFLIGHT_LABS.
 # usage: cluster.sh RELEASE COMMAND...
 #   PREFLIGHT_LAB_ACCEL=kvm    where KVM works
 #   PREFLIGHT_LAB_CGROUP=v1    boot with cgroup v1 (22.05 only: later systemd cannot)
@@ -180,4 +181,5 @@ done
 await "Slurm" nodes_are_idle
 echo "lab: the cluster is up after $SECONDS s" >&2
 
+export PREFLIGHT_LABS=$lab${PREFLIGHT_LABS:+:$PREFLIGHT_LABS}
 "$@"
