@@ -32,7 +32,7 @@ impl Gate {
         stderr: Option<File>,
         deadline: Duration,
     ) -> io::Result<Self> {
-        let job = request.job;
+        let job = request.step.id.job;
         let (mut input, its_input) = UnixStream::pair()?;
         input.write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
         let work = move || {

@@ -10,7 +10,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
-use step::start::RESTARTED;
+use step::start::{RESTARTED, start_of_a_new_run};
 
 /// Tells the user why the job was requeued, and returns whether its script may run.
 pub fn may_start(handle: &Handle, prepared: &Prepared) -> bool {
@@ -28,7 +28,7 @@ pub fn may_start(handle: &Handle, prepared: &Prepared) -> bool {
         // The files of the script's sruns are kept too. Slurm has set this already if the user chose an open mode.
         let _ = handle.spank.setenv("SLURM_OPEN_MODE", "a", false);
     } else if has_earlier_report() {
-        tell_user(RESTARTED);
+        tell_user(&start_of_a_new_run(&prepared.step, RESTARTED));
     }
     if let Some(mib) = answer.memory_per_gpu {
         let _ = handle

@@ -35,7 +35,7 @@ fn read_settings(handle: &Handle, partition: Option<&str>) -> Site {
 }
 
 pub fn prepare(handle: &Handle) {
-    let [invitation, task_prolog, step_memory] =
+    let [invitation, task_prolog, step_memory, terminal] =
         submit::PRIVATE_VARIABLES.map(|name| handle.take_variable(name));
     options::take_over(handle);
     let site = read_settings(handle, handle.variable("SLURM_JOB_PARTITION").as_deref());
@@ -56,6 +56,7 @@ pub fn prepare(handle: &Handle) {
         return;
     };
     let invitation = invitation.as_deref().and_then(Invitation::parse);
+    step.prints_on_a_terminal = terminal.is_some();
     step.is_invited = invitation.is_some();
     step.is_under_open_mpi = step.is_invited && mpirun::is_open_mpis(&handle.command());
     let Ok(page) = SharedPage::new() else {
@@ -160,6 +161,7 @@ fn describe_step(handle: &Handle, policy: Policy, step_memory: Option<&str>) -> 
         node_index: spank.job_nodeid().unwrap_or(0),
         is_invited: false,
         is_under_open_mpi: false,
+        prints_on_a_terminal: false,
         policy,
         slurm_has_option: api::HAS_OOM_KILL_STEP,
         job_request: MemoryRequest::explaining(job_memory, stated, step_request),

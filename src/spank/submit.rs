@@ -9,11 +9,12 @@ use crate::slurm::controller;
 use protocol::command::GateRequest;
 use protocol::memory::MemoryRequest;
 use protocol::policy::{Mode, Options, Policy, Site};
+use protocol::report::StepName;
 use protocol::wire::{Invitation, StepNote, Token};
 use std::error::Error;
 use std::ffi::CStr;
 use std::fs::File;
-use std::io::Read;
+use std::io::{IsTerminal, Read};
 use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -22,7 +23,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 /// srun tells slurmstepd through these what SPANK does not.
 pub const TASK_PROLOG: &str = "SLURM_PREFLIGHT_TASK_PROLOG";
 pub const STEP_MEMORY: &str = "SLURM_PREFLIGHT_STEP_MEMORY";
-pub const PRIVATE_VARIABLES: [&str; 3] = [Invitation::VARIABLE, TASK_PROLOG, STEP_MEMORY];
+const TERMINAL: &str = "SLURM_PREFLIGHT_TERMINAL";
+pub const PRIVATE_VARIABLES: [&str; 4] = [Invitation::VARIABLE, TASK_PROLOG, STEP_MEMORY, TERMINAL];
 
 /// Before its allocation, nobody knows how many nodes a heterogeneous step will have.
 const ASSUMED_NODES: u32 = 1024;
@@ -54,6 +56,9 @@ pub fn options_parsed(handle: &Handle) {
     if component == 0 {
         for name in PRIVATE_VARIABLES {
             api::set_own_variable(name, None);
+        }
+        if std::io::stderr().is_terminal() {
+            api::set_own_variable(TERMINAL, Some("1"));
         }
     }
     if possible_modes(handle).iter().any(|mode| *mode > Mode::Off) {
@@ -136,8 +141,10 @@ fn start_gate(
     let request = GateRequest {
         invitation,
         listener: listener.as_raw_fd(),
-        job: step.job,
-        subject: format!("step {}.{}", job_name(step.job), step.step_name()),
+        step: StepName {
+            id: step,
+            array_task: array_task(step.job),
+        },
         is_under_open_mpi,
         has_local_ranks: is_under_open_mpi && job_has_more_nodes,
         stall: policies.iter().filter_map(|policy| policy.stall).min(),
@@ -154,14 +161,14 @@ fn own_number(variable: &str) -> Option<u32> {
 }
 
 /// An srun inside an array's task has that task's variables, unless it has made a job of its own.
-fn job_name(job: u32) -> String {
+fn array_task(job: u32) -> Option<String> {
     if own_number("SLURM_JOB_ID") == Some(job)
         && let Some(array) = own_number("SLURM_ARRAY_JOB_ID")
         && let Some(task) = own_number("SLURM_ARRAY_TASK_ID")
     {
-        return format!("{array}_{task}");
+        return Some(format!("{array}_{task}"));
     }
-    job.to_string()
+    None
 }
 
 pub fn exit(_: &Handle) {

@@ -9,7 +9,6 @@ use super::watcher::Watcher;
 use crate::os::with_timeout;
 use crate::questions::Answer;
 use crate::slurm::{api, controller, fault, health};
-use protocol::finding::text::printable;
 use protocol::memory::StepNeed;
 use protocol::wire::{self, FATE_TIMEOUT, NodeEvent, StepNote};
 use std::io::{self, Write};
@@ -66,7 +65,7 @@ impl Watcher {
                     self.sample();
                 }
             }
-            Action::PassOn(report, subject) => self.pass_on(report, &subject),
+            Action::PassOn(report) => self.pass_on(report),
             Action::Finish => self.finish(),
         }
         None
@@ -93,11 +92,12 @@ impl Watcher {
         }
     }
 
-    fn pass_on(&mut self, report: StepNeed, subject: &str) {
-        let id = self.prepared.step.origin.step;
-        let line = format!("preflight: {}\n", printable(&report.need.words(subject)));
+    fn pass_on(&mut self, report: StepNeed) {
+        let step = &self.prepared.step;
+        let id = step.origin.step;
+        let text = protocol::report::need(&report.need, &step.origin.step_name());
         if id.is_batch() || !job_socket::tell_batch_step(id.job, &StepNote::Needed(report)) {
-            self.output.print(line);
+            self.output.print(step.for_its_reader(text));
         }
     }
 

@@ -6,7 +6,6 @@ use crate::os::with_timeout;
 use crate::questions::Answer;
 use crate::slurm::own_job::OwnJob;
 use protocol::finding::MIB;
-use protocol::finding::text::printable;
 use protocol::memory::Per;
 use std::time::Duration;
 use step::controller::Controller;
@@ -80,8 +79,7 @@ impl Watcher {
         };
         let per_gpu = run.request.filter(|request| request.per == Per::Gpu);
         Answer {
-            // The earlier run may have ended in the middle of a line.
-            text: format!("\npreflight: {}\n", printable(&run.line)),
+            text: step::start::start_of_a_new_run(&prepared.step, &run.line),
             must_not_start: run.must_not_start,
             memory_per_gpu: per_gpu.map(|request| request.bytes / MIB),
         }

@@ -75,8 +75,20 @@ impl Cluster {
             .arg(format!("{user}@{node}"))
             .arg(format!("timeout -k 10 240 bash -c {quoted}"))
             .stdin(input);
-        Run::of(&mut command, script)
+        let mut run = Run::of(&mut command, script);
+        run.text = without_lines_of_fields(&run.text);
+        run
     }
+}
+
+/// Tests count what a person reads, so `Run::text` lacks our lines of fields. `Run::stdout` has them.
+fn without_lines_of_fields(text: &str) -> String {
+    // The log's lines have a message, and those of a comment have no job.
+    let has_only_fields = |line: &str| {
+        line.contains("preflight: event=") && line.contains(" job=") && !line.contains(" msg=")
+    };
+    let lines = text.split_inclusive('\n');
+    lines.filter(|line| !has_only_fields(line)).collect()
 }
 
 impl Drop for Cluster {

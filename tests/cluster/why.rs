@@ -113,7 +113,7 @@ impl Asker<'_> {
         let job = self.submit("-w n1", "touch /dev/shm/alice");
         self.why(&job)
             .says("cause: shm-unwritable on n1")
-            .says("submit the job again with --exclude='n1'");
+            .says("submit the job again with --exclude=n1");
         self.lab.mend();
     }
 
@@ -201,4 +201,25 @@ fn a_slow_epilog_does_not_hide_a_failure() {
         "await '[ -e /tmp/alice.epilog ]'; slurm-preflight why {job}; touch /tmp/alice.go"
     ))
     .says("FAILED with exit code 7");
+}
+
+#[test]
+fn a_report_has_a_line_of_fields_in_a_file_and_none_on_a_terminal() {
+    let lab = Lab::take();
+    for nodes in [1, 2] {
+        let srun = format!("srun -N{nodes} --mem=32M /lab/hog 64");
+        let in_a_pipe = lab.run(&srun);
+        let fields = in_a_pipe
+            .stdout
+            .lines()
+            .find(|line| line.contains("event="));
+        let has_the_advice = fields.is_some_and(|line| {
+            line.contains(" id=oom-kill ") && line.contains(" option=--mem next=67108864")
+        });
+        in_a_pipe.expect(has_the_advice, "a line of fields with the advice");
+        let on_a_terminal = lab.in_terminal(&srun, "");
+        on_a_terminal
+            .says("FAIL oom-kill")
+            .expect(!on_a_terminal.stdout.contains("event="), "no fields");
+    }
 }

@@ -9,12 +9,56 @@ use jobs::state::State;
 use jobs::why::array;
 use jobs::why::explanation::{Explained, Explanation};
 use jobs::why::job::explain;
+use jobs::why::rerun::rerun;
+use protocol::finding::{Finding, Id, MIB, Owner};
+use protocol::report::{self, Refused, StepId, StepName, fields};
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 use step::exit::Status;
 
 const KILL: &str = include_str!("samples/outputs/hang-after-a-kill.out");
 const EXIT: &str = include_str!("samples/outputs/hang-after-an-exit.out");
+
+fn batch_step(job: &str) -> StepName {
+    let number = job.split('_').next().unwrap().parse().unwrap();
+    let mut step = StepName::plain(number, StepId::BATCH);
+    if job.contains('_') {
+        step.array_task = Some(job.into());
+    }
+    step
+}
+
+/// Returns today's report of a kill at 100 MiB.
+pub fn kill_in(job: &str) -> String {
+    let kill = Finding::fail(Id::OomKill, Owner::Job, "python3 was killed")
+        .fix("ask for more memory (first try: --mem=200M)")
+        .figure("limit", 100 * MIB)
+        .figure("option", "--mem")
+        .figure("next", 200 * MIB);
+    report::with_fields(&kill, &batch_step(job), "n1")
+}
+
+fn remark(job: &str, words: &str, event: &str) -> String {
+    let fields = fields::Line::new(event, &batch_step(job)).end();
+    format!("preflight: {words}\n{fields}")
+}
+
+fn restart_of(job: &str) -> String {
+    remark(job, "this job was restarted", fields::RESTARTED)
+}
+
+fn stillness_of(job: &str) -> String {
+    remark(job, "at the time limit, nothing had moved", fields::STILL)
+}
+
+fn read_only_shm(node: &str) -> Finding {
+    Finding::fail(
+        Id::ShmUnwritable,
+        Owner::Node,
+        format!("it is read-only on {node}"),
+    )
+    .fix("admins: mount it")
+}
 
 fn outcome(state: &str) -> Outcome {
     Outcome {
@@ -69,17 +113,94 @@ fn released_outputs_give_their_first_cause_however_they_were_saved() {
         labelled,
         KILL.replace('\n', "\r\n"),
         format!("\u{feff}\0 50%\r{KILL}"),
+        KILL.replace('\n', "  \n").replace("   ", " \u{a0} "),
+        KILL.replace("preflight", "\x1b[1;31mpreflight\x1b[0m")
+            .replace("FAIL", "\x1b[1mFAIL\x1b[m"),
     ] {
         why(&job("106", "TIMEOUT"), output)
             .says("cause: oom-kill on n1")
-            .says("probably hung")
+            .says("may have hung")
+            .says("had shown no output")
             .says("fix: use less memory, or ask for more than --mem=100M (first try: --mem=200M)")
             .never_says("more time");
     }
     why(&job("110", "TIMEOUT"), EXIT)
         .says("rank 0 was the first")
-        .says("--kill-on-bad-exit")
+        .says("kept running for 57 s")
         .never_says("more time");
+}
+
+/// Replaces every letter of our sentences, and leaves only the frames of the lines and the fields.
+fn reworded(output: &str) -> String {
+    let mut text = String::new();
+    for line in output.lines() {
+        let frame = match line.split(": ").collect::<Vec<_>>()[..] {
+            [_, fields] if fields.starts_with("event=") => line.len(),
+            [mark, label, _, ..] if label.starts_with("FAIL") || label.trim() == "fix" => {
+                mark.len() + label.len() + 4
+            }
+            _ => "preflight: ".len(),
+        };
+        text += &line[..frame];
+        text += &line[frame..].replace(|c: char| c.is_alphanumeric(), "z");
+        text += "\n";
+    }
+    text
+}
+
+#[test]
+fn rewording_our_messages_changes_no_diagnosis() {
+    let step = batch_step("9_1");
+    let refusal = report::with_fields(&read_only_shm("n1"), &step, "n1")
+        + &report::refusal_with_fields(&step, Refused::Everywhere, &[Id::ShmUnwritable], None);
+    let diagnosis = |state: &str, output: &str| {
+        let job = job("9_1", state);
+        let explanation = explanation(&job, output);
+        let cause = explanation.cause.as_ref();
+        let facts = cause.map(|cause| {
+            (
+                cause.id,
+                cause.step.clone(),
+                cause.nodes.clone(),
+                cause.details.len(),
+            )
+        });
+        let parts = [Explained {
+            job: &job,
+            explanation,
+        }];
+        let again = rerun(&parts, None, None).map(|rerun| rerun.command);
+        format!("{facts:?} {again:?}")
+    };
+    for (state, output, expected) in [
+        ("OUT_OF_MEMORY", kill_in("9_1"), "--mem=200M"),
+        ("TIMEOUT", kill_in("9_1") + &stillness_of("9_1"), "OomKill"),
+        ("TIMEOUT", stillness_of("9_1"), "9_1.batch"),
+        (
+            "COMPLETED",
+            kill_in("9_1") + &restart_of("9_1"),
+            "None None",
+        ),
+        ("COMPLETED", kill_in("9_2"), "None None"),
+        ("CANCELLED", refusal, "--exclude=n1"),
+    ] {
+        let plain = diagnosis(state, &output);
+        assert!(plain.contains(expected), "{plain}");
+        assert_ne!(reworded(&output), output);
+        assert_eq!(diagnosis(state, &reworded(&output)), plain);
+    }
+}
+
+#[test]
+fn slurms_own_line_tells_the_runs_of_a_released_output_apart() {
+    let output = KILL.replace("TIME LIMIT", "JOB REQUEUE") + "preflight: this job was requeued\n";
+    let job = Record {
+        restarts: 1,
+        ..job("106", "COMPLETED")
+    };
+    why(&job, output)
+        .never_says("cause:")
+        .says("In run 1, it had oom-kill");
 }
 
 #[test]
@@ -142,7 +263,7 @@ fn both_output_files_count_unless_the_runs_cannot_be_told_apart() {
         "preflight: WARN memory-thrashing on n1: step 106.batch is slow\n",
     )
     .says("cause: memory-thrashing");
-    let restarted = "preflight: this job was restarted. The lines above are from an earlier run\n";
+    let restarted = &restart_of("106");
     why(
         Record {
             restarts: 1,
@@ -166,9 +287,7 @@ fn exit_codes_that_stand_for_signals_get_their_names() {
 #[test]
 fn another_jobs_lines_and_an_earlier_runs_are_not_the_cause() {
     why(&job("107", "COMPLETED"), KILL).says("nothing is known to have gone wrong");
-    let restarted = format!(
-        "{KILL}preflight: this job was restarted. The lines above are from an earlier run\n"
-    );
+    let restarted = kill_in("106") + &restart_of("106");
     why(
         &Record {
             restarts: 1,
@@ -182,23 +301,20 @@ fn another_jobs_lines_and_an_earlier_runs_are_not_the_cause() {
 
 #[test]
 fn a_prediction_explains_only_what_it_can_have_caused() {
-    let fault = "preflight: FAIL shm-unwritable on n1: it is read-only\npreflight:   fix: admins: mount it\n";
+    let fault = &report::with_fields(&read_only_shm("n1"), &batch_step("9"), "n1");
     why(&job("9", "FAILED"), fault)
         .says("cause: shm-unwritable")
         .says("--exclude");
     why(&job("9", "TIMEOUT"), fault)
         .says("request more time")
         .says("warned of shm-unwritable");
-    why(&job("9", "FAILED"), fault.replace("n1", "n2")).never_says("shm-unwritable");
+    let elsewhere = report::for_user(&read_only_shm("n2"), "n2");
+    why(&job("9", "FAILED"), elsewhere).never_says("shm-unwritable");
 }
 
 #[test]
 fn a_silent_job_may_have_been_computing_and_a_flood_is_not_read_whole() {
-    why(
-        &job("106", "TIMEOUT"),
-        &KILL[KILL.find("preflight: at the time").unwrap()..],
-    )
-    .says("raise --time");
+    why(&job("106", "TIMEOUT"), stillness_of("106")).says("raise --time");
     why(&job("9", "TIMEOUT"), "preflight: x\n".repeat(3000))
         .says("were not read")
         .never_says("fix:");
@@ -267,7 +383,7 @@ fn ten_thousand_tasks_fit_a_screen_and_end_with_the_line_that_runs_them_again() 
     let jobs: Vec<_> = (1..=10_000).map(task).collect();
     let killed = |job: &Record| {
         if job.outcome.state == State::Failed {
-            KILL.replace("106", &job.id)
+            kill_in(&job.id)
         } else {
             String::new()
         }
@@ -333,9 +449,9 @@ fn a_huge_output_is_read_at_its_ends_and_says_so() {
 #[test]
 fn an_output_is_only_text_and_only_a_regular_file() {
     let tree = Tree::empty();
-    tree.file("out", KILL.replace("python3", "\x1b[2J"));
+    tree.file("out", KILL.replace("python3", "\x1b[2J\u{202e}"));
     without_slurm(&tree, "out")
-        .says(r"killed: \u{1b}[2J")
+        .says(r"killed: \u{202e}")
         .never_says("\x1b");
     nix::unistd::mkfifo(&tree.path("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
     without_slurm(&tree, "pipe").says("cannot be read");

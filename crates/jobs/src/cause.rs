@@ -1,12 +1,10 @@
 //! Something that has gone wrong in a job, and what to do about it.
 
 use protocol::finding::{Id, Level};
+use protocol::memory::{MemoryRequest, Per};
 use serde::{Serialize, Serializer};
 use std::time::Duration;
 use step::history::Entry;
-
-/// This is the fix for a job that has simply run out of time.
-pub const MORE_TIME: &str = "request more time with --time; if it may have hung, add --preflight-stall=20m to find out sooner";
 
 /// Only the order of the lines is known, so each finding is taken to come well after the one before.
 const SECONDS_BETWEEN_FINDINGS: u64 = 60;
@@ -27,6 +25,13 @@ pub struct Cause {
     /// The step was refused or ended for it.
     #[serde(skip)]
     pub was_fatal: bool,
+    #[serde(skip)]
+    pub is_the_nodes_fault: bool,
+    /// It was printed after Slurm had begun to end the job.
+    #[serde(skip)]
+    pub follows_the_cancel: bool,
+    /// This limit on memory was reached, in bytes.
+    pub limit: Option<u64>,
 }
 
 /// A fix has the words for the user, and what they ask for as data. JSON shows only the words.
@@ -39,7 +44,6 @@ pub struct Fix {
     pub is_for_the_step: bool,
     pub asks_for_more_time: bool,
     pub excludes_the_nodes: bool,
-    pub is_for_admins: bool,
 }
 
 /// This is a larger request for memory. Requests are ordered by their size.
@@ -57,6 +61,25 @@ impl Fix {
             text: text.into(),
             ..Self::default()
         }
+    }
+
+    /// Takes what the fix asks for from the fields of its line, in an output or in a comment.
+    pub fn take_request_from<'a>(&mut self, field: impl Fn(&str) -> Option<&'a str>) {
+        let per = field("option").and_then(Per::from_option);
+        let bytes = field("next").and_then(|bytes| bytes.parse().ok());
+        let (Some(per), Some(bytes)) = (per, bytes) else {
+            return;
+        };
+        let askers = field("for").unwrap_or("job");
+        self.is_for_the_step = askers.contains("step");
+        if !askers.contains("job") {
+            return;
+        }
+        let mut options = MemoryRequest { per, bytes }.to_string();
+        if field("oom_requeue") == Some("0") {
+            options += " --oom-requeue=0";
+        }
+        self.job_memory = Some(MoreMemory { bytes, options });
     }
 }
 
@@ -78,6 +101,9 @@ impl Cause {
             details: Vec::new(),
             fix,
             was_fatal: false,
+            is_the_nodes_fault: false,
+            follows_the_cancel: false,
+            limit: None,
         }
     }
 

@@ -1,16 +1,19 @@
 //! What is known of a job besides Slurm's record, and which lines of an output are that job's.
 
 use crate::history::History;
+use crate::marked::Marked;
 use crate::record::Record;
 use crate::runs;
 use protocol::finding::Bytes;
 use std::path::PathBuf;
 
+/// A host list may have 65,536 names, so only this many are compared with the job's.
+const MOST_HOST_LISTS: usize = 8;
+
 /// An output has our lines from one file.
 pub struct Output {
     pub path: PathBuf,
-    /// A line lacks the mark, and whatever stood before it.
-    pub lines: Vec<String>,
+    pub lines: Vec<Marked>,
     pub unread_bytes: u64,
     /// Nothing has written to the file since the job.
     pub is_untouched: bool,
@@ -55,10 +58,14 @@ impl Evidence {
         // Several jobs may share a file, and a later job may have taken it over.
         let seems_own = named_by == NamedBy::User || (output.is_untouched && job.array().is_none());
         let is_own = is_named_after(job, &path) || (seems_own && !has_other_jobs);
-        for run in &mut runs {
+        for run in runs.iter_mut().rev().take(2) {
+            let mut host_lists = 0;
             run.findings.retain(|finding| match &finding.step {
                 Some(step) => job.own_step(step).is_some(),
-                None => is_own && job.has_one_of(&finding.nodes),
+                None => {
+                    host_lists += 1;
+                    is_own && (host_lists > MOST_HOST_LISTS || job.has_one_of(&finding.nodes))
+                }
             });
             run.remarks.retain(|remark| match &remark.step {
                 Some(step) => job.own_step(step).is_some(),

@@ -1,14 +1,60 @@
-//! What the plugin has printed during one run of a job.
+//! What the plugin and Slurm have printed during one run of a job.
 
 use crate::cause::Cause;
-use crate::remark::Remark;
+use protocol::memory::{Bound, Per};
 use step::history::first_cause;
 
 /// A history has the findings and the other lines of one run, each in the order of the output.
 #[derive(Debug, Default)]
 pub struct History {
+    /// The run's output starts at this place in the file.
+    pub start: u64,
     pub findings: Vec<Cause>,
     pub remarks: Vec<Remark>,
+    pub cancellation: Option<Cancellation>,
+}
+
+/// A remark is a line of the plugin that is not part of a finding.
+#[derive(Debug)]
+pub struct Remark {
+    /// The step is as in `4182.0`, if that is known.
+    pub step: Option<String>,
+    pub text: String,
+    pub kind: RemarkKind,
+}
+
+#[derive(Debug)]
+pub enum RemarkKind {
+    /// The line is only shown.
+    Plain,
+    /// The line says that a step was refused or ended, or that the job runs again. `why` has its own words for that.
+    Understood,
+    /// The step had shown no sign of life when it reached the time limit.
+    StillAtTimeLimit,
+    Measured(MeasuredNeed),
+}
+
+/// This is the memory that the plugin has measured on the fullest node of a job or a step.
+#[derive(Clone, Copy, Debug)]
+pub struct MeasuredNeed {
+    pub bytes: u64,
+    pub bound: Bound,
+    pub mapped: u64,
+    pub limit: u64,
+    /// The job has asked for its memory in this form.
+    pub per: Option<Per>,
+    /// Every node was measured.
+    pub is_complete: bool,
+}
+
+/// slurmstepd has said that it ends the job, as for its time limit or a scancel.
+#[derive(Clone, Debug)]
+pub struct Cancellation {
+    /// The line is at this place in the file. Errors after it are only results of that end.
+    pub offset: u64,
+    pub job: String,
+    /// The reason is Slurm's, such as `TIME LIMIT`. A scancel has none.
+    pub reason: String,
 }
 
 impl History {
@@ -48,7 +94,7 @@ mod tests {
         };
         let history = History {
             findings: vec![Cause::plain("from a newer release", None), kill],
-            remarks: Vec::new(),
+            ..History::default()
         };
         assert_eq!(history.first_cause().unwrap().message, "killed");
     }

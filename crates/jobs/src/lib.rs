@@ -1,15 +1,15 @@
 //! A job after the fact. Slurm's record and the output come in; `why` is pure.
 //!
-//! Only `read` runs commands and opens files, and only `sentences` knows how the plugin words things.
+//! Only `read` runs commands and opens files. Nothing here knows how the plugin words things.
 
 pub mod cause;
 pub mod evidence;
 pub mod history;
 pub mod job_id;
+pub mod logfmt;
+pub mod marked;
 pub mod read;
 pub mod record;
-pub mod remark;
 pub mod runs;
-mod sentences;
 pub mod state;
 pub mod why;

@@ -3,6 +3,7 @@
 use crate::job_id::Tasks;
 use crate::state::State;
 use protocol::report::hostlist;
+use std::collections::HashSet;
 use step::exit::Status;
 
 /// This is Slurm's own limit on the size of an array.
@@ -195,6 +196,7 @@ impl Record {
         if own.is_empty() || named.is_empty() || self.restarts > 0 {
             return true;
         }
+        let own: HashSet<String> = own.into_iter().collect();
         named.iter().any(|node| own.contains(node))
     }
 

@@ -81,9 +81,7 @@ pub struct GateRequest {
     pub invitation: crate::wire::Invitation,
     /// An open descriptor of the socket that the nodes connect to.
     pub listener: i32,
-    pub job: u32,
-    /// What the step is called, as in "step 4182.0".
-    pub subject: String,
+    pub step: crate::report::StepName,
     pub is_under_open_mpi: bool,
     /// That mpirun runs its own node's ranks itself, in another step.
     pub has_local_ranks: bool,

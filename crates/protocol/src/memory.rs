@@ -22,6 +22,10 @@ pub enum Per {
 impl Per {
     pub const ALL: [Self; 3] = [Self::Gpu, Self::Cpu, Self::Node];
 
+    pub fn from_option(option: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|per| per.option() == option)
+    }
+
     pub fn option(self) -> &'static str {
         match self {
             Self::Gpu => "--mem-per-gpu",
@@ -33,9 +37,8 @@ impl Per {
 
 impl MemoryRequest {
     pub fn parse(option: &str, size: &str) -> Option<Self> {
-        let per = Per::ALL.into_iter().find(|per| per.option() == option)?;
         Some(Self {
-            per,
+            per: Per::from_option(option)?,
             bytes: crate::policy::parse_size(size).ok()?.bytes()?,
         })
     }
@@ -122,6 +125,11 @@ pub enum Bound {
 }
 
 impl Bound {
+    pub fn from_name(name: &str) -> Option<Self> {
+        let bounds = [Self::Exact, Self::AtMost, Self::AtLeast, Self::TooLittle];
+        bounds.into_iter().find(|bound| bound.name() == name)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Exact => "exact",
@@ -214,46 +222,5 @@ impl Need {
         } else {
             Some(self.request)
         }
-    }
-
-    /// Returns the line that tells the user of this need. `subject` is as in "job 4182".
-    pub fn words(&self, subject: &str) -> String {
-        let about = match self.overall_bound() {
-            Bound::TooLittle => {
-                return format!("memory: {subject} had too little, so its real need is not known");
-            }
-            Bound::Exact => "",
-            Bound::AtMost => "at most ",
-            Bound::AtLeast => "at least ",
-        };
-        let verb = if self.has_succeeded { "needed" } else { "used" };
-        let mut line = format!(
-            "memory: {subject} {verb} {about}{} of its {} on {}",
-            Bytes(self.bytes),
-            Bytes(self.limit),
-            self.node
-        );
-        if self.mapped > self.bytes / 10 + 16 * MIB {
-            line += &format!(", and {} for mapped files", Bytes(self.mapped));
-        }
-        if !self.is_complete {
-            line += " (some of its work on other nodes was not measured)";
-        } else if self.bound == Bound::AtLeast {
-            line += " (a short spike may not have been seen)";
-        }
-        line + &self.words_for_next_time()
-    }
-
-    fn words_for_next_time(&self) -> String {
-        if !self.has_succeeded {
-            return "; not all of it succeeded, so a full run may need more".into();
-        }
-        let Some(next) = self.next_request() else {
-            return String::new();
-        };
-        if next == self.request && self.killed_at == 0 {
-            return "; its request is about right".into();
-        }
-        format!("; next time, ask for {next}")
     }
 }

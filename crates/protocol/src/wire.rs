@@ -118,10 +118,10 @@ pub enum NodeEvent {
     WantsRequeue,
     /// The node requeues the job as soon as srun has confirmed that it has printed this line.
     Requeuing(String),
-    /// Why there is no requeue, and the fix that the report of the kill has left out for it.
+    /// Why there is no requeue, and the kill's report with the fix that was left out for it.
     NotRequeued {
         line: String,
-        fix: Option<String>,
+        advice: Option<Finding>,
     },
     Needed(Need),
     /// A line that is printed once, however many nodes say it.

@@ -4,6 +4,7 @@ use crate::controller::Ceiling;
 use crate::prelude::*;
 use protocol::memory::MemoryRequest;
 use protocol::policy::Policy;
+use protocol::report::fields;
 use protocol::report::logfmt::Origin;
 
 /// A step, as one of its nodes sees it.
@@ -21,6 +22,8 @@ pub struct Step {
     pub is_invited: bool,
     /// The tasks are the daemons of Open MPI's mpirun, which kills srun soon after a rank has died.
     pub is_under_open_mpi: bool,
+    /// srun prints the step's errors on a terminal.
+    pub prints_on_a_terminal: bool,
     pub policy: Policy,
     /// Slurm has `--oom-kill-step`, which sees a kill if it comes before the node's first exit.
     pub slurm_has_option: bool,
@@ -51,6 +54,7 @@ impl Step {
             node_index: 0,
             is_invited: false,
             is_under_open_mpi: false,
+            prints_on_a_terminal: false,
             policy,
             slurm_has_option: false,
             job_memory: 0,
@@ -62,6 +66,14 @@ impl Step {
             job_request: None,
             step_request: None,
         }
+    }
+
+    /// Returns what to print of `text`. A terminal gets no line of fields.
+    pub fn for_its_reader(&self, text: String) -> String {
+        if self.prints_on_a_terminal {
+            return fields::removed_from(&text);
+        }
+        text
     }
 
     pub fn job_has_other_nodes(&self) -> bool {

@@ -68,7 +68,7 @@ fn the_highest_peak_speaks_for_all_nodes() {
         merged.add(Key::of(&finding), finding, &[node.into()]);
     }
     assert_eq!(
-        merged.take_text(),
+        merged.take_text(&protocol::report::StepName::plain(7, 0)),
         "preflight: OK cgroup on n[1-3]: peak 9 (figures from n2)\n"
     );
 }

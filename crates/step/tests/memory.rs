@@ -14,8 +14,8 @@ use preflight_step::requeue::would_help;
 use protocol::finding::{GIB, MIB, Owner};
 use protocol::memory::{MemoryRequest, Need, Per, StepNeed};
 use protocol::policy::{Options, Policy, Site};
-use protocol::report::StepId;
 use protocol::report::logfmt::Origin;
+use protocol::report::{StepId, StepName};
 use std::time::Duration;
 
 fn step(per: Per, bytes: u64, job_memory: u64) -> Step {
@@ -359,7 +359,7 @@ fn a_need_leaves_out_cache_and_says_when_it_is_only_a_bound() {
                 Run::Succeeded,
             )
             .unwrap()
-            .words("job 7");
+            .words(&StepName::plain(7, StepId::BATCH));
         assert!(words.contains(said), "{words}");
     }
 }
@@ -437,9 +437,10 @@ fn less_is_advised_only_after_a_success_and_never_what_has_been_killed() {
         ),
     ] {
         assert!(
-            need.words("job 7").ends_with(ending),
+            need.words(&StepName::plain(7, StepId::BATCH))
+                .ends_with(ending),
             "{}",
-            need.words("job 7")
+            need.words(&StepName::plain(7, StepId::BATCH))
         );
     }
 }
@@ -466,7 +467,7 @@ fn a_need_is_exact_only_if_every_step_and_every_node_was_measured() {
         }
         let said = steps
             .added_to(need_of(28, 1024, 0, Run::Succeeded), &job)
-            .words("job 7");
+            .words(&StepName::plain(7, StepId::BATCH));
         assert_eq!(
             (said.contains("ask for"), said.contains("at least")),
             (is_complete, !is_complete),

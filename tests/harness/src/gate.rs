@@ -22,7 +22,7 @@ pub fn serve(descriptors: usize, meanwhile: impl FnOnce(&str)) {
     };
     let settings = Settings {
         token,
-        subject: "step 1.0".into(),
+        step: protocol::report::StepName::plain(1, 0),
         descriptors,
         local_ranks: None,
         is_under_open_mpi: false,

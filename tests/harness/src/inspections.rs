@@ -4,6 +4,7 @@ use super::target::{Target, assert_is_text};
 use checks::workload::live::Live;
 use cli::report::log_line::{self, Parsed};
 use jobs::evidence::{Evidence, NamedBy, Output};
+use jobs::marked::{Marked, Writer};
 use jobs::read::{sacct, squeue};
 use jobs::why::{array, explanation::Explained, job::explain};
 use protocol::finding::{Finding, Id, Owner, When};
@@ -83,10 +84,18 @@ fn job_record(input: &[u8]) {
         .iter()
         .chain(&squeue::parse(&text, "|"))
     {
-        let lines = text.lines().map(String::from).collect();
+        let lines = (0..).zip(text.lines()).map(|(offset, line)| Marked {
+            offset,
+            writer: if line.contains(" ON ") {
+                Writer::Slurm
+            } else {
+                Writer::Plugin
+            },
+            text: line.into(),
+        });
         let output = Output {
             path: "out".into(),
-            lines,
+            lines: lines.collect(),
             unread_bytes: 0,
             is_untouched: true,
         };

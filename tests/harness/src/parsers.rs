@@ -184,7 +184,10 @@ fn gate_messages(input: &[u8]) {
     let token = Invitation::parse("1:f").unwrap().token;
     let _ = Invitation::parse(&String::from_utf8_lossy(input));
     let _ = wire::receive::<Reply>(token, input, &mut Vec::new());
-    let mut gate = Gate::new("step 1.0".into(), FabricGroups::default());
+    let mut gate = Gate::new(
+        protocol::report::StepName::plain(1, 0),
+        FabricGroups::default(),
+    );
     let mut outputs = Vec::new();
     for body in input.split(|byte| *byte == b'\n') {
         let header = wire::encode(token, &()).unwrap();

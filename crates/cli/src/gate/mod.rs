@@ -8,10 +8,10 @@ pub mod server;
 use mpirun_local_ranks::MpirunLocalRanks;
 use nix::sys::resource::{Resource, getrlimit};
 use protocol::command::GateRequest;
-use protocol::finding::text::printable;
+use protocol::report::{self, fields};
 use protocol::wire::{FATE_TIMEOUT, JobFate, StepNote};
 use server::{Settings, Srun};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
@@ -34,26 +34,32 @@ pub fn run() -> io::Result<()> {
     }
     let settings = Settings {
         token: request.invitation.token,
-        subject: request.subject.clone(),
+        step: request.step.clone(),
         descriptors: most_descriptors.saturating_sub(OWN_DESCRIPTORS) as usize,
         local_ranks,
         is_under_open_mpi: request.is_under_open_mpi,
     };
-    let print = |text: &str| sys::tell(io::stderr().as_fd(), text, OUTPUT_TIMEOUT);
     let srun = Srun {
         print: Box::new(print),
-        pass_on: Box::new(move |report| {
-            let line = format!(
-                "preflight: {}\n",
-                printable(&report.need.words(&request.subject))
-            );
-            if !sys::job_socket::tell_batch_step(request.job, &StepNote::Needed(report)) {
-                print(&line);
+        pass_on: Box::new(move |measured| {
+            let text = report::need(&measured.need, &request.step);
+            let job = request.step.id.job;
+            if !sys::job_socket::tell_batch_step(job, &StepNote::Needed(measured)) {
+                print(&text);
             }
         }),
         ask_fate: Box::new(move || ask_fate(&srun).unwrap_or_default()),
     };
     server::serve(listener.into(), settings, srun, io::stdin().as_fd())
+}
+
+fn print(text: &str) {
+    let stderr = io::stderr();
+    if stderr.is_terminal() {
+        sys::tell(stderr.as_fd(), &fields::removed_from(text), OUTPUT_TIMEOUT);
+    } else {
+        sys::tell(stderr.as_fd(), text, OUTPUT_TIMEOUT);
+    }
 }
 
 /// Only srun has Slurm's library.

@@ -28,8 +28,7 @@ const SRUN: u64 = 1;
 
 pub struct Settings {
     pub token: Token,
-    /// As in "step 4182.0".
-    pub subject: String,
+    pub step: protocol::report::StepName,
     /// How many descriptors it may open.
     pub descriptors: usize,
     /// Open MPI's mpirun runs its own node's ranks in another step, which tells of the job's own faults.
@@ -79,7 +78,7 @@ struct Server {
 impl Server {
     fn new(listener: TcpListener, epoll: Epoll, mut settings: Settings, srun: Srun) -> Self {
         let step = WholeStep::new(whole::Settings {
-            subject: settings.subject.clone(),
+            step: settings.step.clone(),
             is_under_open_mpi: settings.is_under_open_mpi,
             has_local_ranks: settings.local_ranks.is_some(),
         });
@@ -88,7 +87,7 @@ impl Server {
             is_complete: false,
             epoll,
             started: Instant::now(),
-            gate: Gate::new(settings.subject.clone(), FabricGroups::default()),
+            gate: Gate::new(settings.step.clone(), FabricGroups::default()),
             callers: BTreeMap::new(),
             next_key: SRUN + 1,
             waiting: BTreeMap::new(),

@@ -1,5 +1,6 @@
 //! Finds and reads our lines in slurmd's log.
 
+use jobs::logfmt;
 use protocol::report::logfmt::MARKER;
 
 /// What a line of slurmd's log turns out to be.
@@ -23,32 +24,19 @@ pub fn parse(line: &str) -> Parsed<'_> {
     if !is_log_prefix(prefix) {
         return Parsed::Foreign;
     }
-    let mut rest = line[start + "preflight: ".len()..].trim_end();
     let mut fields = Vec::new();
-    while let Some((key, after)) = rest.split_once('=') {
-        let Some((value, after)) = split_value(key, after) else {
+    for field in logfmt::read(&line[start + "preflight: ".len()..]) {
+        let is_the_message = field.key == "msg";
+        // A whole message is always in quotes.
+        if is_the_message && !field.is_quoted {
             break;
-        };
-        fields.push((key, value));
-        if key == "msg" {
+        }
+        fields.push((field.key, field.value));
+        if is_the_message {
             return Parsed::Ours { prefix, fields };
         }
-        rest = after.trim_start();
     }
     Parsed::CutOff
-}
-
-/// Splits `text` into the value at its start and the rest. Returns `None` if the value is cut off.
-fn split_value<'a>(key: &str, text: &'a str) -> Option<(String, &'a str)> {
-    if let Some(quoted) = text.strip_prefix('"') {
-        return unquote(quoted);
-    }
-    // A whole message is always in quotes.
-    if key == "msg" {
-        return None;
-    }
-    let (value, rest) = text.split_once(' ').unwrap_or((text, ""));
-    Some((value.into(), rest))
 }
 
 /// Slurm quotes users' text in its own messages, and such a quote must not pass for our line. Ours follow
@@ -149,19 +137,6 @@ pub fn time_of(prefix: &str) -> &str {
         .rsplitn(3, ' ')
         .nth(2)
         .unwrap_or_default()
-}
-
-/// Reads up to the closing quote, and returns the value and the rest.
-fn unquote(text: &str) -> Option<(String, &str)> {
-    let mut value = String::new();
-    let mut chars = text.chars();
-    loop {
-        match chars.next()? {
-            '"' => return Some((value, chars.as_str())),
-            '\\' => value.push(chars.next()?),
-            c => value.push(c),
-        }
-    }
 }
 
 #[cfg(test)]

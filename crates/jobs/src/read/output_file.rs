@@ -1,7 +1,9 @@
 //! Finds our lines in a job's output. That is the user's text, of any size.
 
 use crate::evidence::Output;
+use crate::marked::{Marked, Writer};
 use crate::record::Record;
+use anstream::adapter::strip_str;
 use checks::files::{Root, Unreadable};
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -9,7 +11,10 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::Instant;
 
-const MARK: &[u8] = b"preflight: ";
+/// A colon follows this, unless a colour code from a terminal stands between them.
+const OUR_MARK: &[u8] = b"preflight";
+const SLURMS_MARK: &[u8] = b"*** JOB ";
+const ESCAPE: u8 = 0x1b;
 const BLOCK: u64 = 1 << 20;
 /// The first block and the last are read even if there is no time.
 const FEWEST_BLOCKS: u64 = 2;
@@ -60,7 +65,7 @@ fn is_untouched_since(job: &Record, file: &File) -> bool {
 #[derive(Default)]
 struct Found {
     /// The key is a line's place in the file, since the blocks are not read in order.
-    lines: BTreeMap<u64, String>,
+    lines: BTreeMap<u64, Marked>,
     /// These bytes were in the middle of a flood.
     skipped_bytes: u64,
 }
@@ -68,9 +73,14 @@ struct Found {
 impl Found {
     /// Adds the lines that start in the block at `offset`. `bytes` goes on beyond that block, to end its last line.
     fn search(&mut self, bytes: &[u8], offset: u64) {
-        let mut starts: Vec<usize> = memchr::memmem::find_iter(bytes, MARK)
-            .take_while(|start| (*start as u64) < BLOCK)
-            .collect();
+        let mut ours = ends_of_marks(bytes, OUR_MARK);
+        ours.retain(|end| matches!(bytes.get(*end), Some(&(b':' | ESCAPE))));
+        self.add(Writer::Plugin, ours, bytes, offset);
+        let slurms = ends_of_marks(bytes, SLURMS_MARK);
+        self.add(Writer::Slurm, slurms, bytes, offset);
+    }
+
+    fn add(&mut self, writer: Writer, mut starts: Vec<usize>, bytes: &[u8], offset: u64) {
         if starts.len() > 2 * LINES_AT_EACH_END {
             let middle = LINES_AT_EACH_END..starts.len() - LINES_AT_EACH_END;
             self.skipped_bytes += (starts[middle.end - 1] - starts[middle.start] + 1) as u64;
@@ -82,17 +92,37 @@ impl Found {
             if start < end_of_last_line {
                 continue;
             }
-            let line = line_at(bytes, start);
-            let text = String::from_utf8_lossy(line).into_owned();
-            self.lines.insert(offset + start as u64, text);
-            end_of_last_line = start + MARK.len() + line.len();
+            let line = rest_of_line(&bytes[start..]);
+            end_of_last_line = start + line.len();
+            let mut text = strip_str(&String::from_utf8_lossy(line)).to_string();
+            if writer == Writer::Plugin {
+                // The command's own errors start with `slurm-preflight:`.
+                if !text.starts_with(':') || bytes[..start].ends_with(b"slurm-preflight") {
+                    continue;
+                }
+                text.remove(0);
+            }
+            let offset = offset + start as u64;
+            let line = Marked {
+                offset,
+                writer,
+                text,
+            };
+            self.lines.insert(offset, line);
         }
     }
 }
 
-/// Returns the rest of the line after the mark at `start`.
-fn line_at(bytes: &[u8], start: usize) -> &[u8] {
-    let text = &bytes[start + MARK.len()..bytes.len().min(start + LONGEST_LINE)];
+/// Returns the place after each `mark` that starts within the block.
+fn ends_of_marks(bytes: &[u8], mark: &[u8]) -> Vec<usize> {
+    memchr::memmem::find_iter(bytes, mark)
+        .take_while(|start| (*start as u64) < BLOCK)
+        .map(|start| start + mark.len())
+        .collect()
+}
+
+fn rest_of_line(bytes: &[u8]) -> &[u8] {
+    let text = &bytes[..bytes.len().min(LONGEST_LINE)];
     let end = memchr::memchr2(b'\n', b'\r', text).unwrap_or(text.len());
     &text[..end]
 }
@@ -113,17 +143,13 @@ mod tests {
         );
         write("preflight: last", 9 * BLOCK);
         let within = |time| read(file.path(), &Record::default(), Instant::now() + time).unwrap();
-        assert_eq!(
-            (
-                within(Duration::ZERO).lines,
-                within(Duration::ZERO).unread_bytes
-            ),
-            (vec!["first".into(), "last".into()], 8 * BLOCK)
-        );
+        let texts =
+            |output: &Output| Vec::from_iter(output.lines.iter().map(|line| line.text.clone()));
+        let ends = within(Duration::ZERO);
+        assert_eq!(texts(&ends), [" first", " last"]);
+        assert_eq!(ends.unread_bytes, 8 * BLOCK);
         let all = within(Duration::from_secs(3600));
-        assert_eq!(
-            (&*all.lines[1], all.unread_bytes),
-            ("across two blocks, and preflight: quoted", 0)
-        );
+        assert_eq!(texts(&all)[1], " across two blocks, and preflight: quoted");
+        assert_eq!(all.unread_bytes, 0);
     }
 }

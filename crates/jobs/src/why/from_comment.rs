@@ -1,7 +1,6 @@
 //! A cause from our line in AdminComment, for when the output is gone. That line has only ids and figures.
 
-use crate::cause::Cause;
-use crate::sentences;
+use crate::cause::{Cause, Fix};
 use checks::manual;
 use protocol::finding::{Bytes, Id};
 use protocol::report::comment::{self, Fields};
@@ -77,11 +76,21 @@ impl Line<'_> {
 }
 
 fn cause(line: &Line, job: &str) -> Cause {
-    let fix = fix(line).map(|text| sentences::fix(&text));
+    let mut fix = fix(line).map(|text| Fix::plain(&text));
+    if let Some(fix) = &mut fix {
+        fix.take_request_from(|key| line.get(key));
+        fix.excludes_the_nodes = line.field("owner") == "node";
+        // The comment does not say whether the step has a request of its own.
+        if line.field("scope") == "step" && line.get("try").is_some() {
+            fix.is_for_the_step = true;
+            fix.job_memory = None;
+        }
+    }
     Cause {
         id: line.id(),
         step: Some(format!("{job}.{}", line.field("step"))),
         nodes: line.field("node").into(),
+        limit: line.bytes("limit").map(|limit| limit.0),
         was_fatal: line.event() != Event::OnlyReported,
         ..Cause::plain(message(line), fix)
     }

@@ -1,13 +1,13 @@
 //! The cause as far as Slurm's state alone tells it.
 
-use crate::cause::{Cause, Fix, MORE_TIME};
+use crate::cause::{Cause, Fix};
 use crate::evidence::Evidence;
 use crate::record::{Canceller, Outcome, Record};
-use crate::sentences;
 use crate::state::State;
 use protocol::finding::EXIT_REFUSED;
 use step::exit::Status;
 
+const MORE_TIME: &str = "request more time with --time; if it may have hung, add --preflight-stall=20m to find out sooner";
 /// A shell exits with this code if it may not run a command.
 const EXIT_PERMISSION_DENIED: u8 = 126;
 /// A shell exits with this code if it does not find a command.
@@ -61,7 +61,11 @@ fn timed_out(job: &Record, whole_output: Option<&str>) -> Cause {
         let doubt = "only its output can tell whether it needed more time or was stuck";
         return Cause::plain(format!("{message}; {doubt}"), None);
     }
-    Cause::plain(message, Some(sentences::fix(MORE_TIME)))
+    let fix = Fix {
+        asks_for_more_time: true,
+        ..Fix::plain(MORE_TIME)
+    };
+    Cause::plain(message, Some(fix))
 }
 
 fn cancelled(outcome: &Outcome, job: &Record, canceller_name: Option<&str>) -> Cause {
@@ -82,7 +86,7 @@ fn cancelled(outcome: &Outcome, job: &Record, canceller_name: Option<&str>) -> C
 }
 
 fn failed(outcome: &Outcome, whole_output: Option<&str>) -> Cause {
-    let read_the_end = whole_output.map(|path| sentences::fix(&format!("read the end of {path}")));
+    let read_the_end = whole_output.map(|path| Fix::plain(&format!("read the end of {path}")));
     let status = match outcome.status {
         None | Some(Status::SUCCESS) => {
             return Cause::plain("the program or the script failed", read_the_end);

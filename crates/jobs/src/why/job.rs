@@ -5,11 +5,12 @@ use super::from_comment::{self, CommentedCause};
 use super::{earlier_run, from_findings, from_own_limit, from_state};
 use crate::cause::Cause;
 use crate::evidence::Evidence;
-use crate::history::History;
+use crate::history::{History, RemarkKind};
 use crate::record::{Outcome, Record, Step};
 use crate::state::State;
 
 const MOST_WARNINGS: usize = 3;
+const MOST_REMARKS: usize = 4;
 /// A predicted fault of another area makes a job fail, and not slow.
 const AREAS_THAT_CAN_HANG: [&str; 4] = ["rdma", "net", "mpi", "step"];
 
@@ -54,11 +55,7 @@ pub fn explain(job: &Record, step: Option<&str>, mut evidence: Evidence) -> Expl
             &commented,
         ));
     }
-    for remark in run.remarks {
-        if remark.is_worth_a_note {
-            notes.push(remark.text);
-        }
-    }
+    notes.extend(remarks_to_show(run, cause.as_ref()));
     if cause.is_some() || outcome.state == State::Forgotten {
         notes.extend(evidence.notes);
     }
@@ -72,6 +69,18 @@ pub fn explain(job: &Record, step: Option<&str>, mut evidence: Evidence) -> Expl
         notes,
         output: evidence.path,
     }
+}
+
+/// Returns the last of the plugin's other lines, as they stand.
+fn remarks_to_show(run: History, cause: Option<&Cause>) -> Vec<String> {
+    let mut texts = Vec::new();
+    for remark in run.remarks {
+        let is_the_cause = cause.is_some_and(|cause| cause.message == remark.text);
+        if !is_the_cause && !matches!(remark.kind, RemarkKind::Understood) {
+            texts.push(remark.text);
+        }
+    }
+    texts.split_off(texts.len().saturating_sub(MOST_REMARKS))
 }
 
 fn headline(job: &Record, step: Option<&str>) -> String {

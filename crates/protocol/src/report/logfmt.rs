@@ -1,6 +1,6 @@
 //! The lines in slurmd's log. `docs/reference.md` gives the format.
 
-use super::step_id::StepId;
+use super::step_id::{StepId, StepName};
 use crate::finding::text::printable;
 use crate::finding::{Figure, Finding, When};
 use std::fmt::{self, Write};
@@ -21,14 +21,21 @@ pub struct Origin {
 impl Origin {
     /// Returns the job's name as the user knows it: `4182`, or `4182_7`.
     pub fn job_name(&self) -> String {
-        self.array_task.clone().unwrap_or(self.step.job.to_string())
+        self.step_name().job_name()
+    }
+
+    pub fn step_name(&self) -> StepName {
+        StepName {
+            id: self.step,
+            array_task: self.array_task.clone(),
+        }
     }
 }
 
 /// The step, as in `4182.0` or `4182_7.batch`.
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.job_name(), self.step.step_name())
+        self.step_name().fmt(f)
     }
 }
 
@@ -55,10 +62,7 @@ pub fn line(event: &str, when: When, origin: &Origin, finding: &Finding) -> Stri
         add_field(&mut line, "array", task);
     }
     for (key, figure) in &finding.figures {
-        match figure {
-            Figure::Number(number) => _ = write!(line, " {key}={number}"),
-            Figure::Text(text) => add_field(&mut line, key, text),
-        }
+        add_figure(&mut line, key, figure);
     }
     add_field(&mut line, "when", when.name());
     if let Some(cause) = &finding.cause {
@@ -68,7 +72,14 @@ pub fn line(event: &str, when: When, origin: &Origin, finding: &Finding) -> Stri
     line
 }
 
-fn add_field(line: &mut String, key: &str, value: &str) {
+pub(super) fn add_figure(line: &mut String, key: &str, figure: &Figure) {
+    match figure {
+        Figure::Number(number) => _ = write!(line, " {key}={number}"),
+        Figure::Text(text) => add_field(line, key, text),
+    }
+}
+
+pub(super) fn add_field(line: &mut String, key: &str, value: &str) {
     let value = if needs_quotes(value) {
         quote(value)
     } else {

@@ -1,14 +1,17 @@
 //! Findings as text for a step's stderr, for slurmd's log and for a job's record.
 
 pub mod comment;
+pub mod fields;
 pub mod hostlist;
 pub mod logfmt;
+mod need;
 mod step_id;
 
 use crate::finding::text::{list, printable};
 use crate::finding::{Finding, Id};
+use crate::memory::Need;
 use std::fmt::Write;
-pub use step_id::StepId;
+pub use step_id::{StepId, StepName};
 
 /// A finding as a step's user reads it.
 pub fn for_user(finding: &Finding, hosts: &str) -> String {
@@ -37,6 +40,17 @@ pub fn for_user(finding: &Finding, hosts: &str) -> String {
         add_indented(&mut text, &format!("fix: {fix}"));
     }
     text
+}
+
+/// A finding as it stands in a job's output: the words, and then the fields.
+pub fn with_fields(finding: &Finding, step: &StepName, hosts: &str) -> String {
+    for_user(finding, hosts) + &fields::of_finding(finding, step, hosts)
+}
+
+/// A measured need as it stands in a job's output.
+pub fn need(need: &Need, step: &StepName) -> String {
+    let words = printable(&need.words(step));
+    format!("preflight: {words}\n{}", fields::of_need(need, step))
 }
 
 fn add_indented(text: &mut String, line: &str) {
@@ -70,4 +84,15 @@ pub fn refusal(subject: &str, refused: Refused, ids: &[Id], skip_option: Option<
     format!(
         "preflight: {subject} {fate}. {skip}For details, run `slurm-preflight explain {first}`\n"
     )
+}
+
+/// The refusal of a step as it stands in a job's output.
+pub fn refusal_with_fields(
+    step: &StepName,
+    refused: Refused,
+    ids: &[Id],
+    skip_option: Option<&str>,
+) -> String {
+    let fields = fields::Line::new(fields::REFUSED, step).ids(ids).end();
+    refusal(&format!("step {step}"), refused, ids, skip_option) + &fields
 }

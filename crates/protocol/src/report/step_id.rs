@@ -1,8 +1,9 @@
 //! A step as Slurm numbers and names it.
 
+use serde::{Deserialize, Serialize};
 use std::fmt;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StepId {
     pub job: u32,
     pub step: u32,
@@ -44,5 +45,33 @@ impl StepId {
 impl fmt::Display for StepId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.job, self.step_name())
+    }
+}
+
+/// A step as its user knows it. It prints as `4182.0` or `4182_7.batch`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StepName {
+    pub id: StepId,
+    /// The name of a task of an array, as in `4182_7`.
+    pub array_task: Option<String>,
+}
+
+impl StepName {
+    /// Names a step of a job that is in no array.
+    pub fn plain(job: u32, step: u32) -> Self {
+        Self {
+            id: StepId { job, step },
+            array_task: None,
+        }
+    }
+
+    pub fn job_name(&self) -> String {
+        self.array_task.clone().unwrap_or(self.id.job.to_string())
+    }
+}
+
+impl fmt::Display for StepName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.job_name(), self.id.step_name())
     }
 }

@@ -4,7 +4,7 @@ use super::kill::{Details, Scope};
 use crate::controller::Ceiling;
 use crate::facts::Step;
 use crate::prelude::*;
-use protocol::finding::{Bytes, Finding, GIB, MIB};
+use protocol::finding::{Bytes, Finding, GIB, Id, MIB, Owner};
 use protocol::memory::{MemoryRequest, Per};
 use protocol::size_argument::SizeArgument;
 
@@ -38,23 +38,50 @@ pub struct Fix {
 struct More {
     on_node: u64,
     request: MemoryRequest,
+    asker: Asker,
+    /// sbatch rejects a request that leaves --oom-requeue no room, so that option has to be turned off.
+    ends_requeues: bool,
+}
+
+/// Where a larger request belongs.
+#[derive(Clone, Copy)]
+enum Asker {
+    Job,
+    /// The step has a request of its own.
+    Step,
+    StepAndJob,
 }
 
 impl Fix {
-    fn plain(words: impl Into<String>) -> Self {
+    pub fn plain(words: impl Into<String>) -> Self {
         Self {
             words: words.into(),
             more: None,
         }
     }
 
-    /// Adds the advised request to `finding`, for the log and the job's comment.
+    /// Adds the advised request to `finding`, for the log, the job's comment and the line of fields.
     pub fn add_figures(&self, finding: &mut Finding) {
         if let Some(more) = &self.more {
             finding.add_figure("try", more.on_node);
             finding.add_figure("option", more.request.per.option());
             finding.add_figure("next", more.request.bytes);
+            match more.asker {
+                Asker::Job => {}
+                Asker::Step => finding.add_figure("for", "step"),
+                Asker::StepAndJob => finding.add_figure("for", "step,job"),
+            }
+            if more.ends_requeues {
+                finding.add_figure("oom_requeue", 0u32);
+            }
         }
+    }
+
+    /// Returns the fix of a kill whose report has been printed without one.
+    pub fn on_its_own(&self) -> Finding {
+        let mut finding = Finding::fail(Id::OomKill, Owner::Job, "").fix(&self.words);
+        self.add_figures(&mut finding);
+        finding
     }
 }
 
@@ -63,12 +90,13 @@ impl Shortage {
         let Some(more) = self.larger_limit(step) else {
             return Fix::plain(self.instead_of_a_larger_limit(step));
         };
-        let whose = self.who_needs(&more, step);
+        let whose = match more.asker {
+            Asker::Job => "",
+            Asker::Step => " for the step",
+            Asker::StepAndJob => " for the step and for its job",
+        };
         let mut options = more.request.to_string();
-        // sbatch rejects a request that leaves --oom-requeue no room, so the option has to be turned off.
-        if let Some(most) = step.policy.oom_requeue
-            && most <= more.on_node
-        {
+        if more.ends_requeues {
             options += " --oom-requeue=0";
         }
         Fix {
@@ -77,15 +105,14 @@ impl Shortage {
         }
     }
 
-    /// Returns the words that say where the larger request belongs, if the step has a request of its own.
-    fn who_needs(&self, more: &More, step: &Step) -> &'static str {
+    fn who_asks_for(&self, on_node: u64, step: &Step) -> Asker {
         if !self.is_the_steps || step.step_request.is_none() {
-            return "";
+            return Asker::Job;
         }
-        if more.on_node > step.job_memory {
-            return " for the step and for its job";
+        if on_node > step.job_memory {
+            return Asker::StepAndJob;
         }
-        " for the step"
+        Asker::Step
     }
 
     fn present_request(&self) -> MemoryRequest {
@@ -112,7 +139,12 @@ impl Shortage {
         if request.bytes <= self.present_request().bytes {
             return None;
         }
-        Some(More { on_node, request })
+        Some(More {
+            on_node,
+            request,
+            asker: self.who_asks_for(on_node, step),
+            ends_requeues: step.policy.oom_requeue.is_some_and(|most| most <= on_node),
+        })
     }
 
     fn most_on_a_node(&self, step: &Step) -> u64 {

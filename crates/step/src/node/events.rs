@@ -130,8 +130,8 @@ pub enum Action {
     Sample {
         with_mappings: bool,
     },
-    /// The need goes to the job's batch step, or else to the user, as a line with this subject.
-    PassOn(StepNeed, String),
+    /// The need goes to the job's batch step, or else to the user.
+    PassOn(StepNeed),
     /// The user has heard everything, so the last task's exit may be passed on.
     Finish,
 }

@@ -177,7 +177,7 @@ impl NodeStep {
 
 fn whole_step_of_one_node(step: &Step) -> WholeStep {
     let mut whole = WholeStep::new(Settings {
-        subject: format!("step {}", step.origin),
+        step: step.origin.step_name(),
         ..Settings::default()
     });
     let joined = Input::Joined {

@@ -3,7 +3,7 @@
 use super::events::Action;
 use super::state::{Attempt, Ending, NodeStep, Phase, Requeuing};
 use crate::history::Moment;
-use crate::memory::advice;
+use crate::memory::advice::{self, Fix};
 use crate::memory::kill::Details;
 use crate::prelude::*;
 use crate::requeue::{Delay, NoRequeue, Plan, Progress, Reason, Stage, would_help};
@@ -265,20 +265,18 @@ impl NodeStep {
             return;
         };
         let fix = if why.rules_out_more_memory() {
-            advice::NO_MORE_TO_BE_HAD.into()
+            Fix::plain(advice::NO_MORE_TO_BE_HAD)
         } else {
-            advice::after_a_kill(&self.step, &kill).words
+            advice::after_a_kill(&self.step, &kill)
         };
-        self.say(NodeEvent::NotRequeued {
-            line,
-            fix: Some(fix),
-        });
+        let advice = Some(fix.on_its_own());
+        self.say(NodeEvent::NotRequeued { line, advice });
     }
 
     fn tell_of_no_requeue(&mut self, line: String) {
         let kill = self.requeuing.kill.take();
-        let fix = kill.map(|kill| advice::after_a_kill(&self.step, &kill).words);
-        self.say(NodeEvent::NotRequeued { line, fix });
+        let advice = kill.map(|kill| advice::after_a_kill(&self.step, &kill).on_its_own());
+        self.say(NodeEvent::NotRequeued { line, advice });
         self.answer_task(false);
     }
 

@@ -8,6 +8,7 @@ use crate::memory::thrashing::Thrashing;
 use crate::prelude::*;
 use protocol::finding::{Finding, Id, When};
 use protocol::memory::Need;
+use protocol::report::StepName;
 use protocol::wire::{JobFate, NodeEvent};
 
 const PAUSE: Duration = Duration::from_secs(5);
@@ -117,26 +118,17 @@ impl NodeStep {
         if fate != JobFate::Other {
             need.has_succeeded = false;
         }
-        let finding = for_the_log(&need, &self.subject_of_need());
+        let finding = for_the_log(&need, &self.step.origin.step_name());
         self.log("usage", When::End, &finding);
         // After a requeue, the last run tells what the job needs.
         if self.step.policy.tells_usage && !self.requeuing.follows_a_kill() {
             self.say(NodeEvent::Needed(need));
         }
     }
-
-    pub(super) fn subject_of_need(&self) -> String {
-        let origin = &self.step.origin;
-        if origin.step.is_batch() {
-            format!("job {}", origin.job_name())
-        } else {
-            format!("step {origin}")
-        }
-    }
 }
 
-fn for_the_log(need: &Need, subject: &str) -> Finding {
-    let mut finding = Finding::ok(Id::MemoryHeadroom, need.words(subject))
+fn for_the_log(need: &Need, step: &StepName) -> Finding {
+    let mut finding = Finding::ok(Id::MemoryHeadroom, need.words(step))
         .figure("needed", need.bytes)
         .figure("bound", need.overall_bound().name())
         .figure("limit", need.limit);

@@ -99,12 +99,12 @@ impl NodeStep {
     pub(super) fn tell_alone(&mut self, input: Input) {
         for output in self.alone.on(input, self.now) {
             match output {
-                Output::Print(text) => self.actions.push(Action::Print(text)),
-                Output::AskFate => self.actions.push(Action::AskFate),
-                Output::PassOn(need) => {
-                    let subject = self.subject_of_need();
-                    self.actions.push(Action::PassOn(need, subject));
+                Output::Print(text) => {
+                    let text = self.step.for_its_reader(text);
+                    self.actions.push(Action::Print(text));
                 }
+                Output::AskFate => self.actions.push(Action::AskFate),
+                Output::PassOn(need) => self.actions.push(Action::PassOn(need)),
                 Output::Send(_, reply) => self.hear(reply, self.step.turn()),
             }
         }

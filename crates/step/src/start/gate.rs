@@ -3,7 +3,7 @@
 use super::tally::{Fabrics, Tally};
 use crate::prelude::*;
 use protocol::finding::text::count;
-use protocol::report::Refused;
+use protocol::report::{Refused, StepName};
 use protocol::wire::{Blame, NodeReport, Reply};
 
 /// Where nobody waits for the verdict, findings are printed this long after the latest report.
@@ -51,8 +51,7 @@ enum State {
 }
 
 pub struct Gate<F> {
-    /// As in "step 4182.0".
-    subject: String,
+    step: StepName,
     fabrics: F,
     tally: Tally,
     state: State,
@@ -66,9 +65,9 @@ pub struct Gate<F> {
 }
 
 impl<F: Fabrics> Gate<F> {
-    pub fn new(subject: String, fabrics: F) -> Self {
+    pub fn new(step: StepName, fabrics: F) -> Self {
         Self {
-            subject,
+            step,
             fabrics,
             tally: Tally::default(),
             state: State::Open,
@@ -209,7 +208,7 @@ impl<F: Fabrics> Gate<F> {
 
     fn print_findings(&mut self) {
         self.end_of_lull = None;
-        let text = self.tally.take_text();
+        let text = self.tally.take_text(&self.step);
         self.print(text);
     }
 
@@ -221,6 +220,6 @@ impl<F: Fabrics> Gate<F> {
         } else {
             Refused::On(&nodes)
         };
-        self.print(self.tally.refusal(&self.subject, refused));
+        self.print(self.tally.refusal(&self.step, refused));
     }
 }

@@ -12,6 +12,8 @@ mod task;
 
 pub use gate::{Gate, GateInput, GateOutput};
 pub use node::{Action, Event, Next, NodeStart, Surroundings, Turn};
-pub use remarks::{IdleOptions, RESTARTED, memlock_was_raised, ping_failed, ping_needs_srun};
+pub use remarks::{
+    IdleOptions, RESTARTED, memlock_was_raised, ping_failed, ping_needs_srun, start_of_a_new_run,
+};
 pub use tally::{Difference, Fabrics};
 pub use task::{delay_before_refusing, longest_ping, longest_wait, tasks_wait};

@@ -192,15 +192,17 @@ impl<'a> NodeStart<'a> {
     }
 
     fn speak_alone(&mut self) -> Next {
+        let origin = &self.step.origin;
         let mut text = String::new();
         for finding in &self.decision.shown {
-            text += &report::for_user(finding, &self.step.origin.node);
+            text += &report::with_fields(finding, &origin.step_name(), &origin.node);
         }
         if !self.decision.refuses_for.is_empty() {
             text += &self.own_refusal();
         }
         if !text.is_empty() {
-            self.actions.push(Action::Print(text));
+            self.actions
+                .push(Action::Print(self.step.for_its_reader(text)));
         }
         self.decide_alone()
     }
@@ -211,9 +213,9 @@ impl<'a> NodeStart<'a> {
         } else {
             Refused::Everywhere
         };
-        let subject = format!("step {}", self.step.origin);
+        let step = self.step.origin.step_name();
         let skip_option = super::tally::skip_option(self.step.policy.user_may_skip);
-        report::refusal(&subject, refused, &self.decision.refused_ids(), skip_option)
+        report::refusal_with_fields(&step, refused, &self.decision.refused_ids(), skip_option)
     }
 
     fn decide_alone(&mut self) -> Next {

@@ -3,13 +3,20 @@
 use crate::facts::Step;
 use crate::prelude::*;
 use protocol::command::{Failure, no_ping};
-use protocol::finding::text::list;
+use protocol::finding::text::{list, printable};
 use protocol::finding::{Audience, Finding, Id, Limit, Owner, Subject};
 use protocol::policy::Fix;
+use protocol::report::fields;
 
 /// With `--open-mode=append`, nothing else would show the user or `why` where the new run begins.
-pub const RESTARTED: &str =
-    "preflight: this job was restarted. The lines above are from an earlier run\n";
+pub const RESTARTED: &str = "this job was restarted. The lines above are from an earlier run";
+
+/// Returns the first lines of a run that follows an earlier one.
+pub fn start_of_a_new_run(step: &Step, words: &str) -> String {
+    let fields = fields::Line::new(fields::RESTARTED, &step.origin.step_name()).end();
+    // The earlier run may have ended in the middle of a line.
+    format!("\npreflight: {}\n{fields}", printable(words))
+}
 
 /// What is needed to tell the user of the options that they gave and that cannot act on this node.
 pub struct IdleOptions {

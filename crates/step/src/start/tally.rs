@@ -4,7 +4,7 @@ use crate::prelude::*;
 use crate::whole::merged::{Key, Merged};
 use alloc::collections::{BTreeMap, BTreeSet};
 use protocol::finding::{Finding, Id, Level, Owner};
-use protocol::report::{self, Refused, hostlist};
+use protocol::report::{self, Refused, StepName, hostlist};
 use protocol::wire::{Blame, NodeReport};
 
 /// Compares the nodes' fabrics. Only the checks know what is in the description of one.
@@ -129,13 +129,13 @@ impl Tally {
     }
 
     /// Returns the findings that have not been printed yet.
-    pub fn take_text(&mut self) -> String {
-        self.findings.take_text()
+    pub fn take_text(&mut self, step: &StepName) -> String {
+        self.findings.take_text(step)
     }
 
-    pub fn refusal(&self, subject: &str, refused: Refused) -> String {
+    pub fn refusal(&self, step: &StepName, refused: Refused) -> String {
         let ids: Vec<Id> = self.refuses_for.iter().copied().collect();
-        report::refusal(subject, refused, &ids, skip_option(self.user_may_skip))
+        report::refusal_with_fields(step, refused, &ids, skip_option(self.user_may_skip))
     }
 }
 

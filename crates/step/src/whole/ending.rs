@@ -4,7 +4,7 @@ use crate::history::{Moment, SAME_MOMENT};
 use crate::prelude::*;
 use alloc::collections::BTreeSet;
 use protocol::finding::text::{count, printable, span};
-use protocol::report::hostlist;
+use protocol::report::{StepName, hostlist};
 use protocol::wire::{Failed, JobFate, Over};
 
 /// Tasks that fail closer together than this have all failed, and none was first.
@@ -102,10 +102,10 @@ impl Ends {
     }
 
     /// Returns the line that says what followed the first failure. It is empty if nothing did.
-    pub fn after(&self, first: &FirstFailure, subject: &str) -> String {
+    pub fn after(&self, first: &FirstFailure, step: &StepName) -> String {
         let ran_on = self
             .time_after(first)
-            .map(|time| format!("{subject} kept running for {}", span(time)));
+            .map(|time| format!("step {step} kept running for {}", span(time)));
         let failed = self.failed_tasks;
         if failed <= 1 {
             let Some(ran_on) = ran_on else {

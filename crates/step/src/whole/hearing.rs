@@ -9,6 +9,7 @@ use crate::prelude::*;
 use protocol::finding::text::printable;
 use protocol::finding::{Finding, Id};
 use protocol::inspection::Topic;
+use protocol::report::fields;
 use protocol::wire::{Failed, Kills, NodeEvent, Reply, Stall};
 
 /// This is far more than a step has to say. Past it, nodes are heard in their logs only.
@@ -54,11 +55,11 @@ impl WholeStep {
                 // The requeue follows as soon as this is confirmed, and it ends srun.
                 self.print_at = Some(now);
             }
-            NodeEvent::NotRequeued { line, fix } => {
+            NodeEvent::NotRequeued { line, advice } => {
                 self.requeue = Requeue::Refused;
                 self.add_remark(line);
-                if let Some(fix) = fix {
-                    self.add_remark(format!("  fix: {fix}"));
+                if let Some(advice) = advice {
+                    self.add_advice(&advice);
                 }
                 self.print_soon(now);
             }
@@ -96,10 +97,11 @@ impl WholeStep {
         if self.ends_for.is_none() {
             self.ends_for = Some(id);
             self.end_at = Some(self.after_gathering(now));
-            let subject = &self.settings.subject;
+            let step = &self.settings.step;
             self.lines += &format!(
-                "preflight: ending {subject} because of {id}, as --preflight-end or the site's end= asks\n"
+                "preflight: ending step {step} because of {id}, as --preflight-end or the site's end= asks\n"
             );
+            self.lines += &fields::Line::new(fields::ENDED, step).ids(&[id]).end();
         }
         self.print_soon(now);
     }
@@ -164,11 +166,25 @@ impl WholeStep {
         }
     }
 
-    /// A remark is printed once, however many nodes say it.
-    fn add_remark(&mut self, words: String) {
-        if self.remarks.len() < MOST_REMARKS && !self.remarks.contains(&words) {
-            self.lines += &format!("preflight: {}\n", printable(&words));
-            self.remarks.insert(words);
+    /// A remark is printed once, however many nodes say it. Returns whether this one is.
+    fn add_remark(&mut self, words: String) -> bool {
+        if self.remarks.len() >= MOST_REMARKS || self.remarks.contains(&words) {
+            return false;
+        }
+        self.lines += &format!("preflight: {}\n", printable(&words));
+        self.remarks.insert(words);
+        true
+    }
+
+    fn add_advice(&mut self, advice: &Finding) {
+        let Some(fix) = &advice.fix else {
+            return;
+        };
+        if self.add_remark(format!("  fix: {fix}")) {
+            self.lines += &fields::Line::new(fields::ADVICE, &self.settings.step)
+                .text("id", advice.id.name())
+                .figures_of(advice)
+                .end();
         }
     }
 

@@ -14,13 +14,13 @@ use alloc::collections::{BTreeMap, BTreeSet};
 use protocol::finding::{Finding, Id};
 use protocol::inspection::Topic;
 use protocol::memory::{Need, StepNeed};
+use protocol::report::StepName;
 use protocol::wire::{JobFate, NodeEvent, Reply};
 
 /// What is known of the step before any node has joined.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
-    /// What the step is called, as in "step 4182.0".
-    pub subject: String,
+    pub step: StepName,
     /// Open MPI's mpirun kills srun as soon as it loses a rank or a daemon, so what ends a step cannot wait.
     pub is_under_open_mpi: bool,
     /// mpirun runs its own node's ranks in another step, which tells of the job's own faults.

@@ -3,7 +3,7 @@
 use crate::prelude::*;
 use alloc::collections::BTreeMap;
 use protocol::finding::{Finding, Id, Level, Owner, Subject};
-use protocol::report::{self, hostlist};
+use protocol::report::{self, StepName, hostlist};
 
 /// Two nodes have the same finding if its key is the same. Keys are ordered so that FAILs are printed first.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,12 +35,12 @@ struct Entry {
 }
 
 impl Entry {
-    fn into_text(mut self) -> String {
+    fn into_text(mut self, step: &StepName) -> String {
         if self.figures_differ {
             self.finding.message += &format!(" (figures from {})", self.nodes[0]);
         }
         let hosts = hostlist::compress(self.nodes.iter().map(String::as_str));
-        report::for_user(&self.finding, &hosts)
+        report::with_fields(&self.finding, step, &hosts)
     }
 }
 
@@ -76,14 +76,14 @@ impl Merged {
     }
 
     /// Removes all findings, and returns each as the user reads it.
-    pub fn take(&mut self) -> Vec<(Key, String)> {
+    pub fn take(&mut self, step: &StepName) -> Vec<(Key, String)> {
         core::mem::take(&mut self.0)
             .into_iter()
-            .map(|(key, entry)| (key, entry.into_text()))
+            .map(|(key, entry)| (key, entry.into_text(step)))
             .collect()
     }
 
-    pub fn take_text(&mut self) -> String {
-        self.take().into_iter().map(|(_, text)| text).collect()
+    pub fn take_text(&mut self, step: &StepName) -> String {
+        self.take(step).into_iter().map(|(_, text)| text).collect()
     }
 }

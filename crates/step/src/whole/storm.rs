@@ -6,7 +6,7 @@ use crate::prelude::*;
 use alloc::collections::BTreeSet;
 use protocol::finding::Finding;
 use protocol::finding::text::{count, printable};
-use protocol::report;
+use protocol::report::{self, StepName};
 use protocol::wire::Kills;
 
 /// After so long without another kill, the step has survived.
@@ -63,7 +63,7 @@ impl Storm {
         }
     }
 
-    pub fn take_report(&mut self) -> String {
+    pub fn take_report(&mut self, step: &StepName) -> String {
         let Some(FirstKill { mut report, node }) = self.unprinted.take() else {
             return String::new();
         };
@@ -72,7 +72,7 @@ impl Storm {
         {
             *first_line += &format!("; this was the first, on {node}");
         }
-        report::for_user(&report, &host_list(&self.nodes))
+        report::with_fields(&report, step, &host_list(&self.nodes))
     }
 
     /// Returns when to say that the step has survived.
@@ -94,14 +94,14 @@ impl Storm {
     }
 
     /// Returns a line with the number of all kills, if some were reported and others were not.
-    pub fn total(&self, subject: &str) -> Option<String> {
+    pub fn total(&self, step: &StepName) -> Option<String> {
         if self.reported == 0 || self.kills <= self.reported {
             return None;
         }
         let kills = count(self.kills, "OOM kill");
         let nodes = host_list(&self.nodes);
         Some(format!(
-            "preflight: {kills} in {subject} in total, on {nodes}\n"
+            "preflight: {kills} in step {step} in total, on {nodes}\n"
         ))
     }
 }

@@ -6,7 +6,7 @@ use crate::prelude::*;
 use protocol::finding::Id;
 use protocol::finding::text::span;
 use protocol::memory::StepNeed;
-use protocol::report::{self, hostlist};
+use protocol::report::{self, fields, hostlist};
 use protocol::wire::{JobFate, Reply};
 
 fn has_come(due: Option<Moment>, now: Moment) -> bool {
@@ -82,8 +82,8 @@ impl WholeStep {
         if self.has_a_failure_to_tell() {
             text += &self.take_first_failure(fate, now);
         }
-        text += &self.storm.take_report();
-        for (key, lines) in self.waiting.take() {
+        text += &self.storm.take_report(&self.settings.step);
+        for (key, lines) in self.waiting.take(&self.settings.step) {
             self.told.insert(key);
             text += &lines;
         }
@@ -105,17 +105,17 @@ impl WholeStep {
             return String::new();
         }
         first.is_told = true;
-        report::for_user(&first.failed.finding, &first.node)
+        report::with_fields(&first.failed.finding, &self.settings.step, &first.node)
     }
 
     /// Returns the line that says what has followed from the first kill or failure, if anything has.
     fn consequences(&self) -> String {
-        let subject = &self.settings.subject;
-        if let Some(total) = self.storm.total(subject) {
+        let step = &self.settings.step;
+        if let Some(total) = self.storm.total(step) {
             return total;
         }
         match &self.first_failure {
-            Some(first) if first.is_told => self.ends.after(first, subject),
+            Some(first) if first.is_told => self.ends.after(first, step),
             _ => String::new(),
         }
     }
@@ -127,10 +127,13 @@ impl WholeStep {
         if !matches!(fate, JobFate::TimedOut(_)) {
             return String::new();
         }
-        let subject = &self.settings.subject;
+        let step = &self.settings.step;
+        let fields = fields::Line::new(fields::STILL, step)
+            .number("seconds", still.as_secs())
+            .end();
         format!(
-            "preflight: at the time limit, {subject} had shown no output, file I/O or network traffic for at least {}; \
-             --preflight-stall=TIME reports this sooner\n",
+            "preflight: at the time limit, step {step} had shown no output, file I/O or network traffic for at least {}; \
+             --preflight-stall=TIME reports this sooner\n{fields}",
             span(still)
         )
     }

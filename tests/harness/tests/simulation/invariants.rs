@@ -4,6 +4,7 @@ use crate::node::overlap;
 use crate::scenario::{Fault, Interruption, Link, NEVER, SECOND, Time};
 use crate::world::World;
 use cli::report::log_line::{self, Parsed};
+use jobs::marked::{Marked, Writer};
 use jobs::runs;
 use protocol::finding::{Id, Level};
 use std::collections::BTreeMap;
@@ -284,7 +285,12 @@ pub fn cause_in_the_output(world: &World) -> Option<Id> {
     let lines: Vec<_> = world
         .output()
         .lines()
-        .filter_map(|line| Some(line.strip_prefix("preflight: ")?.to_owned()))
+        .filter_map(|line| line.strip_prefix("preflight:"))
+        .map(|text| Marked {
+            offset: 0,
+            writer: Writer::Plugin,
+            text: text.into(),
+        })
         .collect();
     runs::from_lines(&lines).pop()?.first_cause()?.id
 }

@@ -96,7 +96,7 @@ impl World {
             random: Random(!scenario.seed),
             now: 0,
             srun: Some(WholeStep::new(Settings {
-                subject: "step 7.0".into(),
+                step: protocol::report::StepName::plain(7, 0),
                 is_under_open_mpi,
                 ..Settings::default()
             })),

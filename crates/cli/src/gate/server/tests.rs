@@ -1,5 +1,6 @@
 use super::*;
 use protocol::finding::{Finding, Id, Owner};
+use protocol::report::fields;
 use protocol::wire::{Blame, Invitation};
 use std::net::Ipv4Addr;
 use std::os::fd::AsFd;
@@ -40,7 +41,7 @@ impl Step {
         let print = Box::new(move |text: &str| sink.lock().unwrap().push_str(text));
         let settings = Settings {
             token: invitation.token,
-            subject: "step 7.0".into(),
+            step: protocol::report::StepName::plain(7, 0),
             descriptors,
             local_ranks: None,
             is_under_open_mpi: false,
@@ -132,7 +133,11 @@ fn one_fault_on_many_nodes_is_printed_once_and_refuses_all() {
         Some(Reply::Verdict { refused: true, is_unanimous: true, blame: Some(Blame::Nodes(ref nodes)), .. }) if nodes == "gpu[01-02,04]"));
     assert_eq!(replies[1..], [REFUSED; 3]);
     let printed = step.printed();
-    assert_eq!(printed.lines().count(), 2, "{printed}");
+    assert_eq!(
+        fields::removed_from(&printed).lines().count(),
+        2,
+        "{printed}"
+    );
     assert!(
         printed.starts_with("preflight: FAIL shm-small on gpu[01-02,04]: has")
             && printed.contains("step 7.0 was not started")
@@ -231,7 +236,8 @@ fn without_strict_nobody_waits_and_no_finding_is_lost() {
     );
     assert_eq!(
         step.printed(),
-        "preflight: FAIL shm-small on gpu01: small\n"
+        "preflight: FAIL shm-small on gpu01: small\n\
+         preflight: event=finding job=7 step=0 level=fail id=shm-small owner=node node=gpu01\n"
     );
 }
 

@@ -44,7 +44,14 @@ fn one_bad_node_of_a_thousand_refuses_all_and_is_requeued_around_once() {
     assert!(world.nodes.iter().all(|node| !node.has_started()));
     assert_eq!(world.requeues.len(), 1);
     assert_eq!(world.requeues[0].nodes, crate::node::name(617));
-    assert_eq!(world.output.lines().count(), 2, "{}", world.output);
+    assert_eq!(
+        protocol::report::fields::removed_from(&world.output)
+            .lines()
+            .count(),
+        2,
+        "{}",
+        world.output
+    );
 }
 
 #[test]

@@ -111,7 +111,10 @@ impl World {
                 .iter()
                 .map(|step| NodeStart::new(step, surroundings))
                 .collect(),
-            gate: Gate::new("step 7.0".into(), FabricGroups::default()),
+            gate: Gate::new(
+                protocol::report::StepName::plain(7, 0),
+                FabricGroups::default(),
+            ),
             is_port_open: true,
             connections: 0,
         };
