@@ -4,6 +4,7 @@ use crate::node::overlap;
 use crate::scenario::{Fault, Interruption, Link, NEVER, SECOND, Time};
 use crate::world::World;
 use cli::report::log_line::{self, Parsed};
+use jobs::history::History;
 use jobs::marked::{Marked, Writer};
 use jobs::runs;
 use protocol::finding::{Id, Level};
@@ -253,7 +254,7 @@ fn a_kill_is_told(world: &World) -> Verdict {
     holds(reports <= 1 || !reach_srun, "a kill was told twice")
 }
 
-fn cause_in_the_log(world: &World) -> Option<Id> {
+fn entries_in_the_log(world: &World) -> Vec<Entry> {
     let entry = |(time, line): &(Time, String)| {
         let Parsed::Ours { fields, .. } = log_line::parse(line) else {
             return None;
@@ -276,12 +277,15 @@ fn cause_in_the_log(world: &World) -> Option<Id> {
             has_crashed,
         })
     };
-    let entries: Vec<_> = world.seen.log.iter().filter_map(entry).collect();
-    first_cause(&entries).map(|place| entries[place].id)
+    world.seen.log.iter().filter_map(entry).collect()
 }
 
-/// As `why` reads it.
-pub fn cause_in_the_output(world: &World) -> Option<Id> {
+fn cause_among(entries: &[Entry]) -> Option<Id> {
+    first_cause(entries).map(|place| entries[place].id)
+}
+
+/// Returns the last run in the output, as `why` reads it.
+fn run_in_the_output(world: &World) -> History {
     let lines: Vec<_> = world
         .output()
         .lines()
@@ -292,36 +296,97 @@ pub fn cause_in_the_output(world: &World) -> Option<Id> {
             text: text.into(),
         })
         .collect();
-    runs::from_lines(&lines).pop()?.first_cause()?.id
+    runs::from_lines(&lines).pop().unwrap_or_default()
+}
+
+pub fn cause_in_the_output(world: &World) -> Option<Id> {
+    run_in_the_output(world).first_cause()?.id
+}
+
+/// Says whether srun or a node died while a report was on its way.
+///
+/// A node logs first and tells afterwards, and srun waits a moment for the other nodes. Whichever
+/// of them dies in between takes the report with it, and no order of the two writes prevents that.
+fn has_lost_a_report(world: &World) -> bool {
+    /// A node waits 3 s for srun, and srun gathers for 1 s. The rest is leeway.
+    const LONGEST_WAY: Time = 5 * SECOND;
+    let seen = &world.seen;
+    let mut deaths = Vec::new();
+    if let Some((time, Interruption::SrunIsKilled)) = seen.interruption {
+        deaths.push(time);
+    }
+    for (time, _, fault) in &seen.faults {
+        if *fault == Fault::NodeDies {
+            deaths.push(*time);
+        }
+    }
+    let is_near_a_death = |time: Time| {
+        deaths
+            .iter()
+            .any(|death| death.abs_diff(time) <= LONGEST_WAY)
+    };
+    let mut lines = seen.log.iter().chain(&seen.output);
+    lines.any(|(time, _)| is_near_a_death(*time))
+}
+
+/// Says whether srun has printed a stall, and a bad link has lost each of its confirmations.
+///
+/// Only srun knows that all nodes are still. A node that logged without its answer would log the
+/// pauses of healthy steps. If srun waited for a node's receipt, the user would hear of no stall.
+fn is_an_unconfirmed_stall(world: &World, output: Option<Id>, log: Option<Id>) -> bool {
+    output == Some(Id::StepStalled)
+        && log.is_none()
+        && !world.seen.is_stall_confirmed
+        && world.nodes.iter().any(|node| node.plan.link != Link::Good)
+}
+
+/// Says whether the output and the log differ in nothing but a task's exit code.
+///
+/// A node logs such an exit once its other tasks outlive it. srun tells of it only if the step's
+/// end shows that others have suffered, and by then no node is left to log. To print all that is
+/// logged would disturb task farms, and to log every exit would log each `srun false`.
+fn differ_only_in_a_plain_exit(world: &World) -> bool {
+    let mut faults = world.seen.faults.iter();
+    if !faults.any(|(.., fault)| *fault == Fault::Exit) {
+        return false;
+    }
+    let mut run = run_in_the_output(world);
+    run.findings
+        .retain(|finding| finding.id != Some(Id::TaskFailed));
+    let mut entries = entries_in_the_log(world);
+    entries.retain(|entry| entry.id != Id::TaskFailed);
+
+    let output = run.first_cause().and_then(|cause| cause.id);
+    let log = cause_among(&entries);
+    output == log || is_an_unconfirmed_stall(world, output, log)
+}
+
+/// Says whether srun has kept quiet about a logged crash, because the job's end may have caused it.
+///
+/// Only srun asks slurmctld about the job, since a cancel can crash the tasks of a thousand nodes
+/// at once. It also keeps quiet about a crash in the second before the end: slurmctld gives that
+/// time by its own clock, and for a requeue gives none.
+fn is_a_crash_at_the_jobs_end(world: &World, output: Option<Id>, log: Option<Id>) -> bool {
+    let Some((job_ended, _)) = world.seen.interruption else {
+        return false;
+    };
+    if output.is_some() || log != Some(Id::TaskFailed) {
+        return false;
+    }
+    let mut faults = world.seen.faults.iter();
+    faults.any(|(time, _, fault)| *fault == Fault::Crash && job_ended <= time + SECOND)
 }
 
 fn all_agree_on_the_first_cause(world: &World) -> Verdict {
-    let has_lost_lines = world.scenario.interruption.1 == Interruption::SrunIsKilled
-        || world.nodes.iter().any(|node| node.is_dead);
-    let (output, log) = (cause_in_the_output(world), cause_in_the_log(world));
-    // The log and the output each tell of a plain exit only if they see that it did harm.
-    let has_a_plain_exit = world
-        .seen
-        .faults
-        .iter()
-        .any(|(.., fault)| *fault == Fault::Exit);
-    let is_about_that = has_a_plain_exit && [output, log].contains(&Some(Id::TaskFailed));
-    // No node can know what srun has printed, if a bad link has lost each of its answers.
-    let is_unconfirmed = output == Some(Id::StepStalled)
-        && !world.seen.is_stall_confirmed
-        && world.nodes.iter().any(|node| node.plan.link != Link::Good);
-    // Slurm gives the time of a cancel in whole seconds, so a crash just before it may be its result.
-    let is_just_before_the_end = |(time, _, fault): &(Time, usize, Fault)| {
-        *fault == Fault::Crash
-            && world
-                .seen
-                .interruption
-                .is_some_and(|(at, _)| at <= time + SECOND)
-    };
-    let may_follow_a_cancel = (output, log) == (None, Some(Id::TaskFailed))
-        && world.seen.faults.iter().any(is_just_before_the_end);
+    let output = cause_in_the_output(world);
+    let log = cause_among(&entries_in_the_log(world));
+    let is_about_a_failure = output == Some(Id::TaskFailed) || log == Some(Id::TaskFailed);
     holds(
-        output == log || has_lost_lines || is_about_that || is_unconfirmed || may_follow_a_cancel,
+        output == log
+            || has_lost_a_report(world)
+            || is_an_unconfirmed_stall(world, output, log)
+            || (is_about_a_failure && differ_only_in_a_plain_exit(world))
+            || is_a_crash_at_the_jobs_end(world, output, log),
         "the output and the log name different first causes",
     )?;
     let starts_with_a_kill = world
