@@ -146,11 +146,16 @@ impl Shell<'_> {
                 return Flow::after_leaving(statement);
             }
             "exec" => {
-                if !arguments.is_empty() {
-                    self.start(arguments, &assignments, statement);
-                    self.launch.note_uncertain_start();
-                    return Flow::after_leaving(statement);
+                if arguments.is_empty() {
+                    return Flow::GoesOn;
                 }
+                self.start(arguments, &assignments, statement);
+                // In a pipeline or in the background, it replaces only a copy of the shell.
+                if statement.has_own_shell {
+                    return Flow::GoesOn;
+                }
+                self.launch.note_uncertain_start();
+                return Flow::after_leaving(statement);
             }
             "command" => {
                 if arguments.first().is_some_and(|word| !word.starts_with('-')) {
@@ -297,5 +302,18 @@ mod tests {
     fn a_variable_that_doubles_stays_small() {
         let script = format!("export A=a\n{}app", "A=$A$A\n".repeat(60));
         assert!(last_command(&script).env.raw("A").unwrap().len() <= LONGEST_VALUE);
+    }
+
+    #[test]
+    fn an_exec_in_a_shell_of_its_own_does_not_end_the_script() {
+        for line in [
+            "exec x y &",
+            "exec x y | tee log;",
+            "x y | exec tee log;",
+            "x y |& exec tee log;",
+        ] {
+            let launch = last_command(&format!("{line} ./app"));
+            assert_eq!(launch.argv, ["./app"], "{line}");
+        }
     }
 }

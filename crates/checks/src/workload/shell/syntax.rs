@@ -238,6 +238,8 @@ impl Parser<'_> {
                 if self.eat('|') {
                     self.follows_a_test = true;
                 } else {
+                    // `|&` is a pipe too.
+                    self.eat('&');
                     self.current.has_own_shell = true;
                     self.current.input = vec![Piece::Unknown];
                 }
