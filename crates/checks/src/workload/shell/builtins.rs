@@ -20,6 +20,14 @@ fn operands(arguments: &[String]) -> impl Iterator<Item = &String> {
     arguments.iter().filter(|word| !word.starts_with('-'))
 }
 
+/// Whether an option such as `-rx` has one of these letters. `sign` is `-`, or `+` to turn it off.
+pub fn has_option(arguments: &[String], sign: char, letters: &[char]) -> bool {
+    let mut options = arguments
+        .iter()
+        .take_while(|word| word.starts_with(['-', '+']));
+    options.any(|word| word.starts_with(sign) && word.contains(letters))
+}
+
 fn may_set_any_variable(name: &str, arguments: &[String]) -> bool {
     let prints_to_a_variable = name == "printf" && arguments.iter().any(|word| word == "-v");
     if !is_in(SETS_VARIABLES, name) && !prints_to_a_variable {
@@ -68,8 +76,11 @@ impl Shell<'_> {
                 self.launch.cwd = UNKNOWN.to_string().into();
                 self.launch.note_change(Change::Possible);
             }
+            // These options remove a function or a reference, and leave the variables alone.
+            ("unset", _) if has_option(arguments, '-', &['f', 'n']) => {}
             ("unset", _) if is_sure => {
                 for name in operands(arguments) {
+                    self.exported.remove(name);
                     self.unexported.remove(name);
                     self.launch.env.unset(name);
                 }

@@ -1,5 +1,6 @@
 //! Follows a script's assignments, `export`, `cd` and `exec` up to each command that it starts.
 
+use super::builtins::has_option;
 use super::state::{Command, Shell};
 use super::syntax::{self, Statement};
 use super::variables::{Assignment, MOST_WORDS, OF_THE_TASK, Scope, Splitting};
@@ -110,6 +111,23 @@ fn names_the_task(command: &str) -> bool {
     variables.any(|name| command.contains(name)) || command.contains("hostname")
 }
 
+/// Returns what `export`, `declare` or a similar command does to the variables that it names.
+fn scope_of(command: &str, arguments: &[String]) -> Scope {
+    if command == "export" {
+        if has_option(arguments, '-', &['n']) {
+            return Scope::Unexported;
+        }
+        return Scope::Exported;
+    }
+    if has_option(arguments, '+', &['x']) {
+        return Scope::Unexported;
+    }
+    if has_option(arguments, '-', &['x']) {
+        return Scope::Exported;
+    }
+    Scope::Unchanged
+}
+
 impl Shell<'_> {
     fn run(&mut self, statement: &Statement) -> Flow {
         let assignments = self.leading_assignments(statement);
@@ -163,12 +181,11 @@ impl Shell<'_> {
                 }
             }
             "export" | "declare" | "readonly" | "local" | "typeset" => {
-                let exports = name == "export" || arguments.iter().any(|word| word == "-x");
-                let scope = if exports {
-                    Scope::Exported
-                } else {
-                    Scope::Unchanged
-                };
+                let names_functions = has_option(arguments, '-', &['f', 'F']);
+                if names_functions {
+                    return Flow::GoesOn;
+                }
+                let scope = scope_of(name, arguments);
                 self.declare(&words[1..], scope, statement);
             }
             _ => {
@@ -314,6 +331,27 @@ mod tests {
         ] {
             let launch = last_command(&format!("{line} ./app"));
             assert_eq!(launch.argv, ["./app"], "{line}");
+        }
+    }
+
+    #[test]
+    fn a_builtins_options_decide_what_happens_to_a_variable() {
+        for (script, exported) in [
+            ("unset A", None),
+            ("export A=1; unset -v A", None),
+            ("export A=1; unset -f A", Some("1")),
+            ("export A=1; unset -n A", Some("1")),
+            ("export A=1; if x y; then unset -f A; fi", Some("1")),
+            ("export A; unset A; A=1", None),
+            ("A=1; export -f A", None),
+            ("A=1; declare -fx A", None),
+            ("declare -rx A=1", Some("1")),
+            ("export A=1; export -n A", None),
+            ("export A=1; declare +x A=2", None),
+            ("export B=1; export -n B; export A=$B", Some("1")),
+        ] {
+            let launch = last_command(&format!("{script}; ./app"));
+            assert_eq!(launch.env.raw("A"), exported.map(AsRef::as_ref), "{script}");
         }
     }
 }

@@ -25,6 +25,8 @@ pub struct Assignment {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scope {
     Exported,
+    /// The variable stays in the shell, and commands no longer get it.
+    Unexported,
     Unchanged,
 }
 
@@ -200,6 +202,13 @@ impl Shell<'_> {
         if let Some(known) = &mut self.known_since {
             known.insert(name.into());
         }
+        // After a line that may not run, commands may still get the variable.
+        if scope == Scope::Unexported && !statement.is_conditional {
+            self.exported.remove(name);
+            self.launch.env.unset(name);
+            self.unexported.insert(name.into(), value);
+            return;
+        }
         let is_exported = scope == Scope::Exported
             || self.exports_all
             || self.launch.env.has(name)
@@ -226,7 +235,12 @@ impl Shell<'_> {
             if scope == Scope::Exported {
                 self.exported.insert(name.to_owned());
             }
-            if let Some(value) = self.unexported.get(name).cloned() {
+            let value = if scope == Scope::Unexported {
+                self.variable(name)
+            } else {
+                self.unexported.get(name).cloned()
+            };
+            if let Some(value) = value {
                 self.set(name, value, scope, statement);
             }
         }
