@@ -15,6 +15,7 @@ use std::path::Path;
 const MOST_NESTED_SCRIPTS: u32 = 4;
 const LONGEST_SCRIPT: u64 = 64 << 10;
 const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ksh"];
+const LONG_OPTIONS_WITH_A_VALUE: [&str; 3] = ["--rcfile", "--init-file", "--emulate"];
 
 pub(super) fn is_a_shell(word: &OsStr) -> bool {
     SHELLS.contains(&base_name(word))
@@ -35,15 +36,24 @@ impl CommandLine {
         let mut words = words.iter().map(|word| word.to_string_lossy()).peekable();
         let mut letters = String::new();
         while let Some(option) = words.next_if(|word| word.starts_with(['-', '+'])) {
+            if option == "--" || option == "-" {
+                break;
+            }
             if option == "--login" {
                 letters.push('l');
+            } else if LONG_OPTIONS_WITH_A_VALUE.contains(&option.as_ref()) {
+                words.next();
             } else if !option.starts_with("--") {
                 letters += &option;
-                // These take a value, as in `-o pipefail`.
-                if option.ends_with(['o', 'O']) {
+                // Each of these takes a value, as in `-o pipefail`.
+                for _ in option.matches(['o', 'O']) {
                     words.next();
                 }
             }
+        }
+        let reads_standard_input = letters.contains('s') && !letters.contains('c');
+        if reads_standard_input {
+            return None;
         }
         let script = words.next()?.into_owned();
         let arguments = words.map(|word| word.into_owned().into()).collect();
@@ -200,5 +210,29 @@ impl Walker<'_> {
             }
         }
         Choice { best, is_whole }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_value_of_an_option_is_not_the_script() {
+        for (line, script) in [
+            ("-eo pipefail run.sh x", Some("run.sh")),
+            ("-oe pipefail run.sh x", Some("run.sh")),
+            ("-oO pipefail extglob run.sh", Some("run.sh")),
+            ("--rcfile rc run.sh", Some("run.sh")),
+            ("--init-file rc --norc run.sh", Some("run.sh")),
+            ("--emulate sh run.sh", Some("run.sh")),
+            ("-- -run.sh", Some("-run.sh")),
+            ("--rcfile rc", None),
+            ("-s x", None),
+        ] {
+            let words: Vec<_> = line.split(' ').map(OsString::from).collect();
+            let found = CommandLine::parse(&words).map(|parsed| parsed.script);
+            assert_eq!(found.as_deref(), script, "{line}");
+        }
     }
 }
