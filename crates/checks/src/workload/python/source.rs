@@ -208,11 +208,25 @@ fn assigns_to_key(rest: &str) -> bool {
 /// Joins to `line` the following ones that belong to its `import (`.
 fn with_continuation(line: &str, following: std::str::Lines) -> String {
     let mut whole = line.to_owned();
-    if line.contains("import (") && !line.contains(')') {
-        let following = following.take(MOST_LINES_OF_AN_IMPORT);
-        whole.extend(following.take_while(|line| !line.contains(')')));
+    if !leaves_an_import_open(line) {
+        return whole;
+    }
+    for next in following.take(MOST_LINES_OF_AN_IMPORT) {
+        whole.push(' ');
+        if let Some((last_names, _)) = next.split_once(')') {
+            whole += last_names;
+            break;
+        }
+        whole += next;
     }
     whole
+}
+
+fn leaves_an_import_open(line: &str) -> bool {
+    let Some((before, names)) = line.rsplit_once('(') else {
+        return false;
+    };
+    before.trim_end().ends_with(" import") && !names.contains(')')
 }
 
 /// The part after the colon of a line such as `try: import a`.
@@ -331,5 +345,19 @@ mod tests {
             found,
             expected.map(|(module, is_certain)| (module.to_owned(), is_certain))
         );
+    }
+
+    #[test]
+    fn every_name_between_the_parentheses_of_an_import_is_found() {
+        for text in [
+            "from a import (b,\n    c)\nd, e = 1, 2\n",
+            "from a import(\n    b,\n    c\n)\n",
+            "from a import  (b\nas x,\nc)\n",
+            "f(); from a import (b,\n    c)\n",
+        ] {
+            let imports = Source::new(text).imports(true);
+            let modules: Vec<_> = imports.iter().map(|import| &import.module).collect();
+            assert_eq!(modules, ["a", "a.b", "a.c"], "{text}");
+        }
     }
 }
