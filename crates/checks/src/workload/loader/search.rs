@@ -1,6 +1,6 @@
 //! Looks for one library in the directories that ld.so searches, in its order.
 
-use super::{Closure, EXECUTABLE, MOST_ATTEMPTS};
+use super::{Closure, EXECUTABLE, MOST_ATTEMPTS, is_in_system_dir};
 use crate::files::{Root, Unreadable};
 use crate::workload::command::prefix_of;
 use crate::workload::elf::{self, Linkage, Opened};
@@ -117,14 +117,16 @@ impl Closure {
         if let Some(found) = self.search_in(root, &dirs, name) {
             return Some(found);
         }
-        if let Some(found) = self.search_cache(root, name) {
+        // musl ignores `-z nodefaultlib`.
+        let skips_system_dirs = self.objects[caller].linkage.no_default_paths && !self.is_musl;
+        if let Some(found) = self.search_cache(root, name, skips_system_dirs) {
             return Some(found);
         }
-        let default_dirs = self.default_dirs.clone();
-        if let Some(found) = self.search_in(root, &default_dirs, name)
-            && !self.objects[caller].linkage.no_default_paths
-        {
-            return Some(found);
+        if !skips_system_dirs {
+            let default_dirs = self.default_dirs.clone();
+            if let Some(found) = self.search_in(root, &default_dirs, name) {
+                return Some(found);
+            }
         }
         // The loader prefers these where the CPU allows; for us they only show that it finds one.
         self.search_in(root, &hwcaps_dirs(&dirs), name)
@@ -179,7 +181,12 @@ impl Closure {
         None
     }
 
-    fn search_cache(&mut self, root: &Root, name: &OsStr) -> Option<Found> {
+    fn search_cache(
+        &mut self,
+        root: &Root,
+        name: &OsStr,
+        skips_system_dirs: bool,
+    ) -> Option<Found> {
         if self.is_musl {
             return None;
         }
@@ -187,8 +194,13 @@ impl Closure {
         let is_first_use = cache.get().is_none();
         match cache.get_or_init(|| LdCache::read(root)) {
             Ok(cache) => {
-                let mut paths = cache.lookup(name).into_iter();
-                paths.find_map(|path| self.attempt(root, path.into()))
+                let mut paths = cache.lookup(name);
+                if skips_system_dirs {
+                    paths.retain(|path| !is_in_system_dir(path));
+                }
+                paths
+                    .into_iter()
+                    .find_map(|path| self.attempt(root, path.into()))
             }
             Err(error) => {
                 if is_first_use {

@@ -52,3 +52,19 @@ fn this_machines_programs_resolve_as_for_the_real_loader() {
     }
     assert!(compared > 30, "only {compared} programs");
 }
+
+#[test]
+fn nodefaultlib_keeps_the_system_directories_out_even_through_the_cache() {
+    let root = Root::host();
+    let path = Path::new("/bin/sh");
+    for no_default_paths in [false, true] {
+        let mut linkage = elf::open_native(&root, path).unwrap().linkage().unwrap();
+        linkage.no_default_paths = no_default_paths;
+        let closure = Closure::load(&root, &Launch::default(), path, linkage, Runtime::Resolved);
+        let lacks_libc = closure
+            .missing
+            .iter()
+            .any(|missing| missing.name == "libc.so.6");
+        assert_eq!(lacks_libc, no_default_paths);
+    }
+}
