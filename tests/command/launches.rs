@@ -273,6 +273,39 @@ fn many_ranks_need_many_open_files() {
 }
 
 #[test]
+fn a_limit_is_the_sites_if_the_hard_one_is_too_low_as_well() {
+    let tree = with_torch();
+    tree.verbs(&["mlx5"]).cgroup(
+        "job",
+        &[
+            ("memory.max", "68719476736"),
+            ("memory.current", "0"),
+            ("memory.stat", "file 0\nshmem 0\ninactive_file 0\n"),
+        ],
+    );
+    for (limit, finding) in [
+        ("open files 1024 131072", "files-low owner=job"),
+        ("open files 1024 1024", "files-low owner=site"),
+        ("open files 1024 2048", "files-low owner=site"),
+        (
+            "address space 1000000 unlimited",
+            "address-space-low owner=job",
+        ),
+        (
+            "address space 1000000 2000000",
+            "address-space-low owner=site",
+        ),
+        ("cpu time 10 unlimited", "cpu-time-low owner=job"),
+        ("cpu time 10 20", "cpu-time-low owner=site"),
+    ] {
+        let limits = format!("Max {limit}\nMax locked memory unlimited unlimited bytes\n");
+        tree.file("proc/self/limits", limits);
+        srun_on_gpus(&tree, "SLURM_STEP_NUM_TASKS=64", "python3 /train.py")
+            .finds(&format!("WARN {finding}"));
+    }
+}
+
+#[test]
 fn apptainer_needs_a_flag_for_gpus_unless_something_else_supplies_them() {
     let tree = with_torch();
     let exec = |variables: &str, flags: &str| {

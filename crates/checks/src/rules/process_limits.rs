@@ -60,8 +60,20 @@ fn unintended(launch: &Launch, ulimit: &Ulimit) -> Option<Memlock> {
     Some(limit)
 }
 
-/// Makes a warning that says whose the limit is, and how to raise it.
-fn blame(launch: &Launch, limit: Memlock, letter: char, id: Id, message: String) -> Finding {
+/// Makes a warning that says whose the limit is, and how to raise it to `enough`.
+fn blame(
+    launch: &Launch,
+    limit: Memlock,
+    enough: u64,
+    letter: char,
+    id: Id,
+    message: String,
+) -> Finding {
+    // A job can raise its limit only as far as the hard one, wherever the soft one came from.
+    if limit.hard.bytes().is_some_and(|hard| hard < enough) {
+        return Finding::warn(id, Owner::Site, message)
+            .fix("admins: raise that limit for slurmd, and restart it");
+    }
     if limit.propagated {
         let command = if launch.is_shell { "sbatch" } else { "srun" };
         return Finding::warn(id, Owner::Job, message)
@@ -70,12 +82,8 @@ fn blame(launch: &Launch, limit: Memlock, letter: char, id: Id, message: String)
             ))
             .fix(format!("add --propagate=NONE to {command}"));
     }
-    if limit.hard > limit.soft {
-        return Finding::warn(id, Owner::Job, message)
-            .fix(format!("run `ulimit -{letter} hard` before the program"));
-    }
-    Finding::warn(id, Owner::Site, message)
-        .fix("admins: raise that limit for slurmd, and restart it")
+    Finding::warn(id, Owner::Job, message)
+        .fix(format!("run `ulimit -{letter} hard` before the program"))
 }
 
 fn too_little_memory(case: &Case, ulimit: &Ulimit) -> Option<Finding> {
@@ -86,8 +94,9 @@ fn too_little_memory(case: &Case, ulimit: &Ulimit) -> Option<Finding> {
     let cgroups = case.facts.basics.cgroups.as_ref().ok()?;
     // The limit is for each process, and the memory is for all tasks together.
     let share = cgroups.memory_limit().bytes()? / u64::from(tasks_on_this_node(launch).max(1));
-    let most_of_the_share = share / 4 * 3;
-    if bytes > most_of_the_share {
+    // More than three quarters of the share is enough.
+    let enough = share / 4 * 3 + 1;
+    if bytes >= enough {
         return None;
     }
     let message = format!(
@@ -95,7 +104,7 @@ fn too_little_memory(case: &Case, ulimit: &Ulimit) -> Option<Finding> {
         Bytes(bytes),
         Bytes(share)
     );
-    Some(blame(launch, limit, letter, Id::AddressSpaceLow, message).figure("value", bytes))
+    Some(blame(launch, limit, enough, letter, Id::AddressSpaceLow, message).figure("value", bytes))
 }
 
 fn tasks_on_this_node(launch: &Launch) -> u32 {
@@ -117,14 +126,22 @@ fn too_little_time(case: &Case, ulimit: &Ulimit) -> Option<Finding> {
     let launch = &case.facts.launch;
     let limit = unintended(launch, ulimit)?;
     let seconds = limit.soft.bytes()?;
-    if !launch.in_slurm() || seconds >= time_limit(launch).unwrap_or(SHORTEST_JOB) {
+    let enough = time_limit(launch).unwrap_or(SHORTEST_JOB);
+    if !launch.in_slurm() || seconds >= enough {
         return None;
     }
     let message = format!(
         "`ulimit -t` kills a process after {} of CPU time, before the job's time limit",
         span(Duration::from_secs(seconds))
     );
-    let finding = blame(launch, limit, ulimit.letter, Id::CpuTimeLow, message);
+    let finding = blame(
+        launch,
+        limit,
+        enough,
+        ulimit.letter,
+        Id::CpuTimeLow,
+        message,
+    );
     Some(finding.figure("seconds", seconds))
 }
 

@@ -26,14 +26,22 @@ fn open_files(case: &Case) -> Option<Fault> {
     let soft = limit.soft.bytes()?;
     let gpus_in_all = launch.nodes.saturating_mul(case.facts.gpus.allocated);
     let ranks = u64::from(launch.tasks.max(gpus_in_all));
-    if soft >= ENOUGH_FILES || soft > ranks * FILES_FOR_EACH_RANK {
+    let is_too_few = |files: u64| files < ENOUGH_FILES && files <= ranks * FILES_FOR_EACH_RANK;
+    if !is_too_few(soft) {
         return None;
     }
     let message = format!(
         "tasks may open only {soft} files, which can be too few for NCCL with {ranks} ranks"
     );
-    let finding = Finding::warn(Id::FilesLow, Owner::Job, message).figure("files", soft);
-    let finding = if limit.hard <= limit.soft {
+    // A job can raise its limit only as far as the hard one.
+    let needs_admins = limit.hard.bytes().is_some_and(is_too_few);
+    let owner = if needs_admins {
+        Owner::Site
+    } else {
+        Owner::Job
+    };
+    let finding = Finding::warn(Id::FilesLow, owner, message).figure("files", soft);
+    let finding = if needs_admins {
         finding.fix("admins: raise LimitNOFILE in slurmd.service, and restart slurmd")
     } else if limit.propagated {
         let fix = "run `ulimit -n hard` before srun, or add --propagate=NONE (admins: PropagateResourceLimitsExcept=NOFILE)";
