@@ -42,6 +42,29 @@ fn tcp_by_choice_warns() {
 }
 
 #[test]
+fn nccls_numbers_may_be_hexadecimal_or_octal() {
+    let tree = Tree::with_infiniband(1);
+    for on in ["0x2", "0XA", "0x01", "-0x1", "01", "2x"] {
+        tree.judge(&format!("NCCL_IB_DISABLE={on}"), "")
+            .finds("WARN nccl-env");
+    }
+    for off in ["0", "0x0", "0x", "08"] {
+        tree.judge(&format!("NCCL_IB_DISABLE={off}"), "").is_clean();
+    }
+
+    let tree = Tree::node();
+    tree.port("mlx5_0", "Ethernet", crate::tree::NDR).port_file(
+        "mlx5_0",
+        "gids/8",
+        crate::parts::EMPTY_GID,
+    );
+    for index in ["8", "0x8", "010"] {
+        tree.judge(&format!("NCCL_IB_GID_INDEX={index}"), "")
+            .finds("FAIL rdma-gid|WARN rdma-gid");
+    }
+}
+
+#[test]
 fn nccls_first_source_wins_and_ucxs_last() {
     let tree = Tree::with_infiniband(3);
     tree.file("etc/nccl.conf", "NCCL_IB_HCA=mlx5_0\nNCCL_IB_HCA=mlx5_2")

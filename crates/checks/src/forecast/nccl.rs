@@ -5,7 +5,7 @@ use super::roles::Role;
 use super::route::{Chosen, Layer, Obstacle, Route, Start, Transport};
 use crate::probe::Network;
 use crate::probe::rdma::{Link, Port};
-use crate::workload::nccl_list::{Filter, leading_integer};
+use crate::workload::nccl_list::{Filter, parse_number};
 use crate::workload::settings::{Setting, Settings};
 
 fn adapter_filter(network: &Network) -> Filter<'_> {
@@ -39,9 +39,11 @@ pub fn named_ports(network: &Network) -> Vec<Vec<&Port>> {
 
 /// Returns `NCCL_IB_DISABLE`, if NCCL reads it as true.
 pub fn disabled_verbs(settings: &Settings) -> Option<&Setting> {
-    settings
-        .get("NCCL_IB_DISABLE")
-        .filter(|disable| leading_integer(&disable.value) != 0 || disable.value.starts_with("0x1"))
+    let disable = settings.get("NCCL_IB_DISABLE")?;
+    if parse_number(&disable.value)? == 0 {
+        return None;
+    }
+    Some(disable)
 }
 
 /// NCCL tries a plugin, then verbs, then sockets, unless `NCCL_NET` names a network.

@@ -1,4 +1,4 @@
-//! NCCL's lists of adapters and interfaces.
+//! NCCL's lists of adapters and interfaces, and its numbers.
 
 /// NCCL reads only so many items of `NCCL_IB_HCA`.
 const MOST_ADAPTERS: usize = 32;
@@ -75,11 +75,32 @@ fn parse_item(item: &str) -> Option<(&str, Option<i64>)> {
 }
 
 /// Reads a number as C's atoi does: junk is 0.
-pub fn leading_integer(text: &str) -> i64 {
+fn leading_integer(text: &str) -> i64 {
     let text = text.trim_start();
     let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
     let rest = unsigned.trim_start_matches(|c: char| c.is_ascii_digit());
     text[..text.len() - rest.len()].parse().unwrap_or(0)
+}
+
+/// Reads a numeric setting as NCCL does, with C's strtoll: `0x` starts a hexadecimal number, `0`
+/// an octal one, and what follows the digits is ignored. Returns `None` if there is no number.
+pub fn parse_number(text: &str) -> Option<i64> {
+    let text = text.trim_start();
+    let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
+    let mut digits = unsigned;
+    let mut radix = 10;
+    if unsigned.starts_with("0x") || unsigned.starts_with("0X") {
+        digits = &unsigned[2..];
+        radix = 16;
+    } else if unsigned.starts_with('0') {
+        radix = 8;
+    }
+    let digits = digits.split(|c: char| !c.is_digit(radix)).next()?;
+    let number = i64::from_str_radix(digits, radix).ok()?;
+    if text.starts_with('-') {
+        return Some(-number);
+    }
+    Some(number)
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! A library's settings, merged from the environment and from files.
 
 use super::launch::Launch;
+use super::nccl_list::parse_number;
 use crate::files::{Root, Unreadable, optional};
 use protocol::finding::text::excerpt;
 use protocol::finding::{Owner, Subject};
@@ -86,7 +87,11 @@ impl Settings {
 
     /// The value of the setting `name`, read as the index of a GID.
     pub fn gid_index(&self, name: &str) -> Option<u32> {
-        self.value(name)?.trim().parse().ok()
+        let value = self.value(name)?;
+        if name.starts_with("NCCL_") {
+            return parse_number(value)?.try_into().ok();
+        }
+        value.trim().parse().ok()
     }
 
     /// The first to set a name keeps it, so sources are added from the strongest down.
