@@ -35,6 +35,21 @@ fn a_few_live_infiniband_ports_do_not_hide_many_dead_ones() {
 }
 
 #[test]
+fn one_port_has_a_cable_and_several_have_cables() {
+    for (stuck, words) in [
+        (1, "mlx5_6:1 has a cable but is not active"),
+        (2, "mlx5_6:1, mlx5_7:1 have cables but are not active"),
+    ] {
+        let tree = Tree::node();
+        tree.infiniband(0..6, ACTIVE)
+            .infiniband(6..6 + stuck, INIT)
+            .verbs(&["mlx5"])
+            .nccl_app();
+        tree.judge("", APP).says(words);
+    }
+}
+
+#[test]
 fn an_ethernet_fabric_port_that_is_up_without_a_carrier_is_a_fault() {
     let tree = Tree::node();
     tree.uncabled("mlx5_0", 400)

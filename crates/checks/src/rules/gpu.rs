@@ -103,9 +103,15 @@ fn off_the_bus(case: &Case, gpus: &Gpus) -> Option<Fault> {
     if addresses.is_empty() {
         return None;
     }
-    let message = format!("the GPU at {} has fallen off the PCI bus", list(&addresses));
+    let places = list(&addresses);
+    let mut message = format!("the GPU at {places} has fallen off the PCI bus");
+    let mut cause = "it no longer answers, although its device file is still there";
+    if addresses.len() > 1 {
+        message = format!("the GPUs at {places} have fallen off the PCI bus");
+        cause = "they no longer answer, although their device files are still there";
+    }
     let finding = Finding::fail(Id::GpuMissing, Owner::Node, message)
-        .cause("it no longer answers, although its device file is still there")
+        .cause(cause)
         .fix("use other nodes (admins: reboot the node, and look for Xid 79 in the kernel's log)")
         .about(Subject::devices(addresses));
     Some(finding.concerning(Concern::Any))

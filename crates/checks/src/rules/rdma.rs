@@ -55,10 +55,12 @@ fn stuck(net: &Net, route: &Route) -> Option<Fault> {
     if stuck.is_empty() || net.needs.ports.is_some() {
         return None;
     }
-    let message = format!(
-        "{} has a cable but is not active, so the step gets less bandwidth",
-        list(&stuck)
-    );
+    let state = if stuck.len() == 1 {
+        "has a cable but is not active"
+    } else {
+        "have cables but are not active"
+    };
+    let message = format!("{} {state}, so the step gets less bandwidth", list(&stuck));
     let mut finding = blame(net, message, &stuck);
     finding.level = Level::Warn;
     Some(finding.concerning(Concern::Fabric(route.stack)))
