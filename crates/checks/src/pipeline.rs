@@ -160,7 +160,8 @@ fn has_an_unresolved_meeting_host(facts: &Facts) -> bool {
     let Some(meeting) = &facts.meeting else {
         return false;
     };
-    matches!(meeting.address, Some((_, _, Reach::Unknown)))
+    let address = meeting.address.as_ref();
+    address.is_some_and(|address| address.reach == Reach::Unknown)
 }
 
 fn read_program(root: &Root, launch: &mut Launch, policy: &Policy) -> Program {

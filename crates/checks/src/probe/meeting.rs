@@ -17,11 +17,38 @@ pub enum Reach {
     Unknown,
 }
 
+/// The host at which the ranks are told to meet.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(from = "(String, String, Reach)", into = "(String, String, Reach)")]
+pub struct MeetingAddress {
+    /// The option or the variable that names the host.
+    pub option: String,
+    pub host: String,
+    pub reach: Reach,
+}
+
+// `check --save` stores an address as a list.
+impl From<(String, String, Reach)> for MeetingAddress {
+    fn from((option, host, reach): (String, String, Reach)) -> Self {
+        Self {
+            option,
+            host,
+            reach,
+        }
+    }
+}
+
+impl From<MeetingAddress> for (String, String, Reach) {
+    fn from(address: MeetingAddress) -> Self {
+        (address.option, address.host, address.reach)
+    }
+}
+
 /// What PyTorch's ranks need in order to find each other.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Meeting {
-    /// The option or the variable that names the host, the host, and where that leads.
-    pub address: Option<(String, String, Reach)>,
+    pub address: Option<MeetingAddress>,
+    /// The node's own name, and where that leads.
     pub own_name: Option<(String, Reach)>,
     /// The interfaces that have an address. They are read only if `GLOO_SOCKET_IFNAME` is set.
     pub interfaces: Option<Vec<String>>,
@@ -48,9 +75,10 @@ pub fn read(root: &Root, launch: &Launch, asks_name_service: bool) -> Meeting {
         switch = None;
     }
     let interfaces = gloo_interfaces(root, launch);
-    let address = address.map(|(option, host)| {
-        let leads_to = reach(&host, &hosts, switch.as_deref());
-        (option, host, leads_to)
+    let address = address.map(|(option, host)| MeetingAddress {
+        reach: reach(&host, &hosts, switch.as_deref()),
+        option,
+        host,
     });
     let own_name = own_name.map(|name| {
         let leads_to = reach(&name, &hosts, None);
@@ -123,5 +151,18 @@ fn reach(name: &str, hosts: &str, switch: Option<&str>) -> Reach {
         Lookup::Found(address) => Reach::of(address),
         Lookup::NoSuchName => Reach::NoSuchName,
         Lookup::Failed => Reach::Unknown,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_saved_meeting_keeps_its_format() {
+        let saved = r#"{"address":["MASTER_ADDR","n1","Elsewhere"],"own_name":["n2","Loopback"],"interfaces":null}"#;
+        let meeting: Meeting = serde_json::from_str(saved).unwrap();
+        assert_eq!(meeting.address.as_ref().unwrap().host, "n1");
+        assert_eq!(serde_json::to_string(&meeting).unwrap(), saved);
     }
 }

@@ -1,7 +1,7 @@
 //! PyTorch's ranks can meet, and are as many as the step has room for.
 
 use super::case::{Case, Concern, Fault};
-use crate::probe::meeting::{Meeting, Reach};
+use crate::probe::meeting::{Meeting, MeetingAddress, Reach};
 use crate::workload::ranks::{Ranks, Workers};
 use crate::workload::{Evidence, Launch, Stack};
 use protocol::finding::text::{count, excerpt, list};
@@ -173,7 +173,11 @@ fn too_many_workers(case: &Case, ranks: &Ranks) -> Option<Finding> {
 
 /// Reports a meeting place that the other ranks cannot reach.
 fn address(launch: &Launch, meeting: &Meeting) -> Option<Finding> {
-    let (option, host, reach) = meeting.address.as_ref()?;
+    let MeetingAddress {
+        option,
+        host,
+        reach,
+    } = meeting.address.as_ref()?;
     let is_own_name = meeting
         .own_name
         .as_ref()
@@ -221,7 +225,7 @@ fn own_name(case: &Case, meeting: &Meeting) -> Option<Finding> {
     let is_the_meeting_place = meeting
         .address
         .as_ref()
-        .is_some_and(|(_, host, _)| host == name);
+        .is_some_and(|address| address.host == *name);
     let is_name_used = is_the_meeting_place || (forms_a_group && uses_gloo);
     if !is_name_used {
         return None;
