@@ -37,6 +37,14 @@ pub struct Basics {
     pub in_use: InUse,
 }
 
+/// The limits of `ulimit -v`, `-d` and `-t`. Each is `None` if it was not read.
+#[derive(Default)]
+pub struct ProcessLimits {
+    pub address_space: Option<memlock::Memlock>,
+    pub data: Option<memlock::Memlock>,
+    pub cpu_time: Option<memlock::Memlock>,
+}
+
 /// All that has been read of the launch, the program and the node.
 pub struct Facts {
     pub launch: Launch,
@@ -50,8 +58,7 @@ pub struct Facts {
     pub meeting: Option<meeting::Meeting>,
     pub open_files: Option<memlock::Memlock>,
     pub tmpdir: Option<disk::Disk>,
-    /// The limits of `ulimit -v`, `-d` and `-t`.
-    pub process_limits: [Option<memlock::Memlock>; 3],
+    pub process_limits: ProcessLimits,
     /// This is `None` where nothing that is shown could depend on it: reading a port's state asks its firmware.
     pub network: Option<Network>,
 }
@@ -112,7 +119,7 @@ impl Facts {
             meeting: None,
             open_files: None,
             tmpdir: None,
-            process_limits: [None; 3],
+            process_limits: ProcessLimits::default(),
             network: None,
         }
     }
@@ -183,9 +190,15 @@ impl Facts {
                 memlock::DATA_SIZE,
                 memlock::CPU_TIME,
             ];
-            self.process_limits = root.answer("process limits", || {
+            // `check --save` stores them as a list, in this order.
+            let [address_space, data, cpu_time] = root.answer("process limits", || {
                 memlock::read_others(root, launch, names)
             });
+            self.process_limits = ProcessLimits {
+                address_space,
+                data,
+                cpu_time,
+            };
         }
     }
 

@@ -25,18 +25,18 @@ pub fn check(case: &Case) -> Vec<Fault> {
     if workload.is_plain() && is_in(HARMLESS, &workload.name) && !case.policy.is_asked {
         return Vec::new();
     }
-    let [address_space, data, cpu_time] = case.facts.process_limits;
+    let limits = &case.facts.process_limits;
     let address_space = Ulimit {
         letter: 'v',
-        value: address_space,
+        value: limits.address_space,
     };
     let data = Ulimit {
         letter: 'd',
-        value: data,
+        value: limits.data,
     };
     let cpu_time = Ulimit {
         letter: 't',
-        value: cpu_time,
+        value: limits.cpu_time,
     };
 
     let mut findings = Vec::new();
