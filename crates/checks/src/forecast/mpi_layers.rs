@@ -54,5 +54,5 @@ pub fn through_psm2<'a>(start: &Start<'a, '_>) -> Option<Route<'a>> {
 fn may_open_native_device(port: &Port) -> bool {
     port.native
         .as_ref()
-        .is_some_and(|(_, access)| access.may_open())
+        .is_some_and(|file| file.access.may_open())
 }

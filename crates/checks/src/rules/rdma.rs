@@ -5,7 +5,7 @@ use super::ports::{blame, blame_files, by_link, rates};
 use super::{rdma_inventory, rdma_settings};
 use crate::files::Access;
 use crate::forecast::{Obstacle, Route};
-use crate::probe::rdma::{Port, State};
+use crate::probe::rdma::{DeviceFile, Port, State};
 use crate::probe::surroundings::Runtime;
 use protocol::finding::text::{count, decimal, list};
 use protocol::finding::{Finding, Id, Level, Owner, Subject};
@@ -72,13 +72,13 @@ fn no_native_device(net: &Net, route: &Route) -> Option<Fault> {
         return None;
     }
     let port = *route.takes().first()?;
-    let (file, access) = port.native.as_ref()?;
+    let DeviceFile { path, access } = port.native.as_ref()?;
     let message = "PSM2 cannot open the Omni-Path device, so MPI would lose the fabric".into();
     let reload = "admins: check the hfi1 driver and its udev rules";
     let mut finding =
-        blame_files(net, message, port, file, access, reload).about(Subject::devices([file]));
+        blame_files(net, message, port, path, access, reload).about(Subject::devices([path]));
     if finding.owner == Owner::Job {
-        finding = finding.fix(format!("give the container {file}"));
+        finding = finding.fix(format!("give the container {path}"));
     }
     Some(finding.concerning(Concern::Fabric(route.stack)))
 }

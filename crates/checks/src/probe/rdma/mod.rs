@@ -5,5 +5,5 @@ mod port;
 mod sysfs;
 
 pub use addressing::{read_gids, usual_gid_index, usual_key_index};
-pub use port::{Fabric, Link, Port, State};
+pub use port::{DeviceFile, Fabric, Link, Port, State};
 pub use sysfs::{parse_rate, read};

@@ -47,6 +47,13 @@ pub enum State {
     Unused,
 }
 
+/// A file in /dev, and whether the job may open it.
+#[derive(Clone, Debug)]
+pub struct DeviceFile {
+    pub path: String,
+    pub access: Access,
+}
+
 /// One port of an RDMA device.
 #[derive(Clone, Debug)]
 pub struct Port {
@@ -67,7 +74,7 @@ pub struct Port {
     pub node: Option<String>,
     pub access: Access,
     /// Omni-Path's own device file, through which PSM2 bypasses verbs.
-    pub native: Option<(String, Access)>,
+    pub native: Option<DeviceFile>,
     /// For each GID index that the job names: whether the entry is filled in.
     pub gids: BTreeMap<u32, Reading<bool>>,
 }

@@ -1,6 +1,6 @@
 //! Finds the RDMA ports in sysfs, and the device file of each.
 
-use super::port::{Fabric, Link, Port, State};
+use super::port::{DeviceFile, Fabric, Link, Port, State};
 use crate::files::{Access, Attributes, Reading, Root, Unreadable, noted, optional};
 use protocol::finding::text::excerpt;
 use std::collections::{BTreeMap, HashMap};
@@ -50,7 +50,7 @@ struct Card<'a> {
     is_iwarp: bool,
     node: Option<String>,
     access: Access,
-    native: Option<(String, Access)>,
+    native: Option<DeviceFile>,
 }
 
 struct Reader<'a> {
@@ -221,33 +221,29 @@ impl Reader<'_> {
             .map(|(_, provider)| *provider)
     }
 
-    fn try_file(&self, path: String) -> (String, Access) {
+    fn try_file(&self, path: String) -> DeviceFile {
         let access = self.root.access(&path, self.for_any_user);
-        (path, access)
+        DeviceFile { path, access }
     }
 
     /// The first of the device's files that can be opened, or else its usual one.
-    fn device_node(
-        &self,
-        device: &str,
-        native: Option<&(String, Access)>,
-    ) -> (Option<String>, Access) {
+    fn device_node(&self, device: &str, native: Option<&DeviceFile>) -> (Option<String>, Access) {
         let uverbs = self.uverbs_of.get(device);
         let usual = uverbs.map(|name| self.try_file(format!("/dev/infiniband/{name}")));
-        if let Some((node, Access::Granted)) = usual {
-            return (Some(node), Access::Granted);
-        }
-        if let Some((node, Access::Granted)) = native {
-            return (Some(node.clone()), Access::Granted);
+        for file in [usual.as_ref(), native].into_iter().flatten() {
+            if matches!(file.access, Access::Granted) {
+                return (Some(file.path.clone()), Access::Granted);
+            }
         }
         // libibverbs itself falls back on /dev/char.
         if let Some(uverbs) = uverbs
-            && let Some((node, Access::Granted)) = self.try_by_numbers(uverbs)
+            && let Some(file) = self.try_by_numbers(uverbs)
+            && matches!(file.access, Access::Granted)
         {
-            return (Some(node), Access::Granted);
+            return (Some(file.path), Access::Granted);
         }
-        if let Some((node, access)) = usual {
-            return (Some(node), access);
+        if let Some(file) = usual {
+            return (Some(file.path), file.access);
         }
         match &self.unmapped {
             Some(error) => (None, Access::Unknown(error.clone())),
@@ -255,7 +251,7 @@ impl Reader<'_> {
         }
     }
 
-    fn try_by_numbers(&self, uverbs: &str) -> Option<(String, Access)> {
+    fn try_by_numbers(&self, uverbs: &str) -> Option<DeviceFile> {
         let numbers = noted(self.root.read(format!("{VERBS}/{uverbs}/dev")))?;
         if !numbers.contains(':') {
             return None;
