@@ -22,14 +22,15 @@ use sys::poll_timeout;
 const MOST_STRANGERS: usize = 4096;
 const ACCEPTS_IN_A_ROW: usize = 256;
 const EVENTS_AT_ONCE: usize = 256;
-/// These two are keys in `epoll`. The connections get those that follow.
+// These two are keys in `epoll`. The connections get those that follow.
 const LISTENER: u64 = 0;
-const SRUN: u64 = 1;
+/// This is the key of the descriptor by which srun says that it has ended.
+const STOP: u64 = 1;
 
 pub struct Settings {
     pub token: Token,
     pub step: protocol::report::StepName,
-    /// How many descriptors it may open.
+    /// How many descriptors the server may open.
     pub descriptors: usize,
     /// Open MPI's mpirun runs its own node's ranks in another step, which tells of the job's own faults.
     pub local_ranks: Option<MpirunLocalRanks>,
@@ -46,7 +47,7 @@ pub fn serve(
     let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
     listener.set_nonblocking(true)?;
     epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
-    epoll.add(stop, EpollEvent::new(EpollFlags::EPOLLIN, SRUN))?;
+    epoll.add(stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP))?;
     Server::new(listener, epoll, settings, srun).run();
     Ok(())
 }
@@ -61,7 +62,7 @@ struct Server {
     /// It is closed as soon as every node has been heard.
     listener: Option<TcpListener>,
     /// All nodes have been heard, or no more can be. The port closes after this round of events.
-    is_complete: bool,
+    is_done_listening: bool,
     epoll: Epoll,
     settings: Settings,
     started: Instant,
@@ -84,12 +85,12 @@ impl Server {
         });
         Self {
             listener: Some(listener),
-            is_complete: false,
+            is_done_listening: false,
             epoll,
             started: Instant::now(),
             gate: Gate::new(settings.step.clone(), FabricGroups::default()),
             callers: BTreeMap::new(),
-            next_key: SRUN + 1,
+            next_key: STOP + 1,
             waiting: BTreeMap::new(),
             links: Links::new(settings.token, step, settings.local_ranks.take(), srun),
             pairing: Pairing::new(settings.token),
@@ -111,12 +112,12 @@ impl Server {
             };
             for event in &events[..ready] {
                 match event.data() {
-                    SRUN => srun_has_ended = true,
+                    STOP => srun_has_ended = true,
                     LISTENER => self.accept(),
                     key => self.read(key),
                 }
             }
-            if self.is_complete && self.listener.is_some() {
+            if self.is_done_listening && self.listener.is_some() {
                 self.close_port();
                 self.feed(GateInput::Close);
             }
@@ -145,14 +146,14 @@ impl Server {
                 // The nodes that are left decide for themselves.
                 Err(error) if is_out_of_descriptors(&error) => {
                     log::debug!("the gate closes early: {error}");
-                    self.is_complete = true;
+                    self.is_done_listening = true;
                 }
                 Err(_) => {}
             }
-            if self.is_complete {
+            if self.is_done_listening {
                 return;
             }
-            self.make_room_for_a_caller();
+            self.drop_a_caller_if_crowded();
         }
     }
 
@@ -172,8 +173,11 @@ impl Server {
         self.epoll.add(stream, interest).is_ok()
     }
 
-    fn make_room_for_a_caller(&mut self) {
-        let free_descriptors = self.settings.descriptors.saturating_sub(self.held());
+    fn drop_a_caller_if_crowded(&mut self) {
+        let free_descriptors = self
+            .settings
+            .descriptors
+            .saturating_sub(self.descriptors_in_use());
         if self.callers.len() <= MOST_STRANGERS.min(free_descriptors) {
             return;
         }
@@ -211,7 +215,7 @@ impl Server {
     fn take_an_offer_to_ping(&mut self, key: u64, caller: Caller) {
         if let Frame::Whole(offer) = wire::decode(self.settings.token, &caller.received)
             && self.pairing.takes_offers()
-            && self.has_room()
+            && self.can_keep_a_node()
         {
             self.pairing.add(key, caller.stream, offer);
             return;
@@ -222,7 +226,7 @@ impl Server {
 
     fn hear(&mut self, key: u64, stream: TcpStream, report: NodeReport) {
         let _ = self.epoll.delete(&stream);
-        let has_room = self.has_room();
+        let has_room = self.can_keep_a_node();
         if !has_room {
             log::debug!("there is no descriptor to spare for {}", report.node);
         }
@@ -238,7 +242,7 @@ impl Server {
             report,
             has_room,
         });
-        self.is_complete |= self.gate.has_heard_all();
+        self.is_done_listening |= self.gate.has_heard_all();
     }
 
     fn feed(&mut self, input: GateInput) {
@@ -265,11 +269,12 @@ impl Server {
     }
 
     /// An eighth of the descriptors stays free, for hearing the nodes that are left.
-    fn has_room(&self) -> bool {
-        self.held() < self.settings.descriptors - self.settings.descriptors / 8
+    fn can_keep_a_node(&self) -> bool {
+        self.descriptors_in_use() < self.settings.descriptors - self.settings.descriptors / 8
     }
 
-    fn held(&self) -> usize {
+    /// Callers do not count, since one can be dropped to make room.
+    fn descriptors_in_use(&self) -> usize {
         self.waiting.len() + self.links.connections() + self.pairing.connections()
     }
 
