@@ -57,29 +57,18 @@ pub fn bootstrap(env: &Env, node: &str, timeout: Duration) -> Result<Bootstrap, 
         .ask("get_my_kvsname", "my_kvsname")?
         .text("kvsname")?
         .to_owned();
-    let node: String = node
-        .chars()
-        .filter(|c| c.is_ascii_graphic() && *c != '=')
-        .collect();
-    let key = format!("preflight-{rank}");
-    let value = format!("{rank}@{node}");
-    vet_length("key", &key, maxes.key)?;
-    vet_length("value", &value, maxes.value)?;
-    vet_length("KVS name", &kvs, maxes.kvs_name)?;
-    server.ask(
-        &format!("put kvsname={kvs} key={key} value={value}"),
-        "put_result",
-    )?;
+    put_own_node(&mut server, &kvs, &maxes, rank, node)?;
     server.ask("barrier_in", "barrier_out")?;
 
-    let mut layout = BTreeMap::<_, Vec<_>>::new();
+    // Rank 0 gets every value for the report. One value is enough to test each other rank.
     let neighbour = (rank + 1) % size;
-    let others = if rank == 0 {
+    let ranks_to_get = if rank == 0 {
         0..size
     } else {
         neighbour..neighbour + 1
     };
-    for other in others {
+    let mut layout = BTreeMap::<_, Vec<_>>::new();
+    for other in ranks_to_get {
         let node = node_of(&mut server, &kvs, other)?;
         layout.entry(node).or_default().push(other.into());
     }
@@ -94,6 +83,29 @@ pub fn bootstrap(env: &Env, node: &str, timeout: Duration) -> Result<Bootstrap, 
         layout,
         took,
     })
+}
+
+/// Puts `RANK@NODE` into the server's key-value store, whose name is `kvs`.
+fn put_own_node(
+    server: &mut Connection,
+    kvs: &str,
+    maxes: &Maxes,
+    rank: u32,
+    node: &str,
+) -> Result<(), Error> {
+    // A request is a line of `key=value` words, which a space or an `=` would break.
+    let node: String = node
+        .chars()
+        .filter(|c| c.is_ascii_graphic() && *c != '=')
+        .collect();
+    let key = format!("preflight-{rank}");
+    let value = format!("{rank}@{node}");
+    vet_length("key", &key, maxes.key)?;
+    vet_length("value", &value, maxes.value)?;
+    vet_length("KVS name", kvs, maxes.kvs_name)?;
+    let request = format!("put kvsname={kvs} key={key} value={value}");
+    server.ask(&request, "put_result")?;
+    Ok(())
 }
 
 fn vet_length(what: &str, text: &str, most: u32) -> Result<(), Error> {
