@@ -96,7 +96,7 @@ fn serving_mpich(mpi: &Mpi, launch: &Launch) -> Option<Vec<Bootstrap>> {
     let mut served = Vec::new();
     if mpi.has("libpmix.") {
         // MPICH 5 can have both clients built in, and picks by the environment.
-        if is_mpich_itself && mpi.major() >= Some(5) {
+        if is_mpich_itself && mpi.major().is_some_and(|major| major >= 5) {
             return None;
         }
         served.push(Bootstrap::Pmix);
@@ -113,6 +113,7 @@ fn serving_mpich(mpi: &Mpi, launch: &Launch) -> Option<Vec<Bootstrap>> {
 
 fn through_slurms_libraries(mpi: &Mpi) -> Vec<Bootstrap> {
     let mut served = Vec::new();
+    // Open MPI calls its components for Slurm's PMI-2 and PMI-1 `s2` and `s1`.
     if mpi.has("libpmi2.") || mpi.has("mca_pmix_s2") {
         served.push(Bootstrap::Pmi2);
     }
@@ -153,6 +154,7 @@ fn is_a_steps_task(launch: &Launch) -> bool {
     launch.is_running() || (env.has("SLURM_STEP_NUM_TASKS") && !is_under_mpirun)
 }
 
+/// Reports that each task believes itself to be the only one.
 fn singletons(facts: &Facts) -> Finding {
     let program = &facts.workload.name;
     let runs = if facts.launch.is_running() {
@@ -164,6 +166,7 @@ fn singletons(facts: &Facts) -> Finding {
     Finding::fail(Id::MpiBootstrap, Owner::Job, message)
 }
 
+/// Tasks that each have their own work are meant to run alone.
 fn task_farm(facts: &Facts) -> Finding {
     let program = &facts.workload.name;
     let message = format!("each task runs {program} alone, on work of its own");
@@ -188,7 +191,8 @@ fn cannot_tell(launch: &Launch, mpi: &Mpi, offered: Bootstrap) -> Finding {
 fn not_served(facts: &Facts, mpi: &Mpi, offered: Bootstrap, best: Option<Bootstrap>) -> Finding {
     let launch = &facts.launch;
     // Before version 5, an Open MPI that knows of Slurm aborts under srun even with one task.
-    let aborts = mpi.major() < Some(5) && mpi.has("mca_schizo_slurm") && !launch.is_running();
+    let may_be_before_5 = mpi.major().is_none_or(|major| major < 5);
+    let aborts = may_be_before_5 && mpi.has("mca_schizo_slurm") && !launch.is_running();
     if launch.differs_by_task && !aborts {
         return task_farm(facts);
     }

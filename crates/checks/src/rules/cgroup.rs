@@ -38,7 +38,8 @@ fn limits(case: &Case, cgroups: &Cgroups) -> Vec<Finding> {
     } else {
         Owner::Site
     };
-    let allowed_cpus = basics.allowed_cpus.as_ref().map_or(0, Vec::len);
+    // A task has at least one CPU, even if its list cannot be read.
+    let allowed_cpus = basics.allowed_cpus.as_ref().map_or(1, Vec::len).max(1);
     let verdicts = [
         (Controller::Memory, memory(cgroups)),
         (Controller::Cpu, quota(cgroups, allowed_cpus, owner)),
@@ -106,7 +107,7 @@ fn memory(cgroups: &Cgroups) -> Finding {
             .fix(fix)
             .figure("free", headroom);
     }
-    if cgroups.oom_kills > Some(0) {
+    if cgroups.oom_kills.is_some_and(|kills| kills > 0) {
         let fix = "the kernel has already killed a process here for lack of memory; raise the limit, or use less memory";
         return Finding::warn(Id::MemoryHeadroom, Owner::Job, message)
             .fix(fix)
@@ -115,7 +116,7 @@ fn memory(cgroups: &Cgroups) -> Finding {
     Finding::ok(Id::MemoryHeadroom, message)
 }
 
-/// Mentions throttling and OOM kills, each after a semicolon.
+/// Returns the end of a message, with a clause for throttling and one for earlier OOM kills.
 fn memory_notes(cgroups: &Cgroups) -> String {
     let mut notes = String::new();
     let lowest = cgroups.memory.iter().min_by_key(|level| level.high);
@@ -134,7 +135,7 @@ fn memory_notes(cgroups: &Cgroups) -> String {
     notes
 }
 
-fn quota(cgroups: &Cgroups, allowed: usize, owner: Owner) -> Finding {
+fn quota(cgroups: &Cgroups, allowed_cpus: usize, owner: Owner) -> Finding {
     let Some(quota) = cgroups.cpu_quota() else {
         return Finding::ok(Id::CpuQuota, "no CPU quota");
     };
@@ -148,7 +149,7 @@ fn quota(cgroups: &Cgroups, allowed: usize, owner: Owner) -> Finding {
         count(quota.throttled_periods, "time"),
         decimal(quota.throttled_seconds)
     );
-    if quota.cpus >= allowed.max(1) as f64 {
+    if quota.cpus >= allowed_cpus as f64 {
         return Finding::ok(Id::CpuQuota, format!("{seen}; {so_far}"));
     }
     Finding::warn(
@@ -156,7 +157,7 @@ fn quota(cgroups: &Cgroups, allowed: usize, owner: Owner) -> Finding {
         owner,
         format!(
             "{seen} will throttle a task that runs on {}",
-            count(allowed.max(1), "CPU")
+            count(allowed_cpus, "CPU")
         ),
     )
     .cause(format!(

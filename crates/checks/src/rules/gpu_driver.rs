@@ -8,7 +8,7 @@ use crate::workload::{Blind, Cuda};
 use protocol::finding::text::excerpt;
 use protocol::finding::{Finding, Id, Owner, Subject};
 
-const LIBRARIES: [&str; 3] = ["libcuda.", "libamdhip64.", "libhsa-runtime64."];
+const DRIVER_LIBRARIES: [&str; 3] = ["libcuda.", "libamdhip64.", "libhsa-runtime64."];
 
 /// A major version of CUDA.
 struct Release {
@@ -34,7 +34,9 @@ const RELEASES: [Release; 3] = [
 const FIRST_DRIVER_FOR_CU128: u32 = 570;
 
 pub fn is_driver_library(name: &str) -> bool {
-    LIBRARIES.iter().any(|library| name.starts_with(library))
+    DRIVER_LIBRARIES
+        .iter()
+        .any(|library| name.starts_with(library))
 }
 
 pub fn check(case: &Case) -> Vec<Fault> {
@@ -105,8 +107,7 @@ fn judge(case: &Case, driver: &Driver) -> Fault {
     // A forward-compatibility libcuda is newer than the module on purpose, and comes without the
     // others.
     let is_for_compatibility = !cuda.is_the_systems || cuda.path.contains("compat");
-    let is_newer = cuda.version.as_deref().map(version_numbers) > Some(version_numbers(module));
-    let is_newer_on_purpose = is_for_compatibility && is_newer;
+    let is_newer_on_purpose = is_for_compatibility && is_newer_than(cuda, module);
     if !is_newer_on_purpose && let Some(fault) = mismatch(case, cuda, module) {
         return fault;
     }
@@ -116,6 +117,7 @@ fn judge(case: &Case, driver: &Driver) -> Fault {
         return fault;
     }
 
+    // libcuda decides which CUDA runs. The system's own has the version of the module.
     let mut version = cuda.version.as_ref();
     if version.is_none() && !is_for_compatibility {
         version = Some(module);
@@ -131,6 +133,13 @@ fn judge(case: &Case, driver: &Driver) -> Fault {
         excerpt(&cuda.path)
     );
     Finding::ok(Id::GpuDriver, message).concerning(Concern::Any)
+}
+
+fn is_newer_than(library: &Library, module: &str) -> bool {
+    let Some(version) = &library.version else {
+        return false;
+    };
+    version_numbers(version) > version_numbers(module)
 }
 
 fn version_numbers(version: &str) -> Vec<u32> {
