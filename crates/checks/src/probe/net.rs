@@ -66,26 +66,26 @@ pub fn read(root: &Root) -> Reading<Vec<Interface>> {
 }
 
 fn from_kernel() -> Reading<Vec<Interface>> {
-    let entries: Vec<_> = getifaddrs()
+    let mut entries: Vec<_> = getifaddrs()
         .map_err(|errno| Unreadable::io("the list of network interfaces", &errno.into()))?
         .collect();
+    // NCCL sees only the entries with an IP address, so those decide the order. The sort is stable.
+    entries.sort_by_key(|entry| ip_of(&entry.address).is_none());
+
     let mut interfaces: Vec<Interface> = Vec::new();
-    let (addressed, bare): (Vec<_>, Vec<_>) = entries
-        .iter()
-        .partition(|entry| ip_of(&entry.address).is_some());
-    for (place, entry) in addressed.into_iter().chain(bare).enumerate() {
+    for (place, entry) in entries.iter().enumerate() {
+        let name = &entry.interface_name;
         let known = interfaces
             .iter()
-            .position(|interface| interface.name == entry.interface_name);
-        let index = known.unwrap_or_else(|| {
-            let running = entry.flags.contains(InterfaceFlags::IFF_RUNNING);
+            .position(|interface| interface.name == *name);
+        let index = known.unwrap_or(interfaces.len());
+        if known.is_none() {
             interfaces.push(Interface {
-                name: entry.interface_name.clone(),
-                running,
+                name: name.clone(),
+                running: entry.flags.contains(InterfaceFlags::IFF_RUNNING),
                 ..Interface::default()
             });
-            interfaces.len() - 1
-        });
+        }
         if let (Some(ip), Some(mask)) = (ip_of(&entry.address), ip_of(&entry.netmask)) {
             let interface = &mut interfaces[index];
             interface.ipv4 |= ip.is_ipv4();
@@ -131,6 +131,7 @@ fn from_sysfs(root: &Root) -> Reading<Vec<Interface>> {
     Ok(interfaces)
 }
 
+/// Whether the interface is linked to another one, and has no hardware of its own.
 fn leads_elsewhere(root: &Root, name: &str) -> bool {
     let Ok(dir) = root.attributes(format!("{CLASS}/{name}")) else {
         return false;

@@ -6,12 +6,12 @@ use crate::forecast::Route;
 use crate::probe::nccl_interface::{Choice, choose};
 use crate::probe::net::Interface;
 use crate::workload::Stack;
-use crate::workload::settings::Setting;
+use crate::workload::settings::{Setting, Settings};
 use protocol::finding::text::{excerpt, list};
 use protocol::finding::{Audience, Finding, Id, Level, Owner, Subject};
 use std::net::IpAddr;
 
-const NAMES: &str = "NCCL_SOCKET_IFNAME";
+const IFNAME: &str = "NCCL_SOCKET_IFNAME";
 const BRIDGE_PREFIXES: [&str; 5] = ["docker", "virbr", "podman", "lxcbr", "lxdbr"];
 /// Docker names the bridge of a user's network `br-` and 12 hexadecimal digits.
 const DOCKER_BRIDGE_LENGTH: usize = 15;
@@ -40,15 +40,23 @@ fn outward(interfaces: &[Interface]) -> Vec<&str> {
     names
 }
 
+/// Returns the setting that is to blame if NCCL chooses badly.
+fn deciding_setting(settings: &Settings) -> Option<&Setting> {
+    if let Some(id) = settings.get("NCCL_COMM_ID") {
+        return Some(id);
+    }
+    // NCCL ignores a list of a single character.
+    settings.get(IFNAME).filter(|list| list.value.len() > 1)
+}
+
 pub fn check(net: &Net, route: &Route) -> Option<Fault> {
-    let all = &net.network.nccl;
+    let settings = &net.network.nccl;
     let interfaces = net.network.interfaces.as_ref().ok()?;
-    let choice = choose(all, interfaces, net.network.nccl_version);
-    let names = all.get(NAMES).filter(|setting| setting.value.len() > 1);
-    let setting = all.get("NCCL_COMM_ID").or(names);
+    let choice = choose(settings, interfaces, net.network.nccl_version);
+    let setting = deciding_setting(settings);
 
     if choice == Choice::Nothing {
-        let setting = setting.or(all.get("NCCL_SOCKET_FAMILY"))?;
+        let setting = setting.or(settings.get("NCCL_SOCKET_FAMILY"))?;
         let consequence = "selects no interface, so NCCL will not start";
         return Some(blame_setting(net, setting, consequence, interfaces));
     }
@@ -78,7 +86,7 @@ fn blame_setting(
     interfaces: &[Interface],
 ) -> Fault {
     let mut fix = format!("unset {}", setting.name);
-    if setting.name == NAMES {
+    if setting.name == IFNAME {
         fix += &format!(", or choose from {}", list(outward(interfaces)));
     }
     let message = format!("{setting} {consequence}");
@@ -98,13 +106,14 @@ fn probably_unreachable(name: &str, address: Option<IpAddr>, interfaces: &[Inter
         "NCCL's ranks would look for each other over {}{address}, which other nodes probably cannot reach",
         excerpt(name)
     );
+    // The second `=` asks NCCL for this very name, and not for all that start with it.
     let fix = match outward(interfaces).first() {
-        Some(better) => format!("set {NAMES}=={better}"),
+        Some(better) => format!("set {IFNAME}=={better}"),
         None => "give the job an interface that reaches other nodes".into(),
     };
     Finding::warn(Id::NetInterface, Owner::Job, message)
         .fix(fix)
-        .about(Subject::Setting(NAMES.into()))
+        .about(Subject::Setting(IFNAME.into()))
         .concerning(Concern::Setting(Stack::Nccl))
 }
 
@@ -125,7 +134,7 @@ fn describe(choice: Choice) -> Option<Fault> {
     };
     Some(
         finding
-            .about(Subject::Setting(NAMES.into()))
+            .about(Subject::Setting(IFNAME.into()))
             .concerning(Concern::Any),
     )
 }
