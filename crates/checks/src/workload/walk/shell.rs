@@ -88,6 +88,20 @@ struct Choice {
     is_whole: bool,
 }
 
+/// Whether the command that was chosen says too little to judge the whole script by it.
+fn may_hide_the_real_work(chosen: &Program, is_whole: bool) -> bool {
+    let workload = &chosen.workload;
+    if workload.loads(Stack::Mpi) {
+        return false;
+    }
+    let is_lost = matches!(
+        workload.blind,
+        Some(Blind::NotFound | Blind::MultiProg | Blind::Unreadable(_) | Blind::Shell)
+    );
+    let only_seems_plain = workload.is_plain() && !is_whole;
+    is_lost || only_seems_plain
+}
+
 impl Walker<'_> {
     pub(super) fn shell(&mut self, launch: &mut Launch) -> Program {
         let Some(CommandLine {
@@ -131,6 +145,7 @@ impl Walker<'_> {
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
+    /// Returns the program that the script is judged by, and turns `launch` into that program's.
     /// `argv` holds `$0` and the script's arguments.
     fn script_text(&mut self, launch: &mut Launch, text: &str, argv: Vec<OsString>) -> Program {
         if self.nested_scripts >= MOST_NESTED_SCRIPTS {
@@ -160,7 +175,7 @@ impl Walker<'_> {
             program: Program::default(),
         });
         if launch.is_shell && !chosen.launch.has_own_launcher {
-            // What the script sets is for its steps, which are judged with it.
+            // This is a job's own script. What it sets is for its steps, which are judged with it.
             launch.sets_limits = started.sets_limits;
             launch.ulimits = chosen.launch.ulimits;
             launch.change = chosen.launch.change.min(Change::Possible);
@@ -169,13 +184,7 @@ impl Walker<'_> {
             *launch = chosen.launch;
         }
 
-        let workload = &chosen.program.workload;
-        let is_lost = matches!(
-            workload.blind,
-            Some(Blind::NotFound | Blind::MultiProg | Blind::Unreadable(_) | Blind::Shell)
-        );
-        let only_seems_plain = workload.is_plain() && !is_whole;
-        if (is_lost || only_seems_plain) && !workload.loads(Stack::Mpi) {
+        if may_hide_the_real_work(&chosen.program, is_whole) {
             return Program::blind(Blind::Script);
         }
         chosen.program
