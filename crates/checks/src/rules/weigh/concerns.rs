@@ -34,6 +34,7 @@ fn may_use_anything(case: &Case) -> bool {
     case.policy.is_asked || case.facts.workload.blind.is_some()
 }
 
+/// Such a fault harms any real program, but not one like `hostname`.
 fn work(case: &Case) -> Weight {
     if case.policy.is_asked || !case.facts.workload.is_plain() {
         FULL
@@ -53,6 +54,7 @@ fn threads(case: &Case) -> Weight {
     IRRELEVANT
 }
 
+/// A job's own shell may go on to start anything, so a broken /dev/shm always counts for it.
 fn shm(owner: Owner, case: &Case) -> Weight {
     if case.facts.launch.is_shell {
         return FULL;
@@ -60,8 +62,10 @@ fn shm(owner: Owner, case: &Case) -> Weight {
     shm_room(owner, case)
 }
 
+/// MPI, NCCL and Python's worker processes all pass their data through /dev/shm.
 fn shm_room(owner: Owner, case: &Case) -> Weight {
     let workload = &case.facts.workload;
+    // No evidence at all compares as less than any.
     let communicates = workload.communicates();
     let has_gpus = workload.evidence(Stack::Gpu).is_some();
     let uses_shm = workload.is_python()
@@ -77,6 +81,7 @@ fn shm_room(owner: Owner, case: &Case) -> Weight {
     IRRELEVANT
 }
 
+/// A program that only may use a GPU can often do without one.
 fn gpu_library(case: &Case) -> Weight {
     let workload = &case.facts.workload;
     if workload.evidence(Stack::Gpu) >= Some(Evidence::Called) {
@@ -109,7 +114,9 @@ fn temporary_files(case: &Case) -> Weight {
     WARN
 }
 
+/// Such a fault keeps PyTorch's ranks from finding each other.
 fn ranks(case: &Case) -> Weight {
+    // A Python program is never seen whole, so one that is seen whole is not PyTorch.
     if !may_use_anything(case) {
         return IRRELEVANT;
     }
