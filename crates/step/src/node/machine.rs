@@ -22,6 +22,7 @@ impl NodeStep {
             next: schedule.map(|schedule| schedule.next_after(Moment::ZERO)),
             ..Inspections::default()
         };
+        // What the node has to say is held back until it is known whether srun can be reached.
         let mut held = None;
         if step.is_invited && step.policy.reports_to_srun() {
             held = Some(Held::default());
@@ -102,6 +103,7 @@ impl NodeStep {
             Event::AllExited(peak) => self.all_exited(peak),
             Event::Inspected(kind, answer) => self.inspected(kind, answer),
             Event::Called(call, result) => self.called(&call, result),
+            // The node asks for the fate either for a need that it has measured, or for its own `WholeStep`.
             Event::Fate(fate) => match self.samples.untold_need.take() {
                 Some(need) => self.tell_need(need, fate),
                 None => self.tell_alone(Input::Fate(fate)),
@@ -161,7 +163,8 @@ impl NodeStep {
         self.actions.push(Action::Finish);
     }
 
-    /// Only calls are left after this. While slurmctld is down, slurmstepd cannot end either.
+    /// Drops all work except the calls to slurmctld. To wait for those costs nothing, since
+    /// slurmstepd cannot end either while slurmctld is down.
     fn stop(&mut self) {
         self.log_total();
         self.phase = Phase::Finished;
@@ -175,6 +178,7 @@ impl NodeStep {
     }
 }
 
+/// Returns the `WholeStep` that speaks to the user if srun cannot be reached.
 fn whole_step_of_one_node(step: &Step) -> WholeStep {
     let mut whole = WholeStep::new(Settings {
         step: step.origin.step_name(),

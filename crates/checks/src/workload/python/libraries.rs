@@ -83,11 +83,13 @@ fn note_effects(launch: &mut Launch, imports: &Imports) {
     launch.sets_limits |= imports.mentions("setrlimit");
     let names_a_meeting_place = imports.mentions_any(&["file://", "tcp://", "store="]);
     if names_a_meeting_place {
+        // With an init_method or a store of its own, PyTorch does not read this variable.
         launch.overridden.insert("MASTER_ADDR".into());
     }
 }
 
-/// The interpreter's own libraries lead nowhere, but its RPATH is handed down.
+/// Returns a closure that holds only the interpreter. The libraries that it needs tell nothing
+/// about the program, but its RPATH also applies to the modules that it loads.
 fn interpreters_closure(root: &Root, launch: &Launch, interpreter: Option<&Path>) -> Closure {
     let Some(path) = interpreter else {
         return Closure::empty(root, launch);
@@ -100,7 +102,7 @@ fn interpreters_closure(root: &Root, launch: &Launch, interpreter: Option<&Path>
     Closure::load(root, launch, path, linkage, Runtime::LeftOut)
 }
 
-/// Whether a running Python process is a task of a farm.
+/// Whether a running Python process picks its own work, so that it is meant to run alone.
 pub fn is_a_running_farm(root: &Root, launch: &Launch, invocation: &Invocation) -> bool {
     let target = invocation.behind_mpi4py();
     let is_a_farm_in = |cwd: PathBuf| {
@@ -146,7 +148,7 @@ impl Reader<'_> {
         self.launch.change == Change::Likely
     }
 
-    /// Outside Slurm, nothing says that there are none.
+    /// Whether the job has GPUs. Outside Slurm it is taken to have some, since nothing says otherwise.
     pub fn has_gpus(&self) -> bool {
         match self.launch.env.number("SLURM_GPUS_ON_NODE") {
             Some(count) => count > 0,
