@@ -102,7 +102,7 @@ fn apply_change(
     plan: &Plan,
     record: &Record,
     controller: &mut impl Controller,
-) -> Result<Progress, CallError> {
+) -> Result<Progress, Stop> {
     // Only now does Slurm show the job's list, which may have changed since its submission.
     if !record
         .partition
@@ -117,10 +117,14 @@ fn apply_change(
     let words = match controller.apply(&plan.change) {
         Ok(()) => return Ok(Progress::Requeued),
         Err(CallError::Refused(words)) => words,
-        Err(no_answer) => return Err(no_answer),
+        Err(no_answer) => return Err(no_answer.into()),
     };
-    // Slurm also gives an error if it has made the change, and the job's last partition cannot take it.
     let record = controller.record()?;
+    // The job was cancelled after its requeue, so it will not run again.
+    if record.state == State::Over {
+        return Err(NoRequeue::NoLongerRuns.into());
+    }
+    // Slurm also gives an error if it has made the change, and the job's last partition cannot take it.
     let is_changed = match &plan.change {
         Change::Memory(request) => record.request == Some(*request),
         Change::Exclude(nodes) => record.excluded_nodes == *nodes,

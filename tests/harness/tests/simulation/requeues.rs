@@ -339,3 +339,15 @@ fn a_bad_node_is_left_out_even_if_the_controller_is_away_for_a_while() {
     assert_eq!(world.job.excluded(), ["n2"]);
     assert_says(&world, 1, "job 7 is requeued, to run without n2");
 }
+
+#[test]
+fn a_job_that_is_cancelled_at_any_call_is_not_said_to_be_requeued_unchanged() {
+    for call in 1..16 {
+        let world = run(2, |scenario| {
+            scenario.options.push((Flag::Requeue, "2"));
+            scenario.faults = vec![(9 * SECOND, 0, Fault::BadNode)];
+            scenario.rules.is_cancelled_at_call = Some(call);
+        });
+        assert_says(&world, 0, "could not be changed");
+    }
+}
