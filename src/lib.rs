@@ -3,6 +3,7 @@
 // Without Slurm's headers there are no hooks, and the rest is built only for its tests.
 #![cfg_attr(not(feature = "plugin"), allow(dead_code, unused_imports))]
 
+mod channel;
 #[allow(unsafe_code)]
 mod os;
 mod prepared;

@@ -1,6 +1,6 @@
-//! Wakes a thread of slurmstepd from a hook or a task, and can hand it a descriptor.
+//! A socket that carries bytes and descriptors. No call here blocks.
 
-use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recv, recvmsg, sendmsg};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
@@ -19,26 +19,32 @@ impl FdChannel {
         Ok((Self(outside.into()), Self(inside.into())))
     }
 
-    /// Never blocks: if the queue is full, the other side has enough to wake it.
-    pub fn send(&self, tag: u8, fd: Option<BorrowedFd<'_>>) {
+    /// It fails if the queue is full.
+    pub fn send(&self, bytes: &[u8], fd: Option<BorrowedFd<'_>>) -> nix::Result<usize> {
         let fds = fd.map(|fd| [fd.as_raw_fd()]);
         let rights = fds.as_ref().map(|fds| ControlMessage::ScmRights(fds));
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-        let _ = sendmsg::<()>(
+        sendmsg::<()>(
             self.0.as_raw_fd(),
-            &[IoSlice::new(&[tag])],
+            &[IoSlice::new(bytes)],
             rights.as_slice(),
             flags,
             None,
-        );
+        )
     }
 
-    /// The next message, if one is waiting.
-    pub fn receive(&self) -> Option<(u8, Option<OwnedFd>)> {
+    /// Returns the length of the next datagram, if one is waiting.
+    pub fn next_length(&self) -> Option<usize> {
+        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_PEEK | MsgFlags::MSG_TRUNC;
+        recv(self.0.as_raw_fd(), &mut [], flags).ok()
+    }
+
+    /// Takes the next datagram, and returns its descriptor. What does not fit into `bytes` is lost.
+    pub fn receive(&self, bytes: &mut [u8]) -> Option<OwnedFd> {
         #[repr(align(8))]
         struct Aligned([u8; 64]);
-        let (mut tag, mut control) = ([0], Aligned([0; 64]));
-        let mut data = [IoSliceMut::new(&mut tag)];
+        let mut control = Aligned([0; 64]);
+        let mut data = [IoSliceMut::new(bytes)];
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
         let message =
             recvmsg::<()>(self.0.as_raw_fd(), &mut data, Some(&mut control.0), flags).ok()?;
@@ -51,7 +57,7 @@ impl FdChannel {
                 }
             }
         }
-        Some((tag[0], received))
+        received
     }
 }
 

@@ -2,15 +2,15 @@
 
 use super::mounts::known_stats;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::sys::socket::{SockType, SockaddrStorage, UnixAddr, getsockname, getsockopt, sockopt};
+use nix::sys::socket::{SockType, SockaddrStorage, getsockname, getsockopt, sockopt};
+use serde::{Deserialize, Serialize};
 use std::io::IsTerminal;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum TaskFd {
     /// Under `--pty`, slurmstepd's own stderr does not reach the user.
-    Terminal = 1,
+    Terminal,
     /// The task's /dev/shm, which need not be the host's.
     Shm,
     /// What `listen_for_closes` returns.
@@ -21,18 +21,9 @@ pub enum TaskFd {
     /// TMPDIR, unless that is /tmp.
     Tmpdir,
     Tmp,
-    /// What `questions::pose` returns.
-    Question,
 }
 
 impl TaskFd {
-    pub fn from_tag(tag: u8) -> Option<Self> {
-        use TaskFd::*;
-        [Terminal, Shm, ShmCloses, Srun, Cwd, Tmpdir, Tmp, Question]
-            .into_iter()
-            .find(|kind| *kind as u8 == tag)
-    }
-
     /// Whether `fd` is of this kind. No test here asks a file system, which could hang.
     pub fn is(self, fd: &OwnedFd) -> bool {
         let has_flags = |wanted: OFlag| {
@@ -54,7 +45,6 @@ impl TaskFd {
                 has_flags(OFlag::O_NONBLOCK)
                     && target.is_ok_and(|target| target.as_os_str() == "anon_inode:inotify")
             }
-            Self::Question => getsockname::<UnixAddr>(fd.as_raw_fd()).is_ok(),
             Self::Srun => {
                 let address = getsockname::<SockaddrStorage>(fd.as_raw_fd());
                 let is_ip = address.is_ok_and(|own| {

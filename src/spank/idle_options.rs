@@ -2,7 +2,6 @@
 
 use super::options;
 use crate::prepared::Prepared;
-use crate::shared_page;
 use crate::slurm::api::Handle;
 use crate::watch::WATCH;
 use protocol::policy::Flag;
@@ -20,7 +19,7 @@ pub fn of(handle: &Handle, prepared: &Prepared) -> IdleOptions {
     }
     let slurm_ends_at_a_kill = handle.number("SLURM_OOM_KILL_STEP") == Some(1);
     IdleOptions {
-        is_watched: WATCH.get().is_some() && !prepared.page.has(shared_page::Flag::Unwatched),
+        is_watched: WATCH.get().is_some() && !prepared.page.is_unwatched(),
         asks_for_stalls: options::is_new_in_this_step(handle, Flag::Stall),
         asks_to_end_at_a_kill: prepared.step.policy.oom_kill_step || slurm_ends_at_a_kill,
         need_the_watcher,

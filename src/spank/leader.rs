@@ -1,10 +1,10 @@
 //! In a node's first task, as the user: has the node checked, and carries out what `NodeStart` makes of that.
 
 use super::{idle_options, probe, restart, send_fds};
+use crate::channel::Message;
 use crate::os::TaskFd;
 use crate::prepared::Prepared;
 use crate::questions::Question;
-use crate::shared_page::Flag;
 use crate::slurm::api::{self, Handle};
 use crate::slurm::fault;
 use crate::watch::WATCH;
@@ -28,8 +28,16 @@ struct GateAddress {
     wait: Duration,
 }
 
+/// What the first task has come to.
+#[derive(Default)]
+pub struct Conclusion {
+    pub verdict: Verdict,
+    /// The watcher has been sent the task's connection to srun.
+    pub has_reached_srun: bool,
+}
+
 /// `repair` is what `--preflight-fix` has done.
-pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> Verdict {
+pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> Conclusion {
     fault::point("leader");
     debug_to_user(handle, prepared);
     if !restart::may_start(handle, prepared) {
@@ -40,18 +48,22 @@ pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> Ve
     let surroundings = Surroundings {
         has_gate: gate.is_some(),
         has_watcher: WATCH.get().is_some(),
-        rank_offset: prepared.page.rank_offset(),
+        rank_offset: send_fds::rank_offset(handle),
     };
     let mut start = NodeStart::new(&prepared.step, surroundings);
+    let mut conclusion = Conclusion::default();
     loop {
         let turn = start.on(event);
         for action in turn.actions {
-            carry_out(prepared, action);
+            carry_out(action);
         }
         event = match turn.next {
-            Next::AskSrun(report) => ask_srun(prepared, gate, &report),
+            Next::AskSrun(report) => ask_srun(gate, &report, &mut conclusion),
             Next::AskToRequeue(request) => ask_to_requeue(request),
-            Next::Decide(verdict) => return verdict,
+            Next::Decide(verdict) => {
+                conclusion.verdict = verdict;
+                return conclusion;
+            }
         };
     }
 }
@@ -85,7 +97,7 @@ fn check(
     if mode > Mode::Off {
         outcome = probe::check(handle, prepared);
     }
-    send_fds::after_the_checks(handle, prepared, &outcome);
+    send_fds::after_the_checks(handle, &outcome);
 
     let mut findings = outcome.findings;
     findings.extend(repair);
@@ -118,21 +130,17 @@ fn ping(prepared: &Prepared, gate: Option<GateAddress>, targets: String) -> Vec<
     probe::ping(prepared, &request)
 }
 
-fn carry_out(prepared: &Prepared, action: Action) {
+fn carry_out(action: Action) {
     match action {
         Action::Print(text) => restart::tell_user(&text),
         Action::Log(line) => api::log(&line),
-        Action::NoteTold(id, level) => prepared.page.note_told(id, level),
-        Action::NoteRefusal(id, owner) => prepared.page.note_refusal(id, owner),
-        Action::RunHealthCheck => {
-            if let Some(watch) = WATCH.get() {
-                watch.node_is_at_fault();
-            }
-        }
+        Action::NoteTold(id, level) => send_fds::tell(&Message::Told(id, level)),
+        Action::NoteRefusal(id, owner) => send_fds::tell(&Message::Refused(id, owner)),
+        Action::RunHealthCheck => send_fds::tell(&Message::NodeIsAtFault),
     }
 }
 
-fn ask_srun(prepared: &Prepared, gate: Option<GateAddress>, report: &NodeReport) -> Event {
+fn ask_srun(gate: Option<GateAddress>, report: &NodeReport, conclusion: &mut Conclusion) -> Event {
     let Some(gate) = gate else {
         return Event::SrunIsSilent;
     };
@@ -143,7 +151,7 @@ fn ask_srun(prepared: &Prepared, gate: Option<GateAddress>, report: &NodeReport)
         && let Some(watch) = WATCH.get()
     {
         watch.send_fd(TaskFd::Srun, connection.as_fd());
-        prepared.page.set(Flag::HasReachedSrun);
+        conclusion.has_reached_srun = true;
     }
     Event::SrunReplied(reply)
 }

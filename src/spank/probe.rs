@@ -1,7 +1,8 @@
 //! In a node's first task, as the user: has the command check what the task will get, and send a ping.
 
+use super::send_fds;
+use crate::channel::Message;
 use crate::prepared::Prepared;
-use crate::shared_page::Flag;
 use crate::slurm::api::{self, Handle};
 use protocol::command::{PING, PROBE, PingRequest};
 use protocol::finding::Finding;
@@ -48,7 +49,7 @@ pub fn check(handle: &Handle, prepared: &Prepared) -> Outcome {
             .command
             .ask(PROBE, &input, mount, prepared.step.policy.deadline);
     if failure.is_of_the_installation() {
-        prepared.page.set(Flag::CommandIsUnusable);
+        send_fds::tell(&Message::CommandIsUnusable);
     }
     conclude(&answers, &failure, &prepared.step.policy)
 }

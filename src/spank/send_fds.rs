@@ -1,8 +1,9 @@
 //! In a node's first task, as the user: hands the watcher what only a task can know or open.
 
+use crate::channel::Message;
 use crate::os::TaskFd;
 use crate::prepared::Prepared;
-use crate::questions::{self, Answer, Question};
+use crate::questions::{Answer, Question};
 use crate::slurm::api::Handle;
 use crate::watch::{self, WATCH, Watch};
 use protocol::policy::Mode;
@@ -13,9 +14,18 @@ use sys::Dir;
 
 const TMP: &str = "/tmp";
 
+/// Returns the first rank of this component of a heterogeneous step.
+pub fn rank_offset(handle: &Handle) -> u32 {
+    match (handle.number("SLURM_PROCID"), handle.spank.task_global_id()) {
+        (Some(whole), Ok(own)) => whole.saturating_sub(own),
+        _ => 0,
+    }
+}
+
 pub fn before_the_checks(handle: &Handle, prepared: &Prepared) {
-    if let (Some(whole), Ok(own)) = (handle.number("SLURM_PROCID"), handle.spank.task_global_id()) {
-        prepared.page.set_rank_offset(whole.saturating_sub(own));
+    let offset = rank_offset(handle);
+    if offset != 0 {
+        tell(&Message::RankOffset(offset));
     }
     let step = &prepared.step;
     if !step.origin.step.is_shell() && step.job_has_other_nodes() && step.node_index == 0 {
@@ -52,20 +62,15 @@ fn is_in_a_container(handle: &Handle) -> bool {
     handle.variable("SLURM_CONTAINER").is_some()
 }
 
-pub fn after_the_checks(handle: &Handle, prepared: &Prepared, outcome: &Outcome) {
-    for number in &outcome.gpus {
-        prepared.page.note_gpu(*number);
-    }
+pub fn after_the_checks(handle: &Handle, outcome: &Outcome) {
     let Some(watch) = WATCH.get() else {
         return;
     };
     if !outcome.gpus.is_empty() {
-        watch.wake();
+        tell(&Message::Gpus(outcome.gpus.clone()));
     }
-    if !outcome.commands.is_empty()
-        && let Ok((_, watchers)) = questions::pose(&Question::Commands(outcome.commands.clone()))
-    {
-        watch.send_fd(TaskFd::Question, watchers.as_fd());
+    if !outcome.commands.is_empty() {
+        tell(&Message::Commands(outcome.commands.clone()));
     }
     // Closes in /dev/shm are watched only where room is short, so that a healthy step's watcher stays asleep.
     if outcome.has_little_shm
@@ -76,12 +81,17 @@ pub fn after_the_checks(handle: &Handle, prepared: &Prepared, outcome: &Outcome)
     }
 }
 
+pub fn tell(message: &Message) {
+    if let Some(watch) = WATCH.get() {
+        watch.tell(message, None);
+    }
+}
+
 /// Returns `None` if the watcher does not answer.
 pub fn ask(question: &Question) -> Option<Answer> {
-    let (own, watchers) = questions::pose(question).ok()?;
-    WATCH.get()?.send_fd(TaskFd::Question, watchers.as_fd());
-    drop(watchers);
-    questions::await_answer(&own)
+    WATCH
+        .get()?
+        .ask(question)
         .inspect_err(|error| log::debug!("the watcher has not answered: {error}"))
         .ok()
 }

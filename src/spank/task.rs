@@ -3,7 +3,7 @@
 use super::leader::lead;
 use crate::os::{TaskFd, cancellable};
 use crate::prepared::{PREPARED, Prepared};
-use crate::shared_page::{Flag, SharedPage};
+use crate::shared_page::SharedPage;
 use crate::slurm::api::{self, Handle};
 use crate::slurm::fault;
 use crate::watch::WATCH;
@@ -44,11 +44,13 @@ fn start_or_refuse(handle: &Handle, prepared: &Prepared, is_leader: bool) {
         {
             watch.send_fd(TaskFd::Terminal, io::stderr().as_fd());
         }
-        let verdict = catch_unwind(AssertUnwindSafe(|| lead(handle, prepared, repair)));
-        prepared.page.decide(verdict.unwrap_or(Verdict::Start));
+        let conclusion = catch_unwind(AssertUnwindSafe(|| lead(handle, prepared, repair)));
+        // After a panic, the tasks start.
+        let conclusion = conclusion.unwrap_or_default();
+        prepared.page.decide(conclusion.verdict);
         // The watcher may hold reports for an srun that it will now never get.
         if prepared.step.is_invited
-            && !prepared.page.has(Flag::HasReachedSrun)
+            && !conclusion.has_reached_srun
             && let Some(watch) = WATCH.get()
         {
             watch.wake();

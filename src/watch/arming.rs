@@ -6,7 +6,6 @@ use super::oom_kills::KillReader;
 use super::step_notes::StepNotes;
 use super::throttle::Throttle;
 use super::watcher::Watcher;
-use crate::shared_page::Flag;
 use crate::slurm::{api, fault};
 use std::hint::black_box;
 use std::time::Duration;
@@ -79,7 +78,7 @@ impl Watcher {
     }
 
     fn go_unwatched(&self, why: &str) {
-        self.prepared.page.set(Flag::Unwatched);
+        self.prepared.page.set_unwatched();
         let step = self.prepared.step.origin.step;
         api::log(&complaints::oom_watcher_is_off(step, why));
     }

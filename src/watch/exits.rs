@@ -13,7 +13,10 @@ impl Watcher {
         let status = decode(wait_status);
         self.exited += 1;
         self.was_terminated = status.is_one_of(&["TERM"]);
-        self.read_verdict();
+        // The task may have decided and exited since the channel was last read.
+        if !self.has_verdict {
+            self.read_channel();
+        }
         if let Some(place) = self.tasks.iter().position(|task| task.local_id == local_id) {
             self.report_exit(place, status);
         }
@@ -29,7 +32,7 @@ impl Watcher {
     fn report_exit(&mut self, place: usize, status: Status) {
         let task = self.tasks[place];
         let mut exit = Exit {
-            rank: task.rank.wrapping_add(self.prepared.page.rank_offset()),
+            rank: task.rank.wrapping_add(self.rank_offset),
             is_leader: task.local_id == SharedPage::LEADER,
             status,
             crash: None,

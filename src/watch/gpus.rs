@@ -1,14 +1,12 @@
 //! Which of the step's GPUs lies at a PCI address.
 
 use crate::os::{spawn_masked, with_timeout};
-use crate::prepared::Prepared;
-use crate::shared_page::SharedPage;
 use nix::unistd::{AccessFlags, access};
 use std::fs;
 use std::sync::{Mutex, Once};
 use std::time::Duration;
 use step::kernel_log::gpu_errors::GpuError;
-use step::signs::gpus::device_minor;
+use step::signs::gpus::{OwnGpus, device_minor};
 
 const NVIDIA_GPUS: &str = "/proc/driver/nvidia/gpus";
 const DRIVER_TIMEOUT: Duration = Duration::from_millis(500);
@@ -22,24 +20,24 @@ struct Gpu {
 static IDENTIFIED: Mutex<Vec<Gpu>> = Mutex::new(Vec::new());
 
 /// Asks for the GPUs' addresses once, at the step's start, since a driver that has a fault may never answer.
-pub fn identify(page: SharedPage) {
+pub fn identify(own: OwnGpus) {
     static BEGUN: Once = Once::new();
-    if page.has_gpus() {
+    if !own.is_empty() {
         BEGUN.call_once(|| {
-            let _ = spawn_masked("preflight-gpus", move || find_own(page));
+            let _ = spawn_masked("preflight-gpus", move || find_own(own));
         });
     }
 }
 
-fn find_own(page: SharedPage) {
+fn find_own(own: OwnGpus) {
     let mut entries = fs::read_dir(NVIDIA_GPUS).into_iter().flatten().flatten();
-    let wanted = page.gpu_count();
+    let wanted = own.count();
     let mut found = 0;
     while found < wanted
         && let Some(entry) = entries.next()
     {
         if let Some(number) = identify_one(&entry)
-            && page.has_gpu(number)
+            && own.contains(number)
         {
             found += 1;
         }
@@ -62,7 +60,7 @@ fn ask_nvidias_driver(address: &str) -> Option<u32> {
 /// Returns the device file of the GPU that has this error, if that GPU is the step's.
 ///
 /// The task has said which are the step's. The job's device filter, which holds for this thread too, must agree.
-pub fn own_device(error: &GpuError, prepared: &Prepared) -> Option<String> {
+pub fn own_device(error: &GpuError, own: OwnGpus) -> Option<String> {
     let (stem, number) = if error.xid.is_some() {
         ("/dev/nvidia", nvidia_number(&error.address)?)
     } else {
@@ -70,7 +68,7 @@ pub fn own_device(error: &GpuError, prepared: &Prepared) -> Option<String> {
     };
     let device = format!("{stem}{number}");
     let is_allowed = access(&*device, AccessFlags::R_OK | AccessFlags::W_OK).is_ok();
-    if !is_allowed || !prepared.page.has_gpu(number) {
+    if !is_allowed || !own.contains(number) {
         return None;
     }
     Some(device)

@@ -4,8 +4,11 @@
 //! nothing but memory, so whatever must last is opened and done by the thread.
 
 use super::user_output::UserOutput;
-use crate::os::{FdChannel, TaskFd};
+use crate::channel::{self, Message, Receiver, Sender};
+use crate::os::TaskFd;
+use crate::questions::{Answer, Question};
 use crate::shared_page::SharedPage;
+use protocol::timeouts::QUESTION_TO_ROOT;
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -19,9 +22,6 @@ use step::signs::waits::{AtExit, TIMEOUT, TIMEOUT_WITH_SLURM};
 pub use step::signs::tasks::Task;
 
 pub static WATCH: OnceLock<Watch> = OnceLock::new();
-
-/// A task sends this on the channel. It is no `TaskFd`, since nothing comes with it.
-pub const NODE_IS_AT_FAULT: u8 = u8::MAX;
 
 /// What a hook tells the thread.
 pub enum Request {
@@ -66,12 +66,12 @@ pub fn release_hook() {
     SERVED.notify_all();
 }
 
-pub struct Watch(FdChannel);
+pub struct Watch(Sender);
 
 impl Watch {
     /// Returns the hooks' side, and the thread's end of the channel.
-    pub(super) fn new() -> io::Result<(Self, FdChannel)> {
-        FdChannel::pair().map(|(outside, inside)| (Self(outside), inside))
+    pub(super) fn new() -> io::Result<(Self, Receiver)> {
+        channel::pair().map(|(outside, inside)| (Self(outside), inside))
     }
 
     pub fn forked(&self, task: Task) {
@@ -80,7 +80,7 @@ impl Watch {
 
     /// Returns once the thread is watching. Call it after the last fork, so that no task inherits root's files.
     pub fn arm(&self) {
-        self.ask(Request::Arm, TIMEOUT);
+        self.request(Request::Arm, TIMEOUT);
     }
 
     /// After the last exit the user hears nothing, so that returns only once they have heard everything.
@@ -92,7 +92,7 @@ impl Watch {
             post(request);
             return;
         }
-        let is_served = self.ask(request, exit.timeout(&step.policy));
+        let is_served = self.request(request, exit.timeout(&step.policy));
         if !is_served && exit.is_last && mailbox().call == Some(Call::EndStep) {
             UserOutput::default().print(complaints::END_IS_UNANSWERED.into());
         }
@@ -100,23 +100,30 @@ impl Watch {
 
     /// Tells the thread to stop, and returns whether it has finished its work.
     pub fn stop(&self) -> bool {
-        self.ask(Request::Stop, TIMEOUT_WITH_SLURM)
+        self.request(Request::Stop, TIMEOUT_WITH_SLURM)
+    }
+
+    /// Only a task calls this, and the next two.
+    pub fn tell(&self, message: &Message, fd: Option<BorrowedFd<'_>>) {
+        if let Err(error) = self.0.send(message, fd) {
+            log::debug!("a message to the watcher is lost: {error}");
+        }
     }
 
     pub fn send_fd(&self, kind: TaskFd, fd: BorrowedFd<'_>) {
-        self.0.send(kind as u8, Some(fd));
+        self.tell(&Message::Descriptor(kind), Some(fd));
     }
 
-    pub fn node_is_at_fault(&self) {
-        self.0.send(NODE_IS_AT_FAULT, None);
+    pub fn ask(&self, question: &Question) -> io::Result<Answer> {
+        self.0.ask(question, QUESTION_TO_ROOT)
     }
 
     pub fn wake(&self) {
-        self.0.send(0, None);
+        self.0.wake();
     }
 
     /// Sends a request, and returns whether the thread has served it in time.
-    fn ask(&self, request: Request, timeout: Duration) -> bool {
+    fn request(&self, request: Request, timeout: Duration) -> bool {
         let number = post(request);
         self.wake();
         let waited =

@@ -1,11 +1,7 @@
-//! Serves the requests of the hooks, and takes the descriptors of the node's first task.
+//! Serves the requests of the hooks.
 
 use super::handle::{ReleaseAll, Request, release_hook};
 use super::watcher::Watcher;
-use crate::os::TaskFd;
-use crate::questions::{self, Question};
-use std::net::TcpStream;
-use std::os::fd::OwnedFd;
 use step::node::Event;
 
 impl Watcher {
@@ -24,46 +20,6 @@ impl Watcher {
             release_hook();
         }
         true
-    }
-
-    pub fn receive(&mut self, kind: TaskFd, fd: OwnedFd) {
-        if !kind.is(&fd) {
-            let what = format!("a task's descriptor is ignored, since it is not a {kind:?}");
-            return self.complain(&what);
-        }
-        match kind {
-            TaskFd::Terminal => {
-                self.output.terminal = Some(fd);
-                self.feed(Event::HasTerminal);
-            }
-            TaskFd::Srun => self.take_over_srun(fd.into()),
-            TaskFd::Question => self.read_question(fd),
-            TaskFd::ShmCloses => self.shm.listen(fd),
-            TaskFd::Shm | TaskFd::Cwd | TaskFd::Tmpdir | TaskFd::Tmp => {
-                let sender = self.tasks.first().map_or(0, |task| task.pid);
-                let before = &self.prepared.in_use;
-                self.directories.add(kind, fd, sender, before);
-            }
-        }
-    }
-
-    fn take_over_srun(&mut self, stream: TcpStream) {
-        if stream.set_nonblocking(true).is_ok() && stream.set_nodelay(true).is_ok() {
-            self.srun = Some((stream, Vec::new()));
-            self.feed(Event::SrunReached);
-        }
-    }
-
-    fn read_question(&mut self, socket: OwnedFd) {
-        match questions::receive(socket) {
-            Ok((Question::WhyRequeued, asker)) => asker.answer(&self.why_requeued()),
-            Ok((Question::Commands(commands), _)) => self.feed(Event::Commands(commands)),
-            Ok((Question::Requeue(request), asker)) => {
-                self.asker = Some(asker);
-                self.feed(Event::AskedToRequeue(request));
-            }
-            Err(error) => log::debug!("a task's question cannot be read: {error}"),
-        }
     }
 
     /// Calls that fail are tried again after the hook has returned, for as long as slurmstepd lives.

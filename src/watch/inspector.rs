@@ -5,7 +5,6 @@ use super::directories::Directories;
 use super::step_notes::StepNotes;
 use crate::os::Keeper;
 use crate::prepared::Prepared;
-use crate::shared_page::Flag;
 use crate::slurm::api;
 use nix::poll::PollFlags;
 use protocol::command::Failure;
@@ -65,6 +64,7 @@ pub struct Inspector {
     pub has_seen_srun: bool,
     has_read_the_counters: bool,
     has_failed: bool,
+    pub task_found_the_command_unusable: bool,
 }
 
 impl Inspector {
@@ -79,6 +79,7 @@ impl Inspector {
             has_seen_srun: false,
             has_read_the_counters: false,
             has_failed: false,
+            task_found_the_command_unusable: false,
         }
     }
 
@@ -266,7 +267,7 @@ impl Inspector {
         }
         self.has_failed = true;
         let task_has_logged_it =
-            failure.is_of_the_installation() && self.prepared.page.has(Flag::CommandIsUnusable);
+            failure.is_of_the_installation() && self.task_found_the_command_unusable;
         if !task_has_logged_it {
             self.complain(&complaints::inspection_failed(failure));
         }

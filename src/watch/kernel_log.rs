@@ -17,7 +17,7 @@ use step::kernel_log::crashes::{self, Crash};
 use step::kernel_log::gpu_errors::{self, GpuError};
 use step::kernel_log::{kills, record};
 use step::signs::crashes::{RecentCrashes, Whose, keep_latest};
-use step::signs::gpus::{SeenErrors, is_left_to_others};
+use step::signs::gpus::{OwnGpus, SeenErrors, is_left_to_others};
 
 const LARGEST_RECORD: usize = 8192;
 const MOST_RECORDS: usize = 1 << 20;
@@ -105,6 +105,7 @@ impl KernelLog {
     pub fn read(
         &mut self,
         prepared: &Prepared,
+        own_gpus: OwnGpus,
         memory: &Memory,
         whose_is: &dyn Fn(i32) -> Whose,
     ) -> Vec<Finding> {
@@ -117,10 +118,10 @@ impl KernelLog {
         }
         let mut findings = Vec::new();
         for error in std::mem::take(&mut self.gpu_errors) {
-            if prepared.page.has_gpus()
+            if !own_gpus.is_empty()
                 && may_be_the_steps(&error, prepared, memory, whose_is)
                 && self.seen_gpu_errors.admit(&error)
-                && let Some(device) = gpus::own_device(&error, prepared)
+                && let Some(device) = gpus::own_device(&error, own_gpus)
             {
                 let node = &prepared.step.origin.node;
                 findings.push(gpu_errors::describe(&error, &device, node));

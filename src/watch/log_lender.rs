@@ -26,11 +26,7 @@ pub fn open(job: u32) -> io::Result<File> {
             Purpose::KernelLog,
         )?));
         sys::wait_for(channel.as_fd(), PollFlags::POLLIN, Instant::now() + TIMEOUT);
-        channel
-            .receive()
-            .and_then(|(_, fd)| fd)
-            .map(File::from)
-            .ok_or(denied)
+        channel.receive(&mut [0]).map(File::from).ok_or(denied)
     })
 }
 
@@ -58,7 +54,7 @@ fn serve(job: u32) -> io::Result<()> {
             if job_socket::peer_of(&caller) == Some(0)
                 && let Ok(log) = open_here()
             {
-                FdChannel::from(OwnedFd::from(caller)).send(0, Some(log.as_fd()));
+                let _ = FdChannel::from(OwnedFd::from(caller)).send(&[0], Some(log.as_fd()));
             }
         }
     })

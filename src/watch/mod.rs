@@ -13,6 +13,7 @@ mod inspector;
 mod kernel_log;
 mod level;
 pub mod log_lender;
+mod messages;
 mod oom_kills;
 mod processes;
 mod readings;
@@ -36,7 +37,7 @@ use crate::prepared::Prepared;
 pub fn start(prepared: &'static Prepared) -> std::io::Result<()> {
     let (watch, inbox) = Watch::new()?;
     spawn_masked("preflight", move || {
-        watcher::Watcher::new(prepared).run(&inbox)
+        watcher::Watcher::new(prepared, inbox).run()
     })?;
     WATCH.get_or_init(|| watch);
     Ok(())

@@ -50,8 +50,12 @@ impl Watcher {
         let (Some(reader), Some(memory)) = (&self.kills, &mut self.memory) else {
             return false;
         };
-        let rank_offset = self.prepared.page.rank_offset();
-        let kills = reader.read(memory, self.kernel_log.as_mut(), &self.tasks, rank_offset);
+        let kills = reader.read(
+            memory,
+            self.kernel_log.as_mut(),
+            &self.tasks,
+            self.rank_offset,
+        );
         let has_any = !kills.is_empty();
         for details in kills {
             self.report_kill(details);
@@ -93,7 +97,7 @@ impl Watcher {
             return false;
         };
         let whose_is = |pid| whose_process(pid, memory, &self.tasks, &self.inspector.threads);
-        let findings = log.read(self.prepared, memory, &whose_is);
+        let findings = log.read(self.prepared, self.gpus, memory, &whose_is);
         let has_any = !findings.is_empty();
         for finding in findings {
             self.feed(Event::Found(when, finding));

@@ -1,9 +1,9 @@
 //! The event loop. It turns what is ready into events, and no source may block.
 
 use super::cgroup::JOB;
-use super::handle::{NODE_IS_AT_FAULT, ReleaseAll, Request, mailbox};
+use super::handle::{ReleaseAll, Request, mailbox};
 use super::watcher::Watcher;
-use crate::os::{FdChannel, Limiter, TaskFd};
+use crate::os::Limiter;
 use nix::poll::{PollFd, PollFlags, poll};
 use protocol::finding::When;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -53,7 +53,7 @@ struct Watched {
 }
 
 impl Watcher {
-    pub fn run(mut self, channel: &FdChannel) {
+    pub fn run(mut self) {
         let _at_the_end = ReleaseAll;
         let mut sources = Source::ALL.map(|source| Watched {
             source,
@@ -61,10 +61,10 @@ impl Watcher {
             ready: PollFlags::empty(),
         });
         loop {
-            if let Err(error) = self.sleep(channel, &mut sources) {
+            if let Err(error) = self.sleep(&mut sources) {
                 return self.complain(&format!("the watcher stops, since poll fails: {error}"));
             }
-            self.read_channel(channel);
+            self.read_channel();
             self.read_stage();
             // The exits come before the sources, so that the pid of a task that is long gone ties no kill to this step.
             while let Some(request) = next_request() {
@@ -94,7 +94,7 @@ impl Watcher {
     }
 
     /// Returns once a source or the channel is ready, or something is due.
-    fn sleep(&self, channel: &FdChannel, sources: &mut [Watched]) -> nix::Result<()> {
+    fn sleep(&self, sources: &mut [Watched]) -> nix::Result<()> {
         let now = Instant::now();
         let node_due = self.node.due().map(|due| self.started + due);
         let mut due = earlier(node_due, self.inspector.due());
@@ -105,10 +105,10 @@ impl Watcher {
             fds.push(match self.interest(watched.source) {
                 Some((fd, flags)) if rests_until.is_none() => PollFd::new(fd, flags),
                 // The channel, asked for nothing, fills the place of a source that is not watched.
-                _ => PollFd::new(channel.as_fd(), PollFlags::empty()),
+                _ => PollFd::new(self.channel.as_fd(), PollFlags::empty()),
             });
         }
-        fds.push(PollFd::new(channel.as_fd(), PollFlags::POLLIN));
+        fds.push(PollFd::new(self.channel.as_fd(), PollFlags::POLLIN));
         match poll(&mut fds, sys::poll_timeout(due)) {
             Ok(_) | Err(nix::Error::EINTR) => {}
             Err(nix::Error::ENOMEM) => std::thread::sleep(Duration::from_millis(200)),
@@ -153,7 +153,7 @@ impl Watcher {
 
     /// With `watch=off`, only a GPU's error is worth a wake-up.
     fn follows_the_kernels_log(&self) -> bool {
-        self.prepared.step.policy.inspects || self.prepared.page.has_gpus()
+        self.prepared.step.policy.inspects || !self.gpus.is_empty()
     }
 
     /// Reads a source, and returns whether that has brought news. A source without news is slowed down.
@@ -169,31 +169,6 @@ impl Watcher {
             Source::Inspection => return self.read_inspection(),
         }
         false
-    }
-
-    fn read_channel(&mut self, channel: &FdChannel) {
-        while let Some((tag, fd)) = channel.receive() {
-            if let Some((kind, fd)) = TaskFd::from_tag(tag).zip(fd) {
-                self.receive(kind, fd);
-            } else if tag == NODE_IS_AT_FAULT {
-                // The health check starts at once, since a requeue may follow, which ends this process.
-                self.feed(Event::NodeIsAtFault);
-                self.feed(Event::Timer);
-            }
-        }
-        super::gpus::identify(self.prepared.page);
-        self.read_verdict();
-    }
-
-    /// Passes on what the node's first task has decided, once it has.
-    pub fn read_verdict(&mut self) {
-        if self.has_verdict {
-            return;
-        }
-        if let Some(start) = self.prepared.page.start() {
-            self.has_verdict = true;
-            self.feed(Event::Decided(start));
-        }
     }
 }
 

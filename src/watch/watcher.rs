@@ -12,20 +12,27 @@ use super::stage::RunningStage;
 use super::step_notes::StepNotes;
 use super::throttle::Throttle;
 use super::user_output::UserOutput;
+use crate::channel::{Asker, Receiver};
 use crate::prepared::Prepared;
-use crate::questions::Asker;
 use crate::slurm::{api, fault};
 use std::net::TcpStream;
 use std::time::{Instant, SystemTime};
-use step::node::{NodeStep, Schedule};
+use step::node::{NodeStep, Schedule, Start};
 use step::signs::duties;
+use step::signs::gpus::OwnGpus;
 
 /// The state of the watcher's thread. Its methods are spread over the files beside this one.
 pub struct Watcher {
     pub prepared: &'static Prepared,
     pub node: NodeStep,
     pub started: Instant,
+    pub channel: Receiver,
+    /// What the first task has said so far. The state machine gets it with the verdict.
+    pub start: Start,
     pub has_verdict: bool,
+    /// The first rank of this component of a heterogeneous step.
+    pub rank_offset: u32,
+    pub gpus: OwnGpus,
     pub tasks: Vec<Task>,
     pub exited: u32,
     pub output: UserOutput,
@@ -53,7 +60,7 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    pub fn new(prepared: &'static Prepared) -> Self {
+    pub fn new(prepared: &'static Prepared, channel: Receiver) -> Self {
         let step = &prepared.step;
         let schedule = Schedule {
             started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
@@ -66,7 +73,11 @@ impl Watcher {
             prepared,
             node: NodeStep::new(step.clone(), inspections),
             started: Instant::now(),
+            channel,
+            start: Start::default(),
             has_verdict: false,
+            rank_offset: 0,
+            gpus: OwnGpus::default(),
             tasks: Vec::new(),
             exited: 0,
             output: UserOutput::default(),

@@ -35,6 +35,22 @@ pub struct Start {
     pub has_reached_srun: bool,
 }
 
+impl Start {
+    /// Each id is kept once, so that a task cannot make the list grow without end.
+    pub fn note_told(&mut self, id: Id, level: Level) {
+        if level < Level::Unknown {
+            return;
+        }
+        for (known, highest) in &mut self.told {
+            if *known == id {
+                *highest = level.max(*highest);
+                return;
+            }
+        }
+        self.told.push((id, level));
+    }
+}
+
 /// The most memory that a step has held, file cache included, and the limit that it ran under.
 #[derive(Debug)]
 pub struct PeakMemory {

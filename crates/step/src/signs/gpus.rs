@@ -7,6 +7,32 @@ use protocol::report::StepId;
 /// Other jobs' errors count too, over all the days of a step.
 const MOST_ERRORS: usize = 256;
 
+/// The step's GPUs, with a bit for each number of a device file.
+#[derive(Clone, Copy, Default)]
+pub struct OwnGpus([u32; 8]);
+
+impl OwnGpus {
+    /// A task gives the number. One that no device file can have is ignored.
+    pub fn add(&mut self, number: u32) {
+        if let Some(word) = self.0.get_mut((number / u32::BITS) as usize) {
+            *word |= 1 << (number % u32::BITS);
+        }
+    }
+
+    pub fn contains(&self, number: u32) -> bool {
+        let word = self.0.get((number / u32::BITS) as usize);
+        word.is_some_and(|word| word & (1 << (number % u32::BITS)) != 0)
+    }
+
+    pub fn count(&self) -> u32 {
+        self.0.iter().map(|word| word.count_ones()).sum()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.count() == 0
+    }
+}
+
 /// The errors that have been looked into. That is done once, although a driver repeats an error many times.
 #[derive(Default)]
 pub struct SeenErrors(Vec<Seen>);
@@ -65,6 +91,18 @@ mod tests {
             "NVRM: Xid (PCI:0000:3b:00): {number}, pid=42, name=python"
         ))
         .unwrap()
+    }
+
+    #[test]
+    fn a_gpu_counts_once_and_an_impossible_one_not_at_all() {
+        let mut own = OwnGpus::default();
+        for number in [0, 129, 129, 256, u32::MAX] {
+            own.add(number);
+        }
+        assert_eq!(own.count(), 2);
+        assert!(own.contains(129));
+        assert!(!own.contains(1));
+        assert!(!own.contains(u32::MAX));
     }
 
     #[test]
