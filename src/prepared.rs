@@ -7,6 +7,7 @@ use protocol::wire::Invitation;
 use std::sync::OnceLock;
 use std::time::SystemTime;
 use step::facts::Step;
+use step::signs::complaints::CgroupError;
 
 pub static PREPARED: OnceLock<Prepared> = OnceLock::new();
 
@@ -24,5 +25,5 @@ pub struct Prepared {
     pub has_task_prolog: bool,
     /// These two are also for the probe, since another plugin may move the task into a container.
     pub node_mounts: NodeMounts,
-    pub cgroup: Result<StepCgroup, String>,
+    pub cgroup: Result<StepCgroup, CgroupError>,
 }

@@ -1,6 +1,7 @@
 //! Finds the step's cgroup from slurmstepd's own, and never from a name that a user could choose.
 
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, fstatfs};
+use step::signs::complaints::CgroupError;
 use sys::Dir;
 
 pub const CGROUP_MOUNT: &str = "/sys/fs/cgroup";
@@ -13,11 +14,13 @@ pub struct StepCgroup {
 
 impl StepCgroup {
     /// slurmstepd lives in `JOB/step_N/slurm`, and its tasks will live in `JOB/step_N/user`.
-    pub fn of_this_stepd() -> Result<Self, String> {
-        let mount = Dir::open(CGROUP_MOUNT.as_ref())
-            .map_err(|error| format!("cannot open {CGROUP_MOUNT}: {error}"))?;
+    pub fn of_this_stepd() -> Result<Self, CgroupError> {
+        let mount = Dir::open(CGROUP_MOUNT.as_ref()).map_err(|error| CgroupError::NoMount {
+            path: CGROUP_MOUNT,
+            error: error.to_string(),
+        })?;
         if !fstatfs(&mount).is_ok_and(|stats| stats.filesystem_type() == CGROUP2_SUPER_MAGIC) {
-            return Err("the node uses cgroup v1".into());
+            return Err(CgroupError::Version1);
         }
         let own = cgroup_of("self").unwrap_or_default();
         match own.strip_suffix("/slurm") {
@@ -25,7 +28,7 @@ impl StepCgroup {
                 path: format!("{step}/user"),
                 mount,
             }),
-            _ => Err("Slurm does not put steps into cgroups here".into()),
+            _ => Err(CgroupError::NotUsedBySlurm),
         }
     }
 }

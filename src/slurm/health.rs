@@ -9,6 +9,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
+use step::signs::complaints;
 
 /// An attribute with the time of the last run. It is on a file of slurmd's own cgroup, which all steps share.
 const STAMP: &CStr = c"trusted.slurm-preflight.health";
@@ -24,12 +25,12 @@ pub fn run(node: &str, outside: &Outside) -> io::Result<Option<String>> {
     }
     let program = controller::health_check_program()?;
     if program.is_empty() {
-        return Err(io::Error::other("slurm.conf has no HealthCheckProgram"));
+        return Err(io::Error::other(complaints::NO_HEALTH_CHECK_PROGRAM));
     }
     let timeout = TIMEOUT
         .into_iter()
         .find(|path| Path::new(path).exists())
-        .ok_or(io::Error::other("coreutils' timeout is missing"))?;
+        .ok_or(io::Error::other(complaints::NO_TIMEOUT_PROGRAM))?;
     let words = [timeout, "-s", "KILL", TIME_LIMIT, &program]
         .into_iter()
         .map(CString::new)

@@ -18,6 +18,7 @@ use protocol::wire::Invitation;
 use std::os::unix::fs::MetadataExt;
 use std::time::SystemTime;
 use step::facts::Step;
+use step::signs::complaints;
 
 const LONGEST_NODE_LIST: usize = 32 << 10;
 
@@ -99,10 +100,8 @@ pub fn prepare(handle: &Handle) {
 
     // Started here: under contain_spank, a thread from a later hook would die with that hook.
     if let Err(error) = watch::start(prepared) {
-        api::log(&format!(
-            "preflight: the OOM watcher is off for step {}: {error}",
-            prepared.step.origin.step
-        ));
+        let step = prepared.step.origin.step;
+        api::log(&complaints::oom_watcher_is_off(step, &error));
     }
 }
 
@@ -252,8 +251,6 @@ pub fn exit(_: &Handle) {
     let has_finished = watch.stop();
     if !has_finished {
         let step = prepared.step.origin.step;
-        api::log(&format!(
-            "preflight: the watcher of step {step} is still busy, so the step may keep running on other nodes"
-        ));
+        api::log(&complaints::watcher_is_still_busy(step));
     }
 }

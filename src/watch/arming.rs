@@ -7,9 +7,11 @@ use super::step_notes::StepNotes;
 use super::throttle::Throttle;
 use super::watcher::Watcher;
 use crate::slurm::{api, fault};
+use std::fmt::Display;
 use std::hint::black_box;
 use std::time::Duration;
-use step::signs::{complaints, duties};
+use step::signs::complaints::{self, CgroupError};
+use step::signs::duties;
 
 const HEAP_TO_TOUCH: usize = 48 << 10;
 const STACK_TO_TOUCH: usize = 32 << 10;
@@ -31,7 +33,7 @@ impl Watcher {
         if memory.counts_the_tasks_kills() && !fault::point("old-kernel") {
             self.kills = Some(KillReader::new(&memory, &self.tasks));
         } else {
-            self.go_unwatched(complaints::KILLS_ARE_NOT_COUNTED);
+            self.go_unwatched(&complaints::KILLS_ARE_NOT_COUNTED);
         }
         self.throttle = Throttle::arm(&memory, step.origin.step);
         self.memory = Some(memory);
@@ -46,8 +48,8 @@ impl Watcher {
         black_box([1u8; STACK_TO_TOUCH]);
     }
 
-    fn open_memory(&self) -> Result<Memory, String> {
-        let cgroup = self.prepared.cgroup.as_ref().map_err(String::clone)?;
+    fn open_memory(&self) -> Result<Memory, CgroupError> {
+        let cgroup = self.prepared.cgroup.as_ref().map_err(CgroupError::clone)?;
         let mut memory = Memory::open(cgroup, duties::sets_oom_group(&self.prepared.step))?;
         // The kernel makes a file's buffer at the first read, which must not wait for a kill.
         memory.await_room(Duration::ZERO);
@@ -77,7 +79,7 @@ impl Watcher {
         }
     }
 
-    fn go_unwatched(&self, why: &str) {
+    fn go_unwatched(&self, why: &dyn Display) {
         self.prepared.page.set_unwatched();
         let step = self.prepared.step.origin.step;
         api::log(&complaints::oom_watcher_is_off(step, why));

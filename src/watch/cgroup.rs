@@ -9,6 +9,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use step::kernel_log::kills::is_within;
+use step::signs::complaints::CgroupError;
 use step::signs::levels::{Counted, Hit};
 use step::signs::room::ROOM_TO_REPORT;
 use sys::Dir;
@@ -35,17 +36,18 @@ pub struct Memory {
 
 impl Memory {
     /// With `set_group`, it also makes one kill take the whole step.
-    pub fn open(step_cgroup: &StepCgroup, set_group: bool) -> Result<Self, String> {
+    pub fn open(step_cgroup: &StepCgroup, set_group: bool) -> Result<Self, CgroupError> {
         let levels = open_levels(step_cgroup)?;
         if levels.len() <= JOB {
-            return Err("the step's cgroup is not inside a job's".into());
+            return Err(CgroupError::OutsideAJob);
         }
         let step = &levels[STEP].dir;
         let events = step
             .file("memory.events")
-            .map_err(|_| "the step's cgroup has no memory controller")?;
+            .map_err(|_| CgroupError::NoMemoryController)?;
         if set_group {
-            set_oom_group(step).map_err(|error| format!("cannot set memory.oom.group: {error}"))?;
+            set_oom_group(step)
+                .map_err(|error| CgroupError::CannotSetOomGroup(error.to_string()))?;
         }
         Ok(Self {
             is_group: read_text(step, "memory.oom.group").trim() == "1",
@@ -171,7 +173,7 @@ impl Memory {
     }
 }
 
-fn open_levels(step: &StepCgroup) -> Result<Vec<Level>, String> {
+fn open_levels(step: &StepCgroup) -> Result<Vec<Level>, CgroupError> {
     let mut levels = Vec::new();
     for cgroup in Path::new(&step.path).ancestors().filter_map(Path::to_str) {
         if cgroup == "/" {
@@ -180,7 +182,10 @@ fn open_levels(step: &StepCgroup) -> Result<Vec<Level>, String> {
         let dir = step
             .mount
             .subdir(cgroup)
-            .map_err(|error| format!("cannot open the cgroup {cgroup}: {error}"))?;
+            .map_err(|error| CgroupError::CannotOpen {
+                cgroup: cgroup.into(),
+                error: error.to_string(),
+            })?;
         levels.push(Level::open(cgroup, dir));
     }
     Ok(levels)

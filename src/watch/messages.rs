@@ -8,6 +8,7 @@ use crate::questions::Question;
 use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use step::node::Event;
+use step::signs::complaints;
 
 /// This is more than the channel holds. A task that never stops sending must not keep the watcher from its other work.
 const MESSAGES_IN_A_ROW: usize = 4096;
@@ -74,8 +75,7 @@ impl Watcher {
 
     fn take_descriptor(&mut self, kind: TaskFd, fd: OwnedFd) {
         if !kind.is(&fd) {
-            let what = format!("a task's descriptor is ignored, since it is not a {kind:?}");
-            return self.complain(&what);
+            return self.complain(&complaints::descriptor_is_ignored(&kind));
         }
         match kind {
             TaskFd::Terminal => {

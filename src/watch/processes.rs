@@ -13,6 +13,7 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 use step::kernel_log::kills::is_within;
+use step::signs::complaints;
 use step::signs::tasks::task_number;
 use sys::Dir;
 
@@ -85,9 +86,7 @@ impl Memory {
                 .lines()
                 .any(|pid| pid == "0")
         {
-            return Err(io::Error::other(
-                "slurmstepd is in the job's own pid namespace",
-            ));
+            return Err(io::Error::other(complaints::IN_THE_JOBS_PID_NAMESPACE));
         }
         Ok(Outside {
             cgroup: job.file_with(PROCESSES_OUTSIDE, OFlag::O_WRONLY)?,

@@ -9,6 +9,7 @@ use protocol::finding::When;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 use step::node::Event;
+use step::signs::complaints;
 
 /// Something that can wake the watcher, apart from its channel and its timers.
 #[derive(Clone, Copy, PartialEq)]
@@ -62,7 +63,7 @@ impl Watcher {
         });
         loop {
             if let Err(error) = self.sleep(&mut sources) {
-                return self.complain(&format!("the watcher stops, since poll fails: {error}"));
+                return self.complain(&complaints::poll_fails(&error));
             }
             self.read_channel();
             self.read_stage();

@@ -1,7 +1,7 @@
 //! The words for what the watcher could not do. They go to slurmd's log, unless a comment says otherwise.
 
 use crate::prelude::*;
-use core::fmt::Display;
+use core::fmt::{Debug, Display};
 use protocol::command::Failure;
 use protocol::report::StepId;
 
@@ -18,9 +18,45 @@ pub const KILLS_ARE_NOT_COUNTED: &str =
     "before Linux 5.2, the kernel does not count a task's OOM kills for its step";
 pub const NEEDS_CGROUP_V2: &str = "that needs cgroup v2";
 pub const NO_THREAD: &str = "no thread could make the call";
+pub const IN_THE_JOBS_PID_NAMESPACE: &str = "slurmstepd is in the job's own pid namespace";
+pub const NO_HEALTH_CHECK_PROGRAM: &str = "slurm.conf has no HealthCheckProgram";
+pub const NO_TIMEOUT_PROGRAM: &str = "coreutils' timeout is missing";
 
-pub fn oom_watcher_is_off(step: StepId, why: &str) -> String {
+/// Why the step's cgroup cannot be watched.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum CgroupError {
+    #[error("cannot open {path}: {error}")]
+    NoMount { path: &'static str, error: String },
+    #[error("the node uses cgroup v1")]
+    Version1,
+    #[error("Slurm does not put steps into cgroups here")]
+    NotUsedBySlurm,
+    #[error("cannot open the cgroup {cgroup}: {error}")]
+    CannotOpen { cgroup: String, error: String },
+    #[error("the step's cgroup is not inside a job's")]
+    OutsideAJob,
+    #[error("the step's cgroup has no memory controller")]
+    NoMemoryController,
+    #[error("cannot set memory.oom.group: {0}")]
+    CannotSetOomGroup(String),
+}
+
+pub fn oom_watcher_is_off(step: StepId, why: &dyn Display) -> String {
     format!("preflight: the OOM watcher is off for step {step}: {why}")
+}
+
+pub fn watcher_is_still_busy(step: StepId) -> String {
+    format!(
+        "preflight: the watcher of step {step} is still busy, so the step may keep running on other nodes"
+    )
+}
+
+pub fn poll_fails(error: &dyn Display) -> String {
+    format!("the watcher stops, since poll fails: {error}")
+}
+
+pub fn descriptor_is_ignored(expected: &dyn Debug) -> String {
+    format!("a task's descriptor is ignored, since it is not a {expected:?}")
 }
 
 pub fn no_pressure_information(error: &dyn Display) -> String {
