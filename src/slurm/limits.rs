@@ -7,59 +7,50 @@ use super::api::{self, slurm};
 use super::cluster::{Partition, Settings};
 use super::error::SlurmError;
 use super::job::Job;
-use protocol::finding::MIB;
 use std::ffi::{CString, c_void};
 use step::controller::LateLimits;
+use step::late_limits::{Accounting, Allocation, Limits, MostMemory};
 
 /// The places of two resources in Slurm's arrays of limits. They are the same in every database.
 const MEMORY: usize = 1;
 const BILLING: usize = 4;
-/// Slurm's "no limit" and "not set" are above this.
-const LARGEST: u64 = 1 << 56;
 const DEEPEST_ACCOUNT: usize = 8;
 
 pub fn read(job: Job, partition: &Partition, settings: Settings) -> Result<LateLimits, SlurmError> {
-    let mut limits = LateLimits {
-        memory_per_node: u64::MAX,
-        memory_per_cpu: None,
-        memory_if_untested: u64::MAX,
-    };
-    let most = if partition.most_memory == 0 {
-        settings.most_memory
-    } else {
-        partition.most_memory
-    };
-    let mib = most & !slurm::C_MEM_PER_CPU;
-    if (1..LARGEST).contains(&mib) {
-        if most & slurm::C_MEM_PER_CPU == 0 {
-            limits.memory_per_node = mib.saturating_mul(MIB);
-        } else {
-            limits.memory_per_cpu = Some(mib.saturating_mul(MIB));
-        }
-    }
+    let mut limits =
+        LateLimits::of_partition(decode(partition.most_memory), decode(settings.most_memory));
     // Without accounting, a job has no account.
-    if !job.bytes(|record| record.account).is_empty() {
-        add_accounting(&mut limits, job, partition)?;
+    if job.bytes(|record| record.account).is_empty() {
+        return Ok(limits);
     }
+    let mut allocation = Allocation {
+        nodes: job.nodes(),
+        minutes: job.0.time_limit,
+        memory_per_billing: None,
+    };
+    if partition.bills_for_memory {
+        allocation.memory_per_billing = Some(job.allocated_memory() / job.most_billing());
+    }
+    limits.add_accounting(&read_accounting(job, partition)?, &allocation);
     Ok(limits)
 }
 
-fn add_accounting(
-    limits: &mut LateLimits,
-    job: Job,
-    partition: &Partition,
-) -> Result<(), SlurmError> {
-    let mut memory = Resource::at(MEMORY);
-    let mut billing = Resource::at(BILLING);
-    let mut denies_on_limit = false;
+fn decode(most_memory: u64) -> MostMemory {
+    MostMemory {
+        mib: most_memory & !slurm::C_MEM_PER_CPU,
+        is_per_cpu: most_memory & slurm::C_MEM_PER_CPU != 0,
+    }
+}
 
+fn read_accounting(job: Job, partition: &Partition) -> Result<Accounting, SlurmError> {
+    let mut accounting = Accounting::default();
     let mut account = job.text(|record| record.account);
     for _ in 0..DEEPEST_ACCOUNT {
         let answer = Accounts::load(&account, [&job.text(|record| record.qos), &partition.qos])?;
         for qos in answer.qos() {
-            memory.add_qos(qos);
-            billing.add_qos(qos);
-            denies_on_limit |= qos.flags & slurm::C_QOS_FLAG_DENY_LIMIT != 0;
+            accounting.memory.add_qos(&of_qos(qos, MEMORY));
+            accounting.billing.add_qos(&of_qos(qos, BILLING));
+            accounting.denies_on_limit |= qos.flags & slurm::C_QOS_FLAG_DENY_LIMIT != 0;
         }
         account.clear();
         for association in answer.associations() {
@@ -71,132 +62,59 @@ fn add_accounting(
                 )
             };
             let is_for_this_partition = its_partition.is_empty() || its_partition == partition.name;
-            if association.user.is_null() {
+            let is_a_users = !association.user.is_null();
+            if !is_a_users {
                 account = parent;
             } else if association.uid != job.0.user_id || !is_for_this_partition {
                 continue;
             }
-            memory.add_association(association);
-            billing.add_association(association);
+            let memory = of_association(association, MEMORY);
+            let billing = of_association(association, BILLING);
+            accounting.memory.add_association(&memory, is_a_users);
+            accounting.billing.add_association(&billing, is_a_users);
         }
         if account.is_empty() {
             break;
         }
     }
-
-    limits.memory_per_node = limits
-        .memory_per_node
-        .min(memory.most_on_a_node(job).saturating_mul(MIB));
-    if partition.bills_for_memory {
-        // Whatever the weights are, the billing grows no faster than the memory does.
-        let memory_per_billing = job.allocated_memory() / job.most_billing();
-        limits.memory_if_untested = billing
-            .most_on_a_node(job)
-            .saturating_mul(memory_per_billing);
-    }
-    if !denies_on_limit {
-        limits.memory_per_node = limits.memory_per_node.min(limits.memory_if_untested);
-    }
-    Ok(())
+    Ok(accounting)
 }
 
-/// The limits on one resource, by where they come from.
-struct Resource {
-    place: usize,
-    of_qos: Limits,
-    of_association: Limits,
-    /// A QOS's limit for each user or account.
-    per_owner: Option<u64>,
+fn of_qos(qos: &slurm::slurmdb_qos_rec_t, resource: usize) -> Limits {
+    // SAFETY: each array is null, or has a place for each resource.
+    unsafe {
+        Limits {
+            per_node: value_at(qos.max_tres_pn_ctld, resource),
+            per_job: value_at(qos.max_tres_pj_ctld, resource),
+            minutes_per_job: value_at(qos.max_tres_mins_pj_ctld, resource),
+            for_all_jobs: value_at(qos.grp_tres_ctld, resource),
+            per_user: value_at(qos.max_tres_pu_ctld, resource),
+            per_account: value_at(qos.max_tres_pa_ctld, resource),
+        }
+    }
 }
 
-#[derive(Default)]
-struct Limits {
-    per_node: Option<u64>,
-    per_job: Option<u64>,
-    minutes_per_job: Option<u64>,
-    for_all_jobs: Option<u64>,
-}
-
-impl Resource {
-    fn at(place: usize) -> Self {
-        Self {
-            place,
-            of_qos: Limits::default(),
-            of_association: Limits::default(),
-            per_owner: None,
+fn of_association(association: &slurm::slurmdb_assoc_rec_t, resource: usize) -> Limits {
+    // SAFETY: each array is null, or has a place for each resource.
+    unsafe {
+        Limits {
+            per_node: value_at(association.max_tres_pn_ctld, resource),
+            per_job: value_at(association.max_tres_ctld, resource),
+            minutes_per_job: value_at(association.max_tres_mins_ctld, resource),
+            for_all_jobs: value_at(association.grp_tres_ctld, resource),
+            ..Limits::default()
         }
-    }
-
-    fn add_qos(&mut self, qos: &slurm::slurmdb_qos_rec_t) {
-        // SAFETY: each array is null, or has a place for each resource.
-        unsafe {
-            tighten(&mut self.of_qos.per_node, qos.max_tres_pn_ctld, self.place);
-            tighten(&mut self.of_qos.per_job, qos.max_tres_pj_ctld, self.place);
-            tighten(
-                &mut self.of_qos.minutes_per_job,
-                qos.max_tres_mins_pj_ctld,
-                self.place,
-            );
-            tighten(&mut self.of_qos.for_all_jobs, qos.grp_tres_ctld, self.place);
-            tighten(&mut self.per_owner, qos.max_tres_pu_ctld, self.place);
-            tighten(&mut self.per_owner, qos.max_tres_pa_ctld, self.place);
-        }
-    }
-
-    fn add_association(&mut self, association: &slurm::slurmdb_assoc_rec_t) {
-        let limits = &mut self.of_association;
-        // SAFETY: each array is null, or has a place for each resource.
-        unsafe {
-            tighten(
-                &mut limits.for_all_jobs,
-                association.grp_tres_ctld,
-                self.place,
-            );
-            // A user's association has inherited the account's other limits, or has replaced them.
-            if !association.user.is_null() {
-                tighten(
-                    &mut limits.per_node,
-                    association.max_tres_pn_ctld,
-                    self.place,
-                );
-                tighten(&mut limits.per_job, association.max_tres_ctld, self.place);
-                tighten(
-                    &mut limits.minutes_per_job,
-                    association.max_tres_mins_ctld,
-                    self.place,
-                );
-            }
-        }
-    }
-
-    fn most_on_a_node(&self, job: Job) -> u64 {
-        let nodes = u64::from(job.nodes());
-        let minutes = u64::from(job.0.time_limit.max(1));
-        let share = |limit: Option<u64>, parts: u64| limit.map_or(u64::MAX, |limit| limit / parts);
-        // A QOS's limit replaces the association's limit of the same kind.
-        let (qos, association) = (&self.of_qos, &self.of_association);
-        share(qos.per_node.or(association.per_node), 1)
-            .min(share(qos.per_job.or(association.per_job), nodes))
-            .min(share(qos.for_all_jobs.or(association.for_all_jobs), nodes))
-            .min(share(
-                qos.minutes_per_job.or(association.minutes_per_job),
-                nodes * minutes,
-            ))
-            .min(share(self.per_owner, nodes))
     }
 }
 
 /// # Safety
 /// `array` must be null, or longer than `place`.
-unsafe fn tighten(limit: &mut Option<u64>, array: *const u64, place: usize) {
+unsafe fn value_at(array: *const u64, place: usize) -> Option<u64> {
     if array.is_null() {
-        return;
+        return None;
     }
     // SAFETY: see above.
-    let value = unsafe { *array.add(place) };
-    if value < limit.unwrap_or(LARGEST) {
-        *limit = Some(value);
-    }
+    Some(unsafe { *array.add(place) })
 }
 
 /// Slurm's answer about one account's associations and some QOS. It is never null.

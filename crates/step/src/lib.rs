@@ -14,6 +14,7 @@ pub mod exit;
 pub mod facts;
 pub mod history;
 pub mod kernel_log;
+pub mod late_limits;
 pub mod memory;
 pub mod node;
 mod prelude;
