@@ -3,7 +3,6 @@
 use crate::os::{Command, Identity, StepCgroup};
 use crate::shared_page::SharedPage;
 use protocol::probe::{InUse, NodeMounts};
-use protocol::wire::Invitation;
 use std::sync::OnceLock;
 use std::time::SystemTime;
 use step::facts::Step;
@@ -18,7 +17,6 @@ pub struct Prepared {
     pub command: Command,
     pub page: SharedPage,
     pub in_use: InUse,
-    pub invitation: Option<Invitation>,
     /// As the job's environment has them, so only for the user's own inspections.
     pub job_nodes: String,
     pub in_heterogeneous_job: bool,

@@ -69,7 +69,7 @@ pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> Co
 }
 
 fn find_gate(handle: &Handle, prepared: &Prepared) -> Option<GateAddress> {
-    let invitation = prepared.invitation?;
+    let invitation = prepared.step.invitation?;
     let wait = prepared.step.policy.gate_wait?;
     let address = handle.variable("SLURM_LAUNCH_NODE_IPADDR");
     let Ok(srun) = address.unwrap_or_default().parse() else {

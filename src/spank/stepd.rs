@@ -56,10 +56,9 @@ pub fn prepare(handle: &Handle) {
         log::debug!("nothing is checked or watched: Slurm does not give the step's id or its user");
         return;
     };
-    let invitation = invitation.as_deref().and_then(Invitation::parse);
     step.prints_on_a_terminal = terminal.is_some();
-    step.is_invited = invitation.is_some();
-    step.is_under_open_mpi = step.is_invited && mpirun::is_open_mpis(&handle.command());
+    step.invitation = invitation.as_deref().and_then(Invitation::parse);
+    step.is_under_open_mpi = step.invitation.is_some() && mpirun::is_open_mpis(&handle.command());
     let Ok(page) = SharedPage::new() else {
         log::debug!("nothing is checked or watched: there is no memory to share with the tasks");
         return;
@@ -79,7 +78,6 @@ pub fn prepare(handle: &Handle) {
         command: Command::open(site.command.as_deref(), site.deadline),
         page,
         in_use,
-        invitation,
         job_nodes: handle
             .variable("SLURM_JOB_NODELIST")
             .filter(|list| list.len() <= LONGEST_NODE_LIST)
@@ -91,7 +89,7 @@ pub fn prepare(handle: &Handle) {
         cgroup,
         step,
     });
-    if prepared.invitation.is_none() && prepared.step.nodes > 1 {
+    if prepared.step.invitation.is_none() && prepared.step.nodes > 1 {
         log::debug!("srun has named no port, so this node decides for itself");
     }
     if prepared.step.origin.step.is_batch() && may_be_requeued(handle, &prepared.step.policy) {
@@ -158,7 +156,7 @@ fn describe_step(handle: &Handle, policy: Policy, step_memory: Option<&str>) -> 
         is_later_job_component: tasks > own_tasks
             && number("SLURM_JOB_ID").is_some_and(|job| job != id.job),
         node_index: spank.job_nodeid().unwrap_or(0),
-        is_invited: false,
+        invitation: None,
         is_under_open_mpi: false,
         prints_on_a_terminal: false,
         policy,

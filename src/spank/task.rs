@@ -49,7 +49,7 @@ fn start_or_refuse(handle: &Handle, prepared: &Prepared, is_leader: bool) {
         let conclusion = conclusion.unwrap_or_default();
         prepared.page.decide(conclusion.verdict);
         // The watcher may hold reports for an srun that it will now never get.
-        if prepared.step.is_invited
+        if prepared.step.invitation.is_some()
             && !conclusion.has_reached_srun
             && let Some(watch) = WATCH.get()
         {

@@ -73,7 +73,7 @@ impl Watcher {
 
     /// Returns `Event::SrunLost` if the event could not be sent.
     fn send_to_srun(&mut self, event: &NodeEvent) -> Option<Event> {
-        let frame = wire::encode(self.prepared.invitation?.token, event);
+        let frame = wire::encode(self.prepared.step.invitation?.token, event);
         let (stream, _) = self.srun.as_mut()?;
         if let Some(frame) = frame
             && stream.write_all(&frame).is_ok()

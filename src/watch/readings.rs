@@ -15,7 +15,7 @@ const FRAMES_IN_A_ROW: usize = 64;
 
 impl Watcher {
     pub fn read_srun(&mut self) {
-        let Some(invitation) = self.prepared.invitation else {
+        let Some(invitation) = self.prepared.step.invitation else {
             return;
         };
         for _ in 0..FRAMES_IN_A_ROW {

@@ -6,6 +6,7 @@ use protocol::memory::MemoryRequest;
 use protocol::policy::Policy;
 use protocol::report::fields;
 use protocol::report::logfmt::Origin;
+use protocol::wire::Invitation;
 
 /// A step, as one of its nodes sees it.
 #[derive(Clone, Debug)]
@@ -19,7 +20,7 @@ pub struct Step {
     pub is_later_job_component: bool,
     pub node_index: u32,
     /// srun has opened a port for the nodes of this step.
-    pub is_invited: bool,
+    pub invitation: Option<Invitation>,
     /// The tasks are the daemons of Open MPI's mpirun, which kills srun soon after a rank has died.
     pub is_under_open_mpi: bool,
     /// srun prints the step's errors on a terminal.
@@ -52,7 +53,7 @@ impl Step {
             is_heterogeneous: false,
             is_later_job_component: false,
             node_index: 0,
-            is_invited: false,
+            invitation: None,
             is_under_open_mpi: false,
             prints_on_a_terminal: false,
             policy,

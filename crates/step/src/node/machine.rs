@@ -24,7 +24,7 @@ impl NodeStep {
         };
         // What the node has to say is held back until it is known whether srun can be reached.
         let mut held = None;
-        if step.is_invited && step.policy.reports_to_srun() {
+        if step.invitation.is_some() && step.policy.reports_to_srun() {
             held = Some(Held::default());
         }
         Self {

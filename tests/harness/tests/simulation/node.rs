@@ -5,6 +5,7 @@ use protocol::finding::{GIB, MIB};
 use protocol::inspection::Answer;
 use protocol::report::StepId;
 use protocol::report::logfmt::Origin;
+use protocol::wire::{Invitation, Token};
 use std::ops::Range;
 use std::time::Duration;
 use step::facts::Step;
@@ -72,7 +73,10 @@ impl Node {
             tasks: nodes * scenario.tasks_per_node,
             local_tasks: scenario.tasks_per_node,
             node_index: index as u32,
-            is_invited: true,
+            invitation: Some(Invitation {
+                port: 1,
+                token: Token([0; 16]),
+            }),
             slurm_has_option: scenario.slurm_has_option,
             job_memory: MEMORY,
             submitted_partitions: scenario.partitions.into(),
