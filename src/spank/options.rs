@@ -1,9 +1,10 @@
 //! Our options on the command lines of srun, sbatch and salloc.
 
 use crate::slurm::api::{self, Handle, OptionCallback, OptionSpec, Value};
-use protocol::policy::{BadValue, Flag, GivenList, NeedsOrigin, Options, Source};
+use protocol::policy::{BadValue, Flag, NeedsOrigin, Options};
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use step::given_list::{GivenList, Source};
 
 /// Each list option, and the variable in which srun tells slurmstepd its sum.
 pub const LISTS: [(Flag, &str); 3] = [

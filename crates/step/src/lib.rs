@@ -12,6 +12,7 @@ extern crate alloc;
 pub mod controller;
 pub mod exit;
 pub mod facts;
+pub mod given_list;
 pub mod history;
 pub mod kernel_log;
 pub mod late_limits;

@@ -1,7 +1,6 @@
 //! What the site and the user asked for, and what follows from it for a finding.
 
 mod decision;
-mod given_list;
 mod needs;
 mod options;
 mod requeue;
@@ -12,7 +11,6 @@ mod time;
 mod values;
 
 pub use decision::{Decision, decide, shows};
-pub use given_list::{GivenList, Source};
 pub use needs::Needs;
 pub use options::{Flag, NeedsOrigin, Options};
 pub use requeue::{Requeue, RequeueRequest};

@@ -83,7 +83,7 @@ impl Options {
         self
     }
 
-    /// A later value replaces an earlier one. `GivenList` adds up lists.
+    /// A later value replaces an earlier one. The caller adds up lists.
     pub fn set(&mut self, flag: Flag, value: Option<&str>) -> Result<(), BadValue> {
         let value = match value {
             // Inside sbatch, an option without a value comes back as the text "(null)".

@@ -1,5 +1,7 @@
 //! How the values of a list option add up, and how their sum reaches the nodes.
 
+use crate::prelude::*;
+
 /// Where a value of a list option stood, weakest first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
@@ -65,7 +67,7 @@ impl GivenList {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::policy::Needs;
+    use protocol::policy::Needs;
 
     fn list(values: &[(Source, &str)]) -> GivenList {
         let mut list = GivenList::default();
