@@ -8,7 +8,6 @@ use crate::channel::{self, Message, Receiver, Sender};
 use crate::os::TaskFd;
 use crate::questions::{Answer, Question};
 use crate::shared_page::SharedPage;
-use protocol::timeouts::QUESTION_TO_ROOT;
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -18,6 +17,7 @@ use step::facts::Step;
 use step::node::Call;
 use step::signs::complaints;
 use step::signs::waits::{AtExit, TIMEOUT, TIMEOUT_WITH_SLURM};
+use step::start::QUESTION_TO_ROOT;
 
 pub use step::signs::tasks::Task;
 

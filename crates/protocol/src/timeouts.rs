@@ -12,8 +12,6 @@ pub const LONG_CONNECT: Duration = Duration::from_millis(3500);
 pub const GRACE: Duration = Duration::from_secs(10);
 /// Each round of a ping after the first has this long. A node that takes longer is left out, and is not blamed.
 pub const PING_ROUND: Duration = Duration::from_secs(10);
-/// To answer a task, root may need several calls to slurmctld.
-pub const QUESTION_TO_ROOT: Duration = Duration::from_secs(40);
 
 /// How long a node waits for srun's gate.
 pub struct Patience {

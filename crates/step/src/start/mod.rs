@@ -16,4 +16,4 @@ pub use remarks::{
     IdleOptions, RESTARTED, memlock_was_raised, ping_failed, ping_needs_srun, start_of_a_new_run,
 };
 pub use tally::{Difference, Fabrics};
-pub use task::{delay_before_refusing, longest_ping, longest_wait, tasks_wait};
+pub use task::{QUESTION_TO_ROOT, delay_before_refusing, longest_ping, longest_wait, tasks_wait};

@@ -4,7 +4,10 @@ use crate::facts::Step;
 use crate::node::Verdict;
 use crate::prelude::*;
 use protocol::policy::{Mode, Policy};
-use protocol::timeouts::{GRACE, LONG_CONNECT, PING_ROUND, QUESTION_TO_ROOT};
+use protocol::timeouts::{GRACE, LONG_CONNECT, PING_ROUND};
+
+/// To answer a task, root may need several calls to slurmctld.
+pub const QUESTION_TO_ROOT: Duration = Duration::from_secs(40);
 
 /// Only `strict` can refuse a step, so no other mode has a reason to hold a task up.
 pub fn tasks_wait(policy: &Policy) -> bool {

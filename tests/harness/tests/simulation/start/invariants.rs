@@ -7,8 +7,9 @@ use crate::node::name;
 use crate::scenario::{NEVER, SECOND};
 use protocol::policy::Mode;
 use protocol::report::hostlist;
-use protocol::timeouts::{QUESTION_TO_ROOT, RECEIPT, SHORT_CONNECT};
+use protocol::timeouts::{RECEIPT, SHORT_CONNECT};
 use step::node::Verdict;
+use step::start::QUESTION_TO_ROOT;
 
 pub fn check(world: &World) -> Judgement {
     nothing_is_refused_for_what_is_unknown(world)?;

@@ -9,14 +9,15 @@ use protocol::finding::{Finding, Id, Level, Owner};
 use protocol::policy::{Policy, RequeueRequest};
 use protocol::report::StepId;
 use protocol::report::logfmt::Origin;
-use protocol::timeouts::{Patience, QUESTION_TO_ROOT};
+use protocol::timeouts::Patience;
 use protocol::wire::{Blame, NodeReport, Reply};
 use std::collections::BTreeMap;
 use std::time::Duration;
 use step::facts::Step;
 use step::node::Verdict;
 use step::start::{
-    self, Action, Event, Gate, GateInput, GateOutput, Next, NodeStart, Surroundings,
+    self, Action, Event, Gate, GateInput, GateOutput, Next, NodeStart, QUESTION_TO_ROOT,
+    Surroundings,
 };
 
 const TIME_OF_THE_CHECKS: Time = 5;
