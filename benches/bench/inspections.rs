@@ -7,12 +7,13 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
 use protocol::command::{INSPECT, SUBCOMMAND, VERSION};
-use protocol::inspection::{Request, vet};
+use protocol::inspection::Request;
 use std::io::Read;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
+use step::signs::vetting::vet;
 
 /// The most that the schedule gives in the first ten minutes, and the seconds between later ones.
 const EARLY_INSPECTIONS: usize = 16;
@@ -74,7 +75,8 @@ fn inspect(command: &str, cgroup: &Path, notes: String) -> String {
         .spawn()
         .unwrap();
     serde_json::to_writer(child.stdin.take().unwrap(), &request).unwrap();
-    vet(&child.wait_with_output().unwrap().stdout)
+    serde_json::from_slice(&child.wait_with_output().unwrap().stdout)
+        .map(vet)
         .unwrap()
         .notes
 }

@@ -8,7 +8,7 @@ use crate::prepared::Prepared;
 use crate::slurm::api;
 use nix::poll::PollFlags;
 use protocol::command::Failure;
-use protocol::inspection::{Answer, LARGEST_ANSWER, Request, Usage, vet};
+use protocol::inspection::{Answer, LARGEST_ANSWER, Request, Usage};
 use protocol::policy::Mode;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -17,6 +17,7 @@ use step::node::{Inspect, Schedule};
 use step::signs::complaints;
 use step::signs::inspections::{self, Depth, SLOW, STUCK_AFTER, WAIT_AT_THE_END};
 use step::signs::room::ROOM_TIMEOUT;
+use step::signs::vetting::vet;
 
 /// An inspection whose process has not been reaped yet.
 struct Running {
@@ -233,7 +234,7 @@ impl Inspector {
     }
 
     fn answer_of(&mut self, ended: Running) -> Option<Answer> {
-        let answer = vet(&ended.received);
+        let answer = serde_json::from_slice(&ended.received).ok().map(vet);
         let code = ended.keeper.reap();
         // An inspection that was killed to make way for another has not failed.
         if self.waiting.is_some() {

@@ -1,19 +1,12 @@
-//! What the watcher asks of an inspection of the running step, and what it accepts as the answer.
+//! What the watcher asks of an inspection of the running step, and what that answers.
 
-use crate::finding::{Figure, Finding, Id};
+use crate::finding::Finding;
 use crate::policy::{Needs, Skips};
 use serde::{Deserialize, Serialize};
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 
 pub const LARGEST_ANSWER: usize = 64 << 10;
-const MOST_FINDINGS: usize = 16;
-const MOST_LINES: usize = 4;
-const LONGEST_FIGURE: usize = 256;
-/// Only these figures reach the log. Any other name could pass for one of root's own fields.
-const FIGURES: [&str; 9] = [
-    "bytes", "packets", "port", "memlock", "size", "free", "cpus", "value", "nodes",
-];
 
 /// What an inspection is told of the step, and what it is to look for.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -95,54 +88,4 @@ pub struct Answer {
     pub commands: Vec<(i32, String)>,
     /// These notes are handed to the next inspection.
     pub notes: String,
-}
-
-/// Reads an answer, and keeps only what is safe for root to print and log.
-///
-/// The user can take control of an inspection, so its answer is only their word.
-pub fn vet(received: &[u8]) -> Option<Answer> {
-    let mut answer: Answer = serde_json::from_slice(received).ok()?;
-    answer.findings.truncate(MOST_FINDINGS);
-    answer.commands.truncate(MOST_FINDINGS);
-    answer.suspicions.truncate(MOST_LINES);
-    answer
-        .suspicions
-        .retain(|suspicion| matches!(suspicion.finding.id, Id::MpiBootstrap | Id::Rendezvous));
-    for finding in &mut answer.findings {
-        trim(finding);
-    }
-    for suspicion in &mut answer.suspicions {
-        trim(&mut suspicion.finding);
-    }
-    if let Some(carried) = &mut answer.carried {
-        trim(carried);
-    }
-    // Only the kernel's own word counts for the area `oom`.
-    answer
-        .findings
-        .retain(|finding| finding.id.area() != "oom" && finding.level.is_problem());
-    if let Some(carried) = &answer.carried
-        && carried.level.is_problem()
-    {
-        answer.carried = None;
-    }
-    Some(answer)
-}
-
-fn trim(finding: &mut Finding) {
-    finding.details.truncate(MOST_LINES);
-    finding
-        .figures
-        .retain(|(name, figure)| may_be_logged(name, figure));
-    finding.figures.truncate(MOST_LINES);
-}
-
-fn may_be_logged(name: &str, figure: &Figure) -> bool {
-    if !FIGURES.contains(&name) {
-        return false;
-    }
-    match figure {
-        Figure::Number(_) => true,
-        Figure::Text(text) => text.len() <= LONGEST_FIGURE,
-    }
 }

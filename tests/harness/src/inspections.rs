@@ -8,9 +8,10 @@ use jobs::marked::{Marked, Writer};
 use jobs::read::{sacct, squeue};
 use jobs::why::{array, explanation::Explained, job::explain};
 use protocol::finding::{Finding, Id, Owner, When};
-use protocol::inspection::{Answer, vet};
+use protocol::inspection::Answer;
 use protocol::report::logfmt::{self, Origin};
 use protocol::report::{self, StepId, hostlist};
+use step::signs::vetting::vet;
 
 pub(super) const TARGETS: &[Target] = &[
     Target {
@@ -59,7 +60,8 @@ fn answer(input: &[u8]) {
         uid: 1000,
         node: "n1".into(),
     };
-    for finding in vet(input).into_iter().flat_map(|answer| answer.findings) {
+    let vetted = serde_json::from_slice(input).ok().map(vet);
+    for finding in vetted.into_iter().flat_map(|answer| answer.findings) {
         report::for_user(&finding, "n1")
             .lines()
             .for_each(assert_is_text);

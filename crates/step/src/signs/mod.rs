@@ -16,6 +16,7 @@ pub mod step_notes;
 pub mod tasks;
 pub mod throttle;
 pub mod tmpfs;
+pub mod vetting;
 pub mod waits;
 
 /// Returns step 7.0 with the default policy.
