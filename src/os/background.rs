@@ -3,7 +3,9 @@
 //! The channels of `std` would do, but would add 25 KiB to the plugin.
 
 use nix::sys::signal::{SigSet, SigmaskHow};
+use std::any::Any;
 use std::io;
+use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
@@ -25,12 +27,10 @@ fn spawn_boxed(name: &str, body: Box<dyn FnOnce() + Send>) -> io::Result<()> {
     spawned.map(drop)
 }
 
-pub struct Background<T>(Arc<Shared<T>>);
-
-struct Shared<T> {
-    /// It is `None` while the work goes on.
-    result: Mutex<Option<io::Result<T>>>,
-    is_done: Condvar,
+/// A thread whose work returns a `T`.
+pub struct Background<T> {
+    shared: Arc<Shared>,
+    result: PhantomData<T>,
 }
 
 impl<T: Send + 'static> Background<T> {
@@ -40,7 +40,38 @@ impl<T: Send + 'static> Background<T> {
         work: impl FnOnce() -> T + Send + 'static,
         afterwards: fn(),
     ) -> io::Result<Self> {
-        let own = Arc::new(Shared {
+        let work = Box::new(move || Box::new(work()) as AnyResult);
+        Ok(Self {
+            shared: Shared::start(name, work, afterwards)?,
+            result: PhantomData,
+        })
+    }
+
+    /// Returns `None` if the work is not done within `timeout`. The result can be taken only once.
+    pub fn take_within(&self, timeout: Duration) -> Option<io::Result<T>> {
+        match self.shared.take_within(timeout)? {
+            Ok(result) => Some(Ok(*result.downcast().ok()?)),
+            Err(error) => Some(Err(error)),
+        }
+    }
+}
+
+/// With this, the code that runs work and waits for it is compiled once, and not for each type of result.
+type AnyResult = Box<dyn Any + Send>;
+
+struct Shared {
+    /// It is `None` while the work goes on.
+    result: Mutex<Option<io::Result<AnyResult>>>,
+    is_done: Condvar,
+}
+
+impl Shared {
+    fn start(
+        name: &str,
+        work: Box<dyn FnOnce() -> AnyResult + Send>,
+        afterwards: fn(),
+    ) -> io::Result<Arc<Self>> {
+        let own = Arc::new(Self {
             result: Mutex::new(None),
             is_done: Condvar::new(),
         });
@@ -52,13 +83,12 @@ impl<T: Send + 'static> Background<T> {
             shared.is_done.notify_all();
             afterwards();
         })?;
-        Ok(Self(own))
+        Ok(own)
     }
 
-    /// Returns `None` if the work is not done within `timeout`. The result can be taken only once.
-    pub fn take_within(&self, timeout: Duration) -> Option<io::Result<T>> {
-        let result = self.0.result.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_done = &self.0.is_done;
+    fn take_within(&self, timeout: Duration) -> Option<io::Result<AnyResult>> {
+        let result = self.result.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_done = &self.is_done;
         let waited = is_done.wait_timeout_while(result, timeout, |result| result.is_none());
         let (mut result, _) = waited.unwrap_or_else(PoisonError::into_inner);
         result.take()
