@@ -81,14 +81,23 @@ impl NodeStep {
         }
         for suspicion in answer.suspicions {
             let topic = suspicion.topic;
-            self.inspections.suspicions.insert(topic, suspicion.finding);
-            self.say(NodeEvent::Suspects(topic, suspicion.value));
+            let event = NodeEvent::Suspects(topic, suspicion.value);
+            // The latest suspicion of a topic replaces the one before.
+            self.take_suspicion(topic);
+            self.inspections.suspicions.push(suspicion);
+            self.say(event);
         }
         self.judge_stillness(still, answer.is_coupled, answer.has_a_waiting_srun);
     }
 
+    fn take_suspicion(&mut self, topic: Topic) -> Option<Finding> {
+        let suspicions = &mut self.inspections.suspicions;
+        let place = suspicions.iter().position(|known| known.topic == topic)?;
+        Some(suspicions.swap_remove(place).finding)
+    }
+
     pub(super) fn confirm_suspicion(&mut self, topic: Topic) {
-        if let Some(finding) = self.inspections.suspicions.remove(&topic) {
+        if let Some(finding) = self.take_suspicion(topic) {
             self.publish(When::Run, finding);
         }
     }

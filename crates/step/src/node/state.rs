@@ -12,9 +12,9 @@ use crate::memory::thrashing::Thrashing;
 use crate::prelude::*;
 use crate::requeue::Stage;
 use crate::whole::WholeStep;
-use alloc::collections::{BTreeMap, VecDeque};
+use alloc::collections::VecDeque;
 use protocol::finding::{Finding, Id, Level, Owner, Subject};
-use protocol::inspection::Topic;
+use protocol::inspection::Suspicion;
 use protocol::memory::Need;
 use protocol::wire::NodeEvent;
 
@@ -163,7 +163,7 @@ pub struct Inspections {
     pub long_stillness: Duration,
     /// These two wait for what the other nodes say.
     pub stall: Option<Finding>,
-    pub suspicions: BTreeMap<Topic, Finding>,
+    pub suspicions: Vec<Suspicion>,
 }
 
 #[derive(Default)]
