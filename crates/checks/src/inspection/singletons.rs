@@ -53,7 +53,7 @@ impl Work {
         self.command
             .split(|c: char| !c.is_ascii_digit())
             .filter_map(|digits| digits.parse::<u32>().ok())
-            .any(|number| number == rank || number == rank + 1)
+            .any(|number| number == rank || rank.checked_add(1) == Some(number))
     }
 }
 
