@@ -13,6 +13,7 @@ pub mod policy;
 pub mod probe;
 pub mod report;
 pub mod size_argument;
+pub mod sizing;
 pub mod timeouts;
 pub mod wire;
 

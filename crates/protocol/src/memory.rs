@@ -201,26 +201,4 @@ impl Need {
             self.bound.max(Bound::AtLeast)
         }
     }
-
-    /// What to ask for next time. It is never more than the request, with which the job has just succeeded.
-    pub fn next_request(&self) -> Option<MemoryRequest> {
-        if !self.has_succeeded || self.bound == Bound::TooLittle {
-            return None;
-        }
-        if !self.is_complete {
-            if self.killed_at == 0 {
-                return None;
-            }
-            // The script still names a size that has been killed.
-            return Some(self.request);
-        }
-        // A program that was killed above its measured need adapts to its limit, as Java does.
-        let adapts_to_its_limit = self.bytes < self.killed_at;
-        let is_worth_changing = self.enough.bytes <= self.request.bytes / 5 * 4;
-        if is_worth_changing && !adapts_to_its_limit {
-            Some(self.enough)
-        } else {
-            Some(self.request)
-        }
-    }
 }

@@ -7,13 +7,12 @@ use crate::prelude::*;
 use protocol::finding::{Bytes, Finding, GIB, Id, MIB, Owner};
 use protocol::memory::{MemoryRequest, Per};
 use protocol::size_argument::SizeArgument;
+use protocol::sizing;
 
 pub const NO_MORE_TO_BE_HAD: &str =
     "use less memory on each node, or ask the admins where this job can have more";
 const LARGER_NODES: &str = "spread the work over more nodes or larger ones, since the limit is already close to this node's total memory";
 
-/// A limit below this is doubled, and a larger one grows by half.
-const DOUBLES_BELOW: u64 = 64 * GIB;
 /// From this size on, a request is advised in whole GiB.
 const WHOLE_GIB_FROM: u64 = 4 * GIB;
 
@@ -124,12 +123,7 @@ impl Shortage {
 
     fn larger_limit(&self, step: &Step) -> Option<More> {
         let most = self.most_on_a_node(step);
-        let growth = if self.limit < DOUBLES_BELOW {
-            self.limit
-        } else {
-            self.limit / 2
-        };
-        let mut wanted = self.limit.saturating_add(growth);
+        let mut wanted = sizing::memory_after_a_kill(self.limit);
         if self.at_least <= most {
             wanted = wanted.max(self.at_least);
         }

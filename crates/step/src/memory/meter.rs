@@ -3,8 +3,9 @@
 
 use super::sample::Sample;
 use crate::facts::Step;
-use protocol::finding::{GIB, MIB};
+use protocol::finding::MIB;
 use protocol::memory::{Bound, MemoryRequest, Need, Per};
+use protocol::sizing;
 
 /// The meter keeps the highest figures of a job's samples on one node.
 #[derive(Default)]
@@ -89,7 +90,7 @@ impl Meter {
             mapped,
             limit,
             request,
-            enough: rounded_up(request.scaled(limit, with_room(bytes + mapped))),
+            enough: sizing::memory_for(bytes + mapped, request, limit),
             has_succeeded: run == Run::Succeeded,
             is_complete: true,
             killed_at: 0,
@@ -119,22 +120,4 @@ pub enum Run {
 
 fn is_near(more: u64, less: u64) -> bool {
     more.saturating_sub(less) <= (less / 10).max(16 * MIB)
-}
-
-/// Runs differ a little, and slurmstepd needs room of its own.
-fn with_room(bytes: u64) -> u64 {
-    bytes / 5 * 6 + 16 * MIB
-}
-
-/// Rounds to a size that a person would write. The larger the request is, the coarser is the unit.
-fn rounded_up(request: MemoryRequest) -> MemoryRequest {
-    let units = [GIB, 128 * MIB, 16 * MIB];
-    let unit = units
-        .into_iter()
-        .find(|unit| request.bytes >= 8 * unit)
-        .unwrap_or(4 * MIB);
-    MemoryRequest {
-        bytes: (request.bytes + MIB).next_multiple_of(unit),
-        ..request
-    }
 }
