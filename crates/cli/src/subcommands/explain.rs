@@ -3,7 +3,7 @@
 use super::common::{Done, Failure, print};
 use checks::manual;
 use protocol::finding::Id;
-use protocol::policy::Skips;
+use protocol::policy::ids_named_by;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -15,10 +15,13 @@ pub fn run(arguments: Arguments) -> Done {
     let text = match arguments.id {
         None => manual::index(),
         Some(name) => {
-            let named: Skips = name.parse().map_err(Failure::usage)?;
+            let mut named = Vec::new();
+            for word in name.split([',', ' ']).filter(|word| !word.is_empty()) {
+                named.extend(ids_named_by(word).map_err(Failure::usage)?);
+            }
             let pages = Id::ALL
                 .iter()
-                .filter(|id| named.contains(**id))
+                .filter(|id| named.contains(id))
                 .map(|id| manual::page(*id));
             pages.collect::<Vec<_>>().join("\n")
         }

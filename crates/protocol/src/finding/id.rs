@@ -42,15 +42,24 @@ ids! {
         UcxEnv = "ucx-env", Rendezvous = "rendezvous";
     "mpi": MpiAbi = "mpi-abi", MpiBootstrap = "mpi-bootstrap", MpiTransport = "mpi-transport";
     "step": NodeDiffers = "node-differs", LaunchShape = "launch-shape", DiskFull = "disk-full",
-        StepStalled = "step-stalled", TaskFailed = "task-failed";
+        StepStalled = "step-stalled", TaskFailed = "task-failed", SbatchIgnored = "sbatch-ignored";
     "oom": OomKill = "oom-kill", ShmExhausted = "shm-exhausted",
         MemoryThrottled = "memory-throttled", OomUnwatched = "oom-unwatched",
         MemoryThrashing = "memory-thrashing";
+    "why": CommandMissing = "command-missing", ModuleMissing = "module-missing",
+        PackageMissing = "package-missing", LibraryMissing = "library-missing", FileMissing = "file-missing",
+        PermissionDenied = "permission-denied", AllocationFailed = "allocation-failed", HeapFull = "heap-full",
+        GpuMemoryFull = "gpu-memory-full", OutputUnwritable = "output-unwritable";
 }
 
 impl Id {
     pub fn from_name(name: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|id| id.name() == name)
+    }
+
+    /// Says whether only `why` gives this id, after the job has ended.
+    pub fn comes_afterwards(self) -> bool {
+        self.area() == "why"
     }
 }
 

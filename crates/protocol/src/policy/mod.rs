@@ -16,6 +16,6 @@ pub use options::{Flag, NeedsOrigin, Options};
 pub use requeue::{Requeue, RequeueRequest};
 pub use resolved::{Fix, Policy};
 pub use site::{NEWEST_CHECKED_SLURM, Site};
-pub use skips::Skips;
+pub use skips::{Skips, ids_named_by};
 pub use time::{parse_duration, parse_time};
 pub use values::{BadValue, Mode, parse_size, parse_switch};

@@ -31,14 +31,18 @@ impl FromStr for Skips {
     fn from_str(text: &str) -> Result<Self, BadValue> {
         let mut skips = BTreeSet::new();
         for word in items(text)?.flat_map(str::split_whitespace) {
-            skips.extend(ids_named_by(word)?);
+            let ids = ids_named_by(word)?;
+            if ids.iter().any(|id| id.comes_afterwards()) {
+                return Err(BadValue::OnlyAfterwards(excerpt(word)));
+            }
+            skips.extend(ids);
         }
         Ok(Self(skips))
     }
 }
 
 /// Returns the id that `word` names, or all ids of the area that it names.
-fn ids_named_by(word: &str) -> Result<Vec<&'static Id>, BadValue> {
+pub fn ids_named_by(word: &str) -> Result<Vec<&'static Id>, BadValue> {
     let name = normal(word)?.replace('_', "-");
     let named: Vec<_> = Id::ALL
         .iter()
@@ -58,7 +62,7 @@ fn choices_instead_of(name: &str) -> String {
     if similar.is_empty() {
         return format!(
             "the areas are {}, and `slurm-preflight explain` lists the ids",
-            list(Id::AREAS)
+            list(Id::AREAS.iter().filter(|area| **area != "why"))
         );
     }
     format!("did you mean {}?", list(similar))

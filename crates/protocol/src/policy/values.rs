@@ -36,6 +36,8 @@ pub enum BadValue {
     UnlimitedShm,
     #[error("'{0}' is neither an area nor a finding id; {1}")]
     Skip(String, String),
+    #[error("only `slurm-preflight why` finds '{0}', after the job has ended")]
+    OnlyAfterwards(String),
     #[error("'{0}' is neither 0 nor 1")]
     Switch(String),
     #[error("'{0}' is not a duration from 1ms to 24h, such as 500ms, 2s or 5m")]
