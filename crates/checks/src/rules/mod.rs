@@ -9,6 +9,7 @@ mod apptainer;
 pub mod bootstrap;
 mod case;
 mod cgroup;
+mod directives;
 mod gpu;
 mod gpu_driver;
 mod gpu_selection;
@@ -47,7 +48,7 @@ const MOST_COMMANDS: usize = 8;
 const LITTLE_SHM: Limit = Limit::Bytes(128 * MIB);
 
 const BASIC_CHECKS: [fn(&Case) -> Vec<Fault>; 3] = [shm::check, cgroup::check, affinity::check];
-const CHECKS: [fn(&Case) -> Vec<Fault>; 10] = [
+const CHECKS: [fn(&Case) -> Vec<Fault>; 11] = [
     surroundings::check,
     memlock::check,
     process_limits::check,
@@ -57,6 +58,7 @@ const CHECKS: [fn(&Case) -> Vec<Fault>; 10] = [
     bootstrap::check,
     ranks::check,
     room::check,
+    directives::check,
     apptainer::check,
 ];
 const NETWORK_CHECKS: [fn(&Net) -> Vec<Fault>; 6] = [

@@ -17,6 +17,7 @@ pub mod options;
 pub mod program;
 pub mod python;
 pub mod ranks;
+pub mod sbatch;
 pub mod settings;
 pub mod shell;
 pub mod walk;

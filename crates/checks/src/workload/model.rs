@@ -5,6 +5,7 @@ use super::command::base_name;
 use super::launch::Launch;
 use super::loader::Missing;
 use super::mpi::Mpi;
+use super::sbatch::LateDirective;
 use crate::files::{Reading, Unreadable};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -158,6 +159,8 @@ pub struct Workload {
     /// A running process has one open, so it lacks no library for it.
     pub holds_rdma_device: bool,
     pub nccl_path: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub late_directives: Vec<LateDirective>,
     /// The interpreters on the way, with their arguments. They are private, so a saved tree does
     /// not get them.
     #[serde(skip)]

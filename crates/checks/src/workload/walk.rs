@@ -17,6 +17,7 @@ use super::mpirun::{self, Daemon};
 use super::options::{is_python_file, is_unknown};
 use super::program::Program;
 use super::python::invocation::is_interpreter;
+use super::sbatch::LateDirective;
 use super::{launchers, wrappers};
 use crate::files::{Reading, Root, Unreadable};
 use protocol::finding::text::excerpt;
@@ -33,6 +34,7 @@ struct Walker<'a> {
     nested_scripts: u32,
     /// The command lines on the way that could help to explain an OOM kill.
     commands: Vec<String>,
+    late_directives: Vec<LateDirective>,
 }
 
 /// Finds the program that `launch` leads to, and applies to `launch` what happens on the way.
@@ -44,6 +46,7 @@ pub fn read(root: &Root, launch: &mut Launch, banner: Banner) -> Program {
         looks: 0,
         nested_scripts: 0,
         commands: Vec::new(),
+        late_directives: Vec::new(),
     };
     let lookup = if launch.in_plugin() {
         Lookup::AsSlurm
@@ -52,6 +55,7 @@ pub fn read(root: &Root, launch: &mut Launch, banner: Banner) -> Program {
     };
     let mut program = walker.program(launch, lookup);
     program.workload.commands = walker.commands;
+    program.workload.late_directives = walker.late_directives;
     launch.lost_its_environment |= launch.tasks > 1 && was_placed && !launch.env.places_a_task();
     launch.forget_unknown_values();
     if launch.is_shell && !program.workload.is_python() && program.workload.apptainer.is_none() {

@@ -2,6 +2,7 @@
 //! only weakens the evidence.
 
 mod builtins;
+mod cursor;
 mod effects;
 mod state;
 pub mod syntax;

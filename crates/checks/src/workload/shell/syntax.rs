@@ -1,7 +1,6 @@
 //! Cuts a script into simple commands, and their words into pieces.
 
-use std::iter::Peekable;
-use std::str::Chars;
+use super::cursor::Cursor;
 
 /// A part of a word.
 #[derive(Clone, Debug, PartialEq)]
@@ -59,7 +58,7 @@ enum Quoting {
 }
 
 struct Parser<'a> {
-    chars: Peekable<Chars<'a>>,
+    chars: Cursor<'a>,
     statements: Vec<Statement>,
     current: Statement,
     /// How many `if`s, loops and braces are open.
@@ -68,17 +67,28 @@ struct Parser<'a> {
     follows_a_test: bool,
     /// The words that end the here-documents of the current line.
     heredocs: Vec<String>,
+    comments: Vec<usize>,
 }
 
 pub fn parse(script: &str) -> Result<Vec<Statement>, Unclosed> {
+    Ok(read(script)?.statements)
+}
+
+/// Returns the lines that have a comment, counted from 0. A `#` in quotes or in a here-document is none.
+pub fn lines_with_comments(script: &str) -> Result<Vec<usize>, Unclosed> {
+    Ok(read(script)?.comments)
+}
+
+fn read(script: &str) -> Result<Parser<'_>, Unclosed> {
     let mut parser = Parser {
-        chars: script.chars().peekable(),
+        chars: Cursor::new(script),
         statements: Vec::new(),
         current: Statement::default(),
         depth: 0,
         parentheses: 0,
         follows_a_test: false,
         heredocs: Vec::new(),
+        comments: Vec::new(),
     };
     while let Some(&next) = parser.chars.peek() {
         parser.token(next)?;
@@ -87,7 +97,7 @@ pub fn parse(script: &str) -> Result<Vec<Statement>, Unclosed> {
     if parser.depth > 0 {
         return Err(Unclosed("an if, a loop or a brace"));
     }
-    Ok(parser.statements)
+    Ok(parser)
 }
 
 /// Whether a variable's name may hold this character.
@@ -139,6 +149,7 @@ impl Parser<'_> {
     }
 
     fn skip_comment(&mut self) {
+        self.comments.push(self.chars.line);
         while self.chars.next_if(|c| *c != '\n').is_some() {}
     }
 

@@ -47,6 +47,7 @@ impl Walker<'_> {
         let mut walker = Walker {
             root: &empty_root,
             commands: Vec::new(),
+            late_directives: Vec::new(),
             ..*self
         };
         let guess = walker.program(&mut inside, Lookup::AsExecvp);

@@ -6,7 +6,7 @@ use crate::workload::command::{Lookup, base_name};
 use crate::workload::launch::{Change, Launch};
 use crate::workload::model::{Blind, Stack};
 use crate::workload::program::Program;
-use crate::workload::shell;
+use crate::workload::{sbatch, shell};
 use protocol::finding::text::excerpt;
 use std::ffi::{OsStr, OsString};
 use std::io::Read;
@@ -153,6 +153,9 @@ impl Walker<'_> {
         }
         if text.len() as u64 > LONGEST_SCRIPT {
             return unseen("it is longer than 64 KiB");
+        }
+        if launch.is_shell && self.nested_scripts == 0 {
+            self.late_directives = sbatch::late_directives(text);
         }
         let of_the_script = Launch {
             argv,
