@@ -380,7 +380,7 @@ fn one_line_goes_into_the_jobs_record_and_why_explains_it() {
     run.says("AdminComment=site-data; preflight: event=oom id=oom-kill")
         .says_once("event=")
         .never_says("secret");
-    run.says(&format!("job {job}_7: FAILED"))
+    run.says(&format!("job {job}_7 (wrap): FAILED"))
         .says("cause: oom-kill on n")
         .says("The limit was 64 MiB")
         .says("first try: --mem=128M");

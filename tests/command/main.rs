@@ -30,4 +30,6 @@ mod save;
 mod settings;
 mod snapshots;
 mod why;
+mod why_arrays;
+mod why_errors;
 mod working_jobs;

@@ -2,14 +2,16 @@
 
 use crate::run::Run;
 use crate::tree::{Tree, command};
+use jiff::tz::TimeZone;
 use jobs::evidence::Evidence;
-use jobs::read::gather;
+use jobs::read::gather::Gatherer;
+use jobs::read::slurm::Slurm;
 use jobs::record::{Outcome, OutputPatterns, Record, Step};
-use jobs::state::State;
-use jobs::why::array;
+use jobs::resources::{Resources, StepUse};
 use jobs::why::explanation::{Explained, Explanation};
 use jobs::why::job::explain;
-use jobs::why::rerun::rerun;
+use jobs::why::recent;
+use jobs::why::rerun::reruns;
 use protocol::finding::{Finding, Id, MIB, Owner};
 use protocol::report::{self, Refused, StepId, StepName, fields};
 use std::os::unix::fs::FileExt;
@@ -19,7 +21,7 @@ use step::exit::Status;
 const KILL: &str = include_str!("samples/outputs/hang-after-a-kill.out");
 const EXIT: &str = include_str!("samples/outputs/hang-after-an-exit.out");
 
-fn batch_step(job: &str) -> StepName {
+pub fn batch_step(job: &str) -> StepName {
     let number = job.split('_').next().unwrap().parse().unwrap();
     let mut step = StepName::plain(number, StepId::BATCH);
     if job.contains('_') {
@@ -60,7 +62,7 @@ fn read_only_shm(node: &str) -> Finding {
     .fix("admins: mount it")
 }
 
-fn outcome(state: &str) -> Outcome {
+pub fn outcome(state: &str) -> Outcome {
     Outcome {
         state: state.into(),
         nodes: "n1".into(),
@@ -68,31 +70,40 @@ fn outcome(state: &str) -> Outcome {
     }
 }
 
-fn job(id: &str, state: &str) -> Record {
+pub fn job(id: &str, state: &str) -> Record {
     Record {
         outcome: outcome(state),
         is_batch: true,
-        time_limit: "5:00".into(),
+        is_forgotten: false,
+        time_limit: Some(300),
         ..Record::forgotten(id)
     }
 }
 
-fn explanation(job: &Record, output: impl AsRef<[u8]>) -> Explanation {
-    let tree = Tree::empty();
-    tree.file("out", output);
-    explain(
-        job,
-        None,
-        gather::evidence(
-            job,
-            None,
-            Some(&tree.path("out")),
-            Instant::now() + Duration::from_secs(60),
-        ),
-    )
+pub fn failed(id: &str, code: u8) -> Record {
+    let mut job = job(id, if code == 0 { "COMPLETED" } else { "FAILED" });
+    job.outcome.status = Some(Status::Code(code));
+    job
 }
 
-fn as_run(text: String) -> Run {
+pub fn gatherer() -> Gatherer<'static> {
+    Gatherer::new(Slurm::default(), Instant::now() + Duration::from_secs(600))
+}
+
+pub fn evidence(job: &Record, output: impl AsRef<[u8]>) -> Evidence {
+    let tree = Tree::empty();
+    tree.file("out", output);
+    let path = tree.path("out");
+    let mut gatherer = gatherer();
+    gatherer.chosen = Some(&path);
+    gatherer.evidence(job)
+}
+
+pub fn explanation(job: &Record, output: impl AsRef<[u8]>) -> Explanation {
+    explain(job, None, evidence(job, output))
+}
+
+pub fn as_run(text: String) -> Run {
     Run {
         command: "why".into(),
         code: 0,
@@ -101,8 +112,13 @@ fn as_run(text: String) -> Run {
     }
 }
 
-fn why(job: &Record, output: impl AsRef<[u8]>) -> Run {
-    as_run(explanation(job, output).text())
+pub fn why(job: &Record, output: impl AsRef<[u8]>) -> Run {
+    as_run(explanation(job, output).text(&TimeZone::UTC))
+}
+
+/// Finds the outputs by the job's record.
+fn why_by_its_record(job: &Record) -> Run {
+    as_run(explain(job, None, gatherer().evidence(job)).text(&TimeZone::UTC))
 }
 
 #[test]
@@ -169,19 +185,15 @@ fn rewording_our_messages_changes_no_diagnosis() {
             job: &job,
             explanation,
         }];
-        let again = rerun(&parts, None, None).map(|rerun| rerun.command);
+        let again = reruns(&parts, None, None).options;
         format!("{facts:?} {again:?}")
     };
     for (state, output, expected) in [
         ("OUT_OF_MEMORY", kill_in("9_1"), "--mem=200M"),
         ("TIMEOUT", kill_in("9_1") + &stillness_of("9_1"), "OomKill"),
         ("TIMEOUT", stillness_of("9_1"), "9_1.batch"),
-        (
-            "COMPLETED",
-            kill_in("9_1") + &restart_of("9_1"),
-            "None None",
-        ),
-        ("COMPLETED", kill_in("9_2"), "None None"),
+        ("COMPLETED", kill_in("9_1") + &restart_of("9_1"), "None []"),
+        ("COMPLETED", kill_in("9_2"), "None []"),
         ("CANCELLED", refusal, "--exclude=n1"),
     ] {
         let plain = diagnosis(state, &output);
@@ -219,16 +231,9 @@ fn a_time_limit_gets_advice_only_if_the_output_can_tell() {
         work_dir: "/nowhere".into(),
         ..job("9", "TIMEOUT")
     };
-    as_run(
-        explain(
-            &gone,
-            None,
-            gather::evidence(&gone, None, None, Instant::now()),
-        )
-        .text(),
-    )
-    .says("cannot be read at /nowhere/slurm-9.out")
-    .never_says("fix:");
+    why_by_its_record(&gone)
+        .says("cannot be read at /nowhere/slurm-9.out")
+        .never_says("fix:");
 }
 
 #[test]
@@ -244,8 +249,7 @@ fn both_output_files_count_unless_the_runs_cannot_be_told_apart() {
             },
             ..job
         };
-        let evidence = gather::evidence(&job, None, None, Instant::now() + Duration::from_secs(60));
-        as_run(explain(&job, None, evidence).text())
+        why_by_its_record(&job)
     };
     why(
         job("106", "TIMEOUT"),
@@ -273,6 +277,14 @@ fn both_output_files_count_unless_the_runs_cannot_be_told_apart() {
         restarted,
     )
     .never_says("cause:");
+    let again = Record {
+        restarts: 1,
+        ..failed("106", 1)
+    };
+    let earlier_error = format!("KeyError: 'old'\n{restarted}");
+    why(again, "Error: the new one\n", &earlier_error)
+        .says("106.out:1: Error: the new one")
+        .never_says("old");
 }
 
 #[test]
@@ -346,6 +358,7 @@ fn a_job_that_went_on_after_a_bad_step_gets_no_all_clear() {
             .map(|(name, state)| Step {
                 name: name.to_string(),
                 outcome: outcome(state),
+                ..Step::default()
             })
             .collect(),
         ..job("9", "COMPLETED")
@@ -371,60 +384,275 @@ fn a_job_that_went_on_after_a_bad_step_gets_no_all_clear() {
 }
 
 #[test]
-fn ten_thousand_tasks_fit_a_screen_and_end_with_the_line_that_runs_them_again() {
-    let task = |number: u32| Record {
-        submit_line: "sbatch -a 1-10000%50 --mem 100M run.sh it's -t 8".into(),
-        work_dir: "/my work".into(),
-        ..job(
-            &format!("9_{number}"),
-            ["FAILED", "COMPLETED", "TIMEOUT", "COMPLETED"][number as usize / 2501],
-        )
+fn a_completed_job_gets_no_all_clear_while_its_output_has_a_report() {
+    let report = |finding: Finding| report::with_fields(&finding, &batch_step("9"), "n1");
+    let completed = job("9", "COMPLETED");
+    for (finding, ended_badly) in [
+        (Finding::fail(Id::MpiBootstrap, Owner::Job, "alone"), true),
+        (
+            Finding::warn(Id::MemoryThrashing, Owner::Job, "slow"),
+            false,
+        ),
+    ] {
+        let id = finding.id;
+        let explanation = explanation(&completed, report(finding));
+        assert_eq!(explanation.cause.unwrap().id, Some(id));
+        assert_eq!(explanation.ended_badly, ended_badly);
+    }
+    why(
+        &completed,
+        report(Finding::warn(Id::CpuAffinity, Owner::Job, "crowded")),
+    )
+    .says("it was warned of cpu-affinity")
+    .never_says("nothing is known");
+}
+
+const TIME_LIMIT: &str =
+    "slurmstepd: error: *** JOB 9 ON n1 CANCELLED AT 2026-03-01T12:00:00 DUE TO TIME LIMIT ***\n";
+
+fn timed_out(cpu_seconds: f64, tasks: u32) -> Record {
+    let used = StepUse {
+        cpu_seconds,
+        tasks,
+        ..StepUse::default()
     };
-    let jobs: Vec<_> = (1..=10_000).map(task).collect();
-    let killed = |job: &Record| {
-        if job.outcome.state == State::Failed {
-            kill_in(&job.id)
-        } else {
-            String::new()
-        }
-    };
-    let parts: Vec<_> = jobs
-        .iter()
-        .map(|job| Explained {
-            job,
-            explanation: explanation(job, killed(job)),
-        })
-        .collect();
-    let summary = as_run(array::summary("9", &parts, None, None));
-    summary
-        .says("2500 tasks (1-2500): oom-kill")
-        .expect(summary.text.lines().count() <= 24, "one screen");
-    let again = "cd '/my work' && sbatch --array=1-2500,5002-7502%50 --mem=200M --time=10 run.sh 'it'\\''s' -t 8\n";
-    summary.expect(summary.text.ends_with(again), again);
+    Record {
+        steps: vec![Step {
+            name: "0".into(),
+            outcome: outcome("CANCELLED"),
+            used: Some(used),
+            ..Step::default()
+        }],
+        elapsed: Some(300),
+        ..job("9", "TIMEOUT")
+    }
 }
 
 #[test]
-fn scattered_failures_get_lists_that_slurm_takes_and_a_size_that_is_not_known_is_asked_for() {
-    let task = |number| Record {
-        submit_line: "sbatch -a 1-9999 run.sh".into(),
-        ..job(&format!("9_{number}"), "OUT_OF_MEMORY")
+fn cpu_time_tells_a_waiting_job_from_a_busy_one() {
+    why(&timed_out(0.4, 1), "connecting\n")
+        .says("while it was waiting")
+        .says("out:1: connecting")
+        .never_says("--time");
+    why(&timed_out(298.0, 1), "")
+        .says("it was working")
+        .says("(first try: --time=10:00)")
+        .never_says("--preflight-stall");
+    let under_mpirun = Record {
+        script_text: Some("mpirun ./a".into()),
+        ..timed_out(1190.0, 1)
     };
-    let jobs: Vec<_> = (1..4000).step_by(2).map(task).collect();
-    let parts: Vec<_> = jobs
-        .iter()
-        .map(|job| Explained {
-            job,
-            explanation: explain(job, None, Evidence::default()),
-        })
-        .collect();
-    let summary = as_run(array::summary("9", &parts, None, None));
-    summary
-        .says("add the fix above for their memory")
-        .says(",3999 run.sh");
-    summary.expect(
-        summary.text.split(' ').all(|word| word.len() < 4096),
-        "no list longer than Slurm's limit",
+    for spinning in [timed_out(1190.0, 4), under_mpirun] {
+        why(&spinning, "")
+            .says("so do ranks that wait")
+            .never_says("it was working");
+    }
+}
+
+#[test]
+fn a_hang_is_explained_by_what_came_before_it() {
+    let memlock = Finding::fail(Id::MemlockLow, Owner::Job, "too little");
+    why(
+        &timed_out(1190.0, 4),
+        report::with_fields(&memlock, &batch_step("9"), "n1"),
+    )
+    .says("cause: memlock-low")
+    .never_says("more time");
+    let traceback = "3: Traceback (most recent call last):\n3:   File \"a.py\", line 1, in <module>\n3: KeyError: 'x'\n";
+    why(
+        &timed_out(890.0, 4),
+        format!("{traceback}{TIME_LIMIT}0: RuntimeError: terminated\n"),
+    )
+    .says("out:3: 3: KeyError: 'x'")
+    .says("probably hung")
+    .never_says("more time")
+    .never_says("terminated");
+    let went_on = format!("{traceback}{}{TIME_LIMIT}", "next epoch\n".repeat(9));
+    why(&timed_out(1190.0, 4), went_on)
+        .says("more time")
+        .never_says("KeyError");
+}
+
+#[test]
+fn a_kill_while_slurm_ends_the_job_is_not_the_cause() {
+    let output = format!(
+        "{TIME_LIMIT}{}Detected 1 oom_kill event in StepId=9.batch\n",
+        kill_in("9")
     );
+    why(&job("9", "TIMEOUT"), &output)
+        .says("cause: it reached its time limit")
+        .says("while it was being ended, it had oom-kill")
+        .never_says("probably hung");
+    why(
+        &job("9", "CANCELLED"),
+        output.replace(" DUE TO TIME LIMIT", ""),
+    )
+    .says("cause: it was cancelled");
+}
+
+fn with_600_mib(job: Record, script: &str) -> Record {
+    let batch = Step {
+        name: "batch".into(),
+        outcome: job.outcome.clone(),
+        ..Step::default()
+    };
+    Record {
+        allocated: Resources::parse("cpu=2,mem=600M,node=1"),
+        script_text: Some(script.into()),
+        steps: vec![batch],
+        ..job
+    }
+}
+
+#[test]
+fn a_kill_without_the_plugin_gets_a_size_in_the_users_form_and_json_has_the_numbers() {
+    let killed = with_600_mib(
+        job("9", "OUT_OF_MEMORY"),
+        "#!/bin/sh\n#SBATCH -c2 --mem-per-cpu=300\n./a",
+    );
+    why(&killed, "")
+        .says("cause: oom-kill")
+        .says("(first try: --mem-per-cpu=600M)")
+        .never_says("first step");
+    let json = serde_json::to_value(explanation(&killed, "")).unwrap();
+    assert_eq!(json["memory_limit"], 600 * MIB);
+    assert_eq!(json["next_memory"], 600 * MIB);
+    assert_eq!(json["next_memory_option"], "--mem-per-cpu");
+    assert_eq!(
+        serde_json::to_value(explanation(&failed("9", 3), "")).unwrap()["exit_code"],
+        3
+    );
+}
+
+#[test]
+fn the_script_can_be_the_cause() {
+    let late = "#!/bin/sh\nset -e\n#SBATCH --mem=1500M\n#SBATCH -t 60\n./a";
+    why(&with_600_mib(job("9", "OUT_OF_MEMORY"), late), kill_in("9"))
+        .says("cause: sbatch-ignored: the #SBATCH in line 3")
+        .says("fix: move all #SBATCH lines above line 2")
+        .never_says("first try");
+    why(&with_600_mib(job("9", "TIMEOUT"), late), "")
+        .says("cause: sbatch-ignored: the #SBATCH in line 4");
+    why(&with_600_mib(failed("9", 0), late), "")
+        .says("warned of sbatch-ignored")
+        .never_says("cause:");
+    why(
+        &with_600_mib(failed("9", 1), "ulimit -v 90000; ./a"),
+        "MemoryError\n",
+    )
+    .says("cause: address-space-low")
+    .says("out:1: MemoryError");
+}
+
+#[test]
+fn an_output_that_could_not_be_created_is_named_with_what_is_wrong_now() {
+    let tree = Tree::empty();
+    tree.file("taken/file", "");
+    for (pattern, state) in [
+        ("logs/%j.out", "/logs does not exist"),
+        ("taken", "that is a directory"),
+        ("%j.out", "it can be written from here now"),
+    ] {
+        let mut job = Record {
+            work_dir: tree.root().into(),
+            ..job("9", "FAILED")
+        };
+        job.outcome.status = Some(Status::Signal(53));
+        job.output.stdout = pattern.into();
+        why_by_its_record(&job)
+            .says("cause: output-unwritable")
+            .says(state)
+            .never_says("--output FILE");
+    }
+}
+
+#[test]
+fn a_file_that_a_later_job_has_overwritten_is_not_quoted() {
+    let tree = Tree::empty();
+    tree.file("fit.log", "KeyError: 'another job'\n");
+    let mut job = Record {
+        work_dir: tree.root().into(),
+        uid: Some(7),
+        end: Some(1),
+        ..failed("9", 1)
+    };
+    job.output.stdout = "fit.log".into();
+    why_by_its_record(&job)
+        .says("other jobs have written to")
+        .never_says("KeyError");
+}
+
+fn pending(id: &str, reason: &str) -> Record {
+    let mut job = Record {
+        reason: reason.into(),
+        uid: Some(7),
+        ..job(id, "PENDING")
+    };
+    job.outcome.nodes.clear();
+    job
+}
+
+#[test]
+fn a_pending_job_gets_slurms_reason_and_whether_waiting_helps() {
+    for (reason, words) in [
+        ("Priority", "Waiting helps"),
+        ("DependencyNeverSatisfied", "Waiting will not help"),
+        ("JobHeldUser", "`scontrol release 9`"),
+        ("launch_failed_requeued_held", "Waiting will not help"),
+        ("ReqNodeNotAvail, UnavailableNodes:n2", "is down, drained"),
+        ("QOSMaxWallDurationPerJobLimit", "Waiting will not help"),
+        ("AssocGrpCPUMinutesLimit", "budget"),
+        ("AssocGrpCPURunMinutesLimit", "only so much at once"),
+        ("SomethingNew", "Slurm gives the reason 'SomethingNew'"),
+    ] {
+        why_by_its_record(&pending("9", reason))
+            .says(words)
+            .says(reason)
+            .never_says("nothing is known");
+    }
+    let expected = Record {
+        start: Some(1_772_366_400),
+        ..pending("9", "Resources")
+    };
+    why_by_its_record(&expected).says("expects it to start at 2026-03-01 12:00");
+}
+
+#[test]
+fn a_list_has_dates_and_says_what_it_has_left_out() {
+    let ended = |number: u64| Record {
+        uid: Some(7),
+        end: Some(1_772_366_400 + number),
+        ..failed(&number.to_string(), 1)
+    };
+    let mut jobs: Vec<Record> = (1..=50).map(ended).collect();
+    jobs.extend([
+        pending("51", "PartitionTimeLimit"),
+        pending("52", "Priority"),
+    ]);
+    let list = recent::bad_jobs(&jobs, 7);
+    let explanations: Vec<_> = list
+        .shown
+        .iter()
+        .map(|listed| explain(listed.job, None, Evidence::default()))
+        .collect();
+    let reach = recent::Reach {
+        since: 0,
+        without_accounting: Some("Too wide of a date range"),
+        zone: &TimeZone::UTC,
+    };
+    as_run(recent::text(&list, &explanations, &reach))
+        .says("Not shown: 31 older jobs")
+        .says_times(19, "2026-03-01 12:00")
+        .says("PartitionTimeLimit")
+        .never_says("Priority")
+        .says("sacct did not answer: Too wide of a date range");
+}
+
+#[test]
+fn lines_that_imitate_ours_cost_few_host_lists() {
+    // Expanding all these lists takes minutes in a debug build, so the suite would hang here.
+    let flood = "preflight: FAIL shm-small on n[1-60000]: x\n".repeat(2000);
+    why(&failed("9", 1), flood).says("cause: shm-small");
 }
 
 fn without_slurm(tree: &Tree, file: &str) -> Run {
@@ -444,6 +672,31 @@ fn a_huge_output_is_read_at_its_ends_and_says_so() {
     without_slurm(&tree, "out")
         .says("cause: oom-kill")
         .says("were not read");
+    std::fs::File::create(tree.path("out"))
+        .unwrap()
+        .write_all_at(b"\nKeyError: 'x'\n", 1 << 40)
+        .unwrap();
+    without_slurm(&tree, "out").says("out, near its end: KeyError: 'x'");
+}
+
+#[test]
+fn an_output_is_explained_without_a_job() {
+    let tree = Tree::empty();
+    let alone = |file: &str| {
+        Run::of(
+            command(&format!("why --output {}/{file}", tree.root())).env("PATH", ""),
+            "why",
+        )
+    };
+    tree.file("kill", KILL)
+        .file("slow", format!("epoch 9\n{TIME_LIMIT}"))
+        .file("wide", b"\xff\xfea\0");
+    alone("kill").says("TIMEOUT").says("cause: oom-kill");
+    alone("slow")
+        .says("cause: it reached its time limit")
+        .says("slow:1: epoch 9");
+    alone("wide").exits(1).says("UTF-16");
+    alone("none").exits(1).says("No such file");
 }
 
 #[test]

@@ -42,16 +42,17 @@ pub struct Fix {
     pub job_memory: Option<MoreMemory>,
     /// It is the step that needs more memory, so sbatch's options do not help.
     pub is_for_the_step: bool,
-    pub asks_for_more_time: bool,
+    /// It names the time limit that the job should ask for, in seconds.
+    pub time: Option<u64>,
     pub excludes_the_nodes: bool,
 }
 
-/// This is a larger request for memory. Requests are ordered by their size.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// This is a larger request for memory.
+#[derive(Clone, Copy, Debug)]
 pub struct MoreMemory {
-    pub bytes: u64,
-    /// The options are as in `--mem=200M`, with spaces between them.
-    pub options: String,
+    pub request: MemoryRequest,
+    /// sbatch would reject the request together with the job's `--oom-requeue`.
+    pub ends_requeues: bool,
 }
 
 impl Fix {
@@ -75,11 +76,10 @@ impl Fix {
         if !askers.contains("job") {
             return;
         }
-        let mut options = MemoryRequest { per, bytes }.to_string();
-        if field("oom_requeue") == Some("0") {
-            options += " --oom-requeue=0";
-        }
-        self.job_memory = Some(MoreMemory { bytes, options });
+        self.job_memory = Some(MoreMemory {
+            request: MemoryRequest { per, bytes },
+            ends_requeues: field("oom_requeue") == Some("0"),
+        });
     }
 }
 
@@ -104,6 +104,18 @@ impl Cause {
             is_the_nodes_fault: false,
             follows_the_cancel: false,
             limit: None,
+        }
+    }
+
+    /// Makes a cause with a fix that asks for nothing that we could act on.
+    pub fn with_fix(message: impl Into<String>, fix: &str) -> Self {
+        Self::plain(message, Some(Fix::plain(fix)))
+    }
+
+    pub fn known_as(self, id: Id) -> Self {
+        Self {
+            id: Some(id),
+            ..self
         }
     }
 

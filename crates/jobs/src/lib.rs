@@ -3,6 +3,8 @@
 //! Only `read` runs commands and opens files. Nothing here knows how the plugin words things.
 
 pub mod cause;
+pub mod clock;
+pub mod errors;
 pub mod evidence;
 pub mod history;
 pub mod job_id;
@@ -10,6 +12,8 @@ pub mod logfmt;
 pub mod marked;
 pub mod read;
 pub mod record;
+pub mod resources;
 pub mod runs;
+mod shell;
 pub mod state;
 pub mod why;

@@ -1,9 +1,15 @@
 //! What Slurm knows of a job.
 
+use crate::history::Cancellation;
 use crate::job_id::Tasks;
+use crate::resources::{Resources, StepUse};
 use crate::state::State;
+use checks::workload::sbatch::{self, Asked};
+use protocol::memory::{MemoryRequest, Per};
 use protocol::report::hostlist;
 use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use step::exit::Status;
 
 /// This is Slurm's own limit on the size of an array.
@@ -21,11 +27,16 @@ pub struct Outcome {
     pub cancelled_by: Option<u32>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Step {
     /// The name is what follows the dot, such as `0` or `batch`.
     pub name: String,
     pub outcome: Outcome,
+    /// These two are in seconds since 1970.
+    pub start: Option<u64>,
+    pub end: Option<u64>,
+    pub allocated: Resources,
+    pub used: Option<StepUse>,
 }
 
 /// A pattern is empty if the job has the default, or if sacct is too old to know it.
@@ -43,14 +54,28 @@ pub struct Record {
     /// `%j` and the steps know the job by this number.
     pub number: String,
     pub outcome: Outcome,
+    /// Slurm knows nothing of the job, so only its output does.
+    pub is_forgotten: bool,
     /// These are the steps of the latest run. Only sacct knows them.
     pub steps: Vec<Step>,
     /// This is the run before the latest, if sacct knows it.
     pub earlier_run: Option<Box<Record>>,
     pub restarts: u32,
-    pub time_limit: String,
-    /// The end is in seconds since 1970.
+    /// These two are in seconds.
+    pub time_limit: Option<u64>,
+    pub elapsed: Option<u64>,
+    /// These two are in seconds since 1970. A pending job's start is what Slurm expects.
+    pub start: Option<u64>,
     pub end: Option<u64>,
+    pub allocated: Resources,
+    /// Slurm may give more than was requested, such as both threads of a core.
+    pub requested: Resources,
+    pub partition: String,
+    /// Only squeue knows why a job is pending, and what it depends on.
+    pub reason: String,
+    pub dependency: String,
+    /// This unique id is asked for only if the name of an output has it.
+    pub sluid: String,
     pub uid: Option<u32>,
     pub user: String,
     pub name: String,
@@ -59,8 +84,10 @@ pub struct Record {
     pub output: OutputPatterns,
     pub admin_comment: String,
     pub comment: String,
-    /// Only squeue knows the script's path.
+    /// squeue knows the script's path. Later it is looked for in the command line.
     pub script: String,
+    /// The script is read only where it can matter. The tasks of an array share it.
+    pub script_text: Option<Arc<str>>,
     /// Only sacct knows the whole command line.
     pub submit_line: String,
 }
@@ -93,7 +120,11 @@ impl Outcome {
     fn status_words(&self) -> String {
         if matches!(
             self.state,
-            State::Cancelled | State::Timeout | State::OutOfMemory
+            State::Pending
+                | State::Running
+                | State::Cancelled
+                | State::Timeout
+                | State::OutOfMemory
         ) {
             return String::new();
         }
@@ -130,7 +161,109 @@ impl Record {
             id: id.into(),
             number: id.into(),
             outcome,
+            is_forgotten: true,
             ..Self::default()
+        }
+    }
+
+    /// Of a job that Slurm has forgotten, its line in the output still tells how it was ended.
+    pub fn learn_its_end_from(&mut self, cancellation: Option<&Cancellation>) {
+        let Some(cancellation) = cancellation else {
+            return;
+        };
+        let is_its_own = self.id.is_empty() || self.number == cancellation.job;
+        if !self.is_forgotten || !is_its_own {
+            return;
+        }
+        self.outcome.state = match cancellation.reason.as_str() {
+            "TIME LIMIT" => State::Timeout,
+            "PREEMPTION" => State::Preempted,
+            reason if reason.starts_with("NODE FAILURE") => State::NodeFail,
+            _ => State::Cancelled,
+        };
+    }
+
+    /// Returns the array's number, or else the job's own id.
+    pub fn family(&self) -> &str {
+        self.array().map_or(&self.id, |array| array.number)
+    }
+
+    /// scontrol does not take the `%5` with which squeue ends a list of tasks.
+    pub fn id_for_scontrol(&self) -> String {
+        match self.id.split_once('%') {
+            Some((tasks, _)) => format!("{tasks}]"),
+            None => self.id.clone(),
+        }
+    }
+
+    pub fn has_started(&self) -> bool {
+        !self.outcome.nodes.is_empty() && self.outcome.state != State::Pending
+    }
+
+    pub fn has_gone_badly(&self) -> bool {
+        self.outcome.state.is_bad() || self.first_bad_step().is_some()
+    }
+
+    /// Returns the CPU time of all steps, if Slurm has recorded it.
+    pub fn cpu_seconds(&self) -> Option<f64> {
+        let mut total = None;
+        for step in self.steps.iter().filter(|step| step.name != "extern") {
+            total = Some(total.unwrap_or(0.0) + step.used.as_ref()?.cpu_seconds);
+        }
+        total
+    }
+
+    /// Says whether Slurm has started several tasks for the job, or given it several nodes.
+    pub fn has_several_tasks(&self) -> bool {
+        let mut uses = self.steps.iter().filter_map(|step| step.used.as_ref());
+        self.allocated.nodes > 1 || uses.any(|used| used.tasks > 1)
+    }
+
+    /// Says whether this word of the command line is the job's script.
+    pub fn is_its_script(&self, word: &str) -> bool {
+        !self.script.is_empty() && self.path_of(word) == self.path_of(&self.script)
+    }
+
+    pub fn path_of(&self, name: &str) -> PathBuf {
+        Path::new(&self.work_dir).join(name)
+    }
+
+    /// Returns the options in the script, and then those of the command line, which override them.
+    pub fn sbatch_options(&self) -> Vec<String> {
+        let mut words = sbatch::options_in(self.script_text.as_deref().unwrap_or_default());
+        let typed = self.submit_line.split(' ').skip(1);
+        let is_an_option = |word: &&str| !word.starts_with("--wrap") && !self.is_its_script(word);
+        words.extend(typed.take_while(is_an_option).map(String::from));
+        words
+    }
+
+    /// Returns what the job has got on each node, in the form in which it has asked for memory.
+    pub fn memory_request(&self, asked: &Asked) -> Option<MemoryRequest> {
+        let limit = self.memory_limit()?;
+        let whole = MemoryRequest {
+            per: Per::Node,
+            bytes: limit,
+        };
+        let Some(request) = asked.memory else {
+            return Some(whole);
+        };
+        let bytes = match request.per {
+            Per::Node => limit,
+            // A requeue or the site may have changed the size since it was typed.
+            Per::Cpu => self.allocated.memory / u64::from(self.allocated.cpus.max(1)),
+            Per::Gpu if self.allocated.gpus > 0 => {
+                self.allocated.memory / u64::from(self.allocated.gpus)
+            }
+            Per::Gpu => request.bytes,
+        };
+        Some(MemoryRequest { bytes, ..request })
+    }
+
+    /// Returns the bytes that the job may use on each node.
+    pub fn memory_limit(&self) -> Option<u64> {
+        match self.allocated.memory_per_node() {
+            0 => None,
+            bytes => Some(bytes),
         }
     }
 
@@ -181,9 +314,9 @@ impl Record {
     pub fn own_step<'a>(&self, step: &'a str) -> Option<&'a str> {
         let (job, name) = step.split_once('.')?;
         // Of a job that Slurm has forgotten, it is not known whether it was an array.
-        let may_be_own_task =
-            self.outcome.state == State::Forgotten && job.split('_').next() == Some(&self.id);
-        if job == self.id || job == self.number || may_be_own_task {
+        let may_be_own_task = self.is_forgotten && job.split('_').next() == Some(&self.id);
+        // An output that is explained by itself has no job to go by.
+        if job == self.id || job == self.number || may_be_own_task || self.id.is_empty() {
             return Some(name);
         }
         None

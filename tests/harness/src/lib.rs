@@ -1,5 +1,6 @@
 //! Internals for the fuzzer, the property tests and the benchmark.
 
+mod after_the_job;
 pub mod gate;
 mod images;
 mod inspections;
@@ -15,6 +16,7 @@ pub fn targets() -> impl Iterator<Item = &'static Target> {
         trees::TARGETS,
         images::TARGETS,
         inspections::TARGETS,
+        after_the_job::TARGETS,
         messages::TARGETS,
     ]
     .into_iter()

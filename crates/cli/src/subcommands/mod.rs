@@ -10,8 +10,11 @@ mod generate;
 mod limits;
 mod log;
 mod mpi;
+mod owner;
 mod pmi;
+mod progress;
 mod saved;
+mod since;
 mod why;
 
 use ::log::LevelFilter;

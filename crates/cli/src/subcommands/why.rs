@@ -1,93 +1,116 @@
 //! `why`: what happened to a job, and what to do about it.
 
 use super::common::{Done, Failure, TextOrJson, print};
+use super::{owner, progress, since};
 use crate::report::formats::JSON_SCHEMA;
+use jiff::tz::TimeZone;
+use jiff::{SignedDuration, Timestamp};
 use jobs::job_id::{self, JobId};
-use jobs::read::slurm::{self, Wanted};
-use jobs::read::{command, gather};
+use jobs::read::gather::Gatherer;
+use jobs::read::script;
+use jobs::read::slurm::{Answer, Slurm, Wanted};
 use jobs::record::Record;
-use jobs::state::State;
 use jobs::why::explanation::{Explained, Explanation};
 use jobs::why::job::explain;
-use jobs::why::rerun::rerun;
+use jobs::why::rerun::{Reruns, reruns};
 use jobs::why::{array, recent};
-use nix::unistd::{Gid, Uid, geteuid, getuid, setgroups, setresgid, setresuid};
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use nix::unistd::getuid;
+use serde::Serialize;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-/// After this, only the two ends of each further output are read.
-const TIME_TO_READ: Duration = Duration::from_secs(1);
-const ROOT: u32 = 0;
-/// This group can open nothing of its own.
-const NOGROUP: Gid = Gid::from_raw(65534);
+/// After this, no further output is opened, and only the two ends of an open one are read.
+pub const TIME_TO_READ: Duration = Duration::from_millis(1200);
+const ONE_WEEK: SignedDuration = SignedDuration::from_hours(7 * 24);
 
+/// `why` and `usage` share these.
 #[derive(clap::Args)]
-pub struct Arguments {
-    /// A job or an array (4182), tasks of an array (4182_7, '4182_[1-9]'), a component (4182+1), or a step (4182.0).
-    /// Without it, your jobs of the last week that ended badly are listed
-    #[arg(value_name = "JOB", value_parser = job_id::parse)]
-    id: Option<JobId>,
-    /// The job's output, if Slurm no longer knows where it is
-    #[arg(long, value_name = "FILE", requires = "id")]
-    output: Option<PathBuf>,
+pub struct Where {
+    /// Without a job: how far back to look, as in 1h, 7d or 2026-03-01 [default: 7d]
+    #[arg(long, value_name = "TIME", value_parser = since::parse, conflicts_with = "job")]
+    since: Option<Timestamp>,
     /// The cluster that ran the job
     #[arg(short = 'M', long, alias = "clusters", value_name = "CLUSTER")]
     cluster: Option<String>,
     #[arg(long, value_enum, default_value = "text", ignore_case = true)]
-    format: TextOrJson,
+    pub format: TextOrJson,
+}
+
+impl Where {
+    pub fn slurm(&self) -> Slurm {
+        Slurm::of(self.cluster.as_deref())
+    }
+
+    /// Returns the start of the time that is asked about, in seconds since 1970.
+    pub fn since(&self) -> u64 {
+        let since = self.since.unwrap_or(Timestamp::now() - ONE_WEEK);
+        since.as_second().max(0).unsigned_abs()
+    }
+
+    pub fn ask(&self, wanted: &Wanted) -> Result<Answer, String> {
+        progress::showing("asking Slurm", || self.slurm().records(wanted))
+    }
+
+    pub fn recent_jobs(&self) -> Result<Answer, Failure> {
+        let wanted = Wanted::RecentOf {
+            uid: getuid().as_raw(),
+            since: self.since(),
+        };
+        Ok(self
+            .ask(&wanted)
+            .map_err(|why| format!("Slurm cannot be asked ({why})"))?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A job or an array (4182), tasks of an array (4182_7, '4182_[1-9]'), a component (4182+1), or a step (4182.0).
+    /// Without it, your recent jobs that ended badly are listed
+    #[arg(value_name = "JOB", value_parser = job_id::parse)]
+    job: Option<JobId>,
+    /// The job's output, if Slurm no longer knows where it is. Without a job, this file alone is explained
+    #[arg(long, value_name = "FILE", conflicts_with = "since")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    place: Where,
+}
+
+#[derive(Default, Serialize)]
+struct Json<'a> {
+    schema: u32,
+    jobs: Vec<&'a Explanation>,
+    rerun: Option<String>,
+    rerun_options: Vec<String>,
+    /// So many jobs are not in the list.
+    left_out: usize,
+    notes: Vec<String>,
+}
+
+impl Json<'_> {
+    fn text(self) -> String {
+        let answer = Self {
+            schema: JSON_SCHEMA,
+            ..self
+        };
+        serde_json::to_string_pretty(&answer).unwrap_or_default() + "\n"
+    }
 }
 
 pub fn run(arguments: Arguments) -> Done {
-    let answer = match &arguments.id {
-        Some(id) => about_one_id(id, &arguments)?,
-        None => about_recent_jobs(&arguments)?,
+    let answer = match (&arguments.job, &arguments.output) {
+        (Some(id), _) => about(records_of(id, &arguments)?, Some(id), &arguments)?,
+        (None, Some(_)) => about(vec![Record::forgotten("")], None, &arguments)?,
+        (None, None) => about_recent_jobs(&arguments.place)?,
     };
     print(&answer)?;
     Ok(0)
 }
 
-fn about_one_id(id: &JobId, arguments: &Arguments) -> Result<String, Failure> {
-    let records = records_of(id, arguments)?;
-    let output = arguments.output.as_deref();
-    if geteuid().is_root() {
-        let owner =
-            owner_of(&records, output).ok_or("Slurm does not name one owner for that job")?;
-        become_owner(owner)?;
-    }
-
-    let step = id.step.as_deref();
-    let until = Instant::now() + TIME_TO_READ;
-    let mut parts = Vec::new();
-    for job in &records {
-        let evidence = gather::evidence(job, step, output, until);
-        let explanation = explain(job, step, evidence);
-        parts.push(Explained { job, explanation });
-    }
-
-    let explanations: Vec<_> = parts.iter().map(|part| &part.explanation).collect();
-    let Some(array) = array_to_sum_up(&records) else {
-        return Ok(match arguments.format {
-            TextOrJson::Text => explanations.into_iter().map(Explanation::text).collect(),
-            TextOrJson::Json => json(&explanations, None),
-        });
-    };
-    let wanted = id.tasks.as_ref();
-    let current_dir = std::env::current_dir().ok();
-    Ok(match arguments.format {
-        TextOrJson::Text => array::summary(array, &parts, wanted, current_dir.as_deref()),
-        TextOrJson::Json => {
-            let rerun = rerun(&parts, wanted, current_dir.as_deref());
-            json(&explanations, rerun.map(|rerun| rerun.command))
-        }
-    })
-}
-
 /// Returns at least one record.
 fn records_of(id: &JobId, arguments: &Arguments) -> Result<Vec<Record>, Failure> {
     let job = &id.job;
-    let mut records = match slurm::records(&Wanted::Job(job), arguments.cluster.as_deref()) {
-        Ok(records) => records,
+    let mut records = match arguments.place.ask(&Wanted::Jobs(job)) {
+        Ok(answer) => answer.jobs,
         // The output alone still tells much.
         Err(_) if arguments.output.is_some() => vec![Record::forgotten(job)],
         Err(why) => {
@@ -104,6 +127,68 @@ fn records_of(id: &JobId, arguments: &Arguments) -> Result<Vec<Record>, Failure>
     Ok(records)
 }
 
+fn about(
+    mut records: Vec<Record>,
+    id: Option<&JobId>,
+    arguments: &Arguments,
+) -> Result<String, Failure> {
+    let output = arguments.output.as_deref();
+    owner::take_the_rights_of(&records, output)?;
+    let slurm = arguments.place.slurm();
+    script::add_to(&mut records, &slurm);
+
+    let mut gatherer = Gatherer::new(slurm, Instant::now() + TIME_TO_READ);
+    gatherer.step = id.and_then(|id| id.step.as_deref());
+    gatherer.chosen = output;
+    let all_evidence = progress::showing("reading the output", || {
+        gatherer.for_all(&Vec::from_iter(&records))
+    });
+    if id.is_none() && !all_evidence[0].has_an_output() {
+        return Err(all_evidence[0].notes().join("; ").into());
+    }
+    for (job, evidence) in records.iter_mut().zip(&all_evidence) {
+        job.learn_its_end_from(evidence.cancellation());
+    }
+    let mut parts = Vec::new();
+    for (job, evidence) in records.iter().zip(all_evidence) {
+        let explanation = explain(job, gatherer.step, evidence);
+        parts.push(Explained { job, explanation });
+    }
+
+    let array = array_to_sum_up(&records);
+    let wanted = id.and_then(|id| id.tasks.as_ref());
+    let current_dir = std::env::current_dir().ok();
+    if arguments.place.format == TextOrJson::Json {
+        let reruns = array.map(|_| reruns(&parts, wanted, current_dir.as_deref()));
+        return Ok(as_json(&parts, reruns.unwrap_or_default()));
+    }
+    if let Some(array) = array {
+        return Ok(array::summary(
+            array,
+            &parts,
+            wanted,
+            current_dir.as_deref(),
+        ));
+    }
+    let zone = TimeZone::system();
+    Ok(parts
+        .iter()
+        .map(|part| part.explanation.text(&zone))
+        .collect())
+}
+
+fn as_json(parts: &[Explained], reruns: Reruns) -> String {
+    let mut json = Json {
+        jobs: parts.iter().map(|part| &part.explanation).collect(),
+        rerun_options: reruns.options,
+        ..Json::default()
+    };
+    if !reruns.commands.is_empty() {
+        json.rerun = Some(reruns.commands.join(" && "));
+    }
+    json.text()
+}
+
 /// Returns the array's number, if the records stand for several of its tasks.
 fn array_to_sum_up(records: &[Record]) -> Option<&str> {
     let array = records.first()?.array()?;
@@ -113,67 +198,29 @@ fn array_to_sum_up(records: &[Record]) -> Option<&str> {
     None
 }
 
-/// Returns the uid with whose rights the output is to be read.
-fn owner_of(records: &[Record], output: Option<&Path>) -> Option<u32> {
-    let first = records.first()?;
-    if first.outcome.state == State::Forgotten
-        && let Some(path) = output
-    {
-        // The owner of the name itself counts, since it may be a user's link to a file of root's.
-        return Some(std::fs::symlink_metadata(path).map_or(ROOT, |file| file.uid()));
-    }
-    if records.iter().any(|job| job.uid != first.uid) {
-        return None;
-    }
-    first.uid
-}
-
-/// Gives up root's rights for good, since the paths of a job's output are its owner's choice.
-fn become_owner(uid: u32) -> Result<(), Failure> {
-    if uid == ROOT {
-        return Ok(());
-    }
-    let groups = groups_of(uid);
-    let own_group = *groups
-        .first()
-        .ok_or("the groups of the job's owner are not known")?;
-    switch_to(Uid::from_raw(uid), own_group, &groups)
-        .map_err(|error| format!("cannot take the rights of the job's owner: {error}").into())
-}
-
-/// The first is the user's own group. A user who no longer exists gets none that could open anything.
-fn groups_of(uid: u32) -> Vec<Gid> {
-    let Ok(listed) = command::ask("id", ["-G", &uid.to_string()]) else {
-        return vec![NOGROUP];
-    };
-    let numbers = listed.split_whitespace().flat_map(str::parse);
-    numbers.map(Gid::from_raw).collect()
-}
-
-fn switch_to(uid: Uid, gid: Gid, groups: &[Gid]) -> nix::Result<()> {
-    setgroups(groups)?;
-    setresgid(gid, gid, gid)?;
-    setresuid(uid, uid, uid)
-}
-
-fn about_recent_jobs(arguments: &Arguments) -> Result<String, Failure> {
-    let uid = getuid().as_raw();
-    let records = slurm::records(&Wanted::RecentOf { uid }, arguments.cluster.as_deref())
-        .map_err(|why| format!("Slurm cannot be asked ({why})"))?;
-    let list = recent::bad_jobs(&records, uid);
-    let until = Instant::now() + TIME_TO_READ;
+fn about_recent_jobs(place: &Where) -> Result<String, Failure> {
+    let answer = place.recent_jobs()?;
+    let list = recent::bad_jobs(&answer.jobs, getuid().as_raw());
+    let jobs: Vec<&Record> = list.shown.iter().map(|listed| listed.job).collect();
+    let gatherer = Gatherer::new(place.slurm(), Instant::now() + TIME_TO_READ);
+    let all_evidence = progress::showing("reading the outputs", || gatherer.for_all(&jobs));
     let mut explanations = Vec::new();
-    for listed in &list {
-        let evidence = gather::evidence(listed.job, None, None, until);
-        explanations.push(explain(listed.job, None, evidence));
+    for (job, evidence) in jobs.into_iter().zip(all_evidence) {
+        explanations.push(explain(job, None, evidence));
     }
-    Ok(match arguments.format {
-        TextOrJson::Text => recent::text(&list, &explanations),
-        TextOrJson::Json => json(&Vec::from_iter(&explanations), None),
-    })
-}
-
-fn json(jobs: &[&Explanation], rerun: Option<String>) -> String {
-    let answer = serde_json::json!({"schema": JSON_SCHEMA, "jobs": jobs, "rerun": rerun});
-    format!("{answer:#}\n")
+    let reach = recent::Reach {
+        since: place.since(),
+        without_accounting: answer.without_accounting.as_deref(),
+        zone: &TimeZone::system(),
+    };
+    if place.format == TextOrJson::Text {
+        return Ok(recent::text(&list, &explanations, &reach));
+    }
+    let json = Json {
+        jobs: explanations.iter().collect(),
+        left_out: list.left_out,
+        notes: Vec::from_iter(reach.gap()),
+        ..Json::default()
+    };
+    Ok(json.text())
 }

@@ -2,10 +2,11 @@
 
 pub mod command;
 pub mod gather;
-mod output_file;
+pub mod output_file;
 mod output_paths;
-mod own_limit;
-mod row;
+pub mod row;
 pub mod sacct;
+pub mod script;
 pub mod slurm;
 pub mod squeue;
+mod trial_write;

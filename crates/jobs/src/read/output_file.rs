@@ -1,12 +1,12 @@
-//! Finds our lines in a job's output. That is the user's text, of any size.
+//! Finds the marked lines of a job's output, and keeps its two ends. That is the user's text, of any size.
 
+use crate::errors::Passage;
 use crate::evidence::Output;
 use crate::marked::{Marked, Writer};
-use crate::record::Record;
 use anstream::adapter::strip_str;
 use checks::files::{Root, Unreadable};
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::Instant;
@@ -15,6 +15,7 @@ use std::time::Instant;
 const OUR_MARK: &[u8] = b"preflight";
 const SLURMS_MARK: &[u8] = b"*** JOB ";
 const ESCAPE: u8 = 0x1b;
+const UTF_16_MARK: &[u8] = b"\xff\xfe";
 const BLOCK: u64 = 1 << 20;
 /// The first block and the last are read even if there is no time.
 const FEWEST_BLOCKS: u64 = 2;
@@ -22,55 +23,101 @@ const LONGEST_LINE: usize = 1200;
 const MOST_LINES: usize = 4000;
 /// Of a flood of our lines in one block, this many are kept at each end.
 const LINES_AT_EACH_END: usize = MOST_LINES / 4;
-/// A slow epilog or file server may still write this many seconds after the job's end.
-const LATE_WRITE: u64 = 600;
+/// Errors are looked for in this many bytes at the end of a file. A script that went on may have one at its start.
+const TAIL: u64 = BLOCK;
+const HEAD: u64 = 64 << 10;
 
-/// Reads the start, and then from the end backwards until `until`.
-pub fn read(path: &Path, job: &Record, until: Instant) -> Result<Output, Unreadable> {
+pub fn read(path: &Path, until: Instant) -> Result<Output, Unreadable> {
     let (file, metadata) = Root::host().open(path)?;
-    let blocks = metadata.size().div_ceil(BLOCK);
-    let first_block = 0..blocks.min(1);
-    let later_blocks = 1..blocks;
-    let mut buffer = vec![0; metadata.size().min(BLOCK) as usize + LONGEST_LINE];
+    let read_at = |buffer: &mut [u8], offset| file.read_at(buffer, offset);
+    let mut output = scan(path, metadata.size(), read_at, until)
+        .map_err(|error| Unreadable::io(path, &error))?;
+    output.last_write = file.metadata().map_or(0, |now| now.mtime().unsigned_abs());
+    Ok(output)
+}
+
+/// Reads the start of `size` bytes, and then from the end backwards until `until`.
+pub fn scan(
+    path: &Path,
+    size: u64,
+    read_at: impl Fn(&mut [u8], u64) -> io::Result<usize>,
+    until: Instant,
+) -> io::Result<Output> {
+    let piece = |offset: u64, most: u64| {
+        let mut bytes = vec![0; (size - offset).min(most) as usize];
+        let length = read_at(&mut bytes, offset)?;
+        bytes.truncate(length);
+        io::Result::Ok(bytes)
+    };
+    let tail_start = size.saturating_sub(TAIL);
+    let mut tail = Passage::new(piece(tail_start, TAIL)?, tail_start);
+    let mut head = None;
     let mut found = Found::default();
-    let mut blocks_read = 0;
-    for block in first_block.chain(later_blocks.rev()) {
-        if blocks_read >= FEWEST_BLOCKS
-            && (Instant::now() > until || found.lines.len() >= MOST_LINES)
-        {
-            break;
+    if tail_start == 0 {
+        found.search(&tail.bytes, 0);
+    } else {
+        head = Some(Passage::new(piece(0, HEAD.min(tail_start))?, 0));
+        // Lines can be numbered only if all of the file was read.
+        if let Some(line_ends) = found.search_blocks(size, &read_at, until)? {
+            tail.first_line = Some(line_ends.saturating_sub(count_line_ends(&tail.bytes)) + 1);
         }
-        let offset = block * BLOCK;
-        let length = file
-            .read_at(&mut buffer, offset)
-            .map_err(|error| Unreadable::io(path, &error))?;
-        found.search(&buffer[..length], offset);
-        blocks_read += 1;
+    }
+    if head
+        .as_ref()
+        .unwrap_or(&tail)
+        .bytes
+        .starts_with(UTF_16_MARK)
+    {
+        return Err(io::Error::other("it was saved as UTF-16; save it as UTF-8"));
     }
     Ok(Output {
         path: path.into(),
         lines: found.lines.into_values().collect(),
-        unread_bytes: (blocks - blocks_read) * BLOCK + found.skipped_bytes,
-        is_untouched: is_untouched_since(job, &file),
+        head,
+        tail,
+        unread_bytes: found.skipped_bytes,
+        last_write: 0,
     })
 }
 
-fn is_untouched_since(job: &Record, file: &File) -> bool {
-    let last_write = file
-        .metadata()
-        .map_or(0, |metadata| metadata.mtime().unsigned_abs());
-    job.end.is_none_or(|end| last_write <= end + LATE_WRITE)
+fn count_line_ends(bytes: &[u8]) -> u64 {
+    memchr::memchr_iter(b'\n', bytes).count() as u64
 }
 
 #[derive(Default)]
 struct Found {
     /// The key is a line's place in the file, since the blocks are not read in order.
     lines: BTreeMap<u64, Marked>,
-    /// These bytes were in the middle of a flood.
+    /// These bytes were in the middle of a flood, or there was no time for them.
     skipped_bytes: u64,
 }
 
 impl Found {
+    /// Returns the number of line ends in the file, if all of it was read.
+    fn search_blocks(
+        &mut self,
+        size: u64,
+        read_at: impl Fn(&mut [u8], u64) -> io::Result<usize>,
+        until: Instant,
+    ) -> io::Result<Option<u64>> {
+        let blocks = size.div_ceil(BLOCK);
+        let mut buffer = vec![0; BLOCK as usize + LONGEST_LINE];
+        let mut line_ends = 0;
+        let order = [0].into_iter().chain((1..blocks).rev());
+        for (blocks_read, block) in (0..).zip(order) {
+            let must_stop = Instant::now() > until || self.lines.len() >= MOST_LINES;
+            if blocks_read >= FEWEST_BLOCKS && must_stop {
+                self.skipped_bytes += (blocks - blocks_read) * BLOCK;
+                return Ok(None);
+            }
+            let offset = block * BLOCK;
+            let length = read_at(&mut buffer, offset)?;
+            self.search(&buffer[..length], offset);
+            line_ends += count_line_ends(&buffer[..length.min(BLOCK as usize)]);
+        }
+        Ok(Some(line_ends))
+    }
+
     /// Adds the lines that start in the block at `offset`. `bytes` goes on beyond that block, to end its last line.
     fn search(&mut self, bytes: &[u8], offset: u64) {
         let mut ours = ends_of_marks(bytes, OUR_MARK);
@@ -142,7 +189,7 @@ mod tests {
             5 * BLOCK - 8,
         );
         write("preflight: last", 9 * BLOCK);
-        let within = |time| read(file.path(), &Record::default(), Instant::now() + time).unwrap();
+        let within = |time| read(file.path(), Instant::now() + time).unwrap();
         let texts =
             |output: &Output| Vec::from_iter(output.lines.iter().map(|line| line.text.clone()));
         let ends = within(Duration::ZERO);

@@ -21,6 +21,16 @@ pub fn paths(job: &Record) -> Vec<PathBuf> {
     paths
 }
 
+/// Says whether another task of the job's array would write to `path` too.
+pub fn is_shared_by_tasks(job: &Record, path: &Path) -> bool {
+    let another_task = Record {
+        id: format!("{}_{NO_TASK}", job.family()),
+        number: NO_TASK.into(),
+        ..job.clone()
+    };
+    paths(&another_task).iter().any(|other| other == path)
+}
+
 fn stdout_pattern(job: &Record) -> &str {
     if !job.output.stdout.is_empty() {
         return &job.output.stdout;
@@ -77,6 +87,7 @@ fn replacement(letter: Option<char>, width: &str, job: &Record) -> String {
         Some('n' | 't') => padded("0"),
         Some('r') => padded(&job.restarts.to_string()),
         Some('s') => "batch".into(),
+        Some('S') => job.sluid.clone(),
         Some('u') => job.user.clone(),
         Some('x') => job.name.clone(),
         Some('N') => first_node(job).unwrap_or_default(),

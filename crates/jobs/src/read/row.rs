@@ -1,13 +1,15 @@
 //! The fields that squeue or sacct prints for one job or step.
 
-use crate::record::{Outcome, OutputPatterns, Record};
+use crate::clock;
+use crate::record::{Outcome, OutputPatterns, Record, Step};
+use crate::resources::{Resources, StepUse, bytes_in, item_of};
 use step::exit::Status;
 
 /// In the number that `wait` gives, these bits of the lowest byte are the signal.
 const SIGNAL_BITS: u8 = 0x7f;
 
-/// Both commands are asked for their fields in this order. Only squeue is asked for the last three.
-#[derive(Clone, Copy)]
+/// These are the fields that squeue or sacct can be asked for. Each has its own names for them.
+#[derive(Clone, Copy, PartialEq)]
 pub enum Column {
     Id,
     Number,
@@ -15,10 +17,13 @@ pub enum Column {
     ExitCode,
     Nodes,
     TimeLimit,
+    Elapsed,
+    Start,
     End,
     Uid,
     User,
     Name,
+    Partition,
     WorkDir,
     AdminComment,
     Comment,
@@ -26,18 +31,47 @@ pub enum Column {
     Command,
     Stdout,
     Stderr,
+    Allocated,
+    Requested,
     Reason,
+    Dependency,
     Restarts,
     BatchFlag,
+    Tasks,
+    TotalCpu,
+    MaxRss,
+    TotalUse,
 }
 
-/// A row has one field for each `Column` that was asked for.
-pub struct Row<'a>(pub &'a [&'a str]);
+/// This is a column, and a command's name for it.
+pub type Field = (Column, &'static str);
 
-impl Row<'_> {
+/// A row has one value for each field that was asked for.
+pub struct Row<'a> {
+    fields: &'a [Field],
+    values: &'a [&'a str],
+}
+
+impl<'a> Row<'a> {
+    /// Cuts the values of a whole answer into rows.
+    pub fn all(fields: &'a [Field], values: &'a [&'a str]) -> impl Iterator<Item = Self> {
+        let rows = values.chunks_exact(fields.len());
+        rows.map(move |values| Self { fields, values })
+    }
+
     /// Returns the field as it was printed. It is empty if it was not asked for.
-    pub fn raw(&self, column: Column) -> &str {
-        self.0.get(column as usize).unwrap_or(&"")
+    pub fn raw(&self, column: Column) -> &'a str {
+        let place = self.fields.iter().position(|(asked, _)| *asked == column);
+        place.map_or("", |place| self.values[place])
+    }
+
+    /// The first field follows the end of the line before, or a cluster's heading.
+    pub fn id(&self) -> &'a str {
+        self.raw(Column::Id).rsplit('\n').next().unwrap_or_default()
+    }
+
+    fn seconds(&self, column: Column) -> Option<u64> {
+        clock::seconds_in(self.raw(column)).map(|seconds| seconds as u64)
     }
 
     /// Returns the field, which is empty if it has one of Slurm's words for nothing.
@@ -50,13 +84,16 @@ impl Row<'_> {
 
     /// Makes a record of the fields that both commands have.
     pub fn record(&self) -> Record {
-        // The first field follows the end of the line before, or a cluster's heading.
-        let id = self.raw(Column::Id).rsplit('\n').next().unwrap_or_default();
         Record {
-            id: id.into(),
+            id: self.id().into(),
             number: self.text(Column::Number),
             outcome: self.outcome(),
-            time_limit: self.text(Column::TimeLimit),
+            time_limit: self.seconds(Column::TimeLimit),
+            elapsed: self.seconds(Column::Elapsed),
+            start: self.raw(Column::Start).parse().ok(),
+            allocated: Resources::parse(self.raw(Column::Allocated)),
+            requested: Resources::parse(self.raw(Column::Requested)),
+            partition: self.text(Column::Partition),
             end: self.raw(Column::End).parse().ok(),
             uid: self.raw(Column::Uid).parse().ok(),
             user: self.text(Column::User),
@@ -70,6 +107,33 @@ impl Row<'_> {
             },
             ..Record::default()
         }
+    }
+
+    pub fn step(&self, name: &str) -> Step {
+        Step {
+            name: name.into(),
+            outcome: self.outcome(),
+            start: self.raw(Column::Start).parse().ok(),
+            end: self.raw(Column::End).parse().ok(),
+            allocated: Resources::parse(self.raw(Column::Allocated)),
+            used: self.step_use(),
+        }
+    }
+
+    /// A site that gathers nothing has no MaxRSS, and a CPU time of 0.
+    fn step_use(&self) -> Option<StepUse> {
+        let largest_task = bytes_in(self.raw(Column::MaxRss))?;
+        let totals = self.raw(Column::TotalUse);
+        // TotalCPU lacks the processes that were killed, and the samples lack the last seconds.
+        let counted = clock::seconds_in(self.raw(Column::TotalCpu));
+        let sampled = item_of(totals, "cpu").and_then(clock::seconds_in);
+        Some(StepUse {
+            cpu_seconds: counted.unwrap_or(0.0).max(sampled.unwrap_or(0.0)),
+            largest_task,
+            all_tasks: item_of(totals, "mem").and_then(bytes_in).unwrap_or(0),
+            tasks: self.raw(Column::Tasks).parse().unwrap_or(1),
+            nodes: Resources::parse(self.raw(Column::Allocated)).nodes,
+        })
     }
 
     fn outcome(&self) -> Outcome {

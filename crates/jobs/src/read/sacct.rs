@@ -1,28 +1,37 @@
 //! Asks sacct, which knows a job for good.
 
 use super::command::ask;
-use super::row::{Column, Row};
+use super::row::{Column, Field, Row};
 use crate::record::{Record, Step};
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
-/// The fields are in the order of `Column`.
-const FIELDS: [&str; 16] = [
-    "JobID",
-    "JobIDRaw",
-    "State",
-    "ExitCode",
-    "NodeList",
-    "Timelimit",
-    "End",
-    "UID",
-    "User",
-    "JobName",
-    "WorkDir",
-    "AdminComment",
-    "Comment",
-    "SubmitLine",
-    "StdOut",
-    "StdErr",
+pub const FIELDS: [Field; 25] = [
+    (Column::Id, "JobID"),
+    (Column::Number, "JobIDRaw"),
+    (Column::State, "State"),
+    (Column::ExitCode, "ExitCode"),
+    (Column::Nodes, "NodeList"),
+    (Column::TimeLimit, "Timelimit"),
+    (Column::Elapsed, "Elapsed"),
+    (Column::Start, "Start"),
+    (Column::End, "End"),
+    (Column::Uid, "UID"),
+    (Column::User, "User"),
+    (Column::Name, "JobName"),
+    (Column::Partition, "Partition"),
+    (Column::WorkDir, "WorkDir"),
+    (Column::AdminComment, "AdminComment"),
+    (Column::Comment, "Comment"),
+    (Column::Command, "SubmitLine"),
+    (Column::Allocated, "AllocTRES"),
+    (Column::Requested, "ReqTRES"),
+    (Column::Tasks, "NTasks"),
+    (Column::TotalCpu, "TotalCPU"),
+    (Column::MaxRss, "MaxRSS"),
+    (Column::TotalUse, "TRESUsageInTot"),
+    (Column::Stdout, "StdOut"),
+    (Column::Stderr, "StdErr"),
 ];
 /// Before Slurm 24.05, sacct lacks the last two fields.
 const FIELDS_OF_OLDER_SLURM: usize = FIELDS.len() - 2;
@@ -36,35 +45,42 @@ pub(super) fn records(selection: &[String], mark: &str) -> Result<Vec<Record>, S
     answer
 }
 
-fn ask_for(fields: &[&str], selection: &[String], mark: &str) -> Result<Vec<Record>, String> {
-    let options = [
-        "-nPD".into(),
-        format!("--delimiter={mark}"),
-        // One more field follows, so that each of the wanted ones ends with the mark.
-        format!("--format={},State", fields.join(",")),
-    ];
-    let text = ask("sacct", selection.iter().chain(&options))?;
-    Ok(parse(&text, mark, fields.len()))
+fn ask_for(fields: &[Field], selection: &[String], mark: &str) -> Result<Vec<Record>, String> {
+    let text = ask(
+        "sacct",
+        selection.iter().chain(&options("-nPD", fields, mark)),
+    )?;
+    Ok(parse(&text, mark, fields))
 }
 
-/// Reads sacct's answer, which has a row for each run and step. `fields_in_a_row` fields of a row end with `mark`.
-pub fn parse(text: &str, mark: &str, fields_in_a_row: usize) -> Vec<Record> {
-    let fields: Vec<_> = text.split(mark).collect();
+/// sstat takes the same options.
+pub(super) fn options(flags: &str, fields: &[Field], mark: &str) -> [String; 4] {
+    let names: Vec<&str> = fields.iter().map(|(_, name)| *name).collect();
+    [
+        flags.into(),
+        "--noconvert".into(),
+        format!("--delimiter={mark}"),
+        // One more field follows, so that each of the wanted ones ends with the mark.
+        format!("--format={},JobID", names.join(",")),
+    ]
+}
+
+/// Reads sacct's answer, which has a row for each run and step. Each of the `fields` ends with `mark`.
+pub fn parse(text: &str, mark: &str, fields: &[Field]) -> Vec<Record> {
+    let values: Vec<_> = text.split(mark).collect();
     let mut jobs: Vec<Record> = Vec::new();
     let mut place_of_id: HashMap<String, usize> = HashMap::new();
-    for row in fields.chunks_exact(fields_in_a_row).map(Row) {
+    for row in Row::all(fields, &values) {
+        if let Some((id, name)) = row.id().split_once('.') {
+            if let Some(&place) = place_of_id.get(id) {
+                add_step(&mut jobs[place], row.step(name));
+            }
+            continue;
+        }
         let mut record = row.record();
         record.submit_line = row.text(Column::Command);
         record.outcome.may_lack_128 = true;
-        if let Some((id, name)) = record.id.split_once('.') {
-            if let Some(&place) = place_of_id.get(id) {
-                let step = Step {
-                    name: name.into(),
-                    outcome: record.outcome,
-                };
-                add_step(&mut jobs[place], step);
-            }
-        } else if let Some(&place) = place_of_id.get(&record.id) {
+        if let Some(&place) = place_of_id.get(&record.id) {
             let earlier = std::mem::take(&mut jobs[place]);
             jobs[place] = with_earlier_run(record, earlier);
         } else {
@@ -72,17 +88,40 @@ pub fn parse(text: &str, mark: &str, fields_in_a_row: usize) -> Vec<Record> {
             jobs.push(record);
         }
     }
+    without_older_namesakes(jobs)
+}
+
+/// Slurm's numbers come round again, and then sacct also lists the jobs that have had them before.
+fn without_older_namesakes(mut jobs: Vec<Record>) -> Vec<Record> {
+    let mut latest_first: Vec<usize> = (0..jobs.len()).collect();
+    latest_first.sort_by_key(|place| Reverse(jobs[*place].end.unwrap_or(u64::MAX)));
+    let mut holders: HashMap<&str, &Record> = HashMap::new();
+    let mut is_current = vec![true; jobs.len()];
+    for place in latest_first {
+        let job = &jobs[place];
+        for name in [job.family(), &job.number] {
+            let holder = holders.entry(name).or_insert(job);
+            is_current[place] &= were_submitted_together(holder, job);
+        }
+    }
+    let mut is_current = is_current.into_iter();
+    jobs.retain(|_| is_current.next() == Some(true));
     jobs
 }
 
-fn add_step(job: &mut Record, step: Step) {
+fn were_submitted_together(one: &Record, other: &Record) -> bool {
+    one.uid == other.uid && one.submit_line == other.submit_line
+}
+
+fn add_step(job: &mut Record, mut step: Step) {
+    step.outcome.may_lack_128 = true;
     job.is_batch |= step.name == "batch";
     job.steps.push(step);
 }
 
 fn with_earlier_run(mut job: Record, mut earlier: Record) -> Record {
-    // Slurm's numbers come round again, so the earlier record may be another job's.
-    if earlier.uid != job.uid || earlier.submit_line != job.submit_line {
+    // The earlier record may be that of another job with the same number.
+    if !were_submitted_together(&earlier, &job) {
         return job;
     }
     job.restarts = earlier.restarts + 1;
@@ -90,4 +129,21 @@ fn with_earlier_run(mut job: Record, mut earlier: Record) -> Record {
     earlier.earlier_run = None;
     job.earlier_run = Some(Box::new(earlier));
     job
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_old_array_whose_numbers_have_come_round_again_is_left_out() {
+        let fields =
+            [Column::Id, Column::Number, Column::End, Column::Command].map(|column| (column, ""));
+        let rows = "4_1|5|10|sbatch old|\n4_2|4|10|sbatch old|\n4|4|90|sbatch new|\n";
+        let ids: Vec<String> = parse(rows, "|", &fields)
+            .into_iter()
+            .map(|job| job.id)
+            .collect();
+        assert_eq!(ids, ["4"]);
+    }
 }

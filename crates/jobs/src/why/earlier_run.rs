@@ -12,7 +12,11 @@ pub fn note(
     commented: &[CommentedCause],
 ) -> Option<String> {
     // The comments count the runs from 0, and people from 1.
-    let run = job.restarts.checked_sub(1)?;
+    let Some(run) = job.restarts.checked_sub(1) else {
+        // Without Slurm's record, only the output tells that there was an earlier run.
+        let cause = in_output?.first_cause()?;
+        return Some(format!("an earlier run had {}", cause.summary()));
+    };
     let end = reason_for_requeue(job, run)
         .or_else(|| first_cause(in_output, commented, run))
         .or_else(|| end_in_slurms_record(job))

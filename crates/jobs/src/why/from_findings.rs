@@ -83,7 +83,7 @@ fn blame_the_nodes_if_at_fault(cause: &mut Cause) {
     }
     fix.text = format!(
         "submit the job again with --exclude={}; {}",
-        super::shell::quote(&nodes),
+        crate::shell::quote(&nodes),
         fix.text
     );
     cause

@@ -1,13 +1,15 @@
 //! The cause as far as Slurm's state alone tells it.
 
-use crate::cause::{Cause, Fix};
+use super::from_time_limit;
+use crate::cause::{Cause, Fix, MoreMemory};
 use crate::evidence::Evidence;
 use crate::record::{Canceller, Outcome, Record};
 use crate::state::State;
-use protocol::finding::EXIT_REFUSED;
+use checks::workload::sbatch::Asked;
+use protocol::finding::{Bytes, EXIT_REFUSED, Id};
+use protocol::sizing;
 use step::exit::Status;
 
-const MORE_TIME: &str = "request more time with --time; if it may have hung, add --preflight-stall=20m to find out sooner";
 /// A shell exits with this code if it may not run a command.
 const EXIT_PERMISSION_DENIED: u8 = 126;
 /// A shell exits with this code if it does not find a command.
@@ -20,20 +22,17 @@ const COMMON_WITH_128_MORE: [u8; 10] = [4, 6, 7, 8, 9, 11, 15, 24, 25, 127];
 /// `outcome` is that of `job`, or of one of its steps.
 pub fn cause(outcome: &Outcome, job: &Record, evidence: &Evidence) -> Option<Cause> {
     let cause = match outcome.state {
-        State::OutOfMemory => with_fix(
-            "the kernel killed a process for lack of memory",
-            "use less memory, or request more",
-        ),
-        State::Timeout => timed_out(job, evidence.whole_output()),
-        State::NodeFail | State::BootFail => with_fix(
+        State::OutOfMemory => out_of_memory(job),
+        State::Timeout => timed_out(job, evidence),
+        State::NodeFail | State::BootFail => Cause::with_fix(
             "one of its nodes failed",
             "submit it again, and tell the admins",
         ),
-        State::Preempted => with_fix(
+        State::Preempted => Cause::with_fix(
             "it had to make room for another job",
             "submit it again, or choose a partition without preemption",
         ),
-        State::Deadline => with_fix(
+        State::Deadline => Cause::with_fix(
             "it could not finish before its --deadline",
             "submit it again with a later deadline",
         ),
@@ -44,11 +43,42 @@ pub fn cause(outcome: &Outcome, job: &Record, evidence: &Evidence) -> Option<Cau
     Some(cause)
 }
 
-fn with_fix(message: impl Into<String>, fix: &str) -> Cause {
-    Cause::plain(message, Some(Fix::plain(fix)))
+pub fn out_of_memory(job: &Record) -> Cause {
+    let message = "the kernel killed a process for lack of memory";
+    let asked = Asked::among(&job.sbatch_options());
+    let (Some(limit), Some(request)) = (job.memory_limit(), job.memory_request(&asked)) else {
+        return Cause::with_fix(message, "ask for more memory with --mem").known_as(Id::OomKill);
+    };
+    let of_the_step = job
+        .first_bad_step()
+        .map_or(0, |step| step.allocated.memory_per_node());
+    if (1..limit).contains(&of_the_step) {
+        let fix = Fix {
+            is_for_the_step: true,
+            ..Fix::plain("give the srun in the script more memory")
+        };
+        let message = format!("{message}, at its step's limit of {}", Bytes(of_the_step));
+        return Cause::plain(message, Some(fix)).known_as(Id::OomKill);
+    }
+    let request = request.scaled(limit, sizing::memory_after_a_kill(limit));
+    let fix = Fix {
+        job_memory: Some(MoreMemory {
+            request,
+            ends_requeues: false,
+        }),
+        ..Fix::plain(&format!("ask for more memory (first try: {request})"))
+    };
+    let cause = Cause {
+        limit: Some(limit),
+        ..Cause::plain(
+            format!("{message}; the job had {} on each node", Bytes(limit)),
+            Some(fix),
+        )
+    };
+    cause.known_as(Id::OomKill)
 }
 
-fn timed_out(job: &Record, whole_output: Option<&str>) -> Cause {
+fn timed_out(job: &Record, evidence: &Evidence) -> Cause {
     // Slurm does not record a step's own limit.
     if job.outcome.state != State::Timeout {
         return Cause::plain(
@@ -56,20 +86,11 @@ fn timed_out(job: &Record, whole_output: Option<&str>) -> Cause {
             None,
         );
     }
-    let message = format!("it reached its time limit of {}", job.time_limit);
-    if whole_output.is_none() {
-        let doubt = "only its output can tell whether it needed more time or was stuck";
-        return Cause::plain(format!("{message}; {doubt}"), None);
-    }
-    let fix = Fix {
-        asks_for_more_time: true,
-        ..Fix::plain(MORE_TIME)
-    };
-    Cause::plain(message, Some(fix))
+    from_time_limit::cause(job, evidence.whole_output().is_some())
 }
 
 fn cancelled(outcome: &Outcome, job: &Record, canceller_name: Option<&str>) -> Cause {
-    let what = if outcome.nodes.is_empty() {
+    let what = if outcome.nodes.is_empty() && !job.is_forgotten {
         "it was cancelled before it started"
     } else {
         "it was cancelled"
@@ -77,24 +98,23 @@ fn cancelled(outcome: &Outcome, job: &Record, canceller_name: Option<&str>) -> C
     match job.canceller(outcome) {
         Canceller::Unknown => Cause::plain(format!("{what}; Slurm has no record of by whom"), None),
         Canceller::Owner => Cause::plain(format!("{what}, by its owner {}", job.user), None),
-        Canceller::Root => with_fix(format!("{what}, by root"), "ask the admins why"),
+        Canceller::Root => Cause::with_fix(format!("{what}, by root"), "ask the admins why"),
         Canceller::OtherUser { uid } => {
             let name = canceller_name.map_or(format!("the user {uid}"), String::from);
-            with_fix(format!("{what}, by {name}"), "ask them why")
+            Cause::with_fix(format!("{what}, by {name}"), "ask them why")
         }
     }
 }
 
 fn failed(outcome: &Outcome, whole_output: Option<&str>) -> Cause {
-    let read_the_end = whole_output.map(|path| Fix::plain(&format!("read the end of {path}")));
     let status = match outcome.status {
         None | Some(Status::SUCCESS) => {
-            return Cause::plain("the program or the script failed", read_the_end);
+            return Cause::plain("the program or the script failed", None);
         }
         Some(status) => status,
     };
     let mut message = format!("the program or the script {}", status.words());
-    let mut fix = read_the_end;
+    let mut fix = None;
     if let Some(signal) = known_signal(status) {
         message += &format!(": {}", signal.meaning);
         fix = Some(Fix::plain(signal.fix));

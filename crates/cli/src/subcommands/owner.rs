@@ -1,0 +1,65 @@
+//! root may ask about any job, but it reads that job's files only with its owner's rights.
+
+use super::common::Failure;
+use jobs::read::command;
+use jobs::record::Record;
+use nix::unistd::{Gid, Uid, geteuid, setgroups, setresgid, setresuid};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+const ROOT: u32 = 0;
+/// This group can open nothing of its own.
+const NOGROUP: Gid = Gid::from_raw(65534);
+
+/// Call this before any file of the jobs is opened. `output` is a file that the caller has named.
+pub fn take_the_rights_of(records: &[Record], output: Option<&Path>) -> Result<(), Failure> {
+    if !geteuid().is_root() {
+        return Ok(());
+    }
+    let owner = owner_of(records, output)
+        .ok_or("Slurm does not name one owner for that; ask about one user's jobs at a time")?;
+    become_owner(owner)
+}
+
+/// Returns the uid with whose rights the output is to be read.
+fn owner_of(records: &[Record], output: Option<&Path>) -> Option<u32> {
+    let first = records.first()?;
+    if first.is_forgotten
+        && let Some(path) = output
+    {
+        // The owner of the name itself counts, since it may be a user's link to a file of root's.
+        return Some(std::fs::symlink_metadata(path).map_or(ROOT, |file| file.uid()));
+    }
+    if records.iter().any(|job| job.uid != first.uid) {
+        return None;
+    }
+    first.uid
+}
+
+/// Gives up root's rights for good, since the paths of a job's output are its owner's choice.
+fn become_owner(uid: u32) -> Result<(), Failure> {
+    if uid == ROOT {
+        return Ok(());
+    }
+    let groups = groups_of(uid);
+    let own_group = *groups
+        .first()
+        .ok_or("the groups of the job's owner are not known")?;
+    switch_to(Uid::from_raw(uid), own_group, &groups)
+        .map_err(|error| format!("cannot take the rights of the job's owner: {error}").into())
+}
+
+/// The first is the user's own group. A user who no longer exists gets none that could open anything.
+fn groups_of(uid: u32) -> Vec<Gid> {
+    let Ok(listed) = command::ask("id", ["-G", &uid.to_string()]) else {
+        return vec![NOGROUP];
+    };
+    let numbers = listed.split_whitespace().flat_map(str::parse);
+    numbers.map(Gid::from_raw).collect()
+}
+
+fn switch_to(uid: Uid, gid: Gid, groups: &[Gid]) -> nix::Result<()> {
+    setgroups(groups)?;
+    setresgid(gid, gid, gid)?;
+    setresuid(uid, uid, uid)
+}
