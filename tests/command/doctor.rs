@@ -427,3 +427,15 @@ fn a_slurm_conf_of_30_000_lines_is_read() {
         .unwrap();
     site.doctor().fails().says("larger than 64 MiB");
 }
+
+#[test]
+fn usage_takes_log_as_well_as_a_switch() {
+    Site::new("usage=0 gpu:usage=log")
+        .doctor()
+        .succeeds()
+        .says("their users are not told");
+    Site::new("usage=logs")
+        .doctor()
+        .exits(78)
+        .says("'logs' is not one of 0, log and 1");
+}

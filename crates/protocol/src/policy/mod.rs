@@ -18,4 +18,4 @@ pub use resolved::{Fix, Policy};
 pub use site::{NEWEST_CHECKED_SLURM, Site};
 pub use skips::{Skips, ids_named_by};
 pub use time::{parse_duration, parse_time};
-pub use values::{BadValue, Mode, parse_size, parse_switch};
+pub use values::{BadValue, Mode, SiteUsage, parse_size, parse_switch};

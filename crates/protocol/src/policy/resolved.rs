@@ -5,7 +5,7 @@ use super::options::Options;
 use super::requeue::Requeue;
 use super::site::Site;
 use super::skips::Skips;
-use super::values::Mode;
+use super::values::{Mode, SiteUsage};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -74,6 +74,8 @@ impl Policy {
             0 => None,
             most => Some(most),
         };
+        let logs_usage = options.usage || site.usage != SiteUsage::Off;
+        let site_tells_usage = site.usage == SiteUsage::Tell && mode >= Mode::Warn;
         Self {
             mode,
             user_chose_mode: options.mode == Some(mode),
@@ -91,9 +93,9 @@ impl Policy {
             comments: site.comment,
             requeue: requeue(site, options),
             oom_requeue,
-            measures_usage: options.usage || site.usage || oom_requeue.is_some(),
-            logs_usage: options.usage || site.usage,
-            tells_usage: options.usage || (site.usage && mode >= Mode::Warn),
+            measures_usage: logs_usage || oom_requeue.is_some(),
+            logs_usage,
+            tells_usage: options.usage || site_tells_usage,
             runs_health_check: site.health_check,
             ends_for: ends_for(site, options, mode),
             stall,
@@ -186,6 +188,15 @@ mod tests {
             Mode::Off
         );
         assert_eq!(resolve("min=warn", &[(Flag::Mode, "off")]).mode, Mode::Warn);
+    }
+
+    #[test]
+    fn usage_for_the_log_is_told_only_to_a_user_who_asks() {
+        let logged = resolve("usage=LOG", &[]);
+        assert!(logged.measures_usage && logged.logs_usage && !logged.tells_usage);
+        assert!(resolve("usage=log", &[(Flag::Usage, "")]).tells_usage);
+        assert!(resolve("usage=log gpu:usage=1", &[]).tells_usage);
+        assert!(!resolve("usage=log gpu:usage=0", &[]).measures_usage);
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use super::needs::Needs;
 use super::skips::Skips;
 use super::time::{parse_duration, parse_time};
-use super::values::{BadValue, Mode, parse_switch, parse_tries};
+use super::values::{BadValue, Mode, SiteUsage, parse_switch, parse_tries};
 use crate::finding::text::excerpt;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -28,7 +28,7 @@ pub struct Site {
     pub oom_kill_step: bool,
     pub watch: bool,
     pub comment: bool,
-    pub usage: bool,
+    pub usage: SiteUsage,
     pub requeue: u32,
     pub health_check: bool,
     pub ends_for: Skips,
@@ -59,7 +59,7 @@ impl Default for Site {
             oom_kill_step: false,
             watch: true,
             comment: false,
-            usage: false,
+            usage: SiteUsage::Off,
             requeue: 0,
             health_check: false,
             ends_for: Skips::default(),
@@ -169,7 +169,7 @@ impl Site {
             "gate_wait" => self.gate_wait = parse_duration(value)?,
             "oom_kill_step" => self.oom_kill_step = parse_switch(value)?,
             "watch" => self.watch = parse_switch(value)?,
-            "usage" => self.usage = parse_switch(value)?,
+            "usage" => self.usage = SiteUsage::parse(value)?,
             "comment" => self.comment = parse_switch(value)?,
             "requeue" => self.requeue = parse_tries(value)?,
             "health_check" => self.health_check = parse_switch(value)?,

@@ -40,6 +40,8 @@ pub enum BadValue {
     OnlyAfterwards(String),
     #[error("'{0}' is neither 0 nor 1")]
     Switch(String),
+    #[error("'{0}' is not one of 0, log and 1")]
+    Usage(String),
     #[error("'{0}' is not a duration from 1ms to 24h, such as 500ms, 2s or 5m")]
     Duration(String),
     #[error(
@@ -83,6 +85,29 @@ impl Mode {
         match Self::parse_for_site(text) {
             Ok(Self::Log) | Err(BadValue::SiteMode(_)) => Err(BadValue::UserMode(excerpt(text))),
             other => other,
+        }
+    }
+}
+
+/// What a site does with the memory that its jobs need.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SiteUsage {
+    Off,
+    /// Every job is measured, and only slurmd's log has the result.
+    Log,
+    /// The user is told as well.
+    Tell,
+}
+
+impl SiteUsage {
+    pub fn parse(text: &str) -> Result<Self, BadValue> {
+        if normal(text)? == "log" {
+            return Ok(Self::Log);
+        }
+        match parse_switch(text) {
+            Ok(true) => Ok(Self::Tell),
+            Ok(false) => Ok(Self::Off),
+            Err(_) => Err(BadValue::Usage(excerpt(text))),
         }
     }
 }

@@ -14,7 +14,9 @@ pub fn sets_oom_group(step: &Step) -> bool {
 /// A batch step hears its job's other steps in order to add up their memory, or to find idle nodes.
 pub fn hears_other_steps(step: &Step) -> bool {
     let looks_for_idle_nodes = step.job_has_other_nodes() && step.policy.inspects;
-    step.origin.step.is_batch() && (step.policy.measures_usage || looks_for_idle_nodes)
+    // A step leaves its line to a batch step that listens, so one that only logs must not listen for it.
+    let may_tell_usage = step.policy.tells_usage || step.policy.oom_requeue.is_some();
+    step.origin.step.is_batch() && (may_tell_usage || looks_for_idle_nodes)
 }
 
 #[cfg(test)]
@@ -35,12 +37,16 @@ mod tests {
     fn only_a_batch_step_with_a_reason_hears_the_others() {
         let mut step = test_step();
         step.policy.inspects = true;
-        step.policy.measures_usage = false;
+        step.policy.measures_usage = true;
+        step.policy.tells_usage = false;
+        step.policy.oom_requeue = None;
         step.job_nodes = 2;
         assert!(!hears_other_steps(&step));
         step.origin.step = BATCH_STEP;
         assert!(hears_other_steps(&step));
         step.job_nodes = 1;
         assert!(!hears_other_steps(&step));
+        step.policy.tells_usage = true;
+        assert!(hears_other_steps(&step));
     }
 }

@@ -7,7 +7,7 @@ use crate::site::release::Release;
 use crate::site::slurm_conf::SlurmConf;
 use protocol::finding::Level;
 use protocol::finding::text::{excerpt, list};
-use protocol::policy::{Mode, Site};
+use protocol::policy::{Mode, Site, SiteUsage};
 
 const TOPIC: &str = "settings";
 const FIRST_WITH_OOM_KILL_STEP: Release = Release::new(24, 11);
@@ -54,6 +54,10 @@ pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Vec<Diagnosis
     }
     if partitions.values().any(|site| site.comment) {
         found.push(shared_admin_comment(conf, place));
+    }
+    if partitions.values().any(|site| site.usage == SiteUsage::Log) {
+        let message = "with usage=log, jobs are measured and their users are not told; `slurm-preflight log` shows who leaves memory unused";
+        found.push(diagnosis(TOPIC, Level::Ok, message));
     }
     if site.requeue > 0 && conf.number("JobRequeue") == Some(0.0) {
         found.push(warn(
