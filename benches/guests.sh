@@ -116,3 +116,12 @@ sleep 5
 read -r time _ runs < $watcher/schedstat; sleep 20; read -r time_after _ runs_after < $watcher/schedstat
 awk "BEGIN { printf \"the watcher beside churning file cache: %.2f%% of a core, %d wake-ups in 20 s\n\", ($time_after - $time) / 2e8, $runs_after - $runs }"
 GUEST
+# With watch=off, the watcher does nothing else. Its pause between samples grows from 1 s to 5 s in the first five minutes.
+for node in n1 n2; do on $node -n "sed -i '/^optional/s/$/ usage=log/' $line"; done
+beside 'sleep infinity' <<'GUEST'
+cost() {
+  read -r time _ runs < $watcher/schedstat; sleep 60; read -r time_after _ runs_after < $watcher/schedstat
+  awk "BEGIN { printf \"usage=log, $1: %.3f%% of a core (target 0.05%%), %d wake-ups in 60 s\n\", ($time_after - $time) / 6e8, $runs_after - $runs }"
+}
+cost "in a step's first minute"; sleep 240; cost "after five minutes"
+GUEST
