@@ -118,7 +118,7 @@ impl NodeStep {
         if fate != JobFate::Other {
             need.has_succeeded = false;
         }
-        let finding = for_the_log(&need, &self.step.origin.step_name());
+        let finding = for_the_log(&need, &self.step.origin.step_name(), self.now);
         self.log("usage", When::End, &finding);
         // After a requeue, the last run tells what the job needs.
         if self.step.policy.tells_usage && !self.requeuing.follows_a_kill() {
@@ -127,11 +127,13 @@ impl NodeStep {
     }
 }
 
-fn for_the_log(need: &Need, step: &StepName) -> Finding {
+fn for_the_log(need: &Need, step: &StepName, life: Duration) -> Finding {
     let mut finding = Finding::ok(Id::MemoryHeadroom, need.words(step))
         .figure("needed", need.bytes)
         .figure("bound", need.overall_bound().name())
-        .figure("limit", need.limit);
+        .figure("limit", need.limit)
+        .figure("seconds", life.as_secs())
+        .figure("succeeded", u64::from(need.has_succeeded));
     if let Some(next) = need.next_request() {
         finding.add_figure("option", next.per.option());
         finding.add_figure("next", next.bytes);
