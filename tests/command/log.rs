@@ -152,3 +152,35 @@ fn a_bad_file_is_named_and_the_others_are_still_read() {
         .says("/cut.gz")
         .says("read 5 lines from the plugin; skipped 3 other");
 }
+
+fn log_of(lines: &str, arguments: &str) -> Run {
+    let tree = Tree::empty();
+    tree.file("log", lines);
+    preflight(&format!("TZ=CET-1 log {arguments} {}/log", tree.root()))
+}
+
+#[test]
+fn since_takes_slurms_and_the_journals_times_and_counts_the_lines_without_one() {
+    let ours = "preflight: event=finding level=warn id=cpu-quota job=7 step=0 msg=\"m\"";
+    let json = |time: &str| serde_json::json!({"MESSAGE": ours, "__REALTIME_TIMESTAMP": time});
+    let lines = [
+        format!("[2020-03-01T11:59:59.999] [7.0] {ours}"),
+        format!("2020-03-01T12:30:00+0200 n1 slurmstepd[812]: {ours}"),
+        json("1583060399000000").to_string(),
+        format!("[2020-03-01T12:00:00.000] [7.0] {ours}"),
+        format!("n1: 2020-03-01T11:30:00+00:00 n1 slurmstepd[812]: {ours}"),
+        format!("Jan 02 03:04:05 n1 slurmstepd[812]: {ours}"),
+        json("1583060400000000").to_string(),
+        format!("[  81.250000] n1 slurmstepd[812]: {ours}"),
+        ours.into(),
+    ]
+    .join("\n");
+    let since = "--since 2020-03-01T12:00";
+    log_of(&lines, since).says("left out 3 older lines and 2 with no usable time");
+    let totals = log_of(&lines, &format!("{since} --format json")).json();
+    assert_eq!(totals["findings"]["cpu-quota"]["findings"], 4);
+    assert_eq!(totals["lines"]["without_time"], 2);
+    log_of(&lines, &format!("{since} --job 7")).says_times(4, "WARN cpu-quota");
+    log_of(ours, "--since 1h").says("no line from the plugin was found since that time");
+    log_of(ours, "--since soon").exits(2).says("write it like");
+}

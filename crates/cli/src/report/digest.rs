@@ -6,7 +6,9 @@ mod totals;
 
 use super::formats::JSON_SCHEMA;
 use super::log_line::{self, Parsed};
+use super::log_time;
 use fields::{Fields, field};
+use jiff::{Timestamp, Zoned};
 use protocol::finding::text::count;
 use protocol::report::logfmt::MARKER;
 use serde::Serialize;
@@ -23,6 +25,15 @@ struct Lines {
     cut_off: u64,
     foreign: u64,
     ours: u64,
+    #[serde(flatten)]
+    left_out: Option<LeftOut>,
+}
+
+/// How many of our own lines `--since` has left out.
+#[derive(Clone, Copy, Default, Serialize)]
+struct LeftOut {
+    too_old: u64,
+    without_time: u64,
 }
 
 /// This borrows from the digest, so that JSON takes no more memory than text.
@@ -78,6 +89,9 @@ impl fmt::Display for Job {
 #[derive(Default)]
 pub struct Digest {
     job: Option<Job>,
+    since: Option<Timestamp>,
+    /// This gives the zone and the year to times that lack them.
+    now: Zoned,
     job_history: Vec<Fields>,
     totals: Totals,
     lines: Lines,
@@ -91,8 +105,15 @@ impl Digest {
     pub fn new(job: Option<Job>) -> Self {
         Self {
             job,
+            now: Zoned::now(),
             ..Self::default()
         }
+    }
+
+    /// Leaves out the lines that are older than `since`, and those whose age is not known.
+    pub fn start_at(&mut self, since: Timestamp) {
+        self.since = Some(since);
+        self.lines.left_out = Some(LeftOut::default());
     }
 
     /// Tells whether no line at all was read.
@@ -102,8 +123,9 @@ impl Digest {
 
     pub fn add(&mut self, line: &str) {
         let line = line.trim_start_matches('\u{feff}');
-        let message = journal_message(line);
-        match log_line::parse(message.as_deref().unwrap_or(line)) {
+        let entry = JournalEntry::parse(line);
+        let message = entry.as_ref().map_or(line, |entry| &entry.message);
+        match log_line::parse(message) {
             Parsed::Foreign => self.add_foreign(line),
             Parsed::CutOff => self.lines.cut_off += 1,
             Parsed::Ours { prefix, fields } => {
@@ -111,10 +133,18 @@ impl Digest {
                     .into_iter()
                     .map(|(key, value)| (key.into(), value))
                     .collect();
-                fields.insert("time".into(), log_line::time_of(prefix).into());
+                let time = match entry.as_ref().and_then(|entry| entry.time) {
+                    Some(time) => self.as_slurm_writes(time),
+                    None => log_line::time_of(prefix).into(),
+                };
+                fields.insert("time".into(), time);
                 self.add_ours(fields);
             }
         }
+    }
+
+    fn as_slurm_writes(&self, time: Timestamp) -> String {
+        format!("{:.3}", self.now.time_zone().to_datetime(time))
     }
 
     fn add_foreign(&mut self, line: &str) {
@@ -129,6 +159,15 @@ impl Digest {
 
     fn add_ours(&mut self, fields: Fields) {
         self.lines.ours += 1;
+        let time = log_time::parse(field(&fields, "time"), &self.now);
+        if time < self.since {
+            let left_out = self.lines.left_out.get_or_insert_default();
+            match time {
+                Some(_) => left_out.too_old += 1,
+                None => left_out.without_time += 1,
+            }
+            return;
+        }
         let Some(job) = self.job else {
             self.totals.add(&fields);
             return;
@@ -140,11 +179,19 @@ impl Digest {
 
     /// `passwd` is the text of /etc/passwd, from which the users get their names.
     pub fn text(&self, passwd: &str) -> String {
+        let left_out = self.lines.left_out.unwrap_or_default();
+        let all_left_out = left_out.too_old + left_out.without_time;
         let mut text = match self.job {
+            Some(job) if self.job_history.is_empty() && all_left_out > 0 => {
+                format!("the plugin logged nothing about job {job} since that time\n")
+            }
             Some(job) if self.job_history.is_empty() => self.why_nothing_about(job),
             Some(_) => story::text(&self.events_in_order()),
             None if self.lines.ours == 0 => {
                 format!("no line from the plugin was found; {WHERE_TO_LOOK}\n")
+            }
+            None if self.lines.ours == all_left_out => {
+                "no line from the plugin was found since that time\n".into()
             }
             None => self.totals.text(passwd),
         };
@@ -155,6 +202,14 @@ impl Digest {
             "read {ours} from the plugin; skipped {foreign} and {} cut off",
             self.lines.cut_off
         );
+        if self.since.is_some() {
+            let _ = writeln!(
+                text,
+                "--since left out {} and {} with no usable time",
+                count(left_out.too_old, "older line"),
+                left_out.without_time
+            );
+        }
         if self.not_understood > 0 {
             let lines = count(self.not_understood, "skipped line");
             let _ = writeln!(
@@ -213,13 +268,29 @@ impl Digest {
     }
 }
 
-/// Takes the message out of a line from `journalctl -o json`, if it may be ours.
-fn journal_message(line: &str) -> Option<String> {
-    if !line.starts_with('{') || !line.contains(MARKER) {
-        return None;
+/// A line from `journalctl -o json`.
+struct JournalEntry {
+    message: String,
+    time: Option<Timestamp>,
+}
+
+impl JournalEntry {
+    /// Only a line that may be ours is worth reading.
+    fn parse(line: &str) -> Option<Self> {
+        if !line.starts_with('{') || !line.contains(MARKER) {
+            return None;
+        }
+        let entry: Value = serde_json::from_str(line).ok()?;
+        let microseconds = entry["__REALTIME_TIMESTAMP"].as_str().unwrap_or_default();
+        let time = match microseconds.parse() {
+            Ok(microseconds) => Timestamp::from_microsecond(microseconds).ok(),
+            Err(_) => None,
+        };
+        Some(Self {
+            message: entry["MESSAGE"].as_str()?.to_owned(),
+            time,
+        })
     }
-    let entry: Value = serde_json::from_str(line).ok()?;
-    Some(entry["MESSAGE"].as_str()?.to_owned())
 }
 
 /// Slurm names a job as in `[4182.0]`, `JobId=4182` or `StepId=4182.batch`.

@@ -3,3 +3,4 @@
 pub mod digest;
 pub mod formats;
 pub mod log_line;
+mod log_time;

@@ -1,10 +1,12 @@
 //! `log`: what the plugin refused and what was killed, from slurmd's logs.
 
 use super::common::{Done, EXIT_ERROR, Failure, TextOrJson, note, print, print_json};
+use super::since;
 use crate::report::digest::{Digest, Job};
 use crate::site::slurm_conf::SlurmConf;
 use checks::files::Unreadable;
 use flate2::bufread::MultiGzDecoder;
+use jiff::Timestamp;
 use nix::poll::PollFlags;
 use nix::unistd::{getpid, getsid};
 use std::fs::{self, File};
@@ -34,6 +36,9 @@ pub struct Arguments {
     /// Show what was logged about this job (4182) or task of an array (4182_7), instead of the summary
     #[arg(long, value_name = "ID", value_parser = parse_job)]
     job: Option<Job>,
+    /// Read only the lines since this time: 90m, 1h, 7d, 2026-03-01 or 2026-03-01T14:30
+    #[arg(long, value_name = "TIME", value_parser = since::parse)]
+    since: Option<Timestamp>,
     /// How to print the summary
     #[arg(long, value_enum, default_value = "text", ignore_case = true)]
     format: TextOrJson,
@@ -68,6 +73,9 @@ pub fn run(arguments: Arguments) -> Done {
         arguments.files
     };
     let mut digest = Digest::new(arguments.job);
+    if let Some(since) = arguments.since {
+        digest.start_at(since);
+    }
     let mut code = 0;
     for path in &files {
         // One bad file among a cluster's logs must not hide the others.
