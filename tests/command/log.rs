@@ -41,7 +41,7 @@ fn lines_are_totalled_and_others_counted() {
     );
     piped
         .succeeds()
-        .says("oom-kill                     0         0        198")
+        .says("oom-kill                   198         0")
         .says("skipped 2 other lines and 1 cut off");
 }
 
@@ -183,4 +183,46 @@ fn since_takes_slurms_and_the_journals_times_and_counts_the_lines_without_one() 
     log_of(&lines, &format!("{since} --job 7")).says_times(4, "WARN cpu-quota");
     log_of(ours, "--since 1h").says("no line from the plugin was found since that time");
     log_of(ours, "--since soon").exits(2).says("write it like");
+}
+
+/// Returns a line of alice's, with the time of day `at`.
+fn line(at: &str, fields: &str) -> String {
+    format!("[2020-03-01T{at}:00.000] preflight: event={fields} uid=1000 msg=\"m\"\n")
+}
+
+/// Returns the text with one space between the columns.
+fn squeezed(run: Run) -> Run {
+    let words: Vec<_> = run
+        .text
+        .split(' ')
+        .filter(|word| !word.is_empty())
+        .collect();
+    let text = words.join(" ");
+    Run { text, ..run }
+}
+
+#[test]
+fn a_node_is_listed_only_for_its_own_faults_and_no_row_has_zero_findings() {
+    let lines = [
+        "oom level=fail id=oom-kill owner=job node=n1 kills=30",
+        "finding level=warn id=cpu-quota owner=site node=n1",
+        "requeued level=fail id=rdma-denied owner=node node=n1",
+        "finding level=fail id=memlock-low owner=job node=n2",
+        "finding level=warn id=shm-small owner=node node=n2",
+        "finding level=fail id=rdma-down owner=node node=n2",
+        "refused level=fail id=rdma-down owner=node node=n2",
+        "finding level=fail id=shm-small owner=node node=n2",
+    ]
+    .map(|fields| line("12:00", fields))
+    .concat();
+    squeezed(log_of(&lines, ""))
+        .says("\nn2 shm-small (2), rdma-down (1)\n")
+        .says("\noom-kill 30 0\n")
+        .never_says("n1")
+        .never_says("rdma-denied");
+    assert_eq!(
+        log_of(&lines, "--format json").json()["node_faults"],
+        serde_json::json!({"n2": {"shm-small": 2, "rdma-down": 1}})
+    );
+    log_of(LOG, "").says("no node has a fault of its own");
 }

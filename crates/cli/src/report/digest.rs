@@ -2,6 +2,7 @@
 
 mod fields;
 mod story;
+mod table;
 mod totals;
 
 use super::formats::JSON_SCHEMA;
@@ -14,7 +15,7 @@ use protocol::report::logfmt::MARKER;
 use serde::Serialize;
 use serde_json::Value;
 use std::fmt::{self, Write};
-use totals::{Table, Totals};
+use totals::{NodeFaults, Table, Totals};
 
 const WHERE_TO_LOOK: &str =
     "`slurm-preflight doctor` shows whether Slurm keeps the plugin's log lines, and where";
@@ -51,6 +52,7 @@ enum Json<'a> {
     Totals {
         findings: &'a Table,
         lines: Lines,
+        node_faults: &'a NodeFaults,
         nodes: &'a Table,
         owners: &'a Table,
         schema: u32,
@@ -259,6 +261,7 @@ impl Digest {
             None => Json::Totals {
                 findings: &self.totals.by_finding,
                 lines: self.lines,
+                node_faults: &self.totals.node_faults,
                 nodes: &self.totals.by_node,
                 owners: &self.totals.by_owner,
                 schema: JSON_SCHEMA,

@@ -1,24 +1,31 @@
 //! Counts the plugin's log lines by finding, owner, node and user.
 
 use super::fields::{Fields, field, finding_ids};
-use protocol::finding::text::excerpt;
+use super::table::{self, Row, user_name};
+use protocol::finding::text::{excerpt, list};
 use serde::Serialize;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::fmt::Write;
-
-const ROWS_SHOWN: usize = 20;
-const NARROWEST_NAME_COLUMN: usize = 20;
 
 /// A refusal is logged by each node that has the fault, and counted so.
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct Counts {
     findings: u64,
-    oom_kills: u64,
+    pub oom_kills: u64,
     refusals: u64,
 }
 
+impl Counts {
+    /// A kill is a finding too. So is the reason for a refusal, even if its own line was not read.
+    fn times_found(&self) -> u64 {
+        (self.findings + self.oom_kills).max(self.refusals)
+    }
+}
+
 pub type Table = BTreeMap<String, Counts>;
+
+/// For each node, how often each of its own faults was found.
+pub type NodeFaults = BTreeMap<String, BTreeMap<String, u64>>;
 
 #[derive(Default)]
 pub struct Totals {
@@ -26,6 +33,7 @@ pub struct Totals {
     pub by_owner: Table,
     pub by_node: Table,
     pub by_user: Table,
+    pub node_faults: NodeFaults,
 }
 
 impl Totals {
@@ -41,15 +49,46 @@ impl Totals {
         count_in(&mut self.by_owner, field(fields, "owner"), fields);
         count_in(&mut self.by_node, field(fields, "node"), fields);
         count_in(&mut self.by_user, field(fields, "uid"), fields);
+        if is_a_fault_of_the_node(fields) {
+            let node = field(fields, "node").into();
+            let faults = self.node_faults.entry(node).or_default();
+            *faults.entry(field(fields, "id").into()).or_default() += 1;
+        }
     }
 
     pub fn text(&self, passwd: &str) -> String {
-        let mut text = table("finding", &self.by_finding, str::to_owned);
-        text += &table("owner", &self.by_owner, str::to_owned);
-        text += &table("node", &self.by_node, str::to_owned);
-        text += &table("user", &self.by_user, |uid| user_name(passwd, uid));
+        let mut text = counts_table("finding", &self.by_finding, str::to_owned);
+        text += &counts_table("owner", &self.by_owner, str::to_owned);
+        text += &self.nodes_table();
+        text += &counts_table("user", &self.by_user, |uid| user_name(passwd, uid));
         text
     }
+
+    fn nodes_table(&self) -> String {
+        if self.node_faults.is_empty() {
+            return "no node has a fault of its own in these lines\n\n".into();
+        }
+        let mut nodes: Vec<_> = self.node_faults.iter().collect();
+        nodes.sort_by_key(|(_, faults)| Reverse(faults.values().sum::<u64>()));
+        let mut rows = Vec::new();
+        for (key, faults) in nodes {
+            let mut faults: Vec<_> = faults.iter().collect();
+            faults.sort_by_key(|(_, times)| Reverse(**times));
+            let named = faults
+                .iter()
+                .map(|(id, times)| format!("{} ({times})", excerpt(id)));
+            let cells = vec![list(named)];
+            rows.push(Row { key, cells });
+        }
+        table::text("node", &["its own faults"], &rows, str::to_owned)
+    }
+}
+
+/// Other events only repeat a finding, and a requeue is logged by a node that may be healthy.
+fn is_a_fault_of_the_node(fields: &Fields) -> bool {
+    field(fields, "owner") == "node"
+        && matches!(field(fields, "event"), "finding" | "oom")
+        && matches!(field(fields, "level"), "warn" | "fail")
 }
 
 fn count_in(table: &mut Table, key: &str, fields: &Fields) {
@@ -66,41 +105,19 @@ fn count_in(table: &mut Table, key: &str, fields: &Fields) {
     }
 }
 
-fn user_name(passwd: &str, uid: &str) -> String {
-    for line in passwd.lines() {
-        let mut columns = line.split(':');
-        let name = columns.next().unwrap_or_default();
-        let _password = columns.next();
-        if columns.next() == Some(uid) {
-            return format!("{name} ({uid})");
-        }
+/// The rows that have cost most steps come first.
+fn counts_table(heading: &str, table: &Table, name: impl Fn(&str) -> String) -> String {
+    let mut entries: Vec<_> = table.iter().collect();
+    entries.retain(|(_, counts)| counts.times_found() > 0);
+    entries
+        .sort_by_key(|(_, counts)| Reverse((counts.refusals + counts.oom_kills, counts.findings)));
+    let mut rows = Vec::new();
+    for (key, counts) in entries {
+        let cells = vec![
+            counts.times_found().to_string(),
+            counts.refusals.to_string(),
+        ];
+        rows.push(Row { key, cells });
     }
-    uid.into()
-}
-
-/// Formats the worst rows. `name` turns a row's key into what is shown.
-fn table(heading: &str, rows: &Table, name: impl Fn(&str) -> String) -> String {
-    let mut rows: Vec<_> = rows.iter().collect();
-    rows.sort_by_key(|(_, counts)| Reverse((counts.refusals + counts.oom_kills, counts.findings)));
-    let shown: Vec<_> = rows
-        .iter()
-        .take(ROWS_SHOWN)
-        .map(|(key, counts)| (excerpt(&name(key)), counts))
-        .collect();
-    let longest_name = shown.iter().map(|(name, _)| name.len()).max();
-    let width = longest_name.unwrap_or(0).max(NARROWEST_NAME_COLUMN);
-
-    let mut text = format!("{heading:width$}  findings  refusals  OOM kills\n");
-    for (name, counts) in shown {
-        let _ = writeln!(
-            text,
-            "{name:width$}  {:8}  {:8}  {:9}",
-            counts.findings, counts.refusals, counts.oom_kills
-        );
-    }
-    if rows.len() > ROWS_SHOWN {
-        let hidden = rows.len() - ROWS_SHOWN;
-        let _ = writeln!(text, "and {hidden} more, which --format json lists");
-    }
-    text + "\n"
+    table::text(heading, &["findings", "refusals"], &rows, name)
 }
