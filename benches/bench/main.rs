@@ -14,7 +14,7 @@ mod inspections;
 use harness::gate;
 use nix::sys::resource::{UsageWho, getrusage};
 use std::fs;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::os::unix::fs::FileExt;
 use std::process::{Command, Stdio};
@@ -35,6 +35,7 @@ fn main() {
         ),
         ["inspections", command] => inspections::measure(command),
         ["why", command] => why(command),
+        ["log", command] => log(command),
         ["gate"] => [1_000, 10_000].into_iter().for_each(through_the_gate),
         ["account"] => account(10_000),
         ["srun"] => gate::serve(usize::MAX / 2, |invitation| {
@@ -256,6 +257,38 @@ fn why(ours: &str) {
     let [time] = race(5, [&ask]);
     let peak = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap().max_rss() as f64 / 1024.0;
     println!("why with an output of 10 GiB: {time:.0} ms, {peak:.1} MiB");
+}
+
+/// Each event is the measurement of another job, which takes most memory.
+fn log(ours: &str) {
+    let tree = Tree::empty();
+    let path = format!("{}/slurmd.log", tree.root());
+    for events in [100_000, 1_000_000] {
+        let mut file = BufWriter::new(fs::File::create(&path).unwrap());
+        for event in 0..events {
+            // The ids are out of order, as they are in the logs of many nodes.
+            let job = event * 7919_u64 % events;
+            writeln!(
+                file,
+                "[2026-03-01T12:00:00.000] [{job}.batch] preflight: event=usage level=ok id=memory-headroom job={job} \
+                 step=batch uid={} owner=job node=n{} needed=43458560 bound=exact limit=1073741824 seconds=3600 \
+                 succeeded=1 option=--mem next=71303168 when=end msg=\"memory: job {job} needed 41.4 MiB of its 1 GiB\"",
+                job % 2000,
+                job % 10_000
+            )
+            .unwrap();
+        }
+        file.flush().unwrap();
+        let start = Instant::now();
+        run::Run::of(
+            &mut command(&[ours, "log", "--since", "2026-03-01", &path]),
+            "log",
+        )
+        .says("most unused memory");
+        let seconds = start.elapsed().as_secs_f64();
+        let peak = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap().max_rss() as f64 / 1024.0;
+        println!("log with {events} events: {seconds:.1} s, {peak:.1} MiB");
+    }
 }
 
 /// Slurm reads `stack` at each launch, so the plugin can come and go between two of them.

@@ -91,6 +91,25 @@ fn a_site_can_ask_for_it_and_why_and_the_log_show_it() {
 }
 
 #[test]
+fn a_site_can_measure_every_job_and_tell_only_those_who_ask() {
+    let lab = Lab::take();
+    lab.site_settings("usage=log");
+    lab.sbatch("-w n1 --mem=200M", "srun /lab/hog 50")
+        .is_left_alone();
+    lab.log("n1")
+        .says_times(2, "event=usage")
+        .says_times(2, " seconds=")
+        .says_times(2, " succeeded=1")
+        .never_says("not measured");
+    let log = "slurm-preflight log --since 1h --format json /var/log/slurm/slurmd.log";
+    let memory = &lab.as_root("n1", log).json()["memory"]["1000"];
+    assert_eq!(memory["jobs"], 1);
+    assert_eq!(memory["mean_requested"], 200 << 20);
+    lab.sbatch("-w n1 --mem=200M", "srun --preflight-usage true")
+        .says_once("memory: step");
+}
+
+#[test]
 fn a_job_that_did_not_succeed_is_told_what_it_used_and_no_size() {
     let lab = Lab::take();
     let options = "--mem=400M --preflight-usage";

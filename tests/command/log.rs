@@ -226,3 +226,78 @@ fn a_node_is_listed_only_for_its_own_faults_and_no_row_has_zero_findings() {
     );
     log_of(LOG, "").says("no node has a fault of its own");
 }
+
+/// Returns the line of a step that needed 2 GiB of 10, and ended at `at` after that many hours.
+fn usage(at: &str, hours: u64, step: &str) -> String {
+    let sizes = format!("needed={} limit={}", 2u64 << 30, 10u64 << 30);
+    line(
+        at,
+        &format!("usage {step} {sizes} seconds={}", hours * 3600),
+    )
+}
+
+#[test]
+fn unused_memory_counts_once_for_each_node_of_a_job_in_any_order() {
+    let mut lines = [
+        // The script covers its srun on the first node.
+        usage("11:00", 1, "job=1 step=0 node=n1"),
+        usage("14:00", 4, "job=1 step=batch node=n1"),
+        // On the second node, two sruns overlap and a third follows later.
+        usage("12:00", 2, "job=1 step=1 node=n2"),
+        usage("12:00", 1, "job=1 step=2 node=n2"),
+        usage("14:00", 1, "job=1 step=3 node=n2"),
+        usage("14:00", 1, "job=2 step=0 node=n1 bound=too-little"),
+        usage("14:00", 9, "job=3 step=0 node=n1").replace("uid=1000", "uid=70001"),
+    ];
+    for _ in 0..2 {
+        lines.reverse();
+        assert_eq!(
+            log_of(&lines.concat(), "--format json").json()["memory"]["1000"],
+            serde_json::json!({
+                "jobs": 2, "jobs_without_length": 0,
+                "mean_requested": 10u64 << 30, "mean_needed": 6u64 << 30,
+                "reserved_gib_hours": 80.0, "unused_gib_hours": 56.0,
+            })
+        );
+    }
+    squeezed(log_of(&lines.concat(), "")).says("unused GiB-h\n70001 1 10 GiB 2 GiB 90.0 72.0\n");
+}
+
+#[test]
+fn usage_lines_without_a_length_still_give_sizes_and_rescues() {
+    let lines = include_str!("samples/usage-without-length.log");
+    squeezed(log_of(lines, ""))
+        .says(" 4 336 MiB 62 MiB ? ?\n")
+        .says("the hours leave out 4 jobs")
+        .says("requeued 3 jobs with more memory: 3 rescued, 0 failed again");
+}
+
+#[test]
+fn one_storm_of_kills_does_not_make_a_user_the_most_killed() {
+    let kill = |fields: &str, uid: &str| line("12:00", fields).replace("uid=1000", uid);
+    let lines = [
+        kill("oom job=1 kills=1", "uid=70001"),
+        kill("oom job=1 kills=199", "uid=70001"),
+        kill("oom job=2 kills=1", "uid=70002"),
+        kill("oom job=3 kills=1", "uid=70002"),
+    ];
+    squeezed(log_of(&lines.concat(), "")).says("OOM kills\n70002 2 2\n70001 1 200\n");
+}
+
+#[test]
+fn a_job_is_rescued_only_by_a_run_that_succeeds_after_its_last_requeue() {
+    let lines = [
+        line("10:00", "requeued id=oom-kill job=1"),
+        line("11:00", "requeued id=oom-kill job=1"),
+        usage("13:00", 1, "job=1 step=batch succeeded=1"),
+        line("10:00", "requeued id=oom-kill job=2"),
+        usage("12:00", 1, "job=2 step=0 succeeded=1"),
+        usage("12:00", 1, "job=2 step=batch succeeded=0"),
+        // The script of the run that was requeued traps the signal, and exits with 0.
+        line("10:00", "requeued id=rdma-down job=3"),
+        usage("10:01", 1, "job=3 step=batch succeeded=1"),
+    ];
+    log_of(&lines.concat(), "")
+        .says("2 jobs with more memory: 1 rescued, 1 failed again, 0 with no end")
+        .says("1 job away from bad nodes: 0 rescued, 0 failed again, 1 with no end");
+}

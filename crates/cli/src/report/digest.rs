@@ -1,6 +1,10 @@
 //! Totals of the plugin's log lines, or the story of one job.
 
+mod by_job;
 mod fields;
+mod ledger;
+mod memory;
+mod requeues;
 mod story;
 mod table;
 mod totals;
@@ -8,8 +12,10 @@ mod totals;
 use super::formats::JSON_SCHEMA;
 use super::log_line::{self, Parsed};
 use super::log_time;
+use by_job::ByJob;
 use fields::{Fields, field};
 use jiff::{Timestamp, Zoned};
+use ledger::Ledger;
 use protocol::finding::text::count;
 use protocol::report::logfmt::MARKER;
 use serde::Serialize;
@@ -50,6 +56,8 @@ enum Json<'a> {
         task: Option<u32>,
     },
     Totals {
+        #[serde(flatten)]
+        by_job: ByJob,
         findings: &'a Table,
         lines: Lines,
         node_faults: &'a NodeFaults,
@@ -96,6 +104,7 @@ pub struct Digest {
     now: Zoned,
     job_history: Vec<Fields>,
     totals: Totals,
+    ledger: Ledger,
     lines: Lines,
     /// This counts the foreign lines that have our marker all the same.
     not_understood: u64,
@@ -172,6 +181,7 @@ impl Digest {
         }
         let Some(job) = self.job else {
             self.totals.add(&fields);
+            self.ledger.add(&fields, time);
             return;
         };
         if job.has_line(&fields) {
@@ -180,7 +190,7 @@ impl Digest {
     }
 
     /// `passwd` is the text of /etc/passwd, from which the users get their names.
-    pub fn text(&self, passwd: &str) -> String {
+    pub fn text(&mut self, passwd: &str) -> String {
         let left_out = self.lines.left_out.unwrap_or_default();
         let all_left_out = left_out.too_old + left_out.without_time;
         let mut text = match self.job {
@@ -195,7 +205,10 @@ impl Digest {
             None if self.lines.ours == all_left_out => {
                 "no line from the plugin was found since that time\n".into()
             }
-            None => self.totals.text(passwd),
+            None => {
+                let by_job = ByJob::of(&mut self.ledger);
+                self.totals.text(passwd) + &by_job.text(&self.totals.by_user, passwd)
+            }
         };
         let ours = count(self.lines.ours, "line");
         let foreign = count(self.lines.foreign, "other line");
@@ -249,7 +262,7 @@ impl Digest {
         format!("the plugin logged nothing about job {job} in these logs; {WHERE_TO_LOOK}\n")
     }
 
-    pub fn json(&self) -> impl Serialize {
+    pub fn json(&mut self) -> impl Serialize {
         match self.job {
             Some(job) => Json::Story {
                 events: self.events_in_order(),
@@ -259,6 +272,7 @@ impl Digest {
                 task: job.task,
             },
             None => Json::Totals {
+                by_job: ByJob::of(&mut self.ledger),
                 findings: &self.totals.by_finding,
                 lines: self.lines,
                 node_faults: &self.totals.node_faults,

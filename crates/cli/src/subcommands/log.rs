@@ -1,4 +1,4 @@
-//! `log`: what the plugin refused and what was killed, from slurmd's logs.
+//! `log`: what the plugin found, what was killed and what memory went unused, from slurmd's logs.
 
 use super::common::{Done, EXIT_ERROR, Failure, TextOrJson, note, print, print_json};
 use super::since;
