@@ -188,6 +188,7 @@ impl Inspector {
             skips: step.policy.skips.clone(),
             wants_carrier: step.policy.mode == Mode::Report,
             watches_for_stall: step.policy.stall.is_some(),
+            is_fast: self.schedule.is_fast,
             used_nodes: self.used_nodes(notes),
             notes: self.notes.clone(),
             ..Request::default()

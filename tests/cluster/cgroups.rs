@@ -1,6 +1,6 @@
 //! What we read of cgroups, against another reader and against what the kernel then does.
 
-use crate::lab::{Lab, N1, Run};
+use crate::lab::{Lab, N1, Run, STOP};
 use cgroups_rs::cgroup_builder::CgroupBuilder;
 use cgroups_rs::cpu::CpuController;
 use cgroups_rs::memory::MemController;
@@ -27,6 +27,42 @@ fn too_many_threads_for_the_bound_cpus_are_warned_of() {
         .says("bound to 1 CPU");
     lab.run("OMP_NUM_THREADS=2 srun -c2 --preflight true")
         .is_left_alone();
+}
+
+/// A batch script with no srun, whose program has 20 idle threads and that many busy ones.
+fn script_with_threads(lab: &Lab, busy: &str) -> String {
+    // Python lets go of its lock while it computes a checksum.
+    let program = format!(
+        "import _thread, os, time, zlib
+data = bytes(64 << 20)
+def work():
+    while True: zlib.crc32(data)
+for _ in range(20): _thread.start_new_thread(time.sleep, (999,))
+for _ in range({busy}): _thread.start_new_thread(work, ())
+open('{STOP}.ready', 'w')
+while not os.path.exists('{STOP}'): time.sleep(0.5)
+os._exit(0)"
+    );
+    lab.batch(
+        "-w n1 -c1 --mem=300M",
+        &format!("python3 -S -c \"{program}\""),
+    )
+}
+
+#[test]
+fn threads_that_wait_for_their_cpu_are_warned_of_and_idle_ones_are_not() {
+    let lab = Lab::take();
+    let is_logged = "grep -q id=cpu-affinity /var/log/slurm/slurmd.log";
+    let crowded = lab.watch_until(N1, &script_with_threads(&lab, "12"), is_logged);
+    crowded
+        .succeeds()
+        .says_once("WARN cpu-affinity")
+        .says("busy threads or workers on 1 CPU");
+
+    lab.admin(N1, ": > /var/log/slurm/slurmd.log");
+    let advised = script_with_threads(&lab, crowded.between("or workers to ", "\n"));
+    let has_had_time = "[ $(grep -c 'inspection has answered' /var/log/slurm/slurmd.log) -ge 5 ]";
+    lab.watch_until(N1, &advised, has_had_time).is_left_alone();
 }
 
 #[test]

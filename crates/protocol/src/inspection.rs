@@ -24,6 +24,8 @@ pub struct Request {
     pub wants_carrier: bool,
     /// A stall is reported and may end the step, so no connection may be missed.
     pub watches_for_stall: bool,
+    /// Tests set this, since they cannot wait for minutes.
+    pub is_fast: bool,
     /// This is given once, when all nodes should be in use.
     pub used_nodes: Option<Usage>,
     /// The job has little memory left, so no program is judged.

@@ -34,10 +34,18 @@ pub struct Process {
     pub parent: u32,
     pub name: String,
     pub code: Code,
+    pub threads: usize,
     /// The kernel's letter for its state.
     state: char,
     /// How often its first thread has gone to sleep.
     pub sleeps: u64,
+}
+
+impl Process {
+    /// Whether its first thread is on a CPU or waits for one.
+    pub fn is_runnable(&self) -> bool {
+        self.state == RUNNING
+    }
 }
 
 /// All the processes in a step's cgroup and below it.
@@ -142,16 +150,18 @@ fn parse_status(pid: u32, status: &str) -> Option<Process> {
             .map(str::trim)
     };
     let number = |key: &str| field(key)?.split(' ').next()?.parse::<u64>().ok();
+    let threads = number("Threads:")? as usize;
     Some(Process {
         pid,
         parent: field("PPid:")?.parse().ok()?,
         name: field("Name:")?.into(),
+        threads,
         state: field("State:")?.chars().next()?,
         sleeps: number("voluntary_ctxt_switches:").unwrap_or(0),
         code: Code {
             libraries_kib: number("VmLib:")?,
             own_kib: number("VmExe:")?,
-            has_threads: number("Threads:")? > 1,
+            has_threads: threads > 1,
         },
     })
 }

@@ -1,6 +1,7 @@
 //! An inspection of a running step, as the job's user.
 
 pub mod census;
+mod crowding;
 mod disks;
 pub mod file_io;
 pub mod hidden_work;
@@ -15,6 +16,7 @@ mod singletons;
 mod sockets;
 mod survey;
 mod tcp_meter;
+mod threads;
 mod traffic;
 
 pub use survey::inspect;

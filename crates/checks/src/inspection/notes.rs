@@ -1,6 +1,7 @@
 //! What one look leaves for the next. The watcher keeps it as text in between.
 
 use super::census::Code;
+use super::crowding::Crowding;
 use super::peers::Peers;
 use super::ports::Ports;
 use super::program::Talker;
@@ -31,6 +32,7 @@ pub struct Notes {
     pub ports: Ports,
     pub peers: Peers,
     pub progress: Progress,
+    pub crowding: Crowding,
     pub tcp_meter: TcpMeter,
     /// A "no" is not kept, since a port may be down for a moment.
     pub rdma_has_worked: bool,

@@ -7,8 +7,8 @@ const MOST_FINDINGS: usize = 16;
 const MOST_LINES: usize = 4;
 const LONGEST_FIGURE: usize = 256;
 /// Only these figures reach the log. Any other name could pass for one of root's own fields.
-const FIGURES: [&str; 9] = [
-    "bytes", "packets", "port", "memlock", "size", "free", "cpus", "value", "nodes",
+const FIGURES: [&str; 10] = [
+    "bytes", "packets", "port", "memlock", "size", "free", "cpus", "value", "nodes", "threads",
 ];
 
 /// Keeps only what is safe for root to print and log.

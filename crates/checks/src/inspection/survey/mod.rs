@@ -1,5 +1,6 @@
 //! One whole look: new programs are judged, and what goes on is compared with the last look's notes.
 
+mod cpus;
 mod movement;
 mod network;
 mod programs;
@@ -40,6 +41,7 @@ pub fn inspect(request: &Request) -> Answer {
     if !request.only_progress {
         survey.follow_tcp(&mut notes);
         survey.find_idle_nodes(&mut notes);
+        survey.follow_crowding(&mut notes);
     }
     survey.follow_progress(&mut notes, interval, fabric_has_moved);
 
