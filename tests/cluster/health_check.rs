@@ -101,6 +101,42 @@ fn a_full_shm_is_the_nodes_fault_only_when_no_job_runs_there() {
 }
 
 #[test]
+fn a_full_tmp_is_the_nodes_fault_only_when_no_running_job_can_own_the_files() {
+    let lab = Lab::take();
+    lab.change(
+        N2,
+        "mount -t tmpfs -o size=4M,mode=1777 small /tmp",
+        "umount -l /tmp",
+    );
+    let check_when_idle = || {
+        let is_idle = "! pgrep -f \"^slurmstepd: .[0-9]\" >/dev/null";
+        lab.as_root(
+            "n2",
+            &format!("await '{is_idle}'; slurm-preflight check --node"),
+        )
+    };
+    check_when_idle().succeeds();
+
+    let fills_it =
+        "srun fallocate -l 4M /tmp/own; srun slurm-preflight check --node; srun --preflight true";
+    lab.run(&format!("salloc -Q -w n2 sh -c '{fills_it}'"))
+        .says("preflight: OK")
+        .is_refused("disk-full");
+    lab.log("n2").says("owner=job").never_says("owner=node");
+    check_when_idle().exits(78).says("FAIL disk-full");
+
+    lab.admin(N2, "chown root /tmp/own");
+    lab.run("srun -w n2 python3 -S -c 'open(\"/tmp/new\", \"wb\", 0).write(b\"x\")'")
+        .fails()
+        .says("No space left on device")
+        .says("WARN disk-full")
+        .says("admins: remove the files that earlier jobs left in /tmp");
+    lab.log("n2").says("owner=node");
+    lab.admin(N2, "rm /tmp/own");
+    check_when_idle().succeeds();
+}
+
+#[test]
 fn the_container_that_slurmd_runs_in_is_the_node() {
     let lab = Lab::take();
     lab.change(N2, "touch /.dockerenv", "rm /.dockerenv");

@@ -1,5 +1,6 @@
 //! The room in TMPDIR, or in another directory.
 
+use super::node_tmp::{self, NodeTmp};
 use crate::files::{Root, Unreadable, noted};
 use crate::workload::Launch;
 use nix::sys::statvfs::{FsFlags, statvfs};
@@ -17,6 +18,9 @@ pub struct Disk {
     pub has_inodes: bool,
     #[serde(default)]
     pub is_read_only: bool,
+    /// This is known only if the directory is in the node's own /tmp, and that is full.
+    #[serde(default)]
+    pub node_tmp: Option<NodeTmp>,
 }
 
 impl Disk {
@@ -31,14 +35,20 @@ impl Disk {
 
 /// Reads the file system of TMPDIR, with the room that it had before the step's tasks started.
 pub fn read_tmpdir(root: &Root, launch: &Launch, before: &InUse) -> Option<Disk> {
+    if launch.is_health_check() {
+        return node_tmp::for_a_health_check(root, launch);
+    }
     let path = match launch.env.raw("TMPDIR") {
         Some(dir) if !dir.is_empty() => launch.cwd.join(dir),
-        _ => "/tmp".into(),
+        _ => node_tmp::PATH.into(),
     };
     let mut disk = read(root, &path)?;
     if let Some(room) = before.room_on(root.metadata(&path).ok()?.dev()) {
         disk.free = room.bytes;
         disk.has_inodes |= room.inodes > 0;
+    }
+    if disk.is_full() {
+        disk.node_tmp = node_tmp::behind(root, launch, &path);
     }
     Some(disk)
 }
@@ -56,5 +66,6 @@ pub fn read(root: &Root, path: &Path) -> Option<Disk> {
         free: bytes(stats.blocks_available().into()),
         is_read_only: stats.flags().contains(FsFlags::ST_RDONLY),
         has_inodes: stats.files() == 0 || stats.files_available() > 0,
+        node_tmp: None,
     })
 }

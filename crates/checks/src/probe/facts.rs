@@ -203,9 +203,9 @@ impl Facts {
     }
 
     fn wants_tmpdir(&self, policy: &Policy) -> bool {
-        // A container may get a /tmp of its own, and a health check must not hang on a user's.
+        // A container may get a /tmp of its own.
         let enters_a_container = matches!(self.workload.blind, Some(Blind::Container { .. }));
-        if enters_a_container || self.launch.is_health_check() || self.launch.is_running() {
+        if enters_a_container || self.launch.is_running() {
             return false;
         }
         policy.is_asked || !self.workload.is_plain()

@@ -12,6 +12,7 @@ pub mod memlock;
 pub mod nccl_interface;
 pub mod net;
 mod network;
+pub mod node_tmp;
 pub mod pmix;
 pub mod process;
 pub mod rdma;

@@ -30,6 +30,7 @@ mod room;
 mod settings;
 mod shm;
 mod surroundings;
+mod tmp_owner;
 mod ucx;
 mod weigh;
 

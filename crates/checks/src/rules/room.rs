@@ -1,6 +1,7 @@
 //! Room for open files, and in TMPDIR.
 
 use super::case::{Case, Concern, Concerning, Fault};
+use super::tmp_owner::{self, Onlooker};
 use crate::workload::{Evidence, Stack};
 use protocol::finding::text::excerpt;
 use protocol::finding::{Bytes, Finding, Id, Owner, Subject};
@@ -65,9 +66,40 @@ fn tmpdir(case: &Case) -> Option<Fault> {
         "is out of inodes".into()
     };
     let message = format!("{}, where temporary files go, {state}", excerpt(&disk.path));
-    let finding = Finding::fail(Id::DiskFull, Owner::Job, message)
-        .fix("set TMPDIR to a directory with free space, or remove files from this one")
+    let node_is_a_container = case.facts.basics.surroundings.node_runtime.is_some();
+    let owner = tmp_owner::owner(disk, onlooker(case), node_is_a_container);
+    let finding = Finding::fail(Id::DiskFull, owner, message)
+        .fix(fix_for_tmpdir(owner, case))
         .about(Subject::Setting("TMPDIR".into()))
         .figure("free", disk.free);
     Some(finding.concerning(Concern::TemporaryFiles))
+}
+
+fn onlooker(case: &Case) -> Onlooker {
+    let launch = &case.facts.launch;
+    if case.facts.basics.surroundings.in_container() {
+        return Onlooker::InAContainer;
+    }
+    let starts_the_job = launch.in_plugin() && launch.is_shell;
+    if starts_the_job || !launch.in_slurm() {
+        return Onlooker::HasWrittenNothing;
+    }
+    Onlooker::MayHaveWritten
+}
+
+fn fix_for_tmpdir(owner: Owner, case: &Case) -> &'static str {
+    match owner {
+        Owner::Node if case.facts.launch.is_health_check() => {
+            "admins: remove the files that earlier jobs left in /tmp, or free other space on its disk"
+        }
+        Owner::Node => {
+            "set TMPDIR to a directory with free space (admins: remove the files that earlier jobs left in /tmp)"
+        }
+        Owner::Site => {
+            "set TMPDIR to a directory with free space, since running jobs may own those files"
+        }
+        Owner::Job | Owner::Image => {
+            "set TMPDIR to a directory with free space, or remove files from this one"
+        }
+    }
 }

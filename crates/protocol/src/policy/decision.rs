@@ -66,7 +66,8 @@ pub fn shows(mode: Mode, finding: &Finding) -> bool {
 fn matters_to_the_user(finding: &Finding) -> bool {
     match finding.level {
         Level::Fail => true,
-        Level::Warn => finding.owner.is_user(),
+        // A user can avoid a full /tmp, whoever has filled it.
+        Level::Warn => finding.owner.is_user() || finding.id == Id::DiskFull,
         Level::Unknown | Level::Ok | Level::Skip => false,
     }
 }
