@@ -23,6 +23,7 @@ for part in ${PARTS:-check gate inspections launch guests}; do
       tests/lab/tools.sh strace
       $out/bench python $out/slurm-preflight
       $out/bench why $out/slurm-preflight
+      $out/bench arrays "$PWD/$out/slurm-preflight"
       $out/bench log $out/slurm-preflight
       ;;
     gate) (ulimit -n 11000 && $out/bench gate && $out/bench account) ;;

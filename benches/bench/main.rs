@@ -9,6 +9,7 @@ mod run;
 #[allow(dead_code, reason = "the tests use the rest")]
 mod tree;
 
+mod arrays;
 mod inspections;
 
 use harness::gate;
@@ -23,6 +24,12 @@ use tree::Tree;
 
 fn main() {
     let words: Vec<_> = std::env::args().skip(1).collect();
+    if std::env::args()
+        .next()
+        .is_some_and(|name| name.ends_with("sacct"))
+    {
+        return arrays::answer_as_sacct(&words);
+    }
     match &words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["check", command, empty, peer @ ..] => check(command, empty, peer.first().copied()),
         ["python", command] => python(command),
@@ -35,6 +42,7 @@ fn main() {
         ),
         ["inspections", command] => inspections::measure(command),
         ["why", command] => why(command),
+        ["arrays", command] => arrays::measure(command),
         ["log", command] => log(command),
         ["gate"] => [1_000, 10_000].into_iter().for_each(through_the_gate),
         ["account"] => account(10_000),

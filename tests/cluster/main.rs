@@ -36,6 +36,7 @@ mod requeue;
 mod requeue_races;
 mod running;
 mod shm;
+mod sizing;
 mod thrashing;
 mod trust;
 mod usage;

@@ -29,6 +29,7 @@ mod resolver;
 mod save;
 mod settings;
 mod snapshots;
+mod usage;
 mod why;
 mod why_arrays;
 mod why_errors;

@@ -1,4 +1,4 @@
-//! A job after the fact. Slurm's record and the output come in; `why` is pure.
+//! A job after the fact. Slurm's record and the output come in; `why` and `usage` are pure.
 //!
 //! Only `read` runs commands and opens files. Nothing here knows how the plugin words things.
 
@@ -16,4 +16,5 @@ pub mod resources;
 pub mod runs;
 mod shell;
 pub mod state;
+pub mod usage;
 pub mod why;

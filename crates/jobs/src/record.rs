@@ -1,7 +1,7 @@
 //! What Slurm knows of a job.
 
 use crate::history::Cancellation;
-use crate::job_id::Tasks;
+use crate::job_id::{JobId, Tasks};
 use crate::resources::{Resources, StepUse};
 use crate::state::State;
 use checks::workload::sbatch::{self, Asked};
@@ -186,6 +186,23 @@ impl Record {
     /// Returns the array's number, or else the job's own id.
     pub fn family(&self) -> &str {
         self.array().map_or(&self.id, |array| array.number)
+    }
+
+    /// Says whether `id` stands for this job, among those that Slurm has listed for several ids.
+    pub fn is_named_by(&self, id: &JobId) -> bool {
+        let whole = self.id.split(['_', '+']).next().unwrap_or_default();
+        // Only Slurm knows which job a SLUID or a pending task belongs to.
+        let is_a_pending_task = self.id.contains('[') && id.job.starts_with(&format!("{whole}_"));
+        let is_its = id.job.starts_with('s')
+            || is_a_pending_task
+            || [whole, &self.id, &self.number].contains(&id.job.as_str());
+        is_its && (id.tasks.is_none() || !self.tasks(id.tasks.as_ref()).is_empty())
+    }
+
+    /// Returns its place in a heterogeneous job, whose components each have a request of their own.
+    pub fn component(&self) -> Option<&str> {
+        let (_, place) = self.id.split_once('+')?;
+        Some(place)
     }
 
     /// scontrol does not take the `%5` with which squeue ends a list of tasks.

@@ -5,6 +5,7 @@ use jiff::tz::TimeZone;
 use jobs::evidence::{Evidence, NamedBy};
 use jobs::read::{output_file, sacct, squeue};
 use jobs::record::Record;
+use jobs::usage::{run::Run, summary::Summary, table};
 use jobs::why::{array, explanation::Explained, job::explain};
 use std::time::Instant;
 
@@ -78,6 +79,13 @@ fn ask_about(job: &Record, output: &[u8]) {
         return;
     };
     let evidence = Evidence::of(job, output, NamedBy::User, true);
+    if let Some(summary) = Summary::of(&[Run::of(job, &evidence)], None) {
+        let style = table::Style {
+            has_utf8: true,
+            has_colour: false,
+        };
+        assert_is_text(&table::text(&summary, style));
+    }
     let explanation = explain(job, None, evidence);
     assert_is_text(&explanation.text(&TimeZone::UTC));
     assert_is_text(&array::summary(

@@ -7,6 +7,7 @@ mod exec;
 mod explain;
 mod for_plugin;
 mod generate;
+mod job_options;
 mod limits;
 mod log;
 mod mpi;
@@ -15,6 +16,7 @@ mod pmi;
 mod progress;
 mod saved;
 mod since;
+mod usage;
 mod why;
 
 use ::log::LevelFilter;
@@ -38,6 +40,10 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show why a job failed or does not start, and what to do about it
+    Why(why::Arguments),
+    /// Show what jobs asked for and used, and what to request next time
+    Usage(usage::Arguments),
     /// Check /dev/shm, limits, GPUs, RDMA, the network and MPI as this process sees them
     Check(check::Arguments),
     /// Run the checks, then run the program. For use inside a container
@@ -50,8 +56,6 @@ enum Command {
     Mpi(mpi::Arguments),
     /// Test the PMI bootstrap across all ranks: run it under srun or mpiexec
     Pmi(pmi::Arguments),
-    /// Show what happened to one of your jobs, and what to do about it
-    Why(why::Arguments),
     /// Summarise what the plugin refused and what was killed, from slurmd's logs
     Log(log::Arguments),
     /// Check that the plugin is installed correctly on this machine
@@ -96,6 +100,7 @@ pub fn run_command(ping_program: Option<&[u8]>) -> ExitCode {
         Some(Command::Mpi(arguments)) => mpi::run(arguments),
         Some(Command::Pmi(arguments)) => pmi::run(arguments),
         Some(Command::Why(arguments)) => why::run(arguments),
+        Some(Command::Usage(arguments)) => usage::run(arguments),
         Some(Command::Log(arguments)) => log::run(arguments),
         Some(Command::Doctor(arguments)) => doctor::run(arguments),
         Some(Command::Generate(arguments)) => generate::run(arguments, Arguments::command()),

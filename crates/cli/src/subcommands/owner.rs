@@ -13,7 +13,7 @@ const NOGROUP: Gid = Gid::from_raw(65534);
 
 /// Call this before any file of the jobs is opened. `output` is a file that the caller has named.
 pub fn take_the_rights_of(records: &[Record], output: Option<&Path>) -> Result<(), Failure> {
-    if !geteuid().is_root() {
+    if !geteuid().is_root() || records.is_empty() {
         return Ok(());
     }
     let owner = owner_of(records, output)

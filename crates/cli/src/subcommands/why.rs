@@ -1,14 +1,14 @@
 //! `why`: what happened to a job, and what to do about it.
 
 use super::common::{Done, Failure, TextOrJson, print};
-use super::{owner, progress, since};
+use super::job_options::{JobOptions, TIME_TO_READ};
+use super::{owner, progress};
 use crate::report::formats::JSON_SCHEMA;
 use jiff::tz::TimeZone;
-use jiff::{SignedDuration, Timestamp};
 use jobs::job_id::{self, JobId};
 use jobs::read::gather::Gatherer;
 use jobs::read::script;
-use jobs::read::slurm::{Answer, Slurm, Wanted};
+use jobs::read::slurm::Wanted;
 use jobs::record::Record;
 use jobs::why::explanation::{Explained, Explanation};
 use jobs::why::job::explain;
@@ -17,50 +17,7 @@ use jobs::why::{array, recent};
 use nix::unistd::getuid;
 use serde::Serialize;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
-
-/// After this, no further output is opened, and only the two ends of an open one are read.
-pub const TIME_TO_READ: Duration = Duration::from_millis(1200);
-const ONE_WEEK: SignedDuration = SignedDuration::from_hours(7 * 24);
-
-/// `why` and `usage` share these.
-#[derive(clap::Args)]
-pub struct Where {
-    /// Without a job: how far back to look, as in 1h, 7d or 2026-03-01 [default: 7d]
-    #[arg(long, value_name = "TIME", value_parser = since::parse, conflicts_with = "job")]
-    since: Option<Timestamp>,
-    /// The cluster that ran the job
-    #[arg(short = 'M', long, alias = "clusters", value_name = "CLUSTER")]
-    cluster: Option<String>,
-    #[arg(long, value_enum, default_value = "text", ignore_case = true)]
-    pub format: TextOrJson,
-}
-
-impl Where {
-    pub fn slurm(&self) -> Slurm {
-        Slurm::of(self.cluster.as_deref())
-    }
-
-    /// Returns the start of the time that is asked about, in seconds since 1970.
-    pub fn since(&self) -> u64 {
-        let since = self.since.unwrap_or(Timestamp::now() - ONE_WEEK);
-        since.as_second().max(0).unsigned_abs()
-    }
-
-    pub fn ask(&self, wanted: &Wanted) -> Result<Answer, String> {
-        progress::showing("asking Slurm", || self.slurm().records(wanted))
-    }
-
-    pub fn recent_jobs(&self) -> Result<Answer, Failure> {
-        let wanted = Wanted::RecentOf {
-            uid: getuid().as_raw(),
-            since: self.since(),
-        };
-        Ok(self
-            .ask(&wanted)
-            .map_err(|why| format!("Slurm cannot be asked ({why})"))?)
-    }
-}
+use std::time::Instant;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -72,7 +29,7 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE", conflicts_with = "since")]
     output: Option<PathBuf>,
     #[command(flatten)]
-    place: Where,
+    options: JobOptions,
 }
 
 #[derive(Default, Serialize)]
@@ -100,7 +57,7 @@ pub fn run(arguments: Arguments) -> Done {
     let answer = match (&arguments.job, &arguments.output) {
         (Some(id), _) => about(records_of(id, &arguments)?, Some(id), &arguments)?,
         (None, Some(_)) => about(vec![Record::forgotten("")], None, &arguments)?,
-        (None, None) => about_recent_jobs(&arguments.place)?,
+        (None, None) => about_recent_jobs(&arguments.options)?,
     };
     print(&answer)?;
     Ok(0)
@@ -109,7 +66,7 @@ pub fn run(arguments: Arguments) -> Done {
 /// Returns at least one record.
 fn records_of(id: &JobId, arguments: &Arguments) -> Result<Vec<Record>, Failure> {
     let job = &id.job;
-    let mut records = match arguments.place.ask(&Wanted::Jobs(job)) {
+    let mut records = match arguments.options.ask(&Wanted::Jobs(job)) {
         Ok(answer) => answer.jobs,
         // The output alone still tells much.
         Err(_) if arguments.output.is_some() => vec![Record::forgotten(job)],
@@ -134,7 +91,7 @@ fn about(
 ) -> Result<String, Failure> {
     let output = arguments.output.as_deref();
     owner::take_the_rights_of(&records, output)?;
-    let slurm = arguments.place.slurm();
+    let slurm = arguments.options.slurm();
     script::add_to(&mut records, &slurm);
 
     let mut gatherer = Gatherer::new(slurm, Instant::now() + TIME_TO_READ);
@@ -158,7 +115,7 @@ fn about(
     let array = array_to_sum_up(&records);
     let wanted = id.and_then(|id| id.tasks.as_ref());
     let current_dir = std::env::current_dir().ok();
-    if arguments.place.format == TextOrJson::Json {
+    if arguments.options.format == TextOrJson::Json {
         let reruns = array.map(|_| reruns(&parts, wanted, current_dir.as_deref()));
         return Ok(as_json(&parts, reruns.unwrap_or_default()));
     }
@@ -198,22 +155,22 @@ fn array_to_sum_up(records: &[Record]) -> Option<&str> {
     None
 }
 
-fn about_recent_jobs(place: &Where) -> Result<String, Failure> {
-    let answer = place.recent_jobs()?;
+fn about_recent_jobs(options: &JobOptions) -> Result<String, Failure> {
+    let answer = options.recent_jobs()?;
     let list = recent::bad_jobs(&answer.jobs, getuid().as_raw());
     let jobs: Vec<&Record> = list.shown.iter().map(|listed| listed.job).collect();
-    let gatherer = Gatherer::new(place.slurm(), Instant::now() + TIME_TO_READ);
+    let gatherer = Gatherer::new(options.slurm(), Instant::now() + TIME_TO_READ);
     let all_evidence = progress::showing("reading the outputs", || gatherer.for_all(&jobs));
     let mut explanations = Vec::new();
     for (job, evidence) in jobs.into_iter().zip(all_evidence) {
         explanations.push(explain(job, None, evidence));
     }
     let reach = recent::Reach {
-        since: place.since(),
+        since: options.since(),
         without_accounting: answer.without_accounting.as_deref(),
         zone: &TimeZone::system(),
     };
-    if place.format == TextOrJson::Text {
+    if options.format == TextOrJson::Text {
         return Ok(recent::text(&list, &explanations, &reach));
     }
     let json = Json {

@@ -9,4 +9,5 @@ pub mod sacct;
 pub mod script;
 pub mod slurm;
 pub mod squeue;
+pub mod sstat;
 mod trial_write;

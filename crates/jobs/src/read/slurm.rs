@@ -71,6 +71,11 @@ impl Slurm {
         })
     }
 
+    /// sstat can ask only the cluster that it runs on.
+    pub fn is_local(&self) -> bool {
+        self.cluster.is_none()
+    }
+
     /// Puts the option that chooses the cluster in front of `arguments`.
     pub(super) fn with_cluster(&self, arguments: &[String]) -> Vec<String> {
         let cluster = self.cluster.iter().map(|name| format!("--clusters={name}"));

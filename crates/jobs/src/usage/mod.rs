@@ -1,0 +1,7 @@
+//! What jobs have asked for and used, and one request for next time. Nothing here runs a command or opens a file.
+
+pub mod list;
+mod next;
+pub mod run;
+pub mod summary;
+pub mod table;

@@ -1,0 +1,205 @@
+//! What one job has used, from our measurement or else from Slurm's record.
+
+use crate::evidence::Evidence;
+use crate::history::{History, MeasuredNeed, RemarkKind};
+use crate::record::{Record, Step};
+use crate::state::State;
+use protocol::finding::{Id, MIB};
+use protocol::memory::{Bound, Per};
+use protocol::report::comment;
+use serde::Serialize;
+
+/// Slurm may take a sample only every 30 s. Of a run that is shorter than two, it may have seen only the shell.
+const SHORT_RUN: u64 = 60;
+const ONLY_A_SHELL: u64 = 8 * MIB;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum End {
+    Completed,
+    /// It was killed or slowed for lack of memory.
+    OutOfMemory,
+    TimedOut,
+    Failed,
+    Running,
+    Pending,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Memory {
+    /// The plugin has measured the need of the fullest node, and the files that were mapped beside it.
+    Measured {
+        bytes: u64,
+        mapped: u64,
+    },
+    /// This is Slurm's figure, which may count file cache or miss a spike.
+    Recorded(u64),
+    /// The run was over before Slurm had a good look at it.
+    TooShort,
+    Unknown,
+}
+
+/// A run is the latest run of one job.
+pub struct Run<'a> {
+    pub job: &'a Record,
+    pub end: End,
+    pub memory: Memory,
+    /// The plugin has seen the job ask for its memory in this form.
+    pub per: Option<Per>,
+    /// This is the highest limit on a node at which this run or an earlier one was killed, or 0.
+    pub killed_at: u64,
+}
+
+impl Memory {
+    pub fn bytes(self) -> Option<u64> {
+        match self {
+            Self::Measured { bytes, .. } | Self::Recorded(bytes) => Some(bytes),
+            Self::TooShort | Self::Unknown => None,
+        }
+    }
+
+    /// Returns what a request must have room for.
+    pub fn with_mapped_files(self) -> Option<u64> {
+        match self {
+            Self::Measured { bytes, mapped } => Some(bytes.saturating_add(mapped)),
+            _ => self.bytes(),
+        }
+    }
+}
+
+impl<'a> Run<'a> {
+    pub fn of(job: &'a Record, evidence: &Evidence) -> Self {
+        let measured = measured_need(&evidence.latest_run);
+        let end = end_of(job, &evidence.latest_run, measured);
+        let mut killed_at = earlier_kills(job, evidence);
+        if end == End::OutOfMemory {
+            killed_at = killed_at.max(job.memory_limit().unwrap_or(0));
+        }
+        let memory = match measured {
+            Some(need) if need.is_complete && need.bound != Bound::TooLittle => Memory::Measured {
+                bytes: need.bytes,
+                mapped: need.mapped,
+            },
+            _ => recorded_memory(job),
+        };
+        Self {
+            job,
+            end,
+            memory,
+            per: measured.and_then(|need| need.per),
+            killed_at,
+        }
+    }
+
+    /// Returns how many CPUs it has kept busy on average.
+    pub fn busy_cpus(&self) -> Option<f64> {
+        Some(self.job.cpu_seconds()? / self.job.elapsed?.max(1) as f64)
+    }
+}
+
+/// Only the batch step's line covers the whole job.
+fn measured_need(run: &History) -> Option<MeasuredNeed> {
+    for remark in run.remarks.iter().rev() {
+        let is_the_jobs = remark
+            .step
+            .as_ref()
+            .is_some_and(|step| step.ends_with(".batch"));
+        if let RemarkKind::Measured(need) = remark.kind
+            && is_the_jobs
+        {
+            return Some(need);
+        }
+    }
+    None
+}
+
+fn lacks_memory(id: Option<Id>) -> bool {
+    matches!(id, Some(Id::OomKill | Id::MemoryThrashing))
+}
+
+fn has_a_killed_step(job: &Record) -> bool {
+    let mut outcomes = job
+        .steps
+        .iter()
+        .map(|step| &step.outcome)
+        .chain([&job.outcome]);
+    outcomes.any(|outcome| outcome.state == State::OutOfMemory)
+}
+
+fn end_of(job: &Record, run: &History, measured: Option<MeasuredNeed>) -> End {
+    let has_a_report = run
+        .findings
+        .iter()
+        .any(|finding| lacks_memory(finding.id) && !finding.follows_the_cancel);
+    let had_too_little = measured.is_some_and(|need| need.bound == Bound::TooLittle);
+    match job.outcome.state {
+        State::Pending | State::Requeued => End::Pending,
+        State::Running | State::Suspended | State::Configuring => End::Running,
+        State::Timeout if !has_a_report => End::TimedOut,
+        _ if has_a_report || had_too_little || has_a_killed_step(job) => End::OutOfMemory,
+        State::Completed | State::Completing if job.first_bad_step().is_none() => End::Completed,
+        _ => End::Failed,
+    }
+}
+
+/// A requeued job's earlier runs are known from the output, from the job's comment, and from sacct.
+fn earlier_kills(job: &Record, evidence: &Evidence) -> u64 {
+    let mut limits = Vec::new();
+    for finding in evidence.earlier_run.iter().flat_map(|run| &run.findings) {
+        if lacks_memory(finding.id) {
+            limits.extend(finding.limit);
+        }
+    }
+    for note in comment::requeues(&job.comment, job.restarts).values() {
+        limits.extend(
+            note.get("limit")
+                .and_then(|limit| limit.parse::<u64>().ok()),
+        );
+    }
+    if let Some(earlier) = &job.earlier_run
+        && has_a_killed_step(earlier)
+    {
+        limits.extend(earlier.memory_limit());
+    }
+    limits.into_iter().max().unwrap_or(0)
+}
+
+fn recorded_memory(job: &Record) -> Memory {
+    let Some(bytes) = most_at_once(&job.steps) else {
+        return Memory::Unknown;
+    };
+    if bytes < ONLY_A_SHELL && job.elapsed < Some(SHORT_RUN) {
+        return Memory::TooShort;
+    }
+    // Steps that ran together may have had their peaks at different times, or on different nodes.
+    Memory::Recorded(bytes.min(job.memory_limit().unwrap_or(u64::MAX)))
+}
+
+/// Slurm records each step by itself, so those that ran at the same time are added up.
+fn most_at_once(steps: &[Step]) -> Option<u64> {
+    let mut changes: Vec<(u64, i128)> = Vec::new();
+    for step in steps {
+        let Some(used) = &step.used else {
+            if step.name == "extern" {
+                continue;
+            }
+            return None;
+        };
+        let bytes = i128::from(used.memory_per_node());
+        let start = step.start.unwrap_or(0);
+        // Times are whole seconds. A step that ends in the second in which the next starts has not run beside it.
+        let end = match step.end {
+            Some(end) if step.name != "batch" => end.max(start.saturating_add(1)),
+            _ => u64::MAX,
+        };
+        changes.extend([(start, bytes), (end, -bytes)]);
+    }
+    changes.sort_unstable();
+    let mut in_use = 0;
+    let mut most = None;
+    for (_, change) in changes {
+        in_use += change;
+        most = most.max(Some(in_use));
+    }
+    u64::try_from(most?).ok()
+}

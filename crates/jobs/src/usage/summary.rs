@@ -1,0 +1,213 @@
+//! All that `usage` says about one set of jobs, as data.
+
+use super::next::{Next, requested_cpus};
+use super::run::{End, Memory, Run};
+use crate::clock;
+use crate::job_id::Tasks;
+use crate::record::Record;
+use crate::shell::quote;
+use protocol::finding::text::{count, ranges};
+use protocol::finding::{Bytes, MIB};
+use protocol::memory::Per;
+use serde::Serialize;
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Sizes are in bytes for each node, and times in seconds.
+#[derive(Serialize)]
+pub struct Summary {
+    /// These are the jobs, and the arrays by their numbers.
+    pub jobs: Vec<String>,
+    pub name: String,
+    #[serde(skip)]
+    pub is_an_array: bool,
+    /// So many jobs or tasks have come to each end.
+    pub runs: BTreeMap<End, usize>,
+    /// The figures below are those of so many runs: the completed ones, or all if there is none.
+    pub runs_shown: usize,
+    pub memory: Use<u64>,
+    pub time: Use<u64>,
+    pub cpus: Use<f64>,
+    pub next: Option<NextRequest>,
+    /// This command gives the pending tasks of an array that request.
+    pub update_pending: Option<String>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Use<T> {
+    pub requested: Option<T>,
+    pub median: Option<T>,
+    pub largest: Option<T>,
+    pub is_about_right: bool,
+}
+
+#[derive(Serialize)]
+pub struct NextRequest {
+    /// These are the words of an `#SBATCH` line.
+    pub options: String,
+    pub memory_option: Option<&'static str>,
+    pub memory: Option<u64>,
+    pub time: Option<u64>,
+    pub cpus: Option<u32>,
+}
+
+impl<T: Copy + PartialOrd> Use<T> {
+    fn of(requested: Option<T>, used: impl Iterator<Item = T>, is_about_right: bool) -> Self {
+        let mut used: Vec<T> = used.collect();
+        used.sort_by(|one, other| one.partial_cmp(other).expect("no figure is NaN"));
+        Self {
+            requested,
+            median: used.get(used.len() / 2).copied(),
+            largest: used.last().copied(),
+            is_about_right,
+        }
+    }
+}
+
+/// Returns the job that shows best how these are submitted today.
+pub fn latest<'a>(jobs: impl IntoIterator<Item = &'a Record>) -> Option<&'a Record> {
+    jobs.into_iter()
+        .max_by_key(|job| (job.has_started(), job.start))
+}
+
+impl Summary {
+    /// `wanted` has the only tasks that are asked about. Returns `None` if there are no runs.
+    pub fn of(runs: &[Run], wanted: Option<&Tasks>) -> Option<Self> {
+        let latest = latest(runs.iter().map(|run| run.job))?;
+        let next = Next::of(runs, latest);
+        let mut counts = BTreeMap::new();
+        for run in runs {
+            *counts.entry(run.end).or_default() += run.job.tasks(wanted).len().max(1);
+        }
+        let has_completed = counts.contains_key(&End::Completed);
+        let is_shown =
+            |run: &&Run| run.end == End::Completed || (!has_completed && run.job.has_started());
+        let shown: Vec<&Run> = runs.iter().filter(is_shown).collect();
+        let families: BTreeSet<&str> = runs.iter().map(|run| run.job.family()).collect();
+        let is_an_array =
+            families.len() == 1 && latest.array().is_some() && counts.values().sum::<usize>() > 1;
+        let cpus = Some(requested_cpus(latest)).filter(|cpus| *cpus > 0);
+        let mut jobs: Vec<String> = families.into_iter().map(String::from).collect();
+        if runs.len() == 1 && !is_an_array {
+            jobs = vec![latest.id.clone()];
+        }
+        Some(Self {
+            jobs,
+            name: latest.name.clone(),
+            is_an_array,
+            runs: counts,
+            runs_shown: shown.len(),
+            memory: Use::of(
+                latest.memory_limit(),
+                shown.iter().filter_map(|run| run.memory.bytes()),
+                next.memory_is_about_right,
+            ),
+            time: Use::of(
+                latest.time_limit,
+                shown.iter().filter_map(|run| run.job.elapsed),
+                next.time_is_about_right,
+            ),
+            cpus: Use::of(
+                cpus.map(f64::from),
+                shown.iter().filter_map(|run| run.busy_cpus()),
+                false,
+            ),
+            next: next_request(&next),
+            update_pending: if is_an_array {
+                update_pending(runs, &next, wanted)
+            } else {
+                None
+            },
+            notes: notes(runs, &shown, latest),
+        })
+    }
+}
+
+fn next_request(next: &Next) -> Option<NextRequest> {
+    let options = next.options();
+    if options.is_empty() {
+        return None;
+    }
+    Some(NextRequest {
+        options: options.join(" "),
+        memory_option: next.memory.map(|memory| memory.per.option()),
+        memory: next.memory.map(|memory| memory.bytes),
+        time: next.time,
+        cpus: if next.one_cpu { Some(1) } else { None },
+    })
+}
+
+fn update_pending(runs: &[Run], next: &Next, wanted: Option<&Tasks>) -> Option<String> {
+    // A task that has been requeued for more memory keeps what it has got.
+    let is_waiting = |run: &&Run| run.end == End::Pending && run.job.restarts == 0;
+    let pending: Vec<&Record> = runs.iter().filter(is_waiting).map(|run| run.job).collect();
+    let first = pending.first()?;
+    let mut changes = Vec::new();
+    if let Some(memory) = next.memory_with_the_same_cpus
+        && !next.memory_is_about_right
+    {
+        match memory.per {
+            Per::Node => changes.push(format!("MinMemoryNode={}", memory.bytes / MIB)),
+            Per::Cpu => changes.push(format!("MinMemoryCPU={}", memory.bytes / MIB)),
+            Per::Gpu => {}
+        }
+    }
+    // Only an admin may raise a time limit.
+    if let Some(time) = next.time
+        && first.time_limit.is_none_or(|limit| time < limit)
+    {
+        changes.push(format!("TimeLimit={}", clock::length(time)));
+    }
+    if changes.is_empty() {
+        return None;
+    }
+    let mut tasks: Vec<u64> = pending.iter().flat_map(|job| job.tasks(wanted)).collect();
+    tasks.sort_unstable();
+    tasks.dedup();
+    let id = quote(&format!("JobId={}_[{}]", first.family(), ranges(&tasks, 0)));
+    Some(format!("scontrol update {id} {}", changes.join(" ")))
+}
+
+fn notes(runs: &[Run], shown: &[&Run], latest: &Record) -> Vec<String> {
+    let mut notes = Vec::new();
+    let with = |is_it: fn(&Memory) -> bool| shown.iter().filter(|run| is_it(&run.memory)).count();
+    let which = |some: usize| {
+        if some == shown.len() {
+            String::new()
+        } else {
+            format!(" of {}", count(some, "run"))
+        }
+    };
+    let recorded = with(|memory| matches!(memory, Memory::Recorded(_)));
+    if recorded > 0 {
+        notes.push(format!(
+            "The memory{} is Slurm's figure, which may count file cache or miss a spike.",
+            which(recorded)
+        ));
+    }
+    let too_short = with(|memory| *memory == Memory::TooShort);
+    if too_short > 0 {
+        notes.push(format!(
+            "The memory{} is not known, since Slurm had too little time to see it.",
+            which(too_short)
+        ));
+    }
+    let unknown = with(|memory| *memory == Memory::Unknown);
+    if unknown > 0 {
+        notes.push(format!(
+            "Slurm has not recorded the memory{}. If your site has the plugin, --preflight-usage measures it.",
+            which(unknown)
+        ));
+    }
+    if latest.allocated.nodes > 1 {
+        notes.push("Memory is for the fullest node, and CPUs are for the whole job.".into());
+    }
+    let killed_at = runs.iter().map(|run| run.killed_at).max().unwrap_or(0);
+    if killed_at > 0 {
+        notes.push(format!(
+            "A run had too little memory with {}.",
+            Bytes(killed_at)
+        ));
+    }
+    notes
+}
