@@ -37,7 +37,7 @@ impl Identity {
                 self.uid,
             ))?;
         }
-        // It still has slurmstepd's memory.
+        // This process still holds a copy of slurmstepd's memory, which the user must not read.
         nix::sys::prctl::set_dumpable(false)
     }
 }

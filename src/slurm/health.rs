@@ -16,9 +16,9 @@ const STAMP: &CStr = c"trusted.slurm-preflight.health";
 const PAUSE: Duration = Duration::from_secs(60);
 /// As slurmd gives it.
 const TIME_LIMIT: &str = "60";
-const TIMEOUT: [&str; 2] = ["/usr/bin/timeout", "/bin/timeout"];
+const TIMEOUT_PROGRAMS: [&str; 2] = ["/usr/bin/timeout", "/bin/timeout"];
 
-/// Returns the program, unless it is too soon.
+/// Starts the program, and returns its path. Returns `None` if it has run within the last minute.
 pub fn run(node: &str, outside: &Outside) -> io::Result<Option<String>> {
     if !is_our_turn(&outside.cgroup)? {
         return Ok(None);
@@ -27,7 +27,7 @@ pub fn run(node: &str, outside: &Outside) -> io::Result<Option<String>> {
     if program.is_empty() {
         return Err(io::Error::other(complaints::NO_HEALTH_CHECK_PROGRAM));
     }
-    let timeout = TIMEOUT
+    let timeout = TIMEOUT_PROGRAMS
         .into_iter()
         .find(|path| Path::new(path).exists())
         .ok_or(io::Error::other(complaints::NO_TIMEOUT_PROGRAM))?;

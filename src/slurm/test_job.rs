@@ -30,11 +30,12 @@ pub fn run(
     if let Some(change) = change {
         request.set(change, job);
     }
-    // The call has no way to say on whose behalf it is made.
+    // Slurm answers for whoever makes this call, so a fork with the owner's uid makes it.
     let answer = call_as_user(owner, TIMEOUT, || will_run(&mut request))
         .map_err(|error| CallError::NoAnswer(error.to_string()))?;
     let (code, partition) = answer.split_once(' ').unwrap_or_default();
     log::debug!("a test job with {change:?} gets Slurm's error number {code}");
+    // An answer that cannot be read counts as none.
     match code.parse().unwrap_or(libc::EAGAIN) {
         0 => Ok(TestResult::Runs {
             partition: partition.into(),

@@ -1,6 +1,6 @@
 //! In a node's first task, as the user: has the node checked, and carries out what `NodeStart` makes of that.
 
-use super::{idle_options, probe, restart, send_fds};
+use super::{idle_options, probe, restart, to_watcher};
 use crate::channel::Message;
 use crate::os::TaskFd;
 use crate::prepared::Prepared;
@@ -28,7 +28,7 @@ struct GateAddress {
     wait: Duration,
 }
 
-/// What the first task has come to.
+/// This is the result of the first task's work.
 #[derive(Default)]
 pub struct Conclusion {
     pub verdict: Verdict,
@@ -36,7 +36,7 @@ pub struct Conclusion {
     pub has_reached_srun: bool,
 }
 
-/// `repair` is what `--preflight-fix` has done.
+/// Checks the node, and agrees with srun. `repair` tells what `--preflight-fix` has changed, if anything.
 pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> Conclusion {
     fault::point("leader");
     debug_to_user(handle, prepared);
@@ -48,7 +48,7 @@ pub fn lead(handle: &Handle, prepared: &Prepared, repair: Option<Finding>) -> Co
     let surroundings = Surroundings {
         has_gate: gate.is_some(),
         has_watcher: WATCH.get().is_some(),
-        rank_offset: send_fds::rank_offset(handle),
+        rank_offset: to_watcher::rank_offset(handle),
     };
     let mut start = NodeStart::new(&prepared.step, surroundings);
     let mut conclusion = Conclusion::default();
@@ -92,12 +92,12 @@ fn check(
     repair: Option<Finding>,
 ) -> Event {
     let mode = prepared.step.policy.mode;
-    send_fds::before_the_checks(handle, prepared);
+    to_watcher::before_the_checks(handle, prepared);
     let mut outcome = Outcome::default();
     if mode > Mode::Off {
         outcome = probe::check(handle, prepared);
     }
-    send_fds::after_the_checks(handle, &outcome);
+    to_watcher::after_the_checks(handle, &outcome);
 
     let mut findings = outcome.findings;
     findings.extend(repair);
@@ -134,9 +134,9 @@ fn carry_out(action: Action) {
     match action {
         Action::Print(text) => restart::tell_user(&text),
         Action::Log(line) => api::log(&line),
-        Action::NoteTold(id, level) => send_fds::tell(&Message::Told(id, level)),
-        Action::NoteRefusal(id, owner) => send_fds::tell(&Message::Refused(id, owner)),
-        Action::RunHealthCheck => send_fds::tell(&Message::NodeIsAtFault),
+        Action::NoteTold(id, level) => to_watcher::tell(&Message::Told(id, level)),
+        Action::NoteRefusal(id, owner) => to_watcher::tell(&Message::Refused(id, owner)),
+        Action::RunHealthCheck => to_watcher::tell(&Message::NodeIsAtFault),
     }
 }
 
@@ -157,7 +157,7 @@ fn ask_srun(gate: Option<GateAddress>, report: &NodeReport, conclusion: &mut Con
 }
 
 fn ask_to_requeue(request: RequeueRequest) -> Event {
-    match send_fds::ask(&Question::Requeue(request)) {
+    match to_watcher::ask(&Question::Requeue(request)) {
         Some(answer) if answer.must_not_start => Event::Requeued,
         Some(_) => Event::NotRequeued,
         None => Event::WatcherIsSilent,

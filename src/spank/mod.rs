@@ -14,10 +14,10 @@ mod options;
 mod output;
 mod probe;
 mod restart;
-mod send_fds;
 mod stepd;
 mod submit;
 mod task;
+mod to_watcher;
 
 use crate::slurm::api::{self, Context, Handle};
 use crate::slurm::fault;

@@ -1,6 +1,6 @@
 //! In a node's first task, as the user: has the command check what the task will get, and send a ping.
 
-use super::send_fds;
+use super::to_watcher;
 use crate::channel::Message;
 use crate::prepared::Prepared;
 use crate::slurm::api::{self, Handle};
@@ -49,7 +49,7 @@ pub fn check(handle: &Handle, prepared: &Prepared) -> Outcome {
             .command
             .ask(PROBE, &input, mount, prepared.step.policy.deadline);
     if failure.is_of_the_installation() {
-        send_fds::tell(&Message::CommandIsUnusable);
+        to_watcher::tell(&Message::CommandIsUnusable);
     }
     conclude(&answers, &failure, &prepared.step.policy)
 }

@@ -1,6 +1,6 @@
 //! In a batch job's task, as the user: prepares a run that follows an earlier one.
 
-use super::send_fds;
+use super::to_watcher;
 use crate::prepared::Prepared;
 use crate::questions::Question;
 use crate::slurm::api::Handle;
@@ -22,7 +22,7 @@ pub fn may_start(handle: &Handle, prepared: &Prepared) -> bool {
     if handle.number("SLURM_RESTART_COUNT").unwrap_or(0) == 0 {
         return true;
     }
-    let answer = send_fds::ask(&Question::WhyRequeued).unwrap_or_default();
+    let answer = to_watcher::ask(&Question::WhyRequeued).unwrap_or_default();
     if !answer.text.is_empty() {
         tell_user(&answer.text);
         // The files of the script's sruns are kept too. Slurm has set this already if the user chose an open mode.

@@ -31,6 +31,7 @@ pub struct Memory {
     /// This is `cgroup.kill`, which Linux has from 5.14.
     pub kill_switch: Option<File>,
     kills: u64,
+    /// This is the step's `oom` counter at the last reading. It includes the cgroups below the step.
     hits_within: u64,
 }
 

@@ -11,7 +11,7 @@ use step::node::{Event, PeakMemory};
 impl Watcher {
     pub fn task_exited(&mut self, local_id: u32, wait_status: i32) {
         let status = decode(wait_status);
-        self.exited += 1;
+        self.exited_tasks += 1;
         self.was_terminated = status.is_one_of(&["TERM"]);
         // The task may have decided and exited since the channel was last read.
         if !self.has_verdict {
@@ -20,7 +20,7 @@ impl Watcher {
         if let Some(place) = self.tasks.iter().position(|task| task.local_id == local_id) {
             self.report_exit(place, status);
         }
-        if self.exited >= self.prepared.step.local_tasks {
+        if self.exited_tasks >= self.prepared.step.local_tasks {
             self.last_task_exited();
         } else if local_id == SharedPage::LEADER {
             // Slurm takes the terminal's closing for the end of the output.

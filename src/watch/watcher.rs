@@ -34,11 +34,11 @@ pub struct Watcher {
     pub rank_offset: u32,
     pub gpus: OwnGpus,
     pub tasks: Vec<Task>,
-    pub exited: u32,
+    pub exited_tasks: u32,
     pub output: UserOutput,
-    /// This is the task's connection to srun, and what has come of a frame. Nothing here waits for it.
+    /// This is the task's connection to srun, and the bytes of a frame that is not yet complete.
     pub srun: Option<(TcpStream, Vec<u8>)>,
-    /// These four are `None` until the tasks exist, and without cgroup v2.
+    // `memory`, `kills`, `kernel_log` and `throttle` are `None` until the tasks exist, and without cgroup v2.
     pub memory: Option<Memory>,
     pub kills: Option<KillReader>,
     pub kernel_log: Option<KernelLog>,
@@ -79,7 +79,7 @@ impl Watcher {
             rank_offset: 0,
             gpus: OwnGpus::default(),
             tasks: Vec::new(),
-            exited: 0,
+            exited_tasks: 0,
             output: UserOutput::default(),
             srun: None,
             memory: None,

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// Up to the release of this year and month, the private symbols that `spank::api` uses were compared with Slurm's source.
+/// Up to the release of this year and month, the private symbols that `slurm::api` uses were compared with Slurm's source.
 pub const NEWEST_CHECKED_SLURM: (u8, u8) = (26, 5);
 
 /// The site's settings for one partition.

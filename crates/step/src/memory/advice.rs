@@ -30,21 +30,21 @@ pub struct Shortage {
 /// The advice to the user, and the request that it names, if it names one.
 pub struct Fix {
     pub words: String,
-    more: Option<More>,
+    more: Option<LargerRequest>,
 }
 
 /// A larger limit for a node, and the request that gives it.
-struct More {
+struct LargerRequest {
     on_node: u64,
     request: MemoryRequest,
-    asker: Asker,
+    request_for: RequestFor,
     /// sbatch rejects a request that leaves --oom-requeue no room, so that option has to be turned off.
     ends_requeues: bool,
 }
 
 /// Where a larger request belongs.
 #[derive(Clone, Copy)]
-enum Asker {
+enum RequestFor {
     Job,
     /// The step has a request of its own.
     Step,
@@ -65,10 +65,10 @@ impl Fix {
             finding.add_figure("try", more.on_node);
             finding.add_figure("option", more.request.per.option());
             finding.add_figure("next", more.request.bytes);
-            match more.asker {
-                Asker::Job => {}
-                Asker::Step => finding.add_figure("for", "step"),
-                Asker::StepAndJob => finding.add_figure("for", "step,job"),
+            match more.request_for {
+                RequestFor::Job => {}
+                RequestFor::Step => finding.add_figure("for", "step"),
+                RequestFor::StepAndJob => finding.add_figure("for", "step,job"),
             }
             if more.ends_requeues {
                 finding.add_figure("oom_requeue", 0u32);
@@ -77,7 +77,7 @@ impl Fix {
     }
 
     /// Returns the fix of a kill whose report has been printed without one.
-    pub fn on_its_own(&self) -> Finding {
+    pub fn as_a_finding(&self) -> Finding {
         let mut finding = Finding::fail(Id::OomKill, Owner::Job, "").fix(&self.words);
         self.add_figures(&mut finding);
         finding
@@ -89,10 +89,10 @@ impl Shortage {
         let Some(more) = self.larger_limit(step) else {
             return Fix::plain(self.instead_of_a_larger_limit(step));
         };
-        let whose = match more.asker {
-            Asker::Job => "",
-            Asker::Step => " for the step",
-            Asker::StepAndJob => " for the step and for its job",
+        let whose = match more.request_for {
+            RequestFor::Job => "",
+            RequestFor::Step => " for the step",
+            RequestFor::StepAndJob => " for the step and for its job",
         };
         let mut options = more.request.to_string();
         if more.ends_requeues {
@@ -104,14 +104,14 @@ impl Shortage {
         }
     }
 
-    fn who_asks_for(&self, on_node: u64, step: &Step) -> Asker {
+    fn who_asks_for(&self, on_node: u64, step: &Step) -> RequestFor {
         if !self.is_the_steps || step.step_request.is_none() {
-            return Asker::Job;
+            return RequestFor::Job;
         }
         if on_node > step.job_memory {
-            return Asker::StepAndJob;
+            return RequestFor::StepAndJob;
         }
-        Asker::Step
+        RequestFor::Step
     }
 
     fn present_request(&self) -> MemoryRequest {
@@ -121,9 +121,10 @@ impl Shortage {
         })
     }
 
-    fn larger_limit(&self, step: &Step) -> Option<More> {
+    fn larger_limit(&self, step: &Step) -> Option<LargerRequest> {
         let most = self.most_on_a_node(step);
         let mut wanted = sizing::memory_after_a_kill(self.limit);
+        // A known need that no node can meet is left out here, and `after_a_kill` has other advice for it.
         if self.at_least <= most {
             wanted = wanted.max(self.at_least);
         }
@@ -133,10 +134,10 @@ impl Shortage {
         if request.bytes <= self.present_request().bytes {
             return None;
         }
-        Some(More {
+        Some(LargerRequest {
             on_node,
             request,
-            asker: self.who_asks_for(on_node, step),
+            request_for: self.who_asks_for(on_node, step),
             ends_requeues: step.policy.oom_requeue.is_some_and(|most| most <= on_node),
         })
     }

@@ -104,6 +104,7 @@ impl NodeStep {
             Event::Inspected(kind, answer) => self.inspected(kind, answer),
             Event::Called(call, result) => self.called(&call, result),
             // The node asks for the fate either for a need that it has measured, or for its own `WholeStep`.
+            // The answer is for a measured need if one is waiting, and otherwise for the node's own `WholeStep`.
             Event::Fate(fate) => match self.samples.untold_need.take() {
                 Some(need) => self.tell_need(need, fate),
                 None => self.tell_alone(Input::Fate(fate)),
@@ -163,8 +164,8 @@ impl NodeStep {
         self.actions.push(Action::Finish);
     }
 
-    /// Drops all work except the calls to slurmctld. To wait for those costs nothing, since
-    /// slurmstepd cannot end either while slurmctld is down.
+    /// Drops all work except the calls to slurmctld, which become due at once. Waiting for them
+    /// delays nothing, since slurmstepd cannot end while slurmctld is down.
     fn stop(&mut self) {
         self.log_total();
         self.phase = Phase::Finished;

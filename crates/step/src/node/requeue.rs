@@ -269,13 +269,13 @@ impl NodeStep {
         } else {
             advice::after_a_kill(&self.step, &kill)
         };
-        let advice = Some(fix.on_its_own());
+        let advice = Some(fix.as_a_finding());
         self.say(NodeEvent::NotRequeued { line, advice });
     }
 
     fn tell_of_no_requeue(&mut self, line: String) {
         let kill = self.requeuing.kill.take();
-        let advice = kill.map(|kill| advice::after_a_kill(&self.step, &kill).on_its_own());
+        let advice = kill.map(|kill| advice::after_a_kill(&self.step, &kill).as_a_finding());
         self.say(NodeEvent::NotRequeued { line, advice });
         self.answer_task(false);
     }

@@ -69,7 +69,7 @@ pub struct NodeStart<'a> {
     surroundings: Surroundings,
     findings: Vec<Finding>,
     decision: Decision,
-    /// It holds unless the job is requeued.
+    /// This is the verdict so far. The requeue of a batch script that was not refused overrides it.
     verdict: Verdict,
     /// Of the nodes that refuse a step, only one acts on that refusal.
     acts_on_the_refusal: bool,
@@ -92,8 +92,8 @@ impl<'a> NodeStart<'a> {
     pub fn on(&mut self, event: Event) -> Turn {
         let next = match event {
             Event::Checked { findings, fabric } => self.checked(findings, fabric),
-            Event::SrunReplied(reply) => self.follow(reply),
-            Event::SrunIsSilent => self.speak_alone(),
+            Event::SrunReplied(reply) => self.follow_sruns_reply(reply),
+            Event::SrunIsSilent => self.print_and_decide_alone(),
             Event::Requeued => self.requeued(),
             Event::NotRequeued => self.finish(),
             Event::WatcherIsSilent => self.finish_without_a_requeue(&NoRequeue::NoAnswer),
@@ -117,7 +117,7 @@ impl<'a> NodeStart<'a> {
             self.verdict = Verdict::RefusedAlone;
         }
         if !self.surroundings.has_gate {
-            return self.speak_alone();
+            return self.print_and_decide_alone();
         }
         // A node with nothing to say reports too, since srun keeps its port until it has heard every node.
         Next::AskSrun(self.report(fabric))
@@ -166,7 +166,7 @@ impl<'a> NodeStart<'a> {
     }
 
     /// With any reply, srun has taken over the printing of this node's findings.
-    fn follow(&mut self, reply: Reply) -> Next {
+    fn follow_sruns_reply(&mut self, reply: Reply) -> Next {
         let Reply::Verdict {
             refused,
             is_unanimous,
@@ -191,7 +191,7 @@ impl<'a> NodeStart<'a> {
         self.act_on_the_verdict(blame.unwrap_or(Blame::LeftToAnother))
     }
 
-    fn speak_alone(&mut self) -> Next {
+    fn print_and_decide_alone(&mut self) -> Next {
         let origin = &self.step.origin;
         let mut text = String::new();
         for finding in &self.decision.shown {
@@ -231,7 +231,7 @@ impl<'a> NodeStart<'a> {
             return self.finish();
         }
         self.acts_on_the_refusal = true;
-        self.ask_to_requeue(blame)
+        self.requeue_or_finish(blame)
     }
 
     /// A node can be at fault and still refuse nothing: outside `strict`, or under a site's default for a script.
@@ -244,8 +244,8 @@ impl<'a> NodeStart<'a> {
             return self.explain_if_the_user_asked(&NoRequeue::NotStrict);
         }
         if self.step.origin.step.is_batch() {
-            // `decide` has spared the script. If the job can move on, that is better still.
-            return self.ask_to_requeue(own_blame(self.step, &self.findings));
+            // A site's default never refuses a batch script. But the node is at fault, so the job is requeued if it may be.
+            return self.requeue_or_finish(own_blame(self.step, &self.findings));
         }
         self.finish()
     }
@@ -270,7 +270,7 @@ impl<'a> NodeStart<'a> {
         }
     }
 
-    fn ask_to_requeue(&mut self, blame: Blame) -> Next {
+    fn requeue_or_finish(&mut self, blame: Blame) -> Next {
         if self.step.policy.requeue.is_none() {
             return self.finish();
         }

@@ -8,6 +8,7 @@ use protocol::report::{self, StepName, hostlist};
 /// Two nodes have the same finding if its key is the same. Keys are ordered so that FAILs are printed first.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
+    /// It is false for a FAIL, so that FAILs sort first.
     is_lesser: bool,
     id: Id,
     level: Level,
@@ -56,6 +57,7 @@ impl Merged {
             nodes: Vec::new(),
             figures_differ: false,
         });
+        // Findings that differ only in their audience have the same figures.
         let with_the_same_audience = Finding {
             audience: entry.finding.audience,
             ..finding.clone()

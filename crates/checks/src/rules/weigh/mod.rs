@@ -57,6 +57,8 @@ fn without_repeats(findings: Vec<Finding>) -> Vec<Finding> {
     kept
 }
 
+/// A finding repeats an earlier one about the same things if it has the same level, or if that one is a WARN or a
+/// FAIL. An UNKNOWN is kept beside those.
 fn repeats(finding: &Finding, earlier: &Finding) -> bool {
     if earlier.id != finding.id || !earlier.subject.covers(&finding.subject) {
         return false;
@@ -74,8 +76,8 @@ fn settle(fault: Fault, case: &Case) -> Finding {
     } = fault;
     let launch = &case.facts.launch;
 
-    let is_the_hosts = describes_only_the_host(&finding, concern, &case.facts.workload);
-    if is_the_hosts && finding.level == Level::Ok {
+    let is_only_about_the_host = describes_only_the_host(&finding, concern, &case.facts.workload);
+    if is_only_about_the_host && finding.level == Level::Ok {
         finding.level = Level::Skip;
         finding.message = format!("on the host, {}", finding.message);
         return finding;
@@ -87,7 +89,7 @@ fn settle(fault: Fault, case: &Case) -> Finding {
     let by_concern = concerns::weight(concern, finding.owner, case);
     let by_timing = timing::weight(&finding, concern, case);
     let mut weight = by_concern.and(by_timing);
-    if is_doubtful || is_the_hosts {
+    if is_doubtful || is_only_about_the_host {
         weight = weight.and(WARN);
     }
 
