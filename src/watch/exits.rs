@@ -16,6 +16,8 @@ impl Watcher {
         // The task may have decided and exited since the channel was last read.
         if !self.has_verdict {
             self.read_channel();
+            // That may have taken the wake-up of a requeue's stage too.
+            self.read_stage();
         }
         if let Some(place) = self.tasks.iter().position(|task| task.local_id == local_id) {
             self.report_exit(place, status);

@@ -15,8 +15,23 @@ const MESSAGES_IN_A_ROW: usize = 4096;
 
 impl Watcher {
     pub fn read_channel(&mut self) {
-        // The verdict is read first, so that all that the task has sent before it is in the channel by now.
-        let verdict = self.prepared.page.verdict();
+        self.take_messages();
+        if self.has_verdict {
+            return;
+        }
+        // The verdict is read after the messages, since the wake-up for it may have been among them.
+        let Some(verdict) = self.prepared.page.verdict() else {
+            return;
+        };
+        // The task may have sent more between the last message that was read and its verdict.
+        self.take_messages();
+        self.has_verdict = true;
+        self.start.verdict = verdict;
+        let start = std::mem::take(&mut self.start);
+        self.feed(Event::Decided(start));
+    }
+
+    fn take_messages(&mut self) {
         for _ in 0..MESSAGES_IN_A_ROW {
             let Some(received) = self.channel.receive() else {
                 break;
@@ -24,14 +39,6 @@ impl Watcher {
             if let Some(message) = received.message {
                 self.take_message(message, received.fd);
             }
-        }
-        if let Some(verdict) = verdict
-            && !self.has_verdict
-        {
-            self.has_verdict = true;
-            self.start.verdict = verdict;
-            let start = std::mem::take(&mut self.start);
-            self.feed(Event::Decided(start));
         }
     }
 
