@@ -72,7 +72,13 @@ impl Watcher {
     fn take_question(&mut self, question: Question) {
         let asker = self.channel.asker_of(&question);
         match question {
-            Question::WhyRequeued => asker.answer(&self.why_requeued()),
+            Question::WhyRequeued => {
+                // The answer costs a call to slurmctld, which a task must not have root repeat.
+                let is_batch = self.prepared.step.origin.step.is_batch();
+                if is_batch && !std::mem::replace(&mut self.has_said_why_requeued, true) {
+                    asker.answer(&self.why_requeued());
+                }
+            }
             Question::Requeue(request) => {
                 self.asker = Some(asker);
                 self.feed(Event::AskedToRequeue(request));

@@ -50,6 +50,7 @@ pub struct Watcher {
     /// The task that has asked for a requeue.
     pub asker: Option<Asker>,
     pub has_asked_for_the_ceiling: bool,
+    pub has_said_why_requeued: bool,
     pub shm: ShmWatch,
     pub directories: Directories,
     pub inspector: Inspector,
@@ -91,6 +92,7 @@ impl Watcher {
             requeue: None,
             asker: None,
             has_asked_for_the_ceiling: false,
+            has_said_why_requeued: false,
             shm: ShmWatch::default(),
             directories: Directories::default(),
             inspector: Inspector::new(prepared, schedule),
