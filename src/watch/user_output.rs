@@ -1,6 +1,7 @@
 //! The step's own stderr, for when srun does not print for it.
 
 use crate::os::with_timeout;
+use protocol::report::fields;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
@@ -17,7 +18,10 @@ pub struct UserOutput {
 }
 
 impl UserOutput {
-    pub fn print(&mut self, text: String) {
+    pub fn print(&mut self, mut text: String) {
+        if self.terminal.is_some() {
+            text = fields::removed_from(&text);
+        }
         if self.late_writes >= MOST_LATE_WRITES {
             return;
         }

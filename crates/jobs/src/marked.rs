@@ -1,6 +1,7 @@
 //! The lines of an output that the plugin or Slurm has written, and their frames.
 //!
 //! The words of our lines are only shown, and never understood. What `why` knows comes from their fields.
+//! A line without fields is only searched for the name of a step, so that it is not shown for another job.
 
 use protocol::finding::{Id, Level};
 

@@ -8,6 +8,9 @@ use protocol::finding::{Id, Level};
 use protocol::memory::{Bound, Per};
 use protocol::report::fields;
 
+/// A run that is being ended prints at most this many bytes after Slurm's line.
+const LAST_WORDS: u64 = 64 << 10;
+
 /// Returns each run that is still in the output, oldest first. There is at least one.
 pub fn from_lines(lines: &[Marked]) -> Vec<History> {
     let mut reader = Reader::default();
@@ -149,17 +152,20 @@ impl Reader {
         fix.take_request_from(|key| line.get(key));
         let id = line.get("id").and_then(Id::from_name);
         for finding in &mut self.run.findings {
-            if finding.id == id && finding.fix.is_none() {
+            if finding.id == id && finding.fix.is_none() && finding.step == step_of(line) {
                 finding.fix = Some(fix.clone());
             }
         }
     }
 
     fn mark_as_fatal(&mut self, line: &Fields) {
+        let step = step_of(line);
         let names = line.get("ids").unwrap_or_default().split(',');
         for id in names.filter_map(Id::from_name).take(Id::ALL.len()) {
             let mut findings = self.run.findings.iter_mut();
-            if let Some(latest) = findings.rfind(|finding| finding.id == Some(id)) {
+            if let Some(latest) =
+                findings.rfind(|finding| finding.id == Some(id) && finding.step == step)
+            {
                 latest.was_fatal = true;
             }
         }
@@ -188,8 +194,10 @@ impl Reader {
     }
 
     fn restart(&mut self, offset: u64) {
+        // More output than a step's last words means that a whole run lies between the two lines.
+        let is_the_same_requeue = offset.saturating_sub(self.run.start) <= LAST_WORDS;
         self.begin_run(offset);
-        if !std::mem::take(&mut self.follows_slurms_requeue) {
+        if !std::mem::take(&mut self.follows_slurms_requeue) || !is_the_same_requeue {
             return;
         }
         // What was printed since Slurm's line still belongs to the run that was requeued.
