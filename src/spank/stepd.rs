@@ -10,7 +10,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use protocol::finding::MIB;
 use protocol::finding::text::excerpt;
 use protocol::memory::MemoryRequest;
-use protocol::policy::{Mode, Policy, Site};
+use protocol::policy::{Flag, Mode, Policy, Site};
 use protocol::probe::{InUse, NodeMounts};
 use protocol::report::StepId;
 use protocol::report::logfmt::Origin;
@@ -159,6 +159,7 @@ fn describe_step(handle: &Handle, policy: Policy, step_memory: Option<&str>) -> 
         invitation: None,
         is_under_open_mpi: false,
         prints_on_a_terminal: false,
+        asks_for_usage_itself: options::is_new_in_this_step(handle, Flag::Usage),
         policy,
         slurm_has_option: api::HAS_OOM_KILL_STEP,
         job_request: MemoryRequest::explaining(job_memory, stated, step_request),

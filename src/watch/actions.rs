@@ -96,7 +96,10 @@ impl Watcher {
         let step = &self.prepared.step;
         let id = step.origin.step;
         let text = protocol::report::need(&report.need, &step.origin.step_name());
-        if id.is_batch() || !job_socket::tell_batch_step(id.job, &StepNote::Needed(report)) {
+        let is_wanted_here = report.need.is_for_the_step;
+        let is_passed_on =
+            !id.is_batch() && job_socket::tell_batch_step(id.job, &StepNote::Needed(report));
+        if is_wanted_here || !is_passed_on {
             self.output.print(step.for_its_reader(text));
         }
     }

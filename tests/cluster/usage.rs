@@ -182,3 +182,10 @@ fn work_on_another_node_that_was_not_measured_gives_only_a_lower_bound() {
         );
     }
 }
+
+#[test]
+fn an_srun_that_alone_asks_for_it_gets_its_line_in_a_job_of_several_nodes() {
+    let lab = Lab::take();
+    let run = lab.sbatch("-N2", "srun --preflight-usage /lab/hog 20; srun true");
+    run.says_once("memory: step ");
+}

@@ -159,6 +159,8 @@ pub struct Need {
     pub is_complete: bool,
     /// The highest limit at which an earlier run of the same job was killed, or 0.
     pub killed_at: u64,
+    /// The step's own srun has asked for this line, so it is printed even if the job gets one too, or none.
+    pub is_for_the_step: bool,
 }
 
 /// The need of a step's fullest node, and the host list of all that were measured.

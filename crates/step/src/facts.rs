@@ -25,6 +25,8 @@ pub struct Step {
     pub is_under_open_mpi: bool,
     /// srun prints the step's errors on a terminal.
     pub prints_on_a_terminal: bool,
+    /// `--preflight-usage` was given to this step, and not to its job.
+    pub asks_for_usage_itself: bool,
     pub policy: Policy,
     /// Slurm has `--oom-kill-step`, which sees a kill if it comes before the node's first exit.
     pub slurm_has_option: bool,
@@ -56,6 +58,7 @@ impl Step {
             invitation: None,
             is_under_open_mpi: false,
             prints_on_a_terminal: false,
+            asks_for_usage_itself: false,
             policy,
             slurm_has_option: false,
             job_memory: 0,

@@ -44,7 +44,9 @@ pub fn run() -> io::Result<()> {
         pass_on: Box::new(move |measured| {
             let text = report::need(&measured.need, &request.step);
             let job = request.step.id.job;
-            if !sys::job_socket::tell_batch_step(job, &StepNote::Needed(measured)) {
+            let is_wanted_here = measured.need.is_for_the_step;
+            let is_passed_on = sys::job_socket::tell_batch_step(job, &StepNote::Needed(measured));
+            if is_wanted_here || !is_passed_on {
                 print(&text);
             }
         }),

@@ -94,6 +94,7 @@ impl Meter {
             has_succeeded: run == Run::Succeeded,
             is_complete: true,
             killed_at: 0,
+            is_for_the_step: step.asks_for_usage_itself,
         })
     }
 
