@@ -22,7 +22,7 @@ BASH_COMPLETION := $(DESTDIR)$(DATADIR)/bash-completion/completions/slurm-prefli
 ZSH_COMPLETION := $(DESTDIR)$(DATADIR)/zsh/site-functions/_slurm-preflight
 FISH_COMPLETION := $(DESTDIR)$(DATADIR)/fish/vendor_completions.d/slurm-preflight.fish
 
-.PHONY: all plugin command install uninstall deb rpm clean
+.PHONY: all plugin command install uninstall dist deb rpm clean
 .NOTPARALLEL:
 
 all: plugin command
@@ -64,6 +64,11 @@ uninstall:
 		$(MAN)/man8/spank_preflight.8 $(BASH_COMPLETION) $(ZSH_COMPLETION) $(FISH_COMPLETION)
 	rm -rf $(OWN_DATA) $(DOCS)
 	@echo "Remove the plugin's line from plugstack.conf too, if you added it."
+
+# For sites with no network: the source with its crates, and the command that a user can copy to a login node.
+dist: command
+	CARGO='$(CARGO)' packaging/source.sh dist
+	install $(OUT)/slurm-preflight dist/slurm-preflight
 
 deb: all
 	packaging/deb.sh $(OUT) $(SLURM_INCLUDE)

@@ -17,7 +17,8 @@ Version:        0.3.0
 Release:        1.slurm%{slurm_release}%{?dist}
 Summary:        Finds faults in Slurm jobs early, and explains why a job died
 License:        GPL-3.0-or-later
-Source0:        %{name}-%{version}.tar.gz
+# From `make dist`. It carries its crates, so the build needs no network.
+Source0:        %{name}-%{version}.tar.xz
 
 BuildRequires:  make gcc glibc-static clang-devel %{slurm_devel}
 %if %{with system_rust}

@@ -29,9 +29,21 @@ make --silent uninstall PREFIX="$work/prefix"
 echo "install.sh: what the plugin needs and exports"
 tests/plugin-file.sh build/spank_preflight.so
 
-echo "install.sh: the rpm"
-make --silent rpm
-package=$(echo dist/slurm-preflight-"$own"-1.slurm"$release"*."$(uname -m)".rpm)
+echo "install.sh: make dist"
+make --silent dist
+dist/slurm-preflight --version | grep -qF "$own"
+[[ $(readelf -l dist/slurm-preflight) != *INTERP* ]]
+tar -x -f "dist/slurm-preflight-$own.tar.xz" -C "$work"
+unpacked=$work/slurm-preflight-$own
+cmp Cargo.lock "$unpacked/Cargo.lock"
+[ "$(grep -cE '://|"/' "$unpacked/.cargo/config.toml")" = 0 ]
+
+# rpmbuild runs `make` in the archive that it puts into the source rpm, so this one build tests both.
+echo "install.sh: the rpm from that archive, with no network and an empty cargo cache"
+mkdir "$work/empty"
+CARGO_HOME=$work/empty unshare --map-root-user --net make --silent -C "$unpacked" rpm
+rpm -qpl "$unpacked"/dist/*.src.rpm | grep -Fx "slurm-preflight-$own.tar.xz"
+package=$(echo "$unpacked"/dist/slurm-preflight-"$own"-1.slurm"$release"*."$(uname -m)".rpm)
 rpm -qp --requires "$package" | grep -Fx "(slurm >= $release with slurm < $next)"
 [ -z "$(rpm -qp --scripts "$package")" ]
 files=$(rpm -qpl "$package")
