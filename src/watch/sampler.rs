@@ -54,6 +54,7 @@ impl Sampler {
             charged,
             cache: stat.file_cache?.max(earlier.file_cache?) + stat.name_cache,
             mapped_files: stat.mapped.saturating_sub(stat.shmem?),
+            unmapped_tmpfs: stat.shmem?.saturating_sub(stat.mapped),
             swapped: bytes_or_zero(&self.job_swap).saturating_sub(stat.swap_cached),
             peak,
             peak_was_reset,

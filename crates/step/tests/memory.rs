@@ -384,6 +384,24 @@ fn one_pass_over_a_mapping_is_no_reason_to_ask_for_more() {
     );
 }
 
+#[test]
+fn without_the_kernels_peak_the_advice_fits_a_spike_beside_files_in_memory() {
+    let mut meter = Meter::default();
+    for charged in [0, 90 * MIB] {
+        meter.add(Sample {
+            charged,
+            unmapped_tmpfs: charged,
+            ..Sample::default()
+        });
+    }
+    let words = meter
+        .need(&step(Per::Node, GIB, GIB), 100 * MIB, Run::Succeeded)
+        .unwrap()
+        .words(&StepName::plain(7, StepId::BATCH));
+    assert!(words.contains("at least 100 MiB"), "{words}");
+    assert!(words.ends_with("ask for --mem=256M"), "{words}");
+}
+
 /// The need of a job that holds `used` MiB of its `limit` all the time.
 fn need_of(used: u64, limit: u64, largest_process: u64, run: Run) -> Need {
     let mut meter = Meter::default();

@@ -19,6 +19,8 @@ pub struct Meter {
     possible: u64,
     /// The most that was mapped of files.
     mapped: u64,
+    /// The most that lay in tmpfs files, outside of every process.
+    tmpfs: u64,
 }
 
 impl Meter {
@@ -26,6 +28,7 @@ impl Meter {
         let in_use = now.charged.saturating_sub(now.cache) + now.swapped;
         self.seen = self.seen.max(in_use);
         self.mapped = self.mapped.max(now.mapped_files);
+        self.tmpfs = self.tmpfs.max(now.unmapped_tmpfs);
         if let Some(before) = self.last.replace(now) {
             self.add_peak_between(&before, &now);
         }
@@ -58,7 +61,7 @@ impl Meter {
     ///
     /// `largest_process` is the kernel's own peak for any one process that has ended, with its mapped files.
     pub fn need(&self, step: &Step, largest_process: u64, run: Run) -> Option<Need> {
-        self.last?;
+        let has_peak = self.last?.peak.is_some();
         let limit = if step.job_memory > 0 {
             step.job_memory
         } else {
@@ -79,6 +82,12 @@ impl Meter {
         };
         // A file stays charged to the job that first read it, but counts in the peak of each process that maps it.
         let mapped = self.mapped.max(largest_process.saturating_sub(bytes));
+        // Only the kernel's peak shows whether a process had its spike while the files were there.
+        let to_fit = if has_peak {
+            bytes
+        } else {
+            bytes.max(spike + self.tmpfs)
+        };
         let request = step.job_request.unwrap_or(MemoryRequest {
             per: Per::Node,
             bytes: limit,
@@ -90,7 +99,7 @@ impl Meter {
             mapped,
             limit,
             request,
-            enough: sizing::memory_for(bytes + mapped, request, limit),
+            enough: sizing::memory_for(to_fit + mapped, request, limit),
             has_succeeded: run == Run::Succeeded,
             is_complete: true,
             killed_at: 0,

@@ -8,6 +8,8 @@ pub struct Sample {
     /// The part of `charged` that the kernel could drop.
     pub cache: u64,
     pub mapped_files: u64,
+    /// Files in /dev/shm and the like that no process has mapped.
+    pub unmapped_tmpfs: u64,
     /// What is in swap and nowhere else.
     pub swapped: u64,
     /// The most of `charged` so far. It is `None` before Linux 5.19.
