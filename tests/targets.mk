@@ -11,7 +11,7 @@ ORACLES := $(CARGO) test --locked --test oracles -- --nocapture
 BY_RELEASE := oom_kill_step:: oom_report::the_victim oom_report::files_in_shm memlock::the_predicted \
 	options::sbatch options::help gate::one_bad_node mpi::bootstrap containers::slurms_own \
 	requeue::under_the_sites endings::one_line oom_requeue::a_script oom_requeue::the_options \
-	usage::the_need why::the_default_names
+	usage::the_need why::the_default_names kernel::
 # Debian's newest Slurm has no PMIx, and its UCX no verbs.
 ON_THE_NEWEST := oom_kill_step::a_sibling oom_report::the_victim oom_report::in_a_jobs_own memlock::the_predicted \
 	gate::one_bad_node oom_requeue::a_script oom_requeue::the_output faults::without_slurms why::failures why::the_default_names cgroups::many_tasks

@@ -1,6 +1,6 @@
 //! What we read of cgroups, against another reader and against what the kernel then does.
 
-use crate::lab::{Lab, N1, Run, STOP};
+use crate::lab::{Lab, N1, Run, STOP, has_memory_peak};
 use cgroups_rs::cgroup_builder::CgroupBuilder;
 use cgroups_rs::cpu::CpuController;
 use cgroups_rs::memory::MemController;
@@ -14,7 +14,7 @@ const TOLERANCE: f64 = 0.06;
 /// Three children on one CPU, under a parent that outweighs the rest of the guest.
 const TREE: &str = "cd /sys/fs/cgroup; echo +cpu +cpuset +memory > cgroup.subtree_control; mkdir lab; cd lab
     echo 1 > cpuset.cpus; echo 10000 > cpu.weight; echo +cpu +memory > cgroup.subtree_control; mkdir a b c";
-const REMOVE_TREE: &str = "cd /sys/fs/cgroup/lab; echo 1 > cgroup.kill; await 'grep -q \"populated 0\" cgroup.events'; rmdir a b c $PWD";
+const REMOVE_TREE: &str = "cd /sys/fs/cgroup/lab; cat */cgroup.procs | xargs -r kill -KILL; await 'grep -q \"populated 0\" cgroup.events'; rmdir a b c $PWD";
 const ENTER: &str =
     "cd /sys/fs/cgroup/lab; inside() { (echo $BASHPID > $1/cgroup.procs; shift; exec \"$@\"); }";
 
@@ -92,7 +92,7 @@ fn cpu_time_agrees(lab: &Lab, expected: &[(&str, f64)], per: &str) {
         declare -A start; for name in $names; do used $name; start[$name]=$usage; done; {per}; origin=$usage
         await '{per}; ((usage - origin > 3000000))'; whole=$((usage - origin))
         for name in $names; do used $name; echo "$name got $(((usage - start[$name]) * 1000 / whole))"; done
-        echo 1 > cgroup.kill"#,
+        cat */cgroup.procs | xargs kill -KILL"#,
         names.join(" ")
     ));
     for (name, share) in expected {
@@ -228,6 +228,9 @@ fn cgroups_rs_reads_what_we_read() {
 
 #[test]
 fn many_tasks_that_always_fit_without_the_plugin_fit_with_it_and_hear_nothing() {
+    if !has_memory_peak() {
+        return;
+    }
     let lab = Lab::take();
     lab.reconfigure("sed -i s/^MinRAMSpace=.*/MinRAMSpace=1/ cgroup.conf");
     lab.edit_line(crate::lab::BOTH, "d");

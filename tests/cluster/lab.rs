@@ -106,6 +106,11 @@ pub fn release() -> String {
     setting("PREFLIGHT_LAB_RELEASE")
 }
 
+/// That is Linux 5.10, which has no `memory.peak` and no `cgroup.kill`.
+pub fn has_old_kernel() -> bool {
+    release() == "22.05"
+}
+
 fn in_image(path: &str) -> String {
     format!("{}/root{path}", setting("PREFLIGHT_LAB_IMAGE"))
 }
@@ -143,6 +148,10 @@ pub fn open_mpi_runs_alone() -> bool {
         release() != "22.05",
         "Open MPI that falls back to a singleton",
     )
+}
+
+pub fn has_memory_peak() -> bool {
+    skip_loudly_unless(!has_old_kernel(), "memory.peak")
 }
 
 pub fn has_accounting() -> bool {

@@ -20,6 +20,7 @@ mod gate;
 mod gpu;
 mod health_check;
 mod inspections;
+mod kernel;
 mod launches;
 mod manual;
 mod memlock;

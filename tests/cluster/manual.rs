@@ -1,6 +1,6 @@
 //! Each `console` block of the README and the users' guide is run, and must print what it shows.
 
-use crate::lab::{BOTH, Lab};
+use crate::lab::{BOTH, Lab, has_old_kernel};
 
 /// The files that the examples use. The guests share no disk, so batch jobs stay on the login node.
 const FILES: &str = r#"cd /home/alice; cp /lab/register app
@@ -20,6 +20,16 @@ fn shape(line: &str) -> String {
         .split_once("next time, ask for --mem=")
         .unwrap_or((line, ""));
     line.split(' ').map(word).collect::<Vec<_>>().join(" ")
+}
+
+/// The pages show a kernel that has `memory.peak`. Without it, each need is only a lower bound.
+fn as_on_a_new_kernel(output: &str) -> String {
+    if !has_old_kernel() {
+        return output.into();
+    }
+    output
+        .replace("needed at least ", "needed ")
+        .replace(" (a short spike may not have been seen)", "")
 }
 
 fn follow(page: &str) {
@@ -53,7 +63,8 @@ fn follow(page: &str) {
                     .iter()
                     .any(|name| command.starts_with(name))
         };
-        let printed: Vec<_> = run.text.lines().filter(is_shown).map(shape).collect();
+        let output = as_on_a_new_kernel(&run.text);
+        let printed: Vec<_> = output.lines().filter(is_shown).map(shape).collect();
         run.expect(
             printed == shown.lines().map(shape).collect::<Vec<_>>(),
             shown,

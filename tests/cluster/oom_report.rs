@@ -1,6 +1,6 @@
 //! What the report of a kill says, against what the test really did.
 
-use crate::lab::{Lab, N1, N2, Run, STOP, release};
+use crate::lab::{Lab, N1, N2, Run, STOP, has_old_kernel, release};
 
 fn mebibytes(run: &Run, before: &str) -> f64 {
     run.between(before, " MiB")
@@ -19,8 +19,12 @@ fn the_victim_its_rank_the_limit_and_the_largest_rank_are_right() {
     run.fails()
         .says_once("FAIL oom-kill on n2")
         .says(&format!("killed: hog (pid {pid}), a child of rank 3"));
-    run.says("limit: 64 MiB, the job's --mem")
-        .says("at their peak: 3 (");
+    run.says("limit: 64 MiB, the job's --mem");
+    if has_old_kernel() {
+        run.never_says("at their peak");
+    } else {
+        run.says("at their peak: 3 (");
+    }
     run.expect(
         (50.0..=64.0).contains(&mebibytes(&run, "holding")),
         "the victim to hold nearly all",

@@ -173,8 +173,12 @@ fn mpi_on_rdma_is_left_alone_and_the_report_agrees_with_the_packet_counter() {
         told > 100 && told <= packets + packets / 4,
         &format!("no more than the {packets} packets counted"),
     );
-    run.says_once("the step's memory peaked at")
-        .says("of a limit of 600 MiB");
+    if crate::lab::has_old_kernel() {
+        run.never_says("peaked");
+    } else {
+        run.says_once("the step's memory peaked at")
+            .says("of a limit of 600 MiB");
+    }
     lab.log("n1").never_says("when=run");
 }
 

@@ -1,10 +1,15 @@
 //! `--preflight-usage`, on programs of known size.
 
-use crate::lab::{Lab, N1, N2, Run};
+use crate::lab::{Lab, N1, N2, Run, has_old_kernel};
+
+#[track_caller]
+fn assert_needed(run: &Run, mib: f64) {
+    assert_needed_between(run, mib, mib);
+}
 
 /// Within 10% or 16 MiB.
 #[track_caller]
-fn assert_needed(run: &Run, mib: f64) {
+fn assert_needed_between(run: &Run, least: f64, most: f64) {
     let said: f64 = run
         .says_once("memory: ")
         .between(" needed ", " MiB")
@@ -13,9 +18,10 @@ fn assert_needed(run: &Run, mib: f64) {
         .unwrap()
         .parse()
         .unwrap();
+    let nearest = said.clamp(least, most);
     run.expect(
-        (said - mib).abs() <= (mib / 10.0).max(16.0),
-        &format!("a need of {mib} MiB"),
+        (said - nearest).abs() <= (nearest / 10.0).max(16.0),
+        &format!("a need of {least} to {most} MiB"),
     );
 }
 
@@ -53,10 +59,18 @@ fn the_need_counts_spikes_shared_memory_and_the_fullest_node_and_no_cache() {
             .map(|(options, (_, script, _))| (&**options, script))
             .collect::<Vec<_>>(),
     );
-    runs.iter()
-        .zip(cases)
-        .for_each(|(run, (.., mib))| assert_needed(run, mib));
-    runs[0].never_says(" at ");
+    if has_old_kernel() {
+        // Only the largest process is sure to be seen. The rest counts if a sample comes at the right moment.
+        let largest_processes = [200.0, 60.0, 50.0, 100.0, 150.0];
+        for ((run, (.., mib)), least) in runs.iter().zip(cases).zip(largest_processes) {
+            assert_needed_between(run.says("needed at least"), least, mib);
+        }
+    } else {
+        for (run, (.., mib)) in runs.iter().zip(cases) {
+            assert_needed(run, mib);
+        }
+        runs[0].never_says(" at ");
+    }
     runs[3].says("at least");
     runs[4].says("on n2");
     let advice = [0, 4].map(|place| {
@@ -69,6 +83,17 @@ fn the_need_counts_spikes_shared_memory_and_the_fullest_node_and_no_cache() {
     for run in lab.all(&[(&advice[0], cases[0].1), (&advice[1], cases[4].1)]) {
         run.says("COMPLETED").is_left_alone();
     }
+}
+
+#[test]
+fn the_need_of_a_spike_beside_a_file_in_memory_gives_a_size_that_works() {
+    let lab = Lab::take();
+    let script = "fallocate -l 90M /dev/shm/alice.$SLURM_JOB_ID; /lab/hog 100";
+    let measured = lab.all(&[("-w n1 --mem=600M --preflight-usage", script)]);
+    let advice = format!("-w n1 {}", measured[0].between("ask for ", "\n"));
+    lab.all(&[(&advice, script)])[0]
+        .says("COMPLETED")
+        .is_left_alone();
 }
 
 #[test]

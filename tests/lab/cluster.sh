@@ -8,6 +8,7 @@
 #   PREFLIGHT_LAB_NODES=3      add a third guest, n3
 #   PREFLIGHT_LAB_BARE=1       install nothing of ours
 #   PREFLIGHT_LAB_PROFILE=release   install the release build, which has no fault injection
+#   PREFLIGHT_LAB_OLD_MIRROR=URL    where the 22.05 image gets Debian 11's kernel, if the usual mirror has dropped it
 set -euo pipefail
 
 arguments=("$@")

@@ -7,8 +7,12 @@ release=${1:?usage: image.sh 22.05|24.11|26.05|torch}
 here=$(cd "$(dirname "$0")" && pwd)
 cache=${PREFLIGHT_LAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/slurm-preflight}
 
+# One cluster has a kernel that is older than RHEL 9's. old-kernel.sh installs it, and needs only this package.
+for_the_kernel=linux-image-amd64
+[ "$release" != 22.05 ] || for_the_kernel=initramfs-tools
+
 packages=(
-  systemd-sysv udev dbus kmod iproute2 procps openssh-server linux-image-amd64 nftables strace
+  systemd-sysv udev dbus kmod iproute2 procps openssh-server "$for_the_kernel" nftables strace
   slurmctld slurmd slurm-client libslurm-dev munge
   rdma-core ibverbs-utils ibverbs-providers libibverbs-dev
   gcc libc6-dev python3 bubblewrap crun
@@ -26,7 +30,7 @@ esac
 . "$here/as-root.sh"
 digest() { sha256sum | cut -c1-12; }
 
-# Raise the number when build_image changes what ends up in the image.
+# Raise the number when build_image or old-kernel.sh changes what ends up in the image.
 image=$cache/$release-$(echo "1 $suite ${packages[*]}" | digest)
 
 build_image() {
@@ -38,6 +42,8 @@ build_image() {
   # mmdebstrap does not inherit the host's apt settings.
   while read -r setting; do options+=("--aptopt=$setting"); done \
     < <(apt-config dump | grep -E '^Acquire::(Check-Valid-Until|https?::Proxy) ' || true)
+  [ "$release" != 22.05 ] ||
+    options+=("--customize-hook=chroot \"\$1\" sh -c \"\$(cat '$here/old-kernel.sh')\" sh '${PREFLIGHT_LAB_OLD_MIRROR:-}'")
   as_root mmdebstrap --variant=apt --include="${packages[*]}" "${options[@]}" \
     --dpkgopt='force-unsafe-io' --dpkgopt='path-exclude=/usr/share/doc/*' \
     --dpkgopt='path-exclude=/usr/share/locale/*' "$suite" "$root" 2>&1 |
