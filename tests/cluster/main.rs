@@ -22,6 +22,7 @@ mod health_check;
 mod inspections;
 mod kernel;
 mod launches;
+mod mail;
 mod manual;
 mod memlock;
 mod memory_advice;

@@ -93,21 +93,35 @@ build_programs() {
   touch "$stamp"
 }
 
+# Leaves the package in /tmp/fetch of the image's root, both packed and unpacked.
+fetch() {
+  echo "lab: fetching Debian's $1 for $release (as root)" >&2
+  as_root chroot "$image/root" sh -eus "$1" >&2 <<'FETCH'
+rm -rf /tmp/fetch; mkdir -p /tmp/fetch/lists/partial; cd /tmp/fetch
+for action in update "download $1"; do
+  apt-get -qq -o Dir::State::Lists=/tmp/fetch/lists -o Dir::Cache=/tmp/fetch -o APT::Sandbox::User=root $action
+done
+dpkg-deb -x "$1"_*.deb tree
+FETCH
+}
+
 # Only unpacked, and copied into the guests at each start, so that it needs no new disk and no new boot.
 fetch_mpi4py() {
   [ ! -e "$image/mpi4py/complete" ] || return 0
-  echo "lab: fetching Debian's mpi4py for $release (as root)" >&2
-  as_root chroot "$image/root" sh -eu >&2 <<'FETCH'
-rm -rf /tmp/fetch; mkdir -p /tmp/fetch/lists/partial; cd /tmp/fetch
-for action in update 'download python3-mpi4py'; do
-  apt-get -qq -o Dir::State::Lists=/tmp/fetch/lists -o Dir::Cache=/tmp/fetch -o APT::Sandbox::User=root $action
-done
-dpkg-deb -x python3-mpi4py_*.deb tree
-FETCH
+  fetch python3-mpi4py
   mkdir -p "$image/mpi4py"
   cp -r "$image/root/tmp/fetch/tree/usr/lib/python3/dist-packages" "$image/mpi4py/"
   as_root rm -rf "$image/root/tmp/fetch"
   touch "$image/mpi4py/complete"
+}
+
+# The tests of the failure mail install it themselves.
+fetch_sudo() {
+  [ ! -e "$image/sudo.deb" ] || return 0
+  fetch sudo
+  cp "$image"/root/tmp/fetch/sudo_*.deb "$image/sudo.part"
+  as_root rm -rf "$image/root/tmp/fetch"
+  mv "$image/sudo.part" "$image/sudo.deb"
 }
 
 # Too large to copy in at each start, so a change here makes a new disk.
@@ -127,5 +141,6 @@ flock 9
 [ -e "$image/complete" ] || build_image
 build_programs
 fetch_mpi4py
+fetch_sudo
 [ "$release" != torch ] || add_extras
 echo "$image"
