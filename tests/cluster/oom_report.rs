@@ -200,8 +200,10 @@ fn a_limit_above_the_job_and_a_full_node_are_not_the_jobs_fault() {
 #[test]
 fn shared_memory_that_an_earlier_job_has_left_is_named_and_the_node_avoided() {
     let lab = Lab::take();
+    // Advice 23 fills the pages quickly, but only from Linux 5.14.
     let leave_a_segment = "import ctypes; libc = ctypes.CDLL(None); libc.shmat.restype = ctypes.c_void_p; size = 1700 << 20
-address = libc.shmat(libc.shmget(0, size, 0o1600), None, 0); libc.madvise(ctypes.c_void_p(address), size, 23)";
+address = libc.shmat(libc.shmget(0, size, 0o1600), None, 0)
+if libc.madvise(ctypes.c_void_p(address), size, 23) != 0: ctypes.memset(address, 1, size)";
     lab.change(N2, "true", "ipcrm --all=shm");
     lab.run(&format!(
         "srun -w n2 --mem=2G python3 -S -c '{leave_a_segment}'"
