@@ -155,3 +155,26 @@ fn the_container_that_slurmd_runs_in_is_the_node() {
         .says("udevadm")
         .never_says("--device");
 }
+
+#[test]
+fn files_are_not_the_nodes_while_an_epilog_may_still_remove_them() {
+    let lab = Lab::take();
+    let epilog = "printf '#!/bin/sh\\ntouch /tmp/alice.epilog; until [ -e /tmp/alice.go ]; do sleep 0.2; done\\n'";
+    lab.reconfigure(&format!(
+        "{epilog} | install /dev/stdin /root/epilog; echo Epilog=/root/epilog >> slurm.conf"
+    ));
+    lab.small_shm(N1, "size=4G,nr_inodes=2");
+    lab.run(
+        "sbatch -w n1 -o /dev/null --wrap 'touch /dev/shm/alice'; await '[ -e /tmp/alice.epilog ]'",
+    )
+    .succeeds();
+    let without_steps =
+        "await '! pgrep -f \"slurmstepd: .[0-9]\"' >/dev/null; slurm-preflight check --node";
+    let during_the_epilog = lab.as_root(
+        "n1",
+        &format!("{without_steps}; code=$?; touch /tmp/alice.go; exit $code"),
+    );
+    during_the_epilog.succeeds();
+    lab.run("await '! squeue -h | grep -q .'").succeeds();
+    lab.as_root("n1", without_steps).exits(78).says("shm-small");
+}

@@ -81,7 +81,7 @@ fn onlooker(case: &Case) -> Onlooker {
         return Onlooker::InAContainer;
     }
     let starts_the_job = launch.in_plugin() && launch.is_shell;
-    if starts_the_job || !launch.in_slurm() {
+    if starts_the_job || launch.is_health_check() {
         return Onlooker::HasWrittenNothing;
     }
     Onlooker::MayHaveWritten

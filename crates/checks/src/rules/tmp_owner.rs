@@ -6,7 +6,7 @@ use protocol::finding::Owner;
 /// Who is looking at the disk.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Onlooker {
-    /// This is no job, or a job whose script has not started yet.
+    /// This is a health check, or a job whose script has not started yet.
     HasWrittenNothing,
     /// An earlier step, or sbcast, may have written for this job.
     MayHaveWritten,
