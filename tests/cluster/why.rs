@@ -116,6 +116,12 @@ impl Asker<'_> {
             .says("Permission denied")
             .never_says("secret")
             .never_says("fix:");
+        let through_a_link = "ln -sfn /tmp /tmp/alice.link; chown -h alice /tmp/alice.link
+            slurm-preflight why --output /tmp/alice.link/alice.root";
+        self.lab
+            .as_root("n1", through_a_link)
+            .says("Permission denied")
+            .never_says("secret");
         self.why("0").exits(2);
     }
 

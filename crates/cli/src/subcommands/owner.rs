@@ -4,10 +4,12 @@ use super::common::Failure;
 use jobs::read::command;
 use jobs::record::Record;
 use nix::unistd::{Gid, Uid, geteuid, setgroups, setresgid, setresuid};
+use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 const ROOT: u32 = 0;
+const NOBODY: u32 = 65534;
 /// This group can open nothing of its own.
 const NOGROUP: Gid = Gid::from_raw(65534);
 
@@ -27,13 +29,33 @@ fn owner_of(records: &[Record], output: Option<&Path>) -> Option<u32> {
     if first.is_forgotten
         && let Some(path) = output
     {
-        // The owner of the name itself counts, since it may be a user's link to a file of root's.
-        return Some(std::fs::symlink_metadata(path).map_or(ROOT, |file| file.uid()));
+        return Some(owner_on_the_way_to(path));
     }
     if records.iter().any(|job| job.uid != first.uid) {
         return None;
     }
     first.uid
+}
+
+/// Any directory or link on the way may be a user's, and lead to a file that only root may read.
+fn owner_on_the_way_to(path: &Path) -> u32 {
+    let Ok(path) = std::path::absolute(path) else {
+        return NOBODY;
+    };
+    let from_the_file_up: Vec<Metadata> = path
+        .ancestors()
+        .flat_map(std::fs::symlink_metadata)
+        .collect();
+    let mut users_parts = from_the_file_up.iter().filter(|part| part.uid() != ROOT);
+    let first_link = users_parts.clone().rfind(|part| part.is_symlink());
+    if let Some(part) = first_link.or(users_parts.next()) {
+        return part.uid();
+    }
+    // A link of root's may lead through a user's.
+    if from_the_file_up.iter().any(Metadata::is_symlink) {
+        return NOBODY;
+    }
+    ROOT
 }
 
 /// Gives up root's rights for good, since the paths of a job's output are its owner's choice.
