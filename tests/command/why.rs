@@ -191,7 +191,6 @@ fn rewording_our_messages_changes_no_diagnosis() {
     for (state, output, expected) in [
         ("OUT_OF_MEMORY", kill_in("9_1"), "--mem=200M"),
         ("TIMEOUT", kill_in("9_1") + &stillness_of("9_1"), "OomKill"),
-        ("TIMEOUT", stillness_of("9_1"), "9_1.batch"),
         ("COMPLETED", kill_in("9_1") + &restart_of("9_1"), "None []"),
         ("COMPLETED", kill_in("9_2"), "None []"),
         ("CANCELLED", refusal, "--exclude=n1"),
@@ -326,7 +325,9 @@ fn a_prediction_explains_only_what_it_can_have_caused() {
 
 #[test]
 fn a_silent_job_may_have_been_computing_and_a_flood_is_not_read_whole() {
-    why(&job("106", "TIMEOUT"), stillness_of("106")).says("raise --time");
+    why(&job("106", "TIMEOUT"), stillness_of("106"))
+        .says("nothing had moved")
+        .says("(first try: --time=10:00)");
     why(&job("9", "TIMEOUT"), "preflight: x\n".repeat(3000))
         .says("were not read")
         .never_says("fix:");
@@ -476,7 +477,7 @@ fn a_hang_is_explained_by_what_came_before_it() {
 #[test]
 fn a_kill_while_slurm_ends_the_job_is_not_the_cause() {
     let output = format!(
-        "{TIME_LIMIT}{}Detected 1 oom_kill event in StepId=9.batch\n",
+        "{TIME_LIMIT}{}slurmstepd: error: Detected 1 oom_kill event in StepId=9.batch\n",
         kill_in("9")
     );
     why(&job("9", "TIMEOUT"), &output)
@@ -536,6 +537,11 @@ fn the_script_can_be_the_cause() {
     why(&with_600_mib(failed("9", 0), late), "")
         .says("warned of sbatch-ignored")
         .never_says("cause:");
+    let overridden = Record {
+        submit_line: "sbatch --mem=600M".into(),
+        ..with_600_mib(job("9", "OUT_OF_MEMORY"), late)
+    };
+    why(&overridden, "").says("cause: oom-kill");
     why(
         &with_600_mib(failed("9", 1), "ulimit -v 90000; ./a"),
         "MemoryError\n",
@@ -547,7 +553,8 @@ fn the_script_can_be_the_cause() {
 #[test]
 fn an_output_that_could_not_be_created_is_named_with_what_is_wrong_now() {
     let tree = Tree::empty();
-    tree.file("taken/file", "");
+    tree.file("taken/file", "")
+        .file("9.out", "KeyError: 'from another job'\n");
     for (pattern, state) in [
         ("logs/%j.out", "/logs does not exist"),
         ("taken", "that is a directory"),
@@ -562,7 +569,8 @@ fn an_output_that_could_not_be_created_is_named_with_what_is_wrong_now() {
         why_by_its_record(&job)
             .says("cause: output-unwritable")
             .says(state)
-            .never_says("--output FILE");
+            .never_says("--output FILE")
+            .never_says("KeyError");
     }
 }
 

@@ -78,6 +78,21 @@ fn tasks_are_grouped_by_their_error_without_its_paths_and_numbers() {
 }
 
 #[test]
+fn two_missing_packages_are_two_errors() {
+    let lacking = |id, package| {
+        (
+            failed(id, 1),
+            Some(format!(
+                "ModuleNotFoundError: No module named '{package}'\n"
+            )),
+        )
+    };
+    summary(&[lacking("9_1", "cv2"), lacking("9_2", "h5py")])
+        .says("1 task (1)")
+        .says("1 task (2)");
+}
+
+#[test]
 fn a_command_is_printed_only_if_it_is_certain() {
     let killed = |line, script: &str| {
         let job = Record {

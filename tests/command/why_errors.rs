@@ -137,7 +137,87 @@ fn without_an_error_the_end_is_shown_and_said_to_be_no_more() {
 }
 
 #[test]
-fn lines_are_numbered_in_a_large_file_and_an_error_at_its_start_is_found() {
+fn a_completed_job_is_not_blamed_for_lines_that_only_look_like_a_shells_or_slurms() {
+    for line in [
+        "mesh: cache.bin: not found, generating it",
+        "transcripts: ENST0001: not found",
+        "+ grep -c 'There are not enough slots available' old.log",
+        "Aborted",
+        "old.out:slurmstepd: error: Detected 1 oom_kill event in StepId=9.batch.",
+        "slurmstepd: error: Detected 1 oom_kill event in StepId=3.batch.",
+    ] {
+        why(&failed("9", 0), format!("{line}\n")).says("nothing is known to have gone wrong");
+    }
+}
+
+#[test]
+fn a_kind_is_given_only_to_the_error_that_has_it() {
+    let healthy = |lines| "step\n".repeat(lines);
+    let no_tool = "./s: line 3: nvidia-smi: command not found\nstart\n";
+    for (output, kind, quote) in [
+        (
+            format!("{no_tool}FileNotFoundError: 'in.csv'\n"),
+            "file-missing",
+            "in.csv",
+        ),
+        (
+            format!("{no_tool}ERROR: negative volume\n"),
+            "-",
+            "negative volume",
+        ),
+        (
+            format!(
+                "ERROR: negative volume\n{}cp: cannot stat 'a': No such file or directory\n",
+                healthy(3)
+            ),
+            "-",
+            "negative volume",
+        ),
+        (
+            format!("cat: a: No such file or directory\n{}", healthy(200)),
+            "-",
+            "cat: a",
+        ),
+        (
+            "cp: cannot stat 'Debug/warnings/a': No such file or directory\n".into(),
+            "file-missing",
+            "cannot stat",
+        ),
+        (
+            "ERROR: failed after [00:10<00:00] steps\n".into(),
+            "-",
+            "ERROR: failed",
+        ),
+        (
+            "./s: line 2: cd: data\r: No such file or directory\n".into(),
+            "-",
+            "data\\r",
+        ),
+        (
+            "torch.OutOfMemoryError: Allocation on device\n".into(),
+            "gpu-memory-full",
+            "on device",
+        ),
+        ("ERROR preflight: no genome\n".into(), "-", "no genome"),
+        (
+            "*** JOB 3 ON n1 CANCELLED AT noon ***\nValueError: real\n".into(),
+            "-",
+            "real",
+        ),
+    ] {
+        let sample = Sample {
+            name: output.clone(),
+            exit_code: 1,
+            kind: kind.into(),
+            quote: quote.into(),
+            output: Vec::new(),
+        };
+        assert_eq!(mistake(&sample, &failed("9", 1), output.as_bytes()), None);
+    }
+}
+
+#[test]
+fn lines_are_numbered_in_a_large_file_and_a_certain_error_is_found_anywhere() {
     let filler = "0123456789\n".repeat(300_000);
     why(&failed("9", 1), format!("{filler}KeyError: 'x'\n")).says("out:300001: KeyError");
     why(
@@ -146,6 +226,11 @@ fn lines_are_numbered_in_a_large_file_and_an_error_at_its_start_is_found() {
     )
     .says("out:1: ./s: line 2: bwa")
     .says("set -e");
+    why(
+        &failed("9", 0),
+        format!("{filler}./s: line 2: bwa: command not found\n{filler}"),
+    )
+    .says("out:300001: ./s");
 }
 
 /// Runs `script` as Slurm would, and returns its exit code and what `why` says of it.

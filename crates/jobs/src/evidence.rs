@@ -1,8 +1,8 @@
 //! What is known of a job besides Slurm's record, and which lines of an output are that job's.
 
-use crate::errors::{self, Passage, ProgramError, Quote};
+use crate::errors::{self, Passage, ProgramError, Quote, Scope};
 use crate::history::{Cancellation, History};
-use crate::marked::Marked;
+use crate::marked::{Marked, Writer};
 use crate::record::Record;
 use crate::runs;
 use protocol::finding::Bytes;
@@ -15,8 +15,8 @@ const MOST_HOST_LISTS: usize = 8;
 pub struct Output {
     pub path: PathBuf,
     pub lines: Vec<Marked>,
-    /// There is a head only if the tail is not the whole file.
-    pub head: Option<Passage>,
+    /// These places have the words of a certain error, and may lie far before the tail.
+    pub suspects: Vec<Passage>,
     pub tail: Passage,
     pub unread_bytes: u64,
     /// This is in seconds since 1970.
@@ -75,8 +75,17 @@ pub struct Evidence {
 
 impl Evidence {
     /// Takes from `output` what is `job`'s.
-    pub fn of(job: &Record, output: Output, named_by: NamedBy, looks_for_errors: bool) -> Self {
+    pub fn of(job: &Record, mut output: Output, named_by: NamedBy, looks_for_errors: bool) -> Self {
         let path = output.path.display().to_string();
+        let mut job_numbers = Vec::new();
+        if !job.is_forgotten {
+            job_numbers.extend([job.number.as_str(), job.leaders_number()]);
+            // A job may print another job's output, with Slurm's lines in it.
+            let is_its_own = |line: &Marked| line.text.split(' ').next() == Some(&job.number);
+            output
+                .lines
+                .retain(|line| line.writer == Writer::Plugin || is_its_own(line));
+        }
         let mut runs = runs::from_lines(&output.lines);
         let has_other_jobs = runs.iter().any(|run| has_foreign_findings(job, run));
         let is_own =
@@ -106,12 +115,12 @@ impl Evidence {
                 .cancellation
                 .as_ref()
                 .map_or(u64::MAX, |cancel| cancel.offset);
-            let found = errors::find(
-                output.head.as_ref(),
-                &output.tail,
-                latest_run.start..end,
-                &path,
-            );
+            let scope = Scope {
+                file: &path,
+                run: latest_run.start..end,
+                job_numbers,
+            };
+            let found = errors::find(&output.suspects, &output.tail, &scope);
             evidence.error = found.error;
             evidence.endings.extend(found.ending);
         }

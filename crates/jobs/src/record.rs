@@ -188,9 +188,26 @@ impl Record {
         self.array().map_or(&self.id, |array| array.number)
     }
 
+    /// Returns the number of the whole array or heterogeneous job, or else the job's own.
+    pub fn leaders_number(&self) -> &str {
+        self.id.split(['_', '+']).next().unwrap_or_default()
+    }
+
+    /// slurmstepd passes its error number for a failed open on as a wait status, which then reads as signal 53.
+    pub fn could_not_open_its_output(&self) -> bool {
+        self.outcome.status == Some(Status::Signal(53))
+    }
+
+    /// Returns the options of the command line, which override those in the script.
+    pub fn typed_options(&self) -> Vec<String> {
+        let typed = self.submit_line.split(' ').skip(1);
+        let is_an_option = |word: &&str| !word.starts_with("--wrap") && !self.is_its_script(word);
+        typed.take_while(is_an_option).map(String::from).collect()
+    }
+
     /// Says whether `id` stands for this job, among those that Slurm has listed for several ids.
     pub fn is_named_by(&self, id: &JobId) -> bool {
-        let whole = self.id.split(['_', '+']).next().unwrap_or_default();
+        let whole = self.leaders_number();
         // Only Slurm knows which job a SLUID or a pending task belongs to.
         let is_a_pending_task = self.id.contains('[') && id.job.starts_with(&format!("{whole}_"));
         let is_its = id.job.starts_with('s')
@@ -248,9 +265,7 @@ impl Record {
     /// Returns the options in the script, and then those of the command line, which override them.
     pub fn sbatch_options(&self) -> Vec<String> {
         let mut words = sbatch::options_in(self.script_text.as_deref().unwrap_or_default());
-        let typed = self.submit_line.split(' ').skip(1);
-        let is_an_option = |word: &&str| !word.starts_with("--wrap") && !self.is_its_script(word);
-        words.extend(typed.take_while(is_an_option).map(String::from));
+        words.extend(self.typed_options());
         words
     }
 

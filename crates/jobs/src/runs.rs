@@ -10,6 +10,8 @@ use protocol::report::fields;
 
 /// A run that is being ended prints at most this many bytes after Slurm's line.
 const LAST_WORDS: u64 = 64 << 10;
+/// No report of ours has more, so the rest is an imitation.
+const MOST_DETAILS: usize = 16;
 
 /// Returns each run that is still in the output, oldest first. There is at least one.
 pub fn from_lines(lines: &[Marked]) -> Vec<History> {
@@ -51,7 +53,9 @@ impl Reader {
                 self.open = Open::Finding(self.finding(&headline));
             }
             Frame::Detail(detail) => {
-                if let Open::Finding(finding) = &mut self.open {
+                if let Open::Finding(finding) = &mut self.open
+                    && finding.details.len() < MOST_DETAILS
+                {
                     finding.details.push(detail.into());
                 }
             }

@@ -1,6 +1,6 @@
 //! Quotes words for a shell.
 
-use protocol::finding::text::printable;
+use protocol::finding::text::is_unprintable;
 
 /// The result can be pasted into a shell, whatever the job's owner has put into the word.
 pub fn quote(word: &str) -> String {
@@ -15,8 +15,4 @@ pub fn quote(word: &str) -> String {
 
 fn is_harmless(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || b"-_=,./%:+@".contains(&byte)
-}
-
-fn is_unprintable(character: char) -> bool {
-    printable(&character.to_string()).len() != character.len_utf8()
 }

@@ -54,6 +54,19 @@ impl Asked {
             gpus: gpus_among(words),
         }
     }
+
+    pub fn names(&self, resource: Resource) -> bool {
+        match resource {
+            Resource::Memory => self.memory.is_some(),
+            Resource::Time => self.time.is_some(),
+            Resource::Cpus => self
+                .cpus_per_task
+                .or(self.tasks)
+                .or(self.tasks_per_node)
+                .is_some(),
+            Resource::Gpus => self.gpus.is_some(),
+        }
+    }
 }
 
 fn gpus_among(words: &[String]) -> Option<u32> {

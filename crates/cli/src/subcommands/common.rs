@@ -2,6 +2,7 @@
 
 use checks::files::{Root, Unreadable};
 use clap::ValueEnum;
+use protocol::finding::text::is_unprintable;
 use protocol::finding::{EXIT_REFUSED, Finding, Level};
 use protocol::policy::{Mode, Needs, Options, Policy, Site, Skips, parse_duration};
 use std::io::{self, IsTerminal, Write};
@@ -82,12 +83,21 @@ pub fn print(text: &str) -> Result<(), Failure> {
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
-    print_with(|stdout| {
-        let mut stdout = io::BufWriter::new(stdout);
-        serde_json::to_writer_pretty(&mut stdout, value)?;
-        stdout.write_all(b"\n")?;
-        stdout.flush()
-    })
+    print(&json_text(value)?)
+}
+
+/// JSON may hold characters that move a terminal's cursor or reorder its text, so those are written as numbers.
+pub fn json_text(value: &impl serde::Serialize) -> serde_json::Result<String> {
+    let json = serde_json::to_string_pretty(value)?;
+    let mut text = String::with_capacity(json.len() + 1);
+    for character in json.chars() {
+        if character != '\n' && is_unprintable(character) {
+            text += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            text.push(character);
+        }
+    }
+    Ok(text + "\n")
 }
 
 /// A reader that has had enough, such as `head`, is no error.

@@ -1,6 +1,6 @@
 //! `why`: what happened to a job, and what to do about it.
 
-use super::common::{Done, Failure, TextOrJson, print};
+use super::common::{Done, Failure, TextOrJson, json_text, print};
 use super::job_options::{JobOptions, TIME_TO_READ};
 use super::{owner, progress};
 use crate::report::formats::JSON_SCHEMA;
@@ -49,7 +49,7 @@ impl Json<'_> {
             schema: JSON_SCHEMA,
             ..self
         };
-        serde_json::to_string_pretty(&answer).unwrap_or_default() + "\n"
+        json_text(&answer).unwrap_or_default()
     }
 }
 

@@ -12,7 +12,9 @@ const MOST_CONTINUATIONS: usize = 2;
 /// Errors with at most this many ordinary lines between them belong together.
 pub const SAME_BURST: usize = 2;
 /// A program's buffered output, or a script's clean-up, may put this many lines after an error.
-pub const FURTHEST: usize = 250;
+const FURTHEST: usize = 250;
+/// A program may follow a mere complaint with this many lines of advice.
+pub const HELP_TEXT: usize = 30;
 /// This many lines may lie between a failed `module load` and the command that is then not found.
 const SAME_SETUP: usize = 12;
 
@@ -65,8 +67,14 @@ pub fn last_error(lines: &[Line], file: &str) -> Option<ProgramError> {
 /// Says whether `earlier` is more likely than `later` to be the cause.
 fn explains(earlier: Candidate, later: Candidate, lines: &[Line]) -> bool {
     let distance = earlier.lines_after - later.lines_after;
-    if earlier.shape == Shape::NotStarted && later.shape.rank() == earlier.shape.rank() {
-        return distance <= SAME_SETUP && is_about_something_missing(&lines[later.place]);
+    if earlier.shape == Shape::NotStarted && later.shape.rank() >= Shape::Message.rank() {
+        // Scripts often go on after a command that does not matter, so only a related error is its result.
+        let missing = what_is_missing(&lines[later.place]);
+        return match (later.shape, missing) {
+            (Shape::Exception, None) => false,
+            (Shape::Exception, Some(Id::FileMissing)) | (_, None) => distance == 0,
+            (_, Some(_)) => distance <= SAME_SETUP,
+        };
     }
     if earlier.shape.rank() == later.shape.rank() {
         // Of a chain of exceptions, the last has ended the program. Of a burst of messages, the first says most.
@@ -74,13 +82,13 @@ fn explains(earlier: Candidate, later: Candidate, lines: &[Line]) -> bool {
     }
     let reach = match later.shape {
         Shape::Echo | Shape::Housekeeping | Shape::Doubtful => FURTHEST,
-        Shape::Complaint if earlier.shape == Shape::Exception => SAME_SETUP,
+        Shape::Complaint => SAME_SETUP,
         _ => SAME_BURST,
     };
     earlier.shape.rank() > later.shape.rank() && distance <= reach
 }
 
-fn is_about_something_missing(line: &Line) -> bool {
+fn what_is_missing(line: &Line) -> Option<Id> {
     let missing = [
         Id::CommandMissing,
         Id::ModuleMissing,
@@ -89,7 +97,7 @@ fn is_about_something_missing(line: &Line) -> bool {
         Id::FileMissing,
     ];
     let id = kinds::of(line.text()).and_then(|kind| kind.id);
-    id.is_some_and(|id| missing.contains(&id))
+    id.filter(|id| missing.contains(id))
 }
 
 /// Returns the first place at which a command could not be started, or a process has died.
@@ -157,8 +165,15 @@ fn describe(lines: &[Line], main: Candidate, candidates: &[Candidate], file: &st
     }
 }
 
+pub fn is_far_from_the_end(shape: Shape, lines_after: usize) -> bool {
+    if shape.rank() <= Shape::Complaint.rank() {
+        return lines_after > HELP_TEXT;
+    }
+    lines_after > FURTHEST
+}
+
 fn kind_if_near(kind: Option<Match>, main: Candidate) -> Option<Match> {
-    if main.lines_after > FURTHEST || main.shape == Shape::Echo {
+    if is_far_from_the_end(main.shape, main.lines_after) || main.shape == Shape::Echo {
         return None;
     }
     kind
@@ -191,11 +206,12 @@ fn rival(main: Candidate, candidates: &[Candidate]) -> Option<Candidate> {
         .iter()
         .find(|other| other.shape.rank() >= Shape::Doubtful.rank())?;
     let has_gone_on = main.lines_after > last.lines_after + SAME_BURST;
-    if has_gone_on
-        && last.lines_after == 0
-        && main.shape != Shape::NotStarted
-        && last.shape == Shape::Doubtful
-    {
+    let is_a_match = match last.shape {
+        Shape::Doubtful => last.lines_after == 0,
+        // After an exception, that is the script's clean-up.
+        _ => main.shape == Shape::Message,
+    };
+    if has_gone_on && is_a_match && main.shape != Shape::NotStarted {
         return Some(*last);
     }
     None

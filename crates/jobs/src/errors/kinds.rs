@@ -38,7 +38,7 @@ pub const KINDS: &[Kind] = &[
     Kind { id: None, pattern: r"static TLS block|Permission denied \(\w|ibv_\w+.*Cannot allocate|unable to create (?:new )?native thread|ld: cannot find|RESOURCE_EXHAUSTED",
         meaning: ONLY_A_QUOTE, fix: ONLY_A_QUOTE },
 
-    Kind { id: Some(Id::GpuMemoryFull), pattern: r"(?i)(?:CUDA|HIP|GPU)[ _](?:error:?[ _])?out[ _]of[ _]memory|(?:cudaErrorMemoryAllocation|hipErrorOutOfMemory|CUBLAS_STATUS_ALLOC_FAILED|cupy\S*OutOfMemory)|OOM when allocating.*GPU|(?:cuMemAlloc|cudaMalloc|hipMalloc).*out of memory",
+    Kind { id: Some(Id::GpuMemoryFull), pattern: r"(?i)(?:CUDA|HIP|GPU)[ _](?:error:?[ _])?out[ _]of[ _]memory|(?:cudaErrorMemoryAllocation|hipErrorOutOfMemory|CUBLAS_STATUS_ALLOC_FAILED|cupy\S*OutOfMemory)|OOM when allocating.*GPU|torch\.(?:cuda\.)?OutOfMemoryError|(?:cuda|hip|device) memory.*failed to allocate|(?:cuMemAlloc|cudaMalloc|hipMalloc).*out of memory",
         meaning: "the GPU's own memory is full, so more --mem cannot help",
         fix: "use smaller batches or a smaller model, or ask for a GPU with more memory" },
     Kind { id: Some(Id::HeapFull), pattern: r"OutOfMemoryError: (?:Java heap space|GC overhead)",
@@ -47,7 +47,7 @@ pub const KINDS: &[Kind] = &[
     Kind { id: Some(Id::HeapFull), pattern: r"JavaScript heap out of memory",
         meaning: "Node's heap is full, which is a limit of its own",
         fix: "give node a larger --max-old-space-size, and ask for a --mem that is at least a quarter above it" },
-    Kind { id: Some(Id::HeapFull), pattern: r"OutOfMemoryError: |Allowed memory size of \d+ bytes exhausted|vector memory (?:exhausted|limit)",
+    Kind { id: Some(Id::HeapFull), pattern: r"java\.lang\.OutOfMemoryError: |Allowed memory size of \d+ bytes exhausted|vector memory (?:exhausted|limit)",
         meaning: "the program has reached a memory limit of its own runtime",
         fix: "raise that limit, and ask for a --mem that is at least a quarter above it" },
     Kind { id: Some(Id::AllocationFailed), pattern: r"\b(?:_Array)?MemoryError|OutOfMemoryError\(\)|bad_alloc|(?i:(?:cannot|can't|could not|unable to|failed to) allocate (?:memory|vector|\d)|\bout of memory\b|memory exhausted)|memory allocation of \d+ bytes failed|Allocation would exceed|Error allocating \d+ bytes|Could not reserve enough space|insufficient virtual memory",

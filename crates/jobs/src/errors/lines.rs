@@ -1,11 +1,10 @@
 //! Cuts a piece of an output into lines, as a terminal would have shown them.
 
-use super::QuotedLine;
 use super::shapes::{self, Shape, pattern};
+use super::{QuotedLine, Scope};
 use anstream::adapter::strip_bytes;
 use regex::bytes::Regex;
 use std::borrow::Cow;
-use std::ops::Range;
 use std::sync::LazyLock;
 
 /// Of a longer line, only the two ends are looked at and shown.
@@ -19,7 +18,7 @@ static LABEL: LazyLock<Regex> = LazyLock::new(|| {
 });
 /// A progress bar ends with no line break, so an error starts right behind it.
 static PROGRESS_BAR: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r"\[[\d:]+(<[^\]]*|, [^\]]*/s[^\]]*)\] *"));
+    LazyLock::new(|| pattern(r"(\| *\S+/\S+|\d\w*) \[[\d:]+(<[^\]]*|, [^\]]*/s[^\]]*)\] *"));
 
 /// This is a piece of a file.
 #[derive(Default)]
@@ -47,8 +46,9 @@ impl Passage {
         }
     }
 
-    /// Returns the lines that are not blank, and that end within `range` of the file.
-    pub(super) fn lines_in(&self, range: &Range<u64>) -> Vec<Line<'_>> {
+    /// Returns the lines that are not blank, and that belong to the run.
+    pub(super) fn lines_in(&self, scope: &Scope) -> Vec<Line<'_>> {
+        let range = &scope.run;
         let is_blank = |raw: &[u8]| {
             raw.iter()
                 .all(|byte| byte.is_ascii_whitespace() || *byte == 0)
@@ -70,10 +70,13 @@ impl Passage {
         }
         lines.reverse();
         let mut reader = shapes::Reader::default();
+        // Slurm counts a run's kills after it has said that it requeues the job.
+        let mut is_the_earlier_runs = range.start > 0 && range.start >= self.offset;
         for line in &mut lines {
             line.shape = reader.shape_of(line.text());
-            // Slurm counts a run's kills after it has said that it requeues the job.
-            if line.shape == Shape::Kill && range.start > 0 {
+            is_the_earlier_runs &= line.shape != Shape::Ordinary;
+            if line.shape == Shape::Kill && (is_the_earlier_runs || !scope.is_named_in(line.text()))
+            {
                 line.shape = Shape::Echo;
             }
         }
@@ -84,9 +87,11 @@ impl Passage {
 impl<'a> Line<'a> {
     fn new(raw: &'a [u8], number: Option<u64>) -> Self {
         let raw = raw.strip_prefix("\u{feff}".as_bytes()).unwrap_or(raw);
-        // A carriage return lets the next text overwrite the line.
-        let mut parts = raw.trim_ascii_end().rsplit(|byte| *byte == b'\r');
-        let mut text = parts.next().unwrap_or_default();
+        let raw = raw.trim_ascii_end();
+        // A carriage return lets the next text overwrite the line, unless a script from Windows has put it into a name.
+        let overwrites = |place: &usize| !matches!(raw.get(place + 1), Some(b':' | b'\''));
+        let last_return = memchr::memrchr_iter(b'\r', raw).find(overwrites);
+        let mut text = &raw[last_return.map_or(0, |place| place + 1)..];
         if let Some(bar) = PROGRESS_BAR.find_iter(text).last()
             && bar.end() < text.len()
         {
@@ -97,7 +102,9 @@ impl<'a> Line<'a> {
             .iter()
             .any(|byte| byte.is_ascii_control() && *byte != b'\t')
         {
-            shown = Cow::Owned(strip_bytes(text).into_vec());
+            let parts: Vec<&[u8]> = text.split(|byte| *byte == b'\r').collect();
+            let plain = strip_bytes(&parts.join(&br"\r"[..])).into_vec();
+            shown = Cow::Owned(plain.trim_ascii_end().into());
         }
         if shown.len() > LONGEST_LINE {
             let (start, end) = (

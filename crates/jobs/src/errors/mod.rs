@@ -9,6 +9,7 @@ mod lines;
 mod shapes;
 
 pub use lines::{Passage, without_label};
+pub use shapes::WORDS_OF_A_CERTAIN_ERROR;
 
 use kinds::Match;
 use lines::Line;
@@ -17,8 +18,6 @@ use shapes::Shape;
 use std::ops::Range;
 
 const LINES_OF_AN_ENDING: usize = 5;
-/// A program may follow its error with this many lines of advice.
-const LINES_OF_A_HELP_TEXT: usize = 30;
 
 /// These are a few lines of one file, as the user's own text.
 #[derive(Clone, Debug, Serialize)]
@@ -70,7 +69,7 @@ impl ProgramError {
         match self.shape {
             Shape::Echo => false,
             Shape::Housekeeping => self.lines_after <= choice::SAME_BURST,
-            Shape::Doubtful => self.lines_after <= LINES_OF_A_HELP_TEXT,
+            Shape::Doubtful => self.lines_after <= choice::HELP_TEXT,
             _ => true,
         }
     }
@@ -81,7 +80,7 @@ impl ProgramError {
     }
 
     pub fn is_far_from_the_end(&self) -> bool {
-        self.lines_after > choice::FURTHEST
+        choice::is_far_from_the_end(self.shape, self.lines_after)
     }
 
     /// It has the look of an error that ends a program, and not just words that an error might have.
@@ -107,14 +106,40 @@ pub struct Found {
     pub ending: Option<Quote>,
 }
 
-/// Looks at those lines of a file's two ends that lie in `run`.
-pub fn find(head: Option<&Passage>, tail: &Passage, run: Range<u64>, file: &str) -> Found {
-    let lines = tail.lines_in(&run);
-    let mut error = choice::last_error(&lines, file);
-    let mut certain = None;
-    if let Some(head) = head {
-        certain = choice::first_certain_error(&head.lines_in(&run), file);
+/// This says which lines of a file count.
+pub struct Scope<'a> {
+    pub file: &'a str,
+    /// The latest run's output lies between these places.
+    pub run: Range<u64>,
+    /// Slurm's lines have one of these numbers for the job. There are none if it is not known.
+    pub job_numbers: Vec<&'a str>,
+}
+
+impl Scope<'_> {
+    /// A job may print another job's output, with Slurm's lines in it.
+    fn is_named_in(&self, line: &[u8]) -> bool {
+        let Some(start) = memchr::memmem::find(line, b"StepId=") else {
+            return true;
+        };
+        let first_number = line[start..]
+            .split(|byte| !byte.is_ascii_digit())
+            .find(|digits| !digits.is_empty());
+        self.job_numbers.is_empty()
+            || self
+                .job_numbers
+                .iter()
+                .any(|own| Some(own.as_bytes()) == first_number)
     }
+}
+
+/// `suspects` are the places before `tail` that have the words of a certain error, in the order of the file.
+pub fn find(suspects: &[Passage], tail: &Passage, scope: &Scope) -> Found {
+    let file = scope.file;
+    let certain = suspects
+        .iter()
+        .find_map(|passage| choice::first_certain_error(&passage.lines_in(scope), file));
+    let lines = tail.lines_in(scope);
+    let mut error = choice::last_error(&lines, file);
     if let Some(certain) = certain.or_else(|| choice::first_certain_error(&lines, file)) {
         let far_from_the_end = ProgramError {
             lines_after: usize::MAX,

@@ -61,8 +61,8 @@ fn any_of(sources: &[&str]) -> Regex {
     pattern(&groups.join("|"))
 }
 
-const KILL: &[&str] = &[r"Detected \d+ oom.kill event"];
-const OURS: &[&str] = &[r"(^|[^-])preflight: "];
+const KILL: &[&str] = &[r"^(slurmstepd\S*:|\[[^\]]*\]) error: Detected \d+ oom.kill event"];
+const OURS: &[&str] = &[r"(^|[^-\s])preflight: "];
 /// Python starts a stack with this, and follows each frame with lines of source.
 const PYTHON_FRAME: &[&str] = &[
     r"Traceback \(most recent call last\)",
@@ -84,22 +84,22 @@ const SLURMS_ECHO: &[&str] = &[
     r"\*\*\* (JOB|STEP) .* CANCELLED AT",
 ];
 const NOT_STARTED: &[&str] = &[
-    r"^\S*(sh|script)[^:]*: (line \d+: |\d+: )?(exec: )?\S+: (command not found|not found|Permission denied|cannot execute|.*bad interpreter)",
-    r"^\S+: (line )?\d+: (exec: |source: |cd: |\.: )?\S+: (command not found|not found|Permission denied|cannot execute|No such file or directory|.*bad interpreter)",
-    r"^\S+: command not found",
+    r"^(\S*/|-)?(ba|da|z|k)?sh: \S+: (command not found$|Permission denied$|cannot execute|.*bad interpreter)",
+    r"^\S+: (line )?\d+: (exec: |source: |cd: |\.: )?\S+: (command not found$|not found$|Permission denied$|cannot execute|No such file or directory$|.*bad interpreter)",
+    r"^\S+: command not found(: \S+)?$",
     r"error: execve\(\): ",
     r"^\S*env: \S+: No such file",
     r"^\S+: error while loading shared libraries: ",
     r"^\S+: (\S+: version \S+ not found|symbol lookup error)",
     r"^Lmod has detected the following error|ERROR.*Unable to locate a modulefile",
-    r"There are not enough slots available",
+    r"^There are not enough slots available",
 ];
 /// A shell's start-up files complain in every job, whether it fails or not.
 const START_UP_FILE: &[&str] = &[r"^(/etc/\S+|\S*/\.\w*(rc|profile)): "];
 /// Nothing prints these and then goes on.
 const DIED: &[&str] = &[
     r"^\S+: line \d+: +\d+ (Segmentation fault|Aborted|Bus error|Illegal instruction|Floating point exception)",
-    r"^(Segmentation fault|Aborted|Bus error|Illegal instruction|Floating point exception)( \(core dumped\))?$",
+    r"^(Segmentation fault|Bus error|Illegal instruction|Floating point exception)( \(core dumped\))?$|^Aborted \(core dumped\)$",
     r#"^(terminate called |Execution halted$|Fortran runtime error: |Exception in thread "main" )"#,
     r"^srun: error: \S+ tasks? [\d,-]+: (Segmentation fault|Aborted|Bus error|Illegal instruction|Floating point)",
 ];
@@ -123,9 +123,10 @@ const ECHO: &[&str] = &[
     r": line \d+: +\d+ (Aborted|Killed|Terminated|Exit \d+|Done)",
     r"(?i)\berrors? (generated|occurred)[.:]?$|exiting because|\bexiting[.!]*$",
 ];
+/// These words count only outside of paths.
 const WARNING: &[&str] = &[
-    r"(?i)warn(ing)?s?\b|\b(retry|retrying|ignoring|ignored|skipping|falling back|defaulting)\b",
-    r"\b(INFO|DEBUG|NOTE|NOTICE|Info|Debug|Note|Hint)\b|\b(note|hint|info): ",
+    r"(?i)(^|[^/\w])(\w*warn(ing)?s?|retry|retrying|ignoring|ignored|skipping|falling back|defaulting)($|[^/\w.]|\.[ .]|\.$)",
+    r"(^|[^/\w])((INFO|DEBUG|NOTE|NOTICE|Info|Debug|Note|Hint)($|[^/\w.])|(note|hint|info): )",
     r"^[WI]\d{4} |: [WI] \S+\] |^\[[WIM]::",
 ];
 /// The program says at the end of the line that it goes on.
@@ -223,6 +224,14 @@ static PATTERNS: LazyLock<Patterns> = LazyLock::new(|| {
         housekeeping: any_of(HOUSEKEEPING),
         doubtful: any_of(DOUBTFUL),
     }
+});
+
+/// All of a large output is searched for these, and only the lines around them get a shape.
+pub static WORDS_OF_A_CERTAIN_ERROR: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(
+        ": command not found|: not found|: Permission denied|: cannot execute|Segmentation fault|Illegal instruction|\
+         error while loading shared|Execution halted|terminate called|Fortran runtime error|Lmod has detected",
+    )
 });
 
 /// Says whether the line shows that a process has died.

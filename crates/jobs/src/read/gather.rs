@@ -83,7 +83,11 @@ impl Gatherer<'_> {
     }
 
     pub fn evidence(&self, job: &Record) -> Evidence {
-        let mut evidence = self.read_output(job);
+        let mut evidence = Evidence::default();
+        // Whatever such a file holds is from another job.
+        if !job.could_not_open_its_output() {
+            evidence = self.read_output(job);
+        }
         if self.looks_for_errors {
             evidence.canceller_name = self.canceller_name(job);
             evidence.unwritable = self.unwritable(job, &evidence);
@@ -175,7 +179,8 @@ impl Gatherer<'_> {
     /// A job that could not write says nothing of that, so its outputs are tried now.
     fn unwritable(&self, job: &Record, evidence: &Evidence) -> Option<Unwritable> {
         let is_silent = job.outcome.state == State::Failed && evidence.error.is_none();
-        if !is_silent || !job.is_batch || self.chosen.is_some() {
+        let is_elsewhere = self.chosen.is_some() && !job.could_not_open_its_output();
+        if !is_silent || !job.is_batch || is_elsewhere {
             return None;
         }
         let paths = output_paths::paths(job);

@@ -1,6 +1,6 @@
-//! Finds the marked lines of a job's output, and keeps its two ends. That is the user's text, of any size.
+//! Finds the marked lines of a job's output, and keeps its end. That is the user's text, of any size.
 
-use crate::errors::Passage;
+use crate::errors::{Passage, WORDS_OF_A_CERTAIN_ERROR};
 use crate::evidence::Output;
 use crate::marked::{Marked, Writer};
 use anstream::adapter::strip_str;
@@ -23,9 +23,13 @@ const LONGEST_LINE: usize = 1200;
 const MOST_LINES: usize = 4000;
 /// Of a flood of our lines in one block, this many are kept at each end.
 const LINES_AT_EACH_END: usize = MOST_LINES / 4;
-/// Errors are looked for in this many bytes at the end of a file. A script that went on may have one at its start.
+/// Errors are looked for in this many bytes at the end of a file.
 const TAIL: u64 = BLOCK;
-const HEAD: u64 = 64 << 10;
+/// A script may have gone on long after an error. So many such places are kept, each with so many bytes to either side.
+const MOST_SUSPECTS: usize = 8;
+const AROUND_A_SUSPECT: usize = 1000;
+/// The tail of a smaller file has all its lines.
+const LEAST_SIZE_FOR_SUSPECTS: usize = 32 << 10;
 
 pub fn read(path: &Path, until: Instant) -> Result<Output, Unreadable> {
     let (file, metadata) = Root::host().open(path)?;
@@ -43,41 +47,41 @@ pub fn scan(
     read_at: impl Fn(&mut [u8], u64) -> io::Result<usize>,
     until: Instant,
 ) -> io::Result<Output> {
-    let piece = |offset: u64, most: u64| {
-        let mut bytes = vec![0; (size - offset).min(most) as usize];
-        let length = read_at(&mut bytes, offset)?;
-        bytes.truncate(length);
-        io::Result::Ok(bytes)
-    };
     let tail_start = size.saturating_sub(TAIL);
-    let mut tail = Passage::new(piece(tail_start, TAIL)?, tail_start);
-    let mut head = None;
+    let mut bytes = vec![0; (size - tail_start) as usize];
+    let length = read_at(&mut bytes, tail_start)?;
+    bytes.truncate(length);
+    let mut tail = Passage::new(bytes, tail_start);
     let mut found = Found::default();
     if tail_start == 0 {
-        found.search(&tail.bytes, 0);
+        found.search(&tail.bytes, 0)?;
     } else {
-        head = Some(Passage::new(piece(0, HEAD.min(tail_start))?, 0));
-        // Lines can be numbered only if all of the file was read.
-        if let Some(line_ends) = found.search_blocks(size, &read_at, until)? {
-            tail.first_line = Some(line_ends.saturating_sub(count_line_ends(&tail.bytes)) + 1);
-        }
+        found.search_blocks(size, &read_at, until)?;
+        let after_the_last_line = found.line_at_the_start_of(size.div_ceil(BLOCK));
+        tail.first_line =
+            after_the_last_line.and_then(|last| last.checked_sub(count_line_ends(&tail.bytes)));
     }
-    if head
-        .as_ref()
-        .unwrap_or(&tail)
-        .bytes
-        .starts_with(UTF_16_MARK)
-    {
-        return Err(io::Error::other("it was saved as UTF-16; save it as UTF-8"));
+    let mut suspects = Vec::new();
+    for (offset, mut suspect) in std::mem::take(&mut found.suspects) {
+        let start_of_block = found.line_at_the_start_of(offset / BLOCK);
+        suspect.passage.first_line = start_of_block.map(|line| line + suspect.lines_before);
+        suspects.push(suspect.passage);
     }
     Ok(Output {
         path: path.into(),
         lines: found.lines.into_values().collect(),
-        head,
+        suspects,
         tail,
         unread_bytes: found.skipped_bytes,
         last_write: 0,
     })
+}
+
+/// This place has the words of a certain error.
+struct Suspect {
+    passage: Passage,
+    /// So many lines of its block come before it.
+    lines_before: u64,
 }
 
 fn count_line_ends(bytes: &[u8]) -> u64 {
@@ -90,41 +94,79 @@ struct Found {
     lines: BTreeMap<u64, Marked>,
     /// These bytes were in the middle of a flood, or there was no time for them.
     skipped_bytes: u64,
+    suspects: BTreeMap<u64, Suspect>,
+    /// These are counted for each block that was read.
+    line_ends: BTreeMap<u64, u64>,
 }
 
 impl Found {
-    /// Returns the number of line ends in the file, if all of it was read.
+    /// A line has a number only if all blocks before it were read.
+    fn line_at_the_start_of(&self, block: u64) -> Option<u64> {
+        let earlier = self.line_ends.range(..block);
+        if (earlier.clone().count() as u64) < block {
+            return None;
+        }
+        Some(1 + earlier.map(|(_, count)| count).sum::<u64>())
+    }
+
     fn search_blocks(
         &mut self,
         size: u64,
         read_at: impl Fn(&mut [u8], u64) -> io::Result<usize>,
         until: Instant,
-    ) -> io::Result<Option<u64>> {
+    ) -> io::Result<()> {
         let blocks = size.div_ceil(BLOCK);
         let mut buffer = vec![0; BLOCK as usize + LONGEST_LINE];
-        let mut line_ends = 0;
         let order = [0].into_iter().chain((1..blocks).rev());
         for (blocks_read, block) in (0..).zip(order) {
             let must_stop = Instant::now() > until || self.lines.len() >= MOST_LINES;
             if blocks_read >= FEWEST_BLOCKS && must_stop {
                 self.skipped_bytes += (blocks - blocks_read) * BLOCK;
-                return Ok(None);
+                break;
             }
             let offset = block * BLOCK;
             let length = read_at(&mut buffer, offset)?;
-            self.search(&buffer[..length], offset);
-            line_ends += count_line_ends(&buffer[..length.min(BLOCK as usize)]);
+            self.search(&buffer[..length], offset)?;
+            let count = count_line_ends(&buffer[..length.min(BLOCK as usize)]);
+            self.line_ends.insert(block, count);
         }
-        Ok(Some(line_ends))
+        Ok(())
     }
 
     /// Adds the lines that start in the block at `offset`. `bytes` goes on beyond that block, to end its last line.
-    fn search(&mut self, bytes: &[u8], offset: u64) {
+    fn search(&mut self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        if offset == 0 && bytes.starts_with(UTF_16_MARK) {
+            return Err(io::Error::other("it was saved as UTF-16; save it as UTF-8"));
+        }
         let mut ours = ends_of_marks(bytes, OUR_MARK);
         ours.retain(|end| matches!(bytes.get(*end), Some(&(b':' | ESCAPE))));
         self.add(Writer::Plugin, ours, bytes, offset);
         let slurms = ends_of_marks(bytes, SLURMS_MARK);
         self.add(Writer::Slurm, slurms, bytes, offset);
+        if bytes.len() >= LEAST_SIZE_FOR_SUSPECTS {
+            self.add_suspects(bytes, offset);
+        }
+        Ok(())
+    }
+
+    /// The first error is most likely the cause of the others, so the earliest are kept.
+    fn add_suspects(&mut self, bytes: &[u8], offset: u64) {
+        for words in WORDS_OF_A_CERTAIN_ERROR
+            .find_iter(bytes)
+            .take(MOST_SUSPECTS)
+        {
+            let start = words.start().saturating_sub(AROUND_A_SUSPECT);
+            let end = bytes.len().min(words.end() + AROUND_A_SUSPECT);
+            let place = offset + start as u64;
+            let suspect = Suspect {
+                passage: Passage::new(bytes[start..end].into(), place),
+                lines_before: count_line_ends(&bytes[..start]),
+            };
+            self.suspects.insert(place, suspect);
+        }
+        while self.suspects.len() > MOST_SUSPECTS {
+            self.suspects.pop_last();
+        }
     }
 
     fn add(&mut self, writer: Writer, mut starts: Vec<usize>, bytes: &[u8], offset: u64) {

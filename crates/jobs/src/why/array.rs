@@ -117,7 +117,11 @@ fn group_name(explanation: &Explanation) -> Option<String> {
     let cause = explanation.cause.as_ref()?;
     let id = cause.id.map(|id| id.name());
     if let Some(line) = &explanation.main_line_of_error {
-        return Some(format!("{id:?} {}", without_paths_and_numbers(line)));
+        return Some(format!(
+            "{id:?} {} {}",
+            cause.message,
+            without_paths_and_numbers(line)
+        ));
     }
     if explanation.is_unread {
         return Some(format!("unread {}", cause.message));

@@ -1,12 +1,12 @@
 //! Chooses the cause among the plugin's findings, and adds what followed it.
 
-use crate::cause::{Cause, Fix};
+use crate::cause::Cause;
 use crate::history::{History, RemarkKind};
 use crate::state::State;
 use protocol::finding::Id;
 
 const MOST_LATER_FINDINGS: usize = 3;
-const HUNG_OR_COMPUTING: &str = "it may have hung, or only computed. Run it again with --preflight-stall=20m, and use gdb or py-spy when the warning appears. If it was computing, raise --time";
+
 /// Returns the run's first cause, or else `by_state`. What else happened is added to `notes`.
 pub fn choose(
     run: &History,
@@ -14,13 +14,12 @@ pub fn choose(
     state: &State,
     notes: &mut Vec<String>,
 ) -> Option<Cause> {
-    let stillness = stillness(run, state);
     let Some(first) = run.first_cause() else {
-        return stillness.or(by_state);
+        return by_state;
     };
     let mut cause = first.clone();
     if first.id == Some(Id::OomKill) {
-        let hang = hang_after_a_kill(stillness.is_some(), state);
+        let hang = hang_after_a_kill(was_still(run), state);
         cause.details.extend(hang);
     }
     blame_the_nodes_if_at_fault(&mut cause);
@@ -28,26 +27,17 @@ pub fn choose(
     notes.extend(later_findings(run, first));
     if ends_for_another_reason(run, first, state)
         && let Some(end) = by_state
+        && end.id != first.id
     {
         notes.push(format!("in the end, {}", end.message));
     }
     Some(cause)
 }
 
-/// Returns a cause if the job showed no sign of life at its time limit.
-fn stillness(run: &History, state: &State) -> Option<Cause> {
-    if !matches!(state, State::Timeout | State::Forgotten) {
-        return None;
-    }
-    for remark in run.remarks.iter().rev() {
-        if matches!(remark.kind, RemarkKind::StillAtTimeLimit) {
-            return Some(Cause {
-                step: remark.step.clone(),
-                ..Cause::plain(&remark.text, Some(Fix::plain(HUNG_OR_COMPUTING)))
-            });
-        }
-    }
-    None
+/// Says whether the job showed no sign of life at its time limit.
+fn was_still(run: &History) -> bool {
+    let mut kinds = run.remarks.iter().map(|remark| &remark.kind);
+    kinds.any(|kind| matches!(kind, RemarkKind::StillAtTimeLimit))
 }
 
 fn hang_after_a_kill(was_still: bool, state: &State) -> Option<String> {

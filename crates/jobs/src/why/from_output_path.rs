@@ -5,16 +5,13 @@ use crate::evidence::{Obstacle, Unwritable};
 use crate::record::Record;
 use crate::shell::quote;
 use protocol::finding::Id;
-use step::exit::Status;
 
-/// slurmstepd passes its error number for a failed open on as a wait status, which then reads as this signal.
-const OPEN_HAS_FAILED: Status = Status::Signal(53);
 const ELSEWHERE: &str = "give --output and --error a directory that you can write to";
 
 pub fn cause(job: &Record, unwritable: &Unwritable) -> Option<Cause> {
     let path = unwritable.path.display();
     let (state, fix) = describe(unwritable);
-    if job.outcome.status == Some(OPEN_HAS_FAILED) {
+    if job.could_not_open_its_output() {
         let message = format!("Slurm could not create {path}, so the script never ran");
         let cause = Cause {
             details: vec![state],

@@ -4,7 +4,7 @@ use super::ulimit::ulimit_in;
 use crate::cause::Cause;
 use crate::record::Record;
 use crate::state::State;
-use checks::workload::sbatch::{self, Granted, Resource};
+use checks::workload::sbatch::{self, Asked, Granted, Resource};
 use protocol::finding::Id;
 use std::time::Duration;
 
@@ -38,8 +38,11 @@ fn own_limit(job: &Record) -> Option<Cause> {
 /// Returns the first ignored line that asks for more of `wanted`, or of anything, than the job has got.
 pub fn ignored_directive(job: &Record, wanted: Option<Resource>) -> Option<Cause> {
     let granted = granted(job);
+    let typed = Asked::among(&job.typed_options());
     for late in sbatch::late_directives(job.script_text.as_deref()?) {
-        let lacks = late.lacks(&granted);
+        let mut lacks = late.lacks(&granted);
+        // The command line would override the line wherever it stood.
+        lacks.retain(|lack| !typed.names(lack.resource));
         let Some(lack) = lacks
             .iter()
             .find(|lack| wanted.is_none_or(|wanted| wanted == lack.resource))
@@ -60,11 +63,16 @@ pub fn ignored_directive(job: &Record, wanted: Option<Resource>) -> Option<Cause
 fn granted(job: &Record) -> Granted {
     let given = &job.allocated;
     let if_known = |count: u32| Some(count).filter(|count| *count > 0);
+    let mut gpus = if_known(given.gpus.div_ceil(given.nodes.max(1)));
+    // Many sites do not record GPUs, but a job that has asked for none has none.
+    if job.has_started() && Asked::among(&job.sbatch_options()).gpus.is_none() {
+        gpus.get_or_insert(0);
+    }
     Granted {
         memory: job.memory_limit(),
         time: job.time_limit.map(Duration::from_secs),
         cpus: if_known(given.cpus_per_node()),
         has_one_node: given.nodes == 1,
-        gpus: if_known(given.gpus.div_ceil(given.nodes.max(1))),
+        gpus,
     }
 }

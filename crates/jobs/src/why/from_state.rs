@@ -37,7 +37,7 @@ pub fn cause(outcome: &Outcome, job: &Record, evidence: &Evidence) -> Option<Cau
             "submit it again with a later deadline",
         ),
         State::Cancelled => cancelled(outcome, job, evidence.canceller_name.as_deref()),
-        State::Failed => failed(outcome, evidence.whole_output()),
+        State::Failed => failed(outcome, job, evidence.whole_output()),
         _ => return None,
     };
     Some(cause)
@@ -106,14 +106,18 @@ fn cancelled(outcome: &Outcome, job: &Record, canceller_name: Option<&str>) -> C
     }
 }
 
-fn failed(outcome: &Outcome, whole_output: Option<&str>) -> Cause {
+fn failed(outcome: &Outcome, job: &Record, whole_output: Option<&str>) -> Cause {
+    let subject = match job.outcome.state {
+        State::Failed => "the program or the script",
+        _ => "a program that srun had started",
+    };
     let status = match outcome.status {
         None | Some(Status::SUCCESS) => {
-            return Cause::plain("the program or the script failed", None);
+            return Cause::plain(format!("{subject} failed"), None);
         }
         Some(status) => status,
     };
-    let mut message = format!("the program or the script {}", status.words());
+    let mut message = format!("{subject} {}", status.words());
     let mut fix = None;
     if let Some(signal) = known_signal(status) {
         message += &format!(": {}", signal.meaning);

@@ -58,9 +58,9 @@ pub fn cause(error: &ProgramError, outcome: &Outcome, by_state: Option<Cause>) -
         State::Running => went_on("it is still running, but its output has this error", named),
         State::Timeout => then_hung(named),
         _ => {
-            // The kernel's word for a crash ranks above any text.
+            // The kernel's word for a crash or a kill ranks above any text.
             let has_crashed = outcome.status.is_some_and(|status| {
-                status.is_one_of(&["SEGV", "BUS", "ILL", "FPE", "XCPU", "XFSZ"])
+                status.is_one_of(&["SEGV", "BUS", "ILL", "FPE", "XCPU", "XFSZ", "KILL"])
             });
             let first_choice = if has_crashed {
                 by_state.or(named)

@@ -67,11 +67,8 @@ pub fn explain(job: &Record, step: Option<&str>, mut evidence: Evidence) -> Expl
             &commented,
         ));
     }
-    notes.extend(remarks_to_show(run, cause.as_ref()));
-    let never_ran = cause
-        .as_ref()
-        .is_some_and(|cause| cause.id == Some(Id::OutputUnwritable));
-    if (cause.is_some() && !never_ran) || job.is_forgotten {
+    notes.extend(remarks_to_show(run));
+    if cause.is_some() || job.is_forgotten {
         notes.extend(evidence.notes.iter().cloned());
     }
 
@@ -130,6 +127,9 @@ fn note_on_steps<'a>(
             "the first step to end badly was {}",
             step_words(job, bad)
         ));
+        if job.outcome.state == State::Completed {
+            notes.push("the script went on after that step, and exited with 0; `set -e` would have stopped it".into());
+        }
     }
     Some(bad)
 }
@@ -190,11 +190,10 @@ fn notes_on_warnings(warnings: &[Cause], cause: Option<&Cause>, is_ours: bool) -
 }
 
 /// Returns the last of the plugin's other lines, as they stand.
-fn remarks_to_show(run: History, cause: Option<&Cause>) -> Vec<String> {
+fn remarks_to_show(run: History) -> Vec<String> {
     let mut texts = Vec::new();
     for remark in run.remarks {
-        let is_the_cause = cause.is_some_and(|cause| cause.message == remark.text);
-        if !is_the_cause && !matches!(remark.kind, RemarkKind::Understood) {
+        if !matches!(remark.kind, RemarkKind::Understood) {
             texts.push(remark.text);
         }
     }

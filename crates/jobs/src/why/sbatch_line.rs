@@ -30,6 +30,9 @@ const FREE_TEXTS: [&str; 7] = [
     "--input",
 ];
 
+/// These take no value, so another short option may follow them in the same word.
+const SHORT_FLAGS: [&str; 7] = ["-H", "-Q", "-O", "-s", "-v", "-W", "-k"];
+
 /// These options, and a new `--array`, take the place of the old ones with the same names.
 pub struct NewOptions {
     /// Each word is as in `--time=10`.
@@ -116,7 +119,7 @@ pub fn other_arguments(job: &Record, new: &NewOptions) -> Option<Vec<String>> {
 fn typed_options<'a>(mut words: &'a [&'a str]) -> Option<Vec<TypedOption<'a>>> {
     let mut options = Vec::new();
     while let [first, rest @ ..] = words {
-        if !first.starts_with('-') || words.contains(&"") {
+        if !first.starts_with('-') || words.contains(&"") || may_hide_an_option(first) {
             return None;
         }
         let has_its_value = first.contains('=') || (!first.starts_with("--") && first.len() > 2);
@@ -132,13 +135,39 @@ fn typed_options<'a>(mut words: &'a [&'a str]) -> Option<Vec<TypedOption<'a>>> {
     Some(options)
 }
 
-fn ends_where_it_seems_to(option: &TypedOption, job: &Record) -> bool {
-    let last_word = option.words.last().unwrap_or(&"");
-    match option.name {
-        "--job-name" => last_word.ends_with(&job.name),
-        "--export" => ["ALL", "NONE", "NIL"]
+/// sbatch takes `--arr` for `--array`, and `-Ha1` for `-H -a1`.
+fn may_hide_an_option(word: &str) -> bool {
+    if !word.starts_with("--") {
+        return SHORT_FLAGS
             .iter()
-            .any(|all| last_word.ends_with(all)),
+            .any(|flag| word.starts_with(flag) && word != *flag);
+    }
+    let name = before_value(word);
+    let mut that_matter: Vec<&str> = SHORT_FORMS.iter().map(|(_, long)| *long).collect();
+    that_matter.extend(FREE_TEXTS);
+    that_matter.extend(Per::ALL.map(Per::option));
+    that_matter.extend(["--wrap", "--oom-requeue"]);
+    !that_matter.contains(&name) && that_matter.iter().any(|whole| whole.starts_with(name))
+}
+
+impl TypedOption<'_> {
+    fn value(&self) -> &str {
+        match self.words {
+            [_, value] => value,
+            [long] if long.starts_with("--") => long.split_once('=').unwrap_or_default().1,
+            [short] => short.get(2..).unwrap_or_default(),
+            _ => "",
+        }
+    }
+}
+
+fn ends_where_it_seems_to(option: &TypedOption, job: &Record) -> bool {
+    let value = option.value();
+    match option.name {
+        "--job-name" => value == job.name,
+        "--output" => job.output.stdout.ends_with(value),
+        "--error" => job.output.stderr.ends_with(value),
+        "--export" => ["ALL", "NONE", "NIL"].contains(&value),
         name => !FREE_TEXTS.contains(&name),
     }
 }
@@ -210,6 +239,10 @@ mod tests {
             ("-a 1-9 t.sh ", "t.sh"),
             ("-a 1-9 --wrap ./run -t 8", "wrap"),
             ("-a 1-9 --export=FLAGS=-x -v t.sh", "t.sh"),
+            ("--arr=1-9 -a 1 t.sh", "t.sh"),
+            ("-a 1 -Ha1-9 t.sh", "t.sh"),
+            ("-a 1-9 -o a -b.out t.sh", "t.sh"),
+            ("-a 1-9 --export=A=--keep=ALL -v t.sh", "t.sh"),
             ("-a 1-9 -D /w t.sh", "t.sh"),
             ("-a 1-9 other.sh", "t.sh"),
             ("-a 1-9", "sbatch"),

@@ -25,13 +25,17 @@ fn escape(text: &str, longest: usize) -> String {
             out.push_str("...");
             break;
         }
-        if c.is_control() || reorders_text(c) {
+        if is_unprintable(c) {
             let _ = write!(out, "{}", c.escape_default());
         } else {
             out.push(c);
         }
     }
     out
+}
+
+pub fn is_unprintable(c: char) -> bool {
+    c.is_control() || reorders_text(c)
 }
 
 /// These are Unicode's marks of direction, its line separators, and the byte order mark.
