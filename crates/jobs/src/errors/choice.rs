@@ -2,19 +2,14 @@
 
 use super::kinds::{self, Match};
 use super::lines::Line;
+use super::program_error::{FURTHEST, ProgramError, SAME_BURST, is_far_from_the_end};
+use super::quote::Quote;
 use super::shapes::{Shape, tells_of_a_death};
-use super::{ProgramError, Quote};
 use protocol::finding::Id;
 
 const MOST_QUOTED_LINES: usize = 5;
 /// The lines that continue an error's own are at most this many.
 const MOST_CONTINUATIONS: usize = 2;
-/// Errors with at most this many ordinary lines between them belong together.
-pub const SAME_BURST: usize = 2;
-/// A program's buffered output, or a script's clean-up, may put this many lines after an error.
-const FURTHEST: usize = 250;
-/// A program may follow a mere complaint with this many lines of advice.
-pub const HELP_TEXT: usize = 30;
 /// This many lines may lie between a failed `module load` and the command that is then not found.
 const SAME_SETUP: usize = 12;
 
@@ -163,13 +158,6 @@ fn describe(lines: &[Line], main: Candidate, candidates: &[Candidate], file: &st
         lines_after: main.lines_after,
         certain: None,
     }
-}
-
-pub fn is_far_from_the_end(shape: Shape, lines_after: usize) -> bool {
-    if shape.rank() <= Shape::Complaint.rank() {
-        return lines_after > HELP_TEXT;
-    }
-    lines_after > FURTHEST
 }
 
 fn kind_if_near(kind: Option<Match>, main: Candidate) -> Option<Match> {

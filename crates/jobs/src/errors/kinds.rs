@@ -2,7 +2,7 @@
 //!
 //! To add one, add a row, and a sample of a real program to `tests/command/samples/errors`.
 
-use super::shapes::pattern;
+use super::pattern::pattern;
 use protocol::finding::Id;
 use protocol::finding::text::excerpt;
 use regex::bytes::Regex;

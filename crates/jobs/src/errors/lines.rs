@@ -1,7 +1,9 @@
 //! Cuts a piece of an output into lines, as a terminal would have shown them.
 
-use super::shapes::{self, Shape, pattern};
-use super::{QuotedLine, Scope};
+use super::pattern::pattern;
+use super::quote::QuotedLine;
+use super::scope::Scope;
+use super::shapes::{self, Shape};
 use anstream::adapter::strip_bytes;
 use regex::bytes::Regex;
 use std::borrow::Cow;

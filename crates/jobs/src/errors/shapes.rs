@@ -1,7 +1,8 @@
 //! What a line of output looks like. These are the shapes that many programs share, and none is one program's.
 
 use super::kinds;
-use regex::bytes::{Regex, RegexBuilder};
+use super::pattern::{any_of, pattern};
+use regex::bytes::Regex;
 use std::sync::LazyLock;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,22 +44,6 @@ impl Shape {
             Self::Kill => 7,
         }
     }
-}
-
-/// Compiles a pattern of ours. Outputs are bytes, so classes and word boundaries are ASCII's.
-pub fn pattern(source: &str) -> Regex {
-    RegexBuilder::new(source)
-        .unicode(false)
-        .build()
-        .expect("the patterns are constants, and the tests compile each")
-}
-
-fn any_of(sources: &[&str]) -> Regex {
-    let groups: Vec<String> = sources
-        .iter()
-        .map(|source| format!("(?:{source})"))
-        .collect();
-    pattern(&groups.join("|"))
 }
 
 const KILL: &[&str] = &[r"^(slurmstepd\S*:|\[[^\]]*\]) error: Detected \d+ oom.kill event"];
@@ -125,7 +110,7 @@ const ECHO: &[&str] = &[
 ];
 /// These words count only outside of paths.
 const WARNING: &[&str] = &[
-    r"(?i)(^|[^/\w])(\w*warn(ing)?s?|retry|retrying|ignoring|ignored|skipping|falling back|defaulting)($|[^/\w.]|\.[ .]|\.$)",
+    r"(?i)(^|[^/\w])(\w*warn(ing)?s?|retry|retrying|ignoring|ignored|skipping|skipped|falling back|defaulting)($|[^/\w.]|\.[ .]|\.$)",
     r"(^|[^/\w])((INFO|DEBUG|NOTE|NOTICE|Info|Debug|Note|Hint)($|[^/\w.])|(note|hint|info): )",
     r"^[WI]\d{4} |: [WI] \S+\] |^\[[WIM]::",
 ];
