@@ -13,7 +13,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-const TOPIC: &str = "looks";
+const TOPIC: &str = "command";
 const LARGEST_PLUGIN: u64 = 64 << 20;
 
 pub fn check(conf: &SlurmConf, machine: &Machine, ours: &Entry) -> Diagnosis {
