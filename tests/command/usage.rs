@@ -3,7 +3,7 @@
 use crate::run::Run;
 use crate::why::{as_run, batch_step, evidence, job, kill_in};
 use jobs::record::{Record, Step};
-use jobs::resources::{Resources, StepUse};
+use jobs::resources::{Accounting, Ceiling, Resources, StepUse};
 use jobs::usage::summary::Summary;
 use jobs::usage::table::{self, Style};
 use jobs::usage::{list, run};
@@ -36,6 +36,7 @@ fn task(number: u32, state: &str, mib: u64, seconds: u64) -> Record {
         elapsed: Some(seconds),
         steps: vec![batch],
         submit_line: "sbatch -c8".into(),
+        script_text: Some("#!/bin/sh\n./align".into()),
         ..job
     }
 }
@@ -54,11 +55,12 @@ fn with_memory(job: Record, size: &str) -> Record {
 
 /// Each job has the same output.
 fn summary(jobs: &[Record], output: &str) -> Summary {
-    let runs: Vec<_> = jobs
-        .iter()
-        .map(|job| run::Run::of(job, &evidence(job, output)))
-        .collect();
-    Summary::of(&runs, None).unwrap()
+    summary_at_a_site(jobs, output, Accounting::default())
+}
+
+fn summary_at_a_site(jobs: &[Record], output: &str, site: Accounting) -> Summary {
+    let run = |job| run::Run::of(job, &evidence(job, output), site);
+    Summary::of(&Vec::from_iter(jobs.iter().map(run)), None, site).unwrap()
 }
 
 fn usage(jobs: &[Record]) -> Run {
@@ -200,9 +202,18 @@ fn only_a_plainly_serial_job_without_a_gpu_gets_fewer_cpus() {
         }],
         vec![Record {
             allocated: Resources::parse("cpu=8,mem=32G,gres/gpu=1"),
-            ..serial
+            ..serial.clone()
         }],
         vec![with_ranks],
+        vec![
+            serial.clone(),
+            with_cpu_time(task(2, "RUNNING", 100, 100), 770.0),
+        ],
+        vec![with_cpu_time(serial.clone(), 140.0)],
+        vec![Record {
+            script_text: Some("srun -c8 ./align".into()),
+            ..serial.clone()
+        }],
     ] {
         usage(&jobs).says("#SBATCH").never_says("--cpus-per-task");
     }
@@ -266,4 +277,61 @@ fn pending_tasks_get_a_command_that_leaves_room_for_those_that_still_run() {
         .says("so far")
         .says("400 MiB")
         .never_says("#SBATCH");
+}
+
+#[test]
+fn a_run_that_ended_badly_or_came_before_still_shows_the_least_that_is_needed() {
+    let small = || task(1, "COMPLETED", 100, 60);
+    usage(&[small(), task(2, "TIMEOUT", 3900, 8 * 3600)]).says("--mem=4736M --time=16:00:00");
+    usage(&[small(), task(2, "FAILED", 3900, 3420)]).says("--mem=4736M --time=1:30:00");
+    usage(&[small(), task(2, "OUT_OF_MEMORY", 30_000, 3000)]).says("--time=8:00:00");
+    let second_leg = Record {
+        restarts: 1,
+        earlier_run: Some(Box::new(task(1, "REQUEUED", 3900, 28_000))),
+        ..small()
+    };
+    usage(&[second_leg]).says("--mem=4736M --time=8:00:00");
+}
+
+#[test]
+fn a_time_stays_within_what_slurm_accepts_and_a_tight_one_is_raised() {
+    let ceiling = Ceiling {
+        time: Some(10 * 3600),
+        memory: None,
+    };
+    let tight = task(1, "COMPLETED", 100, 8 * 3600 - 10);
+    usage(std::slice::from_ref(&tight))
+        .says("--time=12:00:00")
+        .never_says("about right");
+    usage(&[Record { ceiling, ..tight }]).says("--time=10:00:00");
+    let flexible = Record {
+        submit_line: "sbatch --time-min=2:00:00".into(),
+        ..task(1, "COMPLETED", 100, 60)
+    };
+    usage(&[flexible]).says("--time=2:00:00");
+}
+
+#[test]
+fn what_the_sites_accounting_cannot_show_is_not_advised() {
+    let short = [Record {
+        script_text: None,
+        ..task(1, "COMPLETED", 9, 25)
+    }];
+    let options = |site| summary_at_a_site(&short, "", site).next.unwrap().options;
+    assert_eq!(
+        options(Accounting::default()),
+        "--mem=28M --time=5:00 --cpus-per-task=1"
+    );
+    assert_eq!(
+        options(Accounting {
+            sample_interval: Some(30),
+            hides_gpus: true
+        }),
+        "--time=5:00"
+    );
+
+    let mut spread = task(1, "COMPLETED", 1000, 600);
+    let used = spread.steps[0].used.as_mut().unwrap();
+    (used.tasks, used.nodes) = (32, 2);
+    usage(&[spread]).never_says("--mem");
 }

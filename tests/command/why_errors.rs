@@ -62,7 +62,8 @@ fn assert_all_are_right(change: impl Fn(&[u8]) -> Vec<u8>) {
     let wrong = |sample: &Sample| {
         mistake(
             sample,
-            &failed("9", sample.exit_code),
+            // Slurm's line in the sample of a kill is about job 106.
+            &failed("106", sample.exit_code),
             &change(&sample.output),
         )
     };

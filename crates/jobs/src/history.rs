@@ -39,7 +39,8 @@ pub enum RemarkKind {
 pub struct MeasuredNeed {
     pub bytes: u64,
     pub bound: Bound,
-    pub mapped: u64,
+    /// A request must have room for this, which includes the mapped files.
+    pub to_fit: u64,
     pub limit: u64,
     /// The job has asked for its memory in this form.
     pub per: Option<Per>,

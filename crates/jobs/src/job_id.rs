@@ -65,6 +65,22 @@ impl Tasks {
         Some(Self(ranges))
     }
 
+    /// Returns the tasks that `ids` name together, or `None` if one of them names a whole job.
+    pub fn of_all(ids: &[JobId]) -> Option<Self> {
+        let mut all = Self(Vec::new());
+        for id in ids {
+            let one_task = id
+                .job
+                .split_once('_')
+                .and_then(|(_, task)| Self::parse(task));
+            all.0.extend(id.tasks.clone().or(one_task)?.0);
+        }
+        if all.0.is_empty() {
+            return None;
+        }
+        Some(all)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = u32> {
         self.0.iter().flat_map(TaskRange::iter)
     }

@@ -2,9 +2,9 @@
 
 use crate::history::Cancellation;
 use crate::job_id::{JobId, Tasks};
-use crate::resources::{Resources, StepUse};
+use crate::resources::{Ceiling, Resources, StepUse};
 use crate::state::State;
-use checks::workload::sbatch::{self, Asked};
+use checks::workload::sbatch;
 use protocol::memory::{MemoryRequest, Per};
 use protocol::report::hostlist;
 use std::collections::HashSet;
@@ -71,6 +71,8 @@ pub struct Record {
     /// Slurm may give more than was requested, such as both threads of a core.
     pub requested: Resources,
     pub partition: String,
+    /// It is asked for only if more of something may be advised.
+    pub ceiling: Ceiling,
     /// Only squeue knows why a job is pending, and what it depends on.
     pub reason: String,
     pub dependency: String,
@@ -269,26 +271,24 @@ impl Record {
         words
     }
 
-    /// Returns what the job has got on each node, in the form in which it has asked for memory.
-    pub fn memory_request(&self, asked: &Asked) -> Option<MemoryRequest> {
+    /// Returns what the job has got, in the form of what it has `typed`, or else in the form that was `seen`.
+    pub fn memory_request(
+        &self,
+        typed: Option<MemoryRequest>,
+        seen: Option<Per>,
+    ) -> Option<MemoryRequest> {
         let limit = self.memory_limit()?;
-        let whole = MemoryRequest {
-            per: Per::Node,
-            bytes: limit,
-        };
-        let Some(request) = asked.memory else {
-            return Some(whole);
-        };
-        let bytes = match request.per {
-            Per::Node => limit,
-            // A requeue or the site may have changed the size since it was typed.
-            Per::Cpu => self.allocated.memory / u64::from(self.allocated.cpus.max(1)),
-            Per::Gpu if self.allocated.gpus > 0 => {
-                self.allocated.memory / u64::from(self.allocated.gpus)
+        let given = &self.allocated;
+        // A requeue or the site may have changed the size since it was typed.
+        let (per, bytes) = match (typed.map(|typed| typed.per).or(seen), typed) {
+            (Some(Per::Cpu), _) => (Per::Cpu, given.memory / u64::from(given.cpus.max(1))),
+            (Some(Per::Gpu), _) if given.gpus > 0 => {
+                (Per::Gpu, given.memory / u64::from(given.gpus))
             }
-            Per::Gpu => request.bytes,
+            (Some(Per::Gpu), Some(typed)) => (Per::Gpu, typed.bytes),
+            _ => (Per::Node, limit),
         };
-        Some(MemoryRequest { bytes, ..request })
+        Some(MemoryRequest { per, bytes })
     }
 
     /// Returns the bytes that the job may use on each node.

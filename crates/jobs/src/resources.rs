@@ -68,3 +68,29 @@ impl StepUse {
         if_all_are_largest.min(self.all_tasks)
     }
 }
+
+/// This is what the site's accounting can miss.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Accounting {
+    /// Slurm looks at a job's memory only every so many seconds, and not at the kernel's own peak.
+    pub sample_interval: Option<u64>,
+    /// The cluster has GPUs, and does not record which jobs have them.
+    pub hides_gpus: bool,
+}
+
+/// This is the most that a job's partition allows: its time limit in seconds, and the bytes of its largest node.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Ceiling {
+    pub time: Option<u64>,
+    pub memory: Option<u64>,
+}
+
+impl Ceiling {
+    pub fn limit_time(self, seconds: u64) -> u64 {
+        seconds.min(self.time.unwrap_or(u64::MAX))
+    }
+
+    pub fn limit_memory(self, bytes: u64) -> u64 {
+        bytes.min(self.memory.unwrap_or(u64::MAX))
+    }
+}

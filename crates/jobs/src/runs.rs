@@ -235,7 +235,7 @@ fn measured(line: &Fields) -> Option<MeasuredNeed> {
     Some(MeasuredNeed {
         bytes: line.number("needed")?,
         bound: Bound::from_name(line.get("bound")?)?,
-        mapped: line.number("mapped").unwrap_or(0),
+        to_fit: line.number("to_fit").or(line.number("needed"))?,
         limit: line.number("limit")?,
         per: line.get("option").and_then(Per::from_option),
         is_complete: line.number("complete") == Some(1),

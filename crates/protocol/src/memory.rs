@@ -148,6 +148,8 @@ pub struct Need {
     pub bound: Bound,
     /// Files that were mapped. They are cache, but the program crawls without them.
     pub mapped: u64,
+    /// A request must have room for this: the need, the mapped files, and what may have come on top unseen.
+    pub to_fit: u64,
     pub limit: u64,
     /// What the job has asked for.
     pub request: MemoryRequest,
@@ -180,6 +182,7 @@ impl Need {
             self.clone()
         };
         joined.has_succeeded = self.has_succeeded && other.has_succeeded;
+        joined.to_fit = self.to_fit.max(other.to_fit);
         joined.is_complete = self.is_complete && other.is_complete;
         // A doubt about the smaller need is a doubt about which is the larger.
         let worst_bound = self.bound.max(other.bound);

@@ -5,6 +5,7 @@ use jiff::tz::TimeZone;
 use jobs::evidence::{Evidence, NamedBy};
 use jobs::read::{output_file, sacct, squeue};
 use jobs::record::Record;
+use jobs::resources::Accounting;
 use jobs::usage::{run::Run, summary::Summary, table};
 use jobs::why::{array, explanation::Explained, job::explain};
 use std::time::Instant;
@@ -14,7 +15,7 @@ const OUTPUT: &[u8] = b"0: Traceback (most recent call last):\n0:   File \"a.py\
     preflight: FAIL oom-kill on n1: in step 7.0\npreflight:   fix: more\n\
     preflight: event=finding job=7 step=0 level=fail id=oom-kill owner=node node=\"n[1-2]\" option=--mem next=9 limit=5\n\
     preflight: refused\npreflight: event=refused job=7 step=0 ids=oom-kill\n\
-    preflight: memory\npreflight: event=usage job=7 step=batch needed=9 bound=exact mapped=1 limit=99 complete=1\n\
+    preflight: memory\npreflight: event=usage job=7 step=batch needed=9 bound=exact to_fit=9 limit=99 complete=1\n\
     *** JOB 7 ON n1 CANCELLED AT 1 DUE TO JOB REQUEUE ***\npreflight: event=restarted job=7 step=batch\n";
 const RECORDS: &[u8] = b"7_1|7|FAILED|0:11|n1|1:00|0:09|1|9|5|a|b|p|/|preflight: event=oom id=oom-kill step=0 limit=9 signal=11||\
     sbatch -a 1 --mem-per-cpu=9 -c2 --wrap a|cpu=2,mem=9M,node=1|cpu=2|1|00:01.5|||%x||\n\
@@ -79,7 +80,11 @@ fn ask_about(job: &Record, output: &[u8]) {
         return;
     };
     let evidence = Evidence::of(job, output, NamedBy::User, true);
-    if let Some(summary) = Summary::of(&[Run::of(job, &evidence)], None) {
+    if let Some(summary) = Summary::of(
+        &[Run::of(job, &evidence, Accounting::default())],
+        None,
+        Accounting::default(),
+    ) {
         let style = table::Style {
             has_utf8: true,
             has_colour: false,

@@ -7,7 +7,7 @@ use crate::report::formats::JSON_SCHEMA;
 use jobs::job_id::{self, JobId, Tasks};
 use jobs::read::gather::Gatherer;
 use jobs::read::slurm::{Answer, Wanted};
-use jobs::read::{script, sstat};
+use jobs::read::{script, site, sstat};
 use jobs::record::Record;
 use jobs::usage::list;
 use jobs::usage::run::Run;
@@ -42,11 +42,15 @@ pub fn run(arguments: Arguments) -> Done {
     };
     let left_out = sets.len().saturating_sub(list::MOST_NAMES);
     sets.truncate(list::MOST_NAMES);
-    let wanted = match &ids[..] {
-        [only] => only.tasks.as_ref(),
-        _ => None,
-    };
-    let summaries = progress::showing("reading the outputs", || sum_up(&mut sets, options, wanted));
+    let wanted = Tasks::of_all(ids);
+    let mut summaries = progress::showing("reading the outputs", || {
+        sum_up(&mut sets, options, wanted.as_ref())
+    });
+    for summary in &mut summaries {
+        if ids.is_empty() && list::is_a_default_name(&summary.name) && summary.jobs.len() > 1 {
+            summary.next = None;
+        }
+    }
 
     let gap = answer.without_accounting.map(|why| {
         format!("Only the jobs of the last minutes are known, without their CPU time, because sacct did not answer: {why}")
@@ -118,12 +122,16 @@ fn sum_up(sets: &mut [Vec<Record>], options: &JobOptions, wanted: Option<&Tasks>
         if slurm.is_local() && is_one_set {
             sstat::add_to(set);
         }
+        if is_one_set || set.iter().any(Record::has_gone_badly) {
+            site::add_ceilings(set, &slurm);
+        }
         // The script tells in which form the job asks for memory, and whether it has a GPU.
         let latest = summary::latest(set.iter()).map(|job| job.id.clone());
         if let Some(job) = set.iter_mut().find(|job| Some(&job.id) == latest.as_ref()) {
-            script::add_to(std::slice::from_mut(job), &slurm);
+            script::add_to(std::slice::from_mut(job), &slurm, script::Version::Any);
         }
     }
+    let accounting = site::accounting(&slurm);
     let mut gatherer = Gatherer::new(slurm, Instant::now() + TIME_TO_READ);
     gatherer.looks_for_errors = false;
     let jobs: Vec<&Record> = sets.iter().flatten().collect();
@@ -132,9 +140,9 @@ fn sum_up(sets: &mut [Vec<Record>], options: &JobOptions, wanted: Option<&Tasks>
     for set in sets.iter() {
         let with_evidence = set.iter().zip(&mut all_evidence);
         let runs: Vec<Run> = with_evidence
-            .map(|(job, evidence)| Run::of(job, &evidence))
+            .map(|(job, evidence)| Run::of(job, &evidence, accounting))
             .collect();
-        summaries.extend(Summary::of(&runs, wanted));
+        summaries.extend(Summary::of(&runs, wanted, accounting));
     }
     summaries
 }

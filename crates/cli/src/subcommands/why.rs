@@ -7,8 +7,8 @@ use crate::report::formats::JSON_SCHEMA;
 use jiff::tz::TimeZone;
 use jobs::job_id::{self, JobId};
 use jobs::read::gather::Gatherer;
-use jobs::read::script;
 use jobs::read::slurm::Wanted;
+use jobs::read::{script, site};
 use jobs::record::Record;
 use jobs::why::explanation::{Explained, Explanation};
 use jobs::why::job::explain;
@@ -92,7 +92,13 @@ fn about(
     let output = arguments.output.as_deref();
     owner::take_the_rights_of(&records, output)?;
     let slurm = arguments.options.slurm();
-    script::add_to(&mut records, &slurm);
+    script::add_to(&mut records, &slurm, script::Version::AsItRan);
+    if records
+        .iter()
+        .any(|job| job.has_gone_badly() && !job.is_forgotten)
+    {
+        site::add_ceilings(&mut records, &slurm);
+    }
 
     let mut gatherer = Gatherer::new(slurm, Instant::now() + TIME_TO_READ);
     gatherer.step = id.and_then(|id| id.step.as_deref());

@@ -7,6 +7,7 @@ mod output_paths;
 pub mod row;
 pub mod sacct;
 pub mod script;
+pub mod site;
 pub mod slurm;
 pub mod squeue;
 pub mod sstat;

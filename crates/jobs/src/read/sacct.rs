@@ -46,23 +46,16 @@ pub(super) fn records(selection: &[String], mark: &str) -> Result<Vec<Record>, S
 }
 
 fn ask_for(fields: &[Field], selection: &[String], mark: &str) -> Result<Vec<Record>, String> {
-    let text = ask(
-        "sacct",
-        selection.iter().chain(&options("-nPD", fields, mark)),
-    )?;
-    Ok(parse(&text, mark, fields))
-}
-
-/// sstat takes the same options.
-pub(super) fn options(flags: &str, fields: &[Field], mark: &str) -> [String; 4] {
     let names: Vec<&str> = fields.iter().map(|(_, name)| *name).collect();
-    [
-        flags.into(),
+    let options = [
+        "-nPD".into(),
         "--noconvert".into(),
         format!("--delimiter={mark}"),
         // One more field follows, so that each of the wanted ones ends with the mark.
         format!("--format={},JobID", names.join(",")),
-    ]
+    ];
+    let text = ask("sacct", selection.iter().chain(&options))?;
+    Ok(parse(&text, mark, fields))
 }
 
 /// Reads sacct's answer, which has a row for each run and step. Each of the `fields` ends with `mark`.

@@ -12,8 +12,15 @@ const LONGEST_SCRIPT: u64 = 256 << 10;
 /// The script is one of the first words of a command line, and each costs a look at a file.
 const MOST_WORDS: usize = 64;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Version {
+    AsItRan,
+    /// For the next run, a file that has been edited since is as good.
+    Any,
+}
+
 /// Gives each of `jobs` the script of the first. They must all have been submitted together.
-pub fn add_to(jobs: &mut [Record], slurm: &Slurm) {
+pub fn add_to(jobs: &mut [Record], slurm: &Slurm, version: Version) {
     let Some(first) = jobs.first() else {
         return;
     };
@@ -22,7 +29,8 @@ pub fn add_to(jobs: &mut [Record], slurm: &Slurm) {
         Some(file) if first.script.is_empty() => file.word.clone(),
         _ => first.script.clone(),
     };
-    let text = as_it_ran(first, slurm).or_else(|| file?.unchanged_text);
+    let usable = file.filter(|file| !file.was_edited || version == Version::Any);
+    let text = as_it_ran(first, slurm).or(usable.map(|file| file.text));
     let text: Option<Arc<str>> = text.or_else(|| wrapped(first)).map(Arc::from);
     for job in jobs {
         job.script.clone_from(&path);
@@ -52,8 +60,9 @@ fn as_it_ran(job: &Record, slurm: &Slurm) -> Option<String> {
 struct ScriptFile {
     /// This word of the command line names it.
     word: String,
-    /// There is no text if the file has been edited since the job started.
-    unchanged_text: Option<String>,
+    text: String,
+    /// It has been edited since the job started.
+    was_edited: bool,
 }
 
 fn file_of(job: &Record) -> Option<ScriptFile> {
@@ -73,13 +82,10 @@ fn script_named(word: &str, job: &Record) -> Option<ScriptFile> {
         return None;
     }
     let edited = file.metadata().ok()?.mtime().unsigned_abs();
-    let mut unchanged_text = None;
-    if job.start.is_none_or(|start| edited <= start) {
-        unchanged_text = Some(String::from_utf8_lossy(&bytes).into_owned());
-    }
     Some(ScriptFile {
         word: word.into(),
-        unchanged_text,
+        text: String::from_utf8_lossy(&bytes).into_owned(),
+        was_edited: job.start.is_some_and(|start| edited > start),
     })
 }
 

@@ -114,7 +114,7 @@ impl Slurm {
 }
 
 /// A job's name or comment may hold anything, but not a text that nobody can foresee.
-pub(super) fn unforeseeable_mark() -> String {
+fn unforeseeable_mark() -> String {
     format!("@{:x}@", RandomState::new().hash_one(0))
 }
 

@@ -2,8 +2,6 @@
 
 use super::command::ask;
 use super::row::{Column, Field, Row};
-use super::sacct;
-use super::slurm::unforeseeable_mark;
 use crate::record::Record;
 use crate::state::State;
 
@@ -23,17 +21,22 @@ pub fn add_to(jobs: &mut [Record]) {
         .collect();
     running.sort_by_key(|job| job.start);
     for job in running.into_iter().take(MOST_JOBS) {
-        let mark = unforeseeable_mark();
-        let selection = [format!("--jobs={}", job.number)];
+        let format = FIELDS.map(|(_, name)| name).join(",");
+        // With -p, each field ends with a bar, and none of these can hold one.
         let Ok(text) = ask(
             "sstat",
-            selection
-                .iter()
-                .chain(&sacct::options("-anP", &FIELDS, &mark)),
+            [
+                "-anp",
+                "--noconvert",
+                "--format",
+                &format,
+                "--jobs",
+                &job.number,
+            ],
         ) else {
             continue;
         };
-        let values: Vec<&str> = text.split(&mark).collect();
+        let values: Vec<&str> = text.split('|').collect();
         for row in Row::all(&FIELDS, &values) {
             add_step(job, &row);
         }

@@ -10,10 +10,13 @@ use std::collections::HashMap;
 
 pub const MOST_NAMES: usize = 20;
 
-/// Returns the jobs of each name that has run. The name with the latest job comes first.
+/// Returns the batch jobs of each name that has run. The name with the latest job comes first.
 pub fn by_name(jobs: Vec<Record>) -> Vec<Vec<Record>> {
     let mut by_name: HashMap<(String, Option<String>), Vec<Record>> = HashMap::new();
-    for job in jobs.into_iter().filter(Record::has_started) {
+    for job in jobs
+        .into_iter()
+        .filter(|job| job.has_started() && job.is_batch)
+    {
         let key = (job.name.clone(), job.component().map(String::from));
         by_name.entry(key).or_default().push(job);
     }
@@ -23,6 +26,11 @@ pub fn by_name(jobs: Vec<Record>) -> Vec<Vec<Record>> {
         Reverse(starts.max())
     });
     sets
+}
+
+/// sbatch gives these names to any job that has no script file, so such jobs may have nothing in common.
+pub fn is_a_default_name(name: &str) -> bool {
+    ["wrap", "sbatch"].contains(&name)
 }
 
 pub fn text(summaries: &[Summary], left_out: usize) -> String {
@@ -40,6 +48,7 @@ pub fn text(summaries: &[Summary], left_out: usize) -> String {
                 "about right"
             }
             Some(next) => &next.options,
+            None if is_a_default_name(&summary.name) => "name these jobs with -J",
             None => "no run has completed",
         };
         text += &line([

@@ -2,6 +2,9 @@
 
 pub mod list;
 mod next;
+mod next_cpus;
+mod next_memory;
+mod next_time;
 pub mod run;
 pub mod summary;
 pub mod table;

@@ -3,13 +3,14 @@
 use crate::evidence::Evidence;
 use crate::history::{History, MeasuredNeed, RemarkKind};
 use crate::record::{Record, Step};
+use crate::resources::Accounting;
 use crate::state::State;
 use protocol::finding::{Id, MIB};
 use protocol::memory::{Bound, Per};
 use protocol::report::comment;
 use serde::Serialize;
 
-/// Slurm may take a sample only every 30 s. Of a run that is shorter than two, it may have seen only the shell.
+/// Of a run that is shorter and seems smaller than this, Slurm has seen only the shell.
 const SHORT_RUN: u64 = 60;
 const ONLY_A_SHELL: u64 = 8 * MIB;
 
@@ -27,10 +28,10 @@ pub enum End {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Memory {
-    /// The plugin has measured the need of the fullest node, and the files that were mapped beside it.
+    /// The plugin has measured the need of the fullest node. `to_fit` adds the files that were mapped.
     Measured {
         bytes: u64,
-        mapped: u64,
+        to_fit: u64,
     },
     /// This is Slurm's figure, which may count file cache or miss a spike.
     Recorded(u64),
@@ -48,6 +49,8 @@ pub struct Run<'a> {
     pub per: Option<Per>,
     /// This is the highest limit on a node at which this run or an earlier one was killed, or 0.
     pub killed_at: u64,
+    /// An earlier run of the same job has used this, and the latest may only have finished its work.
+    pub earlier_memory: Option<u64>,
 }
 
 impl Memory {
@@ -59,16 +62,16 @@ impl Memory {
     }
 
     /// Returns what a request must have room for.
-    pub fn with_mapped_files(self) -> Option<u64> {
+    pub fn to_fit(self) -> Option<u64> {
         match self {
-            Self::Measured { bytes, mapped } => Some(bytes.saturating_add(mapped)),
+            Self::Measured { to_fit, .. } => Some(to_fit),
             _ => self.bytes(),
         }
     }
 }
 
 impl<'a> Run<'a> {
-    pub fn of(job: &'a Record, evidence: &Evidence) -> Self {
+    pub fn of(job: &'a Record, evidence: &Evidence, accounting: Accounting) -> Self {
         let measured = measured_need(&evidence.latest_run);
         let end = end_of(job, &evidence.latest_run, measured);
         let mut killed_at = earlier_kills(job, evidence);
@@ -78,9 +81,9 @@ impl<'a> Run<'a> {
         let memory = match measured {
             Some(need) if need.is_complete && need.bound != Bound::TooLittle => Memory::Measured {
                 bytes: need.bytes,
-                mapped: need.mapped,
+                to_fit: need.to_fit,
             },
-            _ => recorded_memory(job),
+            _ => recorded_memory(job, accounting),
         };
         Self {
             job,
@@ -88,7 +91,16 @@ impl<'a> Run<'a> {
             memory,
             per: measured.and_then(|need| need.per),
             killed_at,
+            earlier_memory: job
+                .earlier_run
+                .as_ref()
+                .and_then(|earlier| most_at_once(&earlier.steps)),
         }
+    }
+
+    /// It was cut short for another reason than time, or went on from an earlier run. So a whole run may take longer.
+    pub fn hides_its_length(&self) -> bool {
+        self.end == End::OutOfMemory || (self.job.restarts > 0 && self.killed_at == 0)
     }
 
     /// Returns how many CPUs it has kept busy on average.
@@ -164,11 +176,14 @@ fn earlier_kills(job: &Record, evidence: &Evidence) -> u64 {
     limits.into_iter().max().unwrap_or(0)
 }
 
-fn recorded_memory(job: &Record) -> Memory {
+fn recorded_memory(job: &Record, accounting: Accounting) -> Memory {
     let Some(bytes) = most_at_once(&job.steps) else {
         return Memory::Unknown;
     };
-    if bytes < ONLY_A_SHELL && job.elapsed < Some(SHORT_RUN) {
+    // The first sample is taken at the start, before the program has its memory.
+    let had_only_one_sample =
+        accounting.sample_interval.is_some() && job.elapsed <= accounting.sample_interval;
+    if had_only_one_sample || (bytes < ONLY_A_SHELL && job.elapsed < Some(SHORT_RUN)) {
         return Memory::TooShort;
     }
     // Steps that ran together may have had their peaks at different times, or on different nodes.

@@ -1,10 +1,12 @@
 //! All that `usage` says about one set of jobs, as data.
 
-use super::next::{Next, requested_cpus};
+use super::next::Next;
+use super::next_cpus::requested_cpus;
 use super::run::{End, Memory, Run};
 use crate::clock;
 use crate::job_id::Tasks;
 use crate::record::Record;
+use crate::resources::Accounting;
 use crate::shell::quote;
 use protocol::finding::text::{count, ranges};
 use protocol::finding::{Bytes, MIB};
@@ -72,9 +74,9 @@ pub fn latest<'a>(jobs: impl IntoIterator<Item = &'a Record>) -> Option<&'a Reco
 
 impl Summary {
     /// `wanted` has the only tasks that are asked about. Returns `None` if there are no runs.
-    pub fn of(runs: &[Run], wanted: Option<&Tasks>) -> Option<Self> {
+    pub fn of(runs: &[Run], wanted: Option<&Tasks>, accounting: Accounting) -> Option<Self> {
         let latest = latest(runs.iter().map(|run| run.job))?;
-        let next = Next::of(runs, latest);
+        let next = Next::of(runs, latest, accounting);
         let mut counts = BTreeMap::new();
         for run in runs {
             *counts.entry(run.end).or_default() += run.job.tasks(wanted).len().max(1);
@@ -198,6 +200,21 @@ fn notes(runs: &[Run], shown: &[&Run], latest: &Record) -> Vec<String> {
             "Slurm has not recorded the memory{}. If your site has the plugin, --preflight-usage measures it.",
             which(unknown)
         ));
+    }
+    let is_unseen = |run: &Run| run.end == End::Running && run.memory == Memory::Unknown;
+    if shown.iter().any(|run| run.end == End::Completed) {
+        if runs.iter().any(is_unseen) {
+            notes.push(
+                "The memory of some tasks that still run is not known, and they may need more."
+                    .into(),
+            );
+        }
+        if latest.is_batch && latest.script_text.is_none() {
+            notes.push(
+                "The script was not found. If it has another option for memory, replace that one."
+                    .into(),
+            );
+        }
     }
     if latest.allocated.nodes > 1 {
         notes.push("Memory is for the fullest node, and CPUs are for the whole job.".into());

@@ -79,7 +79,7 @@ fn headline(summary: &Summary) -> String {
             End::Completed => "completed",
             End::OutOfMemory => "ran out of memory",
             End::TimedOut => "timed out",
-            End::Failed => "failed or cancelled",
+            End::Failed => "did not succeed",
             End::Running => "running",
             End::Pending => "pending",
         };

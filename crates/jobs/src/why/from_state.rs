@@ -46,7 +46,8 @@ pub fn cause(outcome: &Outcome, job: &Record, evidence: &Evidence) -> Option<Cau
 pub fn out_of_memory(job: &Record) -> Cause {
     let message = "the kernel killed a process for lack of memory";
     let asked = Asked::among(&job.sbatch_options());
-    let (Some(limit), Some(request)) = (job.memory_limit(), job.memory_request(&asked)) else {
+    let (Some(limit), Some(request)) = (job.memory_limit(), job.memory_request(asked.memory, None))
+    else {
         return Cause::with_fix(message, "ask for more memory with --mem").known_as(Id::OomKill);
     };
     let of_the_step = job
@@ -60,7 +61,13 @@ pub fn out_of_memory(job: &Record) -> Cause {
         let message = format!("{message}, at its step's limit of {}", Bytes(of_the_step));
         return Cause::plain(message, Some(fix)).known_as(Id::OomKill);
     }
-    let request = request.scaled(limit, sizing::memory_after_a_kill(limit));
+    let more = job.ceiling.limit_memory(sizing::memory_after_a_kill(limit));
+    if more <= limit {
+        let fix =
+            "no node of its partition has more memory, so use less, or choose another partition";
+        return Cause::with_fix(message, fix).known_as(Id::OomKill);
+    }
+    let request = request.scaled(limit, more);
     let fix = Fix {
         job_memory: Some(MoreMemory {
             request,

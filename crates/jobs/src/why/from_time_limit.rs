@@ -87,7 +87,12 @@ fn more_time(job: &Record) -> Fix {
     let Some(limit) = job.time_limit else {
         return Fix::plain("request more time with --time");
     };
-    let time = sizing::time_after_a_timeout(limit);
+    let time = job.ceiling.limit_time(sizing::time_after_a_timeout(limit));
+    if time <= limit {
+        return Fix::plain(
+            "its partition allows no more time, so choose another one, or save the work and go on in a second job",
+        );
+    }
     Fix {
         time: Some(time),
         ..Fix::plain(&format!(

@@ -84,7 +84,7 @@ pub fn of_need(need: &Need, step: &StepName) -> String {
     Line::new(USAGE, step)
         .number("needed", need.bytes)
         .text("bound", need.overall_bound().name())
-        .number("mapped", need.mapped)
+        .number("to_fit", need.to_fit)
         .number("limit", need.limit)
         .text("option", need.request.per.option())
         .number("complete", need.is_complete.into())

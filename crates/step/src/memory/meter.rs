@@ -97,6 +97,7 @@ impl Meter {
             bytes,
             bound,
             mapped,
+            to_fit: to_fit + mapped,
             limit,
             request,
             enough: sizing::memory_for(to_fit + mapped, request, limit),
