@@ -11,6 +11,25 @@ plugin() {
   done
 }
 
+# Prints the median ratio of a command's time with the plugin to its time without. The two take turns.
+launch_ratio() {
+  on n1 bash -s "${ROUNDS:-21}" "$line" <<GUEST | median
+cd /tmp
+milliseconds() {
+  start=\$(date +%s%N); runuser -u alice -- sh -c '$1' >/dev/null </dev/null; echo \$(((\$(date +%s%N) - start) / 1000000))
+  while pgrep -f 'slurmstepd: .[0-9]' >/dev/null; do sleep 0.1; done
+}
+for _ in \$(seq \$((2 * \$1))); do
+  ours=\$(milliseconds); mv \$2 \$2.off; bare=\$(milliseconds); mv \$2.off \$2
+  awk "BEGIN { printf \"%.3f\n\", \$ours / \$bare }"
+done
+GUEST
+}
+echo "the default mode, srun with 1 task: $(launch_ratio 'srun -w n1 true') times"
+echo "the default mode, srun with 32 tasks: $(launch_ratio 'srun -w n1 -O -n32 true') times"
+on n1 -n 'runuser -u alice -- mkfifo /tmp/has-run'
+echo "the default mode, from sbatch to the script's first command: $(launch_ratio 'sbatch -w n1 -o /dev/null --wrap "echo > has-run"; cat has-run') times"
+
 # Both moments come from the kernel's log, so from one clock.
 reaction() {
   on n1 bash -s "$1" <<'GUEST'
@@ -33,14 +52,15 @@ for size in 32M 256M; do
 done
 
 # Prints the peak memory in KiB and the page faults of a job with one step.
+# usage: job_costs TASKS MODE COMMAND...
 job_costs() {
-  on n1 bash -s "$1" <<'GUEST'
+  on n1 bash -s "$@" <<'GUEST'
 cd /tmp
 job=$(runuser -u alice -- salloc --no-shell -w n1 --mem=500M 2>&1 </dev/null | sed -n 's/.*Granted job allocation //p')
 cgroup=$(echo /sys/fs/cgroup/system.slice/*slurmstepd.scope)/job_$job
 # Slurm cannot remove the job's cgroup while this is in it.
 mkdir -p "$cgroup/keep"
-runuser -u alice -- env SLURM_PREFLIGHT=strict srun --jobid="$job" -O -n"$1" /bin/true </dev/null
+runuser -u alice -- env SLURM_PREFLIGHT="$2" srun --jobid="$job" -O -n"$1" "${@:3}" </dev/null
 echo $(($(cat "$cgroup/memory.peak") / 1024)) "$(sed -n 's/^pgfault //p' "$cgroup/memory.stat")"
 scancel "$job"
 rmdir "$cgroup/keep"
@@ -60,7 +80,7 @@ for tasks in 1 32; do
   for _ in $(seq 9); do
     for state in on off; do
       plugin $state
-      job_costs $tasks >> "$PREFLIGHT_LAB/costs-$tasks-$state"
+      job_costs $tasks strict /bin/true >> "$PREFLIGHT_LAB/costs-$tasks-$state"
     done
   done
   for state in off on; do
@@ -69,6 +89,14 @@ for tasks in 1 32; do
     echo "a job of $tasks tasks, plugin $state: peak $(cost 1) KiB, $(cost 2) page faults, $(system_calls $tasks) system calls on the node"
   done
 done
+
+for _ in $(seq 5); do
+  for state in on off; do
+    plugin $state
+    job_costs 32 warn sleep 3 | cut -d ' ' -f 1 >> "$PREFLIGHT_LAB/alive-$state"
+  done
+done
+echo "added to the peak of 32 tasks that stay alive, by default: $(($(median < "$PREFLIGHT_LAB/alive-on") - $(median < "$PREFLIGHT_LAB/alive-off"))) KiB"
 
 plugin on
 launch() { on n1 -n "cd /tmp; start=\$(date +%s%N); runuser -u alice -- srun -N2 --preflight --preflight-require=$1 true &>/dev/null; echo \$(((\$(date +%s%N) - start) / 1000000))"; }
