@@ -1,4 +1,7 @@
 //! In srun, sbatch and salloc, as the user: passes on to the nodes what Slurm itself would not.
+//!
+//! sbatch sees an srun's option for a requeue only in `--wrap`, or in the first 64 KiB of the script's own file.
+//! It knows a job's other partitions only from its arguments, that file, and `SBATCH_PARTITION`.
 
 use super::options::{self, Given};
 use crate::slurm::api::{self, Context, Handle};

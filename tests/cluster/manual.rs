@@ -6,6 +6,8 @@ use crate::lab::{BOTH, Lab, has_old_kernel};
 const FILES: &str = r#"cd /home/alice; cp /lab/register app
     printf '#!/bin/sh\n#SBATCH -w n1\n/lab/hog 150 solver >/dev/null\n' > job.sh
     printf '#!/bin/sh\n#SBATCH -w n1\n/lab/hog $((SLURM_ARRAY_TASK_ID * 40)) solver >/dev/null\n' > task.sh
+    printf '#!/bin/sh\n#SBATCH -w n1\npython3 -c "import torch"\n' > fit.sh
+    printf '#!/bin/sh\n[ $SLURM_PROCID = 0 ] && exec sleep 999\nexec /lab/hog 150 solver >/dev/null\n' | install /dev/stdin solver
     "#;
 
 /// Without the figures that change from run to run. Those in an option stay.
@@ -37,7 +39,7 @@ fn follow(page: &str) {
     lab.change(
         BOTH,
         FILES,
-        "cd /home/alice; rm -f app job.sh task.sh slurm-*.out",
+        "cd /home/alice; rm -f app solver job.sh task.sh fit.sh slurm-*.out",
     );
     let blocks = page
         .split("```console")
@@ -79,5 +81,8 @@ fn the_readmes_examples_are_real() {
 
 #[test]
 fn the_examples_in_the_users_guide_are_real() {
-    follow(include_str!("../../docs/users.md"));
+    // Only sacct knows the command that runs an array again.
+    if has_accounting() {
+        follow(include_str!("../../docs/users.md"));
+    }
 }

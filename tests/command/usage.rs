@@ -94,6 +94,7 @@ Next time:
   #SBATCH --mem=7424M --time=1:40:00 --cpus-per-task=1
 ";
     assert_eq!(usage(&tasks).text, expected);
+    assert!(include_str!("../../README.md").contains(expected));
     let summary = summary(&tasks, "");
     let fancy = table::text(
         &summary,

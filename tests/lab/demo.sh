@@ -52,6 +52,17 @@ show root@n1 0 'chmod 666 /dev/infiniband/uverbs0'
 say "A child of rank 3 outgrows --mem. The other ranks would wait for ever, so the step is ended:"
 # shellcheck disable=SC2016 # The tasks expand it.
 show alice@n1 '1|137|253' 'srun -N2 -n4 --mem=64M --oom-kill-step sh -c "[ \$SLURM_PROCID = 3 ] && hog 100; sleep infinity"'
+say "A job fails for a reason of its own. why quotes the error:"
+show alice@n1 0 'cd /tmp; sbatch --parsable -w n1 --wrap "python3 -c \"import torch\"" > failed'
+await_jobs
+# shellcheck disable=SC2016 # The guest expands it.
+show alice@n1 0 'slurm-preflight why $(cat /tmp/failed)'
+say "An array has asked for far too much. usage says what to request:"
+# shellcheck disable=SC2016 # The tasks expand it.
+show alice@n1 0 'cd /tmp; sbatch --parsable -w n1 -a 1-3 --mem=1G -t 60 --preflight-usage --wrap "hog \$((SLURM_ARRAY_TASK_ID * 30))" > array'
+await_jobs
+# shellcheck disable=SC2016 # The guest expands it.
+show alice@n1 0 'slurm-preflight usage $(cat /tmp/array)'
 say "What the admin finds in slurmd's log:"
 show root@n2 0 'grep preflight: /var/log/slurm/slurmd.log'
 show root@n2 0 'slurm-preflight log /var/log/slurm/slurmd.log'

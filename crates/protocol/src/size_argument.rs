@@ -1,4 +1,6 @@
 //! Sizes in a program's command line, such as Java's `-Xmx2g` or sort's `-S 64M`.
+//!
+//! One is seen only if the script shows it, or if the program has run until an inspection.
 
 use crate::policy::parse_size;
 

@@ -1,4 +1,6 @@
 //! torchrun and its like, while they run. The shell has filled in their options by now.
+//!
+//! Only under torchrun, accelerate and deepspeed do the nodes compare where their ranks meet.
 
 use super::census::{Census, command_line, read};
 use crate::files::Root;

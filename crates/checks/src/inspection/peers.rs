@@ -1,4 +1,6 @@
 //! Whether the other end of a connection is another node of the job.
+//!
+//! So TCP traffic counts only on open connections, to peers whose names match the job's nodes.
 
 use super::sockets::Connection;
 use crate::names::name_of;

@@ -1,4 +1,6 @@
 //! Who pings whom, and which node is at fault when packets do not pass.
+//!
+//! Only neighbours in a ring are tested, with the default traffic class and the first full P_Key.
 
 use super::messages::{Passage, Rail, Side};
 use super::verbs::Address;

@@ -25,7 +25,12 @@ use common::{Failure, note};
 use protocol::finding::text::printable;
 use std::process::ExitCode;
 
-/// Finds what will break a cluster job, before the job does
+/// Finds faults in a Slurm job early, explains why it died, and says what to request
+///
+/// With the plugin, `srun --preflight=strict` refuses a doomed step, each kill for lack of memory is explained in the
+/// job's output, and `--oom-kill-step` ends the step after such a kill.
+///
+/// `why` and `usage` need no plugin and no root.
 #[derive(Parser)]
 #[command(name = "slurm-preflight", version, max_term_width = 100)]
 #[command(after_help = "Without a command, `check` runs.\n\

@@ -1,4 +1,6 @@
 //! The kernel's line about a process that died of a fault which it did not handle. Only x86 logs one by default.
+//!
+//! The line has only a pid, so a child or a thread is named only if an inspection has seen it.
 
 use super::record::unescape;
 use crate::prelude::*;

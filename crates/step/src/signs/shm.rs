@@ -1,4 +1,6 @@
 //! Ties a task's failure to a full /dev/shm.
+//!
+//! A task's files may have left /dev/shm by the time of its exit, and then nothing is said.
 
 use super::tmpfs::Room;
 use crate::exit::Exit;

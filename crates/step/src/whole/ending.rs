@@ -26,7 +26,8 @@ pub struct FirstFailure {
 impl FirstFailure {
     /// Says whether the job had timed out or was cancelled by the time of this failure.
     ///
-    /// Tasks also die in many ways when their job is cancelled, and that is no news.
+    /// Tasks also die in many ways when their job is cancelled, and that is no news. So a crash up to a
+    /// second before a cancel is logged, but not told.
     pub fn follows(&self, fate: JobFate, now: Moment) -> bool {
         let (JobFate::TimedOut(ago) | JobFate::Cancelled(ago)) = fate else {
             return false;
