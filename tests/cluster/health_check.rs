@@ -1,6 +1,6 @@
 //! The recipes of the admins' guide, taken from the guide itself.
 
-use crate::lab::{BOTH, Lab, N2};
+use crate::lab::{BOTH, Lab, N1, N2};
 
 /// The first code block after `heading`.
 pub fn recipe(heading: &str) -> &'static str {

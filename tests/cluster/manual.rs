@@ -1,6 +1,6 @@
 //! Each `console` block of the README and the users' guide is run, and must print what it shows.
 
-use crate::lab::{BOTH, Lab, has_old_kernel};
+use crate::lab::{BOTH, Lab, has_accounting, has_old_kernel};
 
 /// The files that the examples use. The guests share no disk, so batch jobs stay on the login node.
 const FILES: &str = r#"cd /home/alice; cp /lab/register app
