@@ -13,7 +13,7 @@
 %global debug_package %{nil}
 
 Name:           slurm-preflight
-Version:        0.3.0
+Version:        0.4.0
 Release:        1.slurm%{slurm_release}%{?dist}
 Summary:        Finds faults in Slurm jobs early, and explains why a job died
 License:        GPL-3.0-or-later
