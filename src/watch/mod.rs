@@ -1,4 +1,8 @@
 //! A thread in slurmstepd that feeds `step::node::NodeStep` with what happens, and carries out its actions.
+//!
+//! At a kill, slurmstepd is short of memory as well, and its own allocations could cause a second one. So the watcher
+//! opens its files beforehand, waits a moment for room, and calls Slurm last. The figures come from the kernel's log,
+//! since the victim's memory has often left `memory.stat` by then.
 
 mod actions;
 mod arming;

@@ -1,4 +1,7 @@
 //! What will run, and which stacks it uses. Nothing is run or loaded to find out.
+//!
+//! Thousands of nodes may ask one file server for the same library. So only a library's headers are read, a missing
+//! directory is never searched twice, and libc is left out. An MPI's constants are read only if the launch does not fit it.
 
 pub mod apptainer;
 pub mod command;

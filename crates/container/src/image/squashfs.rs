@@ -1,4 +1,6 @@
 //! Reads squashfs 4.0 on demand, so that the cost does not grow with the size of the image.
+//!
+//! The crate `backhand` is not used, since it loads every inode first and can panic on a damaged image.
 
 use super::compression::Compression;
 use super::layout::{

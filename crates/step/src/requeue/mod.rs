@@ -2,6 +2,10 @@
 //!
 //! A requeue has two stages. Planning only asks questions. Carrying the plan out changes the job, in an order
 //! that can be taken up again after any call, since any answer of slurmctld may be lost.
+//!
+//! A test job asks Slurm whether the change is allowed. If that fails, the same job without the change is the control:
+//! the change is at fault only if the two answers differ. A job that Slurm accepts can still be above a limit of its
+//! partition, QOS or association, and stay pending for ever. Those limits are the only ones that the plugin reads itself.
 
 mod bad_nodes;
 mod carry_out;

@@ -1,4 +1,6 @@
 //! srun's part in the start: it hears the nodes, prints each finding once, and gives one verdict to all.
+//!
+//! One of the refusing nodes acts for all. A node that refuses without an answer also ends the step on the others.
 
 use super::tally::{Fabrics, Tally};
 use crate::prelude::*;
