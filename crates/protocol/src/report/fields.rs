@@ -2,8 +2,8 @@
 //!
 //! It has the form and the names of a line in slurmd's log, without the texts for people.
 
-use super::StepName;
 use super::logfmt::{MARKER, add_field, add_figure};
+use super::step_id::StepName;
 use crate::finding::{Finding, Id, Level};
 use crate::memory::Need;
 

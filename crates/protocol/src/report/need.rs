@@ -1,6 +1,6 @@
 //! The words for the memory that a job has needed.
 
-use super::StepName;
+use super::step_id::StepName;
 use crate::finding::{Bytes, MIB};
 use crate::memory::{Bound, Need};
 
