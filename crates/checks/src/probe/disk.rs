@@ -1,11 +1,8 @@
-//! The room in TMPDIR, or in another directory.
+//! The room in a directory.
 
-use super::node_tmp::{self, NodeTmp};
 use crate::files::{Root, Unreadable, noted};
-use crate::workload::Launch;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use protocol::finding::MIB;
-use protocol::probe::InUse;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 
@@ -23,6 +20,15 @@ pub struct Disk {
     pub node_tmp: Option<NodeTmp>,
 }
 
+/// What is known of the files in a full /tmp that all jobs on this node share.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct NodeTmp {
+    pub has_other_jobs: Option<bool>,
+    /// These two count only the files that could be seen, so they are lower bounds.
+    pub own_bytes: u64,
+    pub other_users_bytes: u64,
+}
+
 impl Disk {
     /// Whether no inode is free, or less than a MiB and less than a sixteenth of the size.
     pub fn is_full(&self) -> bool {
@@ -31,26 +37,6 @@ impl Disk {
         }
         !self.has_inodes || self.free < (self.size / 16).min(MIB)
     }
-}
-
-/// Reads the file system of TMPDIR, with the room that it had before the step's tasks started.
-pub fn read_tmpdir(root: &Root, launch: &Launch, before: &InUse) -> Option<Disk> {
-    if launch.is_health_check() {
-        return node_tmp::for_a_health_check(root, launch);
-    }
-    let path = match launch.env.raw("TMPDIR") {
-        Some(dir) if !dir.is_empty() => launch.cwd.join(dir),
-        _ => node_tmp::PATH.into(),
-    };
-    let mut disk = read(root, &path)?;
-    if let Some(room) = before.room_on(root.metadata(&path).ok()?.dev()) {
-        disk.free = room.bytes;
-        disk.has_inodes |= room.inodes > 0;
-    }
-    if disk.is_full() {
-        disk.node_tmp = node_tmp::behind(root, launch, &path);
-    }
-    Some(disk)
 }
 
 #[allow(clippy::useless_conversion, reason = "the types differ by platform")]

@@ -4,7 +4,7 @@ use super::bundle::Bundle;
 use super::cgroup::{self, Cgroups, Location};
 use super::network::Network;
 use super::surroundings::{self, Surroundings};
-use super::{disk, gpu, gpu_driver, jobs, meeting, memlock, pmix, process, shm};
+use super::{disk, gpu, gpu_driver, jobs, meeting, memlock, pmix, process, shm, tmpdir};
 use crate::files::{Reading, Root};
 use crate::workload::loader::Closure;
 use crate::workload::program::Program;
@@ -165,7 +165,7 @@ impl Facts {
         self.add_limits(root);
         if self.wants_tmpdir(policy) {
             self.tmpdir = root.answer("tmpdir", || {
-                disk::read_tmpdir(root, &self.launch, &self.basics.in_use)
+                tmpdir::read(root, &self.launch, &self.basics.in_use)
             });
         }
         if self.workload.needs_a_gpu {

@@ -19,6 +19,7 @@ pub mod rdma;
 pub mod settings;
 pub mod shm;
 pub mod surroundings;
+pub mod tmpdir;
 pub mod verbs;
 
 pub use facts::{Basics, Facts, Vantage};

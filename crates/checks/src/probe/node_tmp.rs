@@ -1,12 +1,11 @@
 //! Who can have filled the node's own /tmp. The costly part is read only when it is full.
 
-use super::disk::{self, Disk};
+use super::disk::{self, Disk, NodeTmp};
 use super::jobs;
 use crate::files::Root;
 use crate::workload::Launch;
 use nix::sys::stat::lstat;
 use nix::unistd::getuid;
-use serde::{Deserialize, Serialize};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -15,15 +14,6 @@ pub const PATH: &str = "/tmp";
 const LOCAL_FILE_SYSTEMS: [&str; 7] = ["tmpfs", "ext2", "ext3", "ext4", "xfs", "btrfs", "zfs"];
 const MOST_FILES: usize = 4096;
 const BLOCK_SIZE: u64 = 512;
-
-/// What is known of the files in a full /tmp that all jobs on this node share.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct NodeTmp {
-    pub has_other_jobs: Option<bool>,
-    /// These two count only the files that could be seen, so they are lower bounds.
-    pub own_bytes: u64,
-    pub other_users_bytes: u64,
-}
 
 /// Reads /tmp for a health check, if it is on this node's own disk or in its memory.
 pub fn for_a_health_check(root: &Root, launch: &Launch) -> Option<Disk> {

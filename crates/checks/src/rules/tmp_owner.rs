@@ -41,7 +41,7 @@ pub fn owner(disk: &Disk, onlooker: Onlooker, node_is_a_container: bool) -> Owne
 mod tests {
     use super::Onlooker::*;
     use super::*;
-    use crate::probe::node_tmp::NodeTmp;
+    use crate::probe::disk::NodeTmp;
 
     fn full(has_other_jobs: Option<bool>, own_bytes: u64, other_users_bytes: u64) -> Disk {
         Disk {
