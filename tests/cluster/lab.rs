@@ -42,6 +42,10 @@ const AWAIT_IDLE: &str = r#"while [ $SECONDS -lt 180 ]; do
   scancel -u alice
 done; echo "$states""#;
 
+/// The kernel describes at most ten OOM kills in five seconds, and the next test may need a description.
+const AWAIT_FEW_RECENT_KILLS: &str =
+    r#"await '[ $(dmesg --since "6 seconds ago" | grep -c "Killed process") -le 2 ]'"#;
+
 pub struct Lab {
     undo: RefCell<Vec<(&'static [&'static str], String)>>,
     cluster: Cluster,
@@ -481,8 +485,10 @@ impl Drop for Lab {
         for (nodes, script) in self.undo.take().into_iter().rev() {
             undone.extend(nodes.iter().map(|node| self.as_root(node, &script)));
         }
-        let tidy = "rm -rf /dev/shm/* /tmp/alice*; : > /var/log/slurm/slurmd.log";
-        undone.extend(BOTH.iter().map(|node| self.as_root(node, tidy)));
+        let tidy = format!(
+            "{AWAIT_FEW_RECENT_KILLS}; rm -rf /dev/shm/* /tmp/alice*; : > /var/log/slurm/slurmd.log"
+        );
+        undone.extend(BOTH.iter().map(|node| self.as_root(node, &tidy)));
         if states.text != "idle\n" {
             let _ = self.as_root("n1", "scontrol update nodename=n[1-2] state=resume");
         }
