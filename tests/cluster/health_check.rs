@@ -101,6 +101,30 @@ fn a_full_shm_is_the_nodes_fault_only_when_no_job_runs_there() {
 }
 
 #[test]
+fn files_in_shm_that_are_not_charged_to_the_job_may_still_be_its_own() {
+    let lab = Lab::take();
+    lab.small_shm(N2, "size=132M,nr_inodes=3");
+    lab.run("truncate -s 8M /tmp/alice.data").succeeds();
+    for fills_it in [
+        "sbcast /tmp/alice.data /dev/shm/data",
+        "srun touch /dev/shm/one /dev/shm/two",
+    ] {
+        lab.run(&format!(
+            "salloc -Q -w n2 sh -c '{fills_it}; srun --preflight true'"
+        ))
+        .is_refused("shm-small");
+        lab.admin(N2, "rm /dev/shm/*");
+    }
+    lab.log("n2").never_says("owner=node");
+
+    lab.admin(N2, "fallocate -l 8M /dev/shm/leftover");
+    lab.await_no_jobs();
+    lab.run("srun -w n2 --preflight true")
+        .is_refused("shm-small");
+    lab.log("n2").says("owner=node");
+}
+
+#[test]
 fn a_full_tmp_is_the_nodes_fault_only_when_no_running_job_can_own_the_files() {
     let lab = Lab::take();
     lab.change(

@@ -29,6 +29,8 @@ pub struct Basics {
     pub shm: Reading<Option<shm::Shm>>,
     /// Whether other jobs run on the node. This is read only if /dev/shm holds enough to matter.
     pub has_other_jobs: Option<bool>,
+    /// The bytes of other users' files in /dev/shm. They are counted only if no other job runs.
+    pub shm_of_other_users: u64,
     /// Whether logind empties /dev/shm. This is read only for a full report.
     pub removes_ipc: bool,
     pub cgroups: Reading<Cgroups>,
@@ -87,6 +89,11 @@ impl Basics {
             }
             _ => None,
         };
+        let shm_of_other_users = if has_other_jobs == Some(false) {
+            root.answer("shm of other users", || shm::bytes_of_other_users(root))
+        } else {
+            0
+        };
         let removes_ipc =
             in_full && root.answer("logind removes ipc", || shm::logind_removes_ipc(root));
         let cgroups = match &vantage.step_cgroup {
@@ -97,6 +104,7 @@ impl Basics {
             surroundings,
             shm,
             has_other_jobs,
+            shm_of_other_users,
             removes_ipc,
             cgroups,
             allowed_cpus: root.answer("cpus", || process::allowed_cpus(root)),

@@ -4,6 +4,7 @@ pub mod bundle;
 pub mod cgroup;
 pub mod disk;
 mod facts;
+mod file_owners;
 pub mod gpu;
 pub mod gpu_driver;
 pub mod jobs;

@@ -1,19 +1,14 @@
 //! Who can have filled the node's own /tmp. The costly part is read only when it is full.
 
 use super::disk::{self, Disk, NodeTmp};
-use super::jobs;
+use super::{file_owners, jobs};
 use crate::files::Root;
 use crate::workload::Launch;
-use nix::sys::stat::lstat;
-use nix::unistd::getuid;
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 pub const PATH: &str = "/tmp";
 /// Jobs on other nodes can fill any other kind, and asking it for its room may hang.
 const LOCAL_FILE_SYSTEMS: [&str; 7] = ["tmpfs", "ext2", "ext3", "ext4", "xfs", "btrfs", "zfs"];
-const MOST_FILES: usize = 4096;
-const BLOCK_SIZE: u64 = 512;
 
 /// Reads /tmp for a health check, if it is on this node's own disk or in its memory.
 pub fn for_a_health_check(root: &Root, launch: &Launch) -> Option<Disk> {
@@ -43,48 +38,12 @@ pub fn behind(root: &Root, launch: &Launch, tmpdir: &Path) -> Option<NodeTmp> {
     if !whole.is_full() || whole.is_read_only {
         return None;
     }
-    let mut tmp = NodeTmp {
+    let bytes = file_owners::count(PATH);
+    Some(NodeTmp {
         has_other_jobs: jobs::others_run(root, launch),
-        ..NodeTmp::default()
-    };
-    tmp.add_files(device);
-    Some(tmp)
-}
-
-impl NodeTmp {
-    #[allow(clippy::useless_conversion, reason = "the types differ by platform")]
-    fn add_files(&mut self, device: u64) {
-        let own = getuid().as_raw();
-        let mut dirs = vec![PathBuf::from(PATH)];
-        let mut room = MOST_FILES;
-        while let Some(dir) = dirs.pop() {
-            for entry in fs::read_dir(dir).into_iter().flatten().flatten().take(room) {
-                room -= 1;
-                let path = entry.path();
-                let Ok(stat) = lstat(&path) else {
-                    continue;
-                };
-                if stat.st_dev != device {
-                    continue;
-                }
-                if stat.st_mode & libc::S_IFMT == libc::S_IFDIR {
-                    dirs.push(path);
-                    continue;
-                }
-                // A file with several names is met several times.
-                let names = u64::from(stat.st_nlink).max(1);
-                let bytes = stat.st_blocks as u64 * BLOCK_SIZE / names;
-                if stat.st_uid == own {
-                    self.own_bytes += bytes;
-                } else {
-                    self.other_users_bytes += bytes;
-                }
-            }
-            if room == 0 {
-                return;
-            }
-        }
-    }
+        own_bytes: bytes.own,
+        other_users_bytes: bytes.other_users,
+    })
 }
 
 #[derive(Debug, PartialEq)]

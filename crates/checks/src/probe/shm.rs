@@ -1,5 +1,6 @@
 //! /dev/shm, and logind's habit of emptying it.
 
+use super::file_owners;
 use crate::files::{Access, Reading, Root, Unreadable, Why, optional};
 use nix::sys::statvfs::{FsFlags, Statvfs, statvfs};
 use protocol::finding::{GIB, Limit};
@@ -91,6 +92,14 @@ pub fn read(root: &Root, for_any_user: bool, before: &InUse) -> Reading<Option<S
         }
     }
     Ok(Some(shm))
+}
+
+/// Returns a lower bound for the size of the files in /dev/shm that belong to other users.
+pub fn bytes_of_other_users(root: &Root) -> u64 {
+    if !root.is_host() {
+        return 0;
+    }
+    file_owners::count(PATH).other_users
 }
 
 fn from_mount_table(root: &Root, access: &Access) -> Option<Shm> {

@@ -67,24 +67,12 @@ fn tmpdir(case: &Case) -> Option<Fault> {
     };
     let message = format!("{}, where temporary files go, {state}", excerpt(&disk.path));
     let node_is_a_container = case.facts.basics.surroundings.node_runtime.is_some();
-    let owner = tmp_owner::owner(disk, onlooker(case), node_is_a_container);
+    let owner = tmp_owner::owner(disk, Onlooker::of(case), node_is_a_container);
     let finding = Finding::fail(Id::DiskFull, owner, message)
         .fix(fix_for_tmpdir(owner, case))
         .about(Subject::Setting("TMPDIR".into()))
         .figure("free", disk.free);
     Some(finding.concerning(Concern::TemporaryFiles))
-}
-
-fn onlooker(case: &Case) -> Onlooker {
-    let launch = &case.facts.launch;
-    if case.facts.basics.surroundings.in_container() {
-        return Onlooker::InAContainer;
-    }
-    let starts_the_job = launch.in_plugin() && launch.is_shell;
-    if starts_the_job || launch.is_health_check() {
-        return Onlooker::HasWrittenNothing;
-    }
-    Onlooker::MayHaveWritten
 }
 
 fn fix_for_tmpdir(owner: Owner, case: &Case) -> &'static str {

@@ -2,6 +2,7 @@
 
 use super::advice::{Lack, give};
 use super::case::{Case, Concern, Concerning, Fault};
+use super::tmp_owner::Onlooker;
 use crate::files::Access;
 use crate::probe::Basics;
 use crate::probe::shm::{ROOMY, Shm};
@@ -89,7 +90,10 @@ fn blame_files(case: &Case, message: String, used: u64) -> Finding {
         Err(_) => None,
     };
     let is_own = in_slurm && used > 0 && charged.is_some_and(|charged| charged > used / 2);
-    let may_be_own = in_slurm && charged.is_none();
+    // Empty files, and those that sbcast writes, are not charged to the job. So only their owner can clear it.
+    let is_of_other_users = used > 0 && basics.shm_of_other_users > used / 2;
+    let is_cleared = is_of_other_users || Onlooker::of(case) == Onlooker::HasWrittenNothing;
+    let may_be_own = in_slurm && (charged.is_none() || !is_cleared);
     let fail = |owner| Finding::fail(Id::ShmSmall, owner, message).about(Subject::aspect("files"));
 
     if is_own || basics.surroundings.has_own_shm {

@@ -1,5 +1,6 @@
 //! Whose fault a full TMPDIR is. As in /dev/shm, files are the node's only if no running job can have put them there.
 
+use super::case::Case;
 use crate::probe::disk::Disk;
 use protocol::finding::Owner;
 
@@ -12,6 +13,20 @@ pub enum Onlooker {
     MayHaveWritten,
     /// Its /tmp may be the container's own.
     InAContainer,
+}
+
+impl Onlooker {
+    pub fn of(case: &Case) -> Self {
+        let launch = &case.facts.launch;
+        if case.facts.basics.surroundings.in_container() {
+            return Self::InAContainer;
+        }
+        let starts_the_job = launch.in_plugin() && launch.is_shell;
+        if starts_the_job || launch.is_health_check() {
+            return Self::HasWrittenNothing;
+        }
+        Self::MayHaveWritten
+    }
 }
 
 /// `node_is_a_container` means that jobs which we cannot see may share the disk.
