@@ -1,7 +1,7 @@
 //! How `usage` sizes a set of jobs. `tests/cluster/sizing.rs` proves the reading from Slurm, and follows the advice.
 
 use crate::run::Run;
-use crate::why::{as_run, batch_step, evidence, job, kill_in};
+use crate::why::{as_run, batch_step, evidence, job, kill_in, outcome};
 use jobs::record::{Record, Step};
 use jobs::resources::{Accounting, Ceiling, Resources, StepUse};
 use jobs::usage::summary::Summary;
@@ -335,4 +335,40 @@ fn what_the_sites_accounting_cannot_show_is_not_advised() {
     let used = spread.steps[0].used.as_mut().unwrap();
     (used.tasks, used.nodes) = (32, 2);
     usage(&[spread]).never_says("--mem");
+}
+
+#[test]
+fn a_trial_on_a_short_partition_does_not_cut_the_time_that_a_run_has_needed() {
+    let trial = || Record {
+        partition: "debug".into(),
+        start: Some(1),
+        time_limit: Some(1800),
+        ceiling: Ceiling {
+            time: Some(1800),
+            memory: None,
+        },
+        ..task(2, "COMPLETED", 100, 60)
+    };
+    usage(&[task(1, "COMPLETED", 100, 5 * 3600), trial()])
+        .says("--time=7:30:00")
+        .says("longer than the partition debug allows")
+        .never_says("about right");
+    usage(&[task(1, "TIMEOUT", 100, 8 * 3600), trial()]).says("--time=16:00:00");
+    let ended_late = Record {
+        outcome: outcome("TIMEOUT"),
+        elapsed: Some(1825),
+        ..trial()
+    };
+    usage(&[trial(), ended_late])
+        .says("--time=30:00")
+        .never_says("partition");
+}
+
+#[test]
+fn the_time_leaves_room_for_the_signal_that_comes_before_the_limit() {
+    let warned = Record {
+        submit_line: "sbatch --signal=B:USR1@600".into(),
+        ..task(1, "COMPLETED", 100, 120)
+    };
+    usage(&[warned]).says("--time=20:00");
 }

@@ -2,13 +2,14 @@
 
 use super::next::Next;
 use super::next_cpus::requested_cpus;
+use super::next_time::outgrows_the_partition;
 use super::run::{End, Memory, Run};
 use crate::clock;
 use crate::job_id::Tasks;
 use crate::record::Record;
 use crate::resources::Accounting;
 use crate::shell::quote;
-use protocol::finding::text::{count, ranges};
+use protocol::finding::text::{count, excerpt, ranges};
 use protocol::finding::{Bytes, MIB};
 use protocol::memory::Per;
 use serde::Serialize;
@@ -218,6 +219,12 @@ fn notes(runs: &[Run], shown: &[&Run], latest: &Record) -> Vec<String> {
     }
     if latest.allocated.nodes > 1 {
         notes.push("Memory is for the fullest node, and CPUs are for the whole job.".into());
+    }
+    if outgrows_the_partition(runs, latest) {
+        notes.push(format!(
+            "A run took longer than the partition {} allows, so choose another one.",
+            excerpt(&latest.partition)
+        ));
     }
     let killed_at = runs.iter().map(|run| run.killed_at).max().unwrap_or(0);
     if killed_at > 0 {
