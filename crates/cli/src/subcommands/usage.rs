@@ -118,12 +118,10 @@ fn by_component(jobs: Vec<Record>) -> Vec<Vec<Record>> {
 fn sum_up(sets: &mut [Vec<Record>], options: &JobOptions, wanted: Option<&Tasks>) -> Vec<Summary> {
     let slurm = options.slurm();
     let is_one_set = sets.len() == 1;
+    site::add_ceilings(sets.iter_mut().flatten(), &slurm);
     for set in sets.iter_mut() {
         if slurm.is_local() && is_one_set {
             sstat::add_to(set);
-        }
-        if is_one_set || set.iter().any(Record::has_gone_badly) {
-            site::add_ceilings(set, &slurm);
         }
         // The script tells in which form the job asks for memory, and whether it has a GPU.
         let latest = summary::latest(set.iter()).map(|job| job.id.clone());

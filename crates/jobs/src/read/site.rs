@@ -47,7 +47,7 @@ fn accounting_in(configuration: &str) -> Accounting {
 }
 
 /// Gives each of `jobs` the limits of its partition, so that no advice goes beyond them.
-pub fn add_ceilings(jobs: &mut [Record], slurm: &Slurm) {
+pub fn add_ceilings<'a>(jobs: impl IntoIterator<Item = &'a mut Record>, slurm: &Slurm) {
     let options = ["-ahe".into(), "--format=%R %l %m".into()];
     let text = ask("sinfo", slurm.with_cluster(&options)).unwrap_or_default();
     let mut ceilings: HashMap<&str, Ceiling> = HashMap::new();
