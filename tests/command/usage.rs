@@ -372,3 +372,18 @@ fn the_time_leaves_room_for_the_signal_that_comes_before_the_limit() {
     };
     usage(&[warned]).says("--time=20:00");
 }
+
+#[test]
+fn a_killed_step_counts_although_its_job_still_runs_or_has_timed_out() {
+    for state in ["RUNNING", "TIMEOUT"] {
+        let mut hung = task(2, state, 10, 900);
+        hung.steps.push(Step {
+            name: "0".into(),
+            outcome: outcome("OUT_OF_MEMORY"),
+            ..hung.steps[0].clone()
+        });
+        usage(&[task(1, "COMPLETED", 1000, 600), hung])
+            .says("too little memory with 32 GiB")
+            .says("--mem=64G");
+    }
+}

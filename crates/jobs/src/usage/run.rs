@@ -73,9 +73,11 @@ impl Memory {
 impl<'a> Run<'a> {
     pub fn of(job: &'a Record, evidence: &Evidence, accounting: Accounting) -> Self {
         let measured = measured_need(&evidence.latest_run);
-        let end = end_of(job, &evidence.latest_run, measured);
+        let was_short = was_short_of_memory(job, &evidence.latest_run, measured);
+        let end = end_of(job, was_short);
         let mut killed_at = earlier_kills(job, evidence);
-        if end == End::OutOfMemory {
+        // A job that waits for its next run already has that run's size.
+        if was_short && end != End::Pending {
             killed_at = killed_at.max(job.memory_limit().unwrap_or(0));
         }
         let memory = match measured {
@@ -138,17 +140,29 @@ fn has_a_killed_step(job: &Record) -> bool {
     outcomes.any(|outcome| outcome.state == State::OutOfMemory)
 }
 
-fn end_of(job: &Record, run: &History, measured: Option<MeasuredNeed>) -> End {
-    let has_a_report = run
+/// A job may go on after a kill, or hang until its time limit.
+fn was_short_of_memory(job: &Record, run: &History, measured: Option<MeasuredNeed>) -> bool {
+    let mut reports = run
         .findings
         .iter()
-        .any(|finding| lacks_memory(finding.id) && !finding.follows_the_cancel);
-    let had_too_little = measured.is_some_and(|need| need.bound == Bound::TooLittle);
+        .filter(|finding| lacks_memory(finding.id));
+    if job.outcome.state == State::Timeout
+        && let Some(first) = reports.clone().next()
+    {
+        // What is killed while the job cleans up has not caused its end.
+        return !first.follows_the_cancel;
+    }
+    reports.any(|finding| !finding.follows_the_cancel)
+        || measured.is_some_and(|need| need.bound == Bound::TooLittle)
+        || has_a_killed_step(job)
+}
+
+fn end_of(job: &Record, was_short_of_memory: bool) -> End {
     match job.outcome.state {
         State::Pending | State::Requeued => End::Pending,
         State::Running | State::Suspended | State::Configuring => End::Running,
-        State::Timeout if !has_a_report => End::TimedOut,
-        _ if has_a_report || had_too_little || has_a_killed_step(job) => End::OutOfMemory,
+        _ if was_short_of_memory => End::OutOfMemory,
+        State::Timeout => End::TimedOut,
         State::Completed | State::Completing if job.first_bad_step().is_none() => End::Completed,
         _ => End::Failed,
     }
