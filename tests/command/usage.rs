@@ -218,6 +218,26 @@ fn only_a_plainly_serial_job_without_a_gpu_gets_fewer_cpus() {
     ] {
         usage(&jobs).says("#SBATCH").never_says("--cpus-per-task");
     }
+    for script in [
+        "srun \\\n  -c8 ./align",
+        "#SBATCH --exclusive",
+        "#SBATCH --gres=shard:1",
+        "#SBATCH --tres-per-task=gres/gpu:1",
+    ] {
+        let job = Record {
+            script_text: Some(script.into()),
+            ..serial.clone()
+        };
+        usage(&[job]).says("#SBATCH").never_says("--cpus-per-task");
+    }
+    for allocated in ["cpu=8,mem=32G,gres/gpu:a100=1", "cpu=64,mem=32G"] {
+        let job = Record {
+            allocated: Resources::parse(allocated),
+            requested: Resources::parse("cpu=8"),
+            ..serial.clone()
+        };
+        usage(&[job]).says("#SBATCH").never_says("--cpus-per-task");
+    }
 }
 
 #[test]

@@ -19,7 +19,7 @@ impl Resources {
             cpus: count("cpu").unwrap_or(0),
             nodes: count("node").unwrap_or(0),
             memory: item_of(list, "mem").and_then(bytes_in).unwrap_or(0),
-            gpus: count("gres/gpu").unwrap_or(0),
+            gpus: count("gres/gpu").unwrap_or_else(|| gpus_of_all_models(list)),
         }
     }
 
@@ -30,6 +30,14 @@ impl Resources {
     pub fn cpus_per_node(&self) -> u32 {
         self.cpus.div_ceil(self.nodes.max(1))
     }
+}
+
+/// A site may record only the models, as in `gres/gpu:a100=2`.
+fn gpus_of_all_models(list: &str) -> u32 {
+    let items = list.split(',').filter_map(|item| item.split_once('='));
+    let models = items.filter(|(name, _)| name.starts_with("gres/gpu:"));
+    let counts = models.filter_map(|(_, count)| count.parse().ok());
+    counts.fold(0, u32::saturating_add)
 }
 
 pub fn item_of<'a>(list: &'a str, name: &str) -> Option<&'a str> {

@@ -33,7 +33,7 @@ impl Next {
         let asked = Asked::among(&latest.sbatch_options());
         let time = next_time::for_runs(runs, latest);
         let mut next = Self {
-            one_cpu: needs_only_one_cpu(runs, latest, &asked, accounting),
+            one_cpu: needs_only_one_cpu(runs, latest, accounting),
             is_one_task: asked.cpus_per_task == Some(requested_cpus(latest)),
             time,
             time_is_about_right: time == latest.time_limit

@@ -3,7 +3,6 @@
 use super::run::{End, Run};
 use crate::record::Record;
 use crate::resources::Accounting;
-use checks::workload::sbatch::Asked;
 
 /// A shorter run shows nothing about its use of CPUs.
 const SHORTEST_RUN: u64 = 5;
@@ -16,6 +15,8 @@ const TIME_TO_START: f64 = 3.0;
 /// Even if all its work was parallel, a job loses no more than its CPU time. This part and these seconds are no loss.
 const HARMLESS_PART: f64 = 0.03;
 const HARMLESS_SECONDS: f64 = 10.0;
+/// Slurm may round each CPU of a request up to a whole core.
+const THREADS_IN_A_CORE: u32 = 2;
 
 pub fn requested_cpus(job: &Record) -> u32 {
     match job.requested.cpus {
@@ -24,19 +25,11 @@ pub fn requested_cpus(job: &Record) -> u32 {
     }
 }
 
-pub fn needs_only_one_cpu(
-    runs: &[Run],
-    latest: &Record,
-    asked: &Asked,
-    accounting: Accounting,
-) -> bool {
+pub fn needs_only_one_cpu(runs: &[Run], latest: &Record, accounting: Accounting) -> bool {
     let script = latest.script_text.as_deref();
-    let may_have_a_gpu = asked.gpus.is_some()
-        || runs.iter().any(|run| run.job.allocated.gpus > 0)
-        || (accounting.hides_gpus
-            && (script.is_none() || latest.partition.to_lowercase().contains("gpu")));
     if requested_cpus(latest) <= 1
-        || may_have_a_gpu
+        || gets_a_whole_node(latest)
+        || may_have_a_gpu(runs, latest, accounting)
         || script.is_some_and(launches_with_its_own_count)
     {
         return false;
@@ -46,6 +39,33 @@ pub fn needs_only_one_cpu(
     longest >= Some(SHORTEST_RUN) && runs.iter().all(allows_one_cpu)
 }
 
+/// Asking for fewer CPUs would then free none, and memory for each CPU would still count all of them.
+fn gets_a_whole_node(job: &Record) -> bool {
+    let options = job.sbatch_options();
+    options.iter().any(|word| word.starts_with("--exclusive"))
+        || job.allocated.cpus > requested_cpus(job).saturating_mul(THREADS_IN_A_CORE)
+}
+
+fn may_have_a_gpu(runs: &[Run], latest: &Record, accounting: Accounting) -> bool {
+    if runs.iter().any(|run| run.job.allocated.gpus > 0) {
+        return true;
+    }
+    if accounting.hides_gpus
+        && (latest.script_text.is_none() || latest.partition.to_lowercase().contains("gpu"))
+    {
+        return true;
+    }
+    // Options may follow --wrap, so the whole command line counts. A share of a GPU is a generic resource too.
+    let options = latest.sbatch_options();
+    let in_the_script = options.iter().map(String::as_str);
+    let mut words = in_the_script.chain(latest.submit_line.split(' '));
+    words.any(|word| {
+        ["--gres", "--gpus", "-G", "--tres-per"]
+            .iter()
+            .any(|option| word.starts_with(option))
+    })
+}
+
 /// Such a launcher would be refused in a job with fewer CPUs.
 fn launches_with_its_own_count(script: &str) -> bool {
     let names_a_count = |word: &str| {
@@ -53,7 +73,7 @@ fn launches_with_its_own_count(script: &str) -> bool {
             .iter()
             .any(|option| word.starts_with(option))
     };
-    script.lines().any(|line| {
+    script.replace("\\\n", " ").lines().any(|line| {
         let mut after_srun = line
             .split_whitespace()
             .skip_while(|word| !word.ends_with("srun"));
