@@ -407,3 +407,15 @@ fn a_killed_step_counts_although_its_job_still_runs_or_has_timed_out() {
             .says("--mem=64G");
     }
 }
+
+#[test]
+fn memory_for_each_cpu_is_counted_for_the_cpus_that_the_job_asks_for() {
+    let with_line = |line: &str| Record {
+        submit_line: line.into(),
+        ..with_cpu_time(task(1, "COMPLETED", 10_000, 600), 300.0)
+    };
+    // MaxMemPerCPU has made eight CPUs of the one.
+    usage(&[with_line("sbatch --mem-per-cpu=32G")]).says("--mem-per-cpu=12G ");
+    usage(&[with_line("sbatch -c8 --mem-per-cpu=4G")]).says("--mem-per-cpu=1536M ");
+    usage(&[with_line("sbatch --wrap=./a -c8 --mem-per-cpu=4G")]).says("--mem-per-cpu=1536M ");
+}

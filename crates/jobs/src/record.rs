@@ -4,7 +4,7 @@ use crate::history::Cancellation;
 use crate::job_id::{JobId, Tasks};
 use crate::resources::{Ceiling, Resources, StepUse};
 use crate::state::State;
-use checks::workload::sbatch;
+use checks::workload::sbatch::{self, Asked};
 use protocol::memory::{MemoryRequest, Per};
 use protocol::report::hostlist;
 use std::collections::HashSet;
@@ -271,24 +271,46 @@ impl Record {
         words
     }
 
-    /// Returns what the job has got, in the form of what it has `typed`, or else in the form that was `seen`.
-    pub fn memory_request(
-        &self,
-        typed: Option<MemoryRequest>,
-        seen: Option<Per>,
-    ) -> Option<MemoryRequest> {
+    /// Returns what the job has got, in the form in which it has `asked`, or else in the form that was `seen`.
+    pub fn memory_request(&self, asked: &Asked, seen: Option<Per>) -> Option<MemoryRequest> {
+        let Some(typed) = asked.memory else {
+            return self.memory_given(seen.unwrap_or(Per::Node));
+        };
+        let has_unrecorded_gpus = typed.per == Per::Gpu && self.allocated.gpus == 0;
+        if self.memory_limit().is_some()
+            && (has_unrecorded_gpus || self.got_more_cpus_for(typed, asked))
+        {
+            return Some(typed);
+        }
+        // A requeue or the site may have changed the size since it was typed.
+        self.memory_given(typed.per)
+    }
+
+    /// Returns the memory that Slurm has given the job, counted `per` unit if Slurm has recorded that unit.
+    pub fn memory_given(&self, per: Per) -> Option<MemoryRequest> {
         let limit = self.memory_limit()?;
         let given = &self.allocated;
-        // A requeue or the site may have changed the size since it was typed.
-        let (per, bytes) = match (typed.map(|typed| typed.per).or(seen), typed) {
-            (Some(Per::Cpu), _) => (Per::Cpu, given.memory / u64::from(given.cpus.max(1))),
-            (Some(Per::Gpu), _) if given.gpus > 0 => {
-                (Per::Gpu, given.memory / u64::from(given.gpus))
-            }
-            (Some(Per::Gpu), Some(typed)) => (Per::Gpu, typed.bytes),
+        let (per, bytes) = match per {
+            Per::Cpu => (Per::Cpu, given.memory / u64::from(given.cpus.max(1))),
+            Per::Gpu if given.gpus > 0 => (Per::Gpu, given.memory / u64::from(given.gpus)),
             _ => (Per::Node, limit),
         };
         Some(MemoryRequest { per, bytes })
+    }
+
+    /// Above `MaxMemPerCPU`, Slurm spreads the same total over more CPUs. A smaller request would lose those.
+    fn got_more_cpus_for(&self, typed: MemoryRequest, asked: &Asked) -> bool {
+        let given = &self.allocated;
+        let nodes = u64::from(given.nodes.max(1));
+        let tasks = match (asked.tasks, asked.tasks_per_node) {
+            (Some(tasks), _) => u64::from(tasks),
+            (None, each) => nodes * u64::from(each.unwrap_or(1)),
+        };
+        let cpus = tasks.saturating_mul(asked.cpus_per_task.unwrap_or(1).into());
+        // Slurm rounds the share of each CPU to whole MiB, and sacct rounds the total.
+        let is_the_total =
+            typed.bytes.saturating_mul(cpus).abs_diff(given.memory) <= given.memory / 100;
+        typed.per == Per::Cpu && cpus < u64::from(given.cpus) && is_the_total
     }
 
     /// Returns the bytes that the job may use on each node.

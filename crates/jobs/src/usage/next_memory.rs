@@ -21,7 +21,10 @@ impl Present {
     pub fn of(runs: &[Run], latest: &Record, asked: &Asked) -> Option<Self> {
         // A job that names no memory has the site's default, whose form only the plugin sees.
         let seen = runs.iter().find_map(|run| run.per);
-        let request = latest.memory_request(asked.memory, seen)?;
+        // Slurm drops the quotes, so an option after --wrap may be sbatch's or the program's. Its form is safe to take.
+        let words: Vec<String> = latest.submit_line.split(' ').map(String::from).collect();
+        let after_wrap = MemoryRequest::among(&words).map(|request| request.per);
+        let request = latest.memory_request(asked, seen.or(after_wrap))?;
         let mut uses = latest.steps.iter().filter_map(|step| step.used.as_ref());
         let has_tasks_to_spread = uses.any(|used| used.nodes > 1 && used.tasks > used.nodes);
         Some(Self {

@@ -46,7 +46,7 @@ pub fn cause(outcome: &Outcome, job: &Record, evidence: &Evidence) -> Option<Cau
 pub fn out_of_memory(job: &Record) -> Cause {
     let message = "the kernel killed a process for lack of memory";
     let asked = Asked::among(&job.sbatch_options());
-    let (Some(limit), Some(request)) = (job.memory_limit(), job.memory_request(asked.memory, None))
+    let (Some(limit), Some(request)) = (job.memory_limit(), job.memory_request(&asked, None))
     else {
         return Cause::with_fix(message, "ask for more memory with --mem").known_as(Id::OomKill);
     };
