@@ -419,3 +419,19 @@ fn memory_for_each_cpu_is_counted_for_the_cpus_that_the_job_asks_for() {
     usage(&[with_line("sbatch -c8 --mem-per-cpu=4G")]).says("--mem-per-cpu=1536M ");
     usage(&[with_line("sbatch --wrap=./a -c8 --mem-per-cpu=4G")]).says("--mem-per-cpu=1536M ");
 }
+
+#[test]
+fn the_largest_task_still_fits_if_slurm_puts_it_on_a_node_by_itself() {
+    let mut job = Record {
+        submit_line: "sbatch -n16 --mem-per-cpu=4G".into(),
+        allocated: Resources::parse("cpu=16,mem=64G,node=2"),
+        ..task(1, "COMPLETED", 3500, 600)
+    };
+    let used = job.steps[0].used.as_mut().unwrap();
+    (used.tasks, used.nodes, used.all_tasks) = (16, 2, 5000 * MIB);
+    let on_its_own_node = measured("9_1", 3500, true).replace("34359738368", "4294967296");
+    for output in ["", &on_its_own_node] {
+        let next = summary(std::slice::from_ref(&job), output).next.unwrap();
+        assert_eq!(next.memory, Some(4096 * MIB), "{output}");
+    }
+}

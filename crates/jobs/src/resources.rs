@@ -68,12 +68,17 @@ pub struct StepUse {
 impl StepUse {
     /// Returns the most that the step can have held on one node.
     pub fn memory_per_node(&self) -> u64 {
-        let tasks_per_node = self.tasks.max(1).div_ceil(self.nodes.max(1));
-        let if_all_are_largest = self.largest_task.saturating_mul(tasks_per_node.into());
+        let if_all_are_largest = self.if_all_are_largest();
         if self.all_tasks < self.largest_task {
             return if_all_are_largest;
         }
         if_all_are_largest.min(self.all_tasks)
+    }
+
+    /// Returns what a node would hold if each of its tasks were as large as the largest.
+    pub fn if_all_are_largest(&self) -> u64 {
+        let tasks_per_node = self.tasks.max(1).div_ceil(self.nodes.max(1));
+        self.largest_task.saturating_mul(tasks_per_node.into())
     }
 }
 

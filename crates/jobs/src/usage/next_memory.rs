@@ -12,7 +12,7 @@ pub struct Present {
     pub request: MemoryRequest,
     /// The request gives this on each node.
     on_node: u64,
-    /// Slurm may give one node more of the tasks than another, although each gets the same memory.
+    /// Slurm may give one node more of the tasks than another.
     may_be_uneven: bool,
     ceiling: Ceiling,
 }
@@ -30,9 +30,7 @@ impl Present {
         Some(Self {
             request,
             on_node: latest.memory_limit()?,
-            may_be_uneven: has_tasks_to_spread
-                && request.per == Per::Node
-                && asked.tasks_per_node.is_none(),
+            may_be_uneven: has_tasks_to_spread && asked.tasks_per_node.is_none(),
             ceiling: latest.ceiling,
         })
     }
@@ -75,22 +73,31 @@ pub fn for_runs(runs: &[Run], present: &Present) -> Option<MemoryRequest> {
 fn largest_need(runs: &[Run], present: &Present) -> Option<u64> {
     let mut seen = 0;
     let mut too_short = 0;
+    let mut for_the_largest_task = 0;
     for run in runs.iter().filter(|run| run.end == End::Completed) {
         match run.memory {
             Memory::Unknown => return None,
-            Memory::Recorded(_) if present.may_be_uneven => return None,
+            Memory::Recorded(_) if present.may_be_uneven => {
+                if present.request.per == Per::Node {
+                    return None;
+                }
+                // The largest task may land on a node by itself, where it has only its own share.
+                let uses = run.job.steps.iter().filter_map(|step| step.used.as_ref());
+                let needs = uses.map(|used| used.if_all_are_largest().min(present.on_node));
+                for_the_largest_task = needs.fold(for_the_largest_task, u64::max);
+                seen += 1;
+            }
             Memory::TooShort => too_short += 1,
             Memory::Recorded(_) | Memory::Measured { .. } => seen += 1,
         }
     }
-    if seen == 0 || too_short > seen {
+    if too_short >= seen {
         return None;
     }
     // A run that has ended for another reason needed at least what it had by then.
     let not_killed = runs.iter().filter(|run| run.end != End::OutOfMemory);
-    not_killed
-        .filter_map(|run| run.memory.to_fit().max(run.earlier_memory))
-        .max()
+    let needs = not_killed.filter_map(|run| run.memory.to_fit().max(run.earlier_memory));
+    Some(needs.fold(for_the_largest_task, u64::max))
 }
 
 fn with_room_for(need: u64, has_worked: u64, present: &Present) -> MemoryRequest {

@@ -81,7 +81,7 @@ impl<'a> Run<'a> {
             killed_at = killed_at.max(job.memory_limit().unwrap_or(0));
         }
         let memory = match measured {
-            Some(need) if need.is_complete && need.bound != Bound::TooLittle => Memory::Measured {
+            Some(need) if shows_the_whole_need(need, job) => Memory::Measured {
                 bytes: need.bytes,
                 to_fit: need.to_fit,
             },
@@ -125,6 +125,14 @@ fn measured_need(run: &History) -> Option<MeasuredNeed> {
         }
     }
     None
+}
+
+fn shows_the_whole_need(need: MeasuredNeed, job: &Record) -> bool {
+    // Where nodes have different limits, the fullest one need not be the one that is closest to its limit.
+    let has_uneven_limits = job.allocated.nodes > 1
+        && need.per != Some(Per::Node)
+        && Some(need.limit) != job.memory_limit();
+    need.is_complete && need.bound != Bound::TooLittle && !has_uneven_limits
 }
 
 fn lacks_memory(id: Option<Id>) -> bool {
