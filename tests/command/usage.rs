@@ -435,3 +435,24 @@ fn the_largest_task_still_fits_if_slurm_puts_it_on_a_node_by_itself() {
         assert_eq!(next.memory, Some(4096 * MIB), "{output}");
     }
 }
+
+#[test]
+fn pending_tasks_are_judged_by_their_own_request() {
+    let resized = |size, time_limit| {
+        let mut pending = Record {
+            id: "9_[2-50]".into(),
+            steps: Vec::new(),
+            time_limit: Some(time_limit),
+            ..with_memory(task(2, "PENDING", 0, 0), size)
+        };
+        pending.outcome.nodes.clear();
+        pending
+    };
+    usage(&[task(1, "COMPLETED", 27_000, 3000), resized("1G", 600)])
+        .says("scontrol update 'JobId=9_[2-50]' MinMemoryNode=32768\n")
+        .says("time limit of 10:00, which a run has reached");
+    usage(&[task(1, "COMPLETED", 400, 1200), resized("512M", 1800)])
+        .says("--mem=512M --time=30:00")
+        .never_says("scontrol")
+        .never_says("admin");
+}

@@ -5,6 +5,7 @@ mod next;
 mod next_cpus;
 mod next_memory;
 mod next_time;
+mod pending;
 pub mod run;
 pub mod summary;
 pub mod table;

@@ -13,8 +13,8 @@ use protocol::memory::MemoryRequest;
 #[derive(Default)]
 pub struct Next {
     pub memory: Option<MemoryRequest>,
-    /// This is the same memory for a job that keeps its CPUs.
-    pub memory_with_the_same_cpus: Option<MemoryRequest>,
+    /// This is the same memory for a job that keeps the CPUs which Slurm has counted for it.
+    pub memory_for_pending_tasks: Option<MemoryRequest>,
     /// This is in seconds.
     pub time: Option<u64>,
     pub one_cpu: bool,
@@ -45,8 +45,13 @@ impl Next {
         let Some(present) = next_memory::Present::of(runs, latest, &asked) else {
             return next;
         };
-        next.memory_with_the_same_cpus = next_memory::for_runs(runs, &present);
-        next.memory = next.memory_with_the_same_cpus;
+        next.memory = next_memory::for_runs(runs, &present);
+        if let Some(memory) = next.memory
+            && let Some(given) = latest.memory_given(memory.per)
+            && given.per == memory.per
+        {
+            next.memory_for_pending_tasks = Some(given.scaled(present.request.bytes, memory.bytes));
+        }
         next.memory_is_about_right =
             next.memory == Some(present.request) && runs.iter().all(|run| run.killed_at == 0);
         if next.one_cpu {

@@ -3,15 +3,13 @@
 use super::next::Next;
 use super::next_cpus::requested_cpus;
 use super::next_time::outgrows_the_partition;
+use super::pending;
 use super::run::{End, Memory, Run};
-use crate::clock;
 use crate::job_id::Tasks;
 use crate::record::Record;
 use crate::resources::Accounting;
-use crate::shell::quote;
-use protocol::finding::text::{count, excerpt, ranges};
-use protocol::finding::{Bytes, MIB};
-use protocol::memory::Per;
+use protocol::finding::Bytes;
+use protocol::finding::text::{count, excerpt};
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -117,7 +115,7 @@ impl Summary {
             ),
             next: next_request(&next),
             update_pending: if is_an_array {
-                update_pending(runs, &next, wanted)
+                pending::update(runs, latest, &next, wanted)
             } else {
                 None
             },
@@ -138,37 +136,6 @@ fn next_request(next: &Next) -> Option<NextRequest> {
         time: next.time,
         cpus: if next.one_cpu { Some(1) } else { None },
     })
-}
-
-fn update_pending(runs: &[Run], next: &Next, wanted: Option<&Tasks>) -> Option<String> {
-    // A task that has been requeued for more memory keeps what it has got.
-    let is_waiting = |run: &&Run| run.end == End::Pending && run.job.restarts == 0;
-    let pending: Vec<&Record> = runs.iter().filter(is_waiting).map(|run| run.job).collect();
-    let first = pending.first()?;
-    let mut changes = Vec::new();
-    if let Some(memory) = next.memory_with_the_same_cpus
-        && !next.memory_is_about_right
-    {
-        match memory.per {
-            Per::Node => changes.push(format!("MinMemoryNode={}", memory.bytes / MIB)),
-            Per::Cpu => changes.push(format!("MinMemoryCPU={}", memory.bytes / MIB)),
-            Per::Gpu => {}
-        }
-    }
-    // Only an admin may raise a time limit.
-    if let Some(time) = next.time
-        && first.time_limit.is_none_or(|limit| time < limit)
-    {
-        changes.push(format!("TimeLimit={}", clock::length(time)));
-    }
-    if changes.is_empty() {
-        return None;
-    }
-    let mut tasks: Vec<u64> = pending.iter().flat_map(|job| job.tasks(wanted)).collect();
-    tasks.sort_unstable();
-    tasks.dedup();
-    let id = quote(&format!("JobId={}_[{}]", first.family(), ranges(&tasks, 0)));
-    Some(format!("scontrol update {id} {}", changes.join(" ")))
 }
 
 fn notes(runs: &[Run], shown: &[&Run], latest: &Record) -> Vec<String> {
@@ -226,6 +193,7 @@ fn notes(runs: &[Run], shown: &[&Run], latest: &Record) -> Vec<String> {
             excerpt(&latest.partition)
         ));
     }
+    notes.extend(pending::note_on_too_little_time(runs));
     let killed_at = runs.iter().map(|run| run.killed_at).max().unwrap_or(0);
     if killed_at > 0 {
         notes.push(format!(
