@@ -17,6 +17,8 @@ pub fn parse(text: &str) -> Result<Timestamp, String> {
 fn parse_at(text: &str, now: &Zoned) -> Option<Timestamp> {
     let text = text.trim();
     let time = match text.to_ascii_lowercase().parse::<Span>() {
+        // To sacct, `14:30:00` is a time of day, and as a length it would mean something else.
+        Ok(_) if text.contains(':') => return None,
         // `7d` and `7d ago` mean the same.
         Ok(span) => now.checked_sub(span.abs()).ok()?.timestamp(),
         Err(_) => date(text, now.time_zone())?,
@@ -56,7 +58,7 @@ mod tests {
             assert_eq!(time.as_deref(), Some("2026-03-01T11:00:00Z"), "{typed}");
         }
         assert!(parse_at("2026-03-01", &now).is_some());
-        for wrong in ["", "7", "soon", "2026-13-01", "2027-01-01"] {
+        for wrong in ["", "7", "soon", "14:30:00", "2026-13-01", "2027-01-01"] {
             assert_eq!(parse_at(wrong, &now), None, "{wrong}");
         }
     }
