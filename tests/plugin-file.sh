@@ -5,7 +5,7 @@ set -euo pipefail
 trap 'echo "plugin-file.sh: this does not hold: $BASH_COMMAND" >&2' ERR
 
 plugin=$1
-# This only catches further growth: the target in docs/performance.md is lower.
+# Each step on each node loads this file, so it should not grow unnoticed.
 [ "$(stat -c %s "$plugin")" -lt $((1200 << 10)) ]
 [ "$(nm -D --undefined-only "$plugin" | grep -cE ' (dlopen|getaddrinfo)@')" = 0 ]
 [ "$(readelf -d "$plugin" | grep NEEDED | grep -cvE 'libc\.so|libgcc_s|ld-linux')" = 0 ]

@@ -222,7 +222,7 @@ impl Scenario {
         if random.one_in(4) {
             rules.job_submit = random.pick(&[JobSubmit::Rejects(cap), JobSubmit::RefusesChanges]);
         } else if random.one_in(4) && !rules.own_nodes_are_draining && !rules.is_at_submit_limit {
-            // These two rules show only in a test job that passes, as docs/limits.md says.
+            // These two rules show only in a test job that passes.
             rules.job_submit = random.pick(&[
                 JobSubmit::LowersInSilence(cap),
                 JobSubmit::SendsElsewhere(cap),
