@@ -103,9 +103,14 @@ fn the_pending_tasks_of_an_array_are_resized_from_the_plugins_measurement() {
         "60 MiB and the margin",
     );
     let update = usage.between("pending:\n", "\n");
-    lab.run(&format!("{update} && scontrol release {array}_[2-4] && await '! squeue -h | grep -q .'; cat /tmp/alice.*.out"))
-        .says_times(3, &format!("got {mib}\n"))
-        .says_times(4, "hog survived");
+    lab.run(&format!("{update} && slurm-preflight usage {array}"))
+        .says("3 pending")
+        .never_says("scontrol");
+    lab.run(&format!(
+        "scontrol release {array}_[2-4] && await '! squeue -h | grep -q .'; cat /tmp/alice.*.out"
+    ))
+    .says_times(3, &format!("got {mib}\n"))
+    .says_times(4, "hog survived");
 }
 
 #[test]
