@@ -17,16 +17,11 @@ fn waiting<'a>(runs: &[Run<'a>]) -> Vec<&'a Record> {
 }
 
 /// Returns the command that gives them the request for `next` time, unless they have it.
-pub fn update(
-    runs: &[Run],
-    latest: &Record,
-    next: &Next,
-    wanted: Option<&Tasks>,
-) -> Option<String> {
+pub fn update(runs: &[Run], next: &Next, wanted: Option<&Tasks>) -> Option<String> {
     let pending = waiting(runs);
     let first = pending.first()?;
     let mut changes = Vec::new();
-    changes.extend(change_of_memory(&pending, latest, next));
+    changes.extend(change_of_memory(&pending, next));
     // Only an admin may raise a time limit.
     if let Some(time) = next.time
         && pending
@@ -45,7 +40,7 @@ pub fn update(
     Some(format!("scontrol update {id} {}", changes.join(" ")))
 }
 
-fn change_of_memory(pending: &[&Record], latest: &Record, next: &Next) -> Option<String> {
+fn change_of_memory(pending: &[&Record], next: &Next) -> Option<String> {
     let memory = next.memory_for_pending_tasks?;
     let field = match memory.per {
         Per::Node => "MinMemoryNode",
@@ -53,10 +48,7 @@ fn change_of_memory(pending: &[&Record], latest: &Record, next: &Next) -> Option
         Per::Gpu => return None,
     };
     // They may have been resized since the latest task started. For a pending job, squeue shows its request as allocated.
-    let has_it = |job: &&Record| {
-        let request = job.memory_given(memory.per);
-        request.or(latest.memory_given(memory.per)) == Some(memory)
-    };
+    let has_it = |job: &&Record| job.memory_given(memory.per) == Some(memory);
     if pending.iter().all(has_it) {
         return None;
     }

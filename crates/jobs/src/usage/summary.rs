@@ -115,7 +115,7 @@ impl Summary {
             ),
             next: next_request(&next),
             update_pending: if is_an_array {
-                pending::update(runs, latest, &next, wanted)
+                pending::update(runs, &next, wanted)
             } else {
                 None
             },
