@@ -73,7 +73,11 @@ pub fn table(findings: &[Finding], colour: bool) -> String {
     let mut text = String::new();
     for area in findings.chunk_by(|a, b| a.id.area() == b.id.area()) {
         for (index, finding) in area.iter().enumerate() {
-            let group = if index == 0 { finding.id.area() } else { "" };
+            let group = if index == 0 {
+                finding.id.area().name()
+            } else {
+                ""
+            };
             text += &finding_row(group, finding, colour);
         }
     }

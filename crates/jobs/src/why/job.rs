@@ -12,13 +12,20 @@ use crate::history::{History, RemarkKind};
 use crate::record::{Outcome, Record, Step};
 use crate::state::State;
 use protocol::finding::text::{excerpt, span};
-use protocol::finding::{Id, Level};
+use protocol::finding::{Area, Id, Level};
 use std::time::Duration;
 
 const MOST_WARNINGS: usize = 3;
 const MOST_REMARKS: usize = 4;
 /// A predicted fault of another area makes a job fail, and not slow.
-const AREAS_THAT_CAN_HANG: [&str; 6] = ["memlock", "gpu", "rdma", "net", "mpi", "step"];
+const AREAS_THAT_CAN_HANG: [Area; 6] = [
+    Area::Memlock,
+    Area::Gpu,
+    Area::Rdma,
+    Area::Net,
+    Area::Mpi,
+    Area::Step,
+];
 
 /// `step` is the name of the only step that is asked about.
 pub fn explain(job: &Record, step: Option<&str>, mut evidence: Evidence) -> Explanation {

@@ -1,52 +1,53 @@
 //! Finding ids. Scripts depend on them: add, but never rename or remove.
 
+use super::Area;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use std::fmt;
 
 macro_rules! ids {
-    ($($area:literal: $($variant:ident = $name:literal),+;)+) => {
+    ($($area:ident: $($variant:ident = $name:literal),+;)+) => {
         /// The kind of a finding. The ids are in the order in which reports list them.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub enum Id { $($($variant,)+)+ }
 
         impl Id {
             pub const ALL: &[Id] = &[$($(Id::$variant,)+)+];
-            pub const AREAS: &[&str] = &[$($area,)+];
+            pub const AREAS: &[Area] = &[$(Area::$area,)+];
 
             pub fn name(self) -> &'static str {
                 match self { $($(Id::$variant => $name,)+)+ }
             }
 
-            pub fn area(self) -> &'static str {
-                match self { $($(Id::$variant => $area,)+)+ }
+            pub fn area(self) -> Area {
+                match self { $($(Id::$variant => Area::$area,)+)+ }
             }
         }
     };
 }
 
 ids! {
-    "where": Surroundings = "surroundings", ContainerUnchecked = "container-unchecked",
+    Where: Surroundings = "surroundings", ContainerUnchecked = "container-unchecked",
         ProbeFailed = "probe-failed";
-    "shm": ShmMissing = "shm-missing", ShmUnwritable = "shm-unwritable", ShmSmall = "shm-small",
+    Shm: ShmMissing = "shm-missing", ShmUnwritable = "shm-unwritable", ShmSmall = "shm-small",
         ShmOverMemory = "shm-over-memory", ShmRemoveIpc = "shm-remove-ipc";
-    "memlock": MemlockLow = "memlock-low";
-    "cgroup": MemoryHeadroom = "memory-headroom", CpuQuota = "cpu-quota",
+    Memlock: MemlockLow = "memlock-low";
+    Cgroup: MemoryHeadroom = "memory-headroom", CpuQuota = "cpu-quota",
         CpuAffinity = "cpu-affinity", PidsLow = "pids-low", FilesLow = "files-low", CgroupV1 = "cgroup-v1",
         AddressSpaceLow = "address-space-low", CpuTimeLow = "cpu-time-low";
-    "gpu": GpuMissing = "gpu-missing", GpuDriver = "gpu-driver", GpuIsolated = "gpu-isolated", GpuError = "gpu-error";
-    "rdma": RdmaMissing = "rdma-missing", RdmaDenied = "rdma-denied",
+    Gpu: GpuMissing = "gpu-missing", GpuDriver = "gpu-driver", GpuIsolated = "gpu-isolated", GpuError = "gpu-error";
+    Rdma: RdmaMissing = "rdma-missing", RdmaDenied = "rdma-denied",
         RdmaPortDown = "rdma-port-down", RdmaSlow = "rdma-slow", RdmaMixed = "rdma-mixed",
         RdmaGid = "rdma-gid", RdmaLibrary = "rdma-library", RdmaProvider = "rdma-provider",
         TcpFallback = "tcp-fallback", RdmaLinkLost = "rdma-link-lost", RdmaUnreachable = "rdma-unreachable";
-    "net": NetNamespace = "net-namespace", NetInterface = "net-interface", NcclEnv = "nccl-env",
+    Net: NetNamespace = "net-namespace", NetInterface = "net-interface", NcclEnv = "nccl-env",
         UcxEnv = "ucx-env", Rendezvous = "rendezvous";
-    "mpi": MpiAbi = "mpi-abi", MpiBootstrap = "mpi-bootstrap", MpiTransport = "mpi-transport";
-    "step": NodeDiffers = "node-differs", LaunchShape = "launch-shape", DiskFull = "disk-full",
+    Mpi: MpiAbi = "mpi-abi", MpiBootstrap = "mpi-bootstrap", MpiTransport = "mpi-transport";
+    Step: NodeDiffers = "node-differs", LaunchShape = "launch-shape", DiskFull = "disk-full",
         StepStalled = "step-stalled", TaskFailed = "task-failed", SbatchIgnored = "sbatch-ignored";
-    "oom": OomKill = "oom-kill", ShmExhausted = "shm-exhausted",
+    Oom: OomKill = "oom-kill", ShmExhausted = "shm-exhausted",
         MemoryThrottled = "memory-throttled", OomUnwatched = "oom-unwatched",
         MemoryThrashing = "memory-thrashing";
-    "why": CommandMissing = "command-missing", ModuleMissing = "module-missing",
+    Why: CommandMissing = "command-missing", ModuleMissing = "module-missing",
         PackageMissing = "package-missing", LibraryMissing = "library-missing", FileMissing = "file-missing",
         PermissionDenied = "permission-denied", AllocationFailed = "allocation-failed", HeapFull = "heap-full",
         GpuMemoryFull = "gpu-memory-full", OutputUnwritable = "output-unwritable";
@@ -59,7 +60,7 @@ impl Id {
 
     /// Says whether only `why` gives this id, after the job has ended.
     pub fn comes_afterwards(self) -> bool {
-        self.area() == "why"
+        self.area() == Area::Why
     }
 }
 

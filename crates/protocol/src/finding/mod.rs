@@ -1,9 +1,11 @@
 //! What a check has to say, and the words and units that it says it in.
 
+mod area;
 mod id;
 mod size;
 pub mod text;
 
+pub use area::Area;
 pub use id::Id;
 pub use size::{Bytes, GIB, KIB, Limit, MIB};
 

@@ -2,7 +2,7 @@
 
 use super::values::{BadValue, bounded, items, normal, number_and_unit, parse_size};
 use crate::finding::text::excerpt;
-use crate::finding::{Bytes, Limit};
+use crate::finding::{Area, Bytes, Limit};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;
@@ -84,16 +84,16 @@ impl Needs {
     pub(super) fn areas(&self) -> String {
         let mut areas = Vec::new();
         if self.fabric() {
-            areas.push("rdma");
+            areas.push(Area::Rdma.name());
         }
         if self.shm.is_some() {
-            areas.push("shm");
+            areas.push(Area::Shm.name());
         }
         if self.memlock.is_some() {
-            areas.push("memlock");
+            areas.push(Area::Memlock.name());
         }
         if self.gpus.is_some() {
-            areas.push("gpu");
+            areas.push(Area::Gpu.name());
         }
         areas.join(",")
     }

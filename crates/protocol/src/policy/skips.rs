@@ -1,8 +1,8 @@
 //! Lists of finding ids and their areas, as people type them.
 
 use super::values::{BadValue, items, normal};
-use crate::finding::Id;
 use crate::finding::text::{excerpt, list};
+use crate::finding::{Area, Id};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::str::FromStr;
@@ -46,7 +46,7 @@ pub fn ids_named_by(word: &str) -> Result<Vec<&'static Id>, BadValue> {
     let name = normal(word)?.replace('_', "-");
     let named: Vec<_> = Id::ALL
         .iter()
-        .filter(|id| id.name() == name || id.area() == name)
+        .filter(|id| id.name() == name || id.area().name() == name)
         .collect();
     if named.is_empty() {
         return Err(BadValue::Skip(excerpt(word), choices_instead_of(&name)));
@@ -57,12 +57,12 @@ pub fn ids_named_by(word: &str) -> Result<Vec<&'static Id>, BadValue> {
 fn choices_instead_of(name: &str) -> String {
     let similar: Vec<_> = Id::ALL
         .iter()
-        .filter(|id| name.starts_with(id.area()))
+        .filter(|id| name.starts_with(id.area().name()))
         .collect();
     if similar.is_empty() {
         return format!(
             "the areas are {}, and `slurm-preflight explain` lists the ids",
-            list(Id::AREAS.iter().filter(|area| **area != "why"))
+            list(Id::AREAS.iter().filter(|area| **area != Area::Why))
         );
     }
     format!("did you mean {}?", list(similar))

@@ -19,7 +19,7 @@ pub fn for_user(finding: &Finding, hosts: &str) -> String {
     let subject = if finding.level.is_problem() {
         finding.id.name()
     } else {
-        finding.id.area()
+        finding.id.area().name()
     };
     let on = if hosts.is_empty() {
         String::new()

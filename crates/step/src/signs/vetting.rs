@@ -1,6 +1,6 @@
 //! What the watcher accepts of an inspection's answer.
 
-use protocol::finding::{Figure, Finding, Id};
+use protocol::finding::{Area, Figure, Finding, Id};
 use protocol::inspection::Answer;
 
 const MOST_FINDINGS: usize = 16;
@@ -33,7 +33,7 @@ pub fn vet(mut answer: Answer) -> Answer {
     // Only the kernel's own word counts for the area `oom`.
     answer
         .findings
-        .retain(|finding| finding.id.area() != "oom" && finding.level.is_problem());
+        .retain(|finding| finding.id.area() != Area::Oom && finding.level.is_problem());
     if let Some(carried) = &answer.carried
         && carried.level.is_problem()
     {

@@ -3,7 +3,7 @@
 use crate::prelude::*;
 use crate::whole::merged::{Key, Merged};
 use alloc::collections::{BTreeMap, BTreeSet};
-use protocol::finding::{Finding, Id, Level, Owner};
+use protocol::finding::{Area, Finding, Id, Level, Owner};
 use protocol::report::{self, Refused, StepName, hostlist};
 use protocol::wire::{Blame, NodeReport};
 
@@ -57,7 +57,7 @@ impl Tally {
         }
         self.refuses_for.extend(report.refuses_for);
         for finding in report.findings {
-            if finding.level == Level::Fail && finding.id.area() == "rdma" {
+            if finding.level == Level::Fail && finding.id.area() == Area::Rdma {
                 self.with_own_fault.insert(report.node.clone());
             }
             let nodes = core::slice::from_ref(&report.node);

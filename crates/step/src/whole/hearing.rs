@@ -7,7 +7,7 @@ use super::merged::Key;
 use crate::history::{Entry, Moment, SAME_MOMENT};
 use crate::prelude::*;
 use protocol::finding::text::printable;
-use protocol::finding::{Finding, Id};
+use protocol::finding::{Area, Finding, Id};
 use protocol::inspection::Topic;
 use protocol::report::fields;
 use protocol::wire::{Failed, Kills, NodeEvent, Reply, Stall};
@@ -220,5 +220,5 @@ impl WholeStep {
 fn is_the_same_everywhere(finding: &Finding) -> bool {
     finding.level.is_problem()
         && finding.owner.is_user()
-        && !matches!(finding.id.area(), "oom" | "gpu" | "step")
+        && !matches!(finding.id.area(), Area::Oom | Area::Gpu | Area::Step)
 }

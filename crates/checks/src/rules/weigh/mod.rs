@@ -13,7 +13,7 @@ mod weight;
 
 use super::case::{Case, Concern, Fault};
 use crate::workload::{Blind, Stack, Workload};
-use protocol::finding::{Audience, Finding, Id, Level, Owner};
+use protocol::finding::{Area, Audience, Finding, Id, Level, Owner};
 use protocol::policy::Mode;
 use std::cmp::Reverse;
 use weight::WARN;
@@ -133,8 +133,8 @@ fn describes_only_the_host(finding: &Finding, concern: Concern, workload: &Workl
         .as_ref()
         .is_some_and(|apptainer| apptainer.contains.is_none());
     match finding.id.area() {
-        "shm" => !shares_shm,
-        "net" => true,
+        Area::Shm => !shares_shm,
+        Area::Net => true,
         _ => false,
     }
 }
