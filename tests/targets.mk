@@ -91,7 +91,7 @@ test-arm:
 	tests/arm.sh
 
 simulate:
-	SEEDS=100000 $(CARGO) test --locked --profile lab -p preflight-harness --test simulation
+	SEEDS=100000 $(CARGO) test --locked --profile lab --test simulation
 
 soak: tools
 	$(CLUSTER) 24.11 $(SUITE) --ignored soak::
