@@ -1,6 +1,6 @@
 //! Finding ids. Scripts depend on them: add, but never rename or remove.
 
-use super::Area;
+use super::area::Area;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use std::fmt;
 
