@@ -50,6 +50,11 @@ fn the_need_counts_spikes_shared_memory_and_the_fullest_node_and_no_cache() {
             "srun sh -c '/lab/hog $((20 + SLURM_PROCID * 130))'; srun true",
             150.0,
         ),
+        (
+            "-w n1",
+            "truncate -s 700M /var/tmp/alice; cat /var/tmp/alice >/dev/null; rm /var/tmp/alice; /lab/hog 100",
+            100.0,
+        ),
     ];
     let options = cases.map(|(nodes, ..)| format!("{nodes} --mem=500M --preflight-usage"));
     let runs = lab.all(
@@ -61,7 +66,7 @@ fn the_need_counts_spikes_shared_memory_and_the_fullest_node_and_no_cache() {
     );
     if has_old_kernel() {
         // Only the largest process is sure to be seen. The rest counts if a sample comes at the right moment.
-        let largest_processes = [200.0, 60.0, 50.0, 100.0, 150.0];
+        let largest_processes = [200.0, 60.0, 50.0, 100.0, 150.0, 100.0];
         for ((run, (.., mib)), least) in runs.iter().zip(cases).zip(largest_processes) {
             assert_needed_between(run.says("needed at least"), least, mib);
         }

@@ -144,7 +144,10 @@ impl Bound {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Need {
     pub node: String,
+    /// The best estimate. It may count file cache that came and went between two samples.
     pub bytes: u64,
+    /// The part of `bytes` that a sample or a process's own peak has shown.
+    pub proven: u64,
     pub bound: Bound,
     /// Files that were mapped. They are cache, but the program crawls without them.
     pub mapped: u64,
@@ -176,16 +179,22 @@ impl Need {
     /// Joins the needs of two nodes or steps.
     pub fn with(self, other: Option<Self>) -> Self {
         let Some(other) = other else { return self };
-        let mut joined = if other.bytes > self.bytes {
+        // A doubt about the smaller need is a doubt about which is the larger.
+        let worst_bound = self.bound.max(other.bound);
+        let is_other_fuller = if worst_bound == Bound::AtLeast {
+            other.proven > self.proven
+        } else {
+            other.bytes > self.bytes
+        };
+        let mut joined = if is_other_fuller {
             other.clone()
         } else {
             self.clone()
         };
+        joined.bytes = self.bytes.max(other.bytes);
         joined.has_succeeded = self.has_succeeded && other.has_succeeded;
         joined.to_fit = self.to_fit.max(other.to_fit);
         joined.is_complete = self.is_complete && other.is_complete;
-        // A doubt about the smaller need is a doubt about which is the larger.
-        let worst_bound = self.bound.max(other.bound);
         if worst_bound >= Bound::AtLeast {
             joined.bound = worst_bound;
         }
@@ -196,6 +205,15 @@ impl Need {
             }
         }
         joined
+    }
+
+    /// Returns the figure that goes with `overall_bound`. "At least" is true only of what is proven.
+    pub fn figure(&self) -> u64 {
+        if self.overall_bound() == Bound::AtLeast {
+            self.proven
+        } else {
+            self.bytes
+        }
     }
 
     /// A node that was not measured may have been fuller.

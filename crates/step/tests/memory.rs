@@ -12,7 +12,7 @@ use preflight_step::memory::sample::{Paging, Sample};
 use preflight_step::memory::thrashing::Thrashing;
 use preflight_step::requeue::would_help;
 use protocol::finding::{GIB, MIB, Owner};
-use protocol::memory::{MemoryRequest, Need, Per, StepNeed};
+use protocol::memory::{Bound, MemoryRequest, Need, Per, StepNeed};
 use protocol::policy::{Options, Policy, Site};
 use protocol::report::logfmt::Origin;
 use protocol::report::{StepId, StepName};
@@ -341,6 +341,12 @@ fn a_need_leaves_out_cache_and_says_when_it_is_only_a_bound() {
             20_000,
             "at least 24 MiB",
         ),
+        // The cache grows up to the limit, and its file is removed before the next sample.
+        (
+            [(5, 0, 5, 0), (700, 600, 700, 0), (5, 0, 1024, 9)],
+            100,
+            "at least 100 MiB",
+        ),
     ] {
         let mut meter = Meter::default();
         for (charged, cache, peak, limit_hits) in samples {
@@ -361,6 +367,45 @@ fn a_need_leaves_out_cache_and_says_when_it_is_only_a_bound() {
             .unwrap()
             .words(&StepName::plain(7, StepId::BATCH));
         assert!(words.contains(said), "{words}");
+    }
+}
+
+#[test]
+fn a_peak_that_may_be_cache_is_never_called_a_lower_bound_but_the_advice_has_room_for_it() {
+    let mut meter = Meter::default();
+    for peak in [5 * MIB, 300 * MIB] {
+        meter.add(Sample {
+            charged: 5 * MIB,
+            peak: Some(peak),
+            ..Sample::default()
+        });
+    }
+    let job = step(Per::Node, GIB, GIB);
+    let doubtful = meter.need(&job, 0, Run::Succeeded).unwrap();
+    let name = StepName::plain(7, StepId::BATCH);
+
+    let incomplete = Need {
+        is_complete: false,
+        ..doubtful.clone()
+    };
+    let words = incomplete.words(&name);
+    assert!(words.contains("at least 5 MiB"), "{words}");
+
+    let other_node = Need {
+        node: "n2".into(),
+        bound: Bound::AtLeast,
+        ..need_of(100, 1024, 100, Run::Succeeded)
+    };
+    for joined in [
+        doubtful.clone().with(Some(other_node.clone())),
+        other_node.with(Some(doubtful)),
+    ] {
+        let words = joined.words(&name);
+        assert!(
+            words.contains("at least 100 MiB of its 1 GiB on n2"),
+            "{words}"
+        );
+        assert!(joined.next_request().unwrap().bytes > 300 * MIB, "{words}");
     }
 }
 

@@ -82,7 +82,7 @@ pub fn of_finding(finding: &Finding, step: &StepName, hosts: &str) -> String {
 
 pub fn of_need(need: &Need, step: &StepName) -> String {
     Line::new(USAGE, step)
-        .number("needed", need.bytes)
+        .number("needed", need.figure())
         .text("bound", need.overall_bound().name())
         .number("to_fit", need.to_fit)
         .number("limit", need.limit)

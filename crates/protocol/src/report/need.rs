@@ -23,7 +23,7 @@ impl Need {
         let verb = if self.has_succeeded { "needed" } else { "used" };
         let mut line = format!(
             "memory: {subject} {verb} {about}{} of its {} on {}",
-            Bytes(self.bytes),
+            Bytes(self.figure()),
             Bytes(self.limit),
             self.node
         );

@@ -80,6 +80,12 @@ impl Meter {
         } else {
             Bound::Exact
         };
+        // Where cache may hide a spike, the job's peak cannot confirm the peak of a process.
+        let proven = if bound == Bound::AtLeast {
+            self.seen.max(spike)
+        } else {
+            certain
+        };
         // A file stays charged to the job that first read it, but counts in the peak of each process that maps it.
         let mapped = self.mapped.max(largest_process.saturating_sub(bytes));
         // Only the kernel's peak shows whether a process had its spike while the files were there.
@@ -95,6 +101,7 @@ impl Meter {
         Some(Need {
             node: step.origin.node.clone(),
             bytes,
+            proven,
             bound,
             mapped,
             to_fit: to_fit + mapped,

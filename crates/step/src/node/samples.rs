@@ -129,7 +129,7 @@ impl NodeStep {
 
 fn for_the_log(need: &Need, step: &StepName, life: Duration) -> Finding {
     let mut finding = Finding::ok(Id::MemoryHeadroom, need.words(step))
-        .figure("needed", need.bytes)
+        .figure("needed", need.figure())
         .figure("bound", need.overall_bound().name())
         .figure("limit", need.limit)
         .figure("seconds", life.as_secs())
