@@ -345,6 +345,7 @@ fn a_job_that_is_cancelled_at_any_call_is_not_said_to_be_requeued_unchanged() {
     for call in 1..16 {
         let world = run(2, |scenario| {
             scenario.options.push((Flag::Requeue, "2"));
+            scenario.settings = "comment=1";
             scenario.faults = vec![(9 * SECOND, 0, Fault::BadNode)];
             scenario.rules.is_cancelled_at_call = Some(call);
         });

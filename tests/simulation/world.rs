@@ -513,7 +513,13 @@ impl World {
         let progress = requeue::advance(stage, &self.nodes[index].step, &mut self.job);
         self.note(format_args!("{} gets {progress:?}", node::name(index)));
         if was_active && !self.job.is_active() {
-            let is_requeued = self.job.record.state == State::Pending;
+            // A cancel can also come between a finished requeue and the end of its stage.
+            let is_finished = self.job.record.restarts > 0
+                && matches!(
+                    progress,
+                    Progress::Requeued | Progress::RequeuedUnchanged(_)
+                );
+            let is_requeued = self.job.record.state == State::Pending || is_finished;
             self.seen.requeued_at = is_requeued.then_some(self.now);
             self.interrupt(if is_requeued {
                 Interruption::Requeue
