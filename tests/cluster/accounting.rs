@@ -15,6 +15,7 @@ fn a_job_that_slurmctld_has_forgotten_is_explained_from_sacct() {
         lab: &lab,
         waits_for_sacct: true,
     };
+    asker.a_job_that_sbatch_rejects();
     asker.jobs_that_fail();
     asker.jobs_that_hang_after_a_fault();
     asker.a_bad_node();

@@ -63,6 +63,18 @@ impl Asker<'_> {
             .never_says("more time");
     }
 
+    pub fn a_job_that_sbatch_rejects(&self) {
+        self.lab
+            .run("sbatch -J too-large --mem=100G --wrap true")
+            .says("submission failed");
+        let listed = self.why("| grep too-large | tail -n 1");
+        let job = listed.says("Slurm rejected it").text.split(' ').next();
+        self.why(job.unwrap())
+            .says("(too-large): FAILED\n")
+            .says("Slurm rejected it")
+            .never_says("SIGHUP");
+    }
+
     pub fn jobs_that_fail(&self) {
         // The jobs of earlier tests have all ended before this second.
         let began = self
@@ -190,6 +202,7 @@ fn a_time_limit_after_a_fault_gets_that_fault() {
 #[test]
 fn failures_get_the_cause_and_the_advice_of_their_output() {
     let lab = Lab::take();
+    asker(&lab).a_job_that_sbatch_rejects();
     asker(&lab).jobs_that_fail();
     asker(&lab).a_bad_node();
 }

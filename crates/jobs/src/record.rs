@@ -56,6 +56,8 @@ pub struct Record {
     pub outcome: Outcome,
     /// Slurm knows nothing of the job, so only its output does.
     pub is_forgotten: bool,
+    /// Slurm has failed the job without giving it a node. It keeps a record even if sbatch gave no id.
+    pub was_rejected: bool,
     /// These are the steps of the latest run. Only sacct knows them.
     pub steps: Vec<Step>,
     /// This is the run before the latest, if sacct knows it.

@@ -3,6 +3,7 @@
 use crate::clock;
 use crate::record::{Outcome, OutputPatterns, Record, Step};
 use crate::resources::{Resources, StepUse, bytes_in, item_of};
+use crate::state::State;
 use step::exit::Status;
 
 /// In the number that `wait` gives, these bits of the lowest byte are the signal.
@@ -84,10 +85,17 @@ impl<'a> Row<'a> {
 
     /// Makes a record of the fields that both commands have.
     pub fn record(&self) -> Record {
+        let mut outcome = self.outcome();
+        let was_rejected = outcome.state == State::Failed && outcome.nodes.is_empty();
+        if was_rejected {
+            // slurmctld makes up a status, which reads as SIGHUP or as exit code 1.
+            outcome.status = None;
+        }
         Record {
             id: self.id().into(),
             number: self.text(Column::Number),
-            outcome: self.outcome(),
+            outcome,
+            was_rejected,
             time_limit: self.seconds(Column::TimeLimit),
             elapsed: self.seconds(Column::Elapsed),
             start: self.raw(Column::Start).parse().ok(),

@@ -37,6 +37,10 @@ pub fn cause(outcome: &Outcome, job: &Record, evidence: &Evidence) -> Option<Cau
             "submit it again with a later deadline",
         ),
         State::Cancelled => cancelled(outcome, job, evidence.canceller_name.as_deref()),
+        State::Failed if job.was_rejected => Cause::with_fix(
+            "Slurm rejected it, so it did not run; usually no node has what it asked for",
+            "compare its request with `sinfo -o '%P %D %c %m %G'`; if you submit it again, Slurm prints its reason",
+        ),
         State::Failed => failed(outcome, job, evidence.whole_output()),
         _ => return None,
     };
