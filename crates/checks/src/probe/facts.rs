@@ -155,12 +155,13 @@ impl Facts {
         self.workload = workload;
         self.workload
             .add_hints(&self.launch, self.gpus.are_the_jobs);
-        log::debug!(
-            "{} uses {:?}, and the rest is hidden by {:?}",
-            self.workload.name,
-            self.workload.uses,
-            self.workload.blind
-        );
+        let name = &self.workload.name;
+        for (stack, evidence) in &self.workload.uses {
+            log::debug!("{name} may use {stack:?} (evidence: {evidence:?})");
+        }
+        if let Some(reason) = &self.workload.blind {
+            log::debug!("{name} may use more than can be seen (reason: {reason:?})");
+        }
         if self.gpus.are_the_jobs && self.gpus.vendor == Some(gpu::Vendor::Nvidia) {
             self.gpu_driver = gpu_driver::read(root, &self.launch, closure.as_ref());
         }

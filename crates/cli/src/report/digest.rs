@@ -256,7 +256,8 @@ impl Digest {
         }
         if self.naming_the_job == 0 {
             return format!(
-                "these logs have nothing about job {job}, not even from Slurm; it may have run on other nodes, or be in an older log\n"
+                "these logs have nothing about job {job}, not even from Slurm; it may have run on other nodes, or be in an older log. \
+                 {WHERE_TO_LOOK}\n"
             );
         }
         format!("the plugin logged nothing about job {job} in these logs; {WHERE_TO_LOOK}\n")

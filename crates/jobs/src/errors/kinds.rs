@@ -97,7 +97,7 @@ pub const KINDS: &[Kind] = &[
         fix: "start the script with `#!/bin/bash`" },
     Kind { id: Some(Id::CommandMissing), pattern: r"command not found: (\S+)|(\S+): command not found|\d+: (?:exec: )?(\S+): not found$|execve\(\): ([^/\s]+): No such|env: \W*([\w.+-]+)\W*: No such|unable to find the specified (executable)",
         meaning: "the command {} was not found",
-        fix: "in the script, load the module or activate the environment that has it, or give its full path" },
+        fix: "check its spelling; in the script, load the module or activate the environment that has it, or give its full path" },
 
     Kind { id: Some(Id::PermissionDenied), pattern: r"(?:line )?\d+: (\./\S+): Permission denied|execve\(\): (\S+): Permission denied",
         meaning: "{} may not be used",

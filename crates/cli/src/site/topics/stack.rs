@@ -95,5 +95,6 @@ fn not_listed(conf: &SlurmConf, file: &Path, stack: &Stack) -> Diagnosis {
         return diagnosis(TOPIC, Level::Fail, message).fix(fix);
     }
     let message = format!("the plugin is not in {file} or its includes");
-    diagnosis(TOPIC, Level::Fail, message).fix(format!("cat {shipped} >> {file}"))
+    let fix = format!("cat {shipped} >> {file}  # This enables it for every job.");
+    diagnosis(TOPIC, Level::Fail, message).fix(fix)
 }
