@@ -2,6 +2,7 @@
 //!
 //! It is opened once and run from that descriptor. So it can be reached from inside a container, and
 //! an upgrade does not change it under a running step. After the exec it has none of our memory.
+//! Some kernels with TOMOYO refuse that exec in a container without /dev/fd. The checks are then UNKNOWN.
 
 use super::light_process;
 use nix::errno::Errno;

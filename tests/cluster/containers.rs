@@ -8,6 +8,8 @@ fn after_a_container_plugin_the_container_is_judged() {
     let lab = Lab::take();
     lab.add_container_plugin();
     make_root(&lab, "hog", "cat");
+    // Container runtimes make this link. Older kernels with TOMOYO need it to run a descriptor.
+    lab.admin(N1, "ln -s /proc/self/fd /image/dev/fd");
     let mounts = "mkdir /image/dev/shm; mount -t tmpfs -o size=64M shm /image/dev/shm; mount --bind /proc /image/proc; mount --bind /sys /image/sys";
     lab.change(N1, mounts, "umount /image/dev/shm /image/proc /image/sys");
     let srun = |options: &str| lab.run(&format!("LAB_ROOT=/image srun -w n1 --mem=100M {options}"));
