@@ -4,6 +4,8 @@ use crate::lab::{BOTH, Lab, N1, N2, STOP};
 use crate::launches::install;
 
 const COMMAND: &str = "/usr/bin/slurm-preflight";
+/// The guests' number for this system call. Linux 5.10 does not name it in a process's `wchan`.
+const FUTEX: u32 = 202;
 
 /// Runs `script` in place of the command for one of its roles.
 pub fn stand_in(lab: &Lab, role: &str, script: &str) {
@@ -139,7 +141,7 @@ fn tasks_wait_for_the_checks_only_under_strict() {
     let last_task =
         "$(cat /sys/fs/cgroup/system.slice/*slurmstepd.scope/*/step_0/user/task_7/cgroup.procs)";
     let look = format!(
-        "await '[ -e /tmp/alice.7 ] || grep -qs futex /proc/{last_task}/wchan'
+        "await '[ -e /tmp/alice.7 ] || grep -qsw ^{FUTEX} /proc/{last_task}/syscall'
         {{ [ -e /tmp/alice.7 ] && echo started || echo waits; }} > /tmp/alice.seen; touch {STOP}"
     );
     for (options, seen) in [

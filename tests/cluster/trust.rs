@@ -117,7 +117,8 @@ fn a_task_that_holds_the_lock_of_its_stderr_does_not_keep_root_from_a_kill() {
 import os, socket, subprocess, threading, time
 silent = socket.socketpair()
 splicer = threading.Thread(target=os.splice, args=(silent[0].fileno(), 2, 1), daemon=True); splicer.start()
-while open(f"/proc/self/task/{splicer.native_id}/wchan").read() in ("0", ""): time.sleep(0.1)
+SPLICE = "275 "
+while not open(f"/proc/self/task/{splicer.native_id}/syscall").read().startswith(SPLICE): time.sleep(0.1)
 for _ in range(2): subprocess.run(["/lab/hog", "100"], stdout=subprocess.DEVNULL)
 while not os.path.exists("/tmp/alice.stop"): time.sleep(0.2)
 os._exit(0)"#,
