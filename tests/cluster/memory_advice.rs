@@ -1,6 +1,6 @@
 //! Who held the memory, and the remedy where doubling is the wrong one. The advice is followed.
 
-use crate::lab::{Lab, N1};
+use crate::lab::{Lab, N1, has_accounting};
 
 #[test]
 fn the_report_says_who_held_the_memory_and_what_followed() {
@@ -223,13 +223,14 @@ fn the_line_for_an_array_runs_its_failed_tasks_again_with_enough_memory() {
     let why = lab.run(&format!(
         "cd /tmp; {script}; job=$(sbatch --parsable -a 1-3 alice.sh); {finish}"
     ));
-    let again = why
-        .says("2 tasks (2-3): oom-kill")
-        .text
-        .lines()
-        .last()
-        .unwrap()
-        .replace("sbatch", "sbatch --parsable");
+    why.says("2 tasks (2-3): oom-kill");
+    let advice = why.text.lines().last().unwrap();
+    // Only sacct knows the whole command. Without it, `why` gives the options to add.
+    let again = if has_accounting() {
+        advice.replace("sbatch", "sbatch --parsable")
+    } else {
+        format!("sbatch --parsable {advice} alice.sh")
+    };
     lab.run(&format!("cd /tmp; job=$({again}); {finish}"))
         .says("2 tasks, and 0 ended badly");
 }
