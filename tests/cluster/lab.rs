@@ -158,6 +158,10 @@ pub fn has_memory_peak() -> bool {
     skip_loudly_unless(!has_old_kernel(), "memory.peak")
 }
 
+pub fn has_wchan() -> bool {
+    skip_loudly_unless(!has_old_kernel(), "wchan that names where a process sleeps")
+}
+
 pub fn has_accounting() -> bool {
     skip_loudly_unless(
         Path::new(&in_image("/usr/sbin/slurmdbd")).exists(),

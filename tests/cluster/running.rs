@@ -1,7 +1,7 @@
 //! What the looks find in a running step, and the healthy twins in which they find nothing.
 
 use crate::lab::{
-    BOTH, LIBRARIES, Lab, N1, N2, OVER_ANY, OVER_RXE, STOP, has_pmix, has_ucx_verbs,
+    BOTH, LIBRARIES, Lab, N1, N2, OVER_ANY, OVER_RXE, STOP, has_pmix, has_ucx_verbs, has_wchan,
     open_mpi_excludes_ucx, open_mpi_runs_alone,
 };
 use crate::launches::install;
@@ -383,7 +383,7 @@ fn a_rank_that_polls_with_short_sleeps_is_stalled_too() {
         format!("{options} --mpi=pmix -w n1 -N1 -n2 /lab/ping-openmpi {STOP} finalize");
     let in_python =
         format!("{options} -w n2 python3 -S -c 'import time\nwhile True: time.sleep(0.001)'");
-    if has_pmix() {
+    if has_pmix() && has_wchan() {
         lab.run(&format!(
             "export PREFLIGHT_FAULT=fast; srun {in_finalize} & srun {in_python}; wait"
         ))

@@ -92,7 +92,7 @@ fn kernel_ticks(pid: u32) -> Option<u64> {
 }
 
 /// A loop that polls with short sleeps, as in MPI_Finalize, wakes as often as one that waits for a file server.
-/// But the kernel tells where a process sleeps.
+/// But the kernel tells where a process sleeps. Linux 5.10 does not, and such a loop then counts as work.
 fn sleeps_only_on_a_timer(pid: u32) -> bool {
     let mut sightings = 0;
     for _ in 0..MOST_LOOKS {
