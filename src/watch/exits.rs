@@ -58,6 +58,11 @@ impl Watcher {
 
     fn last_task_exited(&mut self) {
         self.read_kills();
+        if let Some(notes) = &mut self.step_notes
+            && notes.has_a_requeue_begun()
+        {
+            self.feed(Event::OtherStepRequeues);
+        }
         if self.prepared.step.policy.measures_usage {
             self.sample();
             self.feed(Event::LargestProcess(largest_child()));

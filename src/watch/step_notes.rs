@@ -73,6 +73,11 @@ impl StepNotes {
         self.tally.has_heard_no_step()
     }
 
+    pub fn has_a_requeue_begun(&mut self) -> bool {
+        self.read();
+        self.tally.has_a_requeue_begun
+    }
+
     pub fn into_other_steps(mut self) -> OtherSteps {
         self.read();
         self.tally.other_steps

@@ -139,16 +139,6 @@ END",
         .says(" 360M 0");
 }
 
-/// The batch step sees no kill, so only mpirun's own end leaves the other node time for the requeue.
-#[test]
-fn a_kill_on_another_node_under_mpirun_is_requeued_too() {
-    let lab = Lab::take();
-    let mpirun = "mpirun.openmpi -n 2 --map-by node sh -c '[ $OMPI_COMM_WORLD_RANK = 0 ] || exec /lab/hog 150'";
-    lab.all(&[("-N2 --mem=128M --oom-requeue=1G", mpirun)])[0]
-        .says("COMPLETED 256M 1")
-        .says("hog survived");
-}
-
 #[test]
 fn a_job_that_depends_on_it_waits_and_an_inner_job_does_not_inherit_the_option() {
     let lab = Lab::take();

@@ -1,6 +1,6 @@
 //! A requeue while something else happens to the job, its node or slurmctld.
 
-use crate::lab::{Lab, N1, STOP};
+use crate::lab::{Lab, N1, N2, STOP};
 
 /// Starts a job whose child is killed once the file `STOP` exists, and returns its id.
 fn start_job(lab: &Lab, options: &str, after_the_kill: &str) -> String {
@@ -84,6 +84,33 @@ fn a_controller_that_comes_back_in_time_still_requeues_the_job() {
         &format!("systemctl stop slurmctld; touch {STOP}; await 'grep -q oom-kill /tmp/alice.out'; systemctl start slurmctld"),
     );
     completes(&lab);
+}
+
+#[test]
+fn a_kill_on_another_node_is_requeued_even_if_mpirun_ends_before_the_controller_answers() {
+    let lab = Lab::take();
+    let rank = format!(
+        "[ $OMPI_COMM_WORLD_RANK = 0 ] && exit; touch {STOP}.ready; until [ -e {STOP} ]; do sleep 0.2; done; exec /lab/hog 150"
+    );
+    let script = format!(
+        "mpirun.openmpi -n 2 --map-by node sh -c '{rank}' && exit; touch {STOP}.ended; exit 1"
+    );
+    let script = shlex::try_quote(&script).unwrap();
+    lab.run(&format!(
+        "sbatch -J late -N2 --mem=128M --oom-requeue=1G -o /tmp/alice.out --wrap {script}"
+    ))
+    .succeeds();
+    lab.admin(N2, &format!("await '[ -e {STOP}.ready ]'"));
+    lab.change(N1, "pkill -STOP -x slurmctld", "pkill -CONT -x slurmctld");
+    lab.admin(N2, &format!("touch {STOP}"));
+    lab.admin(
+        N1,
+        &format!("await '[ -e {STOP}.ended ]'; pkill -CONT -x slurmctld"),
+    );
+    lab.await_no_jobs();
+    lab.run("squeue -h -t all -n late -O 'State:0 ,MinMemory:0 ,RestartCnt:0'; cat /tmp/alice.out")
+        .says("COMPLETED 256M 1")
+        .says("hog survived");
 }
 
 #[test]

@@ -206,6 +206,8 @@ pub enum StepNote {
     /// The step's first task says this on the step's first node.
     RunsHere,
     Needed(StepNeed),
+    /// srun says that one of its nodes is about to requeue the job, and that the script may not wait for that.
+    RequeueBegins,
 }
 
 /// A slow slurmctld must not hold the report up.

@@ -39,16 +39,19 @@ pub fn run() -> io::Result<()> {
         local_ranks,
         is_under_open_mpi: request.is_under_open_mpi,
     };
+    let job = request.step.id.job;
     let srun = Srun {
         print: Box::new(print),
         pass_on: Box::new(move |measured| {
             let text = report::need(&measured.need, &request.step);
-            let job = request.step.id.job;
             let is_wanted_here = measured.need.is_for_the_step;
             let is_passed_on = sys::job_socket::tell_batch_step(job, &StepNote::Needed(measured));
             if is_wanted_here || !is_passed_on {
                 print(&text);
             }
+        }),
+        tell_of_a_requeue: Box::new(move || {
+            sys::job_socket::tell_batch_step(job, &StepNote::RequeueBegins);
         }),
         ask_fate: Box::new(move || ask_fate(&srun).unwrap_or_default()),
     };

@@ -88,6 +88,8 @@ pub enum Event {
     Sampled(Sample, Option<String>),
     /// This comes just before `AllExited`, in a batch step whose need is measured.
     OtherSteps(OtherSteps),
+    /// Another step has begun to requeue the job. This comes just before `AllExited`, in a batch step.
+    OtherStepRequeues,
     /// The largest process held this many bytes. It comes just before `AllExited`.
     LargestProcess(u64),
     /// The checks expect these command lines.

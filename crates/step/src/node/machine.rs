@@ -56,6 +56,7 @@ impl NodeStep {
             self.alone.due(),
             self.exits.unlogged.as_ref().map(|failure| failure.due),
             self.requeue_due(),
+            self.requeuing.awaits_another_step_until,
             self.samples.next,
             self.kills.total_due,
             self.inspections.next,
@@ -96,6 +97,7 @@ impl NodeStep {
             Event::LimitTouched => self.limit_touched(),
             Event::Sampled(sample, program) => self.sampled(sample, program.as_deref()),
             Event::OtherSteps(steps) => self.samples.other_steps = steps,
+            Event::OtherStepRequeues => self.await_the_requeue_of_another_step(),
             Event::LargestProcess(bytes) => self.samples.largest_process = bytes,
             Event::Commands(commands) => self.expect_commands(commands),
             Event::Requeue(progress) => self.requeue_advanced(progress),
@@ -172,6 +174,7 @@ impl NodeStep {
         self.srun = None;
         self.held = None;
         self.exits.unlogged = None;
+        self.requeuing.awaits_another_step_until = None;
         self.alone = WholeStep::default();
         self.inspections = Inspections::default();
         self.samples = Samples::default();

@@ -14,6 +14,8 @@ use protocol::wire::NodeEvent;
 
 /// A task or the last exit waits this long for a requeue. Their own time limits are a little longer.
 const LONGEST_WAIT: Duration = Duration::from_secs(25);
+/// A batch step cannot hear how another step's requeue has gone, so it always waits this long for it.
+const WAIT_FOR_ANOTHER_STEP: Duration = Duration::from_secs(10);
 /// These are the seconds between one try and the next. The last pause is repeated.
 const PAUSES: [u64; 6] = [2, 5, 10, 10, 20, 30];
 
@@ -25,6 +27,10 @@ impl Requeuing {
 
     /// The job may end with the last exit, and a job that has ended is not requeued.
     pub(super) fn holds_the_last_exit(&self) -> bool {
+        self.has_a_live_attempt() || self.awaits_another_step_until.is_some()
+    }
+
+    fn has_a_live_attempt(&self) -> bool {
         self.attempt
             .as_ref()
             .is_some_and(|attempt| !matches!(attempt.stage, Stage::Withdraw(_)))
@@ -83,6 +89,11 @@ impl NodeStep {
         self.begin(Stage::Plan(Reason::BadNodes(request)), self.now);
     }
 
+    /// Open MPI's mpirun ends when it loses a rank, and does not wait for that rank's node.
+    pub(super) fn await_the_requeue_of_another_step(&mut self) {
+        self.requeuing.awaits_another_step_until = Some(self.now + WAIT_FOR_ANOTHER_STEP);
+    }
+
     fn begin(&mut self, stage: Stage, at: Moment) {
         if self.requeuing.attempt.is_some() {
             return;
@@ -101,7 +112,7 @@ impl NodeStep {
     /// Starts the clock, if a task or the last exit now waits for the outcome.
     pub(super) fn limit_the_wait_for_a_requeue(&mut self) {
         let is_awaited = self.phase == Phase::Exited || self.requeuing.task_waits;
-        if !is_awaited || !self.requeuing.holds_the_last_exit() {
+        if !is_awaited || !self.requeuing.has_a_live_attempt() {
             return;
         }
         if let Some(attempt) = &mut self.requeuing.attempt {
@@ -130,6 +141,9 @@ impl NodeStep {
     }
 
     pub(super) fn advance_requeue_if_due(&mut self) {
+        if self.has_come(self.requeuing.awaits_another_step_until) {
+            self.requeuing.awaits_another_step_until = None;
+        }
         if let Some(attempt) = &self.requeuing.attempt
             && self.has_come(attempt.give_up_at)
         {

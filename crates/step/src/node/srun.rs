@@ -105,6 +105,8 @@ impl NodeStep {
                 }
                 Output::AskFate => self.actions.push(Action::AskFate),
                 Output::PassOn(need) => self.actions.push(Action::PassOn(need)),
+                // A node that is alone does not know of mpirun.
+                Output::RequeueBegins => {}
                 Output::Send(_, reply) => self.hear(reply, self.step.turn()),
             }
         }

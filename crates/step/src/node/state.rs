@@ -176,6 +176,8 @@ pub struct Requeuing {
     pub attempt: Option<Attempt>,
     /// The node's first task does not start or exit until it knows the outcome.
     pub task_waits: bool,
+    /// Until then the job is kept from ending, since another of its steps is requeuing it.
+    pub awaits_another_step_until: Option<Moment>,
 }
 
 /// A requeue that has begun and has no outcome yet.

@@ -15,6 +15,7 @@ pub struct Tally {
     used_nodes: Usage,
     has_given_used_nodes: bool,
     pub other_steps: OtherSteps,
+    pub has_a_requeue_begun: bool,
 }
 
 impl Tally {
@@ -23,6 +24,10 @@ impl Tally {
         match note {
             StepNote::Needed(report) => {
                 self.other_steps.reported(report);
+                return;
+            }
+            StepNote::RequeueBegins => {
+                self.has_a_requeue_begun = true;
                 return;
             }
             StepNote::RunsHere => used.here = used.here.saturating_add(1),

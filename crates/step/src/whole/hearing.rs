@@ -1,7 +1,7 @@
 //! What `WholeStep` makes of each event that a node sends.
 
 use super::ending::FirstFailure;
-use super::machine::{HeldFinding, Requeue, WholeStep};
+use super::machine::{HeldFinding, Output, Requeue, WholeStep};
 use super::members::{StallVerdict, State};
 use super::merged::Key;
 use crate::history::{Entry, Moment, SAME_MOMENT};
@@ -47,6 +47,10 @@ impl WholeStep {
             NodeEvent::WantsRequeue => {
                 if self.requeue == Requeue::NotWanted {
                     self.requeue = Requeue::UnderWay;
+                    // Any other script waits for srun, and srun for the node.
+                    if self.settings.is_under_open_mpi {
+                        self.outputs.push(Output::RequeueBegins);
+                    }
                     self.reply_to(key, Reply::MayRequeue);
                 }
             }

@@ -61,6 +61,8 @@ pub enum Output {
     AskFate,
     /// The need of the fullest node goes to the job's batch step, or else to the user.
     PassOn(StepNeed),
+    /// The job's batch step is to hear that a node is about to requeue the job.
+    RequeueBegins,
 }
 
 /// How far a requeue for more memory has come.

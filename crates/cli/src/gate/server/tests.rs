@@ -50,6 +50,7 @@ impl Step {
             print,
             ask_fate: Box::new(Default::default),
             pass_on: Box::new(drop),
+            tell_of_a_requeue: Box::new(|| {}),
         };
         let (inside, srun) = io::pipe().unwrap();
         let server =
