@@ -146,7 +146,7 @@ pub struct Need {
     pub node: String,
     /// The best estimate. It may count file cache that came and went between two samples.
     pub bytes: u64,
-    /// The part of `bytes` that a sample or a process's own peak has shown.
+    /// The part of `bytes` that a sample or a process's own peak has shown. That peak counts mapped files.
     pub proven: u64,
     pub bound: Bound,
     /// Files that were mapped. They are cache, but the program crawls without them.
@@ -179,22 +179,24 @@ impl Need {
     /// Joins the needs of two nodes or steps.
     pub fn with(self, other: Option<Self>) -> Self {
         let Some(other) = other else { return self };
-        // A doubt about the smaller need is a doubt about which is the larger.
-        let worst_bound = self.bound.max(other.bound);
-        let is_other_fuller = if worst_bound == Bound::AtLeast {
-            other.proven > self.proven
-        } else {
-            other.bytes > self.bytes
-        };
-        let mut joined = if is_other_fuller {
+        // Any bound is true of the node with the largest proven use, whatever is joined to it later.
+        let mut joined = if other.proven > self.proven {
             other.clone()
         } else {
             self.clone()
         };
-        joined.bytes = self.bytes.max(other.bytes);
+        let larger = if other.bytes > self.bytes {
+            &other
+        } else {
+            &self
+        };
+        joined.bytes = larger.bytes;
+        joined.bound = larger.bound;
         joined.has_succeeded = self.has_succeeded && other.has_succeeded;
         joined.to_fit = self.to_fit.max(other.to_fit);
         joined.is_complete = self.is_complete && other.is_complete;
+        // A doubt about the smaller need is a doubt about which is the larger.
+        let worst_bound = self.bound.max(other.bound);
         if worst_bound >= Bound::AtLeast {
             joined.bound = worst_bound;
         }

@@ -391,6 +391,15 @@ fn a_peak_that_may_be_cache_is_never_called_a_lower_bound_but_the_advice_has_roo
     let words = incomplete.words(&name);
     assert!(words.contains("at least 5 MiB"), "{words}");
 
+    let exact = need_of(200, 1024, 200, Run::Succeeded);
+    let joined = doubtful.clone().with(Some(exact));
+    assert!(joined.words(&name).contains("at most 300 MiB"));
+    let incomplete = Need {
+        is_complete: false,
+        ..joined
+    };
+    assert!(incomplete.words(&name).contains("at least 200 MiB"));
+
     let other_node = Need {
         node: "n2".into(),
         bound: Bound::AtLeast,

@@ -28,7 +28,7 @@ pub enum End {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Memory {
-    /// The plugin has measured the need of the fullest node. `to_fit` adds the files that were mapped.
+    /// The plugin has measured the need of the fullest node. `to_fit` adds mapped files, and a peak that may be cache.
     Measured {
         bytes: u64,
         to_fit: u64,
