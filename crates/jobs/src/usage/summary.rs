@@ -165,8 +165,7 @@ fn notes(runs: &[Run], shown: &[&Run], latest: &Record) -> Vec<String> {
     let unknown = with(|memory| *memory == Memory::Unknown);
     if unknown > 0 {
         notes.push(format!(
-            "Slurm has not recorded the memory{}, for which it needs JobAcctGatherType. \
-             If your site has the plugin, --preflight-usage measures it.",
+            "Slurm has not recorded the memory{}. If your site has the plugin, --preflight-usage measures it.",
             which(unknown)
         ));
     }
