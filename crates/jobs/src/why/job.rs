@@ -318,7 +318,8 @@ fn cause_without_findings(
     error: Option<&ProgramError>,
     evidence: &Evidence,
 ) -> Option<Cause> {
-    if let Some(unwritable) = &evidence.unwritable
+    if !job.was_rejected
+        && let Some(unwritable) = &evidence.unwritable
         && let Some(cause) = from_output_path::cause(job, unwritable)
     {
         return Some(cause);
