@@ -59,7 +59,7 @@ impl Watcher {
     fn last_task_exited(&mut self) {
         self.read_kills();
         if let Some(notes) = &mut self.step_notes
-            && notes.has_a_requeue_begun()
+            && notes.is_a_requeue_under_way()
         {
             self.feed(Event::OtherStepRequeues);
         }

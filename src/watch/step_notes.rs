@@ -73,9 +73,9 @@ impl StepNotes {
         self.tally.has_heard_no_step()
     }
 
-    pub fn has_a_requeue_begun(&mut self) -> bool {
+    pub fn is_a_requeue_under_way(&mut self) -> bool {
         self.read();
-        self.tally.has_a_requeue_begun
+        self.tally.is_a_requeue_under_way
     }
 
     pub fn into_other_steps(mut self) -> OtherSteps {

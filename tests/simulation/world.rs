@@ -410,7 +410,7 @@ impl World {
                 Output::Print(text) => self.print("srun", text),
                 Output::PassOn(_) => unreachable!("no scenario measures its need"),
                 // The simulation has no batch step beside the step.
-                Output::RequeueBegins => {}
+                Output::Requeue { .. } => {}
                 Output::AskFate => self.tell_srun(Input::Fate(self.fate())),
                 Output::Send(key, reply) => {
                     if reply != Reply::Heard {

@@ -206,8 +206,10 @@ pub enum StepNote {
     /// The step's first task says this on the step's first node.
     RunsHere,
     Needed(StepNeed),
-    /// srun says that one of its nodes is about to requeue the job, and that the script may not wait for that.
-    RequeueBegins,
+    /// Under Open MPI, srun says that one of its nodes has begun to requeue the job, or has given that up.
+    Requeue {
+        is_under_way: bool,
+    },
 }
 
 /// A slow slurmctld must not hold the report up.

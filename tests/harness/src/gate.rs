@@ -31,7 +31,7 @@ pub fn serve(descriptors: usize, meanwhile: impl FnOnce(&str)) {
         print: Box::new(|_| ()),
         ask_fate: Box::new(Default::default),
         pass_on: Box::new(drop),
-        tell_of_a_requeue: Box::new(|| {}),
+        tell_of_a_requeue: Box::new(drop),
     };
     let (inside, srun) = std::io::pipe().unwrap();
     let server = std::thread::spawn(move || {

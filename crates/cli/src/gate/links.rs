@@ -18,7 +18,8 @@ pub struct Srun {
     pub print: Box<dyn Fn(&str) + Send>,
     pub ask_fate: Box<dyn Fn() -> JobFate + Send>,
     pub pass_on: Box<dyn Fn(StepNeed) + Send>,
-    pub tell_of_a_requeue: Box<dyn Fn() + Send>,
+    /// It is told whether the requeue is under way.
+    pub tell_of_a_requeue: Box<dyn Fn(bool) + Send>,
 }
 
 /// A node that will send events.
@@ -123,7 +124,7 @@ impl Links {
             match output {
                 Output::Print(text) => (self.srun.print)(&text),
                 Output::PassOn(need) => (self.srun.pass_on)(need),
-                Output::RequeueBegins => (self.srun.tell_of_a_requeue)(),
+                Output::Requeue { is_under_way } => (self.srun.tell_of_a_requeue)(is_under_way),
                 Output::AskFate => self.feed(Input::Fate((self.srun.ask_fate)())),
                 Output::Send(key, reply) => {
                     let frame = wire::encode(self.token, &reply).unwrap_or_default();

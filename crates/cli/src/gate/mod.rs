@@ -50,8 +50,8 @@ pub fn run() -> io::Result<()> {
                 print(&text);
             }
         }),
-        tell_of_a_requeue: Box::new(move || {
-            sys::job_socket::tell_batch_step(job, &StepNote::RequeueBegins);
+        tell_of_a_requeue: Box::new(move |is_under_way| {
+            sys::job_socket::tell_batch_step(job, &StepNote::Requeue { is_under_way });
         }),
         ask_fate: Box::new(move || ask_fate(&srun).unwrap_or_default()),
     };

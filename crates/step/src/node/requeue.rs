@@ -14,8 +14,6 @@ use protocol::wire::NodeEvent;
 
 /// A task or the last exit waits this long for a requeue. Their own time limits are a little longer.
 const LONGEST_WAIT: Duration = Duration::from_secs(25);
-/// A batch step cannot hear how another step's requeue has gone, so it always waits this long for it.
-const WAIT_FOR_ANOTHER_STEP: Duration = Duration::from_secs(10);
 /// These are the seconds between one try and the next. The last pause is repeated.
 const PAUSES: [u64; 6] = [2, 5, 10, 10, 20, 30];
 
@@ -90,8 +88,9 @@ impl NodeStep {
     }
 
     /// Open MPI's mpirun ends when it loses a rank, and does not wait for that rank's node.
+    /// srun ends with mpirun, so nobody is left to say when the requeue is done.
     pub(super) fn await_the_requeue_of_another_step(&mut self) {
-        self.requeuing.awaits_another_step_until = Some(self.now + WAIT_FOR_ANOTHER_STEP);
+        self.requeuing.awaits_another_step_until = Some(self.now + LONGEST_WAIT);
     }
 
     fn begin(&mut self, stage: Stage, at: Moment) {

@@ -106,7 +106,7 @@ impl NodeStep {
                 Output::AskFate => self.actions.push(Action::AskFate),
                 Output::PassOn(need) => self.actions.push(Action::PassOn(need)),
                 // A node that is alone does not know of mpirun.
-                Output::RequeueBegins => {}
+                Output::Requeue { .. } => {}
                 Output::Send(_, reply) => self.hear(reply, self.step.turn()),
             }
         }

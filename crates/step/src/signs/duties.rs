@@ -11,7 +11,8 @@ pub fn sets_oom_group(step: &Step) -> bool {
     step.policy.oom_kill_step && !step.slurm_has_option && !step.origin.step.is_extern()
 }
 
-/// A batch step hears its job's other steps in order to add up their memory, or to find idle nodes.
+/// A batch step hears its job's other steps in order to add up their memory, to wait for their requeue, or to find
+/// idle nodes.
 pub fn hears_other_steps(step: &Step) -> bool {
     let looks_for_idle_nodes = step.job_has_other_nodes() && step.policy.inspects;
     // A step leaves its line to a batch step that listens, so one that only logs must not listen for it.

@@ -15,7 +15,7 @@ pub struct Tally {
     used_nodes: Usage,
     has_given_used_nodes: bool,
     pub other_steps: OtherSteps,
-    pub has_a_requeue_begun: bool,
+    pub is_a_requeue_under_way: bool,
 }
 
 impl Tally {
@@ -26,8 +26,8 @@ impl Tally {
                 self.other_steps.reported(report);
                 return;
             }
-            StepNote::RequeueBegins => {
-                self.has_a_requeue_begun = true;
+            StepNote::Requeue { is_under_way } => {
+                self.is_a_requeue_under_way = is_under_way;
                 return;
             }
             StepNote::RunsHere => used.here = used.here.saturating_add(1),

@@ -47,10 +47,7 @@ impl WholeStep {
             NodeEvent::WantsRequeue => {
                 if self.requeue == Requeue::NotWanted {
                     self.requeue = Requeue::UnderWay;
-                    // Any other script waits for srun, and srun for the node.
-                    if self.settings.is_under_open_mpi {
-                        self.outputs.push(Output::RequeueBegins);
-                    }
+                    self.tell_batch_step_of_the_requeue();
                     self.reply_to(key, Reply::MayRequeue);
                 }
             }
@@ -61,6 +58,7 @@ impl WholeStep {
             }
             NodeEvent::NotRequeued { line, advice } => {
                 self.requeue = Requeue::Refused;
+                self.tell_batch_step_of_the_requeue();
                 self.add_remark(line);
                 if let Some(advice) = advice {
                     self.add_advice(&advice);
@@ -75,6 +73,14 @@ impl WholeStep {
                 self.add_remark(words);
                 self.print_soon(now);
             }
+        }
+    }
+
+    /// A script waits for its srun, and srun waits for the requeue. Only Open MPI's mpirun does not wait.
+    fn tell_batch_step_of_the_requeue(&mut self) {
+        if self.settings.is_under_open_mpi {
+            let is_under_way = self.requeue == Requeue::UnderWay;
+            self.outputs.push(Output::Requeue { is_under_way });
         }
     }
 

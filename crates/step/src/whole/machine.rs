@@ -61,8 +61,10 @@ pub enum Output {
     AskFate,
     /// The need of the fullest node goes to the job's batch step, or else to the user.
     PassOn(StepNeed),
-    /// The job's batch step is to hear that a node is about to requeue the job.
-    RequeueBegins,
+    /// The job's batch step is to hear that a node has begun to requeue the job, or has given that up.
+    Requeue {
+        is_under_way: bool,
+    },
 }
 
 /// How far a requeue for more memory has come.

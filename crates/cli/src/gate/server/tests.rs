@@ -50,7 +50,7 @@ impl Step {
             print,
             ask_fate: Box::new(Default::default),
             pass_on: Box::new(drop),
-            tell_of_a_requeue: Box::new(|| {}),
+            tell_of_a_requeue: Box::new(drop),
         };
         let (inside, srun) = io::pipe().unwrap();
         let server =
