@@ -21,7 +21,8 @@ fn an_images_libraries_are_loaded_only_after_an_exec() {
     // The node's own files, with a provider and a name service module of the user's.
     let image = format!(
         "mkdir -p /image /tmp/alice.etc/libibverbs.d /tmp/alice.lib; cd /tmp/alice.lib; cat > spy.c <<'END'\n{SPY}\nEND
-        cc -shared -fPIC -DNAME='\"verbs\"' -o libspy-rdmav34.so spy.c; cc -shared -fPIC -DNAME='\"nss\"' -o libnss_spy.so.2 spy.c
+        provider=$(basename {LIBRARIES}/libibverbs/librxe-*.so | sed s/rxe/spy/)
+        cc -shared -fPIC -DNAME='\"verbs\"' -o $provider spy.c; cc -shared -fPIC -DNAME='\"nss\"' -o libnss_spy.so.2 spy.c
         echo driver $PWD/libspy > ../alice.etc/libibverbs.d/spy.driver; echo 'hosts: files spy' > ../alice.etc/nsswitch.conf
         mount --rbind / /image; mount --make-rslave /image
         mount -t overlay -o lowerdir=/tmp/alice.etc:/etc etc /image/etc
