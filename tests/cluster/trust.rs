@@ -1,6 +1,6 @@
 //! What `docs/root.md` says of root's part.
 
-use crate::lab::{BOTH, LIBRARIES, Lab, N1, OVER_ANY, OVER_RXE, STOP, release};
+use crate::lab::{BOTH, LIBRARIES, Lab, N1, OVER_ANY, OVER_RXE, STOP, has_ucx_verbs, release};
 use crate::launches::install;
 
 /// Says which program has loaded it, when it is loaded.
@@ -133,6 +133,9 @@ os._exit(0)"#,
 
 #[test]
 fn an_inspection_reads_the_jobs_own_tmp() {
+    if !has_ucx_verbs() {
+        return;
+    }
     let lab = Lab::take();
     let plugin = if release() == "26.05" {
         "NamespaceType=namespace/tmpfs"
