@@ -32,6 +32,19 @@ fn parent_is_a_launcher() -> bool {
     LAUNCHERS.iter().any(|launcher| name.starts_with(launcher))
 }
 
+/// Returns a variable of the mpirun that has started this srun.
+pub fn variable_of_the_launcher(name: &str) -> Option<String> {
+    if !parent_is_a_launcher() {
+        return None;
+    }
+    let variables = std::fs::read(format!("/proc/{}/environ", getppid())).ok()?;
+    let start = format!("{name}=");
+    String::from_utf8_lossy(&variables)
+        .split('\0')
+        .find_map(|entry| entry.strip_prefix(&start))
+        .map(String::from)
+}
+
 /// Open MPI sends srun's output to /dev/null, so the user hears us only through mpirun's own stderr.
 pub fn stderr_of_open_mpi(command: &[OsString]) -> Option<File> {
     if !is_open_mpis(command) || !parent_is_a_launcher() {

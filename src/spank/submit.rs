@@ -156,8 +156,11 @@ fn start_gate(
     Ok(())
 }
 
+/// From Open MPI 6, mpirun keeps Slurm's variables from its srun.
 fn own_number(variable: &str) -> Option<u32> {
-    std::env::var(variable).ok()?.parse().ok()
+    let value = std::env::var(variable).ok();
+    let value = value.or_else(|| mpirun::variable_of_the_launcher(variable))?;
+    value.parse().ok()
 }
 
 /// An srun inside an array's task has that task's variables, unless it has made a job of its own.
