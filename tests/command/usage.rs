@@ -126,6 +126,22 @@ fn our_measurement_comes_before_slurms_if_it_covers_every_node() {
 }
 
 #[test]
+fn a_measurement_that_is_only_a_bound_is_called_so() {
+    let jobs = [task(1, "COMPLETED", 20_000, 600)];
+    let with = |bound: &str| {
+        let output = measured("9_1", 150, true).replace("exact", bound);
+        as_run(table::text(&summary(&jobs, &output), PLAIN))
+    };
+    with("exact").says("150 MiB").never_says("was needed");
+    with("at-least")
+        .says("150 MiB")
+        .says("the least that was needed");
+    with("at-most")
+        .says("150 MiB")
+        .says("the most that was needed");
+}
+
+#[test]
 fn nothing_is_sized_from_failures_alone_or_below_what_has_failed() {
     let killed = |size| with_memory(task(2, "OUT_OF_MEMORY", 900, 60), size);
     let timed_out = Record {

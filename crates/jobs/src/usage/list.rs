@@ -72,7 +72,7 @@ pub fn text(summaries: &[Summary], left_out: usize) -> String {
     if left_out > 0 {
         text += &format!("Not shown: {} that ran earlier.\n", count(left_out, "name"));
     }
-    text + "Each pair is the largest use, and the latest request. Memory from Slurm's record may count file cache or miss a spike.\n\
+    text + "Each pair is the largest use, and the latest request. The memory may count file cache or miss a spike.\n\
             For the details, run `slurm-preflight usage JOB`.\n"
 }
 

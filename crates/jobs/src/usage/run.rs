@@ -31,6 +31,7 @@ pub enum Memory {
     /// The plugin has measured the need of the fullest node. `to_fit` adds mapped files, and a peak that may be cache.
     Measured {
         bytes: u64,
+        bound: Bound,
         to_fit: u64,
     },
     /// This is Slurm's figure, which may count file cache or miss a spike.
@@ -61,6 +62,14 @@ impl Memory {
         }
     }
 
+    /// Returns how the plugin's figure relates to the real need.
+    pub fn bound(self) -> Option<Bound> {
+        match self {
+            Self::Measured { bound, .. } => Some(bound),
+            _ => None,
+        }
+    }
+
     /// Returns what a request must have room for.
     pub fn to_fit(self) -> Option<u64> {
         match self {
@@ -83,6 +92,7 @@ impl<'a> Run<'a> {
         let memory = match measured {
             Some(need) if shows_the_whole_need(need, job) => Memory::Measured {
                 bytes: need.bytes,
+                bound: need.bound,
                 to_fit: need.to_fit,
             },
             _ => recorded_memory(job, accounting),

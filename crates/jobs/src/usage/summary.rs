@@ -10,6 +10,7 @@ use crate::record::Record;
 use crate::resources::Accounting;
 use protocol::finding::Bytes;
 use protocol::finding::text::{count, excerpt};
+use protocol::memory::Bound;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -153,6 +154,20 @@ fn notes(runs: &[Run], shown: &[&Run], latest: &Record) -> Vec<String> {
         notes.push(format!(
             "The memory{} is Slurm's figure, which may count file cache or miss a spike.",
             which(recorded)
+        ));
+    }
+    let at_least = with(|memory| memory.bound() == Some(Bound::AtLeast));
+    if at_least > 0 {
+        notes.push(format!(
+            "The memory{} is the least that was needed, since a short spike may have been missed.",
+            which(at_least)
+        ));
+    }
+    let at_most = with(|memory| memory.bound() == Some(Bound::AtMost));
+    if at_most > 0 {
+        notes.push(format!(
+            "The memory{} is the most that was needed, since its peak may have been file cache.",
+            which(at_most)
         ));
     }
     let too_short = with(|memory| *memory == Memory::TooShort);
