@@ -132,13 +132,9 @@ fn a_measurement_that_is_only_a_bound_is_called_so() {
         let output = measured("9_1", 150, true).replace("exact", bound);
         as_run(table::text(&summary(&jobs, &output), PLAIN))
     };
-    with("exact").says("150 MiB").never_says("was needed");
-    with("at-least")
-        .says("150 MiB")
-        .says("the least that was needed");
-    with("at-most")
-        .says("150 MiB")
-        .says("the most that was needed");
+    with("exact").says("150 MiB").never_says("may be too");
+    with("at-least").says("150 MiB").says("may be too low");
+    with("at-most").says("150 MiB").says("may be too high");
 }
 
 #[test]

@@ -159,14 +159,14 @@ fn notes(runs: &[Run], shown: &[&Run], latest: &Record) -> Vec<String> {
     let at_least = with(|memory| memory.bound() == Some(Bound::AtLeast));
     if at_least > 0 {
         notes.push(format!(
-            "The memory{} is the least that was needed, since a short spike may have been missed.",
+            "The memory{} may be too low, since a short spike can be missed.",
             which(at_least)
         ));
     }
     let at_most = with(|memory| memory.bound() == Some(Bound::AtMost));
     if at_most > 0 {
         notes.push(format!(
-            "The memory{} is the most that was needed, since its peak may have been file cache.",
+            "The memory{} may be too high, since its peak can be file cache.",
             which(at_most)
         ));
     }
