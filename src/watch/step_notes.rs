@@ -75,7 +75,7 @@ impl StepNotes {
 
     pub fn is_a_requeue_under_way(&mut self) -> bool {
         self.read();
-        self.tally.is_a_requeue_under_way
+        self.tally.is_a_requeue_under_way()
     }
 
     pub fn into_other_steps(mut self) -> OtherSteps {

@@ -9,7 +9,7 @@ use protocol::report::logfmt::Origin;
 use protocol::wire::NodeEvent;
 use std::time::Duration;
 
-/// Returns what srun tells the batch step, if a node wants a requeue and Slurm then refuses it.
+/// Returns what srun tells the batch step, if a node wants a requeue and two refusals follow.
 fn notes_of_a_refused_requeue(is_under_open_mpi: bool) -> Vec<bool> {
     let mut whole = WholeStep::new(Settings {
         is_under_open_mpi,
@@ -21,7 +21,7 @@ fn notes_of_a_refused_requeue(is_under_open_mpi: bool) -> Vec<bool> {
         local_tasks: 1,
         step_tasks: 1,
     };
-    let refused = NodeEvent::NotRequeued {
+    let refused = || NodeEvent::NotRequeued {
         line: "job 7 was not requeued".into(),
         advice: None,
     };
@@ -29,7 +29,8 @@ fn notes_of_a_refused_requeue(is_under_open_mpi: bool) -> Vec<bool> {
     for input in [
         joined,
         Input::From(1, NodeEvent::WantsRequeue),
-        Input::From(1, refused),
+        Input::From(1, refused()),
+        Input::From(1, refused()),
     ] {
         for output in whole.on(input, Duration::ZERO) {
             if let Output::Requeue { is_under_way } = output {

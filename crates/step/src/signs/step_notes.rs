@@ -15,7 +15,7 @@ pub struct Tally {
     used_nodes: Usage,
     has_given_used_nodes: bool,
     pub other_steps: OtherSteps,
-    pub is_a_requeue_under_way: bool,
+    requeues_under_way: u32,
 }
 
 impl Tally {
@@ -27,7 +27,8 @@ impl Tally {
                 return;
             }
             StepNote::Requeue { is_under_way } => {
-                self.is_a_requeue_under_way = is_under_way;
+                let change = if is_under_way { 1 } else { -1 };
+                self.requeues_under_way = self.requeues_under_way.saturating_add_signed(change);
                 return;
             }
             StepNote::RunsHere => used.here = used.here.saturating_add(1),
@@ -51,6 +52,10 @@ impl Tally {
     pub fn has_heard_no_step(&self) -> bool {
         self.notes_about_nodes == 0
     }
+
+    pub fn is_a_requeue_under_way(&self) -> bool {
+        self.requeues_under_way > 0
+    }
 }
 
 #[cfg(test)]
@@ -66,6 +71,19 @@ mod tests {
         assert!(!tally.has_heard_no_step());
         assert_eq!(tally.take_used_nodes().unwrap().elsewhere(), 2);
         assert!(tally.take_used_nodes().is_none());
+    }
+
+    #[test]
+    fn a_requeue_is_under_way_until_each_step_has_given_its_own_up() {
+        let mut tally = Tally::default();
+        let mut after = |is_under_way| {
+            tally.hear(StepNote::Requeue { is_under_way });
+            tally.is_a_requeue_under_way()
+        };
+        assert!(after(true));
+        assert!(after(true));
+        assert!(after(false));
+        assert!(!after(false));
     }
 
     #[test]

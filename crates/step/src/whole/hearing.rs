@@ -47,7 +47,7 @@ impl WholeStep {
             NodeEvent::WantsRequeue => {
                 if self.requeue == Requeue::NotWanted {
                     self.requeue = Requeue::UnderWay;
-                    self.tell_batch_step_of_the_requeue();
+                    self.tell_batch_step(Output::Requeue { is_under_way: true });
                     self.reply_to(key, Reply::MayRequeue);
                 }
             }
@@ -57,8 +57,12 @@ impl WholeStep {
                 self.print_at = Some(now);
             }
             NodeEvent::NotRequeued { line, advice } => {
+                if self.requeue == Requeue::UnderWay {
+                    self.tell_batch_step(Output::Requeue {
+                        is_under_way: false,
+                    });
+                }
                 self.requeue = Requeue::Refused;
-                self.tell_batch_step_of_the_requeue();
                 self.add_remark(line);
                 if let Some(advice) = advice {
                     self.add_advice(&advice);
@@ -77,10 +81,9 @@ impl WholeStep {
     }
 
     /// A script waits for its srun, and srun waits for the requeue. Only Open MPI's mpirun does not wait.
-    fn tell_batch_step_of_the_requeue(&mut self) {
+    fn tell_batch_step(&mut self, of_the_requeue: Output) {
         if self.settings.is_under_open_mpi {
-            let is_under_way = self.requeue == Requeue::UnderWay;
-            self.outputs.push(Output::Requeue { is_under_way });
+            self.outputs.push(of_the_requeue);
         }
     }
 
