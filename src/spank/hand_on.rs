@@ -3,6 +3,7 @@
 //! sbatch sees an srun's option for a requeue only in `--wrap`, or in the first 64 KiB of the script's own file.
 //! It knows a job's other partitions only from its arguments, that file, and `SBATCH_PARTITION`.
 
+use super::mpirun;
 use super::options::{self, Given};
 use crate::slurm::api::{self, Context, Handle};
 use crate::slurm::controller;
@@ -63,7 +64,7 @@ fn vet_oom_requeue(submission: Option<&Submission>, most: u64, in_srun: bool) {
             let requeues_by_default = site.is_none_or(|site| site.requeues_by_default);
             submission.obstacle_to_oom_requeue(most, requeues_by_default)
         }
-        None if in_srun && std::env::var_os("SLURM_JOB_ID").is_some() => None,
+        None if in_srun && mpirun::job_variable("SLURM_JOB_ID").is_some() => None,
         None => Some(Obstacle::NotABatchJob),
     };
     if let Some(obstacle) = obstacle {

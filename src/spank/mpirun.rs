@@ -32,8 +32,11 @@ fn parent_is_a_launcher() -> bool {
     LAUNCHERS.iter().any(|launcher| name.starts_with(launcher))
 }
 
-/// Returns a variable of the mpirun that has started this srun.
-pub fn variable_of_the_launcher(name: &str) -> Option<String> {
+/// Returns one of the job's variables. From Open MPI 6, mpirun keeps those from its srun, so its own are read.
+pub fn job_variable(name: &str) -> Option<String> {
+    if let Ok(value) = std::env::var(name) {
+        return Some(value);
+    }
     if !parent_is_a_launcher() {
         return None;
     }

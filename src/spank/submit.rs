@@ -156,11 +156,8 @@ fn start_gate(
     Ok(())
 }
 
-/// From Open MPI 6, mpirun keeps Slurm's variables from its srun.
 fn own_number(variable: &str) -> Option<u32> {
-    let value = std::env::var(variable).ok();
-    let value = value.or_else(|| mpirun::variable_of_the_launcher(variable))?;
-    value.parse().ok()
+    mpirun::job_variable(variable)?.parse().ok()
 }
 
 /// An srun inside an array's task has that task's variables, unless it has made a job of its own.
@@ -212,7 +209,7 @@ fn open_port(handle: &Handle, nodes: u32) -> Result<(TcpListener, Invitation), B
 }
 
 fn site(handle: &Handle) -> Site {
-    let partition = std::env::var("SLURM_JOB_PARTITION").ok();
+    let partition = mpirun::job_variable("SLURM_JOB_PARTITION");
     let (site, _errors) = Site::parse(handle.settings(), partition.as_deref());
     site
 }
