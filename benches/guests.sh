@@ -90,13 +90,16 @@ for tasks in 1 32; do
   done
 done
 
-for _ in $(seq 5); do
+# With or without the plugin, this peak differs by up to 18 MiB from one launch to the next, which hides what we add
+# to a median. The highest peak is steady, and it is the one that a job's limit has to fit.
+highest() { sort -n | tail -n 1; }
+for _ in $(seq "${ROUNDS:-21}"); do
   for state in on off; do
     plugin $state
     job_costs 32 warn sleep 3 | cut -d ' ' -f 1 >> "$PREFLIGHT_LAB/alive-$state"
   done
 done
-echo "added to the peak of 32 tasks that stay alive, by default: $(($(median < "$PREFLIGHT_LAB/alive-on") - $(median < "$PREFLIGHT_LAB/alive-off"))) KiB"
+echo "added to the peak of 32 tasks that stay alive, by default: $(($(highest < "$PREFLIGHT_LAB/alive-on") - $(highest < "$PREFLIGHT_LAB/alive-off"))) KiB"
 
 plugin on
 launch() { on n1 -n "cd /tmp; start=\$(date +%s%N); runuser -u alice -- srun -N2 --preflight --preflight-require=$1 true &>/dev/null; echo \$(((\$(date +%s%N) - start) / 1000000))"; }
