@@ -3,6 +3,7 @@
 #[path = "../common/run.rs"]
 mod run;
 
+mod made_up_jobs;
 mod parts;
 mod pythons;
 mod scenarios;
@@ -33,4 +34,5 @@ mod usage;
 mod why;
 mod why_arrays;
 mod why_errors;
+mod why_without_slurm;
 mod working_jobs;

@@ -1,7 +1,7 @@
 //! How `usage` sizes a set of jobs. `tests/cluster/sizing.rs` proves the reading from Slurm, and follows the advice.
 
+use crate::made_up_jobs::{as_run, batch_step, evidence, job, kill_in, outcome};
 use crate::run::Run;
-use crate::why::{as_run, batch_step, evidence, job, kill_in, outcome};
 use jobs::record::{Record, Step};
 use jobs::resources::{Accounting, Ceiling, Resources, StepUse};
 use jobs::usage::summary::Summary;

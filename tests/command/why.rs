@@ -1,44 +1,24 @@
 //! How `why` joins a job's record with its output. `tests/cluster/why.rs` proves that both are read rightly from Slurm.
 
+use crate::made_up_jobs::{
+    as_run, batch_step, explanation, failed, gatherer, job, kill_in, outcome, why,
+};
 use crate::run::Run;
-use crate::tree::{Tree, command};
+use crate::tree::Tree;
 use jiff::tz::TimeZone;
 use jobs::evidence::Evidence;
-use jobs::read::gather::Gatherer;
-use jobs::read::slurm::Slurm;
-use jobs::record::{Outcome, OutputPatterns, Record, Step};
+use jobs::record::{OutputPatterns, Record, Step};
 use jobs::resources::{Resources, StepUse};
-use jobs::why::explanation::{Explained, Explanation};
+use jobs::why::explanation::Explained;
 use jobs::why::job::explain;
 use jobs::why::recent;
 use jobs::why::rerun::reruns;
 use protocol::finding::{Finding, Id, MIB, Owner};
-use protocol::report::{self, Refused, StepId, StepName, fields};
-use std::os::unix::fs::FileExt;
-use std::time::{Duration, Instant};
+use protocol::report::{self, Refused, fields};
 use step::exit::Status;
 
-const KILL: &str = include_str!("samples/outputs/hang-after-a-kill.out");
+pub const KILL: &str = include_str!("samples/outputs/hang-after-a-kill.out");
 const EXIT: &str = include_str!("samples/outputs/hang-after-an-exit.out");
-
-pub fn batch_step(job: &str) -> StepName {
-    let number = job.split('_').next().unwrap().parse().unwrap();
-    let mut step = StepName::plain(number, StepId::BATCH);
-    if job.contains('_') {
-        step.array_task = Some(job.into());
-    }
-    step
-}
-
-/// Returns today's report of a kill at 100 MiB.
-pub fn kill_in(job: &str) -> String {
-    let kill = Finding::fail(Id::OomKill, Owner::Job, "python3 was killed")
-        .fix("ask for more memory (first try: --mem=200M)")
-        .figure("limit", 100 * MIB)
-        .figure("option", "--mem")
-        .figure("next", 200 * MIB);
-    report::with_fields(&kill, &batch_step(job), "n1")
-}
 
 fn remark(job: &str, words: &str, event: &str) -> String {
     let fields = fields::Line::new(event, &batch_step(job)).end();
@@ -60,60 +40,6 @@ fn read_only_shm(node: &str) -> Finding {
         format!("it is read-only on {node}"),
     )
     .fix("admins: mount it")
-}
-
-pub fn outcome(state: &str) -> Outcome {
-    Outcome {
-        state: state.into(),
-        nodes: "n1".into(),
-        ..Outcome::default()
-    }
-}
-
-pub fn job(id: &str, state: &str) -> Record {
-    Record {
-        outcome: outcome(state),
-        is_batch: true,
-        is_forgotten: false,
-        time_limit: Some(300),
-        ..Record::forgotten(id)
-    }
-}
-
-pub fn failed(id: &str, code: u8) -> Record {
-    let mut job = job(id, if code == 0 { "COMPLETED" } else { "FAILED" });
-    job.outcome.status = Some(Status::Code(code));
-    job
-}
-
-pub fn gatherer() -> Gatherer<'static> {
-    Gatherer::new(Slurm::default(), Instant::now() + Duration::from_secs(600))
-}
-
-pub fn evidence(job: &Record, output: impl AsRef<[u8]>) -> Evidence {
-    let tree = Tree::empty();
-    tree.file("out", output);
-    let path = tree.path("out");
-    let mut gatherer = gatherer();
-    gatherer.chosen = Some(&path);
-    gatherer.evidence(job)
-}
-
-pub fn explanation(job: &Record, output: impl AsRef<[u8]>) -> Explanation {
-    explain(job, None, evidence(job, output))
-}
-
-pub fn as_run(text: String) -> Run {
-    Run {
-        command: "why".into(),
-        code: 0,
-        stdout: String::new(),
-        text,
-    }
-}
-
-pub fn why(job: &Record, output: impl AsRef<[u8]>) -> Run {
-    as_run(explanation(job, output).text(&TimeZone::UTC))
 }
 
 /// Finds the outputs by the job's record.
@@ -408,7 +334,7 @@ fn a_completed_job_gets_no_all_clear_while_its_output_has_a_report() {
     .never_says("nothing is known");
 }
 
-const TIME_LIMIT: &str =
+pub const TIME_LIMIT: &str =
     "slurmstepd: error: *** JOB 9 ON n1 CANCELLED AT 2026-03-01T12:00:00 DUE TO TIME LIMIT ***\n";
 
 fn timed_out(cpu_seconds: f64, tasks: u32) -> Record {
@@ -661,59 +587,4 @@ fn lines_that_imitate_ours_cost_few_host_lists() {
     // Expanding all these lists takes minutes in a debug build, so the suite would hang here.
     let flood = "preflight: FAIL shm-small on n[1-60000]: x\n".repeat(2000);
     why(&failed("9", 1), flood).says("cause: shm-small");
-}
-
-fn without_slurm(tree: &Tree, file: &str) -> Run {
-    Run::of(
-        command(&format!("why 106 --output {}/{file}", tree.root())).env("PATH", ""),
-        "why",
-    )
-}
-
-#[test]
-fn a_huge_output_is_read_at_its_ends_and_says_so() {
-    let tree = Tree::empty();
-    std::fs::File::create(tree.path("out"))
-        .unwrap()
-        .write_all_at(KILL.as_bytes(), 1 << 40)
-        .unwrap();
-    without_slurm(&tree, "out")
-        .says("cause: oom-kill")
-        .says("were not read");
-    std::fs::File::create(tree.path("out"))
-        .unwrap()
-        .write_all_at(b"\nKeyError: 'x'\n", 1 << 40)
-        .unwrap();
-    without_slurm(&tree, "out").says("out, near its end: KeyError: 'x'");
-}
-
-#[test]
-fn an_output_is_explained_without_a_job() {
-    let tree = Tree::empty();
-    let alone = |file: &str| {
-        Run::of(
-            command(&format!("why --output {}/{file}", tree.root())).env("PATH", ""),
-            "why",
-        )
-    };
-    tree.file("kill", KILL)
-        .file("slow", format!("epoch 9\n{TIME_LIMIT}"))
-        .file("wide", b"\xff\xfea\0");
-    alone("kill").says("TIMEOUT").says("cause: oom-kill");
-    alone("slow")
-        .says("cause: it reached its time limit")
-        .says("slow:1: epoch 9");
-    alone("wide").exits(1).says("UTF-16");
-    alone("none").exits(1).says("No such file");
-}
-
-#[test]
-fn an_output_is_only_text_and_only_a_regular_file() {
-    let tree = Tree::empty();
-    tree.file("out", KILL.replace("python3", "\x1b[2J\u{202e}"));
-    without_slurm(&tree, "out")
-        .says(r"killed: \u{202e}")
-        .never_says("\x1b");
-    nix::unistd::mkfifo(&tree.path("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
-    without_slurm(&tree, "pipe").says("cannot be read");
 }

@@ -1,7 +1,7 @@
 //! How `why` sums up an array, and how it says to run the failed tasks again.
 
+use crate::made_up_jobs::{as_run, explanation, failed, job, kill_in};
 use crate::run::Run;
-use crate::why::{as_run, explanation, failed, job, kill_in};
 use jobs::evidence::Evidence;
 use jobs::record::Record;
 use jobs::why::array;

@@ -1,8 +1,8 @@
 //! `why` finds the program's own error in its output, names its kind, and gives a fix that works.
 
+use crate::made_up_jobs::{as_run, explanation, failed, why};
 use crate::run::Run;
 use crate::tree::Tree;
-use crate::why::{as_run, explanation, failed, why};
 use jobs::errors::kinds::KINDS;
 use jobs::record::Record;
 use std::process::Command;
