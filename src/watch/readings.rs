@@ -3,15 +3,19 @@
 use super::cgroup::Memory;
 use super::handle::Task;
 use super::watcher::Watcher;
+use crate::slurm::fault;
 use nix::poll::PollFlags;
 use protocol::finding::When;
 use protocol::wire::{self, Frame};
+use std::time::Duration;
 use step::memory::kill::Details;
 use step::node::Event;
 use step::signs::crashes::Whose;
 use step::signs::tmpfs::JobFiles;
 
 const FRAMES_IN_A_ROW: usize = 64;
+/// This is longer than a node waits for srun.
+const INJECTED_HOLD_UP: Duration = Duration::from_secs(4);
 
 impl Watcher {
     pub fn read_srun(&mut self) {
@@ -59,6 +63,9 @@ impl Watcher {
         let has_any = !kills.is_empty();
         for details in kills {
             self.report_kill(details);
+        }
+        if has_any && fault::point("held-up") {
+            std::thread::sleep(INJECTED_HOLD_UP);
         }
         has_any
     }

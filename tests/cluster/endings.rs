@@ -31,6 +31,16 @@ fn kills_of_all_ranks_on_two_nodes_are_one_report_with_the_true_total() {
 }
 
 #[test]
+fn a_watcher_that_is_held_up_after_a_kill_does_not_repeat_what_srun_has_printed() {
+    let lab = Lab::take();
+    let second = "sh -c '[ $SLURM_PROCID = 0 ] || exec /lab/hog 100 > /dev/null'";
+    lab.run(&format!(
+        "PREFLIGHT_FAULT=held-up srun -N2 --mem=64M {second}"
+    ))
+    .says_once("FAIL oom-kill on n2");
+}
+
+#[test]
 fn the_report_is_on_sruns_stderr_and_on_a_line_of_its_own() {
     let lab = Lab::take();
     let second = "sh -c '[ $SLURM_PROCID = 1 ] && exec /lab/hog 100; printf 50%% >&2; sleep 999'";

@@ -122,9 +122,7 @@ impl NodeStep {
     }
 
     fn act_on_time(&mut self) {
-        if self.has_come(self.srun_due()) {
-            self.lose_srun();
-        }
+        self.look_for_srun();
         if self.has_come(self.kills.total_due) {
             self.log_total();
         }

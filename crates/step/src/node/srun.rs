@@ -7,8 +7,12 @@ use crate::prelude::*;
 use crate::whole::{Input, Output};
 use protocol::wire::{NodeEvent, Reply};
 
-/// After this long without an answer, srun is stopped or out of reach.
-const SRUN_TIMEOUT: Duration = Duration::from_secs(3);
+/// After this many looks without an answer, srun is stopped or out of reach.
+///
+/// The node counts looks and not seconds, since a job that is short of memory can hold the watcher up for any
+/// length of time. srun's answer may then have come long ago, and only be unread.
+const MOST_LOOKS: u32 = 3;
+const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
 /// The node has this key in its own `WholeStep`.
 pub(super) const ONLY_MEMBER: u64 = 0;
 
@@ -16,8 +20,8 @@ impl NodeStep {
     /// Passes an event on to whoever speaks to the user.
     pub(super) fn say(&mut self, event: NodeEvent) {
         if let Some(held) = &mut self.held {
-            held.until
-                .get_or_insert(self.now + self.step.policy.deadline + SRUN_TIMEOUT);
+            let longest = self.step.policy.deadline + BETWEEN_LOOKS * MOST_LOOKS;
+            held.until.get_or_insert(self.now + longest);
             held.events.push(event);
             return;
         }
@@ -32,19 +36,38 @@ impl NodeStep {
         if !is_a_healthy_end(&event) {
             unconfirmed.push_back(Unconfirmed {
                 event: event.clone(),
-                deadline: self.now + SRUN_TIMEOUT,
+                next_look: self.now + BETWEEN_LOOKS,
+                looks_in_vain: 0,
             });
         }
         self.actions.push(Action::Send(event));
     }
 
-    /// Returns the time at which srun is given up, if it owes a confirmation.
+    /// Returns the time of the next look for srun, if it owes an answer.
     pub(super) fn srun_due(&self) -> Option<Moment> {
         if let Some(held) = &self.held {
             return held.until;
         }
-        let oldest = self.srun.as_ref()?.front()?;
-        Some(oldest.deadline)
+        let unconfirmed = self.srun.as_ref()?;
+        unconfirmed.iter().map(|sent| sent.next_look).min()
+    }
+
+    /// Gives srun up if it has owed an answer for too long.
+    pub(super) fn look_for_srun(&mut self) {
+        if self.has_come(self.held.as_ref().and_then(|held| held.until)) {
+            self.lose_srun();
+        }
+        let mut is_lost = false;
+        for sent in self.srun.iter_mut().flatten() {
+            if sent.next_look <= self.now {
+                sent.next_look = self.now + BETWEEN_LOOKS;
+                sent.looks_in_vain += 1;
+                is_lost |= sent.looks_in_vain >= MOST_LOOKS;
+            }
+        }
+        if is_lost {
+            self.lose_srun();
+        }
     }
 
     pub(super) fn say_what_was_held(&mut self) {

@@ -53,10 +53,11 @@ pub struct MadeFinding {
     pub subject: Subject,
 }
 
-/// An event that was sent to srun, which must confirm it by the deadline.
+/// An event that was sent to srun, which must confirm it before the node has looked too often.
 pub struct Unconfirmed {
     pub event: NodeEvent,
-    pub deadline: Moment,
+    pub next_look: Moment,
+    pub looks_in_vain: u32,
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
