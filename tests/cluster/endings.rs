@@ -37,7 +37,8 @@ fn a_watcher_that_is_held_up_after_a_kill_does_not_repeat_what_srun_has_printed(
     lab.run(&format!(
         "PREFLIGHT_FAULT=held-up srun -N2 --mem=64M {second}"
     ))
-    .says_once("FAIL oom-kill on n2");
+    .says_once("FAIL oom-kill on n2")
+    .never_says("keeps running");
 }
 
 #[test]

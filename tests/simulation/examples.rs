@@ -128,6 +128,22 @@ fn a_step_that_outlives_its_kill_is_said_to_run_on_but_not_at_a_terminal() {
 }
 
 #[test]
+fn a_step_whose_tasks_die_slowly_is_not_said_to_run_on() {
+    let world = run(3, |scenario| {
+        scenario.faults = vec![
+            (9 * SECOND, 0, KILL_OF_THE_TASK),
+            (19 * SECOND, 1, KILL_OF_THE_TASK),
+            (34 * SECOND, 2, KILL_OF_THE_TASK),
+        ];
+        for plan in &mut scenario.nodes {
+            plan.end = 40 * SECOND;
+        }
+    });
+    assert_says(&world, 1, "3 OOM kills in step 7.0 in total");
+    assert_says(&world, 0, "keeps running");
+}
+
+#[test]
 fn under_open_mpi_a_kill_does_not_wait_for_the_other_nodes() {
     for (is_under_open_mpi, second) in [(true, 9), (false, 10)] {
         let world = run(2, |scenario| {

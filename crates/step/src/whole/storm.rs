@@ -10,9 +10,8 @@ use protocol::report::{self, StepName};
 use protocol::wire::Kills;
 
 /// After so long without another kill, the step has survived.
-const RUNS_ON: Duration = Duration::from_secs(3);
-/// Tasks that fight for memory die slowly.
-const RUNS_ON_AFTER_SEVERAL: Duration = Duration::from_secs(20);
+/// Tasks that fight for memory die slowly, and they slow down the watcher that tells of it.
+const RUNS_ON: Duration = Duration::from_secs(20);
 /// A batch script may run one program after another, so a much later kill gets a report of its own.
 const NEW_STORM: Duration = Duration::from_secs(600);
 
@@ -78,12 +77,7 @@ impl Storm {
     /// Returns when to say that the step has survived.
     pub fn outlook_due(&self) -> Option<Moment> {
         let outlook = self.outlook.as_ref()?;
-        let quiet = if self.kills > 1 {
-            RUNS_ON_AFTER_SEVERAL
-        } else {
-            RUNS_ON
-        };
-        Some(outlook.last_kill + quiet)
+        Some(outlook.last_kill + RUNS_ON)
     }
 
     pub fn take_outlook(&mut self) -> String {
