@@ -14,7 +14,7 @@ use step::signs::crashes::Whose;
 use step::signs::tmpfs::JobFiles;
 
 const FRAMES_IN_A_ROW: usize = 64;
-/// This is longer than a node waits for srun.
+/// Tests hold the watcher up for this long, which is more than srun has to confirm an event.
 const INJECTED_HOLD_UP: Duration = Duration::from_secs(4);
 
 impl Watcher {

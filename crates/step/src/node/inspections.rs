@@ -1,5 +1,6 @@
 //! When the running step is inspected, and what follows from the answers.
 
+use super::deadline::Deadline;
 use super::events::{Action, Inspect, PeakMemory};
 use super::schedule::Schedule;
 use super::state::{Ending, KnownCommand, NodeStep, Phase};
@@ -17,7 +18,9 @@ impl NodeStep {
                 self.actions.push(Action::Inspect(Inspect::Usual));
             }
         }
-        if self.phase == Phase::Exited && self.has_come(self.inspections.awaited_until) {
+        if let Some(deadline) = &mut self.inspections.awaited_until
+            && deadline.check(self.now)
+        {
             self.inspections.awaited_until = None;
         }
     }
@@ -29,7 +32,7 @@ impl NodeStep {
         }
         self.inspections.has_failed_task = true;
         self.inspections.next = None;
-        self.inspections.awaited_until = Some(self.now);
+        self.inspections.is_awaited = true;
         self.actions.push(Action::Inspect(Inspect::AfterFailure));
     }
 
@@ -44,6 +47,7 @@ impl NodeStep {
             None
         };
         if kind == Inspect::AfterFailure {
+            self.inspections.is_awaited = false;
             self.inspections.awaited_until = None;
         }
         let Some(answer) = answer else {
@@ -107,8 +111,9 @@ impl NodeStep {
             return;
         };
         self.inspections.next = None;
-        if self.inspections.awaited_until.is_some() {
-            self.inspections.awaited_until = Some(self.now + schedule.wait_for_the_last());
+        if self.inspections.is_awaited {
+            let deadline = Deadline::after(schedule.wait_for_the_last(), self.now);
+            self.inspections.awaited_until = Some(deadline);
         }
         if self.step.policy.mode != Mode::Report {
             return;

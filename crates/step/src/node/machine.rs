@@ -1,5 +1,6 @@
 //! Hands each event to the file that it concerns, and knows when something is due.
 
+use super::deadline::Deadline;
 use super::events::{Action, Event, Start};
 use super::samples::SHORTEST_PAUSE;
 use super::schedule::Schedule;
@@ -122,7 +123,7 @@ impl NodeStep {
     }
 
     fn act_on_time(&mut self) {
-        self.look_for_srun();
+        self.lose_srun_if_it_is_late();
         if self.has_come(self.kills.total_due) {
             self.log_total();
         }
@@ -147,7 +148,7 @@ impl NodeStep {
         if self.may_finish() {
             return Some(self.now);
         }
-        self.inspections.awaited_until
+        self.inspections.awaited_until.map(Deadline::next_check)
     }
 
     fn may_finish(&self) -> bool {

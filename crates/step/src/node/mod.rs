@@ -1,6 +1,7 @@
 //! What one node does about its part of a running step. `machine` takes the events, and each other file has one concern.
 
 mod calls;
+mod deadline;
 mod events;
 mod exits;
 mod findings;

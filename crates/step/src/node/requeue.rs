@@ -1,5 +1,6 @@
 //! When a requeue is planned, announced and carried out, and what the user hears of it.
 
+use super::deadline::Deadline;
 use super::events::Action;
 use super::state::{Attempt, Ending, NodeStep, Phase, Requeuing};
 use crate::history::Moment;
@@ -115,7 +116,8 @@ impl NodeStep {
             return;
         }
         if let Some(attempt) = &mut self.requeuing.attempt {
-            attempt.give_up_at.get_or_insert(self.now + LONGEST_WAIT);
+            let deadline = Deadline::after(LONGEST_WAIT, self.now);
+            attempt.give_up_at.get_or_insert(deadline);
             if attempt.failures > 0 && attempt.next_try.is_some() {
                 attempt.next_try = Some(self.now);
             }
@@ -124,10 +126,13 @@ impl NodeStep {
 
     pub(super) fn requeue_due(&self) -> Option<Moment> {
         let give_up_at = self.requeuing.attempt.as_ref()?.give_up_at;
-        [self.next_try_of_requeue(), give_up_at]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            self.next_try_of_requeue(),
+            give_up_at.map(Deadline::next_check),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     fn next_try_of_requeue(&self) -> Option<Moment> {
@@ -143,8 +148,9 @@ impl NodeStep {
         if self.has_come(self.requeuing.awaits_another_step_until) {
             self.requeuing.awaits_another_step_until = None;
         }
-        if let Some(attempt) = &self.requeuing.attempt
-            && self.has_come(attempt.give_up_at)
+        if let Some(attempt) = &mut self.requeuing.attempt
+            && let Some(deadline) = &mut attempt.give_up_at
+            && deadline.check(self.now)
         {
             self.give_up_requeue();
         }

@@ -1,5 +1,6 @@
 //! The way to the user: through srun while it confirms what it hears, or else through the node's own `WholeStep`.
 
+use super::deadline::Deadline;
 use super::events::{Action, Call};
 use super::state::{NodeStep, Phase, Unconfirmed};
 use crate::history::Moment;
@@ -7,12 +8,8 @@ use crate::prelude::*;
 use crate::whole::{Input, Output};
 use protocol::wire::{NodeEvent, Reply};
 
-/// After this many looks without an answer, srun is stopped or out of reach.
-///
-/// The node counts looks and not seconds, since a job that is short of memory can hold the watcher up for any
-/// length of time. srun's answer may then have come long ago, and only be unread.
-const MOST_LOOKS: u32 = 3;
-const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
+/// After this long without an answer, srun is stopped or out of reach.
+const SRUN_TIMEOUT: Duration = Duration::from_secs(3);
 /// The node has this key in its own `WholeStep`.
 pub(super) const ONLY_MEMBER: u64 = 0;
 
@@ -20,8 +17,8 @@ impl NodeStep {
     /// Passes an event on to whoever speaks to the user.
     pub(super) fn say(&mut self, event: NodeEvent) {
         if let Some(held) = &mut self.held {
-            let longest = self.step.policy.deadline + BETWEEN_LOOKS * MOST_LOOKS;
-            held.until.get_or_insert(self.now + longest);
+            let longest = self.step.policy.deadline + SRUN_TIMEOUT;
+            held.until.get_or_insert(Deadline::after(longest, self.now));
             held.events.push(event);
             return;
         }
@@ -36,36 +33,32 @@ impl NodeStep {
         if !is_a_healthy_end(&event) {
             unconfirmed.push_back(Unconfirmed {
                 event: event.clone(),
-                next_look: self.now + BETWEEN_LOOKS,
-                looks_in_vain: 0,
+                deadline: Deadline::after(SRUN_TIMEOUT, self.now),
             });
         }
         self.actions.push(Action::Send(event));
     }
 
-    /// Returns the time of the next look for srun, if it owes an answer.
+    /// Returns when a deadline is to be checked next, if srun owes an answer.
     pub(super) fn srun_due(&self) -> Option<Moment> {
         if let Some(held) = &self.held {
-            return held.until;
+            return held.until.map(Deadline::next_check);
         }
-        let unconfirmed = self.srun.as_ref()?;
-        unconfirmed.iter().map(|sent| sent.next_look).min()
+        let unconfirmed = self.srun.as_ref()?.iter();
+        unconfirmed.map(|sent| sent.deadline.next_check()).min()
     }
 
-    /// Gives srun up if it has owed an answer for too long.
-    pub(super) fn look_for_srun(&mut self) {
-        if self.has_come(self.held.as_ref().and_then(|held| held.until)) {
-            self.lose_srun();
+    pub(super) fn lose_srun_if_it_is_late(&mut self) {
+        let mut is_late = false;
+        if let Some(held) = &mut self.held
+            && let Some(deadline) = &mut held.until
+        {
+            is_late = deadline.check(self.now);
         }
-        let mut is_lost = false;
         for sent in self.srun.iter_mut().flatten() {
-            if sent.next_look <= self.now {
-                sent.next_look = self.now + BETWEEN_LOOKS;
-                sent.looks_in_vain += 1;
-                is_lost |= sent.looks_in_vain >= MOST_LOOKS;
-            }
+            is_late |= sent.deadline.check(self.now);
         }
-        if is_lost {
+        if is_late {
             self.lose_srun();
         }
     }

@@ -1,5 +1,6 @@
 //! What a node remembers.
 
+use super::deadline::Deadline;
 use super::events::{Action, Call, Start};
 use super::schedule::Schedule;
 use crate::facts::Step;
@@ -53,11 +54,10 @@ pub struct MadeFinding {
     pub subject: Subject,
 }
 
-/// An event that was sent to srun, which must confirm it before the node has looked too often.
+/// An event that was sent to srun, which must confirm it by the deadline.
 pub struct Unconfirmed {
     pub event: NodeEvent,
-    pub next_look: Moment,
-    pub looks_in_vain: u32,
+    pub deadline: Deadline,
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -155,8 +155,10 @@ pub struct Inspections {
     /// This is `None` while one runs, so that no second one starts beside one that is stuck.
     pub next: Option<Moment>,
     pub has_failed_task: bool,
-    /// The last exit waits until then for the inspection after a failure.
-    pub awaited_until: Option<Moment>,
+    /// The inspection after a failure has begun, and has not answered yet.
+    pub is_awaited: bool,
+    /// The last exit waits until then for it.
+    pub awaited_until: Option<Deadline>,
     pub has_answered: bool,
     pub has_logged_a_stall: bool,
     pub carried: Option<Finding>,
@@ -189,7 +191,7 @@ pub struct Attempt {
     pub failures: usize,
     pub is_suspended: bool,
     /// This is set once something waits for the outcome.
-    pub give_up_at: Option<Moment>,
+    pub give_up_at: Option<Deadline>,
 }
 
 /// What the node has to say while its first task is still on its way to srun.
@@ -199,5 +201,5 @@ pub struct Attempt {
 #[derive(Default)]
 pub struct Held {
     pub events: Vec<NodeEvent>,
-    pub until: Option<Moment>,
+    pub until: Option<Deadline>,
 }
