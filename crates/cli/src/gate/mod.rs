@@ -69,9 +69,34 @@ fn print(text: &str) {
 
 /// Only srun has Slurm's library.
 fn ask_fate(mut srun: &UnixStream) -> io::Result<JobFate> {
+    drop_late_answers(srun)?;
     srun.set_read_timeout(Some(FATE_TIMEOUT))?;
     srun.write_all(b"?")?;
     let mut line = String::new();
     BufReader::new(srun).read_line(&mut line)?;
     Ok(serde_json::from_str(&line)?)
+}
+
+/// An answer that came too late for an earlier question may be hours old by now.
+fn drop_late_answers(mut srun: &UnixStream) -> io::Result<()> {
+    srun.set_nonblocking(true)?;
+    // This ends with an error once nothing is left to read.
+    let _ = io::copy(&mut srun, &mut io::sink());
+    srun.set_nonblocking(false)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::io::Read;
+
+    #[test]
+    fn a_late_answer_is_not_taken_for_the_next() {
+        let (ours, mut sruns) = UnixStream::pair().unwrap();
+        let late = serde_json::to_string(&JobFate::Other).unwrap();
+        writeln!(sruns, "{late}").unwrap();
+        let hangs_up_when_asked = std::thread::spawn(move || sruns.read_exact(&mut [0]));
+        assert!(ask_fate(&ours).is_err());
+        hangs_up_when_asked.join().unwrap().unwrap();
+    }
 }
