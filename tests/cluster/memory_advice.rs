@@ -185,8 +185,9 @@ fn a_copied_ulimit_is_told_before_the_program_meets_it() {
     lab.sbatch("-w n1 --exclusive --mem=2G", python)
         .succeeds()
         .is_left_alone();
+    // Clock -8 is the one that `ulimit -t` goes by. It counts timer ticks, of which a guest on a busy host loses many.
     let spin = |options: &str| {
-        lab.run(&format!("ulimit -St 2; srun -t 5 {options} python3 -S -c 'import time\nwhile time.process_time() < 3: pass'"))
+        lab.run(&format!("ulimit -St 2; srun -t 5 {options} python3 -S -c 'import time\nwhile time.clock_gettime(-8) < 3: pass'"))
     };
     let run = spin("");
     run.says_once("WARN cpu-time-low")
