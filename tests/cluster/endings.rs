@@ -279,9 +279,13 @@ fn a_death_on_another_node_is_told_before_open_mpis_mpirun_kills_srun() {
 #[test]
 fn a_failure_is_told_only_if_the_others_then_fail_or_hang() {
     let lab = Lab::take();
-    lab.run("srun -N2 sh -c '[ $SLURM_PROCID = 1 ] && exit 3; sleep 5; exit 1'")
-        .says_once("FAIL task-failed on n2: rank 1 was the first task")
-        .says("exited with code 3");
+    let outlive = r#"until grep -q "task 1: Exited" /tmp/alice.err; do sleep 0.2; done; sleep 6"#;
+    let ranks = format!("[ $SLURM_PROCID = 1 ] && exit 3; {outlive}; exit 1");
+    lab.run(&format!(
+        "srun -N2 sh -c '{ranks}' 2>/tmp/alice.err; cat /tmp/alice.err"
+    ))
+    .says_once("FAIL task-failed on n2: rank 1 was the first task")
+    .says("exited with code 3");
     lab.run("srun -N2 -n4 false")
         .fails()
         .never_says("preflight:");

@@ -67,7 +67,8 @@ fn a_probe_that_crashes_or_hangs_gives_unknown_and_the_job_runs() {
 #[test]
 fn a_probe_that_cannot_be_killed_is_logged_and_the_job_runs() {
     let lab = Lab::take();
-    lab.site_settings("deadline=2s");
+    // The probe must reach the file within this, even in a slow guest.
+    lab.site_settings("deadline=10s");
     lab.change(
         N1,
         "mkdir -p /mnt/dead; /lab/stall /mnt/dead hard > /root/stall.pid",

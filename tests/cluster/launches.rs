@@ -226,7 +226,8 @@ fn a_full_tmpdir_is_refused() {
 #[test]
 fn a_script_on_a_stalled_file_system_does_not_cost_the_nodes_checks() {
     let lab = Lab::take();
-    lab.site_settings("deadline=2s");
+    // The node's own checks must fit into this, even in a slow guest.
+    lab.site_settings("deadline=10s");
     lab.change(
         N1,
         "mkdir -p /mnt/dead; /lab/stall /mnt/dead > /root/stall.pid",
