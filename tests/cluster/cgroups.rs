@@ -239,12 +239,11 @@ fn many_tasks_that_always_fit_without_the_plugin_fit_with_it_and_hear_nothing() 
     let peaks = lab.run(&format!(
         "for _ in 1 2 3 4 5; do srun -w n1 -O -n32 --mem=200M sh -c '{peak}'; done"
     ));
-    let highest = peaks
-        .text
-        .lines()
-        .map(|line| line.parse::<u64>().unwrap())
-        .max()
-        .unwrap();
+    // Slurm's own remarks may stand between the numbers.
+    let lines = peaks.text.lines();
+    let numbers: Vec<u64> = lines.filter_map(|line| line.parse().ok()).collect();
+    peaks.expect(numbers.len() == 5, "a peak from each run");
+    let highest = numbers.into_iter().max().unwrap();
     lab.mend();
     // We add some memory of our own, and Slurm takes whole MiB.
     let mib = highest.div_ceil(1 << 20) + 2;
