@@ -80,9 +80,21 @@ impl Cluster {
             .arg(format!("timeout -k 10 240 bash -c {quoted}"))
             .stdin(input);
         let mut run = Run::of(&mut command, script);
-        run.text = without_lines_of_fields(&run.text);
+        run.stdout = without_the_wait_for_nodes(&run.stdout);
+        run.text = without_lines_of_fields(&without_the_wait_for_nodes(&run.text));
         run
     }
+}
+
+/// srun prints these two lines by chance, whenever the job before its own has not quite ended.
+fn without_the_wait_for_nodes(text: &str) -> String {
+    let is_about_the_wait = |line: &str| {
+        line.starts_with("srun: job ")
+            && (line.contains(" queued and waiting for resources")
+                || line.contains(" has been allocated resources"))
+    };
+    let lines = text.split_inclusive('\n');
+    lines.filter(|line| !is_about_the_wait(line)).collect()
 }
 
 /// Tests count what a person reads, so `Run::text` lacks our lines of fields. `Run::stdout` has them.
