@@ -121,8 +121,8 @@ fn an_argument_that_fills_the_limit_is_named_and_given_room() {
 fn the_advice_knows_the_sites_default_and_its_caps() {
     let lab = Lab::take();
     lab.reconfigure(
-        "printf 'PartitionName=%s\\n' 'default64 Nodes=n1 DefMemPerCPU=64' 'most100 Nodes=n2 MaxMemPerNode=100' \
-            'each64 Nodes=n1 MaxMemPerCPU=64' >> slurm.conf",
+        "printf 'PartitionName=%s\\n' 'default64 Nodes=n2 DefMemPerCPU=64' 'most100 Nodes=n2 MaxMemPerNode=100' \
+            'each64 Nodes=n2 MaxMemPerCPU=64' >> slurm.conf",
     );
     let jobs = [
         "-p default64",
@@ -130,12 +130,14 @@ fn the_advice_knows_the_sites_default_and_its_caps() {
         "-p each64 --mem-per-cpu=64M",
     ];
     let hog = "/lab/hog 80";
-    let runs = lab.all(&[
+    // A report waits only briefly for slurmctld. So the jobs take turns, and none runs on slurmctld's node.
+    let runs = [
         (jobs[0], hog),
         (jobs[1], hog),
         (jobs[2], hog),
         ("-p most100 --mem=100M", "/lab/hog 120"),
-    ]);
+    ]
+    .map(|job| lab.all(&[job]).remove(0));
     runs[0].says("limit: 64 MiB, the site's default");
     runs[1]
         .says("limit: 64 MiB, the job's --mem;")
