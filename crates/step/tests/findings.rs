@@ -1,27 +1,18 @@
 //! Which findings a node tells, and for which it ends the step.
 
-use preflight_step::facts::Step;
+mod common;
+
+use common::step_of_job_7;
 use preflight_step::node::{Action, Event, NodeStep, Start};
 use preflight_step::whole::merged::{Key, Merged};
 use protocol::finding::{Audience, Finding, Id, Level, Owner, When};
-use protocol::policy::{Flag, Options, Policy, Site};
-use protocol::report::StepId;
-use protocol::report::logfmt::Origin;
+use protocol::policy::{Flag, Options};
 use std::time::Duration;
 
 fn node(ends_for: &str) -> NodeStep {
     let mut options = Options::default();
     options.set(Flag::End, Some(ends_for)).unwrap();
-    let origin = Origin {
-        step: StepId { job: 7, step: 0 },
-        array_task: None,
-        uid: 1000,
-        node: "n1".into(),
-    };
-    NodeStep::new(
-        Step::alone(origin, Policy::resolve(&Site::default(), &options)),
-        None,
-    )
+    NodeStep::new(step_of_job_7(0, &options), None)
 }
 
 fn find(node: &mut NodeStep, finding: Finding) -> Vec<Action> {

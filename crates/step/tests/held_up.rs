@@ -1,13 +1,14 @@
 //! A watcher that was held up reads the answers that have come, before it gives up on them.
 
+mod common;
+
+use common::step_of_job_7;
 use preflight_step::exit::{Exit, Status};
 use preflight_step::facts::Step;
 use preflight_step::node::{Action, Event, Inspect, NodeStep, Schedule};
 use protocol::finding::{Finding, Id, Owner, When};
 use protocol::inspection::Answer;
-use protocol::policy::{Options, Policy, Site};
-use protocol::report::StepId;
-use protocol::report::logfmt::Origin;
+use protocol::policy::Options;
 use protocol::wire::{Invitation, Reply, Token};
 use std::time::Duration;
 
@@ -15,14 +16,7 @@ const START: Duration = Duration::ZERO;
 const MUCH_LATER: Duration = Duration::from_secs(60);
 
 fn step() -> Step {
-    let origin = Origin {
-        step: StepId { job: 7, step: 0 },
-        array_task: None,
-        uid: 1000,
-        node: "n1".into(),
-    };
-    let policy = Policy::resolve(&Site::default(), &Options::default());
-    Step::alone(origin, policy)
+    step_of_job_7(0, &Options::default())
 }
 
 fn finding() -> Finding {

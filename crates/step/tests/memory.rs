@@ -1,5 +1,8 @@
 //! The words for a kill, what a job is said to need, and what counts as thrashing.
 
+mod common;
+
+use common::step_of_job_7;
 use preflight_step::controller::Ceiling;
 use preflight_step::controller::{LateLimits, NodeSize};
 use preflight_step::facts::Step;
@@ -13,22 +16,12 @@ use preflight_step::memory::thrashing::Thrashing;
 use preflight_step::requeue::would_help;
 use protocol::finding::{GIB, MIB, Owner};
 use protocol::memory::{Bound, MemoryRequest, Need, Per, StepNeed};
-use protocol::policy::{Options, Policy, Site};
-use protocol::report::logfmt::Origin;
+use protocol::policy::Options;
 use protocol::report::{StepId, StepName};
 use std::time::Duration;
 
 fn step(per: Per, bytes: u64, job_memory: u64) -> Step {
-    let origin = Origin {
-        step: StepId { job: 7, step: 0 },
-        array_task: None,
-        uid: 1000,
-        node: "n1".into(),
-    };
-    let alone = Step::alone(
-        origin,
-        Policy::resolve(&Site::default(), &Options::default()),
-    );
+    let alone = step_of_job_7(0, &Options::default());
     Step {
         job_request: Some(MemoryRequest { per, bytes }),
         job_memory,

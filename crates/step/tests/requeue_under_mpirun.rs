@@ -1,11 +1,12 @@
 //! Open MPI's mpirun does not wait for the node that requeues the job, so the batch step does.
 
-use preflight_step::facts::Step;
+mod common;
+
+use common::step_of_job_7;
 use preflight_step::node::{Action, Event, NodeStep};
 use preflight_step::whole::{Input, Output, Settings, WholeStep};
-use protocol::policy::{Options, Policy, Site};
+use protocol::policy::Options;
 use protocol::report::StepId;
-use protocol::report::logfmt::Origin;
 use protocol::wire::NodeEvent;
 use std::time::Duration;
 
@@ -49,17 +50,8 @@ fn only_under_open_mpi_the_batch_step_hears_of_a_requeue_and_of_its_refusal() {
 
 /// Returns when a batch step finishes, if it gets all of `events` at its start.
 fn finish_after(events: Vec<Event>) -> Duration {
-    let origin = Origin {
-        step: StepId {
-            job: 7,
-            step: StepId::BATCH,
-        },
-        array_task: None,
-        uid: 1000,
-        node: "n1".into(),
-    };
-    let policy = Policy::resolve(&Site::default(), &Options::default());
-    let mut node = NodeStep::new(Step::alone(origin, policy), None);
+    let step = step_of_job_7(StepId::BATCH, &Options::default());
+    let mut node = NodeStep::new(step, None);
     for event in events {
         node.on(event, Duration::ZERO);
     }
